@@ -1,0 +1,142 @@
+"""How draws from any sampler come in, and how a result for each element goes out."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike, NDArray
+
+from bayesdsl.errors import ModelError
+
+SAMPLE_DIMS = ("chain", "draw")
+
+ByElement = float | xr.DataArray
+"""A float for a scalar site; for any other, an array with the site's dims and coords."""
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """The checked draws of one site."""
+
+    values: NDArray[Any]
+    """Finite numbers of shape (chain, draw, ...), in the dtype that they came in."""
+    dims: tuple[Hashable, ...]
+    """The names of the axes after chain and draw."""
+    coords: dict[Hashable, xr.Variable]
+    name: Hashable | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one draw."""
+        return self.values.shape[2:]
+
+    @property
+    def count(self) -> int:
+        """The number of draws in all chains together."""
+        return int(self.values.shape[0] * self.values.shape[1])
+
+    @property
+    def title(self) -> str:
+        """What a message calls these draws."""
+        return _title(self.name)
+
+    def label(self, by_element: ArrayLike) -> ByElement:
+        """Give one number an element the site's dims and coords."""
+        array = np.asarray(by_element, dtype=np.float64).reshape(self.shape)
+        return xr.DataArray(array, dims=self.dims, coords=self.coords, name=self.name) if self.dims else float(array)
+
+
+def as_draws(array: ArrayLike, chains: bool) -> xr.DataArray:
+    """Say which axes of a bare array hold the draws.
+
+    With `chains=True` the array is (chain, draw, ...). With `chains=False` it is (draw, ...), and becomes one chain.
+    """
+    if not isinstance(chains, bool | np.bool_):
+        raise ModelError(f"chains must be True for (chain, draw, ...) or False for (draw, ...), and is {chains!r}.")
+    values = _numbers(array)
+    if values.ndim < 1 + chains:
+        layout = "(chain, draw, ...)" if chains else "(draw, ...)"
+        raise ModelError(
+            f"With chains={chains} the array must be {layout}, and its shape is {values.shape}. "
+            "Give one chain as a 1-D array, with chains=False."
+        )
+    if not chains:
+        values = values[None]
+    dims = (*SAMPLE_DIMS, *(f"dim_{axis}" for axis in range(values.ndim - 2)))
+    coords = {dim: np.arange(size) for dim, size in zip(SAMPLE_DIMS, values.shape, strict=False)}
+    if not chains and values.ndim == 3 and hasattr(array, "columns"):
+        coords["dim_0"] = np.asarray(array.columns)
+    return xr.DataArray(values, dims=dims, coords=coords, name=_name(array))
+
+
+def read_draws(draws: ArrayLike) -> Draws:
+    """Check the `draws` argument of a verb: a DataArray with dims chain and draw, or anything 1-D."""
+    if isinstance(draws, xr.DataArray) and "draw" in draws.dims:
+        labelled = (draws if "chain" in draws.dims else draws.expand_dims("chain")).transpose(*SAMPLE_DIMS, ...)
+        coords = {
+            name: coord.variable
+            for name, coord in labelled.coords.items()
+            if name not in SAMPLE_DIMS and set(coord.dims).isdisjoint(SAMPLE_DIMS)
+        }
+        checked = Draws(_numbers(labelled), labelled.dims[2:], coords, draws.name)
+    else:
+        checked = Draws(_one_chain(draws)[None], (), {}, _name(draws))
+    _refuse_unusable(checked)
+    return checked
+
+
+def _one_chain(draws: ArrayLike) -> NDArray[Any]:
+    values = _numbers(draws)
+    if isinstance(draws, xr.DataArray) and (values.ndim > 1 or "chain" in draws.dims):
+        raise ModelError(
+            f"{_title(draws.name)} have dims {draws.dims}, with none named 'draw'. Rename the dims to 'chain' and "
+            "'draw', or say which axes hold the draws with bd.as_draws(array, chains=True | False)."
+        )
+    if values.ndim > 1:
+        raise ModelError(
+            f"An array of shape {values.shape} is ambiguous: it could be (chain, draw, ...) or (draw, ...). "
+            "Say which with bd.as_draws(array, chains=True | False)."
+        )
+    if values.ndim == 0:
+        raise ModelError(f"Expected draws, and got the single number {values}. Pass all the draws, as in fit['name'].")
+    return values
+
+
+def _name(draws: object) -> Hashable | None:
+    name = getattr(draws, "name", None)
+    return name if isinstance(name, Hashable) and name != "" else None
+
+
+def _title(name: Hashable | None) -> str:
+    return "The draws" if name is None else f"The draws of {name!r}"
+
+
+def _numbers(draws: Any) -> NDArray[Any]:
+    """`draws` as a real NumPy array, with NaN for what is masked or missing."""
+    mend = "Pass the draws of one site, as in fit['name'], or an array of numbers."
+    try:
+        values = np.asarray(draws)
+        if values.dtype == object and hasattr(draws, "isna"):
+            values = np.where(draws.isna(), np.nan, values)
+        if values.dtype == object and values.ndim:
+            values = values.astype(np.float64)
+    except (TypeError, ValueError, KeyError) as error:
+        raise ModelError(f"A {type(draws).__name__} could not be read as draws: {error}. {mend}") from error
+    if values.dtype.kind not in "biuf":
+        raise ModelError(f"Draws must be real numbers, and this {type(draws).__name__} holds {values.dtype}. {mend}")
+    return np.where(draws.mask, np.nan, values) if np.ma.is_masked(draws) else values
+
+
+def _refuse_unusable(draws: Draws) -> None:
+    if draws.values.size == 0:
+        raise ModelError(f"{draws.title} are empty, with shape {draws.values.shape}. Pass at least one draw.")
+    bad = ~np.isfinite(draws.values)
+    if bad.any():
+        first = np.unravel_index(bad.argmax(), bad.shape)
+        place = ", ".join(f"{dim} {index}" for dim, index in zip((*SAMPLE_DIMS, *draws.dims), first, strict=True))
+        raise ModelError(
+            f"{draws.title} are NaN or infinite in {bad.sum()} of {bad.size} cells; the first is {draws.values[first]} "
+            f"at {place}. Mend what produced them, or select the elements that are finite."
+        )
