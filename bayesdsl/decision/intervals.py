@@ -1,0 +1,102 @@
+"""Credible intervals: always one piece, from any number of draws."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import ArrayLike, NDArray
+
+from bayesdsl.decision.arguments import check_prob, draws_needed
+from bayesdsl.decision.batches import BATCHES, HALF_SAMPLES, batch_of_each, spread
+from bayesdsl.decision.display import element_frame, rounded
+from bayesdsl.decision.quantiles import Method, quantile
+from bayesdsl.errors import ModelError
+from bayesdsl.results.draws import ByElement, read_draws
+
+_End = tuple[NDArray[Any], NDArray[Any]]  # its place and its Monte Carlo error
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Interval:
+    """A credible interval, one an element."""
+
+    low: ByElement
+    high: ByElement
+    mcse: tuple[ByElement, ByElement]
+    """The Monte Carlo standard errors of `low` and `high`; NaN where the draws are too few to tell."""
+    prob: float
+    kind: str
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row an element."""
+        return element_frame(low=self.low, high=self.high, mcse_low=self.mcse[0], mcse_high=self.mcse[1])
+
+    def __repr__(self) -> str:
+        title = f"{100 * self.prob:g}% {self.kind} interval"
+        if isinstance(self.low, xr.DataArray):
+            return f"{title}s\n{self.to_frame()!r}"
+        high = float(self.high)
+        resolution = (high - self.low) / 100 if np.isfinite(self.low) else float(self.mcse[1])
+        ends = f"{rounded(self.low, resolution)}, {rounded(high, resolution)}"
+        return f"{title}: [{ends}] (mcse {self.mcse[0]:.2g}, {self.mcse[1]:.2g})"
+
+
+def interval(
+    draws: ArrayLike, prob: float = 0.95, kind: Literal["equal-tailed", "shortest", "upper"] = "equal-tailed"
+) -> Interval:
+    """An interval that holds a share `prob` of the draws, for each element of a site.
+
+    "equal-tailed" leaves as much out on each side. "shortest" is the narrowest one; with several modes `hpd` is smaller
+    still. "upper" is everything below the `prob` quantile, so its `low` is -inf.
+    """
+    prob = check_prob(prob)
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise ModelError(f"kind must be one of {', '.join(map(repr, _KINDS))}, and is {kind!r}.")
+    site = read_draws(draws)
+    (low, low_mcse), (high, high_mcse) = _KINDS[kind](site.values, prob)
+    return Interval(site.label(low), site.label(high), (site.label(low_mcse), site.label(high_mcse)), prob, kind)
+
+
+def _quantile_end(values: NDArray[Any], prob: float) -> _End:
+    # An end between two integers would leave out one of them, and with it some of the mass.
+    method: Method = "linear" if values.dtype.kind == "f" else "inverted_cdf"
+    return quantile(values, prob, method)
+
+
+def _equal_tailed(values: NDArray[Any], prob: float) -> tuple[_End, _End]:
+    return _quantile_end(values, (1 - prob) / 2), _quantile_end(values, (1 + prob) / 2)
+
+
+def _upper(values: NDArray[Any], prob: float) -> tuple[_End, _End]:
+    return (np.full(values.shape[2:], -np.inf), np.zeros(values.shape[2:])), _quantile_end(values, prob)
+
+
+def _shortest(values: NDArray[Any], prob: float) -> tuple[_End, _End]:
+    columns = values.reshape(values.shape[0] * values.shape[1], -1).T
+    batch = batch_of_each(columns.shape[1])
+    ends, mcse = np.full((2, len(columns), 2), np.nan)
+    for element, column in enumerate(columns):
+        order = np.argsort(column)
+        ordered = column[order].astype(np.float64)
+        ends[element] = _narrowest_window(ordered, prob)
+        if len(column) >= BATCHES:
+            halves = (HALF_SAMPLES > 0).take(batch[order], axis=1)
+            windows = np.array([_narrowest_window(ordered.compress(half), prob) for half in halves])
+            mcse[element] = spread(windows)
+    return (ends[:, 0], mcse[:, 0]), (ends[:, 1], mcse[:, 1])
+
+
+def _narrowest_window(ordered: NDArray[np.float64], prob: float) -> tuple[float, float]:
+    span = draws_needed(prob, len(ordered)) - 1
+    start = int(np.argmin(ordered[span:] - ordered[: len(ordered) - span]))
+    return ordered[start], ordered[start + span]
+
+
+_KINDS: dict[str, Callable[[NDArray[Any], float], tuple[_End, _End]]] = {
+    "equal-tailed": _equal_tailed,
+    "shortest": _shortest,
+    "upper": _upper,
+}

@@ -1,0 +1,59 @@
+"""The verb `hpd`: check the request, and send each element to the method for its kind of draws."""
+
+import math
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import ArrayLike, NDArray
+
+from bayesdsl.decision.arguments import check_prob
+from bayesdsl.decision.regions.integers import integer_region
+from bayesdsl.decision.regions.reals import real_region
+from bayesdsl.decision.regions.region import Region, Regions
+from bayesdsl.errors import ModelError
+from bayesdsl.results.draws import Draws, read_draws
+
+_FEWEST_DRAWS = 50
+_FEWEST_EACH_SIDE = 2  # inside the region, and outside it
+
+
+def hpd(draws: ArrayLike, prob: float = 0.95, *, circular: bool = False) -> Region | Regions:
+    """The smallest set that holds a share `prob` of the posterior. It may have several pieces.
+
+    `draws` is a DataArray with dims chain and draw, or a 1-D array in the order drawn. With `circular=True` they are
+    angles in radians. A scalar site gives a `Region`; any other gives `Regions`, with one for each element.
+    """
+    prob = check_prob(prob)
+    site = read_draws(draws)
+    integer = not circular and _is_integer(site.values)
+    _refuse_too_few(site, prob, integer)
+    regions = np.empty(site.shape, dtype=object)
+    for element in np.ndindex(site.shape):
+        chains = site.values[(..., *element)]
+        if integer:
+            regions[element] = integer_region(chains.astype(np.int64), prob)
+        else:
+            regions[element] = real_region(chains.astype(np.float64), prob, circular)
+    if site.dims:
+        return Regions(xr.DataArray(regions, dims=site.dims, coords=site.coords, name=site.name), prob)
+    region: Region = regions.item()
+    return region
+
+
+def _is_integer(values: NDArray[Any]) -> bool:
+    if values.dtype.kind != "f":
+        return bool(values.max() < 2**62 and values.min() > -(2**62))
+    # Past this size every float is whole, whatever it stands for.
+    return bool((values == np.round(values)).all() and np.abs(values).max() < 1 / np.finfo(values.dtype).eps)
+
+
+def _refuse_too_few(site: Draws, prob: float, integer: bool) -> None:
+    fewest = _FEWEST_DRAWS
+    if not integer:
+        fewest = max(fewest, math.ceil(round(_FEWEST_EACH_SIDE / min(prob, 1 - prob), 6)))
+    if site.count < fewest:
+        raise ModelError(
+            f"{site.title} are too few for a {100 * prob:g}% region: there are {site.count}, and it needs at least "
+            f"{fewest}. Draw more, or use bd.interval, which takes any number."
+        )

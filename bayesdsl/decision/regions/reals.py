@@ -1,0 +1,99 @@
+"""The region of real draws: their atoms, which take up no room, and then the densest part of the rest."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bayesdsl.decision.arguments import draws_needed
+from bayesdsl.decision.batches import BATCHES, HALF_SAMPLES, spread
+from bayesdsl.decision.regions.angles import TURN, emptiest_place, origin_of, wrap
+from bayesdsl.decision.regions.atoms import find_atoms
+from bayesdsl.decision.regions.level_set import level_set
+from bayesdsl.decision.regions.pieces import Pieces, most_frequent
+from bayesdsl.decision.regions.region import Region
+from bayesdsl.decision.regions.spacings import Spacings
+from bayesdsl.decision.regions.tally import Tally
+
+_TOUCHING_GAPS = 10  # an atom this many mean gaps beyond the last draw of a density is its edge
+
+
+def real_region(chains: NDArray[np.float64], prob: float, circular: bool) -> Region:
+    """The region of draws of shape (chain, draw)."""
+    origin = origin_of(chains) if circular else None
+    tally = Tally.of(chains if origin is None else wrap(chains, origin))
+    needed = draws_needed(prob, tally.total)
+    atoms = find_atoms(tally)
+    if np.count_nonzero(~atoms) < 2:
+        atoms[:] = True
+    if tally.counts[atoms].sum() >= needed:
+        pieces, level = Pieces.points(tally.values[atoms][most_frequent(tally.counts[atoms], needed)]), math.inf
+    else:
+        pieces, level = _beside_atoms(tally, atoms, prob, circular)
+    region = Region(pieces.pairs(), pieces.mcse, math.nan, level, prob, origin=origin)
+    return replace(region, mass=float(tally.counts[region.contains(tally.values)].sum() / tally.total))
+
+
+def _beside_atoms(tally: Tally, atoms: NDArray[np.bool_], prob: float, circular: bool) -> tuple[Pieces, float]:
+    rest = tally.take(np.flatnonzero(~atoms)) if atoms.any() else tally
+    needed = max(2, draws_needed(prob, tally.total) - (tally.total - rest.total))
+    # Whatever the atoms weigh in a half sample, what it may leave out is a share 1 - prob of all its draws.
+    left_out = (1 - prob) * np.bincount(tally.batch, minlength=BATCHES)
+    needed_by_half = HALF_SAMPLES @ (np.bincount(rest.batch, minlength=BATCHES) - left_out)
+    if circular:
+        rest = _open_circle(rest, span=max(1, (rest.total - needed) // 2))
+    found = level_set(_spacings(rest, circular), needed, needed_by_half)
+    ordered = np.repeat(rest.values, rest.counts)
+    unrolled = ordered + TURN * (ordered < ordered[0]) if circular else ordered
+    ends, mcse = ordered[_widened(found.ends, ordered)], spread(unrolled[found.half_sample_ends])
+    points = tally.values[atoms]
+    if circular:
+        ends[:, 1] += TURN * (ends[:, 1] < ends[:, 0])
+        points = points[points + TURN > ends.max()]  # the others lie in the arc that passes the end of the turn
+    _reach_touching_atoms(Pieces(ends, mcse), points, rest.values)
+    return Pieces(ends, mcse).union(Pieces.points(points)), found.level / tally.total
+
+
+def _open_circle(tally: Tally, span: int) -> Tally:
+    return tally.take(np.roll(np.arange(len(tally.values)), -emptiest_place(tally.values, tally.counts, span)))
+
+
+def _spacings(tally: Tally, circular: bool) -> Spacings:
+    between = np.diff(tally.values) % TURN if circular else np.diff(tally.values)
+    before, after = np.append(between[0], between), np.append(between, between[-1])
+    room = np.minimum(before, after)
+    # Evenly spaced values are rounded, and their ties are separate draws. Any other ties are copies of one draw.
+    rounded = np.maximum(before, after) - room < room / 1000
+    rounded[[0, -1]] = rounded[[1, -2]]
+    repeats = np.where(np.repeat(rounded, tally.counts), tally.run_length, np.repeat(tally.counts, tally.counts))
+    return Spacings.of(tally, between, room, repeats)
+
+
+def _widened(ends: NDArray[np.intp], ordered: NDArray[np.float64]) -> NDArray[np.intp]:
+    """A lone piece within one run of repeats reaches to the next value, so that it does not pass for an atom."""
+    low, high = ends[0]
+    if len(ends) > 1 or ordered[low] != ordered[high]:
+        return ends
+    run = np.flatnonzero(ordered == ordered[low])
+    return np.array([[low, run[-1] + 1] if run[-1] + 1 < len(ordered) else [run[0] - 1, high]])
+
+
+def _reach_touching_atoms(pieces: Pieces, atoms: NDArray[np.float64], values: NDArray[np.float64]) -> None:
+    """Extend, in place, a piece that stops short of an atom only because the draws do, as with a censored value."""
+    if atoms.size == 0:
+        return
+    values = np.sort(values)
+    for (piece, side), end in np.ndenumerate(pieces.ends):
+        place = int(np.searchsorted(values, end))
+        if place == len(values):  # past the end of the turn
+            continue
+        inwards = 1 - 2 * side
+        inner, outer = int(np.clip(place + 10 * inwards, 0, len(values) - 1)), place - inwards
+        reach = _TOUCHING_GAPS * abs(values[inner] - end) / max(abs(inner - place), 1)
+        if 0 <= outer < len(values):
+            reach = min(reach, abs(values[outer] - end))
+        distance = (end - atoms) * inwards
+        touching = atoms[(distance > 0) & (distance < reach)]
+        if touching.size:
+            pieces.ends[piece, side], pieces.mcse[piece, side] = touching[-side], 0

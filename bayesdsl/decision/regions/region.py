@@ -1,0 +1,166 @@
+"""What `hpd` returns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from numpy.typing import ArrayLike, NDArray
+
+from bayesdsl.decision.display import rounded
+from bayesdsl.decision.regions.angles import TURN, wrap
+from bayesdsl.errors import ModelError
+
+_PIECES_SHOWN = 8
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Region:
+    """The highest posterior density region of one scalar."""
+
+    intervals: tuple[tuple[float, float], ...]
+    """Sorted, disjoint `(low, high)` pairs, ends included. An atom is `(x, x)`."""
+    mcse: NDArray[np.float64]
+    """The Monte Carlo standard error of each end, in the shape of `intervals`."""
+    mass: float
+    """The share of the draws inside, which is at least `prob`."""
+    level: float
+    """The density at the edge; for integers, the probability. Infinite where atoms alone make up the region."""
+    prob: float
+    integer: bool = False
+    """Whether only the whole numbers within `intervals` belong."""
+    origin: float | None = None
+    """For angles, where the turn that holds each `low` starts. An arc across that point has `high` beyond the turn."""
+
+    @property
+    def size(self) -> float:
+        """The total length; for integers, their number."""
+        return sum(high - low + self.integer for low, high in self.intervals)
+
+    @property
+    def values(self) -> NDArray[np.int64] | None:
+        """The integers in the region, sorted; None unless the draws are integers."""
+        if not self.integer:
+            return None
+        return np.concatenate([np.arange(low, high + 1, dtype=np.int64) for low, high in self.intervals])
+
+    def contains(self, x: ArrayLike) -> Any:
+        """Whether `x` is inside: a bool for a number, and an array like `x` for an array."""
+        points = np.asarray(x)
+        if self.origin is None:
+            inside = within(np.array(self.intervals), points)
+        else:
+            points = wrap(points, self.origin)
+            inside = within(np.array(self.intervals), points) | within(np.array(self.intervals), points + TURN)
+        if self.integer and points.dtype.kind == "f":
+            inside &= points == np.round(points)
+        if isinstance(x, xr.DataArray):
+            return xr.DataArray(inside, dims=x.dims, coords=x.coords)
+        return inside if inside.ndim else bool(inside)
+
+    def __contains__(self, x: float) -> bool:
+        return bool(self.contains(x))
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row an interval."""
+        return pd.DataFrame(_rows(self))
+
+    def __repr__(self) -> str:
+        pieces = [self._piece(low, high) for low, high in self.intervals[:_PIECES_SHOWN]]
+        if len(self.intervals) > _PIECES_SHOWN:
+            pieces.append(f"{len(self.intervals) - _PIECES_SHOWN} more pieces")
+        return (
+            f"{100 * self.prob:g}% HPD region: {' and '.join(pieces)} "
+            f"(mass {self.mass:.4g}, size {self.size:.4g}, mcse of the ends up to {self.mcse.max():.2g})"
+        )
+
+    def _piece(self, low: float, high: float) -> str:
+        if low == high:
+            return f"{{{low:.15g}}}"
+        if self.integer:
+            return f"{{{low}, {high}}}" if high == low + 1 else f"{{{low}, ..., {high}}}"
+        return f"[{rounded(low, (high - low) / 100)}, {rounded(high, (high - low) / 100)}]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Regions:
+    """The marginal region of each element of a site. Index it like the site, or by label with `sel`."""
+
+    elements: xr.DataArray
+    """A `Region` in each cell."""
+    prob: float
+
+    @property
+    def mass(self) -> xr.DataArray:
+        return self._field("mass")
+
+    @property
+    def size(self) -> xr.DataArray:
+        return self._field("size")
+
+    @property
+    def level(self) -> xr.DataArray:
+        return self._field("level")
+
+    def __len__(self) -> int:
+        return len(self.elements)
+
+    def __iter__(self) -> Iterator["Region | Regions"]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "Region | Regions":
+        return self._part(self.elements[index])
+
+    def sel(self, **labels: Any) -> "Region | Regions":
+        """The regions at these coordinates, as in `regions.sel(school="Choate")`."""
+        return self._part(self.elements.sel(labels))
+
+    def contains(self, x: ArrayLike) -> xr.DataArray:
+        """Whether each element of `x` is inside its own region. A DataArray is matched by its dims and coords."""
+        try:
+            if not isinstance(x, xr.DataArray):
+                x = self.elements.copy(data=np.broadcast_to(x, self.elements.shape))
+            x = x.reindex_like(self.elements) if _same_labels(x, self.elements) else x
+            inside: xr.DataArray = xr.apply_ufunc(np.vectorize(Region.contains, otypes=[bool]), self.elements, x)
+        except ValueError as error:
+            raise ModelError(
+                f"x, of shape {np.shape(x)}, does not match the site, which has {dict(self.elements.sizes)}. "
+                "Give one value an element, with the site's labels, or ask one region with regions[i].contains(x)."
+            ) from error
+        return inside
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row an interval, indexed by the site's coords: an element with two pieces has two rows."""
+        regions = self.elements.to_series()
+        index = regions.index.repeat([len(region.intervals) for region in regions])
+        return pd.DataFrame([row for region in regions for row in _rows(region)], index=index)
+
+    def __repr__(self) -> str:
+        return f"{100 * self.prob:g}% HPD regions\n{self.to_frame()!r}"
+
+    def _field(self, name: str) -> xr.DataArray:
+        cells = [getattr(region, name) for region in self.elements.values.flat]
+        return self.elements.copy(data=np.reshape(cells, self.elements.shape))
+
+    def _part(self, elements: xr.DataArray) -> "Region | Regions":
+        return Regions(elements, self.prob) if elements.ndim else elements.item()
+
+
+def within(intervals: NDArray[Any], points: NDArray[Any]) -> NDArray[np.bool_]:
+    """Whether each point lies in one of the sorted, disjoint, closed `intervals`."""
+    piece = np.searchsorted(intervals[:, 0], points, side="right") - 1
+    return np.asarray((piece >= 0) & (points <= intervals[piece, 1]))
+
+
+def _same_labels(first: xr.DataArray, second: xr.DataArray) -> bool:
+    return all(set(index) == set(second.indexes[dim]) for dim, index in first.indexes.items() if dim in second.indexes)
+
+
+def _rows(region: Region) -> list[dict[str, float]]:
+    whole = {"mass": region.mass, "size": region.size, "level": region.level}
+    return [
+        {"low": low, "high": high, "mcse_low": mcse[0], "mcse_high": mcse[1], **whole}
+        for (low, high), mcse in zip(region.intervals, region.mcse, strict=True)
+    ]

@@ -1,0 +1,58 @@
+"""Intervals against worked examples, SciPy's quantiles and repeated runs."""
+
+import numpy as np
+import pytest
+from decision.shapes import autoregression
+from scipy import stats
+
+from bayesdsl.decision import interval
+from bayesdsl.errors import ModelError
+from bayesdsl.results.draws import as_draws
+
+DRAWS = [0.9, 0.2, 3.8, 1.1, 0.5, 1.6, 0.7, 6.3, 1.3, 0.4, 2.2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "ends"), [("shortest", (0.2, 2.2)), ("equal-tailed", (0.4, 3.8)), ("upper", (-np.inf, 2.2))]
+)
+def test_worked_example(kind, ends):
+    found = interval(DRAWS, 0.8, kind)
+    assert (found.low, found.high) == pytest.approx(ends)
+    assert f"80% {kind} interval: [{ends[0]}, {ends[1]}]" in repr(found)
+    assert interval([1.5], kind=kind).high == 1.5
+
+
+def test_equal_tails_of_a_gamma():
+    found = interval(np.random.default_rng(0).gamma(3, size=20_000))
+    assert (
+        np.abs(np.subtract([found.low, found.high], stats.gamma(3).interval(0.95))) < 4 * np.array(found.mcse)
+    ).all()
+
+
+def test_integer_ends_are_whole_and_hold_enough():
+    found = interval(np.arange(10), 0.75)
+    assert (found.low, found.high) == (1, 8)
+
+
+def test_rounding_adds_no_draw_to_the_window():
+    found = interval(np.arange(100.0), 0.07, "shortest")
+    assert found.high - found.low == 6
+
+
+@pytest.mark.parametrize("kind", ["equal-tailed", "shortest", "upper"])
+def test_errors_allow_for_autocorrelation(kind):
+    runs = autoregression(np.random.default_rng(0), 0.8, (200, 2, 2000))
+    found = interval(as_draws(np.moveaxis(runs, 0, -1), chains=True), 0.9, kind)
+    assert float(found.mcse[1].mean() / found.high.std()) == pytest.approx(1, abs=4 / np.sqrt(2 * 200))
+    assert len(found.to_frame()) == 200
+
+
+@pytest.mark.parametrize("prob", [0, 1, 95, np.nan, "0.9", None])
+def test_bad_prob(prob):
+    with pytest.raises(ModelError, match="between 0 and 1"):
+        interval(DRAWS, prob)
+
+
+def test_bad_kind():
+    with pytest.raises(ModelError, match="'shortest'"):
+        interval(DRAWS, kind="hdi")
