@@ -1,0 +1,1 @@
+"""From a model's statements to the densities and conditionals that kernels need."""

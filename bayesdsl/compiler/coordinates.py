@@ -1,0 +1,124 @@
+"""Free coordinates: each continuous site as a smooth function of numbers that may take any value."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import biject_to
+
+from bayesdsl.dist.densities import log_sigmoid, log_sigmoid_of_negative
+from bayesdsl.errors import ModelError
+from bayesdsl.graph import build
+from bayesdsl.graph.algebra import lifted, simplify
+from bayesdsl.graph.evaluate import substitute
+from bayesdsl.graph.jaxprs import apply
+from bayesdsl.graph.node import Node, constant, variable
+from bayesdsl.language.statements import Site
+from bayesdsl.numerics.arrays import Array, Shape
+
+
+@dataclass(frozen=True)
+class Chart:
+    """One site in free coordinates. The nodes may also read the sites that bound it."""
+
+    free: Node
+    """The variable for the free coordinates."""
+    value: Node
+    """The site, as a function of `free`."""
+    stored: Node
+    """The same, kept off the ends of the support where rounding would put it on one."""
+    log_jacobian: Node
+    """By element of the batch."""
+    inverse: Node
+    """The free coordinates, as a function of the site."""
+
+
+def free_name(name: str) -> str:
+    return f"{name}\0free"
+
+
+def chart(site: Site) -> Chart:
+    support, dtype = site.support, site.variable.dtype
+    if support.joint is not None:
+        transform = _bijection(site)
+        free = variable(free_name(site.name), transform.inverse_shape(site.shape), dtype)
+        value, log_jacobian = apply(lambda z: (x := transform(z), transform.log_abs_det_jacobian(z, x)), free)
+        return Chart(free, value, value, log_jacobian, apply(lambda x: transform.inv(x), site.variable))
+    free = variable(free_name(site.name), site.shape, dtype)
+    if support.low is None and support.high is None:
+        return Chart(free, free, free, constant(np.zeros(site.shape, dtype)), site.variable)
+    parts = apply(_on_interval, free, site.variable, support.low, support.high)
+    return Chart(free, *(build.broadcast(part, site.shape) for part in parts))
+
+
+def _bijection(site: Site) -> Any:
+    try:
+        return biject_to(site.support.joint)
+    except NotImplementedError:
+        raise ModelError(
+            f"'{site.name}' lies on {site.support.joint}, which has no free coordinates. Write it as a function of "
+            "other sites, or give it a kernel of your own."
+        ) from None
+
+
+def _on_interval(free: Array, site: Array, low: Array | None, high: Array | None) -> tuple[Array, ...]:
+    limits = jnp.finfo(free.dtype)
+    if low is not None and high is not None:
+        value = low + (high - low) * jax.lax.logistic(free)
+        log_jacobian = jnp.log(high - low) + log_sigmoid(free) + log_sigmoid_of_negative(free)
+        inverse = jnp.log(site - low) - jnp.log(high - site)
+    elif low is not None:
+        value, log_jacobian, inverse = low + jnp.exp(free), free, jnp.log(site - low)
+    else:
+        value, log_jacobian, inverse = high - jnp.exp(free), free, jnp.log(high - site)
+    least = limits.min if low is None else low + jnp.maximum(jnp.abs(low) * limits.eps, limits.tiny)
+    most = limits.max if high is None else high - jnp.maximum(jnp.abs(high) * limits.eps, limits.tiny)
+    return value, jnp.clip(value, least, most), log_jacobian, jnp.clip(inverse, -1000, 1000)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Several sites as functions of one vector of free coordinates."""
+
+    free: Node
+    values: dict[Node, Node]
+    """What to put in the place of each site's variable."""
+    stored: dict[str, Node]
+    log_jacobians: list[Node]
+    inverse: Node
+    shapes: dict[str, Shape]
+
+    @classmethod
+    def of(cls, sites: Sequence[Site]) -> "Block":
+        """The sites must come in the order declared, since the bounds of one may be earlier ones."""
+        charts = [chart(site) for site in sites]
+        free = variable(free_name(""), (sum(each.free.size for each in charts),), sites[0].variable.dtype)
+        values: dict[Node, Node] = {}
+        stored: dict[Node, Node] = {}
+        log_jacobians, start = [], 0
+        for site, each in zip(sites, charts, strict=True):
+            own = {each.free: build.take(free, start + np.arange(each.free.size).reshape(each.free.shape))}
+            values[site.variable], log_jacobian = substitute([each.value, each.log_jacobian], own | values)
+            (stored[site.variable],) = substitute([each.stored], own | stored)
+            log_jacobians.append(log_jacobian)
+            start += each.free.size
+        return cls(
+            free,
+            values,
+            {site.name: stored[site.variable] for site in sites},
+            log_jacobians,
+            build.join([each.inverse for each in charts]),
+            {site.name: each.free.shape for site, each in zip(sites, charts, strict=True)},
+        )
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.free.reads))
+
+    def density(self, conditional: Node) -> Node:
+        """A log density of the sites as one of the free coordinates."""
+        (moved,) = simplify(substitute([conditional], self.values))
+        return lifted(lambda moved, parts: moved + sum(part.sum() for part in parts))(moved, self.log_jacobians)

@@ -1,0 +1,61 @@
+"""`log_density`: the joint density as a plain JAX function."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bayesdsl.dist.scoring import finite_or_impossible
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.evaluate import evaluate
+from bayesdsl.graph.node import Node
+from bayesdsl.language.model import Model, as_model
+from bayesdsl.language.statements import Statements
+from bayesdsl.numerics.arrays import Array
+
+
+def log_density(m: Model) -> Callable[[Mapping[str, Any]], Array]:
+    """The joint log density as a pure function of `{site: value}`.
+
+    It keeps all constants, gives -inf outside a support or for an invalid parameter, and works under `jit`, `grad`
+    and `vmap`, in the precision that is in force when it is called.
+    """
+    m = as_model(m)
+
+    @functools.cache
+    def joint(in_64_bits: bool) -> tuple[Statements, Callable[..., Array]]:
+        statements = m.statements if in_64_bits else m.statements_in_32_bits
+        return statements, jax.jit(functools.partial(_joint, statements))
+
+    def density(values: Mapping[str, Any]) -> Array:
+        statements, function = joint(_in_64_bits())
+        if unknown := set(values) - {*statements.sites, *statements.deterministics}:
+            raise ModelError(f"{sorted(unknown)} are not unknowns of the model, which has {list(statements.sites)}.")
+        return function({name: _value(name, site.variable, values) for name, site in statements.sites.items()})
+
+    joint(_in_64_bits())
+    return density
+
+
+def _in_64_bits() -> bool:
+    return bool(jnp.result_type(float) == jnp.float64)
+
+
+def _value(name: str, variable: Node, values: Mapping[str, Any]) -> Array:
+    if name not in values:
+        raise ModelError(f"The log density needs a value for '{name}'.")
+    value = jnp.asarray(values[name])
+    if value.shape != variable.shape:
+        raise ModelError(f"'{name}' has shape {variable.shape}, and the value given has shape {value.shape}.")
+    return value
+
+
+def _joint(statements: Statements, values: Mapping[str, Array]) -> Array:
+    terms = evaluate([factor.terms for factor in statements.factors.values()], values)
+    joint = sum((each.sum() for each in terms), jnp.zeros(()))
+    for name, site in statements.sites.items():
+        if site.support.is_discrete:
+            joint = jnp.where((values[name] % 1 == 0).all(), joint, -jnp.inf)
+    return finite_or_impossible(joint)

@@ -1,0 +1,202 @@
+"""Log densities of the families that NumPyro scores wrongly at the edges, or in a form that hides their sums.
+
+Each takes a distribution with valid parameters and a value in the closure of its support. They are written as sums of
+products so that the compiler can drop the terms that a step does not read and hoist the rest.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpyro.distributions as nd
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import gammaln, log_ndtr, logsumexp
+
+from bayesdsl.numerics.arrays import Array
+
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+def barrier(holds: Array) -> Array:
+    """0 where the condition holds, and -inf elsewhere."""
+    return jnp.where(holds, 0.0, -jnp.inf)
+
+
+def log_sigmoid(x: Array) -> Array:
+    """Shares its one costly part with the same function of -x, and has the right gradient at 0."""
+    return jnp.where(x < 0, x, 0) - _softplus_remainder(x)
+
+
+def log_sigmoid_of_negative(x: Array) -> Array:
+    return jnp.where(x < 0, 0, -x) - _softplus_remainder(x)
+
+
+def _softplus_remainder(x: Array) -> Array:
+    return jnp.log1p(jnp.exp(jnp.where(x < 0, x, -x)))
+
+
+def _real(x: Array) -> Array:
+    return jnp.asarray(x, float)
+
+
+def _log_power(base: Array, exponent: Array) -> Array:
+    """log(base ** exponent), with 0 ** 0 = 1 and a finite gradient there. A pole counts as impossible."""
+    base = _real(base)
+    return exponent * jnp.log(jnp.where(base > 0, base, 1)) + barrier((base > 0) | (exponent == 0))
+
+
+def _log_power_of_complement(p: Array, exponent: Array) -> Array:
+    p = _real(p)
+    return exponent * jnp.log1p(-jnp.where(p < 1, p, 0)) + barrier((p < 1) | (exponent == 0))
+
+
+def _log_choose(n: Array, k: Array) -> Array:
+    return gammaln(_real(n) + 1) - gammaln(k + 1) - gammaln(n - k + 1)
+
+
+def _normal(d: Any, x: Array) -> Array:
+    scale = _real(d.scale)
+    return -0.5 * lax.integer_pow(scale, -2) * jnp.square(x - d.loc) - jnp.log(scale) - _LOG_ROOT_TWO_PI
+
+
+def _log_normal(d: Any, x: Array) -> Array:
+    return _normal(d, jnp.log(x)) - jnp.log(x) + barrier(x > 0)
+
+
+def whiten(scale_tril: Array, deviation: Array) -> Array:
+    """The deviation in units of a Cholesky factor, as a product, which the compiler can see to be linear."""
+    identity = jnp.broadcast_to(jnp.eye(scale_tril.shape[-1]), scale_tril.shape)
+    return (solve_triangular(scale_tril, identity, lower=True) * deviation[..., None, :]).sum(-1)
+
+
+def _multivariate_normal(d: Any, x: Array) -> Array:
+    tril, deviation = _real(d.scale_tril), x - d.loc
+    size = tril.shape[-1]
+    if size <= 8:
+        white = whiten(tril, deviation)
+    elif math.prod(tril.shape[:-2]) == 1:
+        rows = deviation.reshape(-1, size)
+        white = solve_triangular(tril.reshape(size, size), rows.T, lower=True).T.reshape(deviation.shape)
+    else:
+        return d.log_prob(x)
+    half_log_det = jnp.log(jnp.diagonal(tril, axis1=-2, axis2=-1)).sum(-1)
+    return -0.5 * jnp.square(white).sum(-1) - half_log_det - size * _LOG_ROOT_TWO_PI
+
+
+def _gamma(d: Any, x: Array) -> Array:
+    shape, rate = _real(d.concentration), _real(d.rate)
+    return _log_power(x, shape - 1) - rate * x + shape * jnp.log(rate) - gammaln(shape)
+
+
+def _inverse_gamma(d: Any, x: Array) -> Array:
+    shape, scale = _real(d.concentration), _real(d.rate)
+    return _log_power(x, -shape - 1) - scale * (1 / x) + shape * jnp.log(scale) - gammaln(shape)
+
+
+def _weibull(d: Any, x: Array) -> Array:
+    shape, scale = _real(d.concentration), _real(d.scale)
+    hazard = jnp.where(x > 0, jnp.exp(shape * (jnp.log(jnp.where(x > 0, x, 1)) - jnp.log(scale))), 0)
+    return _log_power(x, shape - 1) + jnp.log(shape) - shape * jnp.log(scale) - hazard
+
+
+def _beta(d: Any, x: Array) -> Array:
+    a, b = _real(d.concentration1), _real(d.concentration0)
+    return _log_power(x, a - 1) + _log_power_of_complement(x, b - 1) + gammaln(a + b) - gammaln(a) - gammaln(b)
+
+
+def _dirichlet(d: Any, x: Array) -> Array:
+    weights = _real(d.concentration)
+    return _log_power(x, weights - 1).sum(-1) + gammaln(weights.sum(-1)) - gammaln(weights).sum(-1)
+
+
+def _poisson(d: Any, x: Array) -> Array:
+    return _log_power(d.rate, x) - d.rate - gammaln(x + 1)
+
+
+def _trials_by_probs(probs: Array, successes: Array, failures: Array) -> Array:
+    return _log_power(probs, successes) + _log_power_of_complement(probs, failures)
+
+
+def _trials_by_logits(logits: Array, successes: Array, failures: Array) -> Array:
+    logits = _real(logits)
+    negative = logits < 0
+    misses = jnp.where(negative, successes, -failures)  # chosen first, so that an infinite logit meets no zero
+    return jnp.where(misses == 0, 0, misses * logits) - (successes + failures) * _softplus_remainder(logits)
+
+
+def _pick(table: Array, label: Array) -> Array:
+    """`table[..., label]`, broadcast over the batch without copying the table."""
+    size = table.shape[-1]
+    first = size * jnp.arange(math.prod(table.shape[:-1])).reshape(table.shape[:-1])
+    return table.reshape(-1).at[first + jnp.clip(label, 0, size - 1)].get(wrap_negative_indices=False)
+
+
+def _categorical_by_probs(d: Any, x: Array) -> Array:
+    probs = _real(d.probs)
+    return _log_power(_pick(probs, x), 1.0) - jnp.log(probs.sum(-1))
+
+
+def _categorical_by_logits(d: Any, x: Array) -> Array:
+    return _pick(_real(d.logits), x) - logsumexp(_real(d.logits), axis=-1)
+
+
+def _multinomial_by_probs(d: Any, x: Array) -> Array:
+    probs, total = _real(d.probs), _real(d.total_count)
+    arrangements = gammaln(total + 1) - gammaln(x + 1).sum(-1)
+    return _log_power(probs, x).sum(-1) - total * jnp.log(probs.sum(-1)) + arrangements
+
+
+def _negative_binomial_by_probs(d: Any, x: Array) -> Array:
+    stop = _real(d.total_count)
+    return _trials_by_probs(d.probs, x, stop) + _log_choose(x + stop - 1, x)
+
+
+def standard_ends(d: Any) -> tuple[Array | None, Array | None]:
+    """The ends of a truncated location-scale distribution, in its base's standard units."""
+    low, high = (getattr(d, end, None) for end in ("low", "high"))
+    base = d.base_dist
+    return tuple(None if end is None else (_real(end) - base.loc) / base.scale for end in (low, high))
+
+
+def log_normal_mass(low: Array | None, high: Array | None) -> Array:
+    """log P(low < Z < high) for a standard normal, taken in whichever tail keeps its digits."""
+    if low is None or high is None:
+        return log_ndtr(high if low is None else -low)
+    mirrored = low > -high
+    near, far = jnp.where(mirrored, -low, high), jnp.where(mirrored, -high, low)
+    return log_ndtr(near) + jnp.log(-jnp.expm1(log_ndtr(jnp.maximum(far, -1e9)) - log_ndtr(near)))
+
+
+def _truncated(d: Any, x: Array) -> Array:
+    if type(d.base_dist) is not nd.Normal:
+        return d.log_prob(x)
+    return _normal(d.base_dist, x) - log_normal_mass(*standard_ends(d))
+
+
+TRUNCATED = (nd.LeftTruncatedDistribution, nd.RightTruncatedDistribution, nd.TwoSidedTruncatedDistribution)
+
+DENSITIES: dict[type, Callable[[Any, Array], Array]] = {
+    nd.Normal: _normal,
+    nd.LogNormal: _log_normal,
+    nd.MultivariateNormal: _multivariate_normal,
+    nd.Gamma: _gamma,
+    nd.Chi2: _gamma,
+    nd.InverseGamma: _inverse_gamma,
+    nd.Weibull: _weibull,
+    nd.Beta: _beta,
+    nd.Dirichlet: _dirichlet,
+    nd.Poisson: _poisson,
+    nd.BernoulliProbs: lambda d, x: _trials_by_probs(d.probs, x, 1 - x),
+    nd.BernoulliLogits: lambda d, x: _trials_by_logits(d.logits, x, 1 - x),
+    nd.BinomialProbs: lambda d, x: _trials_by_probs(d.probs, x, d.total_count - x) + _log_choose(d.total_count, x),
+    nd.BinomialLogits: lambda d, x: _trials_by_logits(d.logits, x, d.total_count - x) + _log_choose(d.total_count, x),
+    nd.GeometricProbs: lambda d, x: _trials_by_probs(d.probs, 1.0, x),
+    nd.NegativeBinomialProbs: _negative_binomial_by_probs,
+    nd.CategoricalProbs: _categorical_by_probs,
+    nd.CategoricalLogits: _categorical_by_logits,
+    nd.MultinomialProbs: _multinomial_by_probs,
+    **dict.fromkeys(TRUNCATED, _truncated),
+}
+"""By exact type: a subclass may mean something else."""

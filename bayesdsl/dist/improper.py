@@ -1,0 +1,53 @@
+"""Priors that need not integrate to one."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import DiscreteUniform, Distribution, Uniform, constraints
+
+from bayesdsl.dist.supports import interval_of
+from bayesdsl.numerics.arrays import Array
+
+
+class ConstantDensity(Distribution):  # type: ignore[misc]
+    """Density one on an unbounded support."""
+
+    pytree_data_fields = ("_support",)
+
+    def __init__(self, support: Any, batch_shape: tuple[int, ...] = ()) -> None:
+        self._support = support
+        super().__init__(batch_shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return self._support
+
+    def log_prob(self, value: Array) -> Array:
+        return jnp.where(self._support(value), jnp.zeros(self.batch_shape), -jnp.inf)
+
+
+def Flat(support: Any = constraints.real) -> Distribution:
+    """A constant density on a scalar `support`: uniform where that is bounded, improper where it is not."""
+    interval = interval_of(support)
+    if interval is None or support.event_dim:
+        raise ValueError(
+            f"Flat takes a scalar support, not {support}. Give a vector its size with shape=, or use "
+            "dist.ImproperUniform(support, (), event_shape) for a constraint on a whole vector."
+        )
+    low, high = interval
+    if low is not None and high is not None:
+        return (DiscreteUniform if support.is_discrete else Uniform)(low, high)
+    return ConstantDensity(support, np.shape(high if low is None else low))
+
+
+class LogFlat(Distribution):  # type: ignore[misc]
+    """The improper density 1/x on x > 0."""
+
+    support = constraints.positive
+
+    def __init__(self) -> None:
+        super().__init__(validate_args=False)
+
+    def log_prob(self, value: Array) -> Array:
+        return jnp.where(value > 0, -jnp.log(value), -jnp.inf)

@@ -1,0 +1,126 @@
+"""Where a distribution has its mass, and which parameters are valid."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import TransformedDistribution, constraints, transforms
+
+from bayesdsl.numerics.arrays import Array
+
+_MONOTONE = (
+    transforms.AffineTransform,
+    transforms.ExpTransform,
+    transforms.PowerTransform,
+    transforms.SigmoidTransform,
+    transforms.SoftplusTransform,
+)
+
+
+def elementary(constraint: Any) -> Any:
+    """The constraint on one event, without the axes that `to_event` joined to it."""
+    return constraint.base_constraint if isinstance(constraint, constraints.independent) else constraint
+
+
+def interval_of(constraint: Any) -> tuple[Array | None, Array | None] | None:
+    """The ends of a scalar constraint, None where there is no end; or None for any other constraint."""
+    constraint = elementary(constraint)
+    if isinstance(constraint, type(constraints.boolean)):
+        return 0, 1
+    if constraint.event_dim:
+        return None
+    ends = getattr(constraint, "lower_bound", None), getattr(constraint, "upper_bound", None)
+    if ends[0] is None and ends[1] is None and not isinstance(constraint, type(constraints.real)):
+        return None
+    low, high = (None if end is None or (_is_known(end) and np.isinf(end).all()) else end for end in ends)
+    return low, high
+
+
+def support_of(distribution: Any) -> Any:
+    """The support; for a transformed distribution, the image of its base's, where NumPyro gives a wider one."""
+    if type(distribution) is not TransformedDistribution or distribution.event_dim:
+        return distribution.support
+    interval = interval_of(distribution.base_dist.support)
+    known = all(map(_is_known, jax.tree.leaves((interval, distribution.transforms))))
+    if interval is None or not known or not all(isinstance(step, _MONOTONE) for step in distribution.transforms):
+        return distribution.support
+    ends = [-np.inf if interval[0] is None else interval[0], np.inf if interval[1] is None else interval[1]]
+    with jax.ensure_compile_time_eval():
+        for step in distribution.transforms:
+            ends = [np.asarray(step(jnp.asarray(end, float))) for end in ends]
+    low, high = np.minimum(*ends), np.maximum(*ends)
+    if np.isfinite(low).all():
+        return constraints.interval(low, high) if np.isfinite(high).all() else constraints.greater_than(low)
+    return constraints.less_than(high) if np.isfinite(high).all() else distribution.support
+
+
+def conditions(constraint: Any, value: Array, *, closed: bool) -> list[Array]:
+    """Tests that all hold where `value` meets the constraint, one truth value an event.
+
+    They stay apart so that each keeps its own small shape. `closed` admits the ends of an interval.
+    """
+    inner = elementary(constraint)
+    value = jnp.asarray(value)
+    interval = interval_of(inner)
+    if interval is not None:
+        low, high = interval
+        closed = closed or inner.is_discrete or _has_closed_ends(inner)
+        tests = [] if low is None else [value >= low if closed else value > low]
+        tests += [] if high is None else [value <= high if closed else value < high]
+        if inner.is_discrete and jnp.issubdtype(value.dtype, jnp.floating):
+            tests.append(value == jnp.floor(value))
+    elif isinstance(inner, type(constraints.positive_definite)):
+        tests = [_is_symmetric(value), jnp.isfinite(jnp.linalg.cholesky(value)).all(axis=(-2, -1))]
+    elif isinstance(inner, type(constraints.corr_cholesky)):
+        # NumPyro's own test of unit rows is tighter than its bijection is accurate.
+        tests = [constraints.lower_cholesky(value), jnp.isclose((value**2).sum(-1), 1).all(-1)]
+    else:
+        tests = [inner(value)]
+    joined = tuple(range(inner.event_dim - constraint.event_dim, 0))
+    return [jnp.all(test, axis=joined) if joined else test for test in tests]
+
+
+def describe(constraint: Any) -> str:
+    """A constraint in words, for error messages."""
+    inner = elementary(constraint)
+    interval = interval_of(inner)
+    if interval is None:
+        words = "".join(f" {c.lower()}" if c.isupper() else c for c in type(inner).__name__.lstrip("_")).strip()
+        return _IN_WORDS.get(words, f"a {words}")
+    low, high = (_end_in_words(end) for end in interval)
+    kind = "a whole number" if inner.is_discrete else "a number"
+    if low and high:
+        return f"{kind} from {low} to {high}"
+    closed = inner.is_discrete or _has_closed_ends(inner)
+    if low:
+        return f"{kind} {'of at least' if closed else 'above'} {low}"
+    return f"{kind} {'of at most' if closed else 'below'} {high}" if high else "a finite number"
+
+
+_IN_WORDS = {
+    "positive definite": "a symmetric positive definite matrix",
+    "simplex": "non-negative with a sum of one",
+    "multinomial": "whole numbers that add up to the total count",
+}
+
+
+def _end_in_words(end: Array | None) -> str:
+    if end is None:
+        return ""
+    return f"{np.ravel(end)[0]:g}" if _is_known(end) and np.ptp(np.asarray(end)) == 0 else "its bound"
+
+
+def _has_closed_ends(constraint: Any) -> bool:
+    closed = (constraints.greater_than_eq, constraints.less_than_eq, constraints.interval)
+    return isinstance(constraint, closed) and not isinstance(constraint, constraints.open_interval)
+
+
+def _is_known(value: Array) -> bool:
+    return not isinstance(value, jax.core.Tracer)
+
+
+def _is_symmetric(matrix: Array) -> Array:
+    spread = jnp.sqrt(jnp.abs(jnp.diagonal(matrix, axis1=-2, axis2=-1)))
+    gap = jnp.abs(matrix - jnp.swapaxes(matrix, -2, -1))
+    return (gap <= 1e-5 * spread[..., :, None] * spread[..., None, :]).all(axis=(-2, -1))

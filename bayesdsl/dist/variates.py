@@ -1,0 +1,167 @@
+"""Random variates that stay right at the extremes, in 64-bit mode."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as nd
+from jax import lax
+from jax.scipy.special import log_ndtr, ndtri
+
+from bayesdsl.dist.densities import TRUNCATED, log_normal_mass, standard_ends
+from bayesdsl.dist.scoring import unwrap
+from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array, Shape
+from bayesdsl.numerics.noise import Noise
+
+_MOST_TRIES = 64  # each is accepted at least 95% of the time
+_SMALL_RATE = 1000.0  # `jax.random.poisson` works in 32 bits, which is enough up to here
+
+
+def gamma_above_one(noise: Noise, shape: Array) -> Array:
+    """Gamma(shape, 1) for shape >= 1, by the rejection method of Marsaglia and Tsang (2000)."""
+    size, stream = jnp.shape(shape), noise.fork()
+    centre = shape - 1 / 3
+    step = lax.rsqrt(9 * centre)
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        tries, found = state
+        fresh = stream.at(tries)
+        normal = fresh.normal(size)
+        cube = (1 + step * normal) ** 3
+        accepted = jnp.log(fresh.uniform(size)) < normal**2 / 2 + centre * (1 - cube + jnp.log(cube))
+        return tries + 1, jnp.where(accepted & (found == 0), cube, found)
+
+    def waiting(state: tuple[Array, Array]) -> Array:
+        return (state[0] < _MOST_TRIES) & (state[1] == 0).any()
+
+    return centre * lax.while_loop(waiting, attempt, (0, jnp.zeros(size)))[1]
+
+
+def log_gamma(noise: Noise, shape: Array) -> Array:
+    """The log of Gamma(shape, 1), which is finite even where the variate would underflow."""
+    return jnp.log(gamma_above_one(noise, shape + 1)) + jnp.log(noise.uniform(jnp.shape(shape))) / shape
+
+
+def gamma(noise: Noise, shape: Array, rate: Array) -> Array:
+    boost = jnp.exp(jnp.log(noise.uniform(jnp.shape(shape))) / shape)
+    return jnp.clip(gamma_above_one(noise, shape + 1) / rate * boost, TINY, HUGE)
+
+
+def inverse_gamma(noise: Noise, shape: Array, scale: Array) -> Array:
+    return 1 / jnp.minimum(gamma(noise, shape, scale), 1 / TINY)
+
+
+def dirichlet(noise: Noise, weights: Array) -> Array:
+    return jnp.maximum(jax.nn.softmax(log_gamma(noise, weights), axis=-1), TINY)
+
+
+def beta(noise: Noise, a: Array, b: Array) -> Array:
+    logs = log_gamma(noise, jnp.stack(jnp.broadcast_arrays(a, b)))
+    return jnp.clip(jax.nn.sigmoid(logs[0] - logs[1]), TINY, BELOW_ONE)
+
+
+def pareto(noise: Noise, scale: Array, alpha: Array) -> Array:
+    return jnp.minimum(scale * noise.uniform(jnp.shape(scale)) ** (-1 / alpha), HUGE)
+
+
+def _bartlett(noise: Noise, freedom: Array, size: int) -> Array:
+    """The Cholesky factor of a standard Wishart matrix."""
+    diagonal = jnp.sqrt(gamma(noise, (freedom[..., None] - np.arange(size)) / 2, 0.5))
+    return jnp.tril(noise.normal((*freedom.shape, size, size)), -1) + diagonal[..., None] * np.eye(size)
+
+
+def _gram(root: Array) -> Array:
+    square = root.mT @ root
+    return (square + square.mT) / 2
+
+
+def wishart(noise: Noise, freedom: Array, rate_matrix: Array) -> Array:
+    """Wishart with the inverse of `rate_matrix` for its scale."""
+    factor = _bartlett(noise, freedom, rate_matrix.shape[-1])
+    return _gram(lax.linalg.triangular_solve(jnp.linalg.cholesky(rate_matrix), factor.mT, lower=True))
+
+
+def inverse_wishart(noise: Noise, freedom: Array, scale_matrix: Array) -> Array:
+    factor = _bartlett(noise, freedom, scale_matrix.shape[-1])
+    return _gram(lax.linalg.triangular_solve(factor, jnp.linalg.cholesky(scale_matrix).mT, left_side=True, lower=True))
+
+
+def poisson(noise: Noise, rate: Array) -> Array:
+    """A large rate is cut down by drawing the time of an arrival that lies 8 sd short of it."""
+    stream = noise.fork()
+
+    def skip_ahead(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        turn, count, left = state
+        arrivals = jnp.floor(jnp.maximum(left - 8 * jnp.sqrt(left), 1))
+        large = left > _SMALL_RATE
+        time = gamma_above_one(stream.at(turn), jnp.where(large, arrivals, 1))
+        return turn + 1, count + jnp.where(large, arrivals, 0), jnp.maximum(left - jnp.where(large, time, 0), 0)
+
+    rate = jnp.minimum(rate, 2.0**62)  # the count must fit an int64
+    start = (0, jnp.zeros(rate.shape), rate)
+    _, count, left = lax.while_loop(lambda state: (state[2] > _SMALL_RATE).any(), skip_ahead, start)
+    return count.astype(int) + jax.random.poisson(noise.key(), left)
+
+
+def categorical(noise: Noise, weights: Array) -> Array:
+    """An index along the last axis, by weights that need not sum to one."""
+    running = jnp.cumsum(weights, axis=-1)
+    return (running[..., :-1] < noise.uniform((*weights.shape[:-1], 1)) * running[..., -1:]).sum(-1)
+
+
+def _truncated(noise: Noise, d: Any, shape: Shape) -> Array:
+    if type(d.base_dist) is not nd.Normal:
+        return _by_numpyro(noise, d, shape)
+    low, high = standard_ends(d)
+    log_mass = log_normal_mass(low, high)
+    low, high = -jnp.inf if low is None else low, jnp.inf if high is None else high
+    mirrored = low > -high
+    log_below = jnp.logaddexp(log_ndtr(jnp.where(mirrored, -high, low)), jnp.log(noise.uniform(shape)) + log_mass)
+    z = jnp.where(log_below > -600, ndtri(jnp.exp(log_below)), -jnp.sqrt(-2 * log_below))
+    for _ in range(3):  # Newton steps on the log of the distribution function, where its value would underflow
+        z = jnp.where(log_below > -600, z, z - (log_ndtr(z) - log_below) / (-z - 1 / z))
+    value = d.base_dist.loc + d.base_dist.scale * jnp.where(mirrored, -z, z)
+    return jnp.clip(value, getattr(d, "low", None), getattr(d, "high", None))
+
+
+def _by_numpyro(noise: Noise, d: Any, shape: Shape) -> Array:
+    return d.expand(shape).sample(noise.key())
+
+
+def _spread(shape: Shape, *parameters: Array) -> list[Array]:
+    return [jnp.broadcast_to(jnp.asarray(parameter, float), shape) for parameter in parameters]
+
+
+def _gamma(noise: Noise, d: Any, shape: Shape) -> Array:
+    return gamma(noise, *_spread(shape, d.concentration, d.rate))
+
+
+def _multinomial(noise: Noise, d: Any, shape: Shape) -> Array:
+    (probs,) = _spread(shape + d.event_shape, d.probs)
+    return jax.random.multinomial(noise.key(), *_spread(shape, d.total_count), probs / probs.sum(-1, keepdims=True))
+
+
+_GAMMA_POISSON = (nd.GammaPoisson, nd.NegativeBinomial2, nd.NegativeBinomialProbs, nd.NegativeBinomialLogits)
+_VARIATES: dict[type, Callable[[Noise, Any, Shape], Array]] = {
+    nd.Normal: lambda noise, d, shape: d.loc + d.scale * noise.normal(shape),
+    nd.Gamma: _gamma,
+    nd.Chi2: _gamma,
+    nd.InverseGamma: lambda noise, d, shape: inverse_gamma(noise, *_spread(shape, d.concentration, d.rate)),
+    nd.Beta: lambda noise, d, shape: beta(noise, *_spread(shape, d.concentration1, d.concentration0)),
+    nd.Dirichlet: lambda noise, d, shape: dirichlet(noise, *_spread(shape + d.event_shape, d.concentration)),
+    nd.Poisson: lambda noise, d, shape: poisson(noise, *_spread(shape, d.rate)),
+    nd.BernoulliProbs: lambda noise, d, shape: noise.uniform(shape) < d.probs,
+    nd.CategoricalProbs: lambda noise, d, shape: categorical(noise, *_spread(shape + d.probs.shape[-1:], d.probs)),
+    nd.MultinomialProbs: _multinomial,
+    **dict.fromkeys(_GAMMA_POISSON, lambda noise, d, shape: poisson(noise, _gamma(noise, d, shape))),
+    **dict.fromkeys(TRUNCATED, _truncated),
+}
+
+
+def draw(noise: Noise, distribution: Any) -> Array:
+    """One value of any distribution that can be drawn from: int64 if it is discrete, else float64."""
+    elements = unwrap(distribution)
+    value = _VARIATES.get(type(elements.base), _by_numpyro)(noise, elements.base, elements.shape)
+    return value.astype(int if distribution.is_discrete else float)

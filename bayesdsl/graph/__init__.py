@@ -1,0 +1,1 @@
+"""Array expressions as graphs: how they are built, run and analysed. Knows no probability."""

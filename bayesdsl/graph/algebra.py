@@ -1,0 +1,78 @@
+"""Arithmetic on nodes, and identities of the real numbers that floating point would lose."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bayesdsl.dist.densities import log_sigmoid, log_sigmoid_of_negative
+from bayesdsl.graph.build import broadcast, core
+from bayesdsl.graph.evaluate import rewrite
+from bayesdsl.graph.jaxprs import apply
+from bayesdsl.graph.node import Node, constant
+
+
+def lifted(function: Callable[..., Any]) -> Callable[..., Node]:
+    """A JAX function of arrays as a function of nodes. Numbers and NumPy arrays may stand for constants."""
+    return functools.partial(apply, function)
+
+
+add, subtract, multiply, divide = map(lifted, (jnp.add, jnp.subtract, jnp.multiply, jnp.divide))
+where = lifted(jnp.where)
+as_float = lifted(lambda x: x.astype(float))
+
+
+def sum_of(nodes: Iterable[Node]) -> Node:
+    return functools.reduce(add, nodes, constant(0.0))
+
+
+def product_of(nodes: Iterable[Node]) -> Node:
+    return functools.reduce(multiply, nodes, constant(1.0))
+
+
+def simplify(roots: Sequence[Node]) -> list[Node]:
+    """Undo `log(exp(x))` and `log(sigmoid(x))`, so that a density stays exact where a probability would round."""
+    return rewrite(roots, _identity)
+
+
+def _identity(node: Node) -> Node | None:
+    simpler = _comparison(node) or _logarithm(node) or _sigmoid(node)
+    return None if simpler is None else broadcast(simpler, node.shape)
+
+
+def _comparison(node: Node) -> Node | None:
+    if node.op in ("gt", "ge") and node.inputs[0].op in ("exp", "logistic") and node.inputs[1].equals(0):
+        return constant(True)
+    if node.op in ("lt", "le") and node.inputs[0].op == "logistic" and node.inputs[1].equals(1):
+        return constant(True)
+    return None
+
+
+def _logarithm(node: Node) -> Node | None:
+    if node.op not in ("log", "log1p"):
+        return None
+    inner = node.inputs[0]
+    if node.op == "log" and inner.op == "exp":
+        return inner.inputs[0]
+    if node.op == "log" and inner.op == "logistic":
+        return lifted(log_sigmoid)(inner.inputs[0])
+    is_complement = inner.op == "neg" if node.op == "log1p" else inner.op == "sub" and inner.inputs[0].equals(1)
+    if is_complement and inner.inputs[-1].op == "logistic":
+        return lifted(log_sigmoid_of_negative)(inner.inputs[-1].inputs[0])
+    return None
+
+
+def _sigmoid(node: Node) -> Node | None:
+    """`1 / (1 + exp(-x))` and `exp(x) / (1 + exp(x))`."""
+    if node.op != "div" or node.inputs[1].op != "add" or not np.issubdtype(node.dtype, np.floating):
+        return None
+    top, bottom = node.inputs
+    one, power = sorted(map(core, bottom.inputs), key=lambda term: not term.is_constant)
+    if not one.equals(1) or power.op != "exp":
+        return None
+    if top.equals(1):
+        return lifted(lambda x: lax.logistic(-x))(power.inputs[0])
+    return lifted(lax.logistic)(power.inputs[0]) if top is power else None

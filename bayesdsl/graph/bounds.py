@@ -1,0 +1,108 @@
+"""The least and greatest value that each element of a node can take."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from bayesdsl.graph.node import Node, ordered
+from bayesdsl.numerics.arrays import BELOW_ONE, TINY, HostArray, compact
+
+Range = tuple[HostArray, HostArray]
+"""Ends that broadcast to the node's shape. A lower end of TINY stands for "above zero"."""
+
+_RISING = {
+    "add", "max", "min", "clamp", "and", "or", "exp", "log", "log1p", "expm1", "sqrt", "logistic", "tanh", "erf",
+    "floor", "ceil", "sign", "stop_gradient", "convert_element_type",
+}  # fmt: skip
+_RISING_IN_PLACE = {"reshape", "broadcast", "transpose", "join", "reduce_sum", "reduce_max", "reduce_min", "cumsum"}
+_KEEP_POSITIVE = {"mul", "div", "pow", "integer_pow", "square", "rsqrt"}
+
+
+def bounds(root: Node, variables: Mapping[str, Range]) -> Range:
+    """Safe bounds by interval arithmetic, given those of the variables."""
+    found: dict[Node, Range] = {}
+    for node in ordered([root]):
+        if node.is_constant:
+            found[node] = (compact(node.value).astype(float),) * 2
+        elif node.operation is None:
+            found[node] = variables.get(next(iter(node.reads)), _anything(node))
+        else:
+            low, high = _through(node, [found[source] for source in node.inputs]) or _anything(node)
+            found[node] = np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
+    return found[root]
+
+
+def always(test: Node, variables: Mapping[str, Range]) -> bool:
+    """Whether a truth value is proved to hold everywhere."""
+    return bool((bounds(test, variables)[0] > 0).all())
+
+
+def _anything(node: Node) -> Range:
+    return (np.zeros(()), np.ones(())) if node.dtype == np.bool_ else (np.array(-np.inf), np.array(np.inf))
+
+
+def _hull(*candidates: HostArray) -> Range:
+    stacked = np.stack(np.broadcast_arrays(*candidates))
+    return np.fmin.reduce(stacked), np.fmax.reduce(stacked)  # NaN here is 0 * inf, which the other corners cover
+
+
+def _through(node: Node, ranges: list[Range]) -> Range | None:
+    assert node.operation is not None
+    if node.op == "take":
+        (low, high), (source, index) = ranges[0], node.inputs
+        if not index.is_constant:
+            return np.asarray(low.min()), np.asarray(high.max())
+        return np.broadcast_to(low, source.shape).ravel()[index.value], np.broadcast_to(high, source.shape).ravel()[index.value]
+    if node.op in _RISING_IN_PLACE:
+        spread = [[np.broadcast_to(end, source.shape) for end in ends] for source, ends in zip(node.inputs, ranges, strict=True)]
+        return node.operation.host(*(ends[0] for ends in spread)), node.operation.host(*(ends[1] for ends in spread))
+    if node.op in ("reduce_and", "reduce_or") and (ranges[0][0] > 0).all():
+        return np.ones(()), np.ones(())
+    if not node.is_elementwise:
+        return None
+    found = _elementwise(node, ranges)
+    if found is None:
+        return None
+    low, high = (np.asarray(end, float) for end in found)
+    if node.op in ("exp", "logistic"):
+        return np.maximum(low, TINY), np.minimum(high, BELOW_ONE) if node.op == "logistic" else high
+    if node.op in _KEEP_POSITIVE:
+        positive = (ranges[0][0] > 0) & (ranges[-1][0] > 0 if node.op in ("mul", "div") else True)
+        low = np.where(positive, np.maximum(low, TINY), low)
+    return low, high
+
+
+def _elementwise(node: Node, ranges: list[Range]) -> Range | None:
+    assert node.operation is not None
+    function, (a, b), (c, d) = node.operation.host, ranges[0], ranges[-1]
+    match node.op:
+        case "convert_element_type":
+            return None if node.dtype == np.bool_ else (a, b) if node.dtype.kind == "f" else (np.trunc(a), np.trunc(b))
+        case "and" | "or":
+            combine = np.minimum if node.op == "and" else np.maximum
+            return (combine(a, c), combine(b, d)) if node.dtype == np.bool_ else None
+        case "not" if node.dtype == np.bool_:
+            return 1 - b, 1 - a
+        case "neg":
+            return -b, -a
+        case "sub":
+            return a - d, b - c
+        case "mul":
+            return _hull(a * c, a * d, b * c, b * d, np.where((a == 0) | (c == 0) | (b == 0) | (d == 0), 0, np.nan))
+        case "div" if (c > 0).all() and node.dtype.kind == "f":
+            return _hull(a / c, a / d, b / c, b / d)
+        case "pow" if (a >= 0).all():
+            return _hull(a**c, a**d, b**c, b**d)
+        case "abs" | "square" | "integer_pow" | "rsqrt" if (a >= 0).all() or node.params.get("y", 0) >= 0:
+            return _hull(function(a), function(b), function(np.clip(0.0, a, b)))
+        case "lt" | "le":
+            return function(b, c), function(a, d)
+        case "gt" | "ge":
+            return function(a, d), function(b, c)
+        case "select_n" if len(ranges) == 3:
+            either = _hull(*ranges[1], *ranges[2])
+            low, high = (np.where(b == 0, ranges[1][k], np.where(a == 1, ranges[2][k], either[k])) for k in (0, 1))
+            return low, high
+    if node.op in _RISING:
+        return function(*(low for low, _ in ranges)), function(*(high for _, high in ranges))
+    return None

@@ -1,0 +1,81 @@
+"""Running a graph, in JAX or in NumPy, and rewriting one."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from bayesdsl.graph.build import remake
+from bayesdsl.graph.node import Node, ordered
+from bayesdsl.numerics.arrays import Array, HostArray, compact
+
+Values = Mapping[str, Array]
+
+_COSTLY = {"exp": 4, "log": 6, "log1p": 10, "pow": 20, "lgamma": 40, "sqrt": 2, "rsqrt": 2, "logistic": 6, "take": 2}
+
+
+def evaluate(roots: Sequence[Node], values: Values, known: Mapping[Node, Array] | None = None) -> list[Array]:
+    """The roots as JAX arrays. `known` holds nodes that have been computed already."""
+    results = dict(known or {})
+    for node in ordered(roots, lambda node: node not in results):
+        if node.operation is not None:
+            results[node] = node.operation.traced(*(results[source] for source in node.inputs))
+        elif node.reads:
+            results[node] = jnp.asarray(values[next(iter(node.reads))], node.dtype)
+        else:
+            stored = compact(node.value)
+            results[node] = node.value if stored.size == node.size else jnp.broadcast_to(stored, node.shape)
+    return [results[root] if root.dtype is None else jnp.asarray(results[root]) for root in roots]
+
+
+def hoisted(roots: Sequence[Node], values: Values, moving: Iterable[str]) -> Callable[[Values], list[Array]]:
+    """The roots as a function of the `moving` variables. All that does not read them is computed once, now."""
+    names = frozenset(moving)
+    live = ordered(roots, lambda node: not names.isdisjoint(node.reads))
+    edge = dict.fromkeys([*roots, *(source for node in live for source in node.inputs)])
+    fixed = [node for node in edge if node.reads and names.isdisjoint(node.reads)]
+    known = dict(zip(fixed, evaluate(fixed, values), strict=True))
+    return lambda moved: evaluate(roots, moved, known)
+
+
+def evaluate_on_host(roots: Sequence[Node], values: Values) -> list[HostArray]:
+    """The roots as NumPy arrays. Only an unusual operation, such as a `scan`, is compiled."""
+    results: dict[Node, Any] = {}
+    for node in ordered(roots):
+        if node.operation is not None:
+            result = node.operation.host(*(results[source] for source in node.inputs))
+        else:
+            result = values[next(iter(node.reads))] if node.reads else node.value
+        results[node] = result if node.dtype is None else np.asarray(result, node.dtype)
+    return [results[root] for root in roots]
+
+
+def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node | None]) -> list[Node]:
+    """The roots, with `rule` tried on each node once its inputs are rewritten."""
+    new: dict[Node, Node] = {}
+    for node in ordered(roots):
+        inputs = [new[source] for source in node.inputs]
+        current = node if all(a is b for a, b in zip(inputs, node.inputs, strict=True)) else remake(node, inputs)
+        new[node] = rule(current) or current
+    return [new[root] for root in roots]
+
+
+def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The roots, with some nodes replaced by others of the same shape."""
+    new = dict(replacements)
+    for node in ordered(roots, lambda node: node not in replacements):
+        inputs = [new[source] for source in node.inputs]
+        new[node] = node if all(a is b for a, b in zip(inputs, node.inputs, strict=True)) else remake(node, inputs)
+    return [new[root] for root in roots]
+
+
+def work(roots: Sequence[Node], moving: Iterable[str] | None = None) -> float:
+    """A count of the arithmetic in one evaluation, or in the part of it that reads the `moving` variables."""
+    names = None if moving is None else frozenset(moving)
+    total = 0.0
+    for node in ordered(roots, lambda node: names is None or not names.isdisjoint(node.reads)):
+        if node.operation is not None:
+            touched = node.size if node.op == "take" else max(node.size, *(source.size for source in node.inputs))
+            total += touched * _COSTLY.get(node.op, 1) if node.operation.work is None else node.operation.work
+    return total

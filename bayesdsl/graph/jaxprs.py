@@ -1,0 +1,220 @@
+"""From JAX functions to graphs. No other file touches a jaxpr."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core as jax_core
+from jax.extend import source_info_util
+
+from bayesdsl.graph import build
+from bayesdsl.graph.evaluate import evaluate_on_host, work
+from bayesdsl.graph.indexing import Lookup, Window
+from bayesdsl.graph.node import Node, Operation, constant, digest_of, ordered, variable
+from bayesdsl.graph.operations import HOST_ELEMENTWISE, host_version, output
+from bayesdsl.numerics.arrays import Array, positions
+from bayesdsl.numerics.sparse import indicator
+
+_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
+_INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
+_ELEMENTWISE = {*HOST_ELEMENTWISE, "integer_pow", "convert_element_type"}
+_CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
+_REARRANGING: dict[str, Callable[..., Any]] = {
+    "slice": lambda p, x: x[tuple(map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * x.ndim))],
+    "rev": lambda p, x: np.flip(x, p["dimensions"]),
+    "tile": lambda p, x: np.tile(x, p["reps"]),
+    "concatenate": lambda p, *parts: np.concatenate(parts, p["dimension"]),
+    "stack": lambda p, *parts: np.stack(parts, p["axis"]),
+    "split": lambda p, x: np.split(x, np.cumsum(p["sizes"])[:-1], p["axis"]),
+    "unstack": lambda p, x: list(np.moveaxis(x, p["axis"], 0)),
+    "pad": lambda p, x, filler: _eagerly(lax.pad, x, filler, p["padding_config"]),
+}
+
+
+def apply(function: Callable[..., Any], *arguments: Any, lookups: list[Lookup] | None = None) -> Any:
+    """Call a JAX function on nodes, or on containers of them, and get nodes back. `lookups` collects its indexing."""
+    leaves, structure = jax.tree.flatten(arguments)
+    nodes = [leaf if isinstance(leaf, Node) else constant(leaf) for leaf in leaves]
+    shapes = [jax.ShapeDtypeStruct(node.shape, node.dtype) for node in nodes]
+    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*structure.unflatten(shapes))
+    return jax.tree.structure(results).unflatten(_Importer(lookups).run(jaxpr, nodes))
+
+
+def _eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(np.asarray, function(*arguments))
+
+
+def _opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, jax_core.ClosedJaxpr) else (jaxpr, ())
+
+
+def _copied(value: Any, dtype: Any) -> Node:
+    """JAX arrays never change. A NumPy array may be the user's own."""
+    return constant(np.asarray(value) if isinstance(value, jax.Array) else np.array(value, dtype))
+
+
+def _jaxprs_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, jax_core.ClosedJaxpr | jax_core.Jaxpr):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _jaxprs_in(item)
+
+
+class _Importer:
+    """Turns equations into nodes, with nested calls opened up."""
+
+    def __init__(self, lookups: list[Lookup] | None) -> None:
+        self._lookups = lookups
+
+    def run(self, closed: Any, arguments: Sequence[Node], line: str = "") -> list[Node]:
+        jaxpr, constants = _opened(closed)
+        nodes = dict(zip(jaxpr.invars, arguments, strict=True))
+        nodes |= {var: _copied(value, var.aval.dtype) for var, value in zip(jaxpr.constvars, constants, strict=True)}
+
+        def read(atom: Any) -> Node:
+            return _copied(atom.val, atom.aval.dtype) if isinstance(atom, jax_core.Literal) else nodes[atom]
+
+        for equation in jaxpr.eqns:
+            if equation.outvars:
+                results = self._equation(equation, [read(atom) for atom in equation.invars], line)
+                nodes |= zip(equation.outvars, results, strict=True)
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _equation(self, equation: Any, inputs: list[Node], line: str) -> list[Node]:
+        name, params, result = equation.primitive.name, equation.params, equation.outvars[0].aval
+        if self._lookups is not None and not line and name in _CALLS | _INDEXING:
+            line = source_info_util.summarize(equation.source_info)
+        if name in _CALLS:
+            return self.run(params.get("jaxpr", params.get("call_jaxpr")), inputs, line)
+        if name == "cond" and inputs[0].is_constant:
+            return self.run(params["branches"][int(inputs[0].value)], inputs[1:], line)
+        if name in ("copy", "copy_p", "device_put"):
+            return inputs
+        if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
+            return [build.reshape(inputs[0], result.shape)]
+        if name == "broadcast_in_dim" and list(params["broadcast_dimensions"]) == sorted(params["broadcast_dimensions"]):
+            lengths = dict(zip(params["broadcast_dimensions"], inputs[0].shape, strict=True))
+            aligned = tuple(lengths.get(axis, 1) for axis in range(result.ndim))
+            return [build.broadcast(build.reshape(inputs[0], aligned), result.shape)]
+        if name in _REARRANGING:
+            return _rearranged(functools.partial(_REARRANGING[name], params), inputs)
+        indexed = self._indexed(name, params, inputs, result.shape, line)
+        if indexed is not None:
+            return [indexed]
+        operation = _operation(equation)
+        if not equation.primitive.multiple_results or (name in _CUSTOM_DERIVATIVES and len(equation.outvars) == 1):
+            return [build.make(operation, inputs, result.shape, result.dtype)]
+        together = build.make(operation, inputs, (), None)
+        avals = [var.aval for var in equation.outvars]
+        return [build.make(output(k), [together], aval.shape, aval.dtype) for k, aval in enumerate(avals)]
+
+    def _indexed(self, name: str, params: Any, inputs: list[Node], shape: tuple[int, ...], line: str) -> Node | None:
+        if name == "gather":
+            window = Window.of_gather(inputs[0].shape, params["slice_sizes"], params["dimension_numbers"])
+            fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and _is_chosen(params["fill_value"])
+            deliberate = fills or params["mode"] == lax.GatherScatterMode.CLIP
+            at, in_range = self._locate(window, inputs[1], None if deliberate else line)
+            taken = build.broadcast(build.take(inputs[0], at), shape)
+            return apply(lambda ok, x: jnp.where(ok, x, params["fill_value"]), in_range, taken) if fills else taken
+        if name == "dynamic_slice":
+            at, _ = self._locate(Window.of_slice(inputs[0].shape, shape), build.join(inputs[1:]), line)
+            return build.broadcast(build.take(inputs[0], at), shape)
+        if name in ("scatter", "scatter-add") and inputs[1].is_constant:
+            array, starts, updates = inputs
+            window = Window.of_scatter(array.shape, updates.shape, params["dimension_numbers"])
+            clips = params["mode"] == lax.GatherScatterMode.CLIP
+            at, in_range = self._locate(window, starts, None if clips else line)
+            kept = np.broadcast_to(in_range.value | clips, updates.shape)
+            targets, origins = np.broadcast_to(at.value, updates.shape)[kept], positions(updates.shape)[kept]
+            if name == "scatter":
+                index = positions(shape)
+                index.flat[targets] = array.size + origins
+                return build.take(build.join([array, updates]), index)
+            if array.dtype == np.float64:
+                sums = build.matvec(indicator(targets, origins, (array.size, updates.size)), updates, isolate=True)
+                added: Node = apply(jnp.add, array, build.reshape(sums, shape))
+                return added
+        return None
+
+    def _locate(self, window: Window, starts: Node, line: str | None) -> tuple[Node, Node]:
+        columns = positions(starts.shape)
+        labels = [build.take(starts, columns[..., k]) for k in range(starts.shape[-1])]
+        if self._lookups is not None and line is not None:
+            self._lookups += [Lookup(*use, line) for use in zip(labels, window.choices, strict=True)]
+        at, in_range = apply(functools.partial(window.locate, starts.shape[:-1]), labels)
+        return at, in_range
+
+
+def _is_chosen(fill: Any) -> bool:
+    """Whether the user gave this fill value; JAX's own are NaN and the least integer."""
+    return fill is not None and not np.isnan(fill) and fill not in (-(2**31), -(2**63))
+
+
+def _rearranged(rearrange: Callable[..., Any], inputs: list[Node]) -> list[Node]:
+    starts = np.cumsum([0, *(node.size for node in inputs)])
+    moved = rearrange(*(start + positions(node.shape) for start, node in zip(starts, inputs, strict=False)))
+    source = build.join(inputs)
+    return [build.take(source, np.asarray(index)) for index in (moved if isinstance(moved, list) else [moved])]
+
+
+def _operation(equation: Any) -> Operation:
+    primitive, params, result = equation.primitive, dict(equation.params), equation.outvars[0].aval
+    name, bind_params = primitive.name, primitive.get_bind_params(equation.params)
+
+    def traced(*arrays: Array) -> Any:
+        return primitive.bind(*arrays, **bind_params)
+
+    if name in _ELEMENTWISE and params.get("out_dtype") is None:
+        meaning = [params[key] for key in ("y", "new_dtype") if key in params]
+        host = host_version(name, params, ())
+        assert host is not None
+        if name == "convert_element_type":
+            bind_params = {**bind_params, "weak_type": False}
+        return Operation(name, digest_of(name, *meaning), _broadcasting(traced, name), host, params, elementwise=True)
+
+    bodies = [_body(jaxpr) for value in params.values() for jaxpr in _jaxprs_in(value)]
+    plain = {key: value for key, value in params.items() if not any(_jaxprs_in(value)) and not _is_rule(name, value)}
+    identity = digest_of(name, plain, *(node.digest for body in bodies for node in body))
+    inner_work = sum(work(body) for body in bodies) * (params.get("length") or 1) if bodies else None
+    if name in _CUSTOM_DERIVATIVES and len(equation.outvars) == 1:
+        (body,) = bodies
+        pointwise = all(node.is_elementwise or node.op == "broadcast" or not node.inputs for node in ordered(body))
+
+        def on_host(*arrays: Array) -> Array:
+            return evaluate_on_host(body, {str(k): array for k, array in enumerate(arrays)})[0]
+
+        return Operation(name, identity, lambda *x: traced(*x)[0], on_host, {"pointwise": pointwise}, work=inner_work)
+    if name == "dot_general":
+        contracted = params["dimension_numbers"][0][0]
+        inner_work = result.size * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted) / 2
+    elif name in ("cholesky", "lu", "eigh", "triangular_solve"):
+        inner_work = result.size * equation.invars[0].aval.shape[-1] / 4
+    host = host_version(name, params, result.shape) or functools.partial(_eagerly, traced)
+    return Operation(name, identity, traced, host, plain, work=inner_work)
+
+
+def _is_rule(name: str, value: Any) -> bool:
+    """A derivative rule prints its address, and does not change what the call computes."""
+    return name in _CUSTOM_DERIVATIVES and not isinstance(value, bool | int)
+
+
+def _body(closed: Any) -> list[Node]:
+    """A nested jaxpr as a graph of numbered variables."""
+    avals = [var.aval for var in _opened(closed)[0].invars]
+    return _Importer(None).run(closed, [variable(str(k), aval.shape, aval.dtype) for k, aval in enumerate(avals)])
+
+
+def _broadcasting(bind: Callable[..., Array], name: str) -> Callable[..., Array]:
+    def traced(*arrays: Array) -> Array:
+        shape = np.broadcast_shapes(*map(np.shape, arrays))
+        fitting = (shape,) if name in ("select_n", "clamp") else (shape, ())
+        return bind(*(array if np.shape(array) in fitting else jnp.broadcast_to(array, shape) for array in arrays))
+
+    return traced

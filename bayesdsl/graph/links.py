@@ -1,0 +1,180 @@
+"""How the elements of one node draw on the elements of one of its inputs."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from bayesdsl.graph import build
+from bayesdsl.graph.algebra import as_float, divide, lifted
+from bayesdsl.graph.bounds import bounds
+from bayesdsl.graph.matrix import MOST_ENTRIES, Matrix, TooLargeError
+from bayesdsl.graph.node import Node, constant, reading
+from bayesdsl.graph.operations import REDUCTIONS, RUNNING, contraction_layout
+from bayesdsl.numerics.arrays import HostArray, positions
+from bayesdsl.numerics.sparse import indicator, product_work, selection
+
+Layout = Mapping[str, int]
+"""Variables laid end to end in one vector: the size of each, in order."""
+
+_SUMS = {"reshape", "broadcast", "transpose", "join", "matvec", "reduce_sum", "cumsum", "add", "sub", "neg"}
+_CANDIDATES_A_ROW = 64
+
+
+def is_pointwise(node: Node) -> bool:
+    return node.is_elementwise or bool(node.params.get("pointwise"))
+
+
+def is_linear(node: Node, moving: list[int]) -> bool:
+    """Whether the node is affine in the inputs at these positions, all together, while the others stand still."""
+    if node.dtype is None or node.dtype.kind != "f" or any(node.inputs[k].dtype.kind != "f" for k in moving):
+        return False
+    if node.op in ("mul", "dot_general"):
+        return len(moving) == 1
+    if node.op in ("take", "div"):
+        return moving == [0]
+    return node.op in _SUMS or (node.op == "select_n" and 0 not in moving)
+
+
+def derivative(node: Node, position: int) -> Matrix:
+    """The matrix by which a node `is_linear` in one of its inputs."""
+    source = node.inputs[position]
+    if node.op == "dot_general":
+        return _of_contraction(node, position)
+    links = _links(node, position)
+    assert links is not None
+    if node.op == "take" and not node.inputs[1].is_constant:
+        chosen = build.take(node.inputs[1], Matrix(links).rows)
+        return Matrix(links, as_float(lifted(jnp.equal)(chosen, links.indices.astype(np.int32))))
+    weight = _weight(node, position)
+    if weight is None:
+        return Matrix(links)
+    weight = build.flatten(build.broadcast(weight, node.shape))
+    return Matrix.of(np.arange(node.size), links.indices, weight, (node.size, source.size))
+
+
+def _weight(node: Node, position: int) -> Node | None:
+    match node.op:
+        case "mul":
+            return node.inputs[1 - position]
+        case "div":
+            return divide(1.0, node.inputs[1])
+        case "neg" | "sub" if position == len(node.inputs) - 1:
+            return constant(-1.0)
+        case "select_n":
+            return lifted(lambda which: (which.astype(np.int32) == position - 1).astype(float))(node.inputs[0])
+    return None
+
+
+def _of_contraction(node: Node, position: int) -> Matrix:
+    sides = zip(node.inputs, zip(*node.params["dimension_numbers"], strict=True), strict=True)
+    laid_out = [contraction_layout(positions(source.shape).astype(np.int32), *axes) for source, axes in sides]
+    if node.size * laid_out[0].shape[-1] > MOST_ENTRIES:
+        raise TooLargeError
+    paired = np.broadcast_arrays(laid_out[0][:, :, None], laid_out[1][:, None])
+    own, other = paired[position].ravel(), paired[1 - position].ravel()
+    starts, shape = np.arange(node.size + 1) * paired[0].shape[-1], (node.size, node.inputs[position].size)
+    weights = node.inputs[1 - position]
+    if not weights.is_constant:
+        return Matrix(sparse.csr_array((np.ones(own.size), own, starts), shape=shape), as_float(build.take(weights, other)))
+    matrix = sparse.csr_array((weights.value.ravel()[other].astype(float, copy=False), own, starts), shape=shape)
+    matrix.eliminate_zeros()
+    return Matrix(matrix)
+
+
+def _links(node: Node, position: int) -> sparse.csr_array | None:
+    """Which elements of the input each element may read; None if that is not known."""
+    source, shape = node.inputs[position], (node.size, node.inputs[position].size)
+    if is_pointwise(node) or (node.op == "take" and position == 1):
+        return selection(np.broadcast_to(positions(source.shape), node.shape), source.size)
+    if (origins := build.sources(node)) is not None:
+        return selection(origins, source.size)
+    if node.op == "take":
+        low, high = (np.broadcast_to(end, node.shape).ravel() for end in bounds(node.inputs[1], {}))
+        return _spans(np.clip(low, 0, source.size - 1), np.clip(high, 0, source.size - 1), source.size)
+    if node.op == "join":
+        start = sum(part.size for part in node.inputs[:position])
+        return indicator(start + np.arange(source.size), np.arange(source.size), shape)
+    if node.op == "matvec":
+        return node.params["matrix"]
+    if node.op in REDUCTIONS:
+        target = np.expand_dims(positions(node.shape), tuple(node.params["axes"]))
+        return indicator(np.broadcast_to(target, source.shape), positions(source.shape), shape)
+    if node.op in RUNNING:
+        lines = np.moveaxis(positions(source.shape), node.params["axis"], -1)
+        if node.size * lines.shape[-1] > MOST_ENTRIES:
+            raise TooLargeError
+        later, earlier = (np.triu_indices if node.params["reverse"] else np.tril_indices)(lines.shape[-1])
+        return indicator(lines[..., later], lines[..., earlier], shape)
+    return None
+
+
+def _spans(first: HostArray, last: HostArray, size: int) -> sparse.csr_array:
+    first, lengths = first.astype(np.int64), (last - first + 1).astype(np.int64)
+    if lengths.sum() > min(MOST_ENTRIES, max(_CANDIDATES_A_ROW * lengths.size, 1_000_000)):
+        raise TooLargeError
+    starts = np.r_[0, np.cumsum(lengths)]
+    columns = np.arange(starts[-1]) + np.repeat(first - starts[:-1], lengths)
+    return sparse.csr_array((np.ones(columns.size), columns, starts), shape=(lengths.size, size))
+
+
+def reach(node: Node, position: int) -> sparse.csr_array | None:
+    """Like `_links`, less the elements that a constant zero or a constant choice cuts off."""
+    if node.op == "dot_general":
+        return abs(_of_contraction(node, position).layout)
+    cut = node.op == "mul" and node.inputs[1 - position].is_constant
+    cut = cut or (node.op == "select_n" and node.inputs[0].is_constant)
+    links = derivative(node, position).layout if cut else _links(node, position)
+    return None if links is None else abs(links)
+
+
+def _variable_rows(node: Node, layout: Layout) -> sparse.csr_array:
+    names = list(layout)
+    start = sum(layout[name] for name in names[: names.index(next(iter(node.reads)))])
+    return selection(start + np.arange(node.size), sum(layout.values()))
+
+
+def pattern(root: Node, layout: Layout) -> sparse.csr_array | None:
+    """Which elements of the variables each element of the root may read. None stands for all of them."""
+    found: dict[Node, sparse.csr_array] = {}
+    for node in reading([root], layout):
+        if node.operation is None:
+            found[node] = _variable_rows(node, layout)
+            continue
+        parts = []
+        for position, source in enumerate(node.inputs):
+            if source not in found:
+                continue
+            if is_pointwise(node) and source.size == node.size and node.op not in ("mul", "select_n"):
+                parts.append(found[source])
+                continue
+            try:
+                links = reach(node, position)
+            except TooLargeError:
+                return None
+            if links is None or product_work(links, found[source]) > MOST_ENTRIES:
+                return None
+            parts.append(links @ found[source])
+        distinct = list({id(part): part for part in parts}.values())
+        found[node] = distinct[0] if len(parts) == 1 and node.is_elementwise else sum(distinct[1:], distinct[0]).sign()
+    return found.get(root, sparse.csr_array((root.size, sum(layout.values()))))
+
+
+def is_affine(root: Node, names: Layout) -> bool:
+    """Whether the root is affine in these variables, all together."""
+    live = set(reading([root], names))
+    moving = {node: [k for k, source in enumerate(node.inputs) if source in live] for node in live if node.inputs}
+    return all(is_linear(node, positions) for node, positions in moving.items())
+
+
+def jacobian(root: Node, layout: Layout) -> Matrix:
+    """The coefficients of a root that `is_affine` in the variables. They may read other variables."""
+    found: dict[Node, Matrix] = {}
+    for node in reading([root], layout):
+        if node.operation is None:
+            found[node] = Matrix(_variable_rows(node, layout))
+        else:
+            parts = [derivative(node, k) @ found[source] for k, source in enumerate(node.inputs) if source in found]
+            found[node] = sum(parts[1:], parts[0])
+    return found.get(root, Matrix(sparse.csr_array((root.size, sum(layout.values())))))

@@ -1,0 +1,141 @@
+"""The node of an expression graph. Equal expressions are one object, so `is` proves equality."""
+
+import hashlib
+import math
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from bayesdsl.numerics.arrays import Array, HostArray, Shape, compact
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """What a node does to its inputs."""
+
+    name: str
+    identity: bytes
+    """Equal for operations that compute the same function."""
+    traced: Callable[..., Any]
+    host: Callable[..., Any]
+    """The same function on NumPy arrays, which needs no compilation."""
+    params: Mapping[str, Any] = field(default_factory=dict)
+    elementwise: bool = False
+    """It broadcasts its inputs as NumPy does, and works at any shape."""
+    work: float | None = None
+    """Arithmetic operations in one run, where the node's size does not tell."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """An array: a constant, a named variable, or an operation on other nodes."""
+
+    digest: bytes
+    shape: Shape
+    dtype: Any
+    reads: frozenset[str]
+    """The variables that it depends on."""
+    operation: Operation | None = None
+    inputs: tuple["Node", ...] = ()
+    value: Any = None
+    """Set for a constant alone."""
+
+    @property
+    def op(self) -> str:
+        if self.operation is not None:
+            return self.operation.name
+        return "variable" if self.reads else "constant"
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return {} if self.operation is None else self.operation.params
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.reads
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.operation is not None and self.operation.elementwise
+
+    def equals(self, number: float) -> bool:
+        """Whether every element is known to be this number."""
+        return self.is_constant and compact(self.value).size == 1 and bool(compact(self.value).item() == number)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.dtype}{list(self.shape)} of {sorted(self.reads)}>"
+
+
+_nodes: WeakValueDictionary[bytes, Node] = WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def digest_of(*parts: Any) -> bytes:
+    """A fingerprint of arrays, bytes and anything with a faithful `repr`."""
+    hashed = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            hashed.update(repr((part.shape, part.dtype)).encode())
+            hashed.update(np.ascontiguousarray(part).data)
+        else:
+            hashed.update(part if isinstance(part, bytes) else repr(part).encode())
+    return hashed.digest()
+
+
+def _intern(node: Node) -> Node:
+    with _lock:
+        return _nodes.setdefault(node.digest, node)
+
+
+def constant(value: Array) -> Node:
+    """A constant; it keeps the array, which must not change afterwards. Repeated elements are stored once."""
+    array: HostArray = np.asarray(value)
+    core = compact(array)
+    if core.size > 1 and core.flat[0] == core.flat[-1] and (core == core.flat[0]).all():
+        core = core.flat[:1].reshape((1,) * core.ndim)
+    stored = np.broadcast_to(core, array.shape)
+    return _intern(Node(digest_of(core, array.shape), array.shape, array.dtype, frozenset(), value=stored))
+
+
+def variable(name: str, shape: Shape, dtype: Any = np.float64) -> Node:
+    dtype = np.dtype(dtype)
+    return _intern(Node(digest_of("variable", name, shape, dtype), shape, dtype, frozenset([name])))
+
+
+def applied(operation: Operation, inputs: Iterable[Node], shape: Shape, dtype: Any) -> Node:
+    """The node for an operation, as it stands. `build.make` folds and simplifies first."""
+    inputs = tuple(inputs)
+    digest = digest_of(operation.identity, shape, dtype, *(node.digest for node in inputs))
+    reads = frozenset[str]().union(*(node.reads for node in inputs))
+    return _intern(Node(digest, shape, dtype, reads, operation, inputs))
+
+
+def ordered(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+    """The nodes under the roots, inputs first. A node that `enter` turns down is left out, with all behind it."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, finished = stack.pop()
+        if finished:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            if enter(node):
+                stack.append((node, True))
+                stack.extend((source, False) for source in reversed(node.inputs))
+    return order
+
+
+def reading(roots: Iterable[Node], names: Iterable[str]) -> list[Node]:
+    """The nodes under the roots that depend on any of these variables, inputs first."""
+    wanted = frozenset(names)
+    return ordered(roots, lambda node: not wanted.isdisjoint(node.reads))

@@ -1,0 +1,179 @@
+"""The graph's own few operations, and NumPy's version of JAX's common ones.
+
+All rearranging of elements is one of `reshape`, `broadcast`, `transpose`, `take` and `join`, so an analysis has few
+cases. The NumPy versions let constants fold, and a model be checked, with nothing compiled.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from scipy import linalg, sparse, special
+
+from bayesdsl.graph.node import Operation, digest_of
+from bayesdsl.numerics.arrays import Array, HostArray, Shape
+from bayesdsl.numerics.sparse import gather, multiplier
+
+_FEW_CHOICES = 4
+
+
+def _take(source: Array, index: Array) -> Array:
+    flat = jnp.ravel(source)
+    if isinstance(index, np.ndarray):
+        first = int(index.flat[0])
+        if np.array_equal(index.ravel(), np.arange(first, first + index.size)):
+            return lax.slice(flat, (first,), (first + index.size,)).reshape(index.shape)
+    elif flat.size <= _FEW_CHOICES < index.size:  # selects vectorise, and gathers do not
+        return functools.reduce(lambda rest, k: jnp.where(index == k, flat[k], rest), range(1, flat.size), flat[0])
+    return gather(flat, index)
+
+
+TAKE = Operation("take", b"take", _take, lambda source, index: np.ravel(source)[index])
+"""`source.flat[index]`, for an index that is always in range."""
+
+JOIN = Operation(
+    "join",
+    b"join",
+    lambda *parts: jnp.concatenate([jnp.ravel(part) for part in parts]),
+    lambda *parts: np.concatenate([np.ravel(part) for part in parts]),
+)
+
+TO_INDEX = Operation(
+    "convert_element_type",
+    digest_of("convert_element_type", np.dtype(np.int32)),
+    lambda x: lax.convert_element_type(x, np.int32),
+    lambda x: x.astype(np.int32),
+    elementwise=True,
+)
+
+
+def output(position: int) -> Operation:
+    """One result of an operation that has several."""
+    pick = operator.itemgetter(position)
+    return Operation("output", digest_of("output", position), pick, pick, work=0)
+
+
+def summing_by_label(count: int) -> Operation:
+    """The sum of the values that carry each label from 0 to `count - 1`. Label -1 is left out."""
+
+    def traced(values: Array, labels: Array) -> Array:
+        if count <= _FEW_CHOICES:
+            return jnp.stack([jnp.where(labels == label, values, 0).sum() for label in range(count)])
+        return jax.ops.segment_sum(jnp.ravel(values), jnp.ravel(labels), count)
+
+    def host(values: HostArray, labels: HostArray) -> HostArray:
+        return np.bincount(labels.ravel() + 1, values.ravel(), count + 1)[1:]
+
+    return Operation("sum_by_label", b"sum_by_label", traced, host)
+
+
+def reshaping(shape: Shape) -> Operation:
+    return Operation("reshape", b"reshape", lambda x: lax.reshape(x, shape), lambda x: np.reshape(x, shape), work=0)
+
+
+def broadcasting(shape: Shape) -> Operation:
+    traced, host = (lambda x: jnp.broadcast_to(x, shape)), (lambda x: np.broadcast_to(x, shape))
+    return Operation("broadcast", b"broadcast", traced, host, work=0)
+
+
+def multiplying(matrix: sparse.csr_array, *, isolate: bool) -> Operation:
+    """`matrix @ source.flat` for a constant matrix."""
+    layout = functools.cache(lambda: multiplier(matrix, isolate=isolate))
+    return Operation(
+        "matvec",
+        digest_of("matvec", matrix.shape, matrix.indptr, matrix.indices, matrix.data, isolate),
+        lambda source: layout()(jnp.ravel(source)),
+        lambda source: matrix @ np.ravel(source),
+        {"matrix": matrix, "isolate": isolate},
+        work=matrix.nnz,
+    )
+
+
+def _divide(a: HostArray, b: HostArray) -> HostArray:
+    quotient: HostArray = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    return quotient
+
+
+def _select(which: HostArray, *cases: HostArray) -> HostArray:
+    chosen: HostArray = np.where(which, cases[1], cases[0]) if len(cases) == 2 else np.choose(which, cases, mode="clip")
+    return chosen
+
+
+HOST_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide, "rem": np.fmod, "neg": np.negative,
+    "max": np.maximum, "min": np.minimum, "abs": np.abs, "sign": np.sign, "floor": np.floor, "ceil": np.ceil,
+    "pow": np.power, "square": np.square, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x), "cbrt": np.cbrt,
+    "exp": np.exp, "exp2": np.exp2, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "logistic": special.expit,
+    "sin": np.sin, "cos": np.cos, "tan": np.tan, "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan,
+    "atan2": np.arctan2, "sinh": np.sinh, "cosh": np.cosh, "tanh": np.tanh, "asinh": np.arcsinh,
+    "acosh": np.arccosh, "atanh": np.arctanh, "lgamma": special.gammaln, "digamma": special.digamma,
+    "erf": special.erf, "erfc": special.erfc, "erf_inv": special.erfinv, "bessel_i0e": special.i0e,
+    "bessel_i1e": special.i1e, "igamma": special.gammainc, "igammac": special.gammaincc,
+    "regularized_incomplete_beta": special.betainc, "nextafter": np.nextafter,
+    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert, "is_finite": np.isfinite,
+    "select_n": _select, "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
+    "stop_gradient": lambda x: x,
+}  # fmt: skip
+
+REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "reduce_sum": np.sum, "reduce_prod": np.prod, "reduce_max": np.max, "reduce_min": np.min,
+    "reduce_and": np.all, "reduce_or": np.any, "argmax": np.argmax, "argmin": np.argmin,
+}  # fmt: skip
+
+RUNNING: dict[str, np.ufunc] = {"cumsum": np.add, "cumprod": np.multiply, "cummax": np.maximum, "cummin": np.minimum}
+
+
+def contraction_layout(array: HostArray, contracted: tuple[int, ...], batch: tuple[int, ...]) -> HostArray:
+    """One side of a `dot_general` as (batch, free, contracted)."""
+    free = [axis for axis in range(array.ndim) if axis not in (*contracted, *batch)]
+    sizes = [int(np.prod([array.shape[axis] for axis in axes])) for axes in (batch, free, contracted)]
+    return array.transpose(*batch, *free, *contracted).reshape(sizes)
+
+
+def _cholesky(matrices: HostArray) -> HostArray:
+    try:
+        return np.linalg.cholesky(matrices)
+    except np.linalg.LinAlgError:
+        return np.full(matrices.shape, np.nan) if matrices.ndim == 2 else np.stack([*map(_cholesky, matrices)])
+
+
+def _triangular_solve(a: HostArray, b: HostArray, params: dict[str, Any]) -> HostArray:
+    a = np.tril(a) if params["lower"] else np.triu(a)
+    if params["unit_diagonal"]:
+        a = np.where(np.eye(a.shape[-1], dtype=bool), 1, a)
+    flipped = params["transpose_a"] == params["left_side"]
+    a, b = a.mT if flipped else a, b if params["left_side"] else b.mT
+    singular = ~np.diagonal(a, axis1=-2, axis2=-1).all(-1)[..., None, None]
+    solved = linalg.solve_triangular(np.where(singular, np.nan, a), b, lower=params["lower"] != flipped, check_finite=False)
+    return np.asarray(solved if params["left_side"] else solved.mT)
+
+
+def host_version(name: str, params: dict[str, Any], shape: Shape) -> Callable[..., Any] | None:
+    """NumPy's way to run a JAX primitive, where there is one."""
+    if name in HOST_ELEMENTWISE:
+        return HOST_ELEMENTWISE[name]
+    if name in REDUCTIONS:
+        axes = tuple(params["axes"])
+        return lambda x: REDUCTIONS[name](x, axis=axes[0] if len(axes) == 1 else axes)
+    if name in RUNNING:
+        flip = functools.partial(np.flip, axis=params["axis"] if params["reverse"] else ())
+        return lambda x: flip(RUNNING[name].accumulate(flip(x), axis=params["axis"]))
+    if name == "dot_general":
+        left, right = zip(*params["dimension_numbers"], strict=True)
+        return lambda a, b: (contraction_layout(a, *left) @ contraction_layout(b, *right).mT).reshape(shape)
+    simple: dict[str, Callable[..., Any]] = {
+        "integer_pow": lambda x: x ** params["y"],
+        "convert_element_type": lambda x: x.astype(params["new_dtype"]),
+        "transpose": lambda x: x.transpose(params["permutation"]),
+        "cholesky": _cholesky,
+        "triangular_solve": lambda a, b: _triangular_solve(a, b, params),
+        "platform_index": lambda: len(params["platforms"]) - 1,  # the default comes last
+        "iota": lambda: np.broadcast_to(np.indices(shape, sparse=True)[params["dimension"]], shape),
+    }
+    return simple.get(name)

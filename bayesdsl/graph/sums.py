@@ -1,0 +1,192 @@
+"""Sums over rows, rearranged so that as little as possible is done row by row.
+
+`sum(a * x + b)` with scalar `a` and `b` becomes `a * sum(x) + n * b`. Sufficient statistics fall out of this for any
+family: those of data fold to constants, and those of other sites are hoisted out of a step's inner loop.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from bayesdsl.graph import build
+from bayesdsl.graph.algebra import as_float, divide, lifted, multiply, product_of, sum_of, where
+from bayesdsl.graph.linear import sum_of_squares
+from bayesdsl.graph.node import Node, constant
+from bayesdsl.graph.operations import summing_by_label
+from bayesdsl.numerics.arrays import HostArray, Shape, compact, positions
+
+_ROWS_A_GROUP = 3  # below this, grouping the rows saves nothing
+
+
+def total(terms: Node, reading: Iterable[str] | None = None) -> Node:
+    """The sum of all elements, less the additive parts that read none of the variables in `reading`."""
+    everyone = constant(np.broadcast_to(np.int32(0), terms.shape))
+    return build.reshape(by_group(terms, everyone, 1, reading), ())
+
+
+def by_group(terms: Node, owner: Node, count: int, reading: Iterable[str] | None = None) -> Node:
+    """Like `total`, for each owner from 0 to `count - 1`. Elements of owner -1 are left out."""
+    if owner.op == "take" and owner.inputs[0].is_constant and owner.inputs[0].size < owner.size:
+        table, label = owner.inputs
+        shape = np.broadcast_shapes(terms.shape, label.shape)
+        by_label = by_group(terms, build.broadcast(label, shape), table.size, reading)
+        return by_group(by_label, build.flatten(table), count)
+    return _Summation(owner, np.broadcast_shapes(terms.shape, owner.shape), count, reading).run(as_float(terms))
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """`outside[group] * weight * node` on the rows in `kept`."""
+
+    node: Node
+    weight: HostArray
+    kept: HostArray
+    outside: tuple[Node, ...] = ()
+
+
+class _Summation:
+    def __init__(self, owner: Node, shape: Shape, count: int, reading: Iterable[str] | None) -> None:
+        self.owner, self.shape, self.count = build.broadcast(owner, shape), shape, count
+        self.reading = None if reading is None else frozenset(reading)
+        self.is_total = count == 1 and owner.is_constant
+
+    def run(self, terms: Node) -> Node:
+        kept = compact(self.owner.value) >= 0 if self.owner.is_constant else np.array(True)
+        stack = [_Piece(terms, np.ones(()), kept)]
+        sums: dict[tuple[Node, ...], list[Node]] = {}
+        row_by_row: dict[tuple[Node, ...], list[Node]] = {}
+        while stack:
+            piece = stack.pop()
+            piece = replace(piece, node=build.core(piece.node))
+            if not piece.kept.any() or piece.node.equals(0) or not self._matters(piece.node, *piece.outside):
+                continue
+            if (smaller := self._split(piece)) is not None:
+                stack += smaller
+            elif (summed := self._shortcut(piece)) is not None:
+                sums.setdefault(piece.outside, []).append(summed)
+            else:
+                rows = where(piece.kept, multiply(piece.weight, piece.node), 0.0)
+                row_by_row.setdefault(piece.outside, []).append(rows)
+        for outside, parts in row_by_row.items():
+            sums.setdefault(outside, []).append(self._add_rows(sum_of(parts)))
+        return build.broadcast(sum_of(self._scale(key, sum_of(parts)) for key, parts in sums.items()), (self.count,))
+
+    def _matters(self, *nodes: Node) -> bool:
+        return self.reading is None or any(not self.reading.isdisjoint(node.reads) for node in nodes)
+
+    def _scale(self, outside: tuple[Node, ...], summed: Node) -> Node:
+        scaled = multiply(product_of(outside), summed)
+        if not outside or (self.is_total and not summed.is_constant):
+            return scaled
+        return where(lifted(jnp.equal)(summed, 0.0), 0.0, scaled)  # an empty group adds 0, whatever its parameters
+
+    def _split(self, piece: _Piece) -> list[_Piece] | None:
+        node, inputs = piece.node, piece.node.inputs
+        match node.op:
+            case "add":
+                return [replace(piece, node=source) for source in inputs]
+            case "sub":
+                return [replace(piece, node=inputs[0]), replace(piece, node=inputs[1], weight=-piece.weight)]
+            case "neg":
+                return [replace(piece, node=inputs[0], weight=-piece.weight)]
+            case "select_n" if inputs[0].is_constant and any(case.equals(0) for case in inputs[1:]):
+                chosen = compact(inputs[0].value)
+                return [replace(piece, node=case, kept=piece.kept & (chosen == k)) for k, case in enumerate(inputs[1:])]
+            case "log" if (factors := _positive_multiple(inputs[0])) is not None:
+                return [replace(piece, node=lifted(jnp.log)(factor)) for factor in factors]
+        if node.is_constant:
+            return None
+        if (by_group := self._steady(node, piece.kept)) is not None:
+            return [replace(piece, node=constant(1.0), outside=(*piece.outside, by_group))]
+        if node.op not in ("mul", "div"):
+            return None
+        weight, outside, inside = piece.weight, piece.outside, []
+        for factor in _factors(node):
+            if factor.is_constant:
+                weight = weight * compact(factor.value)
+            elif (by_group := self._steady(factor, piece.kept)) is not None:
+                outside = (*outside, by_group)
+            else:
+                inside.append(factor)
+        if weight is piece.weight and outside is piece.outside:
+            return None
+        return [_Piece(product_of(inside), weight, piece.kept, outside)]
+
+    def _steady(self, node: Node, kept: HostArray) -> Node | None:
+        """The node by group, if it is the same on all rows of a group."""
+        if node.size == 1:
+            return build.reshape(node, ())
+        if not self.owner.is_constant:
+            is_table = node.op == "take" and node.inputs[1] is build.core(self.owner)
+            return build.flatten(node.inputs[0]) if is_table and node.inputs[0].size == self.count else None
+        if self.is_total:
+            return None
+        origins = build.sources(node)
+        source, origins = (node, positions(node.shape)) if origins is None else (node.inputs[0], origins)
+        kept = np.broadcast_to(kept, self.shape)
+        groups, origins = self.owner.value[kept], np.broadcast_to(origins, self.shape)[kept]
+        chosen = np.zeros(self.count, np.int32)
+        chosen[groups] = origins
+        return build.take(source, chosen) if np.array_equal(chosen[groups], origins) else None
+
+    def _shortcut(self, piece: _Piece) -> Node | None:
+        node, weights = piece.node, np.where(piece.kept, piece.weight, 0)
+        if node.is_constant:
+            return self._add_rows(constant(np.where(piece.kept, piece.weight * compact(node.value), 0)))
+        if not self.is_total:
+            return None
+        rows = constant(np.broadcast_to(weights, self.shape))
+        if node.op == "square" or (node.op == "integer_pow" and node.params["y"] == 2):
+            sign = -1.0 if (weights <= 0).all() else 1.0
+            squares = sum_of_squares(build.broadcast(node.inputs[0], self.shape), sign * rows.value)
+            return None if squares is None else multiply(sign, squares)
+        reading = None if self._matters(*piece.outside) else self.reading
+        if node.op == "reduce_sum" and node.size == rows.size:
+            aligned = build.reshape(rows, np.expand_dims(positions(node.shape), tuple(node.params["axes"])).shape)
+            inner = where(aligned.value != 0, multiply(aligned, node.inputs[0]), 0.0)
+            return total(inner, reading)
+        for table in _factors(node):
+            if table.op == "take" and table.inputs[0].size * _ROWS_A_GROUP <= table.size:
+                others = [factor for factor in _factors(node) if factor is not table]
+                if self.reading is not None and self._matters(table.inputs[1], *others):
+                    return None
+                label = build.broadcast(table.inputs[1], self.shape)
+                terms = where(piece.kept, multiply(rows, node), 0.0)
+                return lifted(jnp.sum)(by_group(terms, label, table.inputs[0].size, reading))
+        return None
+
+    def _add_rows(self, rows: Node) -> Node:
+        if self.is_total:
+            return multiply(np.prod(self.shape) / rows.size, lifted(jnp.sum)(rows))
+        rows = build.broadcast(rows, self.shape)
+        if not self.owner.is_constant:
+            return build.make(summing_by_label(self.count), [rows, self.owner], (self.count,), rows.dtype)
+        groups = self.owner.value.ravel()
+        kept = np.flatnonzero(groups >= 0)
+        grouping = sparse.csr_array((np.ones(kept.size), (groups[kept], kept)), shape=(self.count, groups.size))
+        return build.matvec(grouping, rows, isolate=True)
+
+
+def _factors(node: Node) -> list[Node]:
+    found, stack = [], [node]
+    while stack:
+        node = build.core(stack.pop())
+        if node.op == "mul":
+            stack += node.inputs
+        elif node.op == "div" and not node.inputs[0].equals(1):
+            stack += [node.inputs[0], divide(1.0, node.inputs[1])]
+        else:
+            found.append(node)
+    return found
+
+
+def _positive_multiple(node: Node) -> list[Node] | None:
+    """The two factors of a positive constant array times a smaller node."""
+    if node.op != "mul":
+        return None
+    fixed, other = sorted(node.inputs, key=lambda factor: not factor.is_constant)
+    smaller = other.size < node.size or other.op == "take"
+    return [fixed, other] if fixed.is_constant and smaller and (fixed.value > 0).all() else None

@@ -1,0 +1,107 @@
+"""`@model`, and the model that binding data to it gives."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import jax
+import numpy as np
+
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.node import digest_of
+from bayesdsl.language.binding import bind, to_array
+from bayesdsl.language.checks import check, without_hidden_gaps
+from bayesdsl.language.running import Body, is_running
+from bayesdsl.language.statements import Statements
+from bayesdsl.language.tracing import trace
+from bayesdsl.numerics.arrays import float64
+
+P = ParamSpec("P")
+
+
+class Model:
+    """A model with its data, traced and checked. Call a function decorated with `@model` to get one."""
+
+    def __init__(self, body: Body) -> None:
+        self.body = body
+        self.name: str = getattr(body.function, "__name__", "model")
+        with float64():
+            statements, lookups = trace(body)
+            check(statements, lookups, body.arguments.arrays)
+            self.statements = without_hidden_gaps(statements)
+        self.fingerprint = _fingerprint(statements)
+
+    def unchanged_body(self) -> Body:
+        """The body, for running again. It may read variables outside itself, which must not have changed since."""
+        with float64():
+            if _fingerprint(trace(self.body)[0]) != self.fingerprint:
+                raise ModelError(
+                    f"'{self.name}' reads something that has changed since its data were bound: an outer variable, or "
+                    "a random number generator. Call it again to bind it afresh, or pass that value as an argument."
+                )
+        return self.body
+
+    @functools.cached_property
+    def statements_in_32_bits(self) -> Statements:
+        body = self.unchanged_body()
+        with jax.enable_x64(False), np.errstate(all="ignore"):
+            return without_hidden_gaps(trace(body)[0])
+
+    def __repr__(self) -> str:
+        lines = [f"Model {self.name}"]
+        for name, factor in self.statements.factors.items():
+            shape = f" {list(factor.value.shape)}" if factor.value.shape and factor.role != "factor" else ""
+            law = "factor" if factor.role == "factor" else f"~ {factor.family.__name__}"
+            lines.append(f"  {name}{shape} {law}" + " (observed)" * (factor.role == "likelihood"))
+        return "\n".join(lines)
+
+
+def _fingerprint(statements: Statements) -> str:
+    nodes = {name: factor.terms for name, factor in statements.factors.items()} | dict(statements.deterministics)
+    return digest_of(*(part for name, node in nodes.items() for part in (name, node.digest))).hex()
+
+
+def model(function: Callable[P, Any]) -> Callable[P, Model]:
+    """Make a model of a function, which may be an unchanged NumPyro model. Calling the result binds the data.
+
+    Called from inside another model, it runs as a helper function does.
+    """
+
+    @functools.wraps(function)
+    def bound(*positional: P.args, **keywords: P.kwargs) -> Any:
+        if is_running():
+            return function(*positional, **keywords)
+        return Model(Body(function, bind(function, positional, keywords), {}))
+
+    return bound
+
+
+def as_model(m: Any) -> Model:
+    """The argument of a verb, refused clearly if it is not a bound model."""
+    if not isinstance(m, Model):
+        name = getattr(m, "__name__", "my_model")
+        raise ModelError(f"A model with its data is needed, as in {name}(data) for a function under @bd.model; got {m!r}.")
+    return m
+
+
+def site_values(m: Model, values: Any, argument: str) -> dict[str, Any]:
+    """Values that a user gave for some sites, checked and at each site's shape and type."""
+    found = {}
+    for name, value in values.items():
+        if name not in m.statements.sites:
+            raise ModelError(f"{argument} names '{name}', which is not an unknown of the model: {list(m.statements.sites)}.")
+        site, array = m.statements.sites[name], to_array(name, value)
+        if array.shape not in ((), site.shape):
+            raise ModelError(f"{argument} gives '{name}' shape {array.shape}, and the site has shape {site.shape}.")
+        if not np.isfinite(array).all() or (site.support.is_discrete and (array % 1).any()):
+            kind = "whole" if site.support.is_discrete else "finite"
+            raise ModelError(f"{argument} gives '{name}' a value that is not a {kind} number.")
+        found[name] = np.broadcast_to(array, site.shape).astype(site.variable.dtype)
+    return found
+
+
+def fix(m: Model, /, **values: Any) -> Model:
+    """The model with these sites held at constants, and their priors dropped."""
+    body = as_model(m).unchanged_body()
+    return Model(dataclasses.replace(body, fixed={**body.fixed, **site_values(m, values, "fix")}))

@@ -1,0 +1,152 @@
+"""Running a model's body under NumPyro's handlers, with JAX's failures put in the user's terms."""
+
+import linecache
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+from numpyro import handlers
+from numpyro.distributions import Distribution, Unit
+from numpyro.distributions.distribution import validation_enabled
+from numpyro.primitives import Messenger
+
+from bayesdsl.errors import ModelError
+from bayesdsl.language.binding import Arguments
+from bayesdsl.numerics.arrays import Array, HostArray, Shape
+
+Message = dict[str, Any]
+
+_LIBRARIES = tuple(str(Path(path).parent) + "/" for path in (jax.__file__, numpyro.__file__, np.__file__))
+_LIBRARIES += (str(Path(__file__).parent.parent) + "/", contextmanager.__code__.co_filename)
+_NEEDS_A_VALUE = (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError)
+
+_handlers_lock = threading.RLock()  # NumPyro's handler stack is global
+_thread = threading.local()
+
+
+def is_running() -> bool:
+    return bool(getattr(_thread, "running", False))
+
+
+@dataclass(frozen=True)
+class Body:
+    """A model's function with its data, and the sites that are held fixed."""
+
+    function: Callable[..., Any]
+    arguments: Arguments
+    fixed: Mapping[str, HostArray]
+
+    def run(self, supply: Callable[[Message], Array | None], *, key: Array | None = None) -> dict[str, Message]:
+        """Its statements by name. `supply` gives a site its value, or None to leave it its data."""
+
+        def value_of(message: Message) -> Array | None:
+            if message["type"] != "sample" or type(message["fn"]) is Unit:
+                return None
+            return self.fixed[message["name"]].copy() if message["name"] in self.fixed else supply(message)
+
+        def call() -> None:
+            self.arguments.call(self.function)
+
+        recorder = _Recorder(handlers.substitute(call if key is None else handlers.seed(call, key), substitute_fn=value_of))
+        with _running(), handlers.block(), validation_enabled(False), jax.ensure_compile_time_eval():
+            try:
+                recorder()
+            except (TypeError, ValueError, IndexError, AssertionError) as error:
+                if isinstance(error, ModelError):
+                    raise
+                raise _explained(error, list(recorder.messages)) from error
+        return {name: message for name, message in recorder.messages.items() if name not in self.fixed}
+
+
+@contextmanager
+def _running() -> Iterator[None]:
+    with _handlers_lock, np.errstate(all="ignore"):
+        before, _thread.running = is_running(), True
+        try:
+            yield
+        finally:
+            _thread.running = before
+
+
+class _Recorder(Messenger):  # type: ignore[misc]
+    def __init__(self, function: Callable[[], None]) -> None:
+        super().__init__(function)
+        self.messages: dict[str, Message] = {}
+
+    def process_message(self, message: Message) -> None:
+        name = message.get("name")
+        if message["type"] in ("sample", "deterministic") and name in self.messages:
+            raise ModelError(
+                f"'{name}' is declared twice: at {self.messages[name]['line']} and at {_current_line()}. Give each site "
+                "its own name, or declare one site with shape= in place of a loop."
+            )
+
+    def postprocess_message(self, message: Message) -> None:
+        if message["type"] in ("sample", "deterministic"):
+            self.messages[message["name"]] = {**message, "line": _current_line()}
+
+
+def distribution_of(message: Message) -> Distribution:
+    """A site's distribution, at the full shape of its value."""
+    d = message["fn"].expand_by(message["kwargs"].get("sample_shape", ()))
+    if message["is_observed"] and type(d) is not Unit:
+        return expand_to_data(message["name"], d, np.shape(message["value"]))
+    return d
+
+
+def expand_to_data(name: str, d: Distribution, shape: Shape) -> Distribution:
+    """The distribution at the shape of its data, which it may never enlarge."""
+    split = len(shape) - d.event_dim
+    pairs = zip(d.batch_shape[::-1], (*shape[:split][::-1], *(1,) * len(d.batch_shape)), strict=False)
+    if split < 0 or shape[split:] != d.event_shape or any(own not in (1, rows) for own, rows in pairs):
+        raise ModelError(
+            f"'{name}': the data have shape {shape} and the distribution has shape {d.shape()}. Each observation needs "
+            "one set of parameters: mend the shapes, for instance with .ravel() on a column."
+        )
+    return d.expand(np.broadcast_shapes(d.batch_shape, shape[:split]))
+
+
+def _current_line() -> str:
+    return _users_line(traceback.walk_stack(sys._getframe()))
+
+
+def _users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The first frame that is the user's own code, as `file:line (source)`."""
+    for frame, number in frames:
+        file = frame.f_code.co_filename
+        if not file.startswith(_LIBRARIES):
+            source = linecache.getline(file, number).strip()
+            return f"{Path(file).name}:{number}" + (f" ({source})" if source else "")
+    return "an unknown line"
+
+
+def _explained(error: Exception, declared: list[str]) -> ModelError:
+    line = _users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    culprits = ", ".join(f"'{name}'" for name in declared if f"[{name!r}]" in str(error))
+    unknown = f"the unknown {culprits}" if culprits else "an unknown"
+    if isinstance(error, jax.errors.TracerBoolConversionError):
+        return ModelError(
+            f"A Python `if`, `while`, `and`, `or`, `max` or `min` reads {unknown} at {line}. A model is traced once "
+            "for all values: use jnp.where(condition, a, b), jnp.maximum, & and |."
+        )
+    if isinstance(error, jax.errors.TracerArrayConversionError):
+        return ModelError(
+            f"NumPy is given {unknown} at {line}. Use jax.numpy in its place, and jnp.asarray(table)[index] to index "
+            "an array that is not one of the model's arguments."
+        )
+    if isinstance(error, _NEEDS_A_VALUE):
+        return ModelError(
+            f"Python needs the value of {unknown} at {line}. Use jax.numpy in place of `math`, float() and int(); a "
+            "shape, a slice or the length of a loop cannot depend on an unknown, so use a mask from jnp.arange."
+        )
+    after = f", after the site '{declared[-1]}'" if declared else ""
+    return ModelError(f"The model fails at {line}{after}: {str(error).strip() or type(error).__name__}")

@@ -1,0 +1,110 @@
+"""What a model says, as graphs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from bayesdsl.graph.bounds import Range, bounds
+from bayesdsl.graph.node import Node
+from bayesdsl.numerics.arrays import BELOW_ONE, TINY, Shape
+
+
+@dataclass(frozen=True)
+class Check:
+    """Something that must hold of a value or a parameter, by element."""
+
+    subject: str
+    must_be: str
+    holds: Node
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One statement's share of the joint density."""
+
+    name: str
+    line: str
+    role: Literal["prior", "likelihood", "factor"]
+    family: type
+    value: Node
+    parameters: Mapping[str, Node]
+    terms: Node
+    """The log density of each independent element, mask and weight applied."""
+    mask: Node
+    weight: Node
+    requirements: tuple[Check, ...]
+    support: Check
+
+    @property
+    def shape(self) -> Shape:
+        return self.terms.shape
+
+    @property
+    def is_plain(self) -> bool:
+        return self.mask.equals(1) and self.weight.equals(1)
+
+
+@dataclass(frozen=True)
+class Support:
+    """The values that a site can take."""
+
+    is_discrete: bool
+    low: Node | None = None
+    high: Node | None = None
+    joint: Any = None
+    """The NumPyro constraint, where it ties elements together, as a simplex does."""
+
+
+@dataclass(frozen=True)
+class Law:
+    """A distribution that can be built again from the values of some nodes."""
+
+    leaves: tuple[Node, ...]
+    build: Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Site:
+    """An unknown."""
+
+    name: str
+    variable: Node
+    event_shape: Shape
+    support: Support
+    is_proper: bool
+    law: Law | None
+    mean: Node | None
+    variance: Node | None
+
+    @property
+    def shape(self) -> Shape:
+        return self.variable.shape
+
+    @property
+    def size(self) -> int:
+        return self.variable.size
+
+
+@dataclass(frozen=True)
+class Statements:
+    sites: Mapping[str, Site]
+    factors: Mapping[str, Factor]
+    deterministics: Mapping[str, Node]
+    observed: Mapping[str, Node]
+    dims: Mapping[str, tuple[str, ...]]
+    """The names of the axes of each site, deterministic and observation, in the order declared."""
+
+
+def ranges(sites: Mapping[str, Site]) -> dict[str, Range]:
+    """Bounds on every site, those that are other sites included."""
+    found: dict[str, Range] = {}
+    for name, site in sites.items():
+        support = site.support
+        low = np.array(-np.inf) if support.low is None else bounds(support.low, found)[0]
+        high = np.array(np.inf) if support.high is None else bounds(support.high, found)[1]
+        if not support.is_discrete:
+            low, high = np.where(low == 0, TINY, low), np.where(high == 1, BELOW_ONE, high)
+        found[name] = low, high
+    return found

@@ -1,0 +1,213 @@
+"""From a model's body to its statements, in the precision that is in force."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as nd
+from numpyro.distributions import constraints
+
+from bayesdsl.dist.improper import ConstantDensity, LogFlat
+from bayesdsl.dist.scoring import Elements, log_terms, parameters, requirements, support_conditions, unwrap
+from bayesdsl.dist.supports import describe, elementary, interval_of, support_of
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.algebra import simplify
+from bayesdsl.graph.indexing import Lookup
+from bayesdsl.graph.jaxprs import apply
+from bayesdsl.graph.node import Node, variable
+from bayesdsl.language.running import Body, Message, distribution_of
+from bayesdsl.language.statements import Check, Factor, Law, Site, Statements, Support
+from bayesdsl.numerics.arrays import Array, Shape
+
+IMPROPER = (ConstantDensity, LogFlat, nd.ImproperUniform)
+_NOT_NEGATIVE = (type(constraints.simplex), constraints.multinomial, type(constraints.positive_ordered_vector))
+
+
+def trace(body: Body) -> tuple[Statements, list[Lookup]]:
+    """The statements, and the lookups that their indexing makes."""
+    variables = _discover(body)
+    lookups: list[Lookup] = []
+    facts: dict[str, _Facts] = {}
+
+    def arrays_of_statements(values: Mapping[str, Array], blank: Array) -> dict[str, dict[str, Any]]:
+        arrays = {}
+        for name, message in body.run(functools.partial(_supply, values, blank)).items():
+            facts[name], arrays[name] = _describe(message, values.get(name))
+        return arrays
+
+    nodes = apply(arrays_of_statements, variables, variable("", (), np.bool_), lookups=lookups)
+    leaves, structure = jax.tree.flatten(nodes)
+    nodes = structure.unflatten(simplify(leaves))
+    sites: dict[str, Site] = {}
+    for name in (name for name in facts if name in variables):
+        sites[name] = _site(name, variables[name], facts[name], nodes[name], frozenset(sites))
+    factors = {name: _factor(name, fact, nodes[name]) for name, fact in facts.items() if fact.role != "deterministic"}
+    given = {name: nodes[name]["given"] for name, fact in facts.items() if fact.role != "factor"}
+    statements = Statements(
+        sites,
+        factors,
+        deterministics={name: node for name, node in given.items() if facts[name].role == "deterministic"},
+        observed={name: node for name, node in given.items() if facts[name].role == "likelihood"},
+        dims={name: axis_names(name, facts[name].dims, node.shape) for name, node in given.items()},
+    )
+    return statements, lookups
+
+
+def axis_names(name: str, dims: Any, shape: Shape) -> tuple[str, ...]:
+    """The names that the user gave to the first axes, and made-up ones for the rest."""
+    given = () if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
+    if len(given) > len(shape) or len(set(given)) < len(given):
+        raise ModelError(f"'{name}' has shape {shape}, so dims={dims!r} does not fit: give each axis one name of its own.")
+    return (*given, *(f"{name}_dim_{axis}" for axis in range(len(given), len(shape))))
+
+
+def _supply(values: Mapping[str, Array], blank: Array, message: Message) -> Array | None:
+    if message["is_observed"]:
+        return None
+    if message["name"] in values:
+        return values[message["name"]]
+    d = distribution_of(message)
+    return jnp.broadcast_to(blank, d.shape()).astype(int if d.is_discrete else float)
+
+
+def _discover(body: Body) -> dict[str, Node]:
+    """A variable for each site. It takes a run of its own, since a site inside a `scan` learns its length late."""
+    found: dict[str, Node] = {}
+
+    def note(name: str, value: Array) -> None:
+        found[name] = variable(name, value.shape, value.dtype)
+
+    def supply(blank: Array, message: Message) -> Array | None:
+        value = _supply({}, blank, message)
+        if value is not None and "_scan_current_index" not in message["infer"]:
+            note(message["name"], value)
+        return value
+
+    def run(blank: Array) -> None:
+        for name, message in body.run(functools.partial(supply, blank)).items():
+            if message["type"] == "sample" and not message["is_observed"]:
+                note(name, message["value"])
+
+    with contextlib.suppress(ModelError):  # the next run fails at the same place, and can name the unknown
+        jax.eval_shape(run, True)
+    return found
+
+
+@dataclasses.dataclass
+class _Facts:
+    """What is known of a statement besides its arrays."""
+
+    role: Any
+    line: str
+    dims: Any
+    family: type = object
+    event_shape: Shape = ()
+    is_discrete: bool = False
+    support: str = ""
+    joint: Any = None
+    requirements: tuple[tuple[str, str], ...] = ()
+    rebuild: Any = None
+
+
+def _describe(message: Message, unknown: Array | None) -> tuple[_Facts, dict[str, Any]]:
+    facts = _Facts("deterministic", message["line"], message.get("infer", {}).get("dims"))
+    try:
+        given = jnp.asarray(message["value"] if unknown is None else unknown)
+        if message["type"] == "deterministic":
+            return facts, {"given": given}
+        d = distribution_of(message)
+        elements = unwrap(d)
+        arrays = {"given": given} | _density(message, d, elements, given, facts)
+        return facts, arrays if unknown is None else arrays | _prior(elements, facts)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        if isinstance(error, ModelError):
+            raise
+        raise ModelError(f"'{message['name']}' cannot be scored, at {message['line']}: {error!r}") from error
+
+
+def _density(message: Message, d: Any, elements: Elements, given: Array, facts: _Facts) -> dict[str, Any]:
+    base, shape = elements.base, elements.shape
+    facts.role = "factor" if type(base) is nd.Unit else "likelihood" if message["is_observed"] else "prior"
+    facts.family, facts.event_shape, facts.support = type(base), base.event_shape, describe(support_of(base))
+    mask = jnp.broadcast_to(True if elements.mask is None else elements.mask, shape)
+    weight = jnp.asarray(1.0 if message["scale"] is None else message["scale"], float)
+    weight = jnp.broadcast_to(weight.reshape(weight.shape + (1,) * (d.event_dim - base.event_dim)), shape)
+    value = given if facts.role == "factor" else given.astype(int if given.dtype == bool else given.dtype).reshape(d.shape())
+    if elements.mask is not None and facts.role == "likelihood":
+        value = jnp.where(mask.reshape(shape + (1,) * base.event_dim), value, base.support.feasible_like(value))
+    needs = requirements(base)
+    facts.requirements = tuple((need.parameter, need.must_be) for need in needs)
+    return {
+        "value": value,
+        "parameters": {name: jnp.asarray(array, float) for name, array in parameters(base).items() if _is_array(array)},
+        "terms": jnp.where(mask, weight * log_terms(base, value), 0),
+        "mask": mask,
+        "weight": weight,
+        "requirements": [jnp.asarray(need.holds) for need in needs],
+        "inside": functools.reduce(jnp.logical_and, support_conditions(base, value), jnp.ones(shape, bool)),
+    }
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
+
+
+def _prior(elements: Elements, facts: _Facts) -> dict[str, Any]:
+    base = elements.base
+    support = elementary(support_of(base))
+    interval = interval_of(support)
+    facts.is_discrete, facts.joint = support.is_discrete, support if interval is None else None
+    low, high = interval or (0 if isinstance(support, _NOT_NEGATIVE) else None, None)
+    arrays: dict[str, Any] = {end: jnp.asarray(at, float) for end, at in (("low", low), ("high", high)) if at is not None}
+    for moment in ("mean", "variance"):
+        with contextlib.suppress(NotImplementedError, TypeError, ValueError):  # not every family has its moments
+            arrays[moment] = jnp.broadcast_to(jnp.asarray(getattr(base, moment), float), elements.shape + base.event_shape)
+    leaves, structure = jax.tree.flatten(base)
+    if all(map(_is_array, leaves)):
+        facts.rebuild = functools.partial(_rebuilt, structure, elements.shape)
+        arrays["leaves"] = [jnp.asarray(leaf) for leaf in leaves]
+    return arrays
+
+
+def _rebuilt(structure: Any, shape: Shape, leaves: list[Array]) -> Any:
+    return structure.unflatten(leaves).expand(shape)
+
+
+def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any]) -> Factor:
+    needs = zip(facts.requirements, nodes["requirements"], strict=True)
+    return Factor(
+        name,
+        facts.line,
+        facts.role,
+        facts.family,
+        *(nodes[part] for part in ("value", "parameters", "terms", "mask", "weight")),
+        requirements=tuple(Check(*words, holds) for words, holds in needs),
+        support=Check("value", facts.support, nodes["inside"]),
+    )
+
+
+def _site(name: str, unknown: Node, facts: _Facts, nodes: Mapping[str, Any], earlier: frozenset[str]) -> Site:
+    def of_earlier_sites(part: str) -> Node | None:
+        """Inside a `scan`, everything seems to read the site itself."""
+        node: Node | None = nodes.get(part)
+        return node if node is not None and node.reads <= earlier else None
+
+    if facts.family is nd.Delta:
+        raise ModelError(f"'{name}' has a Delta prior, so it is not unknown. Use bd.deterministic, at {facts.line}.")
+    is_proper = facts.family not in IMPROPER and nodes["mask"].equals(1) and nodes["weight"].equals(1)
+    can_draw = is_proper and facts.rebuild is not None and all(leaf.reads <= earlier for leaf in nodes["leaves"])
+    return Site(
+        name,
+        unknown,
+        facts.event_shape,
+        Support(facts.is_discrete, of_earlier_sites("low"), of_earlier_sites("high"), facts.joint),
+        is_proper,
+        Law(tuple(nodes["leaves"]), facts.rebuild) if can_draw else None,
+        of_earlier_sites("mean"),
+        of_earlier_sites("variance"),
+    )

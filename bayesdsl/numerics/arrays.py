@@ -1,0 +1,40 @@
+"""Array types and the working precision."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = Any
+"""A NumPy array, a JAX array or a tracer."""
+HostArray: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+TINY = float(np.finfo(np.float64).tiny)
+HUGE = float(np.finfo(np.float64).max)
+BELOW_ONE = float(np.nextafter(1.0, 0.0))
+
+
+@contextmanager
+def float64() -> Iterator[None]:
+    """Work in 64 bits on this thread alone. Infinities and NaN are values here, not NumPy warnings."""
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        yield
+
+
+def compact(array: HostArray) -> HostArray:
+    """The array with each broadcast axis cut back to length one."""
+    return array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides), ...)]
+
+
+def positions(shape: Shape) -> HostArray:
+    """The flat index of every element of an array of this shape."""
+    return np.arange(int(np.prod(shape, dtype=np.int64))).reshape(shape)
+
+
+def element_name(name: str, index: tuple[int, ...]) -> str:
+    """`b[2,0]`, or the bare name for a scalar."""
+    return f"{name}[{','.join(map(str, index))}]" if index else name
