@@ -64,6 +64,11 @@ def test_an_atom_beside_a_density(arrange):
     assert (alone.intervals, alone.size, alone.level) == (((0, 0),), 0, np.inf)
 
 
+def test_an_atom_in_one_block_before_rounded_draws():
+    draws = np.concatenate([np.zeros(12_000), np.random.default_rng(0).normal(5, 1, 8000).round(3)])
+    assert hpd(draws).contains([0, 2, 5]).tolist() == [True, False, True]
+
+
 def test_an_atom_among_rejections():
     chain = random_walk(np.random.default_rng(0), 2.4, (1, 4400))[0]
     atom, (low, high) = hpd(np.where(chain < 0.25, 0, chain + 5)).intervals

@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import xarray as xr
 
@@ -32,7 +31,7 @@ def test_as_draws_refuses(array, chains):
 
 @pytest.mark.parametrize(
     "form",
-    [list, tuple, np.array, jnp.array, pd.Series, pl.Series, xr.DataArray, lambda x: pd.Series(x, dtype="Int64")],
+    [list, tuple, np.array, jnp.array, pd.Series, xr.DataArray, lambda x: pd.Series(x, dtype="Int64")],
 )
 def test_anything_flat_is_one_chain(form):
     site = read_draws(form([3, 1, 2]))

@@ -24,13 +24,21 @@ def find_atoms(tally: Tally) -> NDArray[np.bool_]:
     atoms = _stands_out(tally.visits)
     # A chain that is slow to leave an atom makes few visits, but long ones.
     atoms |= revisited & (tally.counts >= tally.total / 100) & _stands_out(tally.counts)
-    in_runs = tally.run_length[tally.run_length > 1]
-    if in_runs.size and in_runs.min() >= _LONG_RUN and 2 * repeated.sum() < max(len(repeated), _NEIGHBOURS):
-        # Rejections would have left short runs too: these are blocks of draws put end to end.
-        atoms |= tally.counts >= _LONG_RUN
+    atoms |= _blocks(tally)
     if len(tally.values) <= _MOST_VALUES and tally.counts[atoms | revisited].sum() >= 0.99 * tally.total:
         atoms[:] = True
     return atoms
+
+
+def _blocks(tally: Tally) -> NDArray[np.bool_]:
+    """Values in long runs that are blocks of draws put end to end: rejections would have left short runs too."""
+    alone = np.count_nonzero(tally.run_length == 1)
+    in_short_runs = np.count_nonzero(tally.run_length < _LONG_RUN) - alone
+    if alone == 0 or in_short_runs > alone / 50:
+        return np.zeros(len(tally.values), dtype=bool)
+    longest_run = np.maximum.reduceat(tally.run_length, np.cumsum(tally.counts) - tally.counts)
+    # A few short runs may be chance ties or rare rejections, so beside them a block must be very long.
+    return np.asarray(longest_run >= max(_LONG_RUN, tally.total / 20 if in_short_runs else 0))
 
 
 def _stands_out(counts: NDArray[np.intp]) -> NDArray[np.bool_]:
