@@ -1,7 +1,39 @@
 """Bayesian models as Python functions, compiled to the sampler that an expert would write by hand."""
 
-from bayesdsl import dist
+from bayesdsl import dist, kernels
 from bayesdsl.compiler.density import log_density
+from bayesdsl.decision import estimate, hpd, interval, loss
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.language.model import Model, fix, model
 from bayesdsl.language.words import deterministic, factor, observe, sample
+from bayesdsl.planning.planner import plan
+from bayesdsl.results.draws import as_draws
+from bayesdsl.results.fit import Fit
+from bayesdsl.sampling.fitting import fit
+from bayesdsl.sampling.simulation import simulate
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Fit",
+    "FitWarning",
+    "Model",
+    "ModelError",
+    "as_draws",
+    "deterministic",
+    "dist",
+    "estimate",
+    "factor",
+    "fit",
+    "fix",
+    "hpd",
+    "interval",
+    "kernels",
+    "log_density",
+    "loss",
+    "model",
+    "observe",
+    "plan",
+    "sample",
+    "simulate",
+]

@@ -17,7 +17,7 @@ from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.language.statements import Site
-from bayesdsl.numerics.arrays import Array, Shape
+from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,6 @@ def _bijection(site: Site) -> Any:
 
 
 def _on_interval(free: Array, site: Array, low: Array | None, high: Array | None) -> tuple[Array, ...]:
-    limits = jnp.finfo(free.dtype)
     if low is not None and high is not None:
         value = low + (high - low) * jax.lax.logistic(free)
         log_jacobian = jnp.log(high - low) + log_sigmoid(free) + log_sigmoid_of_negative(free)
@@ -73,9 +72,10 @@ def _on_interval(free: Array, site: Array, low: Array | None, high: Array | None
     elif low is not None:
         value, log_jacobian, inverse = low + jnp.exp(free), free, jnp.log(site - low)
     else:
+        assert high is not None
         value, log_jacobian, inverse = high - jnp.exp(free), free, jnp.log(high - site)
-    least = limits.min if low is None else low + jnp.maximum(jnp.abs(low) * limits.eps, limits.tiny)
-    most = limits.max if high is None else high - jnp.maximum(jnp.abs(high) * limits.eps, limits.tiny)
+    least = -HUGE if low is None else low + jnp.maximum(jnp.abs(low) * (1 - BELOW_ONE) * 2, TINY)
+    most = HUGE if high is None else high - jnp.maximum(jnp.abs(high) * (1 - BELOW_ONE) * 2, TINY)
     return value, jnp.clip(value, least, most), log_jacobian, jnp.clip(inverse, -1000, 1000)
 
 
@@ -89,7 +89,6 @@ class Block:
     stored: dict[str, Node]
     log_jacobians: list[Node]
     inverse: Node
-    shapes: dict[str, Shape]
 
     @classmethod
     def of(cls, sites: Sequence[Site]) -> "Block":
@@ -111,7 +110,6 @@ class Block:
             {site.name: stored[site.variable] for site in sites},
             log_jacobians,
             build.join([each.inverse for each in charts]),
-            {site.name: each.free.shape for site, each in zip(sites, charts, strict=True)},
         )
 
     @property

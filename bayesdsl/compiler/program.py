@@ -7,12 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesdsl.graph.algebra import sum_of
-from bayesdsl.graph.bounds import Range
+from bayesdsl.graph.bounds import Bounds, Range
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
 from bayesdsl.graph.links import Layout
 from bayesdsl.graph.node import Node
 from bayesdsl.graph.sums import total
-from bayesdsl.language.statements import Factor, Site, ranges
+from bayesdsl.language.statements import Factor, Site, Statements, ranges
+
+
+class MissError(Exception):
+    """A derivation does not apply. The message says why, in words fit for a plan."""
 
 
 @dataclass(frozen=True)
@@ -21,9 +25,19 @@ class Program:
     factors: Mapping[str, Factor]
     """By name, in the order declared. A site's prior has the site's name."""
 
+    @classmethod
+    def of(cls, statements: Statements) -> "Program":
+        """The program for sites that are within their `ranges`, where every kernel keeps them."""
+        settle = Bounds(ranges(statements.sites)).settled
+        return cls(statements.sites, {name: factor.rewritten(settle) for name, factor in statements.factors.items()})
+
     @functools.cached_property
     def ranges(self) -> dict[str, Range]:
         return ranges(self.sites)
+
+    @functools.cached_property
+    def bounds(self) -> Bounds:
+        return Bounds(self.ranges)
 
     @functools.cached_property
     def _readers(self) -> dict[str, set[str]]:
@@ -48,9 +62,6 @@ class Program:
     def layout(self, names: Iterable[str]) -> Layout:
         return {name: self.sites[name].size for name in names}
 
-    def is_positive(self, name: str) -> bool:
-        return bool((self.ranges[name][0] > 0).all())
-
     def without(self, names: Iterable[str]) -> "Program":
         """Less these sites and their priors. Nothing that remains may read them."""
         gone = set(names)
@@ -64,6 +75,8 @@ class Program:
         names = list(names)
         return sum_of(total(factor.terms, names) for factor in self.blanket(names))
 
-    def terms_at(self, values: Values, names: Iterable[str]) -> list[np.typing.NDArray[np.float64]]:
-        """The terms of the blanket of these sites, row by row as the model wrote them."""
-        return evaluate_on_host([factor.terms for factor in self.blanket(names)], values)
+    def change(self, before: Values, moved: Values) -> tuple[float, float]:
+        """What moving some sites adds to the joint density, row by row as the model wrote it; and a rounding bound."""
+        terms = [factor.terms for factor in self.blanket(moved)]
+        old, new = (np.concatenate(evaluate_on_host(terms, at), axis=None) for at in (before, {**before, **moved}))
+        return float((new - old).sum()), float(1e-11 * (np.abs(old).sum() + np.abs(new).sum()))

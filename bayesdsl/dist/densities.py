@@ -68,7 +68,7 @@ def _log_normal(d: Any, x: Array) -> Array:
 def whiten(scale_tril: Array, deviation: Array) -> Array:
     """The deviation in units of a Cholesky factor, as a product, which the compiler can see to be linear."""
     identity = jnp.broadcast_to(jnp.eye(scale_tril.shape[-1]), scale_tril.shape)
-    return (solve_triangular(scale_tril, identity, lower=True) * deviation[..., None, :]).sum(-1)
+    return jnp.einsum("...ij,...j->...i", solve_triangular(scale_tril, identity, lower=True), deviation)
 
 
 def _multivariate_normal(d: Any, x: Array) -> Array:
@@ -155,9 +155,9 @@ def _negative_binomial_by_probs(d: Any, x: Array) -> Array:
 
 def standard_ends(d: Any) -> tuple[Array | None, Array | None]:
     """The ends of a truncated location-scale distribution, in its base's standard units."""
-    low, high = (getattr(d, end, None) for end in ("low", "high"))
-    base = d.base_dist
-    return tuple(None if end is None else (_real(end) - base.loc) / base.scale for end in (low, high))
+    base, ends = d.base_dist, (getattr(d, "low", None), getattr(d, "high", None))
+    low, high = (None if end is None else (_real(end) - base.loc) / base.scale for end in ends)
+    return low, high
 
 
 def log_normal_mass(low: Array | None, high: Array | None) -> Array:

@@ -38,7 +38,7 @@ def Flat(support: Any = constraints.real) -> Distribution:
     low, high = interval
     if low is not None and high is not None:
         return (DiscreteUniform if support.is_discrete else Uniform)(low, high)
-    return ConstantDensity(support, np.shape(high if low is None else low))
+    return ConstantDensity(support, np.broadcast_shapes(*(np.shape(end) for end in interval if end is not None)))
 
 
 class LogFlat(Distribution):  # type: ignore[misc]

@@ -49,7 +49,7 @@ def support_of(distribution: Any) -> Any:
     with jax.ensure_compile_time_eval():
         for step in distribution.transforms:
             ends = [np.asarray(step(jnp.asarray(end, float))) for end in ends]
-    low, high = np.minimum(*ends), np.maximum(*ends)
+    low, high = np.minimum(ends[0], ends[1]), np.maximum(ends[0], ends[1])
     if np.isfinite(low).all():
         return constraints.interval(low, high) if np.isfinite(high).all() else constraints.greater_than(low)
     return constraints.less_than(high) if np.isfinite(high).all() else distribution.support

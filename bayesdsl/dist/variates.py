@@ -140,7 +140,8 @@ def _gamma(noise: Noise, d: Any, shape: Shape) -> Array:
 
 def _multinomial(noise: Noise, d: Any, shape: Shape) -> Array:
     (probs,) = _spread(shape + d.event_shape, d.probs)
-    return jax.random.multinomial(noise.key(), *_spread(shape, d.total_count), probs / probs.sum(-1, keepdims=True))
+    (total,) = _spread(shape, d.total_count)
+    return jax.random.multinomial(noise.key(), total, probs / probs.sum(-1, keepdims=True))
 
 
 _GAMMA_POISSON = (nd.GammaPoisson, nd.NegativeBinomial2, nd.NegativeBinomialProbs, nd.NegativeBinomialLogits)

@@ -20,7 +20,10 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Node]:
     return functools.partial(apply, function)
 
 
-add, subtract, multiply, divide = map(lifted, (jnp.add, jnp.subtract, jnp.multiply, jnp.divide))
+add = lifted(jnp.add)
+subtract = lifted(jnp.subtract)
+multiply = lifted(jnp.multiply)
+divide = lifted(jnp.divide)
 where = lifted(jnp.where)
 as_float = lifted(lambda x: x.astype(float))
 

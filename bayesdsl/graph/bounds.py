@@ -1,10 +1,13 @@
 """The least and greatest value that each element of a node can take."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from bayesdsl.graph.node import Node, ordered
+from bayesdsl.graph.build import broadcast
+from bayesdsl.graph.evaluate import rewrite
+from bayesdsl.graph.node import Node, constant, ordered
 from bayesdsl.numerics.arrays import BELOW_ONE, TINY, HostArray, compact
 
 Range = tuple[HostArray, HostArray]
@@ -18,23 +21,51 @@ _RISING_IN_PLACE = {"reshape", "broadcast", "transpose", "join", "reduce_sum", "
 _KEEP_POSITIVE = {"mul", "div", "pow", "integer_pow", "square", "rsqrt"}
 
 
-def bounds(root: Node, variables: Mapping[str, Range]) -> Range:
+class Bounds:
     """Safe bounds by interval arithmetic, given those of the variables."""
-    found: dict[Node, Range] = {}
-    for node in ordered([root]):
-        if node.is_constant:
-            found[node] = (compact(node.value).astype(float),) * 2
-        elif node.operation is None:
-            found[node] = variables.get(next(iter(node.reads)), _anything(node))
-        else:
-            low, high = _through(node, [found[source] for source in node.inputs]) or _anything(node)
-            found[node] = np.where(np.isnan(low), -np.inf, low), np.where(np.isnan(high), np.inf, high)
-    return found[root]
+
+    def __init__(self, variables: Mapping[str, Range]) -> None:
+        self._variables = variables
+        self._found: dict[Node, Range] = {}
+
+    def of(self, root: Node) -> Range:
+        found = self._found
+        for node in ordered([root], lambda node: node not in found):
+            if node.is_constant:
+                stored = compact(node.value)
+                found[node] = (stored.astype(float, copy=False),) * 2
+            elif node.operation is None:
+                found[node] = self._variables.get(next(iter(node.reads)), _anything(node))
+            else:
+                low, high = _through(node, [found[source] for source in node.inputs]) or _anything(node)
+                found[node] = _tidied(low, -np.inf), _tidied(high, np.inf)
+        return found[root]
+
+    def settled(self, roots: Sequence[Node]) -> list[Node]:
+        """The roots, less every comparison and clamp whose outcome the bounds decide."""
+        return rewrite(roots, self._settle)
+
+    def _settle(self, node: Node) -> Node | None:
+        if node.is_constant or not node.inputs:
+            return None
+        if node.dtype == np.bool_:
+            low, high = self.of(node)
+            return constant(np.broadcast_to(low > 0, node.shape)) if (low == high).all() else None
+        if node.op in ("max", "min"):
+            for winner, loser in (node.inputs, node.inputs[::-1]):
+                above, below = (winner, loser) if node.op == "max" else (loser, winner)
+                if (self.of(above)[0] >= self.of(below)[1]).all():
+                    return broadcast(winner, node.shape)
+        return None
 
 
-def always(test: Node, variables: Mapping[str, Range]) -> bool:
-    """Whether a truth value is proved to hold everywhere."""
-    return bool((bounds(test, variables)[0] > 0).all())
+def bounds(root: Node, variables: Mapping[str, Range]) -> Range:
+    return Bounds(variables).of(root)
+
+
+def _tidied(end: HostArray, unknown: float) -> HostArray:
+    end = np.where(np.isnan(end), unknown, end)
+    return np.asarray(end.flat[0]) if end.size > 1 and (end == end.flat[0]).all() else end
 
 
 def _anything(node: Node) -> Range:
@@ -42,19 +73,28 @@ def _anything(node: Node) -> Range:
 
 
 def _hull(*candidates: HostArray) -> Range:
-    stacked = np.stack(np.broadcast_arrays(*candidates))
-    return np.fmin.reduce(stacked), np.fmax.reduce(stacked)  # NaN here is 0 * inf, which the other corners cover
+    # NaN here is inf / inf, which the other corners cover.
+    return functools.reduce(np.fmin, candidates), functools.reduce(np.fmax, candidates)
 
 
 def _through(node: Node, ranges: list[Range]) -> Range | None:
     assert node.operation is not None
     if node.op == "take":
         (low, high), (source, index) = ranges[0], node.inputs
-        if not index.is_constant:
+        if not index.is_constant or low.size == high.size == 1:
             return np.asarray(low.min()), np.asarray(high.max())
-        return np.broadcast_to(low, source.shape).ravel()[index.value], np.broadcast_to(high, source.shape).ravel()[index.value]
+        return np.broadcast_to(low, source.shape).ravel()[index.value], np.broadcast_to(high, source.shape).ravel()[
+            index.value
+        ]
+    if node.op == "sum_by_label" and (ranges[0][0] >= 0).all():
+        return np.zeros(()), np.array(np.inf)
+    if node.op == "matvec" and (node.params["matrix"].data > 0).all():
+        return node.operation.host(np.broadcast_to(ranges[0][0], node.inputs[0].shape)), np.array(np.inf)
     if node.op in _RISING_IN_PLACE:
-        spread = [[np.broadcast_to(end, source.shape) for end in ends] for source, ends in zip(node.inputs, ranges, strict=True)]
+        spread = [
+            [np.broadcast_to(end, source.shape) for end in ends]
+            for source, ends in zip(node.inputs, ranges, strict=True)
+        ]
         return node.operation.host(*(ends[0] for ends in spread)), node.operation.host(*(ends[1] for ends in spread))
     if node.op in ("reduce_and", "reduce_or") and (ranges[0][0] > 0).all():
         return np.ones(()), np.ones(())
@@ -88,7 +128,7 @@ def _elementwise(node: Node, ranges: list[Range]) -> Range | None:
         case "sub":
             return a - d, b - c
         case "mul":
-            return _hull(a * c, a * d, b * c, b * d, np.where((a == 0) | (c == 0) | (b == 0) | (d == 0), 0, np.nan))
+            return _hull(*(np.where((x == 0) | (y == 0), 0, x * y) for x in (a, b) for y in (c, d)))
         case "div" if (c > 0).all() and node.dtype.kind == "f":
             return _hull(a / c, a / d, b / c, b / d)
         case "pow" if (a >= 0).all():

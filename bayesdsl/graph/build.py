@@ -206,7 +206,9 @@ def _before_taking(operation: Operation, inputs: Sequence[Node], dtype: Any) -> 
     if not arrays or any(node.op != "take" for node in arrays):
         return None
     table, index = arrays[0].inputs
-    if table.size >= index.size or any(node.inputs[1] is not index or node.inputs[0].size != table.size for node in arrays):
+    if table.size >= index.size or any(
+        node.inputs[1] is not index or node.inputs[0].size != table.size for node in arrays
+    ):
         return None
     if index.is_constant and not np.bincount(index.value.ravel(), minlength=table.size).all():
         return None  # an element that nothing reads may be invalid, and would spoil the gradient

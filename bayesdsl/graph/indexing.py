@@ -45,7 +45,9 @@ class Window:
         dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
         lengths = iter(update_shape[axis] for axis in numbers.update_window_dims)
         sizes = tuple(1 if axis in dropped else next(lengths) for axis in range(len(array_shape)))
-        return cls(array_shape, sizes, numbers.update_window_dims, numbers.scatter_dims_to_operand_dims, dropped, paired)
+        return cls(
+            array_shape, sizes, numbers.update_window_dims, numbers.scatter_dims_to_operand_dims, dropped, paired
+        )
 
     @classmethod
     def of_slice(cls, array_shape: Shape, slice_sizes: Shape) -> "Window":

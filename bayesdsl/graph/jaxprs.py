@@ -41,8 +41,22 @@ def apply(function: Callable[..., Any], *arguments: Any, lookups: list[Lookup] |
     leaves, structure = jax.tree.flatten(arguments)
     nodes = [leaf if isinstance(leaf, Node) else constant(leaf) for leaf in leaves]
     shapes = [jax.ShapeDtypeStruct(node.shape, node.dtype) for node in nodes]
-    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*structure.unflatten(shapes))
-    return jax.tree.structure(results).unflatten(_Importer(lookups).run(jaxpr, nodes))
+    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*jax.tree.unflatten(structure, shapes))
+    return jax.tree.unflatten(jax.tree.structure(results), _Importer(lookups).run(jaxpr, nodes))
+
+
+def with_constants_lifted(function: Callable[..., Any], *example: Any) -> tuple[Callable[..., Any], list[Any]]:
+    """The function with the arrays that it closes over as its first argument, and those arrays.
+
+    XLA would otherwise copy them into the program and fold them, slowly.
+    """
+    closed, results = jax.make_jaxpr(function, return_shape=True)(*example)
+    jaxpr, structure = closed.jaxpr, jax.tree.structure(results)
+
+    def lifted(constants: Sequence[Array], *arguments: Any) -> Any:
+        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments)))
+
+    return lifted, list(closed.consts)
 
 
 def _eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -79,7 +93,8 @@ class _Importer:
         nodes |= {var: _copied(value, var.aval.dtype) for var, value in zip(jaxpr.constvars, constants, strict=True)}
 
         def read(atom: Any) -> Node:
-            return _copied(atom.val, atom.aval.dtype) if isinstance(atom, jax_core.Literal) else nodes[atom]
+            aval = atom.aval
+            return _copied(atom.val, aval.dtype) if isinstance(atom, jax_core.Literal) else nodes[atom]
 
         for equation in jaxpr.eqns:
             if equation.outvars:
@@ -95,11 +110,15 @@ class _Importer:
             return self.run(params.get("jaxpr", params.get("call_jaxpr")), inputs, line)
         if name == "cond" and inputs[0].is_constant:
             return self.run(params["branches"][int(inputs[0].value)], inputs[1:], line)
+        if name == "add_any":
+            return [apply(jnp.add, *inputs)]
         if name in ("copy", "copy_p", "device_put"):
             return inputs
         if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
             return [build.reshape(inputs[0], result.shape)]
-        if name == "broadcast_in_dim" and list(params["broadcast_dimensions"]) == sorted(params["broadcast_dimensions"]):
+        if name == "broadcast_in_dim" and list(params["broadcast_dimensions"]) == sorted(
+            params["broadcast_dimensions"]
+        ):
             lengths = dict(zip(params["broadcast_dimensions"], inputs[0].shape, strict=True))
             aligned = tuple(lengths.get(axis, 1) for axis in range(result.ndim))
             return [build.broadcast(build.reshape(inputs[0], aligned), result.shape)]

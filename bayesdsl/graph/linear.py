@@ -15,6 +15,7 @@ from bayesdsl.graph.matrix import Matrix, TooLargeError
 from bayesdsl.graph.node import Node, constant, digest_of, ordered
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.sparse import product_work
+from bayesdsl.numerics.stopwatch import phase
 
 _ROWS_AT_ONCE = 20_000
 _FEWEST_ROWS_WORTH_IT = 24
@@ -67,10 +68,14 @@ def linear_form(root: Node) -> LinearForm:
     for node in ordered([root], _is_open):
         try:
             if _has_constant_coefficients(node):
-                forms[node] = _combined(node, [None if source.is_constant else form_of(source) for source in node.inputs])
+                forms[node] = _combined(
+                    node, [None if source.is_constant else form_of(source) for source in node.inputs]
+                )
             elif (position := _scalar_position(node)) is not None:
                 scalar = build.reshape(node.inputs[position], ())
-                forms[node] = _scaled(form_of(node.inputs[1 - position]), scalar if node.op == "mul" else divide(1.0, scalar))
+                forms[node] = _scaled(
+                    form_of(node.inputs[1 - position]), scalar if node.op == "mul" else divide(1.0, scalar)
+                )
         except TooLargeError:
             continue
     return form_of(root)
@@ -85,7 +90,13 @@ def _combined(node: Node, forms: list[LinearForm | None]) -> LinearForm:
         is_same = node.op in ("add", "reshape") or (node.op == "sub" and position == 0)
         step = None if is_same and node.inputs[position].size == node.size else derivative(node, position)
         for feature, matrix in form.matrices.items():
-            part = matrix if step is None else step.layout if feature is node.inputs[position] else (step @ Matrix(matrix)).layout
+            part = (
+                matrix
+                if step is None
+                else step.layout
+                if feature is node.inputs[position]
+                else (step @ Matrix(matrix)).layout
+            )
             matrices[feature] = matrices[feature] + part if feature in matrices else part
     pairs = zip(node.inputs, forms, strict=True)
     offsets = [source.value if form is None else form.offset.reshape(source.shape) for source, form in pairs]
@@ -135,7 +146,8 @@ def sum_of_squares(residual: Node, weights: HostArray) -> Node | None:
         return None
     known, key = _squares.setdefault(residual, {}), digest_of(weights)
     if key not in known:
-        known[key] = _compressed(linear_form(residual), weights.ravel())
+        with phase("warmup"):
+            known[key] = _compressed(linear_form(residual), weights.ravel())
     return known[key]
 
 
@@ -166,4 +178,4 @@ def _compressed(form: LinearForm, weights: HostArray) -> Node | None:
     step = subtract(features, centre)
     half = sparse.csr_array(sparse.triu(gram) + sparse.triu(gram, 1))
     pull = add(build.matvec(half, step), 2 * (matrix.T @ left))
-    return lifted(lambda step, pull: jnp.maximum((step * pull).sum() + left @ left, 0))(step, pull)
+    return lifted(lambda step, pull: (step * pull).sum() + left @ left)(step, pull)

@@ -77,7 +77,9 @@ def _of_contraction(node: Node, position: int) -> Matrix:
     starts, shape = np.arange(node.size + 1) * paired[0].shape[-1], (node.size, node.inputs[position].size)
     weights = node.inputs[1 - position]
     if not weights.is_constant:
-        return Matrix(sparse.csr_array((np.ones(own.size), own, starts), shape=shape), as_float(build.take(weights, other)))
+        return Matrix(
+            sparse.csr_array((np.ones(own.size), own, starts), shape=shape), as_float(build.take(weights, other))
+        )
     matrix = sparse.csr_array((weights.value.ravel()[other].astype(float, copy=False), own, starts), shape=shape)
     matrix.eliminate_zeros()
     return Matrix(matrix)

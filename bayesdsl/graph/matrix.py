@@ -33,7 +33,9 @@ class Matrix:
     def of(cls, rows: HostArray, columns: HostArray, entries: Node, shape: tuple[int, int]) -> "Matrix":
         """From entries in any order; those at one place add up."""
         if entries.is_constant:
-            return cls._constant(sparse.csr_array((entries.value.ravel(), (rows.ravel(), columns.ravel())), shape=shape))
+            return cls._constant(
+                sparse.csr_array((entries.value.ravel(), (rows.ravel(), columns.ravel())), shape=shape)
+            )
         layout, place = _merged(rows, columns, shape)
         return cls(layout, build.matvec(indicator(place, np.arange(place.size), (layout.nnz, place.size)), entries))
 
@@ -52,7 +54,9 @@ class Matrix:
     def stacked(cls, parts: Sequence["Matrix"]) -> "Matrix":
         """One under another."""
         layout = sparse.vstack([part.layout for part in parts], format="csr")
-        return cls(layout, None if all(part.varying is None for part in parts) else build.join([p.entries for p in parts]))
+        return cls(
+            layout, None if all(part.varying is None for part in parts) else build.join([p.entries for p in parts])
+        )
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -81,7 +85,9 @@ class Matrix:
         kept = np.flatnonzero(rows[self.rows] & columns[self.columns])
         new_row, new_column = np.cumsum(rows) - 1, np.cumsum(columns) - 1
         shape = int(rows.sum()), int(columns.sum())
-        return Matrix.of(new_row[self.rows[kept]], new_column[self.columns[kept]], build.take(self.entries, kept), shape)
+        return Matrix.of(
+            new_row[self.rows[kept]], new_column[self.columns[kept]], build.take(self.entries, kept), shape
+        )
 
     def scaled(self, factor: Node) -> "Matrix":
         """Times a scalar."""
@@ -126,7 +132,9 @@ class Matrix:
         if not multiplications:
             return Matrix(sparse.csr_array(shape))
         if self.varying is None and other.varying is None:
-            return Matrix._constant(self.layout.toarray() @ other.layout.toarray() if is_dense else self.layout @ other.layout)
+            return Matrix._constant(
+                self.layout.toarray() @ other.layout.toarray() if is_dense else self.layout @ other.layout
+            )
         if is_dense and min(self.shape[1], *shape) > 1:
             rows, columns = np.indices(shape)
             return Matrix.of(rows, columns, lifted(jnp.matmul)(self.dense(), other.dense()), shape)
@@ -134,13 +142,19 @@ class Matrix:
             raise TooLargeError
         lengths = np.diff(other.layout.indptr)[self.columns]
         left = np.repeat(np.arange(self.layout.nnz), lengths)
-        right = np.arange(left.size) + np.repeat(other.layout.indptr[self.columns] - (np.cumsum(lengths) - lengths), lengths)
+        right = np.arange(left.size) + np.repeat(
+            other.layout.indptr[self.columns] - (np.cumsum(lengths) - lengths), lengths
+        )
         layout, place = _merged(self.rows[left], other.columns[right], shape)
         if self.varying is not None and other.varying is not None:
             products = multiply(build.take(self.varying, left), build.take(other.varying, right))
             return Matrix(layout, build.matvec(sparse.csr_array(selection(place, layout.nnz).T), products))
-        fixed, at_fixed, moving, at_moving = (self, left, other, right) if self.varying is None else (other, right, self, left)
-        weights = sparse.csr_array((fixed.layout.data[at_fixed], (place, at_moving)), shape=(layout.nnz, moving.layout.nnz))
+        fixed, at_fixed, moving, at_moving = (
+            (self, left, other, right) if self.varying is None else (other, right, self, left)
+        )
+        weights = sparse.csr_array(
+            (fixed.layout.data[at_fixed], (place, at_moving)), shape=(layout.nnz, moving.layout.nnz)
+        )
         return Matrix(layout, build.matvec(weights, moving.entries))
 
 

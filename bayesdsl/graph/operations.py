@@ -149,8 +149,10 @@ def _triangular_solve(a: HostArray, b: HostArray, params: dict[str, Any]) -> Hos
         a = np.where(np.eye(a.shape[-1], dtype=bool), 1, a)
     flipped = params["transpose_a"] == params["left_side"]
     a, b = a.mT if flipped else a, b if params["left_side"] else b.mT
-    singular = ~np.diagonal(a, axis1=-2, axis2=-1).all(-1)[..., None, None]
-    solved = linalg.solve_triangular(np.where(singular, np.nan, a), b, lower=params["lower"] != flipped, check_finite=False)
+    singular = np.asarray(~np.diagonal(a, axis1=-2, axis2=-1).all(-1))[..., None, None]
+    solved = linalg.solve_triangular(
+        np.where(singular, np.nan, a), b, lower=params["lower"] != flipped, check_finite=False
+    )
     return np.asarray(solved if params["left_side"] else solved.mT)
 
 

@@ -12,7 +12,7 @@ from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.links import derivative, is_linear, is_pointwise, reach
 from bayesdsl.graph.matrix import TooLargeError
 from bayesdsl.graph.node import Node, constant, ordered, reading
-from bayesdsl.numerics.arrays import HostArray, positions
+from bayesdsl.numerics.arrays import HostArray, Shape, positions
 from bayesdsl.numerics.sparse import row_of_entries
 
 NOBODY = np.int32(-1)
@@ -77,12 +77,13 @@ def _moved(node: Node, inputs: list[Reading | None], choice: int | None) -> Read
             operands[choice] = node.inputs[choice]
         return build.remake(node, operands, np.asarray(filler).dtype)
 
-    owner = replay([each and each.owner for each in inputs], NOBODY)
-    forms = [each and each.form for each in inputs]
-    powers = {each.form and each.form.power for each in inputs if each is not None}
+    owner = replay([None if each is None else each.owner for each in inputs], NOBODY)
+    forms = [None if each is None else each.form for each in inputs]
+    powers = {None if each.form is None else each.form.power for each in inputs if each is not None}
     if len(powers) > 1 or (power := powers.pop()) is None:
         return Reading(owner, None)
-    return Reading(owner, Form(power, replay([f and f.slope for f in forms], 1.0), replay([f and f.offset for f in forms], 0.0)))
+    slope = replay([None if form is None else form.slope for form in forms], 1.0)
+    return Reading(owner, Form(power, slope, replay([None if form is None else form.offset for form in forms], 0.0)))
 
 
 def _merged(owners: list[Node], node: Node) -> Node | None:
@@ -106,7 +107,9 @@ def _computed(node: Node, inputs: list[Reading | None], owner: Node, positive: b
     form = _sum(node, inputs, owner) if node.op in ("add", "sub") else _product(node, inputs, positive)
     if form is None:
         return Reading(owner, None)
-    return Reading(owner, Form(form.power, build.broadcast(form.slope, node.shape), build.broadcast(form.offset, node.shape)))
+    return Reading(
+        owner, Form(form.power, build.broadcast(form.slope, node.shape), build.broadcast(form.offset, node.shape))
+    )
 
 
 def _where_owned(owner: Node, owned: Node | float, otherwise: Node | float) -> Node:
@@ -120,7 +123,9 @@ def _sum(node: Node, inputs: list[Reading | None], owner: Node) -> Form | None:
         return None
     slopes, offsets = [], []
     for sign, source, each in zip((1.0, 1.0 if node.op == "add" else -1.0), node.inputs, inputs, strict=True):
-        slope, offset = (constant(0.0), source) if each is None or each.form is None else (each.form.slope, each.form.offset)
+        slope, offset = (
+            (constant(0.0), source) if each is None or each.form is None else (each.form.slope, each.form.offset)
+        )
         if each is not None and build.broadcast(each.owner, node.shape) is not owner:
             slope, offset = _where_owned(each.owner, slope, 0.0), _where_owned(each.owner, offset, source)
         slopes.append(multiply(sign, slope))
@@ -149,7 +154,11 @@ def _product(node: Node, inputs: list[Reading | None], positive: bool) -> Form |
         owners = {build.broadcast(each.owner, node.shape) for each in inputs if each is not None}
         if not left.is_monomial or len(owners) > 1:
             return None
-        return Form(left.power + (right.power if node.op == "mul" else -right.power), combine(left.slope, right.slope), left.offset)
+        return Form(
+            left.power + (right.power if node.op == "mul" else -right.power),
+            combine(left.slope, right.slope),
+            left.offset,
+        )
     exponent = 1.0 if node.op == "abs" else _POWERS.get(node.op, node.params.get("y"))
     if node.op == "pow" and node.inputs[1].is_constant and node.inputs[1].size == 1:
         exponent = node.inputs[1].value.item()
@@ -190,7 +199,7 @@ def known_zeros(root: Node) -> HostArray:
     """The elements that constant zeros make zero, whatever the variables are."""
     zero: dict[Node, HostArray] = {}
     for node in ordered([root], lambda node: node.is_constant or node.op in ("mul", "add", "sub", "neg", "broadcast")):
-        inputs = [zero.get(source, np.False_) for source in node.inputs]
+        inputs = [zero.get(source, np.array(False)) for source in node.inputs]
         if node.is_constant:
             zero[node] = node.value == 0
         else:
@@ -198,18 +207,21 @@ def known_zeros(root: Node) -> HostArray:
     return np.broadcast_to(zero.get(root, False), root.shape)
 
 
-def event_owner(root: Node, site: Node, event_shape: tuple[int, ...]) -> Node | None:
-    """Which event of `site` each event of the root is, whole and unchanged, or -1; None if that is not proved."""
-    size, rank = math.prod(event_shape), len(event_shape)
+def event_owner(root: Node, site: Node, event_shape: Shape) -> tuple[Node, Node] | None:
+    """Which whole event of `site` each event of the root is a multiple of (or -1), and the multiple; if that is proved."""
+    size, batch = math.prod(event_shape), root.shape[: len(root.shape) - len(event_shape)]
     found = read(root, site)
-    if found is None or found.form is None or root.shape[len(root.shape) - rank :] != event_shape:
+    if found is None or found.form is None or root.shape != batch + event_shape:
         return None
-    if found.form.power != 1 or not found.form.is_monomial or not found.form.slope.equals(1):
+    if found.form.power != 1 or not found.form.is_monomial or not _runs_through_events(found.owner, size):
         return None
-    if not _runs_through_events(found.owner, size):
+    slope = found.form.slope
+    origins = slope.value if slope.is_constant else np.broadcast_to(positions(build.core(slope).shape), root.shape)
+    if np.ptp(origins.reshape(-1, size), axis=1).any():
         return None
-    first = build.take(found.owner, positions(root.shape).reshape(-1, size)[:, 0].reshape(root.shape[: len(root.shape) - rank]))
-    return lifted(lambda first: jnp.floor_divide(first, np.int32(size)))(first)
+    first = positions(root.shape).reshape(-1, size)[:, 0].reshape(batch)
+    owner = lifted(lambda owner: jnp.floor_divide(owner, np.int32(size)))(build.take(found.owner, first))
+    return owner, build.take(slope, first)
 
 
 def _runs_through_events(owner: Node, size: int) -> bool:
@@ -221,7 +233,9 @@ def _runs_through_events(owner: Node, size: int) -> bool:
     if owner.op in ("broadcast", "reshape"):
         inner = owner.inputs[0]
         origins = build.sources(owner)
-        return origins is not None and _runs_through_events(constant(origins), size) and _runs_through_events(inner, size)
+        return (
+            origins is not None and _runs_through_events(constant(origins), size) and _runs_through_events(inner, size)
+        )
     if owner.op == "take":
         return all(_runs_through_events(part, size) for part in owner.inputs)
     if owner.op != "add":
@@ -235,5 +249,7 @@ def _runs_through_events(owner: Node, size: int) -> bool:
 def _is_multiple(node: Node, size: int) -> bool:
     if node.is_constant:
         return not (node.value % size).any()
-    multiples = [_is_multiple(source, size) for source in node.inputs] if node.op in ("mul", "add", "reshape") else [False]
+    multiples = (
+        [_is_multiple(source, size) for source in node.inputs] if node.op in ("mul", "add", "reshape") else [False]
+    )
     return any(multiples) if node.op == "mul" else all(multiples)

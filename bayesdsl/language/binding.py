@@ -106,14 +106,20 @@ class _Binder:
         array = self.arrays[name] = to_array(name, value)
         if isinstance(value, jax.Array) and value.dtype == np.float32 and (array * 1024 % 1).any():
             warnings.warn(
-                f"'{name}' is a float32 JAX array, so it is already rounded to 7 digits. Pass NumPy data to keep all 16.",
+                f"'{name}' is a float32 JAX array, so it is already rounded to 7 digits. Pass NumPy data to keep all "
+                "16.",
                 stacklevel=5,
             )
         return array
 
     def _check_order(self, name: str, index: pd.Index) -> None:
         for other_name, other in self._indexes.items():
-            if len(other) == len(index) and not other.equals(index) and index.isin(other).all() and other.isin(index).all():
+            if (
+                len(other) == len(index)
+                and not other.equals(index)
+                and index.isin(other).all()
+                and other.isin(index).all()
+            ):
                 raise ModelError(
                     f"'{name}' and '{other_name}' have the same index labels in different orders, and rows are matched "
                     f"by position. Align them first, as in {name}.reindex({other_name}.index)."
@@ -126,7 +132,9 @@ def _is_block_of_numbers(items: list[Any]) -> bool:
         block = np.asarray(items)
     except ValueError:  # rows of unequal lengths
         return False
-    return block.dtype.kind in "biuf" or all(item is None or item is pd.NA or np.isreal(item) is True for item in block.flat)
+    return block.dtype.kind in "biuf" or all(
+        item is None or item is pd.NA or np.isreal(item) is True for item in block.flat
+    )
 
 
 def to_array(name: str, value: Any) -> HostArray:

@@ -61,17 +61,21 @@ def _check_names(statements: Statements) -> None:
 
 def _gaps_filled(roots: Sequence[Node]) -> dict[Node, Node]:
     found = [node for node in ordered(roots) if node.is_constant and node.dtype is not None and node.dtype.kind == "f"]
-    return {node: constant(np.where(np.isnan(node.value), 1, node.value)) for node in found if np.isnan(compact(node.value)).any()}
+    return {
+        node: constant(np.where(np.isnan(node.value), 1, node.value))
+        for node in found
+        if np.isnan(compact(node.value)).any()
+    }
 
 
 def without_hidden_gaps(statements: Statements) -> Statements:
     """NaN that a mask hides does not reach the density, but would reach its gradient."""
-    factors = dict(statements.factors)
-    for name, factor in factors.items():
-        roots = [factor.terms, *factor.parameters.values()]
-        if not factor.mask.equals(1):
-            terms, *parameters = substitute(roots, _gaps_filled(roots))
-            factors[name] = dataclasses.replace(factor, terms=terms, parameters=dict(zip(factor.parameters, parameters, strict=True)))
+    factors = {
+        name: factor
+        if factor.mask.equals(1)
+        else factor.rewritten(lambda roots: substitute(roots, _gaps_filled(roots)))
+        for name, factor in statements.factors.items()
+    }
     return dataclasses.replace(statements, factors=factors)
 
 
@@ -88,11 +92,17 @@ def _rows_with_gaps(factor: Factor, statements: Statements) -> HostArray:
 
 
 def _check_gaps(statements: Statements, arrays: Mapping[str, HostArray]) -> None:
-    gaps = [f"'{name}' is NaN or missing in {rows_in_words(np.isnan(array))}" for name, array in arrays.items() if np.isnan(array).any()]
+    gaps = [
+        f"'{name}' is NaN or missing in {rows_in_words(np.isnan(array))}"
+        for name, array in arrays.items()
+        if np.isnan(array).any()
+    ]
     mend = "Drop those rows, or leave them out with observe(..., where=)."
     for name, factor in statements.factors.items():
         if (spoilt := _rows_with_gaps(factor, statements)).any():
-            cause = f"The argument {'; '.join(gaps)}. {mend}" if gaps else "Is there a log or a root of a negative number?"
+            cause = (
+                f"The argument {'; '.join(gaps)}. {mend}" if gaps else "Is there a log or a root of a negative number?"
+            )
             raise ModelError(f"'{name}' meets NaN in {rows_in_words(spoilt)}, at {factor.line}. {cause}")
     if gaps and all(factor.mask.equals(1) for factor in statements.factors.values()):
         raise ModelError(f"The argument {'; '.join(gaps)}. {mend}")
@@ -110,7 +120,7 @@ def _check_parameters(factor: Factor) -> None:
             got = f"it is {parameter.value.item():g}" if parameter and is_scalar else "it is not"
             place = f" in {rows_in_words(invalid)}" if need.holds.size > 1 else ""
             raise ModelError(
-                f"'{factor.name}': the {need.subject} of {factor.family.__name__} must be {need.must_be}, and {got}"
+                f"'{factor.name}': the {need.subject} of {factor.family_name} must be {need.must_be}, and {got}"
                 f"{place}, at {factor.line}."
             )
 
@@ -123,7 +133,7 @@ def _check_data(factor: Factor) -> None:
     if (outside := ~inside & _kept(factor)).any():
         first = ", ".join(f"{number:g}" for number in values[outside][0][:_SHOWN_ROWS])
         raise ModelError(
-            f"'{factor.name}' is outside the support of {factor.family.__name__} in {rows_in_words(outside)}: {first} is "
+            f"'{factor.name}' is outside the support of {factor.family_name} in {rows_in_words(outside)}: {first} is "
             f"not {factor.support.must_be}. Mend the data or choose another distribution, at {factor.line}."
         )
 
@@ -133,14 +143,19 @@ def _check_labels(lookup: Lookup, arrays: Mapping[str, HostArray]) -> None:
     labels, source = lookup.labels.value.ravel(), "an index"
     for name, array in arrays.items():
         flat = array.ravel()
-        if array.dtype.kind == "i" and flat.size == labels.size and np.array_equal(np.where(flat < 0, flat + lookup.size, flat), labels):
+        if (
+            array.dtype.kind == "i"
+            and flat.size == labels.size
+            and np.array_equal(np.where(flat < 0, flat + lookup.size, flat), labels)
+        ):
             labels, source = flat, f"'{name}'"
             if (flat >= 0).all():
                 break
     if (outside := (labels < 0) | (labels >= lookup.size)).any():
         raise ModelError(
             f"The label {labels[outside][0]} of {source}, in {rows_in_words(outside)}, is out of range for an array of "
-            f"{lookup.size}, at {lookup.line}. Labels count from 0 to {lookup.size - 1}: subtract 1 if yours start at 1."
+            f"{lookup.size}, at {lookup.line}. Labels count from 0 to {lookup.size - 1}: subtract 1 if yours start at "
+            "1."
         )
 
 

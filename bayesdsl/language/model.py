@@ -52,7 +52,7 @@ class Model:
         lines = [f"Model {self.name}"]
         for name, factor in self.statements.factors.items():
             shape = f" {list(factor.value.shape)}" if factor.value.shape and factor.role != "factor" else ""
-            law = "factor" if factor.role == "factor" else f"~ {factor.family.__name__}"
+            law = "factor" if factor.role == "factor" else f"~ {factor.family_name}"
             lines.append(f"  {name}{shape} {law}" + " (observed)" * (factor.role == "likelihood"))
         return "\n".join(lines)
 
@@ -81,7 +81,9 @@ def as_model(m: Any) -> Model:
     """The argument of a verb, refused clearly if it is not a bound model."""
     if not isinstance(m, Model):
         name = getattr(m, "__name__", "my_model")
-        raise ModelError(f"A model with its data is needed, as in {name}(data) for a function under @bd.model; got {m!r}.")
+        raise ModelError(
+            f"A model with its data is needed, as in {name}(data) for a function under @bd.model; got {m!r}."
+        )
     return m
 
 
@@ -90,7 +92,9 @@ def site_values(m: Model, values: Any, argument: str) -> dict[str, Any]:
     found = {}
     for name, value in values.items():
         if name not in m.statements.sites:
-            raise ModelError(f"{argument} names '{name}', which is not an unknown of the model: {list(m.statements.sites)}.")
+            raise ModelError(
+                f"{argument} names '{name}', which is not an unknown of the model: {list(m.statements.sites)}."
+            )
         site, array = m.statements.sites[name], to_array(name, value)
         if array.shape not in ((), site.shape):
             raise ModelError(f"{argument} gives '{name}' shape {array.shape}, and the site has shape {site.shape}.")

@@ -56,7 +56,9 @@ class Body:
         def call() -> None:
             self.arguments.call(self.function)
 
-        recorder = _Recorder(handlers.substitute(call if key is None else handlers.seed(call, key), substitute_fn=value_of))
+        recorder = _Recorder(
+            handlers.substitute(call if key is None else handlers.seed(call, key), substitute_fn=value_of)
+        )
         with _running(), handlers.block(), validation_enabled(False), jax.ensure_compile_time_eval():
             try:
                 recorder()
@@ -86,8 +88,8 @@ class _Recorder(Messenger):  # type: ignore[misc]
         name = message.get("name")
         if message["type"] in ("sample", "deterministic") and name in self.messages:
             raise ModelError(
-                f"'{name}' is declared twice: at {self.messages[name]['line']} and at {_current_line()}. Give each site "
-                "its own name, or declare one site with shape= in place of a loop."
+                f"'{name}' is declared twice: at {self.messages[name]['line']} and at {_current_line()}. Give each "
+                "site its own name, or declare one site with shape= in place of a loop."
             )
 
     def postprocess_message(self, message: Message) -> None:

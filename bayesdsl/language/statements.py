@@ -1,11 +1,13 @@
 """What a model says, as graphs."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+from numpyro.distributions import constraints
 
+from bayesdsl.dist.improper import ConstantDensity
 from bayesdsl.graph.bounds import Range, bounds
 from bayesdsl.graph.node import Node
 from bayesdsl.numerics.arrays import BELOW_ONE, TINY, Shape
@@ -42,8 +44,42 @@ class Factor:
         return self.terms.shape
 
     @property
+    def family_name(self) -> str:
+        """As the user wrote it: `Bernoulli`, not `BernoulliLogits`."""
+        name = self.family.__name__.removesuffix("Probs").removesuffix("Logits")
+        return (
+            "Flat"
+            if self.family is ConstantDensity
+            else "truncated"
+            if name.endswith("TruncatedDistribution")
+            else name
+        )
+
+    @property
     def is_plain(self) -> bool:
         return self.mask.equals(1) and self.weight.equals(1)
+
+    def rewritten(self, rewrite: Callable[[Sequence[Node]], list[Node]]) -> "Factor":
+        """With all its nodes put through one rewrite."""
+        checks = (self.support, *self.requirements)
+        own = [self.value, self.terms, self.mask, self.weight]
+        nodes = iter(rewrite([*own, *self.parameters.values(), *(check.holds for check in checks)]))
+        value, terms, mask, weight = (next(nodes) for _ in own)
+        parameters = {name: next(nodes) for name in self.parameters}
+        support, *requirements = (replace(check, holds=next(nodes)) for check in checks)
+        return Factor(
+            self.name,
+            self.line,
+            self.role,
+            self.family,
+            value,
+            parameters,
+            terms,
+            mask,
+            weight,
+            tuple(requirements),
+            support,
+        )
 
 
 @dataclass(frozen=True)
@@ -104,7 +140,9 @@ def ranges(sites: Mapping[str, Site]) -> dict[str, Range]:
         support = site.support
         low = np.array(-np.inf) if support.low is None else bounds(support.low, found)[0]
         high = np.array(np.inf) if support.high is None else bounds(support.high, found)[1]
-        if not support.is_discrete:
+        if isinstance(support.joint, type(constraints.simplex)):
+            low, high = np.array(TINY), np.array(1.0)
+        elif not support.is_discrete:
             low, high = np.where(low == 0, TINY, low), np.where(high == 1, BELOW_ONE, high)
         found[name] = low, high
     return found

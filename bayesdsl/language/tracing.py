@@ -42,7 +42,7 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
 
     nodes = apply(arrays_of_statements, variables, variable("", (), np.bool_), lookups=lookups)
     leaves, structure = jax.tree.flatten(nodes)
-    nodes = structure.unflatten(simplify(leaves))
+    nodes = jax.tree.unflatten(structure, simplify(leaves))
     sites: dict[str, Site] = {}
     for name in (name for name in facts if name in variables):
         sites[name] = _site(name, variables[name], facts[name], nodes[name], frozenset(sites))
@@ -62,7 +62,9 @@ def axis_names(name: str, dims: Any, shape: Shape) -> tuple[str, ...]:
     """The names that the user gave to the first axes, and made-up ones for the rest."""
     given = () if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
     if len(given) > len(shape) or len(set(given)) < len(given):
-        raise ModelError(f"'{name}' has shape {shape}, so dims={dims!r} does not fit: give each axis one name of its own.")
+        raise ModelError(
+            f"'{name}' has shape {shape}, so dims={dims!r} does not fit: give each axis one name of its own."
+        )
     return (*given, *(f"{name}_dim_{axis}" for axis in range(len(given), len(shape))))
 
 
@@ -137,7 +139,11 @@ def _density(message: Message, d: Any, elements: Elements, given: Array, facts: 
     mask = jnp.broadcast_to(True if elements.mask is None else elements.mask, shape)
     weight = jnp.asarray(1.0 if message["scale"] is None else message["scale"], float)
     weight = jnp.broadcast_to(weight.reshape(weight.shape + (1,) * (d.event_dim - base.event_dim)), shape)
-    value = given if facts.role == "factor" else given.astype(int if given.dtype == bool else given.dtype).reshape(d.shape())
+    value = (
+        given
+        if facts.role == "factor"
+        else given.astype(int if given.dtype == bool else given.dtype).reshape(d.shape())
+    )
     if elements.mask is not None and facts.role == "likelihood":
         value = jnp.where(mask.reshape(shape + (1,) * base.event_dim), value, base.support.feasible_like(value))
     needs = requirements(base)
@@ -163,10 +169,14 @@ def _prior(elements: Elements, facts: _Facts) -> dict[str, Any]:
     interval = interval_of(support)
     facts.is_discrete, facts.joint = support.is_discrete, support if interval is None else None
     low, high = interval or (0 if isinstance(support, _NOT_NEGATIVE) else None, None)
-    arrays: dict[str, Any] = {end: jnp.asarray(at, float) for end, at in (("low", low), ("high", high)) if at is not None}
+    arrays: dict[str, Any] = {
+        end: jnp.asarray(at, float) for end, at in (("low", low), ("high", high)) if at is not None
+    }
     for moment in ("mean", "variance"):
         with contextlib.suppress(NotImplementedError, TypeError, ValueError):  # not every family has its moments
-            arrays[moment] = jnp.broadcast_to(jnp.asarray(getattr(base, moment), float), elements.shape + base.event_shape)
+            arrays[moment] = jnp.broadcast_to(
+                jnp.asarray(getattr(base, moment), float), elements.shape + base.event_shape
+            )
     leaves, structure = jax.tree.flatten(base)
     if all(map(_is_array, leaves)):
         facts.rebuild = functools.partial(_rebuilt, structure, elements.shape)
@@ -175,7 +185,7 @@ def _prior(elements: Elements, facts: _Facts) -> dict[str, Any]:
 
 
 def _rebuilt(structure: Any, shape: Shape, leaves: list[Array]) -> Any:
-    return structure.unflatten(leaves).expand(shape)
+    return jax.tree.unflatten(structure, leaves).expand(shape)
 
 
 def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any]) -> Factor:
@@ -185,7 +195,7 @@ def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any]) -> Factor:
         facts.line,
         facts.role,
         facts.family,
-        *(nodes[part] for part in ("value", "parameters", "terms", "mask", "weight")),
+        **{part: nodes[part] for part in ("value", "parameters", "terms", "mask", "weight")},
         requirements=tuple(Check(*words, holds) for words, holds in needs),
         support=Check("value", facts.support, nodes["inside"]),
     )

@@ -75,5 +75,7 @@ def _expanded(name: str, d: Distribution, shape: Sizes) -> Distribution:
     sizes = tuple(operator.index(size) for size in (shape if np.ndim(shape) else [shape]))  # type: ignore[union-attr,arg-type]
     pairs = zip(d.batch_shape[::-1], sizes[::-1], strict=False)
     if len(d.batch_shape) > len(sizes) or any(own not in (1, size) for own, size in pairs) or min(sizes, default=0) < 0:
-        raise ModelError(f"'{name}': its parameters have batch shape {d.batch_shape}, which does not fit shape={sizes}.")
+        raise ModelError(
+            f"'{name}': its parameters have batch shape {d.batch_shape}, which does not fit shape={sizes}."
+        )
     return d.expand(sizes)

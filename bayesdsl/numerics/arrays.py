@@ -13,8 +13,9 @@ Array: TypeAlias = Any
 HostArray: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
-TINY = float(np.finfo(np.float64).tiny)
-HUGE = float(np.finfo(np.float64).max)
+TINY = 1e-300
+"""The least positive draw. It leaves room to be scaled before it underflows."""
+HUGE = 1e300
 BELOW_ONE = float(np.nextafter(1.0, 0.0))
 
 

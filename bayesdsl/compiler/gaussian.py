@@ -1,0 +1,241 @@
+"""One joint draw for Normal or flat sites that enter Normal means affinely.
+
+The draw is a Newton step from the current point plus noise. Only the precision matrix needs the model's structure; the
+gradient comes from the conditional density, and rounding in one sweep is corrected by the next.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import linalg, sparse
+
+from bayesdsl.compiler.program import MissError, Program
+from bayesdsl.compiler.residuals import Residuals, residuals
+from bayesdsl.errors import ModelError
+from bayesdsl.graph import build
+from bayesdsl.graph.algebra import add, lifted, sum_of, where
+from bayesdsl.graph.elimination import LARGEST_DENSE, gaussian_step
+from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host
+from bayesdsl.graph.jaxprs import apply
+from bayesdsl.graph.linear import is_dense, linear_form, scalar_times_constant, triangular_root
+from bayesdsl.graph.links import Layout, jacobian
+from bayesdsl.graph.matrix import Matrix, TooLargeError
+from bayesdsl.graph.node import Node, constant, ordered, variable
+from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.stopwatch import phase
+
+NOISE = "\0noise"
+_LARGEST_ROTATION = 1500
+_ILL_CONDITIONED = 1e5  # of a design matrix; forming its cross-products squares this
+
+
+@dataclass(frozen=True)
+class GaussianBlock:
+    size: int
+    drawn: dict[str, Node]
+    """The sites' new values, given standard normal `NOISE`."""
+    method: str
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    """A share `scalar * root' root` of the precision, with a constant root."""
+
+    scalar: Node
+    root: sparse.csr_array
+
+
+def derive(program: Program, names: Sequence[str], points: Sequence[Values]) -> GaussianBlock:
+    """The joint draw, checked against the joint density at the `points`; or a `MissError`."""
+    layout = program.layout(names)
+    noise = variable(NOISE, (sum(layout.values()),))
+    factors = residuals(program, names)
+    gradient = _gradient(program, names)
+    try:
+        with phase("warmup"):
+            shares = [_share(each, layout) for each in factors]
+        step, method = _step(shares, gradient, noise)
+    except TooLargeError:
+        raise MissError(f"a joint draw would need a dense matrix of more than {LARGEST_DENSE} rows") from None
+    starts = np.cumsum([0, *layout.values()])
+    drawn = {}
+    for name, start in zip(names, starts, strict=False):
+        site = program.sites[name]
+        drawn[name] = add(site.variable, build.take(step, start + np.arange(site.size).reshape(site.shape)))
+    block = GaussianBlock(noise.size, drawn, method)
+    _confirm(program, block, points)
+    return block
+
+
+def _gradient(program: Program, names: Sequence[str]) -> Node:
+    conditional = program.conditional(names)
+    others = {name: program.sites[name].variable for name in conditional.reads - set(names)}
+    slope = jax.grad(lambda own, others: evaluate([conditional], own | others)[0])
+    found = apply(slope, {name: program.sites[name].variable for name in names}, others)
+    return build.join([found[name] for name in names])
+
+
+def _share(gaussian: Residuals, layout: Layout) -> _Fixed | Matrix:
+    """One factor's share of the precision matrix."""
+    factor, residual, precision = gaussian
+    mask = build.reshape(factor.mask, factor.shape + (1,) * (len(residual.shape) - len(factor.shape)))
+    precision = build.broadcast(precision, residual.shape)
+    scaled = scalar_times_constant(precision) if mask.is_constant else None
+    design = Matrix(sparse.csr_array((residual.size, sum(layout.values()))))
+    moving: list[tuple[Matrix, Matrix]] = []
+    for feature, matrix in linear_form(residual).matrices.items():
+        if not feature.reads.isdisjoint(layout):
+            inner = jacobian(feature, layout)
+            if inner.varying is None:
+                design += Matrix(matrix) @ inner
+            else:
+                moving.append((Matrix(matrix), inner))
+    if scaled is None or sum(inner.shape[0] for _, inner in moving) * 2 > residual.size:
+        design = sum((outer @ inner for outer, inner in moving), design)
+        by_row = build.flatten(build.broadcast(where(mask, precision, 0.0), residual.shape))
+        return design.T @ (Matrix.diagonal(by_row) @ design)
+    scalar, weights = scaled[0], np.where(np.broadcast_to(mask.value, residual.shape).ravel(), scaled[1], 0)
+    root = (
+        sparse.hstack([design.layout, *(outer.layout for outer, _ in moving)], format="csr")
+        if moving
+        else design.layout
+    )
+    if not (weights == 1).all():
+        root = sparse.csr_array(sparse.diags_array(np.sqrt(np.abs(weights))) @ root)
+    root = _shortened(root)
+    if not moving:
+        return _Fixed(lifted(jnp.abs)(scalar) if (weights < 0).any() else scalar, root)
+    chain = Matrix.stacked([Matrix(sparse.eye_array(design.shape[1], format="csr")), *(inner for _, inner in moving)])
+    return (chain.T @ (_gram(root) @ chain)).scaled(lifted(jnp.abs)(scalar))
+
+
+def _shortened(root: sparse.csr_array) -> sparse.csr_array:
+    """A matrix with the same cross-products, and no more rows than it needs if it is dense."""
+    used = np.flatnonzero(np.bincount(root.indices, minlength=root.shape[1]))
+    columns = root if used.size == root.shape[1] else root[:, used]
+    if root.shape[0] <= used.size or not is_dense(columns) or used.size > LARGEST_DENSE:
+        return root
+    short = sparse.csr_array(triangular_root(columns))
+    return sparse.csr_array((short.data, used[short.indices], short.indptr), shape=(short.shape[0], root.shape[1]))
+
+
+def _gram(root: sparse.csr_array) -> Matrix:
+    return Matrix(root).T @ Matrix(root)
+
+
+def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node) -> tuple[Node, str]:
+    size = noise.size
+    groups: dict[Node, list[sparse.csr_array]] = {}
+    for share in shares:
+        if isinstance(share, _Fixed):
+            is_known = share.scalar.is_constant
+            root = share.root * np.sqrt(share.scalar.value) if is_known else share.root
+            groups.setdefault(constant(1.0) if is_known else share.scalar, []).append(root)
+    roots = {scalar: sparse.vstack(parts, format="csr") for scalar, parts in groups.items()}
+    general = [share for share in shares if isinstance(share, Matrix)]
+    filled = max(size, size * size / 3)
+    crowded = [root for root in roots.values() if size <= _LARGEST_ROTATION and _gram(root).layout.nnz > filled]
+    if crowded and not general and len(roots) <= 2:
+        with phase("warmup"):
+            found = _diagonalised([triangular_root(root) for root in roots.values()])
+        if found is not None:
+            rotation, diagonals = found
+            precision = sum_of(
+                lifted(jnp.multiply)(scalar, diagonal) for scalar, diagonal in zip(roots, diagonals, strict=True)
+            )
+            return lifted(_diagonal_step)(rotation, precision, gradient, noise), "diagonal in a basis found once"
+    basis = next((axes for axes in map(_steadier_basis, crowded) if axes is not None), None)
+    if basis is not None:
+        turn = Matrix(sparse.csr_array(basis))
+        roots = {scalar: sparse.csr_array(triangular_root(root) @ basis) for scalar, root in roots.items()}
+        general, gradient = [turn.T @ (share @ turn) for share in general], turn.T.times(gradient)
+    parts = [*(_gram(root).scaled(scalar) for scalar, root in roots.items()), *general]
+    step = gaussian_step(sum(parts, Matrix(sparse.csr_array((size, size)))), gradient, noise)
+    dense = [node.shape[0] for node in ordered([step]) if node.op == "triangular_solve" and NOISE in node.reads]
+    method = "dense" if dense == [size] else "sparse" + "".join(f", with a dense core of {rows}" for rows in dense)
+    return step if basis is None else turn.times(step), method
+
+
+def _diagonal_step(basis: Array, precision: Array, gradient: Array, noise: Array) -> Array:
+    return basis @ (gradient @ basis / precision + noise / jnp.sqrt(precision))
+
+
+def _diagonalised(roots: list[HostArray]) -> tuple[HostArray, list[HostArray]] | None:
+    """A basis in which the cross-products of one or two roots are all diagonal, if one is found to full accuracy."""
+    for balance in (1.0, 1e-4, 1e4):
+        scaled = [root / np.linalg.norm(root) * weight for root, weight in zip(roots, (1.0, balance), strict=False)]
+        orthogonal, joint = np.linalg.qr(np.vstack(scaled))
+        if joint.shape[0] < joint.shape[1] or not np.diag(joint).all():
+            return None
+        for part in np.split(orthogonal, [len(roots[0])])[: len(roots)]:
+            basis = linalg.solve_triangular(joint, np.linalg.svd(part)[2].T)
+            images = [root @ basis for root in roots]
+            # What a root cannot see, it must give no weight at all, however its scalar may grow.
+            noise_floor = [1e-14 * np.linalg.norm(np.abs(root) @ np.abs(basis), axis=0) for root in roots]
+            images = [
+                image * (np.linalg.norm(image, axis=0) > floor)
+                for image, floor in zip(images, noise_floor, strict=True)
+            ]
+            grams = [image.T @ image for image in images]
+            diagonals = [np.diag(gram).copy() for gram in grams]
+            if all(
+                (np.abs(g - np.diag(d)) <= 1e-7 * np.sqrt(np.outer(d, d))).all()
+                for g, d in zip(grams, diagonals, strict=True)
+            ):
+                return basis, diagonals
+    return None
+
+
+def _steadier_basis(root: sparse.csr_array) -> HostArray | None:
+    """The principal axes of a design so ill conditioned that its cross-products would lose their digits."""
+    short = triangular_root(root)
+    lengths = np.linalg.norm(short, axis=0)
+    used = np.flatnonzero(lengths)
+    _, singular, axes = np.linalg.svd(short[:, used] / lengths[used])
+    blurred = (singular < singular[0] / _ILL_CONDITIONED) & (singular > singular[0] * 1e-14)
+    if not blurred.any():
+        return None
+    basis = np.eye(root.shape[1])
+    basis[np.ix_(used, used)] = axes.T / lengths[used, None]
+    return basis
+
+
+def _confirm(program: Program, block: GaussianBlock, points: Sequence[Values]) -> None:
+    """From the mean, the noise z must cost |z|²/2 of log density, in either direction."""
+    names, noise = list(block.drawn), np.random.default_rng(0).normal(size=block.size)
+
+    def drawn(at: Values, z: HostArray) -> Values:
+        return dict(zip(names, evaluate_on_host(list(block.drawn.values()), {**at, NOISE: z}), strict=True))
+
+    for point in points:
+        centre = {**point, **drawn(point, 0 * noise)}
+        changes = [program.change(centre, drawn(centre, sign * noise)) for sign in (1, -1)]
+        if all(
+            abs(change + noise @ noise / 2) <= rounding + 1e-3 * np.sqrt(noise.size) for change, rounding in changes
+        ):
+            continue
+        flat = [name for name in names if not program.sites[name].is_proper]
+        if flat and _is_singular(program, names, point):
+            raise ModelError(
+                f"The posterior is improper: the data do not determine {', '.join(map(repr, flat))}, under a flat "
+                "prior. Drop a predictor that others add up to, or give a proper prior."
+            )
+        raise MissError("a joint Gaussian draw was derived, but it failed its numerical check")
+
+
+def _is_singular(program: Program, names: Sequence[str], point: Values) -> bool:
+    layout = program.layout(names)
+    rows = [sparse.csr_array((0, sum(layout.values())))]
+    for each in residuals(program, names):
+        design = jacobian(each.residual, layout)
+        entries, mask = evaluate_on_host([design.entries, each.factor.mask], point)
+        matrix = sparse.csr_array((entries, design.layout.indices, design.layout.indptr), shape=design.shape)
+        rows.append(matrix[np.flatnonzero(np.repeat(mask.ravel(), design.shape[0] // mask.size))])
+    if rows[0].shape[1] > LARGEST_DENSE:
+        return False
+    root = triangular_root(sparse.vstack(rows, format="csr"))
+    lengths = np.linalg.norm(root, axis=0)
+    return not lengths.all() or np.linalg.matrix_rank(root / lengths, tol=1e-12) < root.shape[1]

@@ -1,0 +1,101 @@
+"""A user's own distributions over some sites: proposals and full conditionals."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Distribution
+
+from bayesdsl.dist.scoring import finite_or_impossible, log_prob, log_terms, unwrap
+from bayesdsl.dist.variates import draw
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.evaluate import Values
+from bayesdsl.graph.jaxprs import apply
+from bayesdsl.graph.node import variable
+from bayesdsl.graph.owners import read
+from bayesdsl.language.statements import Site
+from bayesdsl.numerics.arrays import Array, positions
+from bayesdsl.numerics.noise import Noise
+
+
+@dataclass(frozen=True)
+class UserLaw:
+    """`function(values)` gives a distribution for one site; for several, one each by name, or one for them end to end."""
+
+    sites: Sequence[Site]
+    function: Callable[[Values], Any]
+
+    def _parts(self, values: Values) -> list[tuple[Sequence[Site], Distribution]]:
+        given, names = self.function(values), [site.name for site in self.sites]
+        if isinstance(given, Mapping) and set(given) == set(names):
+            return [([site], _fitted(given[site.name], [site])) for site in self.sites]
+        if not isinstance(given, Distribution):
+            raise ModelError(
+                f"The kernel for {names} must give a distribution, or one for each site by name; got {given!r}."
+            )
+        return [(self.sites, _fitted(given, self.sites))]
+
+    def draw(self, values: Values, noise: Noise) -> dict[str, Array]:
+        drawn: dict[str, Array] = {}
+        for sites, distribution in self._parts(values):
+            pieces = jnp.split(draw(noise, distribution).ravel(), np.cumsum([site.size for site in sites])[:-1])
+            drawn |= {
+                site.name: piece.reshape(site.shape).astype(site.variable.dtype)
+                for site, piece in zip(sites, pieces, strict=True)
+            }
+        return drawn
+
+    def log_density(self, values: Values, of: Values, *, by_element: bool = False) -> Array:
+        parts = self._parts(values)
+        if by_element:
+            (site,), distribution = parts[0]
+            terms = log_terms(unwrap(distribution).base, of[site.name].reshape(distribution.shape()))
+            return finite_or_impossible(terms).ravel()
+        joined = [jnp.concatenate([of[site.name].ravel() for site in sites]).reshape(d.shape()) for sites, d in parts]
+        return sum(log_prob(distribution, value) for (_, distribution), value in zip(parts, joined, strict=True))
+
+    def is_elementwise(self) -> bool:
+        """Whether it proposes each element of its one site from that element alone."""
+        site = self.sites[0]
+        new = variable("\0proposed", site.shape, site.variable.dtype)
+
+        def terms(old: Array, new: Array) -> Array | None:
+            if unwrap(self._parts({site.name: old})[0][1]).base.event_dim:
+                return None
+            return self.log_density({site.name: old}, {site.name: new}, by_element=True)
+
+        node = apply(terms, site.variable, new) if len(self.sites) == 1 else None
+        found = None if node is None else read(node, site.variable)
+        own = positions((site.size,))
+        return (
+            found is not None
+            and found.owner.is_constant
+            and bool(((found.owner.value == own) | (found.owner.value < 0)).all())
+        )
+
+
+def _fitted(distribution: Any, sites: Sequence[Site]) -> Distribution:
+    names = ", ".join(repr(site.name) for site in sites)
+    if not isinstance(distribution, Distribution):
+        raise ModelError(f"The kernel for {names} must give a distribution; got {distribution!r}.")
+    shape = sites[0].shape if len(sites) == 1 else (sum(site.size for site in sites),)
+    split = len(shape) - distribution.event_dim
+    pairs = zip(distribution.batch_shape[::-1], shape[:split][::-1], strict=False)
+    if (
+        len(distribution.shape()) > len(shape)
+        or shape[split:] != distribution.event_shape
+        or any(own not in (1, size) for own, size in pairs)
+    ):
+        raise ModelError(
+            f"The kernel for {names} gives a distribution of shape {distribution.shape()}, and {shape} is needed."
+        )
+    is_point = type(unwrap(distribution).base).__name__ == "Delta"
+    if not is_point and any(site.support.is_discrete != distribution.is_discrete for site in sites):
+        kinds = ("continuous", "discrete")
+        raise ModelError(
+            f"The kernel for {names} gives a {kinds[distribution.is_discrete]} distribution for a "
+            f"{kinds[not distribution.is_discrete]} site."
+        )
+    return distribution.expand(shape[:split])

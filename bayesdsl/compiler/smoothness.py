@@ -1,0 +1,27 @@
+"""Whether a gradient is a fair guide to a conditional density."""
+
+from collections.abc import Sequence
+
+from bayesdsl.compiler.program import Program
+from bayesdsl.graph.node import reading
+
+_JUMPS = {"lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign", "rem", "argmax", "argmin"}
+_NO_GRADIENT = {"while", "pure_callback", "io_callback", "regularized_incomplete_beta"}
+_ENDS = ("low", "high")
+
+
+def roughness(program: Program, names: Sequence[str]) -> str | None:
+    """Why the conditional of these sites may jump or have no gradient; None if nothing shows that it does."""
+    for factor in program.blanket(names):
+        for node in reading([factor.terms], names):
+            if node.op in _NO_GRADIENT:
+                return f"'{factor.name}' has no gradient"
+        for node in reading(factor.parameters.values(), names):
+            if node.op in _JUMPS:
+                return f"'{factor.name}' may jump"
+        has_moving_end = not factor.support.holds.reads.isdisjoint(names) and any(
+            end in factor.parameters for end in _ENDS
+        )
+        if has_moving_end and factor.name not in names:
+            return f"the support of '{factor.name}' moves"
+    return None

@@ -1,0 +1,137 @@
+"""The centre and covariance of a block in free coordinates: first from its mode, then from the chains."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesdsl.compiler.coordinates import Block
+from bayesdsl.dist.scoring import finite_or_impossible
+from bayesdsl.graph.compiled import compiled
+from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, hoisted
+from bayesdsl.graph.node import Node, digest_of
+from bayesdsl.kernels.protocol import State, States, Updates, for_chains
+from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.modes import Peak, find_peak
+
+LARGEST_DENSE = 150
+_NEGLIGIBLE_LOG_MASS = 15.0
+_OVERDISPERSION = 1.5
+
+
+@dataclass(frozen=True)
+class Target:
+    """A block of continuous sites, with its conditional density in free coordinates."""
+
+    block: Block
+    density: Node
+    seeks_mode: bool = True
+
+    @property
+    def size(self) -> int:
+        return self.block.free.size
+
+    @property
+    def is_dense(self) -> bool:
+        return self.size <= LARGEST_DENSE
+
+    @property
+    def others(self) -> frozenset[str]:
+        """The sites outside the block that its density reads."""
+        return self.density.reads - {self.block.name}
+
+    def given(self, values: Values) -> Callable[[Array], Array]:
+        density = hoisted([self.density], values, [self.block.name])
+        return lambda free: finite_or_impossible(density({self.block.name: free})[0])
+
+    def free(self, values: Values) -> Array:
+        return evaluate([self.block.inverse], values)[0]
+
+    def sites(self, values: Values, free: Array, run: Callable[..., list[Array]] = evaluate) -> Updates:
+        stored = run(list(self.block.stored.values()), {**values, self.block.name: free})
+        return dict(zip(self.block.stored, stored, strict=True))
+
+    def stretch(self, state: State, white: Array) -> Array:
+        return state["root"] @ white if self.is_dense else state["root"] * white
+
+    def observe(self, state: State, free: Array) -> State:
+        """The state, with one more point in its sums."""
+        offset = free - state["centre"]
+        squares = jnp.outer(offset, offset) if self.is_dense else offset**2
+        return {
+            **state,
+            "count": state["count"] + 1,
+            "sum": state["sum"] + offset,
+            "squares": state["squares"] + squares,
+        }
+
+    def cleared(self, chains: int, centre: HostArray, root: HostArray) -> States:
+        return for_chains(chains, centre=centre, root=root, count=0, sum=0 * centre, squares=0 * root)
+
+    def start(self, chains: Sequence[Values]) -> tuple[list[Updates], States, bool]:
+        """Each chain climbs from its own start, so that separate modes still show. Says whether a mode was found."""
+        points = [evaluate_on_host([self.block.inverse], values)[0] for values in chains]
+        peaks = self._peaks(chains, points) if self.is_dense and self.seeks_mode else []
+        if not any(peaks):
+            root = np.eye(self.size) if self.is_dense else np.ones(self.size)
+            return [{} for _ in chains], self.cleared(len(chains), np.mean(points, axis=0), root), False
+        best = max(filter(None, peaks), key=lambda peak: peak.log_mass)
+        updates = []
+        for values, point, peak in zip(chains, points, peaks, strict=True):
+            if not self.others and (peak is None or peak.log_mass < best.log_mass - _NEGLIGIBLE_LOG_MASS):
+                peak = best
+            updates.append({} if peak is None else self._near(peak, values, point))
+        return updates, self.cleared(len(chains), best.mode, best.root), True
+
+    def _peaks(self, chains: Sequence[Values], points: list[HostArray]) -> list[Peak | None]:
+        others = [{name: values[name] for name in self.others} for values in chains]
+        slope = compiled(lambda free, others: jax.value_and_grad(self.given(others))(free), points[0], others[0])
+        peaks: list[Peak | None] = []
+        for point, given in zip(points, others, strict=True):
+
+            def on_host(free: HostArray, given: Values = given) -> tuple[float, HostArray]:
+                value, gradient = slope(free, given)
+                return float(value), np.asarray(gradient)
+
+            peaks.append(find_peak(on_host, point, [] if self.others else [*filter(None, peaks)]))
+        return peaks
+
+    def _near(self, peak: Peak, values: Values, seed: HostArray) -> Updates:
+        jitter = _OVERDISPERSION * peak.root @ np.random.default_rng(list(digest_of(seed))).normal(size=self.size)
+        for _ in range(40):
+            (height,) = evaluate_on_host([self.density], {**values, self.block.name: peak.mode + jitter})
+            if height > peak.height - 3 * self.size - 3:
+                break
+            jitter = jitter / 2
+        return self.sites(values, peak.mode + jitter, evaluate_on_host)
+
+    def learnt(self, states: States, effective: float, trust: float, *, within: bool) -> tuple[HostArray, HostArray]:
+        """The centre and covariance root from the sums, worth `effective` draws, against `trust` for the old ones.
+
+        With `within`, differences between the chains do not count.
+        """
+        count, old_centre, old_root = states["count"][0], states["centre"][0], states["root"][0]
+        if count < 4 or effective < 2:
+            return old_centre, old_root
+        means = states["sum"] / count
+        about = means if within else means.mean(axis=0, keepdims=True)
+        share = effective / (effective + trust)
+        centre, squares = old_centre + share * means.mean(axis=0), states["squares"].mean(axis=0) / count
+        seen = squares - (about.T @ about / len(about) if self.is_dense else (about**2).mean(axis=0))
+        old = old_root @ old_root.T if self.is_dense else old_root**2
+        variances, old_variances = (np.diag(each) if self.is_dense else each for each in (seen, old))
+        if not (np.isfinite(seen).all() and (variances > 0).all()):
+            return old_centre, old_root
+        # Scales blend on a log scale, so that a start wrong by orders of magnitude is soon forgotten.
+        spread = np.sqrt(variances**share * old_variances ** (1 - share))
+        if not self.is_dense:
+            return centre, spread
+        shape_share = effective / (effective + trust + self.size)
+        white = np.linalg.solve(old_root * (np.sqrt(variances / old_variances))[:, None], np.eye(self.size))
+        sizes, axes = np.linalg.eigh(white @ seen @ white.T)
+        blended = np.linalg.solve(white, axes * np.maximum(sizes, 1e-3) ** (shape_share / 2))
+        blended *= (spread / np.linalg.norm(blended, axis=1))[:, None]
+        root = np.linalg.qr(blended.T).R.T
+        return centre, root * np.sign(np.diag(root))

@@ -1,0 +1,95 @@
+"""NumPyro's No-U-Turn transition (Hoffman and Gelman, 2014) as one block of a sweep.
+
+Energy and gradient are computed afresh at every step, since other kernels move what they depend on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
+
+from bayesdsl.graph.evaluate import Values, work
+from bayesdsl.kernels.geometry import Target
+from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, for_chains
+from bayesdsl.numerics.arrays import Array
+from bayesdsl.numerics.noise import Noise
+
+_ACCEPTANCE_WANTED = 0.8
+_DEEPEST_TREE = 10
+_MOST_CUTS = 4
+_TYPICAL_LEAPFROGS = 7
+
+
+@dataclass(frozen=True)
+class NoUTurn(Kernel):
+    target: Target
+    is_only_kernel: bool = True
+    """If other kernels update the same sites, they go where this one diverges."""
+    warmup = 500
+
+    def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
+        updates, states, has_mode = self.target.start(chains)
+        return updates, states | _tuning(len(chains), (0.7 if has_mode else 0.1) * self.target.size**-0.25, 0)
+
+    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+        target = self.target
+        density, current, unit = target.given(values), target.free(values), jnp.ones(target.size)
+        begin, leapfrog = velocity_verlet(
+            lambda white: -density(current + target.stretch(state, white)), euclidean_kinetic_energy
+        )
+        start = begin(jnp.zeros(target.size), noise.normal((target.size,)))
+        tree = build_tree(
+            leapfrog,
+            euclidean_kinetic_energy,
+            start,
+            unit,
+            state["step_size"],
+            noise.key(),
+            max_tree_depth=_DEEPEST_TREE,
+        )
+        point, acceptance = current + target.stretch(state, tree.z_proposal), tree.sum_accept_probs / tree.num_proposals
+        has_moved = (tree.z_proposal != 0).any()
+        updates = {
+            name: jnp.where(has_moved, value, values[name]) for name, value in target.sites(values, point).items()
+        }
+        return updates, target.observe(state, point) | {
+            "step_size": state["step_size"] * jnp.exp(1.5 * gain * (acceptance - _ACCEPTANCE_WANTED)),
+            "accepted": state["accepted"] + acceptance,
+            "leapfrogs": state["leapfrogs"] + tree.num_proposals,
+            "divergences": state["divergences"] + tree.diverging,
+        }
+
+    def adapt(self, states: States, *, reshape: bool) -> States:
+        chains, centre, root = len(states["count"]), states["centre"][0], states["root"][0]
+        step_size = float(np.exp(np.log(states["step_size"]).mean()))
+        if reshape:
+            centre, root = self.target.learnt(states, states["count"].sum() / 2, 2, within=True)
+            step_size = max(step_size, 0.05 * self.target.size**-0.25)
+        return self.target.cleared(chains, centre, root) | _tuning(chains, step_size, states["cuts"][0])
+
+    def with_more_care(self, states: States) -> States | None:
+        if not self.is_only_kernel or not states["divergences"].any() or states["cuts"][0] >= _MOST_CUTS:
+            return None
+        return states | {"step_size": 0.6 * states["step_size"], "cuts": states["cuts"] + 1}
+
+    def work(self, states: States) -> float:
+        taken = states is not None and states["count"].sum()
+        leapfrogs = states["leapfrogs"].sum() / taken if taken else _TYPICAL_LEAPFROGS
+        target = self.target
+        stretching = 2 * target.size**2 if target.is_dense else 0
+        gradient = 2.5 * work([target.density], [target.block.name]) + stretching + 30 * target.size + 20 * CALL_WORK
+        return float(work([target.density]) + (leapfrogs + 1) * gradient)
+
+    def report(self, states: States) -> dict[str, Any]:
+        found = {
+            "acceptance_rate": float(states["accepted"].sum() / max(states["count"].sum(), 1)),
+            "scale": float(states["step_size"][0]),
+        }
+        return found | {"divergences": int(states["divergences"].sum())} if self.is_only_kernel else found
+
+
+def _tuning(chains: int, step_size: float, cuts: float) -> States:
+    return for_chains(chains, step_size=step_size, cuts=cuts, accepted=0, leapfrogs=0, divergences=0)

@@ -1,0 +1,81 @@
+"""Slice sampling (Neal, 2003) by shrinkage alone.
+
+The first interval is several times wider than the conditional, with a heavy-tailed random factor. Shrinking costs only
+the logarithm of any excess, so there is no stepping out, and one loop serves all elements.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bayesdsl.compiler.moves import CHANCE, POINT, Move
+from bayesdsl.dist.scoring import finite_or_impossible
+from bayesdsl.graph.evaluate import Values, evaluate, hoisted, work
+from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, for_chains, repeated
+from bayesdsl.numerics.arrays import Array
+from bayesdsl.numerics.noise import Noise
+
+_WIDTH_IN_JUMPS = 5.0
+_MOST_SHRINKS = 200
+_WIDEST = 1e15  # whole numbers are still exact, and an improper posterior runs away slowly enough to be seen
+
+
+@dataclass(frozen=True)
+class SliceSampler(Kernel):
+    move: Move
+    warmup = 200
+
+    def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
+        return [{} for _ in chains], for_chains(
+            len(chains), width=np.full((self.move.repeats, self.move.density.size), 2.0)
+        )
+
+    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+        def once(values: Values, state: State, noise: Noise) -> tuple[Updates, State]:
+            values = {**values, CHANCE: noise.uniform()}
+            point, jump = self._slice(values, state["width"], noise)
+            results = evaluate(list(self.move.results.values()), {**values, POINT: point})
+            stretch = 1 + gain * 0.7 * (jnp.minimum(_WIDTH_IN_JUMPS * jump / state["width"], 6) - 1)
+            return dict(zip(self.move.results, results, strict=True)), {
+                "width": jnp.minimum(state["width"] * stretch, _WIDEST)
+            }
+
+        return repeated(self.move.repeats, once, self.move.results, values, state, noise)
+
+    def _slice(self, values: Values, width: Array, noise: Noise) -> tuple[Array, Array]:
+        """A new point, and how far it is from the old. An integer k stands for the interval from k to k + 1."""
+        shape, stream = self.move.density.shape, noise.fork()
+        density = hoisted([self.move.density], values, [POINT])
+        rounded = jnp.floor if self.move.is_integer else lambda x: x
+        (current,) = evaluate([self.move.current], values)
+        level = finite_or_impossible(density({POINT: current})[0]) + jnp.log(noise.uniform(shape))
+        current = current + noise.uniform(shape) if self.move.is_integer else current
+        width = width * lax.rsqrt(noise.uniform(shape))
+        low = current - width * noise.uniform(shape)
+
+        def shrink(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            count, low, high, found, done = carry
+            trial = low + (high - low) * stream.at(count).uniform(shape)
+            score = density({POINT: rounded(trial)})[0]
+            inside = ((score > level) & (score < jnp.inf)) | (trial == current)
+            low, high = jnp.where(trial < current, trial, low), jnp.where(trial < current, high, trial)
+            return count + 1, low, high, jnp.where(inside & ~done, trial, found), done | inside
+
+        start = (0, low, low + width, current, jnp.zeros(shape, bool))
+        found = lax.while_loop(lambda carry: (carry[0] < _MOST_SHRINKS) & ~carry[-1].all(), shrink, start)[3]
+        return rounded(found), jnp.abs(found - current)
+
+    def adapt(self, states: States, *, reshape: bool) -> States:
+        return for_chains(len(states["width"]), width=np.exp(np.log(states["width"] + 1e-300).mean(axis=0)))
+
+    def work(self, states: States) -> float:
+        evaluations = 4.5 + 1.2 * np.log(self.move.density.size)
+        inner = work([self.move.density], [POINT]) + 10 * self.move.density.size + CALL_WORK
+        return float(self.move.repeats * (work([self.move.density]) + evaluations * inner))
+
+    def report(self, states: States) -> dict[str, Any]:
+        return {"scale": float(np.median(states["width"]))}

@@ -1,0 +1,100 @@
+"""A plan, and the draft that the rules fill in."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bayesdsl.compiler.program import MissError, Program
+from bayesdsl.compiler.starts import StartFinder
+from bayesdsl.graph.evaluate import Values
+from bayesdsl.kernels.protocol import InOrder, Kernel
+from bayesdsl.numerics.stopwatch import phase
+from bayesdsl.results.steps import Step, steps_in_words
+
+_CHECK_POINTS = 2
+
+
+@dataclass(frozen=True, repr=False)
+class PlannedStep(Step):
+    transition: Kernel = field(kw_only=True)
+
+    def preceded_by(self, other: Kernel, words: str) -> "PlannedStep":
+        return replace(self, kernel=f"{self.kernel}, {words}", transition=InOrder((other, self.transition)))
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """The steps of one sweep, in order."""
+
+    steps: tuple[PlannedStep, ...]
+    rival: Callable[[], "Plan"] | None = None
+    """A costlier plan, for warm-up to try if this one mixes slowly."""
+
+    def __repr__(self) -> str:
+        lines = [steps_in_words(self.steps)]
+        if self.rival is not None:
+            lines.append(
+                "If this mixes slowly in warm-up, NUTS on all smooth sites together is tried, and the quicker is kept."
+            )
+        return "\n".join(lines)
+
+
+class Draft:
+    """The sites that still need a step, and why the rules so far passed them over."""
+
+    def __init__(self, program: Program, starts: StartFinder) -> None:
+        self.program, self._starts = program, starts
+        self.open = list(program.sites)
+        self.steps: list[PlannedStep] = []
+        self._misses: dict[str, list[str]] = defaultdict(list)
+
+    @functools.cached_property
+    def points(self) -> list[Values]:
+        """Feasible points at which to check a derived conditional."""
+        rng = np.random.default_rng(0)
+        with phase("warmup"):
+            return [self._starts.find(rng) for _ in range(_CHECK_POINTS)]
+
+    def add(self, sites: Sequence[str], kernel: str, transition: Kernel, reason: str, *, exact: bool = False) -> None:
+        self.steps.append(PlannedStep(tuple(sites), kernel, exact, reason, transition=transition))
+        self.open = [name for name in self.open if name not in sites]
+
+    def miss(self, name: str, error: MissError) -> None:
+        if str(error) not in self._misses[name]:
+            self._misses[name].append(str(error))
+
+    def why_not_exact(self, names: Iterable[str]) -> str:
+        names = list(names)
+        return "; ".join(
+            ("" if len(names) == 1 else f"{name}: ") + ", and ".join(self._misses[name])
+            for name in names
+            if self._misses[name]
+        )
+
+
+def in_parallel(count: int) -> str:
+    return f", {count:,} in parallel" if count > 1 else ""
+
+
+def quoted(names: Iterable[str], most: int = 4) -> str:
+    names = list(names)
+    return ", ".join(f"'{name}'" for name in names[:most]) + (
+        f" and {len(names) - most} more" if len(names) > most else ""
+    )
+
+
+def connected(names: Sequence[str], neighbours: Callable[[str], set[str]]) -> list[list[str]]:
+    """The names in groups that no link joins, each in the order given."""
+    groups, left = [], set(names)
+    for name in names:
+        if name in left:
+            found, edge = set[str](), {name}
+            while edge:
+                found |= edge
+                edge = set[str]().union(*map(neighbours, edge)) & (left - found)
+            left -= found
+            groups.append([each for each in names if each in found])
+    return groups

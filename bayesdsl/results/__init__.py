@@ -1,0 +1,1 @@
+"""Draws and their diagnostics. Knows no model."""

@@ -1,0 +1,127 @@
+"""Whether draws can be trusted, and in plain words why not."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesdsl.numerics.arrays import HostArray, element_name
+from bayesdsl.results.diagnostics import diagnose
+from bayesdsl.results.steps import StepReport
+
+LARGEST_R_HAT = 1.01
+_FAR_APART = 1.1
+_TOLERATED_DIVERGENCES = 0.005
+_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Worst:
+    """The worst figures among one quantity's scalars. An undefined figure counts as sound."""
+
+    ess: float
+    bulk_ess: float
+    ess_at: str
+    r_hat: float
+    r_hat_at: str
+    frozen_at: str | None
+    """A scalar that should vary, and never moved in some chain."""
+    is_finite: bool
+
+
+@dataclass(frozen=True)
+class Assessment:
+    worst: Mapping[str, Worst]
+    length: int
+
+    @classmethod
+    def of(cls, draws: Mapping[str, HostArray], continuous: Collection[str]) -> "Assessment":
+        """`continuous` names the sites that have a density, and so cannot be certain."""
+        worst = {name: _worst(name, array, name in continuous) for name, array in draws.items() if array.size}
+        return cls(worst, next(iter(draws.values())).shape[1])
+
+    @property
+    def ess(self) -> float:
+        return min((each.ess for each in self.worst.values()), default=np.inf)
+
+    @property
+    def bulk_ess(self) -> float:
+        return min((each.bulk_ess for each in self.worst.values()), default=np.inf)
+
+    @property
+    def r_hat(self) -> float:
+        return max((each.r_hat for each in self.worst.values()), default=1.0)
+
+    @property
+    def is_frozen(self) -> bool:
+        return any(each.frozen_at for each in self.worst.values())
+
+    def meets(self, ess: float) -> bool:
+        return self.ess >= ess and self.r_hat <= LARGEST_R_HAT and not self.is_frozen
+
+    def problems(self, ess: float, more: str) -> list[str]:
+        """`more` says how to get more draws."""
+        if self.length < 8:
+            return [f"{self.length} draws a chain are too few to judge. {more}"]
+        found, worst = [], list(self.worst.values())
+        if frozen := [each.frozen_at for each in worst if each.frozen_at]:
+            found.append(
+                f"{_listed(frozen)} never moved in at least one chain, so the draws say nothing of the posterior. If "
+                "you chose the kernel, mend its proposal or leave it out; else look for a point of infinite density."
+            )
+        if broken := [name for name, each in self.worst.items() if not each.is_finite]:
+            found.append(
+                f"{_listed(broken)} has draws that are NaN or infinite. Look for an overflow or a log of a negative "
+                "number."
+            )
+        moving = [each for each in worst if not each.frozen_at]
+        if apart := [f"{each.r_hat_at} ({each.r_hat:.3f})" for each in moving if each.r_hat > LARGEST_R_HAT]:
+            advice = more
+            if max(each.r_hat for each in moving) > _FAR_APART:
+                advice = (
+                    "The posterior may have several modes, be improper, or be far wider in some direction than the "
+                    f"data can pin down: compare the chains, and tighten or order the priors. {more}"
+                )
+            found.append(f"The chains disagree: R-hat is above {LARGEST_R_HAT} for {_listed(apart)}. {advice}")
+        if scarce := [f"{each.ess_at} ({each.ess:.0f})" for each in moving if each.ess < ess]:
+            found.append(f"The effective sample size (ESS) is below {ess:,.0f} for {_listed(scarce)}. {more}")
+        return found
+
+
+def _worst(name: str, draws: HostArray, is_continuous: bool) -> Worst:
+    found = diagnose(draws)
+    bulk = np.nan_to_num(found.ess_bulk, nan=np.inf)
+    ess, r_hat = np.fmin(bulk, found.ess_tail), np.nan_to_num(found.r_hat, nan=1.0, posinf=np.inf)
+    frozen = (
+        (draws == draws[:, :1]).all(axis=1).any(axis=0) if is_continuous and draws.shape[1] > 1 else np.array(False)
+    )
+
+    def at(scores: HostArray) -> str:
+        return element_name(name, tuple(map(int, np.unravel_index(np.argmax(scores), draws.shape[2:]))))
+
+    is_finite = draws.dtype.kind != "f" or bool(np.isfinite(draws).all())
+    return Worst(
+        ess.min(), bulk.min(), at(-ess), r_hat.max(), at(r_hat), at(frozen) if frozen.any() else None, is_finite
+    )
+
+
+def step_problems(steps: Sequence[StepReport], sweeps: int) -> list[str]:
+    """What the kernels themselves saw, over this many sweeps of all chains."""
+    found = []
+    for step in steps:
+        if step.acceptance_rate == 0:
+            found.append(
+                f"The step for {_listed(step.sites)} never accepted a move. Mend its proposal, or leave the kernel to "
+                "the planner."
+            )
+        if step.divergences and step.divergences > _TOLERATED_DIVERGENCES * sweeps:
+            found.append(
+                f"NUTS diverged in {step.divergences:,} of {sweeps:,} steps for {_listed(step.sites)}, so it may miss "
+                "part of the posterior. Look for a funnel or a hard boundary, and write the model without it or use "
+                "Slice()."
+            )
+    return found
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
