@@ -1,0 +1,1 @@
+"""The data of each model, as the keyword arguments of its function."""

@@ -1,0 +1,48 @@
+"""NumPyro's NUTS, inside its Gibbs sampler where discrete unknowns cannot be summed out.
+
+`MCMC.run` compiles and samples in one call. The same loop is compiled ahead here, so that each can be timed.
+"""
+
+from time import perf_counter
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.infer import NUTS, DiscreteHMCGibbs, init_to_median
+
+from benchmarks.speed.jobs import Data, Job, Run
+from benchmarks.speed.models import for_numpyro, unchanged
+
+_WITH_DISCRETE_SITES = {"spikeslab"}
+
+
+def run(job: Job, data: Data) -> Run:
+    jax.config.update("jax_enable_x64", True)
+    start = perf_counter()
+    function = getattr(for_numpyro, job.model, None) or getattr(unchanged, job.model)
+    kernel = NUTS(function, dense_mass=job.correlated, init_strategy=init_to_median)
+    if job.model in _WITH_DISCRETE_SITES:
+        kernel = DiscreteHMCGibbs(kernel, modified=True)
+    state = kernel.init(jax.random.key(job.seed), job.warmup, None, (), data)
+    constrain = kernel.postprocess_fn((), data)
+
+    def stored(state: Any) -> dict[str, jax.Array]:
+        return {name: value for name, value in constrain(state.z).items() if job.stored is None or name in job.stored}
+
+    def step(index: jax.Array, carried: Any) -> Any:
+        state, draws = carried
+        state = kernel.sample(state, (), data)
+        return state, jax.tree.map(lambda rows, row: rows.at[index % job.draws].set(row), draws, stored(state))
+
+    def advance(state: Any, steps: int) -> Any:
+        blank = jax.tree.map(lambda row: jnp.zeros((job.draws, *row.shape), row.dtype), jax.eval_shape(stored, state))
+        return jax.lax.fori_loop(0, steps, step, (state, blank))
+
+    compiled = jax.jit(advance).lower(state, 0).compile()
+    ready = perf_counter()
+    state, _ = jax.block_until_ready(compiled(state, job.warmup))
+    warm = perf_counter()
+    _, draws = jax.block_until_ready(compiled(state, job.draws))
+    seconds = {"compile": ready - start, "warmup": warm - ready, "sample": perf_counter() - warm}
+    return Run({name: np.asarray(values) for name, values in draws.items()}, seconds)

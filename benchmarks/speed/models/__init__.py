@@ -1,0 +1,1 @@
+"""The models. One name is one posterior, in whichever language it is written."""

@@ -1,0 +1,28 @@
+"""The process in which one job runs. It finds the job and its data in a folder, and leaves its answer there."""
+
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+
+from benchmarks.speed.jobs import Job
+
+
+def work(folder: Path, core: int) -> None:
+    # Pinning comes before these imports, so that their thread pools see one core and stay on it.
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {core})
+    import numpy as np
+
+    job = Job(**json.loads((folder / "job.json").read_text()))
+    engine = importlib.import_module(f"benchmarks.speed.engines.{job.engine}")
+    with np.load(folder / "data.npz") as arrays:
+        data = {name: array if array.ndim else array.item() for name, array in arrays.items()}
+    run = engine.run(job, data)
+    np.savez(folder / "draws.npz", **run.draws)
+    (folder / "run.json").write_text(json.dumps({"seconds": run.seconds, "notes": run.notes}))
+
+
+if __name__ == "__main__":
+    work(Path(sys.argv[1]), int(sys.argv[2]))
