@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.speed.cases import CASES, PEERS
-from benchmarks.speed.comparison import Settings, compare
+from benchmarks.speed.comparison import Comparison, Settings, compare
 from benchmarks.speed.launch import usable_cores
-from benchmarks.speed.report import write_results
+from benchmarks.speed.report import as_json, as_markdown
 
 _NEEDS = {"numpyro": ["numpyro"], "nutpie": ["nutpie", "pymc"], "pymc": ["pymc"], "jags": ["pyjags"]}
 
@@ -21,9 +21,24 @@ def main(arguments: list[str] | None = None) -> int:
     settings = Settings(
         options.peers, options.data, options.core, options.time_limit, options.scale, options.seed, options.first_answer
     )
-    comparisons = [compare(CASES[name], settings) for name in options.models or CASES]
-    print(write_results(comparisons, settings, options.out))
+    options.out.mkdir(parents=True, exist_ok=True)
+    comparisons = []
+    for name in options.models or CASES:
+        comparisons.append(compare(CASES[name], settings))
+        _write(comparisons, settings, options.out)  # after each model, so that an interrupted run keeps its results
+    print(as_markdown(comparisons, settings))
+    if not find_spec("matplotlib"):
+        print("There is no chart, since Matplotlib is not installed.", file=sys.stderr)
     return 0 if all(each.is_sound for each in comparisons) else 1
+
+
+def _write(comparisons: list[Comparison], settings: Settings, folder: Path) -> None:
+    (folder / "speed.md").write_text(as_markdown(comparisons, settings), encoding="utf-8")
+    (folder / "speed.json").write_text(as_json(comparisons, settings), encoding="utf-8")
+    if find_spec("matplotlib"):
+        from benchmarks.speed.chart import save_chart
+
+        save_chart(comparisons, folder / "speed.png")
 
 
 def _parse(arguments: list[str] | None) -> argparse.Namespace:

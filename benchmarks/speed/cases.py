@@ -11,6 +11,7 @@ from benchmarks.speed.jobs import Data, Job
 
 OURS = "bayesdsl"
 PEERS = ("numpyro", "nutpie", "pymc", "jags")
+TITLES = {OURS: "bayesdsl", "numpyro": "NumPyro", "nutpie": "nutpie", "pymc": "PyMC", "jags": "JAGS"}
 PEER_WARMUP = {"numpyro": 500, "nutpie": 400, "pymc": 500, "jags": 250}
 _FEWEST_DRAWS = 200
 

@@ -54,6 +54,10 @@ class Comparison:
         return self.speeds[OURS].rate / self.speeds[self.best_peer].rate
 
     @property
+    def misses_target(self) -> bool:
+        return self.ratio is not None and self.target is not None and self.ratio < self.target
+
+    @property
     def is_sound(self) -> bool:
         """Every run gave an answer, and the answers agree."""
         return not self.failures and all(each.holds for each in self.agreements.values())

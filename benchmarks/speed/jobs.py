@@ -33,3 +33,6 @@ class Run:
     seconds: dict[str, float]
     """For `compile`, `warmup` and `sample`, and from bayesdsl for `diagnose` too."""
     notes: list[str] = field(default_factory=list)
+    """The problems that bayesdsl reported."""
+    peak_bytes: int | None = None
+    """The most memory that the process held, imports included, where the system tells."""

@@ -20,8 +20,18 @@ def work(folder: Path, core: int) -> None:
     with np.load(folder / "data.npz") as arrays:
         data = {name: array if array.ndim else array.item() for name, array in arrays.items()}
     run = engine.run(job, data)
+    answer = {"seconds": run.seconds, "notes": run.notes, "peak_bytes": _peak_bytes()}
     np.savez(folder / "draws.npz", **run.draws)
-    (folder / "run.json").write_text(json.dumps({"seconds": run.seconds, "notes": run.notes}))
+    (folder / "run.json").write_text(json.dumps(answer))
+
+
+def _peak_bytes() -> int | None:
+    # getrusage would not do: on Linux its peak starts from that of the parent process.
+    status = Path("/proc/self/status")
+    for line in status.read_text().splitlines() if status.exists() else []:
+        if line.startswith("VmHWM:"):
+            return 1024 * int(line.split()[1])
+    return None
 
 
 if __name__ == "__main__":

@@ -47,9 +47,9 @@ def radon(rng: Generator) -> Data:
     return {"county": county, "counties": counties, "floor": floor, "y": rng.normal(a[county] + b[county] * floor, 0.9)}
 
 
-def mixture(rng: Generator) -> Data:
+def mixture(rng: Generator, rows: int = 10_000) -> Data:
     means, spreads = np.array([-4.0, 0.0, 5.0]), np.array([1.0, 0.8, 1.5])
-    label = rng.choice(3, 10_000, p=[0.5, 0.3, 0.2])
+    label = rng.choice(3, rows, p=[0.5, 0.3, 0.2])
     return {"y": rng.normal(means[label], spreads[label])}
 
 
