@@ -29,6 +29,7 @@ from bayesdsl.numerics.stopwatch import phase
 
 NOISE = "\0noise"
 _LARGEST_ROTATION = 1500
+_REFINEMENTS = 3  # from far away, one Newton step lands only within its rounding
 _ILL_CONDITIONED = 1e5  # of a design matrix; forming its cross-products squares this
 
 
@@ -211,7 +212,9 @@ def _confirm(program: Program, block: GaussianBlock, points: Sequence[Values]) -
         return dict(zip(names, evaluate_on_host(list(block.drawn.values()), {**at, NOISE: z}), strict=True))
 
     for point in points:
-        centre = {**point, **drawn(point, 0 * noise)}
+        centre = point
+        for _ in range(_REFINEMENTS):
+            centre = {**centre, **drawn(centre, 0 * noise)}
         changes = [program.change(centre, drawn(centre, sign * noise)) for sign in (1, -1)]
         if all(
             abs(change + noise @ noise / 2) <= rounding + 1e-3 * np.sqrt(noise.size) for change, rounding in changes

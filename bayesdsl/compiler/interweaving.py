@@ -4,16 +4,19 @@ With effects held fixed, a scale crawls when the data say little about each effe
 fixed, it crawls when they say much. A model is written in one of the two forms, and these moves supply the other.
 """
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
 
 from bayesdsl.compiler.coordinates import chart
-from bayesdsl.compiler.moves import Move, point
+from bayesdsl.compiler.moves import POINT, Move, point
 from bayesdsl.compiler.program import Program
+from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, lifted, simplify, sum_of
-from bayesdsl.graph.evaluate import substitute
+from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
 from bayesdsl.graph.linear import linear_form
 from bayesdsl.graph.node import Node, constant, reading, variable
 from bayesdsl.graph.sums import total
@@ -67,6 +70,25 @@ def with_standardised_effects(program: Program, name: str) -> Move | None:
     factors = [factor for factor in program.blanket([name, *effects]) if factor.name not in cancelled]
     results = {name: stored} | {effect: moved[program.sites[effect].variable] for effect in effects}
     return _move(factors, moved, log_jacobian, current, results)
+
+
+def refuse_if_improper(program: Program, name: str, points: Sequence[Values]) -> None:
+    """As a scale of effects goes to zero the likelihood levels off, so its prior must have finite mass there."""
+    move = None if program.sites[name].is_proper else with_standardised_effects(program, name)
+    if move is None:
+        return
+    for direction in (-1, 1):
+        near, far = (
+            np.array(
+                [evaluate_on_host([move.density], {**at, POINT: np.array([direction * shift])})[0] for at in points]
+            )
+            for shift in (100.0, 200.0)
+        )
+        if (np.isfinite(near) & (far > near - 1e-6 * (1 + np.abs(near)))).all():
+            raise ModelError(
+                f"The posterior is improper: '{name}' sets the scale of effects, and its improper prior has infinite "
+                "mass where that scale is near zero. Give the scale a proper prior, such as HalfNormal."
+            )
 
 
 def with_effects_fixed(program: Program, name: str) -> Move | None:

@@ -36,6 +36,8 @@ class Move:
     repeats: int = 1
     """It is made this many times in a row, for each `POSITION`."""
     is_integer: bool = False
+    may_round: bool = False
+    """Much of the mass may lie nearer to an end of the support than a float can, so `current` may lose the point."""
 
 
 def point(shape: Shape) -> Node:
@@ -51,11 +53,11 @@ def by_element(program: Program, name: str, conditional: Node | None = None) -> 
         ], "one coordinate at a time"
     if site.size == 1:
         scalar = conditional or program.conditional([name])
-        return [_in_turn(site, Turn(np.zeros(1, int), 1, {}), build.reshape(scalar, (1,)))], ""
+        return [_in_turn(program, site, Turn(np.zeros(1, int), 1, {}), build.reshape(scalar, (1,)))], ""
     found = turns(program, name)
     if found is None:
         return [one_at_a_time(program, [name])], f"{site.size} one at a time"
-    moves = [_in_turn(site, turn, grouped_conditional(program, [name], turn)) for turn in found]
+    moves = [_in_turn(program, site, turn, grouped_conditional(program, [name], turn)) for turn in found]
     return moves, f"{site.size} in parallel" if len(found) == 1 else f"{site.size} in {len(found)} colours"
 
 
@@ -65,7 +67,7 @@ def grouped_conditional(program: Program, names: Sequence[str], turn: Turn) -> N
     return build.broadcast(sum_of(parts), (turn.count,))
 
 
-def _in_turn(site: Site, turn: Turn, density: Node) -> Move:
+def _in_turn(program: Program, site: Site, turn: Turn, density: Node) -> Move:
     moving, active = point((turn.count,)), np.flatnonzero(turn.group >= 0)
     place = np.where(turn.group >= 0, turn.group, turn.count + np.arange(site.size)).reshape(site.shape)
 
@@ -85,9 +87,14 @@ def _in_turn(site: Site, turn: Turn, density: Node) -> Move:
         build.take(part, active) for part in substitute(parts, {coordinates.free: spread(moving, coordinates.inverse)})
     )
     (moved,) = simplify(substitute([density], {site.variable: spread(value, site.variable)}))
-    return Move(
-        build.take(coordinates.inverse, active), add(moved, log_jacobian), {site.name: spread(stored, site.variable)}
-    )
+    current, results = build.take(coordinates.inverse, active), {site.name: spread(stored, site.variable)}
+    return Move(current, add(moved, log_jacobian), results, may_round=_may_have_a_pole(program, site.name))
+
+
+def _may_have_a_pole(program: Program, name: str) -> bool:
+    prior = program.factors[name]
+    shapes = [node for role, node in prior.parameters.items() if role.startswith("concentration")]
+    return any((program.bounds.of(shape)[0] < 0.5).any() for shape in shapes)
 
 
 def _walls(site: Site, value: Node) -> Node:

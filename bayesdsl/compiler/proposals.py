@@ -22,7 +22,7 @@ from bayesdsl.numerics.noise import Noise
 
 @dataclass(frozen=True)
 class UserLaw:
-    """`function(values)` gives a distribution for one site; for several, one each by name, or one for them end to end."""
+    """`function(values)` gives one distribution for the sites laid end to end, or one for each by name."""
 
     sites: Sequence[Site]
     function: Callable[[Values], Any]

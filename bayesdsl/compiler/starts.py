@@ -49,7 +49,7 @@ class StartFinder:
         offsets = {name: rng.uniform(-1, 1, shape) for name, shape in shapes.items()}
         values = self._placed(offsets)
         impossible, score = self._judged(values)
-        tries = int(min(_MOST_TRIES, 30 + _MOST_ROWS_TRIED / sum(terms.size for terms in self._terms)))
+        tries = int(min(_MOST_TRIES, 30 + _MOST_ROWS_TRIED / (1 + sum(terms.size for terms in self._terms))))
         for attempt in range(tries):
             culprits = self._culprits(impossible)
             if not culprits:
@@ -138,7 +138,7 @@ def _cause(factor: Factor, values: Values) -> str:
 
 def _known(node: Node | None, values: Values, otherwise: float) -> HostArray:
     found = np.array(np.nan) if node is None else evaluate_on_host([node], values)[0]
-    return np.where(np.isfinite(found), found, otherwise)
+    return np.asarray(np.where(np.isfinite(found), found, otherwise))
 
 
 def _continuous(site: Site, coordinates: Chart, offset: HostArray, values: Values) -> HostArray:

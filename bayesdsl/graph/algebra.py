@@ -42,7 +42,7 @@ def simplify(roots: Sequence[Node]) -> list[Node]:
 
 
 def _identity(node: Node) -> Node | None:
-    simpler = _comparison(node) or _logarithm(node) or _sigmoid(node)
+    simpler = _comparison(node) or _logarithm(node) or _sigmoid(node) or _power(node)
     return None if simpler is None else broadcast(simpler, node.shape)
 
 
@@ -65,6 +65,19 @@ def _logarithm(node: Node) -> Node | None:
     is_complement = inner.op == "neg" if node.op == "log1p" else inner.op == "sub" and inner.inputs[0].equals(1)
     if is_complement and inner.inputs[-1].op == "logistic":
         return lifted(log_sigmoid_of_negative)(inner.inputs[-1].inputs[0])
+    return None
+
+
+def _power(node: Node) -> Node | None:
+    """`exp(c * log(x))`, for a fractional c, which like the log is undefined below zero."""
+    if node.op != "exp" or node.inputs[0].op not in ("mul", "div"):
+        return None
+    scaled = node.inputs[0]
+    for position in (0, 1) if scaled.op == "mul" else (0,):
+        logarithm, number = scaled.inputs[position], scaled.inputs[1 - position]
+        if logarithm.op == "log" and number.is_constant and number.size == 1:
+            exponent = number.value if scaled.op == "mul" else 1 / number.value
+            return lifted(jnp.power)(logarithm.inputs[0], exponent) if exponent % 1 else None
     return None
 
 

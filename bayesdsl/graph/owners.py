@@ -208,7 +208,7 @@ def known_zeros(root: Node) -> HostArray:
 
 
 def event_owner(root: Node, site: Node, event_shape: Shape) -> tuple[Node, Node] | None:
-    """Which whole event of `site` each event of the root is a multiple of (or -1), and the multiple; if that is proved."""
+    """Which whole event of `site` each event of the root is a multiple of (or -1), and the multiple."""
     size, batch = math.prod(event_shape), root.shape[: len(root.shape) - len(event_shape)]
     found = read(root, site)
     if found is None or found.form is None or root.shape != batch + event_shape:

@@ -30,28 +30,35 @@ class SliceSampler(Kernel):
     warmup = 200
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
-        return [{} for _ in chains], for_chains(
-            len(chains), width=np.full((self.move.repeats, self.move.density.size), 2.0)
-        )
+        blank = np.zeros((self.move.repeats, self.move.density.size))
+        kept = {"point": blank, "stored_as": blank + np.nan} if self.move.may_round else {}
+        return [{} for _ in chains], for_chains(len(chains), width=blank + 2, **kept)
 
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+        move = self.move
+
         def once(values: Values, state: State, noise: Noise) -> tuple[Updates, State]:
             values = {**values, CHANCE: noise.uniform()}
-            point, jump = self._slice(values, state["width"], noise)
-            results = evaluate(list(self.move.results.values()), {**values, POINT: point})
+            (current,) = evaluate([move.current], values)
+            if move.may_round:
+                current = jnp.where(current == state["stored_as"], state["point"], current)
+            point, jump = self._slice(values, current, state["width"], noise)
+            updates = dict(
+                zip(move.results, evaluate(list(move.results.values()), {**values, POINT: point}), strict=True)
+            )
             stretch = 1 + gain * 0.7 * (jnp.minimum(_WIDTH_IN_JUMPS * jump / state["width"], 6) - 1)
-            return dict(zip(self.move.results, results, strict=True)), {
-                "width": jnp.minimum(state["width"] * stretch, _WIDEST)
-            }
+            state = {"width": jnp.minimum(state["width"] * stretch, _WIDEST)}
+            if move.may_round:
+                state |= {"point": point, "stored_as": evaluate([move.current], {**values, **updates})[0]}
+            return updates, state
 
-        return repeated(self.move.repeats, once, self.move.results, values, state, noise)
+        return repeated(move.repeats, once, move.results, values, state, noise)
 
-    def _slice(self, values: Values, width: Array, noise: Noise) -> tuple[Array, Array]:
+    def _slice(self, values: Values, current: Array, width: Array, noise: Noise) -> tuple[Array, Array]:
         """A new point, and how far it is from the old. An integer k stands for the interval from k to k + 1."""
         shape, stream = self.move.density.shape, noise.fork()
         density = hoisted([self.move.density], values, [POINT])
         rounded = jnp.floor if self.move.is_integer else lambda x: x
-        (current,) = evaluate([self.move.current], values)
         level = finite_or_impossible(density({POINT: current})[0]) + jnp.log(noise.uniform(shape))
         current = current + noise.uniform(shape) if self.move.is_integer else current
         width = width * lax.rsqrt(noise.uniform(shape))
@@ -70,7 +77,7 @@ class SliceSampler(Kernel):
         return rounded(found), jnp.abs(found - current)
 
     def adapt(self, states: States, *, reshape: bool) -> States:
-        return for_chains(len(states["width"]), width=np.exp(np.log(states["width"] + 1e-300).mean(axis=0)))
+        return states | for_chains(len(states["width"]), width=np.exp(np.log(states["width"] + 1e-300).mean(axis=0)))
 
     def work(self, states: States) -> float:
         evaluations = 4.5 + 1.2 * np.log(self.move.density.size)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from bayesdsl.compiler import interweaving
 from bayesdsl.compiler.program import Program
 from bayesdsl.compiler.smoothness import roughness
 from bayesdsl.compiler.starts import StartFinder
@@ -49,6 +50,8 @@ def make_plan(
     program = program.without(step.sites[0] for step in forward)
     starts = StartFinder(program, {name: value for name, value in init.items() if name in program.sites})
     draft = Draft(program, starts)
+    for name in program.sites:
+        interweaving.refuse_if_improper(program, name, draft.points)
     for names, request in requests.items():
         add_requested(draft, names, request, laws[names])
     for rule in RULES:

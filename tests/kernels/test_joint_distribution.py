@@ -1,0 +1,249 @@
+"""Every kernel leaves the joint distribution alone, and the test sees it when one does not."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import LARGEST_Z
+from kernels.joint_distribution import largest_z, plan_given_data, with_fault
+
+import bayesdsl as bd
+from bayesdsl import dist
+from bayesdsl.compiler import moves
+from bayesdsl.compiler.proposals import UserLaw
+from bayesdsl.kernels import NUTS, Gibbs, Independence, Metropolis, RandomWalk, Slice
+from bayesdsl.numerics.arrays import float64
+
+GROUP = np.array([0, 1, 1, 2, 0])
+X = np.array([[1.0, -0.5], [1.0, 0.3], [1.0, 1.2]])
+SHAPE = np.array([[2.0, 0.6], [0.6, 1.0]])
+
+
+def gamma_poisson():
+    rate = bd.sample("rate", dist.Gamma(0.6, 1.0), shape=3)
+    bd.sample("y", dist.Poisson(rate[GROUP] * np.arange(1, 6)))
+
+
+def inverse_gamma_normal():
+    variance = bd.sample("variance", dist.InverseGamma(3.0, 2.0))
+    bd.sample("y", dist.Normal(1.0, 2 * jnp.sqrt(variance)), shape=4)
+
+
+def normal_normal():
+    mean = bd.sample("mean", dist.Normal(1.0, 2.0), shape=3)
+    bd.sample("y", dist.Normal(3 * mean[GROUP] - 1, np.arange(1, 6)))
+
+
+def beta_counts():
+    p = bd.sample("p", dist.Beta(0.7, 2.0))
+    bd.sample("y", dist.Binomial(5, p), shape=2)
+    bd.sample("y_failures", dist.NegativeBinomialProbs(2, 1 - jnp.where(np.array([True, False]), p, 0.5)))
+
+
+def dirichlet_labels():
+    table = bd.sample("table", dist.Dirichlet(np.array([0.5, 1.0, 2.0])), shape=2)
+    z = bd.sample("z", dist.Bernoulli(0.4), shape=3)
+    bd.sample("y", dist.Categorical(table[z]))
+    bd.sample("y_counts", dist.Multinomial(4, table[0]))
+
+
+def pareto_uniform():
+    top = bd.sample("top", dist.Pareto(0.5, 3.0), shape=3)
+    bd.sample("y", dist.Uniform(0.0, 2 * top[GROUP]))
+
+
+def wishart_precision():
+    precision = bd.sample("precision", dist.Wishart(4.0, scale_matrix=SHAPE))
+    bd.sample("y", dist.MultivariateNormal(jnp.ones(2), precision_matrix=precision), shape=3)
+
+
+def normal_inverse_wishart():
+    covariance = bd.sample("covariance", dist.InverseWishart(5.0, scale_matrix=SHAPE))
+    mean = bd.sample("mean", dist.MultivariateNormal(jnp.zeros(2), covariance / 2))
+    bd.sample("y", dist.MultivariateNormal(mean, covariance), shape=3)
+
+
+def regression():
+    b = bd.sample("b", dist.Normal(0.5, 1.0), shape=2)
+    bd.sample("y", dist.Normal(X @ b, 0.7))
+
+
+def varying_intercepts():
+    mean = bd.sample("mean", dist.Normal(0.0, 1.0))
+    effect = bd.sample("effect", dist.Normal(mean, 0.8), shape=12)
+    bd.sample("y", dist.Normal(effect[np.arange(20) % 12], 1.0))
+
+
+def centred():
+    scale = bd.sample("scale", dist.HalfNormal(1.0))
+    effect = bd.sample("effect", dist.Normal(0.5, scale), shape=3)
+    bd.sample("y", dist.Normal(effect[GROUP], 1.0))
+
+
+def non_centred():
+    scale = bd.sample("scale", dist.HalfNormal(1.0))
+    white = bd.sample("white", dist.Normal(0.0, 1.0), shape=3)
+    bd.sample("y", dist.Poisson(jnp.exp(0.5 + scale * white[GROUP])))
+
+
+def mixture():
+    weight = bd.sample("weight", dist.Dirichlet(np.ones(3)))
+    mean = bd.sample("mean", dist.Normal(np.array([-2.0, 0, 2]), 1.0))
+    z = bd.sample("z", dist.Categorical(weight), shape=10)
+    bd.sample("y", dist.Normal(mean[z], 1.0))
+
+
+def many_values():
+    k = bd.sample("k", dist.DiscreteUniform(3, 22), shape=2)
+    bd.sample("y", dist.Poisson(k))
+
+
+def tied_pairs():
+    a = bd.sample("a", dist.Bernoulli(0.3), shape=2)
+    b = bd.sample("b", dist.Binomial(2, 0.6), shape=2)
+    bd.sample("y", dist.Normal(a + b, 0.5))
+
+
+def discrete_ring():
+    spin = bd.sample("spin", dist.Bernoulli(0.4), shape=15)
+    bd.sample("y", dist.Normal(spin + jnp.roll(spin, 1), 0.7))
+
+
+def discrete_total():
+    on = bd.sample("on", dist.Bernoulli(0.4), shape=14)
+    bd.sample("y", dist.Poisson(0.2 + on @ np.r_[4.0, 3.0, np.full(12, 0.2)]), shape=2)
+
+
+def count():
+    n = bd.sample("n", dist.Poisson(6.0), shape=2)
+    bd.sample("y", dist.Binomial(n, 0.5))
+
+
+def fixed_total():
+    z = bd.sample("z", dist.Multinomial(6, np.array([0.2, 0.3, 0.5])))
+    bd.sample("y", dist.Normal(z, 1.0))
+
+
+def bounded():
+    p = bd.sample("p", dist.Uniform(0.2, 3.0), shape=2)
+    bd.sample("y", dist.Normal(p**2, 1.5))
+
+
+def ring():
+    x = bd.sample("x", dist.Gamma(2.0, 1.0), shape=3)
+    bd.sample("y", dist.Normal(x - jnp.roll(x, 1), 0.7))
+
+
+def logistic():
+    b = bd.sample("b", dist.Normal(0.0, 1.5), shape=2)
+    bd.sample("y", dist.Binomial(4, logits=X @ b))
+
+
+def nested_support():
+    top = bd.sample("top", dist.Gamma(2.0, 1.0))
+    u = bd.sample("u", dist.Uniform(0.0, top))
+    bd.sample("y", dist.Poisson(u), shape=2)
+
+
+def simplex():
+    w = bd.sample("w", dist.Dirichlet(np.array([1.0, 2.0, 3.0])))
+    bd.sample("y", dist.Normal(w, 0.3))
+
+
+def rate():
+    t = bd.sample("t", dist.Gamma(2.0, 1.0), shape=2)
+    bd.sample("y", dist.Poisson(t))
+
+
+LOG_WALK = Metropolis(lambda t: dist.LogNormal(jnp.log(t), 0.8))
+CASES = {
+    "Gamma": (gamma_poisson, {}, "exact Gamma"),
+    "inverse Gamma": (inverse_gamma_normal, {}, "exact inverse Gamma"),
+    "Normal": (normal_normal, {}, "exact Normal"),
+    "Beta": (beta_counts, {}, "exact Beta"),
+    "Dirichlet": (dirichlet_labels, {}, "exact Dirichlet"),
+    "Pareto": (pareto_uniform, {}, "exact Pareto"),
+    "Wishart": (wishart_precision, {}, "exact Wishart"),
+    "inverse Wishart": (normal_inverse_wishart, {}, "exact inverse Wishart"),
+    "Gaussian, diagonalised": (regression, {}, "diagonal in a basis"),
+    "Gaussian, sparse": (varying_intercepts, {}, "sparse"),
+    "interweaving, centred": (centred, {}, "against a funnel"),
+    "interweaving, non-centred": (non_centred, {}, "against a funnel"),
+    "labels": (mixture, {}, "enumeration of 3 values, 10 in parallel"),
+    "many values": (many_values, {}, "enumeration of 20 values"),
+    "joint enumeration": (tied_pairs, {}, "joint enumeration of 6 states, 2 in parallel"),
+    "enumeration by colours": (discrete_ring, {}, "in 3 colours"),
+    "enumeration one at a time": (discrete_total, {}, "one at a time"),
+    "integer slice": (count, {}, "integer slice, 2 in parallel"),
+    "integer walk": (count, {"n": RandomWalk()}, "random-walk Metropolis, 2 in parallel"),
+    "transfers": (fixed_total, {}, "integer slice"),
+    "slice in parallel": (bounded, {}, "slice, 2 in parallel"),
+    "slice by colours": (ring, {"x": Slice()}, "in 3 colours"),
+    "slice on a simplex": (simplex, {"w": Slice()}, "one coordinate at a time"),
+    "slice with a moving support": (nested_support, {("top", "u"): Slice()}, "slice by element"),
+    "walk by element": (bounded, {"p": RandomWalk()}, "random-walk Metropolis, 2 in parallel"),
+    "walk by block": (ring, {"x": RandomWalk(0.7)}, "random-walk Metropolis on 3"),
+    "fitted proposal": (logistic, {}, "a fitted proposal"),
+    "fitted proposal with a moving support": (nested_support, {}, "a fitted proposal"),
+    "NUTS": (simplex, {"w": NUTS()}, "NUTS on 2"),
+    "NUTS beside another step": (centred, {"effect": NUTS()}, "NUTS on 3"),
+    "independence": (
+        rate,
+        {"t": Independence(dist.Exponential(0.5))},
+        "independence Metropolis from your proposal, 2 in",
+    ),
+    "own proposal": (rate, {"t": LOG_WALK}, "Metropolis from your proposal, 2 in parallel"),
+    "own proposal that leaves the support": (rate, {"t": Metropolis(lambda t: dist.Normal(t.mean(), 1.5))}, "proposal"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_kernel_keeps_the_joint_distribution_and_a_planted_fault_does_not(case):
+    function, kernels, words = CASES[case]
+    model = bd.model(function)()
+    steps = plan_given_data(model, kernels)
+    assert any(words in step.kernel for step in steps), steps
+    z, moved = largest_z(model, [step.transition for step in steps])
+    assert z < LARGEST_Z
+    assert moved > 0.3
+    with float64():
+        faulty = [with_fault(step.transition) if words in step.kernel else step.transition for step in steps]
+    assert largest_z(model, faulty)[0] > LARGEST_Z
+
+
+@pytest.mark.parametrize(("extra", "is_right"), [(0.0, True), (0.5, False)])
+def test_own_gibbs_step(extra, is_right):
+    model = bd.model(rate)()
+    (step,) = plan_given_data(model, {"t": Gibbs(lambda values: dist.Gamma(2 + extra + values["y"], 2.0))})
+    assert (largest_z(model, [step.transition])[0] < LARGEST_Z) == is_right
+
+
+def test_a_dropped_proposal_ratio_is_caught(monkeypatch):
+    model = bd.model(rate)()
+    (step,) = plan_given_data(model, {"t": LOG_WALK})
+    monkeypatch.setattr(UserLaw, "log_density", lambda *_, **__: 0.0)
+    assert largest_z(model, [step.transition])[0] > LARGEST_Z
+
+
+def test_a_wrongly_parallel_update_is_caught():
+    model = bd.model(ring)()
+    (step,) = plan_given_data(model, {"x": Slice()})
+
+    class AllFromTheOldValues(type(step.transition)):
+        def step(self, values, state, noise, gain):
+            moved = [
+                kernel.step(values, own, noise.fork(), gain)[0]["x"]
+                for kernel, own in zip(self.kernels, state, strict=True)
+            ]
+            return {"x": values["x"] + sum(each - values["x"] for each in moved)}, state
+
+    assert largest_z(model, [AllFromTheOldValues(step.transition.kernels)])[0] > LARGEST_Z
+
+
+def test_a_dropped_jacobian_is_caught(monkeypatch):
+    honest = moves.chart
+    monkeypatch.setattr(moves, "chart", lambda site: dataclasses.replace(honest(site), log_jacobian=site.variable))
+    model = bd.model(rate)()
+    (step,) = plan_given_data(model, {"t": Slice()})
+    assert largest_z(model, [step.transition])[0] > LARGEST_Z
