@@ -47,15 +47,23 @@ def _value(name: str, variable: Node, values: Mapping[str, Any]) -> Array:
     if name not in values:
         raise ModelError(f"The log density needs a value for '{name}'.")
     value = jnp.asarray(values[name])
+    value = value.astype(int) if value.dtype == bool else value
     if value.shape != variable.shape:
         raise ModelError(f"'{name}' has shape {variable.shape}, and the value given has shape {value.shape}.")
     return value
 
 
 def _joint(statements: Statements, values: Mapping[str, Array]) -> Array:
+    """Where the density is zero its gradient is zero, not NaN. XLA merges the two evaluations."""
+    frozen = jax.lax.stop_gradient(values)
+    is_possible = _sum_of_terms(statements, frozen) > -jnp.inf
+    return _sum_of_terms(statements, {name: jnp.where(is_possible, values[name], frozen[name]) for name in values})
+
+
+def _sum_of_terms(statements: Statements, values: Mapping[str, Array]) -> Array:
     terms = evaluate([factor.terms for factor in statements.factors.values()], values)
     joint = sum((each.sum() for each in terms), jnp.zeros(()))
     for name, site in statements.sites.items():
-        if site.support.is_discrete:
-            joint = jnp.where((values[name] % 1 == 0).all(), joint, -jnp.inf)
+        is_number = values[name] % 1 == 0 if site.support.is_discrete else jnp.isfinite(values[name])
+        joint = jnp.where(is_number.all(), joint, -jnp.inf)
     return finite_or_impossible(joint)

@@ -17,6 +17,7 @@ from jax.scipy.special import gammaln, log_ndtr, logsumexp
 from bayesdsl.numerics.arrays import Array
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+_FAR = 1e9  # standard deviations: as good as infinite, and its square fits a float32
 
 
 def barrier(holds: Array) -> Array:
@@ -54,6 +55,14 @@ def _log_power_of_complement(p: Array, exponent: Array) -> Array:
 
 def _log_choose(n: Array, k: Array) -> Array:
     return gammaln(_real(n) + 1) - gammaln(k + 1) - gammaln(n - k + 1)
+
+
+def _log_rising(start: Array, steps: Array) -> Array:
+    """log Γ(start + steps) - log Γ(start), by Stirling's series where the two would cancel."""
+    start = _real(start)
+    end = start + steps
+    series = (start - 0.5) * jnp.log1p(steps / start) + steps * (jnp.log(end) - 1) + (1 / end - 1 / start) / 12
+    return jnp.where(start > 1000, series, gammaln(end) - gammaln(start))
 
 
 def _normal(d: Any, x: Array) -> Array:
@@ -142,6 +151,44 @@ def _categorical_by_logits(d: Any, x: Array) -> Array:
     return _pick(_real(d.logits), x) - logsumexp(_real(d.logits), axis=-1)
 
 
+def label_weights(d: Any) -> Array:
+    """The log probability of each label of a Categorical."""
+    if type(d) is nd.CategoricalLogits:
+        return _real(d.logits) - logsumexp(_real(d.logits), axis=-1, keepdims=True)
+    return _log_power(d.probs, 1.0) - jnp.log(_real(d.probs).sum(-1, keepdims=True))
+
+
+def _ordered_logistic(d: Any, x: Array) -> Array:
+    """A difference of two sigmoids, as a product, which keeps its digits in both tails."""
+    cutpoints = _real(d.cutpoints)
+    has_low, has_high = x > 0, x < cutpoints.shape[-1]
+    low, high = _pick(cutpoints, x - 1), _pick(cutpoints, x)
+    between = jnp.log(-jnp.expm1(jnp.where(has_low & has_high, low - high, -1)))
+    above, below = log_sigmoid(d.predictor - low), log_sigmoid(high - d.predictor)
+    return jnp.where(has_low, above, 0) + jnp.where(has_high, below, 0) + jnp.where(has_low & has_high, between, 0)
+
+
+def _multinomial_by_logits(d: Any, x: Array) -> Array:
+    logits, total = _real(d.logits), _real(d.total_count)
+    arrangements = gammaln(total + 1) - gammaln(x + 1).sum(-1)
+    return (x * jnp.where(x > 0, logits, 0)).sum(-1) - total * logsumexp(logits, axis=-1) + arrangements
+
+
+def _gamma_poisson(d: Any, x: Array) -> Array:
+    shape = _real(d.concentration)
+    mean = shape / d.rate
+    return _log_power(mean, x) - x * jnp.log(shape + mean) - shape * jnp.log1p(mean / shape) + _log_multisets(shape, x)
+
+
+def _log_multisets(kinds: Array, x: Array) -> Array:
+    return _log_rising(kinds, x) - gammaln(x + 1)
+
+
+def _beta_binomial(d: Any, x: Array) -> Array:
+    a, b, total = d.concentration1, d.concentration0, d.total_count
+    return _log_rising(a, x) + _log_rising(b, total - x) - _log_rising(a + b, total) + _log_choose(total, x)
+
+
 def _multinomial_by_probs(d: Any, x: Array) -> Array:
     probs, total = _real(d.probs), _real(d.total_count)
     arrangements = gammaln(total + 1) - gammaln(x + 1).sum(-1)
@@ -149,14 +196,18 @@ def _multinomial_by_probs(d: Any, x: Array) -> Array:
 
 
 def _negative_binomial_by_probs(d: Any, x: Array) -> Array:
-    stop = _real(d.total_count)
-    return _trials_by_probs(d.probs, x, stop) + _log_choose(x + stop - 1, x)
+    return _trials_by_probs(d.probs, x, _real(d.total_count)) + _log_multisets(d.total_count, x)
 
 
 def standard_ends(d: Any) -> tuple[Array | None, Array | None]:
     """The ends of a truncated location-scale distribution, in its base's standard units."""
     base, ends = d.base_dist, (getattr(d, "low", None), getattr(d, "high", None))
-    low, high = (None if end is None else (_real(end) - base.loc) / base.scale for end in ends)
+
+    def standard(end: Array) -> Array:
+        is_finite = jnp.isfinite(end)  # an infinite end is kept from the parameters, whose gradient it would spoil
+        return jnp.where(is_finite, (jnp.where(is_finite, end, 0) - base.loc) / base.scale, jnp.sign(end) * _FAR)
+
+    low, high = (None if end is None else standard(_real(end)) for end in ends)
     return low, high
 
 
@@ -166,7 +217,7 @@ def log_normal_mass(low: Array | None, high: Array | None) -> Array:
         return log_ndtr(high if low is None else -low)
     mirrored = low > -high
     near, far = jnp.where(mirrored, -low, high), jnp.where(mirrored, -high, low)
-    return log_ndtr(near) + jnp.log(-jnp.expm1(log_ndtr(jnp.maximum(far, -1e9)) - log_ndtr(near)))
+    return log_ndtr(near) + jnp.log(-jnp.expm1(log_ndtr(jnp.maximum(far, -_FAR)) - log_ndtr(near)))
 
 
 def _truncated(d: Any, x: Array) -> Array:
@@ -194,6 +245,11 @@ DENSITIES: dict[type, Callable[[Any, Array], Array]] = {
     nd.BinomialLogits: lambda d, x: _trials_by_logits(d.logits, x, d.total_count - x) + _log_choose(d.total_count, x),
     nd.GeometricProbs: lambda d, x: _trials_by_probs(d.probs, 1.0, x),
     nd.NegativeBinomialProbs: _negative_binomial_by_probs,
+    nd.GammaPoisson: _gamma_poisson,
+    nd.NegativeBinomial2: _gamma_poisson,
+    nd.BetaBinomial: _beta_binomial,
+    nd.OrderedLogistic: _ordered_logistic,
+    nd.MultinomialLogits: _multinomial_by_logits,
     nd.CategoricalProbs: _categorical_by_probs,
     nd.CategoricalLogits: _categorical_by_logits,
     nd.MultinomialProbs: _multinomial_by_probs,

@@ -1,19 +1,41 @@
 """The log density of any distribution: one term an element, and -inf for what is impossible."""
 
 import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpyro.distributions as nd
+from jax.scipy.special import logsumexp
 from numpyro.distributions import constraints
+from numpyro.distributions.distribution import validation_enabled
 
-from bayesdsl.dist.densities import DENSITIES, barrier
+from bayesdsl.dist.densities import DENSITIES, barrier, label_weights
 from bayesdsl.dist.supports import conditions, describe, support_of
 from bayesdsl.numerics.arrays import Array, Shape
 
-_NEED_LABELS = (nd.CategoricalProbs, nd.CategoricalLogits)
-_WEIGHTS = constraints.independent(constraints.nonnegative, 1)
+_NEED_LABELS = (nd.CategoricalProbs, nd.CategoricalLogits, nd.OrderedLogistic)
+_NEVER_ZERO = (nd.LogNormal, nd.InverseGamma)
+_WISHARTS = (nd.Wishart, nd.InverseWishart)
+_WEIGHTS = constraints.independent(constraints.nonnegative, 1)  # they are normalised when scored
+_WIDER_THAN_NUMPYRO = {
+    (nd.CategoricalProbs, "probs"): _WEIGHTS,
+    (nd.MultinomialProbs, "probs"): _WEIGHTS,
+    (nd.Poisson, "rate"): constraints.nonnegative,
+    (nd.ZeroInflatedPoisson, "rate"): constraints.nonnegative,
+}
+
+_numpyro_lock = threading.RLock()
+
+
+@contextmanager
+def unvalidated() -> Iterator[None]:
+    """Sole use of NumPyro's global state, with its validation off: that refuses valid values, such as a 0."""
+    with _numpyro_lock, validation_enabled(False):
+        yield
 
 
 @dataclass(frozen=True)
@@ -48,7 +70,7 @@ def unwrap(distribution: Any) -> Elements:
 
 def parameters(distribution: Any) -> dict[str, Array]:
     """The parameters that the distribution was given, by name."""
-    if type(distribution) in (nd.Wishart, nd.InverseWishart):
+    if type(distribution) in _WISHARTS:
         return {name: getattr(distribution.base_dist, name) for name in ("concentration", "scale_tril")}
     given = vars(distribution)
     return {name: given[name] for name in distribution.arg_constraints if given.get(name) is not None}
@@ -60,11 +82,18 @@ def requirements(distribution: Any) -> list[Requirement]:
     given = parameters(distribution)
     for name, value in given.items():
         constraint = distribution.arg_constraints.get(name, constraints.dependent)
-        if name == "probs" and type(distribution) in (nd.CategoricalProbs, nd.MultinomialProbs):
-            constraint = _WEIGHTS  # they are normalised when scored
+        constraint = _WIDER_THAN_NUMPYRO.get((type(distribution), name), constraint)
+        if constraint is _WEIGHTS:
+            found.append(Requirement(name, "weights with a sum above 0", jnp.sum(value, axis=-1) > 0))
         if not constraints.is_dependent(constraint):
             tests = conditions(constraint, value, closed=False)
             found += [Requirement(name, describe(constraint), test) for test in tests]
+    if type(distribution) is nd.NegativeBinomial2:  # it keeps a rate in place of its mean
+        holds = jnp.divide(distribution.concentration, distribution.rate) >= 0
+        found.append(Requirement("mean", describe(constraints.nonnegative), holds))
+    if type(distribution) in _WISHARTS:
+        least = distribution.event_shape[-1] - 1
+        found.append(Requirement("concentration", f"above {least}", jnp.asarray(given["concentration"]) > least))
     if "low" in given and "high" in given:
         low, high = jnp.asarray(given["low"]), given["high"]
         found.append(Requirement("low", "below high", low <= high if distribution.is_discrete else low < high))
@@ -78,7 +107,7 @@ def support_conditions(distribution: Any, value: Array) -> list[Array]:
     """Tests that all hold where the value is in the support, ends included."""
     if type(distribution) is nd.Unit:
         return []
-    tests = conditions(support_of(distribution), value, closed=True)
+    tests = conditions(support_of(distribution), value, closed=type(distribution) not in _NEVER_ZERO)
     if distribution.is_discrete and distribution.event_dim:
         tests.append((value == jnp.floor(value)).all(axis=tuple(range(-distribution.event_dim, 0))))
     if type(distribution) is nd.TransformedDistribution:
@@ -90,12 +119,13 @@ def support_conditions(distribution: Any, value: Array) -> list[Array]:
     return tests
 
 
+@unvalidated()
 def log_terms(distribution: Any, value: Array) -> Array:
     """The log density of each element of an unwrapped distribution. NaN, where it arises, also means impossible."""
     value = jnp.asarray(value)
     value = value.astype(int) if value.dtype == bool else value
     tests = [need.holds for need in requirements(distribution)] + support_conditions(distribution, value)
-    density = DENSITIES.get(type(distribution))
+    density = DENSITIES.get(type(distribution)) or _COMPOUNDS.get(type(distribution))
     as_labels = type(distribution) in _NEED_LABELS or (density is None and _is_discrete(distribution))
     value = value.astype(int if as_labels else float)
     terms = distribution.log_prob(value) if density is None else density(distribution, value)
@@ -113,6 +143,57 @@ def log_prob(distribution: Any, value: Array) -> Array:
 def finite_or_impossible(log_density: Array) -> Array:
     """NaN and +inf become -inf: a sampler would accept either and never leave."""
     return jnp.where(log_density < jnp.inf, log_density, -jnp.inf)
+
+
+def _part(distribution: Any, value: Array) -> Array:
+    """The log density of a part of a compound. Outside its support it spoils neither the sum nor the gradient."""
+    elements = unwrap(distribution)
+    base = elements.base
+    inside = functools.reduce(jnp.logical_and, support_conditions(base, value), jnp.array(True))
+    safe = jnp.where(inside.reshape(inside.shape + (1,) * base.event_dim), value, support_of(base).feasible_like(value))
+    terms = jnp.where(inside, log_terms(base, safe), -jnp.inf)
+    terms = jnp.broadcast_to(terms, jnp.broadcast_shapes(terms.shape, elements.shape))
+    terms = terms if elements.mask is None else jnp.where(elements.mask, terms, 0)
+    return terms.sum(tuple(range(base.event_dim - distribution.event_dim, 0)))
+
+
+def _log_sum(terms: Array) -> Array:
+    """Over the last axis, with a finite gradient where every term is -inf."""
+    is_empty = (terms == -jnp.inf).all(-1)
+    return logsumexp(jnp.where(is_empty[..., None], 0, terms), axis=-1) + barrier(~is_empty)
+
+
+def _side_by_side(*terms: Array) -> Array:
+    return jnp.stack(jnp.broadcast_arrays(*terms), axis=-1)
+
+
+def _mixture_of_one_family(d: Any, x: Array) -> Array:
+    parts = _part(d.component_distribution, jnp.expand_dims(x, -d.event_dim - 1))
+    return _log_sum(label_weights(d.mixing_distribution) + parts)
+
+
+def _mixture(d: Any, x: Array) -> Array:
+    parts = _side_by_side(*(_part(component, x) for component in d.component_distributions))
+    return _log_sum(label_weights(d.mixing_distribution) + parts)
+
+
+def _zero_inflated(d: Any, x: Array) -> Array:
+    gate = nd.BernoulliLogits(d.gate_logits) if type(d) is nd.ZeroInflatedLogits else nd.BernoulliProbs(d.gate)
+    forced, free = (DENSITIES[type(gate)](gate, outcome) for outcome in (1.0, 0.0))
+    return _log_sum(_side_by_side(forced + barrier(x == 0), free + _part(d.base_dist, x)))
+
+
+_COMPOUNDS: dict[type, Callable[[Any, Array], Array]] = {
+    nd.MixtureSameFamily: _mixture_of_one_family,
+    nd.MixtureGeneral: _mixture,
+    nd.FoldedDistribution: lambda d, x: _log_sum(_side_by_side(_part(d.base_dist, x), _part(d.base_dist, -x))),
+    **dict.fromkeys((nd.ZeroInflatedProbs, nd.ZeroInflatedLogits, nd.ZeroInflatedPoisson), _zero_inflated),
+}
+
+
+def is_factor(distribution: Any) -> bool:
+    """Whether it stands for a `factor` statement, which a plate or a mask may have wrapped."""
+    return type(unwrap(distribution).base) is nd.Unit
 
 
 def _is_discrete(distribution: Any) -> bool:

@@ -10,8 +10,8 @@ import numpyro.distributions as nd
 from jax import lax
 from jax.scipy.special import log_ndtr, ndtri
 
-from bayesdsl.dist.densities import TRUNCATED, log_normal_mass, standard_ends
-from bayesdsl.dist.scoring import unwrap
+from bayesdsl.dist.densities import TRUNCATED, label_weights, log_normal_mass, standard_ends
+from bayesdsl.dist.scoring import unvalidated, unwrap
 from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array, Shape
 from bayesdsl.numerics.noise import Noise
 
@@ -144,6 +144,19 @@ def _multinomial(noise: Noise, d: Any, shape: Shape) -> Array:
     return jax.random.multinomial(noise.key(), total, probs / probs.sum(-1, keepdims=True))
 
 
+def _mixture(noise: Noise, d: Any, shape: Shape) -> Array:
+    if type(d) is nd.MixtureSameFamily:
+        offers = draw(noise, d.component_distribution.expand((*shape, d.mixture_size)))
+    else:
+        offers = jnp.stack([draw(noise, part.expand(shape)) for part in d.component_distributions], len(shape))
+    label = categorical(noise, *_spread((*shape, d.mixture_size), jnp.exp(label_weights(d.mixing_distribution))))
+    return jnp.take_along_axis(offers, label.reshape(shape + (1,) * (d.event_dim + 1)), len(shape)).squeeze(len(shape))
+
+
+def _zero_inflated(noise: Noise, d: Any, shape: Shape) -> Array:
+    return jnp.where(noise.uniform(shape) < d.gate, 0, draw(noise, d.base_dist.expand(shape)))
+
+
 _GAMMA_POISSON = (nd.GammaPoisson, nd.NegativeBinomial2, nd.NegativeBinomialProbs, nd.NegativeBinomialLogits)
 _VARIATES: dict[type, Callable[[Noise, Any, Shape], Array]] = {
     nd.Normal: lambda noise, d, shape: d.loc + d.scale * noise.normal(shape),
@@ -157,10 +170,13 @@ _VARIATES: dict[type, Callable[[Noise, Any, Shape], Array]] = {
     nd.CategoricalProbs: lambda noise, d, shape: categorical(noise, *_spread(shape + d.probs.shape[-1:], d.probs)),
     nd.MultinomialProbs: _multinomial,
     **dict.fromkeys(_GAMMA_POISSON, lambda noise, d, shape: poisson(noise, _gamma(noise, d, shape))),
+    **dict.fromkeys((nd.MixtureSameFamily, nd.MixtureGeneral), _mixture),
+    **dict.fromkeys((nd.ZeroInflatedProbs, nd.ZeroInflatedLogits, nd.ZeroInflatedPoisson), _zero_inflated),
     **dict.fromkeys(TRUNCATED, _truncated),
 }
 
 
+@unvalidated()
 def draw(noise: Noise, distribution: Any) -> Array:
     """One value of any distribution that can be drawn from: int64 if it is discrete, else float64."""
     elements = unwrap(distribution)

@@ -1,7 +1,7 @@
 """What can be seen to be wrong with a model and its data before any sampling."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -14,19 +14,32 @@ from bayesdsl.language.statements import Factor, Statements, ranges
 from bayesdsl.numerics.arrays import HostArray, compact
 
 _SHOWN_ROWS = 5
+_EXTREMES = (-1e30, 1e30)
+_MOST_LEVELS = 5
+_GAP_MEND = "Drop those rows, or leave them out with observe(..., where=)."
 _RELABELLINGS = ("variable", "constant", "reshape", "broadcast", "add", "sub", "convert_element_type")
 
 
-def check(statements: Statements, lookups: Sequence[Lookup], arrays: Mapping[str, HostArray]) -> None:
+def check(
+    statements: Statements, lookups: Sequence[Lookup], arrays: Mapping[str, HostArray], derived: Sequence[HostArray]
+) -> None:
+    """`arrays` are the arguments, and `derived` the integer arrays that the body computed from them."""
     _check_names(statements)
-    _check_gaps(statements, arrays)
+    # NaN in an argument breaks every other rule too; without it, NaN is more often the result of a broken rule.
+    gaps = gaps_in_words(arrays)
+    if gaps:
+        _check_gaps(statements, f"The argument {gaps}. {_GAP_MEND}")
     for factor in statements.factors.values():
         _check_parameters(factor)
         if factor.role == "likelihood":
             _check_data(factor)
+        _check_infinities(factor, statements, arrays)
+    if not gaps:
+        _check_gaps(statements, "Is there a log or a root of a negative number?")
+    candidates = [(f"'{name}'", array) for name, array in arrays.items()] + [("an index", array) for array in derived]
     for lookup in lookups:
         if lookup.labels.is_constant:
-            _check_labels(lookup, arrays)
+            _check_labels(lookup, candidates)
         else:
             _check_unknown_labels(lookup, statements)
 
@@ -42,70 +55,133 @@ def rows_in_words(flagged: HostArray) -> str:
 def _check_names(statements: Statements) -> None:
     nodes = {name: site.variable for name, site in statements.sites.items()}
     nodes |= {**statements.deterministics, **statements.observed}
+    at = {name: f", at {statements.factors[name].line}" if name in statements.factors else "" for name in nodes}
     lengths: dict[str, tuple[str, int]] = {}
     for name, dims in statements.dims.items():
         for dim, length in zip(dims, nodes[name].shape, strict=True):
             first, known = lengths.setdefault(dim, (name, length))
             if dim in ("chain", "draw"):
-                raise ModelError(f"'{name}' has an axis named '{dim}', which the draws need for themselves. Rename it.")
+                raise ModelError(
+                    f"'{name}' has an axis named '{dim}', which the draws need for themselves. Rename it{at[name]}."
+                )
             if known != length:
-                raise ModelError(f"The axis '{dim}' has length {known} in '{first}' and {length} in '{name}'.")
+                raise ModelError(
+                    f"The axis '{dim}' has length {known} in '{first}' and {length} in '{name}'{at[name]}."
+                )
     for name, node in nodes.items():
         if name in ("chain", "draw", *lengths):
-            raise ModelError(f"'{name}' names both a site and an axis of the draws. Rename the site.")
+            raise ModelError(f"'{name}' names both a site and an axis of the draws. Rename the site{at[name]}.")
         if not node.size and name in statements.sites:
-            raise ModelError(f"'{name}' has shape {node.shape}, with no elements. Are the data empty?")
+            raise ModelError(f"'{name}' has shape {node.shape}, with no elements{at[name]}. Are the data empty?")
     if statements.observed and not any(node.size for node in statements.observed.values()):
-        raise ModelError(f"'{next(iter(statements.observed))}' has no rows. To look at the prior, pass None for it.")
+        name = next(iter(statements.observed))
+        raise ModelError(f"'{name}' has no rows{at[name]}. To look at the prior, pass None for it.")
 
 
-def _gaps_filled(roots: Sequence[Node]) -> dict[Node, Node]:
-    found = [node for node in ordered(roots) if node.is_constant and node.dtype is not None and node.dtype.kind == "f"]
-    return {
-        node: constant(np.where(np.isnan(node.value), 1, node.value))
-        for node in found
-        if np.isnan(compact(node.value)).any()
-    }
+def _filled(roots: Sequence[Node], is_gap: Callable[[HostArray], HostArray], number: float) -> list[Node]:
+    """The roots with a number in the gaps of their constants. A scalar that a `where` chooses is meant, and stays."""
+    nodes = ordered(roots)
+    inputs = {source for node in nodes for source in node.inputs if node.op != "select_n" or source.size > 1}
+    floats = [
+        node for node in {*inputs, *roots} if node.is_constant and node.dtype is not None and node.dtype.kind == "f"
+    ]
+    gappy = [node for node in floats if is_gap(compact(node.value)).any()]
+    return substitute(roots, {node: constant(np.where(is_gap(node.value), number, node.value)) for node in gappy})
 
 
 def without_hidden_gaps(statements: Statements) -> Statements:
-    """NaN that a mask hides does not reach the density, but would reach its gradient."""
+    """NaN that a mask or a `where` hides does not reach the density, but would reach its gradient."""
     factors = {
-        name: factor
-        if factor.mask.equals(1)
-        else factor.rewritten(lambda roots: substitute(roots, _gaps_filled(roots)))
-        for name, factor in statements.factors.items()
+        name: factor.rewritten(lambda roots: _filled(roots, np.isnan, 1)) for name, factor in statements.factors.items()
     }
     return dataclasses.replace(statements, factors=factors)
 
 
+def _probe(statements: Statements, slope: float = 0) -> dict[str, HostArray]:
+    """Trial values near 1, which rise or fall from one continuous site to the next."""
+    values = {}
+    for k, (name, site) in enumerate(statements.sites.items()):
+        value = np.ones(site.shape) * (
+            1 if site.support.is_discrete else 2 ** (slope * (k + 1) / len(statements.sites))
+        )
+        values[name] = (
+            value
+            if site.support.joint is None or site.support.is_discrete
+            else np.asarray(site.support.joint.feasible_like(value))
+        )
+    return values
+
+
 def _rows_with_gaps(factor: Factor, statements: Statements) -> HostArray:
-    """The rows that a NaN constant spoils, and that no mask hides."""
-    filled = _gaps_filled([factor.terms, factor.value])
-    if not filled:
+    """The rows that no mask hides, and whose terms depend on what stands in a gap or are NaN at every trial."""
+    if _filled([factor.terms, factor.value], np.isnan, 1) == [factor.terms, factor.value]:
         return np.zeros(factor.shape, bool)
-    probe = {name: np.ones(site.shape) for name, site in statements.sites.items()}
-    roots = [factor.terms, *substitute([factor.terms], filled), factor.value, factor.mask]
-    terms, mended, value, mask = evaluate_on_host(roots, probe)
-    missing = np.isnan(value).reshape(*factor.shape, -1).any(-1) & factor.value.is_constant
-    return np.asarray(mask & (missing | (np.isnan(terms) & ~np.isnan(mended))))
+    roots = [factor.terms, factor.value, factor.mask]
+    roots += [_filled([factor.terms], np.isnan, number)[0] for number in (1, *_EXTREMES)]
+    spoilt, always_nan = np.zeros(factor.shape, bool), np.ones(factor.shape, bool)
+    may_choose = _unknown_may_choose_a_gap(factor, statements)
+    for slope in (0, 3, -3):
+        terms, value, mask, *others = evaluate_on_host(roots, _probe(statements, slope))
+        missing = np.isnan(value).reshape(*factor.shape, -1).any(-1) & factor.value.is_constant
+        moved = ~np.isclose(terms, others, rtol=1e-12, atol=0, equal_nan=True).all(0)
+        spoilt, always_nan = spoilt | (mask & (missing | moved | may_choose)), always_nan & np.isnan(terms)
+    return np.asarray(spoilt | always_nan)
 
 
-def _check_gaps(statements: Statements, arrays: Mapping[str, HostArray]) -> None:
-    gaps = [
-        f"'{name}' is NaN or missing in {rows_in_words(np.isnan(array))}"
+def _unknown_may_choose_a_gap(factor: Factor, statements: Statements) -> bool:
+    """A label or a condition that reads an unknown can reach cells that one trial value does not."""
+    options = []
+    for node in ordered([factor.terms]) if factor.mask.equals(1) else []:
+        if node.op == "take" and not node.inputs[1].is_constant:
+            options.append(node.inputs[0])
+        elif node.op == "select_n" and not node.inputs[0].is_constant:
+            options += [case for case in node.inputs[1:] if case.size > 1]
+    results = evaluate_on_host([*options, *_filled(options, np.isnan, 1)], _probe(statements))
+    pairs = zip(results[: len(options)], results[len(options) :], strict=True)
+    return any((np.isnan(option) & ~np.isnan(mended)).any() for option, mended in pairs)
+
+
+def gaps_in_words(arrays: Mapping[str, HostArray]) -> str:
+    """Where the arguments hold NaN; empty if nowhere."""
+    return "; ".join(
+        f"{name if '[' in name else repr(name)} is NaN or missing in {rows_in_words(np.isnan(array))}"
         for name, array in arrays.items()
         if np.isnan(array).any()
-    ]
-    mend = "Drop those rows, or leave them out with observe(..., where=)."
+    )
+
+
+def _check_gaps(statements: Statements, cause: str) -> None:
     for name, factor in statements.factors.items():
         if (spoilt := _rows_with_gaps(factor, statements)).any():
-            cause = (
-                f"The argument {'; '.join(gaps)}. {mend}" if gaps else "Is there a log or a root of a negative number?"
-            )
-            raise ModelError(f"'{name}' meets NaN in {rows_in_words(spoilt)}, at {factor.line}. {cause}")
-    if gaps and all(factor.mask.equals(1) for factor in statements.factors.values()):
-        raise ModelError(f"The argument {'; '.join(gaps)}. {mend}")
+            place = f" in {rows_in_words(spoilt)}" if factor.shape else ""
+            raise ModelError(f"'{name}' meets NaN{place}, at {factor.line}. {cause}")
+
+
+def check_swallowed_gaps(arrays: Mapping[str, HostArray], is_unchanged_by: Callable[[str, float], bool]) -> None:
+    """Refuse NaN that the body takes for a number, as `x > 1` does. Then some numbers in its place change nothing, and
+    others do. A body that looks for NaN tells it from all of them, and one that ignores the argument from none.
+    """
+    for name, array in arrays.items():
+        if np.isnan(array).any():
+            extremes = [is_unchanged_by(name, number) for number in _EXTREMES]
+            seen = np.unique(array[~np.isnan(array)])[:_MOST_LEVELS]
+            if any(extremes) and not (all(extremes) and all(is_unchanged_by(name, number) for number in seen)):
+                raise ModelError(
+                    f"The argument {gaps_in_words({name: array})}, and the model treats that as a number, for instance "
+                    f"in a comparison. {_GAP_MEND}"
+                )
+
+
+def _check_infinities(factor: Factor, statements: Statements, arrays: Mapping[str, HostArray]) -> None:
+    for name, array in arrays.items():
+        if np.isinf(array).any() and factor.role != "prior":
+            roots = [factor.terms, *_filled([factor.terms], np.isinf, 1)]
+            terms, mended = evaluate_on_host(roots, _probe(statements))
+            if (spoilt := ~np.isfinite(terms) & np.isfinite(mended)).any():
+                raise ModelError(
+                    f"'{factor.name}' has no finite density in {rows_in_words(spoilt)}, at {factor.line}. The argument "
+                    f"'{name}' is infinite in {rows_in_words(np.isinf(array))}: mend or drop those rows."
+                )
 
 
 def _kept(factor: Factor) -> HostArray:
@@ -138,24 +214,25 @@ def _check_data(factor: Factor) -> None:
         )
 
 
-def _check_labels(lookup: Lookup, arrays: Mapping[str, HostArray]) -> None:
+def _check_labels(lookup: Lookup, candidates: Sequence[tuple[str, HostArray]]) -> None:
     """JAX has wrapped negative labels by now, so the arguments are searched for the one that was used."""
-    labels, source = lookup.labels.value.ravel(), "an index"
-    for name, array in arrays.items():
+    used = lookup.labels.value.ravel()
+    labels, source = used, "an index"
+    for name, array in candidates:
         flat = array.ravel()
         if (
             array.dtype.kind == "i"
             and flat.size == labels.size
-            and np.array_equal(np.where(flat < 0, flat + lookup.size, flat), labels)
+            and np.array_equal(np.where(flat < 0, flat + lookup.size, flat), used)
         ):
-            labels, source = flat, f"'{name}'"
+            labels, source = flat, name
             if (flat >= 0).all():
                 break
     if (outside := (labels < 0) | (labels >= lookup.size)).any():
         raise ModelError(
             f"The label {labels[outside][0]} of {source}, in {rows_in_words(outside)}, is out of range for an array of "
             f"{lookup.size}, at {lookup.line}. Labels count from 0 to {lookup.size - 1}: subtract 1 if yours start at "
-            "1."
+            f"1, and write % {lookup.size} if they are meant to wrap around."
         )
 
 

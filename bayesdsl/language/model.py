@@ -10,8 +10,8 @@ import numpy as np
 
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.node import digest_of
-from bayesdsl.language.binding import bind, to_array
-from bayesdsl.language.checks import check, without_hidden_gaps
+from bayesdsl.language.binding import bind, noting_derived_integers, to_array
+from bayesdsl.language.checks import check, check_swallowed_gaps, without_hidden_gaps
 from bayesdsl.language.running import Body, is_running
 from bayesdsl.language.statements import Statements
 from bayesdsl.language.tracing import trace
@@ -27,10 +27,21 @@ class Model:
         self.body = body
         self.name: str = getattr(body.function, "__name__", "model")
         with float64():
-            statements, lookups = trace(body)
-            check(statements, lookups, body.arguments.arrays)
+            with noting_derived_integers() as derived:
+                statements, lookups = trace(body)
+            self.fingerprint = _fingerprint(statements)
+            check(statements, lookups, body.arguments.arrays, derived)
+            if all(factor.mask.equals(1) for factor in statements.factors.values()):
+                check_swallowed_gaps(body.arguments.arrays, self._is_unchanged_by)
             self.statements = without_hidden_gaps(statements)
-        self.fingerprint = _fingerprint(statements)
+
+    def _is_unchanged_by(self, argument: str, number: float) -> bool:
+        """Whether this number in the argument's gaps gives the very same model."""
+        body = dataclasses.replace(self.body, arguments=self.body.arguments.with_gaps_filled(argument, number))
+        try:
+            return _fingerprint(trace(body)[0]) == self.fingerprint
+        except ModelError:
+            return False
 
     def unchanged_body(self) -> Body:
         """The body, for running again. It may read variables outside itself, which must not have changed since."""

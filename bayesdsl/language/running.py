@@ -15,12 +15,13 @@ import jax
 import numpy as np
 import numpyro
 from numpyro import handlers
-from numpyro.distributions import Distribution, Unit
-from numpyro.distributions.distribution import validation_enabled
+from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
+from bayesdsl.dist.scoring import is_factor, unvalidated
 from bayesdsl.errors import ModelError
-from bayesdsl.language.binding import Arguments
+from bayesdsl.language.binding import Arguments, Data
+from bayesdsl.language.checks import gaps_in_words
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 
 Message = dict[str, Any]
@@ -28,8 +29,15 @@ Message = dict[str, Any]
 _LIBRARIES = tuple(str(Path(path).parent) + "/" for path in (jax.__file__, numpyro.__file__, np.__file__))
 _LIBRARIES += (str(Path(__file__).parent.parent) + "/", contextmanager.__code__.co_filename)
 _NEEDS_A_VALUE = (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError)
+_MENDS = {
+    "integer or boolean type": "Labels are integers with no gaps: drop the missing rows, and use .astype(int).",
+    "out of bounds": "Labels count from 0: subtract 1 if yours start at 1.",
+    "Shapes must be": "A shape cannot depend on an unknown: take the largest, and mask with jnp.arange.",
+    "'list'": "Write jnp.array([...]) in place of a list.",
+    "read-only": "Arguments cannot be changed in place: use x = x.at[index].set(value).",
+    "subsample": "Every row is used here: remove subsample_size.",
+}
 
-_handlers_lock = threading.RLock()  # NumPyro's handler stack is global
 _thread = threading.local()
 
 
@@ -49,9 +57,9 @@ class Body:
         """Its statements by name. `supply` gives a site its value, or None to leave it its data."""
 
         def value_of(message: Message) -> Array | None:
-            if message["type"] != "sample" or type(message["fn"]) is Unit:
+            if message["type"] != "sample" or is_factor(message["fn"]):
                 return None
-            return self.fixed[message["name"]].copy() if message["name"] in self.fixed else supply(message)
+            return self.fixed[message["name"]].view(Data) if message["name"] in self.fixed else supply(message)
 
         def call() -> None:
             self.arguments.call(self.function)
@@ -59,19 +67,21 @@ class Body:
         recorder = _Recorder(
             handlers.substitute(call if key is None else handlers.seed(call, key), substitute_fn=value_of)
         )
-        with _running(), handlers.block(), validation_enabled(False), jax.ensure_compile_time_eval():
+        with _running(), handlers.block(), jax.ensure_compile_time_eval():
             try:
                 recorder()
+            except ModelError as error:
+                if (line := _failing_line(error)) not in str(error):
+                    error.args = (f"{error} This is at {line}.",)
+                raise
             except (TypeError, ValueError, IndexError, AssertionError) as error:
-                if isinstance(error, ModelError):
-                    raise
-                raise _explained(error, list(recorder.messages)) from error
+                raise _explained(error, list(recorder.messages), self.arguments.arrays) from error
         return {name: message for name, message in recorder.messages.items() if name not in self.fixed}
 
 
 @contextmanager
 def _running() -> Iterator[None]:
-    with _handlers_lock, np.errstate(all="ignore"):
+    with unvalidated(), np.errstate(all="ignore"):
         before, _thread.running = is_running(), True
         try:
             yield
@@ -100,7 +110,7 @@ class _Recorder(Messenger):  # type: ignore[misc]
 def distribution_of(message: Message) -> Distribution:
     """A site's distribution, at the full shape of its value."""
     d = message["fn"].expand_by(message["kwargs"].get("sample_shape", ()))
-    if message["is_observed"] and type(d) is not Unit:
+    if message["is_observed"] and not is_factor(d):
         return expand_to_data(message["name"], d, np.shape(message["value"]))
     return d
 
@@ -131,8 +141,12 @@ def _users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     return "an unknown line"
 
 
-def _explained(error: Exception, declared: list[str]) -> ModelError:
-    line = _users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+def _failing_line(error: Exception) -> str:
+    return _users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+
+def _explained(error: Exception, declared: list[str], arrays: Mapping[str, HostArray]) -> ModelError:
+    line = _failing_line(error)
     culprits = ", ".join(f"'{name}'" for name in declared if f"[{name!r}]" in str(error))
     unknown = f"the unknown {culprits}" if culprits else "an unknown"
     if isinstance(error, jax.errors.TracerBoolConversionError):
@@ -150,5 +164,14 @@ def _explained(error: Exception, declared: list[str]) -> ModelError:
             f"Python needs the value of {unknown} at {line}. Use jax.numpy in place of `math`, float() and int(); a "
             "shape, a slice or the length of a loop cannot depend on an unknown, so use a mask from jnp.arange."
         )
+    if isinstance(error, jax.errors.NonConcreteBooleanIndexError):
+        return ModelError(
+            f"A boolean index reads an unknown at {line}, so the length of the result would be unknown too. Use "
+            "jnp.where(condition, x, 0)."
+        )
     after = f", after the site '{declared[-1]}'" if declared else ""
-    return ModelError(f"The model fails at {line}{after}: {str(error).strip() or type(error).__name__}")
+    cause = str(error).strip().rstrip(".") or type(error).__name__
+    mend = next((f" {mend}" for words, mend in _MENDS.items() if words in cause), "")
+    if "integer or boolean type" in cause and (gaps := gaps_in_words(arrays)):
+        mend += f" The argument {gaps}."
+    return ModelError(f"The model fails at {line}{after}: {cause}.{mend}")

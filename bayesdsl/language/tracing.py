@@ -1,6 +1,7 @@
 """From a model's body to its statements, in the precision that is in force."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ import numpyro.distributions as nd
 from numpyro.distributions import constraints
 
 from bayesdsl.dist.improper import ConstantDensity, LogFlat
-from bayesdsl.dist.scoring import Elements, log_terms, parameters, requirements, support_conditions, unwrap
+from bayesdsl.dist.scoring import Elements, log_terms, parameters, requirements, support_conditions, unvalidated, unwrap
 from bayesdsl.dist.supports import describe, elementary, interval_of, support_of
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.algebra import simplify
@@ -53,17 +54,19 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
         factors,
         deterministics={name: node for name, node in given.items() if facts[name].role == "deterministic"},
         observed={name: node for name, node in given.items() if facts[name].role == "likelihood"},
-        dims={name: axis_names(name, facts[name].dims, node.shape) for name, node in given.items()},
+        dims={name: _axis_names(name, facts[name], node.shape) for name, node in given.items()},
     )
     return statements, lookups
 
 
-def axis_names(name: str, dims: Any, shape: Shape) -> tuple[str, ...]:
+def _axis_names(name: str, facts: "_Facts", shape: Shape) -> tuple[str, ...]:
     """The names that the user gave to the first axes, and made-up ones for the rest."""
+    dims = facts.dims
     given = () if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
     if len(given) > len(shape) or len(set(given)) < len(given):
         raise ModelError(
-            f"'{name}' has shape {shape}, so dims={dims!r} does not fit: give each axis one name of its own."
+            f"'{name}' has shape {shape}, so dims={dims!r} does not fit: give each axis one name of its own, at "
+            f"{facts.line}."
         )
     return (*given, *(f"{name}_dim_{axis}" for axis in range(len(given), len(shape))))
 
@@ -116,6 +119,7 @@ class _Facts:
     rebuild: Any = None
 
 
+@unvalidated()
 def _describe(message: Message, unknown: Array | None) -> tuple[_Facts, dict[str, Any]]:
     facts = _Facts("deterministic", message["line"], message.get("infer", {}).get("dims"))
     try:
@@ -129,7 +133,10 @@ def _describe(message: Message, unknown: Array | None) -> tuple[_Facts, dict[str
     except (TypeError, ValueError, NotImplementedError) as error:
         if isinstance(error, ModelError):
             raise
-        raise ModelError(f"'{message['name']}' cannot be scored, at {message['line']}: {error!r}") from error
+        raise ModelError(
+            f"'{message['name']}' cannot be scored, at {message['line']}: {error!r}. Its parameters must be numbers or "
+            "arrays (jnp.array([...]), not a list), and its distribution needs a `log_prob` and a `support`."
+        ) from error
 
 
 def _density(message: Message, d: Any, elements: Elements, given: Array, facts: _Facts) -> dict[str, Any]:
@@ -146,17 +153,29 @@ def _density(message: Message, d: Any, elements: Elements, given: Array, facts: 
     )
     if elements.mask is not None and facts.role == "likelihood":
         value = jnp.where(mask.reshape(shape + (1,) * base.event_dim), value, base.support.feasible_like(value))
+    scored = base if elements.mask is None else _valid_where_masked(base, mask)
     needs = requirements(base)
     facts.requirements = tuple((need.parameter, need.must_be) for need in needs)
     return {
         "value": value,
         "parameters": {name: jnp.asarray(array, float) for name, array in parameters(base).items() if _is_array(array)},
-        "terms": jnp.where(mask, weight * log_terms(base, value), 0),
+        "terms": jnp.where(mask, weight * log_terms(scored, value), 0),
         "mask": mask,
         "weight": weight,
         "requirements": [jnp.asarray(need.holds) for need in needs],
         "inside": functools.reduce(jnp.logical_and, support_conditions(base, value), jnp.ones(shape, bool)),
     }
+
+
+def _valid_where_masked(base: Any, mask: Array) -> Any:
+    """A scale of 0 in a cell that does not exist would spoil the gradient. The counting families are safe already."""
+    if base.event_dim or base.is_discrete:
+        return base
+    valid = copy.copy(base)
+    for name, value in parameters(base).items():
+        if base.arg_constraints.get(name) is constraints.positive and np.size(value) > 1:
+            setattr(valid, name, jnp.where(mask, value, 1.0))
+    return valid
 
 
 def _is_array(value: Any) -> bool:

@@ -1,6 +1,5 @@
 """The four statements of a model. They are NumPyro's primitives underneath, so the two can be mixed."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from numpyro.primitives import apply_stack
 from bayesdsl.errors import ModelError
 from bayesdsl.language.binding import Data, to_array
 from bayesdsl.language.running import expand_to_data, is_running
-from bayesdsl.numerics.arrays import Array
+from bayesdsl.numerics.arrays import Array, Shape
 
 Sizes = int | Sequence[int] | None
 Dims = str | Sequence[str] | None
@@ -40,7 +39,7 @@ def observe(
         d = expand_to_data(name, d, np.shape(value))
     if where is not None:
         exists = jnp.asarray(where, bool)
-        if exists.ndim > len(d.batch_shape) or np.broadcast_shapes(exists.shape, d.batch_shape) != d.batch_shape:
+        if not _expands(exists.shape, d.batch_shape):
             raise ModelError(f"'{name}': where= has shape {exists.shape}, and the observations have {d.batch_shape}.")
         d = d.mask(exists)
     return numpyro.sample(name, d, obs=value, infer={"dims": dims})
@@ -66,15 +65,23 @@ def _check_name(name: str) -> None:
         raise ModelError(f"'{name}' is declared outside a model. Decorate the function with @bd.model.")
 
 
+def _expands(small: Shape, large: Shape) -> bool:
+    return len(small) <= len(large) and all(
+        own in (1, size) for own, size in zip(small[::-1], large[::-1], strict=False)
+    )
+
+
 def _expanded(name: str, d: Distribution, shape: Sizes) -> Distribution:
     _check_name(name)
     if not isinstance(d, Distribution):
         raise ModelError(f"'{name}' needs a distribution from bayesdsl.dist, such as dist.Normal(0, 1); got {d!r}.")
     if shape is None:
         return d
-    sizes = tuple(operator.index(size) for size in (shape if np.ndim(shape) else [shape]))  # type: ignore[union-attr,arg-type]
-    pairs = zip(d.batch_shape[::-1], sizes[::-1], strict=False)
-    if len(d.batch_shape) > len(sizes) or any(own not in (1, size) for own, size in pairs) or min(sizes, default=0) < 0:
+    lengths = np.ravel(shape)
+    if lengths.size and lengths.dtype.kind not in "iu":
+        raise ModelError(f"'{name}': shape= takes a whole number or a tuple of them; got {shape!r}.")
+    sizes = tuple(lengths.tolist())
+    if not _expands(d.batch_shape, sizes) or min(sizes, default=0) < 0:
         raise ModelError(
             f"'{name}': its parameters have batch shape {d.batch_shape}, which does not fit shape={sizes}."
         )

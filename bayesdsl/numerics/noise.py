@@ -43,7 +43,8 @@ class Noise:
 
     def at(self, position: Array) -> "Noise":
         """The independent stream with this number. Make no other request of a stream that is read by position."""
-        return Noise(_scramble(self._key + jnp.asarray(position).astype(np.uint64) * np.uint64(_STRIDE)))
+        steps = jnp.asarray(position).astype(np.uint64) + np.uint64(1)  # from 1, since scrambling leaves 0 as it is
+        return Noise(_scramble(self._key + steps * np.uint64(_STRIDE)))
 
     def uniform(self, shape: Shape = ()) -> Array:
         """Uniform on (0, 1), never at either end."""

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 
 from bayesdsl.dist.scoring import requirements, unwrap
 from bayesdsl.dist.variates import draw
@@ -58,6 +59,11 @@ def _refuse_what_has_no_draws(statements: Statements, held: Mapping[str, HostArr
             raise ModelError(
                 f"A model with a factor cannot be simulated, and '{name}' is one. Write it as a distribution."
             )
+        if not factor.weight.equals(1) and name not in held:
+            raise ModelError(
+                f"'{name}' has its density scaled, so it has no distribution to draw from. Remove the scale, at "
+                f"{factor.line}."
+            )
         is_improper = factor.family in IMPROPER or (factor.role == "prior" and factor.mask.equals(0))
         if is_improper and name not in held:
             raise ModelError(
@@ -75,8 +81,9 @@ def _one_draw(
         if message["name"] in held:
             return jnp.asarray(held[message["name"]])
         d = distribution_of(message)
+        message["fn"], message["kwargs"]["sample_shape"] = d, ()  # a scan reads the value's rank from these
         try:
-            value = draw(Noise.from_key(message["kwargs"]["rng_key"]), d)
+            value = draw(Noise.from_key(numpyro.prng_key()), d)
         except NotImplementedError:
             raise ModelError(
                 f"'{message['name']}' cannot be simulated: {type(unwrap(d).base).__name__} has no `sample`."
@@ -85,11 +92,15 @@ def _one_draw(
 
     messages = body.run(supply, key=Noise(key).at(number).key())
     validity: dict[str, dict[str, Array]] = {name: {} for name in messages}
+    values = {name: jnp.asarray(message["value"]) for name, message in messages.items()}
     for name, message in messages.items():
         if message["type"] == "sample" and name not in held:
             elements = unwrap(message["fn"])
+            if elements.mask is not None:
+                exists = elements.mask.reshape(elements.mask.shape + (1,) * elements.base.event_dim)
+                values[name] = jnp.where(exists, values[name], 0 if elements.base.is_discrete else jnp.nan)
             for need in requirements(elements.base):
                 holds = jnp.all(need.holds if elements.mask is None else need.holds | ~elements.mask)
                 words = f"its {need.parameter} must be {need.must_be}"
                 validity[name][words] = validity[name].get(words, True) & holds
-    return {name: jnp.asarray(message["value"]) for name, message in messages.items()}, validity
+    return values, validity
