@@ -17,10 +17,9 @@ def pumps(hours, y):
 def coal(y):
     early = numpyro.sample("early", dist.Exponential(1.0))
     late = numpyro.sample("late", dist.Exponential(1.0))
-    years_before, count_before = jnp.arange(len(y)), jnp.cumsum(y) - y
-    before = count_before * jnp.log(early) - years_before * early
-    after = (y.sum() - count_before) * jnp.log(late) - (len(y) - years_before) * late
-    numpyro.factor("y", logsumexp(before + after))
+    if_early, if_late = dist.Poisson(early).log_prob(y), dist.Poisson(late).log_prob(y)
+    before, from_then_on = jnp.cumsum(if_early) - if_early, jnp.cumsum(if_late[::-1])[::-1]
+    numpyro.factor("y", logsumexp(before + from_then_on))
 
 
 def diamonds(X, y):
