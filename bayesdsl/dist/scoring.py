@@ -87,7 +87,7 @@ def requirements(distribution: Any) -> list[Requirement]:
             found.append(Requirement(name, "weights with a sum above 0", jnp.sum(value, axis=-1) > 0))
         if not constraints.is_dependent(constraint):
             tests = conditions(constraint, value, closed=False)
-            found += [Requirement(name, describe(constraint), test) for test in tests]
+            found += [Requirement(name, describe(constraint), _by_event(test, distribution)) for test in tests]
     if type(distribution) is nd.NegativeBinomial2:  # it keeps a rate in place of its mean
         holds = jnp.divide(distribution.concentration, distribution.rate) >= 0
         found.append(Requirement("mean", describe(constraints.nonnegative), holds))
@@ -205,6 +205,16 @@ def _inner_distributions(distribution: Any) -> list[Elements]:
     held = [vars(distribution).get(name) for name in names]
     flat = [inner for value in held for inner in (value if isinstance(value, list | tuple) else [value])]
     return [unwrap(inner) for inner in flat if isinstance(inner, nd.Distribution)]
+
+
+def _by_event(holds: Array, distribution: Any) -> Array:
+    """Some families declare a vector parameter as a scalar. Its axis must not join the batch and repeat the terms."""
+    batch = distribution.batch_shape
+    if not distribution.event_dim:
+        return holds
+    holds = jnp.all(holds, axis=tuple(range(len(batch), holds.ndim))) if holds.ndim > len(batch) else holds
+    fits = all(mine in (1, theirs) for mine, theirs in zip(holds.shape[::-1], batch[::-1], strict=False))
+    return holds if fits else jnp.all(holds)
 
 
 def _on_batch(need: Requirement, inner: Elements, outer: Any) -> Requirement:
