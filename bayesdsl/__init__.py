@@ -10,6 +10,7 @@ from bayesdsl.planning.planner import plan
 from bayesdsl.results.draws import as_draws
 from bayesdsl.results.fit import Fit
 from bayesdsl.sampling.fitting import fit
+from bayesdsl.sampling.relabelling import relabel
 from bayesdsl.sampling.simulation import simulate
 
 __version__ = "0.1.0"
@@ -34,6 +35,7 @@ __all__ = [
     "model",
     "observe",
     "plan",
+    "relabel",
     "sample",
     "simulate",
 ]

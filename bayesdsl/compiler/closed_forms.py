@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.special import gammaln, multigammaln
 
 from bayesdsl.dist import variates
+from bayesdsl.dist.sticks import from_breaks, remaining
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node
 from bayesdsl.language.statements import Site
@@ -62,6 +63,18 @@ def _wishart_density(sign: int, x: Array, freedom: Array, squares: Array) -> Arr
     return (sign * freedom - size - 1) / 2 * log_det - trace / 2 + constant
 
 
+def _draw_sticks(noise: Noise, taken: Array, left: Array) -> Array:
+    logs = variates.log_gamma(noise, jnp.stack([taken, left]))
+    return from_breaks(*(logs - jnp.logaddexp(logs[0], logs[1])))
+
+
+def _sticks_density(x: Array, taken: Array, left: Array) -> Array:
+    rest = jnp.log(remaining(x))
+    shares = (taken - 1) * (jnp.log(x[..., :-1]) - rest[..., :-1]) + (left - 1) * (rest[..., 1:] - rest[..., :-1])
+    return (shares - rest[..., :-1] + gammaln(taken + left) - gammaln(taken) - gammaln(left)).sum(-1)
+
+
+STICKS = Family("stick-breaking", _draw_sticks, _sticks_density)
 NORMAL = Family(
     "Normal",
     lambda noise, precision, shift: shift / precision + noise.normal(shift.shape) / jnp.sqrt(precision),

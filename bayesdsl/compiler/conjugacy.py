@@ -14,6 +14,7 @@ from bayesdsl.compiler import conjugate_pairs as pairs
 from bayesdsl.compiler.closed_forms import Conditional
 from bayesdsl.compiler.program import MissError, Program
 from bayesdsl.compiler.residuals import has_normal_prior, residuals
+from bayesdsl.dist.sticks import StickBreaking, remaining
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, lifted, multiply, sum_of, where
@@ -31,6 +32,8 @@ def derive(program: Program, name: str) -> Conditional:
     site, prior = program.sites[name], program.factors[name]
     if has_normal_prior(program, name):
         return _normal(program, site)
+    if prior.value is not site.variable:
+        raise MissError("it is a Markov chain that is neither Gaussian nor finite")
     if not prior.is_plain or any(name in node.reads for node in prior.parameters.values()):
         raise MissError("its prior is masked, scaled or inside a scan")
     children = program.children(name)
@@ -43,7 +46,7 @@ def derive(program: Program, name: str) -> Conditional:
         return _gamma(program, site, prior, children)
     if prior.family in pairs.BETA_PRIORS and is_positive and site.support.high and site.support.high.equals(1):
         return _beta(program, site, prior, children)
-    if prior.family is nd.Dirichlet:
+    if prior.family in (nd.Dirichlet, StickBreaking):
         return _dirichlet(site, prior, children)
     if prior.family in pairs.WISHART_PRIORS:
         return _wishart(site, prior, children)
@@ -204,7 +207,12 @@ def _dirichlet(site: Site, prior: Factor, children: list[Factor]) -> Conditional
         else:
             counts = multiply(build.reshape(child.weight, (*child.shape, 1)), child.value)
             added.append([by_group(counts, cell(build.reshape(rows, (*child.shape, 1)), np.arange(size)), site.size)])
-    return Conditional(site, closed_forms.DIRICHLET, _totals(site.shape, [prior.parameters["concentration"]], added))
+    concentration = prior.parameters["concentration"]
+    if prior.family is nd.Dirichlet:
+        return Conditional(site, closed_forms.DIRICHLET, _totals(site.shape, [concentration], added))
+    (counts,) = _totals(site.shape, [constant(0.0)], added)
+    breaks = apply(lambda n, alpha: (1 + n[..., :-1], alpha[..., None] + remaining(n)[..., 1:]), counts, concentration)
+    return Conditional(site, closed_forms.STICKS, breaks)
 
 
 def _pareto(site: Site, prior: Factor, children: list[Factor]) -> Conditional:

@@ -10,6 +10,7 @@ import numpyro.distributions as nd
 from jax.scipy.linalg import cho_solve
 
 from bayesdsl.dist.densities import whiten
+from bayesdsl.dist.icar import ICAR, contrasts
 from bayesdsl.dist.improper import ConstantDensity, LogFlat
 from bayesdsl.numerics.arrays import Array
 
@@ -49,6 +50,9 @@ GAMMA_CHILDREN: dict[tuple[type, str], GammaChild] = {
     (nd.LogNormal, "scale"): GammaChild(-2, lambda y, d: _spread(jnp.log(y) - d.loc, d.scale)),
     (nd.HalfNormal, "scale"): GammaChild(-2, lambda y, d: _spread(y, d.scale)),
     (nd.Laplace, "scale"): GammaChild(-1, lambda y, d: (1.0, jnp.abs(y - d.loc) / d.scale)),
+    (ICAR, "scale"): GammaChild(
+        -2, lambda y, d: (d.rank / 2, _spread(contrasts(y, d.head, d.tail), 1.0)[1].sum(-1) / d.scale**2)
+    ),
     (nd.MultivariateNormal, "covariance_matrix"): GammaChild(
         -1, lambda y, d: (y.shape[-1] / 2, _mahalanobis(y - d.loc, d.covariance_matrix) / 2)
     ),

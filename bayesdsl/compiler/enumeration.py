@@ -1,11 +1,13 @@
 """The conditional probabilities of all values of finite discrete sites."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 
+from bayesdsl.compiler import change_points
 from bayesdsl.compiler.independence import Coupling, Turn, turns
 from bayesdsl.compiler.moves import grouped_conditional, position
 from bayesdsl.compiler.program import MissError, Program
@@ -19,7 +21,7 @@ from bayesdsl.numerics.arrays import HostArray
 CANDIDATE, CHOSEN = "\0candidate", "\0chosen"
 candidate = variable(CANDIDATE, (), np.int32)
 
-MOST_VALUES = 100_000
+MOST_VALUES = 2_000_000
 _ALWAYS_WORTH_IT = 16
 _MOST_JOINT_STATES = 4096
 _CHEAP = 3e5
@@ -80,6 +82,8 @@ def by_element(program: Program, name: str) -> tuple[list[Choice], str]:
         choices, how = [_one_at_a_time(program, name)], f"{site.size} one at a time"
     else:
         choices = [_in_turn(program, [name], turn) for turn in found]
+        if site.size == 1 and most > _ALWAYS_WORTH_IT and (table := change_points.table(program, name)) is not None:
+            return [dataclasses.replace(choices[0], table=table)], "by running sums"
         how = (
             ""
             if site.size == 1

@@ -49,18 +49,20 @@ class _Fixed:
     root: sparse.csr_array
 
 
-def derive(program: Program, names: Sequence[str], points: Sequence[Values]) -> GaussianBlock:
+def derive(
+    program: Program, names: Sequence[str], points: Sequence[Values], largest_core: int = LARGEST_DENSE
+) -> GaussianBlock:
     """The joint draw, checked against the joint density at the `points`; or a `MissError`."""
     layout = program.layout(names)
     noise = variable(NOISE, (sum(layout.values()),))
     factors = residuals(program, names)
-    gradient = _gradient(program, names)
     try:
         with phase("warmup"):
             shares = [_share(each, layout) for each in factors]
-        step, method = _step(shares, gradient, noise)
+        slope = gradient(program.conditional(names), [program.sites[name].variable for name in names])
+        step, method = _step(shares, slope, noise, largest_core)
     except TooLargeError:
-        raise MissError(f"a joint draw would need a dense matrix of more than {LARGEST_DENSE} rows") from None
+        raise MissError(f"a joint draw would need a dense matrix of more than {largest_core:,} rows") from None
     starts = np.cumsum([0, *layout.values()])
     drawn = {}
     for name, start in zip(names, starts, strict=False):
@@ -71,12 +73,12 @@ def derive(program: Program, names: Sequence[str], points: Sequence[Values]) -> 
     return block
 
 
-def _gradient(program: Program, names: Sequence[str]) -> Node:
-    conditional = program.conditional(names)
-    others = {name: program.sites[name].variable for name in conditional.reads - set(names)}
-    slope = jax.grad(lambda own, others: evaluate([conditional], own | others)[0])
-    found = apply(slope, {name: program.sites[name].variable for name in names}, others)
-    return build.join([found[name] for name in names])
+def gradient(density: Node, variables: Sequence[Node]) -> Node:
+    """The gradient in these variables, laid end to end."""
+    own = {min(node.reads): node for node in variables}
+    others = {min(node.reads): node for node in ordered([density]) if node.op == "variable" and node not in variables}
+    found = apply(jax.grad(lambda own, others: evaluate([density], own | others)[0]), own, others)
+    return build.join([found[name] for name in own])
 
 
 def _share(gaussian: Residuals, layout: Layout) -> _Fixed | Matrix:
@@ -106,14 +108,14 @@ def _share(gaussian: Residuals, layout: Layout) -> _Fixed | Matrix:
     )
     if not (weights == 1).all():
         root = sparse.csr_array(sparse.diags_array(np.sqrt(np.abs(weights))) @ root)
-    root = _shortened(root)
+    root = shortened(root)
     if not moving:
         return _Fixed(lifted(jnp.abs)(scalar) if (weights < 0).any() else scalar, root)
     chain = Matrix.stacked([Matrix(sparse.eye_array(design.shape[1], format="csr")), *(inner for _, inner in moving)])
     return (chain.T @ (_gram(root) @ chain)).scaled(lifted(jnp.abs)(scalar))
 
 
-def _shortened(root: sparse.csr_array) -> sparse.csr_array:
+def shortened(root: sparse.csr_array) -> sparse.csr_array:
     """A matrix with the same cross-products, and no more rows than it needs if it is dense."""
     used = np.flatnonzero(np.bincount(root.indices, minlength=root.shape[1]))
     columns = root if used.size == root.shape[1] else root[:, used]
@@ -127,7 +129,7 @@ def _gram(root: sparse.csr_array) -> Matrix:
     return Matrix(root).T @ Matrix(root)
 
 
-def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node) -> tuple[Node, str]:
+def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node, largest_core: int) -> tuple[Node, str]:
     size = noise.size
     groups: dict[Node, list[sparse.csr_array]] = {}
     for share in shares:
@@ -138,7 +140,11 @@ def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node) -> tuple[N
     roots = {scalar: sparse.vstack(parts, format="csr") for scalar, parts in groups.items()}
     general = [share for share in shares if isinstance(share, Matrix)]
     filled = max(size, size * size / 3)
-    crowded = [root for root in roots.values() if size <= _LARGEST_ROTATION and _gram(root).layout.nnz > filled]
+    crowded = [
+        root
+        for root in roots.values()
+        if size <= min(_LARGEST_ROTATION, largest_core) and _gram(root).layout.nnz > filled
+    ]
     if crowded and not general and len(roots) <= 2:
         with phase("warmup"):
             found = _diagonalised([triangular_root(root) for root in roots.values()])
@@ -154,7 +160,7 @@ def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node) -> tuple[N
         roots = {scalar: sparse.csr_array(triangular_root(root) @ basis) for scalar, root in roots.items()}
         general, gradient = [turn.T @ (share @ turn) for share in general], turn.T.times(gradient)
     parts = [*(_gram(root).scaled(scalar) for scalar, root in roots.items()), *general]
-    step = gaussian_step(sum(parts, Matrix(sparse.csr_array((size, size)))), gradient, noise)
+    step = gaussian_step(sum(parts, Matrix(sparse.csr_array((size, size)))), gradient, noise, largest_core)
     dense = [node.shape[0] for node in ordered([step]) if node.op == "triangular_solve" and NOISE in node.reads]
     method = "dense" if dense == [size] else "sparse" + "".join(f", with a dense core of {rows}" for rows in dense)
     return step if basis is None else turn.times(step), method

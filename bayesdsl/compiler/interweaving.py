@@ -13,6 +13,8 @@ import numpyro.distributions as nd
 from bayesdsl.compiler.coordinates import chart
 from bayesdsl.compiler.moves import POINT, Move, point
 from bayesdsl.compiler.program import Program
+from bayesdsl.compiler.residuals import has_normal_prior
+from bayesdsl.dist.icar import ICAR
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, lifted, simplify, sum_of
@@ -22,59 +24,92 @@ from bayesdsl.graph.node import Node, constant, reading, variable
 from bayesdsl.graph.sums import total
 from bayesdsl.language.statements import Factor, Site
 
-_LOCATION_SCALE = (nd.Normal, nd.StudentT, nd.Laplace, nd.Cauchy, nd.Logistic)
+_LOCATION_SCALE = (nd.Normal, nd.StudentT, nd.Laplace, nd.Cauchy, nd.Logistic, ICAR)
 _FEWEST_EFFECTS = 2
 
 
-def scaled_effects(program: Program, name: str) -> list[str]:
-    """The sites whose prior scale reads this scalar site."""
+def effects_of(program: Program, name: str, role: str) -> list[str]:
+    """The sites whose prior reads this scalar site in its `loc`, or in its `scale`."""
     site = program.sites[name]
     if site.size > 1 or site.support.is_discrete:
         return []
     found = [
-        child.name
-        for child in program.children(name)
-        if _is_location_scale(child) and name in child.parameters["scale"].reads
+        child.name for child in program.children(name) if _is_location_scale(child) and name in _part(child, role).reads
     ]
+    if role == "scale":
+        found += [
+            min(steps.value.reads) for steps in program.children(name) if _is_gaussian_steps(program, steps, name)
+        ]
     return found if sum(program.sites[each].size for each in found) >= _FEWEST_EFFECTS else []
+
+
+def _part(prior: Factor, role: str) -> Node:
+    return prior.parameters.get(role, constant(0.0))
 
 
 def _is_location_scale(factor: Factor) -> bool:
     if factor.role != "prior" or factor.family not in _LOCATION_SCALE or not factor.is_plain:
         return False
-    return not any(factor.name in node.reads for node in factor.parameters.values())
+    return factor.value.op == "variable" and not any(factor.name in node.reads for node in factor.parameters.values())
 
 
-def with_standardised_effects(program: Program, name: str) -> Move | None:
-    """For a centred model: the scale moves, and each effect keeps its distance from its mean in units of that scale."""
-    effects = scaled_effects(program, name)
+def _is_gaussian_steps(program: Program, factor: Factor, name: str) -> bool:
+    """Whether these are the steps of a Normal Markov chain, whose one scale reads the site."""
+    if factor.role != "prior" or factor.name in program.sites or factor.family is not nd.Normal:
+        return False
+    chain, scale = min(factor.value.reads), build.core(factor.parameters["scale"])
+    is_free = has_normal_prior(program, chain) and name not in _part(program.factors[chain], "loc").reads
+    return is_free and scale.size == 1 and name in scale.reads and chain not in scale.reads
+
+
+def with_standardised_effects(program: Program, name: str, effects: Sequence[str]) -> Move | None:
+    """For a centred model: the site moves, and each effect keeps its distance from its mean in units of its scale."""
     if not effects:
         return None
     value, stored, log_jacobian, current = _scalar_chart(program.sites[name])
     moved, cancelled = {program.sites[name].variable: value}, []
+    shifted = lifted(lambda x, loc, scale, new_loc, new_scale: new_loc + new_scale * ((x - loc) / scale))
     for effect in effects:
-        prior = program.factors[effect]
-        old = prior.parameters["loc"], prior.parameters["scale"]
-        shifted = lifted(lambda x, loc, scale, new_loc, new_scale: new_loc + new_scale * ((x - loc) / scale))
-        moved[prior.value] = shifted(prior.value, *old, *substitute(old, moved))
-        if all(
-            node.reads.isdisjoint([name, *effects])
-            for role, node in prior.parameters.items()
-            if role not in ("loc", "scale")
-        ):
+        site, prior = program.sites[effect], program.factors[effect]
+        loc, scale, free = _placing(program, site)
+        new_loc, new_scale = substitute([loc, scale], moved)
+        moved[site.variable] = shifted(site.variable, loc, scale, new_loc, new_scale)
+        shapes = [node for role, node in prior.parameters.items() if role not in ("loc", "scale")]
+        if prior.value is site.variable and all(node.reads.isdisjoint([name, *effects]) for node in shapes):
             cancelled.append(effect)  # its prior and the Jacobian cancel
         else:
-            log_jacobian = add(
-                log_jacobian, total(build.broadcast(lifted(jnp.log)(substitute(old, moved)[1]), prior.shape))
-            )
+            log_jacobian = add(log_jacobian, lifted(lambda scale, free=free: free * jnp.log(scale).mean())(new_scale))
     factors = [factor for factor in program.blanket([name, *effects]) if factor.name not in cancelled]
     results = {name: stored} | {effect: moved[program.sites[effect].variable] for effect in effects}
     return _move(factors, moved, log_jacobian, current, results)
 
 
+def _placing(program: Program, site: Site) -> tuple[Node, Node, int]:
+    """The point about which a site is stretched, its scale, and how many of its elements that moves."""
+    prior = program.factors[site.name]
+    if prior.value is site.variable:
+        scale = prior.parameters["scale"]
+        return _part(prior, "loc"), build.reshape(scale, scale.shape + (1,) * len(site.event_shape)), site.size
+    (steps,) = [
+        child
+        for child in program.children(site.name)
+        if child.role == "prior" and child.name not in program.sites and site.name in child.value.reads
+    ]
+    start = build.reshape(prior.value, (*prior.shape, 1))
+    is_random_walk = steps.parameters["loc"].op == "take" and steps.parameters["loc"].reads == {site.name}
+    if is_random_walk:
+        return start, build.core(steps.parameters["scale"]), site.size - start.size
+    mean = build.reshape(build.broadcast(_part(prior, "loc"), prior.shape), start.shape)
+    return mean, build.core(steps.parameters["scale"]), site.size
+
+
 def refuse_if_improper(program: Program, name: str, points: Sequence[Values]) -> None:
     """As a scale of effects goes to zero the likelihood levels off, so its prior must have finite mass there."""
-    move = None if program.sites[name].is_proper else with_standardised_effects(program, name)
+    move = (
+        None
+        if program.sites[name].is_proper
+        else with_standardised_effects(program, name, effects_of(program, name, "scale"))
+    )
     if move is None:
         return
     for direction in (-1, 1):
@@ -104,10 +139,11 @@ def with_effects_fixed(program: Program, name: str) -> Move | None:
     if len({(scale, z) for _, scale, z in products}) != 1:
         return None
     _, scale, z = products[0]
+    free = chart(z).free.size
     value, stored, log_jacobian, current = _scalar_chart(site)
     ratio = lifted(lambda old, new: (old / new).reshape(()))(scale, substitute([scale], {site.variable: value})[0])
     moved = {site.variable: value, z.variable: lifted(jnp.multiply)(z.variable, ratio)}
-    log_jacobian = add(log_jacobian, lifted(lambda ratio: z.size * jnp.log(jnp.abs(ratio)))(ratio))
+    log_jacobian = add(log_jacobian, lifted(lambda ratio: free * jnp.log(jnp.abs(ratio)))(ratio))
     unchanged = {node: variable("\0product", node.shape) for node, _, _ in products}
     blanket = program.blanket([name, z.name])
     factors = [

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bayesdsl.compiler.tidying import in_parts, tidied
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.bounds import Bounds, Range
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
@@ -28,8 +29,9 @@ class Program:
     @classmethod
     def of(cls, statements: Statements) -> "Program":
         """The program for sites that are within their `ranges`, where every kernel keeps them."""
-        settle = Bounds(ranges(statements.sites)).settled
-        return cls(statements.sites, {name: factor.rewritten(settle) for name, factor in statements.factors.items()})
+        tidy = functools.partial(tidied, Bounds(ranges(statements.sites)))
+        factors = [part for factor in statements.factors.values() for part in in_parts(factor.rewritten(tidy))]
+        return cls(statements.sites, {factor.name: factor for factor in factors})
 
     @functools.cached_property
     def ranges(self) -> dict[str, Range]:

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 from scipy import sparse
+from scipy.cluster import vq
 
+from bayesdsl.compiler import state_chains
 from bayesdsl.compiler.coordinates import Chart, chart, free_name
+from bayesdsl.compiler.enumeration import value_counts
 from bayesdsl.compiler.program import Program
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
@@ -14,11 +17,13 @@ from bayesdsl.graph.node import Node, ordered
 from bayesdsl.language.checks import rows_in_words
 from bayesdsl.language.statements import Factor, Site
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.results.labels import Symmetry
 
 _MOST_TRIES = 1500
 _MOST_ROWS_TRIED = 2e8
 _WIDEST_START = 2.0
 _FEW_VALUES = 200
+_ROWS_TO_CLUSTER = 2000
 _COMPARISONS = ("lt", "le", "gt", "ge")
 
 
@@ -29,6 +34,8 @@ class StartFinder:
         self._program, self._given = program, given
         self._charts = {name: chart(site) for name, site in program.sites.items() if not site.support.is_discrete}
         self._patterns: dict[tuple[str, str], sparse.csr_array | None] = {}
+        self._to_cluster: dict[str, tuple[HostArray, int]] = {}
+        self._chains: dict[str, state_chains.StateChain | None] = {}
         self._terms = [factor.terms for factor in program.factors.values()]
         checks = [
             check.holds for factor in program.factors.values() for check in (factor.support, *factor.requirements)
@@ -58,13 +65,32 @@ class StartFinder:
             for name in rng.permutation(list(culprits))[: rng.integers(1, len(culprits) + 1)]:
                 fresh = rng.uniform(-1, 1, shapes[name]) * reach + (offsets[name] if attempt % 3 else 0)
                 trial[name] = np.where(culprits[name], fresh, offsets[name])
+                if (chain := self._chain(name)) is not None:  # single changes cannot mend a path
+                    trial[name] = (2 * chain.feasible(values, rng) + 1) / chain.states - 1
             trial_values = self._placed(trial)
             trial_impossible, trial_score = self._judged(trial_values)
             if trial_score <= score:
                 offsets, values, impossible, score = trial, trial_values, trial_impossible, trial_score
         if impossible:
             raise self._refusal(impossible, values)
-        return values
+        clustered = values | {
+            name: _clusters(*task, rng).reshape(values[name].shape) for name, task in self._to_cluster.items()
+        }
+        return values if not self._to_cluster or self._judged(clustered)[0] else clustered
+
+    def cluster(self, symmetry: Symmetry) -> None:
+        """From now on, start the labels of a mixture from clusters in their data."""
+        for name, renaming in symmetry.renamings.items():
+            site = self._program.sites[name]
+            for child in self._program.children(name) if renaming.is_label and name not in self._given else ():
+                if child.value.is_constant and child.value.shape[: len(site.shape)] == site.shape:
+                    self._to_cluster[name] = child.value.value.reshape(site.size, -1).astype(float), symmetry.count
+
+    def _chain(self, name: str) -> state_chains.StateChain | None:
+        if name not in self._chains:
+            is_short = value_counts(self._program, name).max() <= _FEW_VALUES
+            self._chains[name] = state_chains.derive(self._program, name) if is_short else None
+        return self._chains[name]
 
     def _placed(self, offsets: Mapping[str, HostArray]) -> dict[str, HostArray]:
         values: dict[str, HostArray] = {}
@@ -128,6 +154,12 @@ class StartFinder:
         )
 
 
+def _clusters(rows: HostArray, count: int, rng: np.random.Generator) -> HostArray:
+    scaled = (rows - rows.mean(axis=0)) / (rows.std(axis=0) + 1e-300)
+    sample = scaled[rng.permutation(len(scaled))[:_ROWS_TO_CLUSTER]]
+    return np.asarray(vq.vq(scaled, vq.kmeans(sample, min(count, len(sample)), iter=5, rng=rng)[0])[0], np.int64)
+
+
 def _cause(factor: Factor, values: Values) -> str:
     checks = (*factor.requirements, factor.support)
     for check, holds in zip(checks, evaluate_on_host([check.holds for check in checks], values), strict=True):
@@ -161,7 +193,8 @@ def _discrete(site: Site, offset: HostArray, values: Values) -> HostArray:
     mean = _known(site.mean, values, 0.0)
     if site.support.joint is not None:  # counts with a fixed total
         shares = np.cumsum(np.maximum(mean, 1e-300) * np.exp(np.clip(offset, -30, 30) / 2), axis=-1)
-        return np.diff(np.round(shares / shares[..., -1:] * mean.sum(-1, keepdims=True)), prepend=0).astype(np.int64)
+        running = np.round(shares / shares[..., -1:] * mean.sum(-1, keepdims=True))
+        return np.asarray(np.diff(running, prepend=0), np.int64)
     anywhere = low + np.floor((offset + 1) / 2 % 1 * (high - low + 1))
     nearby = np.round(mean + offset * (1 + np.sqrt(_known(site.variance, values, 1.0))))
     chosen = np.clip(

@@ -12,7 +12,7 @@ from bayesdsl.dist.densities import log_sigmoid, log_sigmoid_of_negative
 from bayesdsl.graph.build import broadcast, core
 from bayesdsl.graph.evaluate import rewrite
 from bayesdsl.graph.jaxprs import apply
-from bayesdsl.graph.node import Node, constant
+from bayesdsl.graph.node import Node, constant, ordered
 
 
 def lifted(function: Callable[..., Any]) -> Callable[..., Node]:
@@ -42,13 +42,15 @@ def simplify(roots: Sequence[Node]) -> list[Node]:
 
 
 def _identity(node: Node) -> Node | None:
-    simpler = _comparison(node) or _logarithm(node) or _sigmoid(node) or _power(node)
+    simpler = (
+        _comparison(node) or _logarithm(node) or _sigmoid(node) or _power(node) or _data_last(node) or _cancelled(node)
+    )
     return None if simpler is None else broadcast(simpler, node.shape)
 
 
 def _comparison(node: Node) -> Node | None:
     if node.op in ("gt", "ge") and node.inputs[0].op in ("exp", "logistic") and node.inputs[1].equals(0):
-        return constant(True)
+        return constant(True) if _is_finite(node.inputs[0].inputs[0]) else None
     if node.op in ("lt", "le") and node.inputs[0].op == "logistic" and node.inputs[1].equals(1):
         return constant(True)
     return None
@@ -65,6 +67,36 @@ def _logarithm(node: Node) -> Node | None:
     is_complement = inner.op == "neg" if node.op == "log1p" else inner.op == "sub" and inner.inputs[0].equals(1)
     if is_complement and inner.inputs[-1].op == "logistic":
         return lifted(log_sigmoid_of_negative)(inner.inputs[-1].inputs[0])
+    return None
+
+
+def _cancelled(node: Node) -> Node | None:
+    """`a / (a / b)`."""
+    is_double = node.op == "div" and node.inputs[1].op == "div" and node.inputs[1].inputs[0] is node.inputs[0]
+    return node.inputs[1].inputs[1] if is_double and node.dtype.kind == "f" else None
+
+
+def _is_finite(node: Node) -> bool:
+    """Whether it holds no infinite constant, as `log(hours)` does where the hours are 0."""
+    parts = ordered([node], lambda part: part.is_constant or part.op in ("add", "sub", "broadcast", "reshape"))
+    return not any(part.is_constant and np.isinf(part.value).any() for part in parts)
+
+
+def _data_last(node: Node) -> Node | None:
+    """`X * a * b` and `(X * a) @ b` with `a * b` first, so that the data stay a constant matrix."""
+    if node.op not in ("mul", "dot_general") or node.dtype.kind != "f":
+        return None
+    for scaled, other in (node.inputs, node.inputs[::-1]):
+        if scaled.op != "mul" or other.is_constant or other.dtype != node.dtype:
+            continue
+        data, small = sorted(scaled.inputs, key=lambda factor: not factor.is_constant)
+        if not data.is_constant or data.shape != scaled.shape or small.shape != other.shape or small.size >= data.size:
+            continue
+        if node.op == "mul":
+            return multiply(data, multiply(small, other))
+        is_matvec = node.params["dimension_numbers"] == (((1,), (0,)), ((), ())) and len(other.shape) == 1
+        if is_matvec and scaled is node.inputs[0] and len(data.shape) == 2:
+            return lifted(jnp.matmul)(data, multiply(small, other))
     return None
 
 

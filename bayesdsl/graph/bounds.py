@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from bayesdsl.graph.build import broadcast
+from bayesdsl.graph.build import broadcast, take
 from bayesdsl.graph.evaluate import rewrite
 from bayesdsl.graph.node import Node, constant, ordered
 from bayesdsl.numerics.arrays import BELOW_ONE, TINY, HostArray, compact
@@ -51,11 +51,18 @@ class Bounds:
         if node.dtype == np.bool_:
             low, high = self.of(node)
             return constant(np.broadcast_to(low > 0, node.shape)) if (low == high).all() else None
-        if node.op in ("max", "min"):
-            for winner, loser in (node.inputs, node.inputs[::-1]):
-                above, below = (winner, loser) if node.op == "max" else (loser, winner)
-                if (self.of(above)[0] >= self.of(below)[1]).all():
-                    return broadcast(winner, node.shape)
+        if node.op == "take":  # a clamp deeper in an index stays, since it shows which part of the table is in reach
+            index = node.inputs[1]
+            while (unclamped := self._unclamped(index)) is not None:
+                index = unclamped
+            return None if index is node.inputs[1] else take(node.inputs[0], index)
+        return self._unclamped(node) if node.dtype is not None and node.dtype.kind == "f" else None
+
+    def _unclamped(self, node: Node) -> Node | None:
+        for winner, loser in (node.inputs, node.inputs[::-1]) if node.op in ("max", "min") else ():
+            above, below = (winner, loser) if node.op == "max" else (loser, winner)
+            if (self.of(above)[0] >= self.of(below)[1]).all():
+                return broadcast(winner, node.shape)
         return None
 
 

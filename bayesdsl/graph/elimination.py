@@ -18,23 +18,30 @@ from bayesdsl.numerics.arrays import Array, HostArray
 
 LARGEST_DENSE = 4000
 _MOST_ROUNDS = 40
+_FILL_AN_ENTRY = 12
 _NO_CALL_BELOW = 4  # a LAPACK call costs more than this many rounds
 
 
-def gaussian_step(precision: Matrix, gradient: Node, noise: Node) -> Node:
-    """`precision⁻¹ gradient` plus a normal vector of that precision, made from standard normal `noise`."""
+def gaussian_step(precision: Matrix, gradient: Node, noise: Node, largest_core: int) -> Node:
+    """`precision⁻¹ gradient` plus a normal vector of that precision, made from standard normal `noise`.
+
+    Raises `TooLargeError` if that takes a dense matrix of more than `largest_core` rows, or as much fill.
+    """
+    most_fill = max(largest_core**2, _FILL_AN_ENTRY * precision.layout.nnz)
     rounds: list[tuple[HostArray, Node, Matrix]] = []
     while precision.shape[0] and len(rounds) < _MOST_ROUNDS and (gone := _next_to_go(precision.layout)) is not None:
         here, rest = np.flatnonzero(gone), np.flatnonzero(~gone)
         variance = divide(1.0, build.take(precision.diagonal_entries(), here))
         coupling, pull = precision.part(gone, ~gone), build.take(gradient, here)
+        if (np.diff(coupling.layout.indptr).astype(np.int64) ** 2).sum() > most_fill:
+            raise TooLargeError
         regression = Matrix.diagonal(variance) @ coupling
         own = lifted(lambda variance, pull, noise: variance * pull + jnp.sqrt(variance) * noise)
         rounds.append((np.argsort(np.r_[here, rest]), own(variance, pull, build.take(noise, here)), regression))
         precision = precision.part(~gone, ~gone) + (coupling.T @ regression).scaled(constant(-1.0))
         gradient = subtract(build.take(gradient, rest), regression.T.times(pull))
         noise = build.take(noise, rest)
-    if precision.shape[0] > LARGEST_DENSE:
+    if precision.shape[0] > largest_core:
         raise TooLargeError
     step = lifted(_dense_step)(precision.dense(), gradient, noise) if precision.shape[0] else gradient
     for order, independent, regression in reversed(rounds):

@@ -4,6 +4,7 @@ The fitted proposal is Normal with a heavy-tailed part, so that the chain cannot
 follows its acceptance rate in warm-up.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from scipy.special import gammaln
 
 from bayesdsl.graph.evaluate import Values, work
 from bayesdsl.kernels.geometry import Target
-from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains
+from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.noise import Noise
 
@@ -43,7 +44,7 @@ class BlockMetropolis(Kernel):
         share = (_MOST_INDEPENDENT if has_mode else 0.1) * self.independent
         # The density is kept with its point, and used only if nothing else has moved.
         states |= for_chains(count, kept_at=np.full(target.size, np.nan), kept=0)
-        return updates, states | self._tuning(count, states["root"][0], scale, share)
+        return updates, states | stacked([self._tuning(1, root, scale, share) for root in states["root"]])
 
     def _tuning(self, chains: int, root: HostArray, scale: float, share: float) -> States:
         inverse = {"inverse_root": np.linalg.inv(root)} if self.independent else {}
@@ -52,13 +53,15 @@ class BlockMetropolis(Kernel):
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
         target = self.target
         density, current, white = target.given(values), target.free(values), noise.normal((target.size,))
-        proposed = current + state["scale"] * target.stretch(state, white)
         correction, is_independent = jnp.zeros(()), jnp.zeros((), bool)
-        if self.independent:
-            is_independent = noise.uniform() < state["share"]
+        if not self.fixed_scale:
             heavy = _HEAVY_SPREAD * jnp.sqrt(-2 / jnp.log(noise.uniform() * noise.uniform()))
             white = white * jnp.where(noise.uniform() < _HEAVY_SHARE, heavy, 1)
-            proposed = jnp.where(is_independent, state["centre"] + target.stretch(state, white), proposed)
+        jump = target.stretch(state, white)
+        proposed = current + state["scale"] * jump
+        if self.independent:
+            is_independent = noise.uniform() < state["share"]
+            proposed = jnp.where(is_independent, state["centre"] + jump, proposed)
             back, forth = (
                 self._proposal_density(each) for each in (state["inverse_root"] @ (current - state["centre"]), white)
             )
@@ -90,6 +93,9 @@ class BlockMetropolis(Kernel):
         return jnp.logaddexp(np.log(1 - _HEAVY_SHARE) - squares / 2, np.log(_HEAVY_SHARE) + heavy)
 
     def adapt(self, states: States, *, reshape: bool) -> States:
+        return self.target.adapted(states, functools.partial(self._adapt, reshape=reshape))
+
+    def _adapt(self, states: States, *, reshape: bool) -> States:
         target, count = self.target, len(states["count"])
         accepted, tried = states["accepted"].sum(axis=0), states["tried"].sum(axis=0)
         centre, root = states["centre"][0], states["root"][0]

@@ -12,13 +12,14 @@ from bayesdsl.dist.scoring import finite_or_impossible
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, hoisted
 from bayesdsl.graph.node import Node, digest_of
-from bayesdsl.kernels.protocol import State, States, Updates, for_chains
+from bayesdsl.kernels.protocol import State, States, Updates, for_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.modes import Peak, find_peak
 
 LARGEST_DENSE = 150
 _NEGLIGIBLE_LOG_MASS = 15.0
 _OVERDISPERSION = 1.5
+_FAR_APART = 4.0  # the variance between chains, over that within them
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,17 @@ class Target:
             root = np.eye(self.size) if self.is_dense else np.ones(self.size)
             return [{} for _ in chains], self.cleared(len(chains), np.mean(points, axis=0), root), False
         best = max(filter(None, peaks), key=lambda peak: peak.log_mass)
-        updates = []
-        for values, point, peak in zip(chains, points, peaks, strict=True):
-            if not self.others and (peak is None or peak.log_mass < best.log_mass - _NEGLIGIBLE_LOG_MASS):
-                peak = best
-            updates.append({} if peak is None else self._near(peak, values, point))
-        return updates, self.cleared(len(chains), best.mode, best.root), True
+        if not self.others:  # a lesser peak of the whole posterior is no place for a chain
+            peaks = [peak if peak and peak.log_mass > best.log_mass - _NEGLIGIBLE_LOG_MASS else best for peak in peaks]
+        updates = [
+            {} if peak is None else self._near(peak, values, point)
+            for peak, values, point in zip(peaks, chains, points, strict=True)
+        ]
+        return (
+            updates,
+            stacked([self.cleared(1, peak.mode, peak.root) for peak in (peak or best for peak in peaks)]),
+            True,
+        )
 
     def _peaks(self, chains: Sequence[Values], points: list[HostArray]) -> list[Peak | None]:
         others = [{name: values[name] for name in self.others} for values in chains]
@@ -107,6 +113,15 @@ class Target:
             jitter = jitter / 2
         return self.sites(values, peak.mode + jitter, evaluate_on_host)
 
+    def adapted(self, states: States, adapt: Callable[[States], States]) -> States:
+        """Adapt all chains together; or each alone if they lie far apart, since no one fit suits separate modes."""
+        count = np.maximum(states["count"], 1)[:, None]
+        offsets = states["sum"] / count
+        squares = np.diagonal(states["squares"], axis1=1, axis2=2) if self.is_dense else states["squares"]
+        if ((states["centre"] + offsets).var(axis=0) <= _FAR_APART * (squares / count - offsets**2).mean(axis=0)).all():
+            return adapt(states)
+        return stacked([adapt({name: array[[chain]] for name, array in states.items()}) for chain in range(len(count))])
+
     def learnt(self, states: States, effective: float, trust: float, *, within: bool) -> tuple[HostArray, HostArray]:
         """The centre and covariance root from the sums, worth `effective` draws, against `trust` for the old ones.
 
@@ -115,11 +130,12 @@ class Target:
         count, old_centre, old_root = states["count"][0], states["centre"][0], states["root"][0]
         if count < 4 or effective < 2:
             return old_centre, old_root
-        means = states["sum"] / count
-        about = means if within else means.mean(axis=0, keepdims=True)
-        share = effective / (effective + trust)
-        centre, squares = old_centre + share * means.mean(axis=0), states["squares"].mean(axis=0) / count
-        seen = squares - (about.T @ about / len(about) if self.is_dense else (about**2).mean(axis=0))
+        offsets, share = states["sum"] / count, effective / (effective + trust)
+        means = states["centre"] + offsets
+        between = (means - means.mean(axis=0)) * (not within)
+        centre = old_centre + share * (means.mean(axis=0) - old_centre)
+        spreads = between.T @ between - offsets.T @ offsets if self.is_dense else (between**2 - offsets**2).sum(axis=0)
+        seen = states["squares"].mean(axis=0) / count + spreads / len(means)
         old = old_root @ old_root.T if self.is_dense else old_root**2
         variances, old_variances = (np.diag(each) if self.is_dense else each for each in (seen, old))
         if not (np.isfinite(seen).all() and (variances > 0).all()):

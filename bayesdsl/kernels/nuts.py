@@ -3,6 +3,7 @@
 Energy and gradient are computed afresh at every step, since other kernels move what they depend on.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,9 @@ class NoUTurn(Kernel):
         }
 
     def adapt(self, states: States, *, reshape: bool) -> States:
+        return self.target.adapted(states, functools.partial(self._adapt, reshape=reshape))
+
+    def _adapt(self, states: States, *, reshape: bool) -> States:
         chains, centre, root = len(states["count"]), states["centre"][0], states["root"][0]
         step_size = float(np.exp(np.log(states["step_size"]).mean()))
         if reshape:

@@ -111,6 +111,11 @@ def for_chains(count: int, /, **arrays: Any) -> dict[str, HostArray]:
     return {name: np.repeat(np.asarray(array, float)[None], count, axis=0) for name, array in arrays.items()}
 
 
+def stacked(groups: Sequence[States]) -> States:
+    """The states of several groups of chains, as one."""
+    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *groups)
+
+
 def repeated(
     repeats: int,
     once: Callable[[Values, State, Noise], tuple[Updates, State]],

@@ -19,7 +19,6 @@ from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates,
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.noise import Noise
 
-_WIDTH_IN_JUMPS = 5.0
 _MOST_SHRINKS = 200
 _WIDEST = 1e15  # whole numbers are still exact, and an improper posterior runs away slowly enough to be seen
 
@@ -29,10 +28,15 @@ class SliceSampler(Kernel):
     move: Move
     warmup = 200
 
+    @property
+    def _width_in_jumps(self) -> float:
+        """Many elements wait for the slowest, so for them a narrower start pays."""
+        return 14.0 if self.move.density.size == 1 else 7.0
+
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
         blank = np.zeros((self.move.repeats, self.move.density.size))
         kept = {"point": blank, "stored_as": blank + np.nan} if self.move.may_round else {}
-        return [{} for _ in chains], for_chains(len(chains), width=blank + 2, **kept)
+        return [{} for _ in chains], for_chains(len(chains), width=blank + 4, jumps=blank, weight=blank, **kept)
 
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
         move = self.move
@@ -46,8 +50,13 @@ class SliceSampler(Kernel):
             updates = dict(
                 zip(move.results, evaluate(list(move.results.values()), {**values, POINT: point}), strict=True)
             )
-            stretch = 1 + gain * 0.7 * (jnp.minimum(_WIDTH_IN_JUMPS * jump / state["width"], 6) - 1)
-            state = {"width": jnp.minimum(state["width"] * stretch, _WIDEST)}
+            stretch = 1 + gain * 0.7 * (jnp.minimum(self._width_in_jumps * jump / state["width"], 6) - 1)
+            weight = jnp.where(gain > 0, gain**-2, 0)  # the end of a window counts most
+            state = {
+                "width": jnp.minimum(state["width"] * stretch, _WIDEST),
+                "jumps": state["jumps"] + weight * jump,
+                "weight": state["weight"] + weight,
+            }
             if move.may_round:
                 state |= {"point": point, "stored_as": evaluate([move.current], {**values, **updates})[0]}
             return updates, state
@@ -77,7 +86,9 @@ class SliceSampler(Kernel):
         return rounded(found), jnp.abs(found - current)
 
     def adapt(self, states: States, *, reshape: bool) -> States:
-        return states | for_chains(len(states["width"]), width=np.exp(np.log(states["width"] + 1e-300).mean(axis=0)))
+        jumps, weight, width = states["jumps"].sum(axis=0), states["weight"].sum(axis=0), states["width"].mean(axis=0)
+        width = np.minimum(np.where(jumps > 0, self._width_in_jumps * jumps / weight, width), _WIDEST)
+        return states | for_chains(len(states["width"]), width=width, jumps=0 * width, weight=0 * width)
 
     def work(self, states: States) -> float:
         evaluations = 4.5 + 1.2 * np.log(self.move.density.size)

@@ -18,6 +18,7 @@ from numpyro import handlers
 from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
+from bayesdsl.dist.markov import Markov
 from bayesdsl.dist.scoring import is_factor, unvalidated
 from bayesdsl.errors import ModelError
 from bayesdsl.language.binding import Arguments, Data
@@ -105,6 +106,8 @@ class _Recorder(Messenger):  # type: ignore[misc]
     def postprocess_message(self, message: Message) -> None:
         if message["type"] in ("sample", "deterministic"):
             self.messages[message["name"]] = {**message, "line": _current_line()}
+        if type(message.get("fn")) is Markov:  # its step runs now, while the variables that it reads are as they were
+            self.messages[message["name"]]["pieces"] = distribution_of(message).pieces(message["value"])
 
 
 def distribution_of(message: Message) -> Distribution:

@@ -39,6 +39,8 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
         arrays = {}
         for name, message in body.run(functools.partial(_supply, values, blank)).items():
             facts[name], arrays[name] = _describe(message, values.get(name))
+            for steps in message.get("pieces", ())[1:]:
+                facts[f"{name} (steps)"], arrays[f"{name} (steps)"] = _describe_steps(message, *steps)
         return arrays
 
     nodes = apply(arrays_of_statements, variables, variable("", (), np.bool_), lookups=lookups)
@@ -48,7 +50,9 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
     for name in (name for name in facts if name in variables):
         sites[name] = _site(name, variables[name], facts[name], nodes[name], frozenset(sites))
     factors = {name: _factor(name, fact, nodes[name]) for name, fact in facts.items() if fact.role != "deterministic"}
-    given = {name: nodes[name]["given"] for name, fact in facts.items() if fact.role != "factor"}
+    given = {
+        name: nodes[name]["given"] for name, fact in facts.items() if fact.role != "factor" and "given" in nodes[name]
+    }
     statements = Statements(
         sites,
         factors,
@@ -127,9 +131,9 @@ def _describe(message: Message, unknown: Array | None) -> tuple[_Facts, dict[str
         if message["type"] == "deterministic":
             return facts, {"given": given}
         d = distribution_of(message)
-        elements = unwrap(d)
-        arrays = {"given": given} | _density(message, d, elements, given, facts)
-        return facts, arrays if unknown is None else arrays | _prior(elements, facts)
+        scored, value = message.get("pieces", [(d, given)])[0]
+        arrays = {"given": given} | _density(message, scored, value, facts)
+        return facts, arrays if unknown is None else arrays | _prior(unwrap(d), facts)
     except (TypeError, ValueError, NotImplementedError) as error:
         if isinstance(error, ModelError):
             raise
@@ -139,7 +143,15 @@ def _describe(message: Message, unknown: Array | None) -> tuple[_Facts, dict[str
         ) from error
 
 
-def _density(message: Message, d: Any, elements: Elements, given: Array, facts: _Facts) -> dict[str, Any]:
+@unvalidated()
+def _describe_steps(message: Message, d: Any, states: Array) -> tuple[_Facts, dict[str, Any]]:
+    """The steps of a Markov chain are a factor of their own, so every rule sees their family and parameters."""
+    facts = _Facts("prior", message["line"], None)
+    return facts, _density(message, d, states, facts)
+
+
+def _density(message: Message, d: Any, given: Array, facts: _Facts) -> dict[str, Any]:
+    elements = unwrap(d)
     base, shape = elements.base, elements.shape
     facts.role = "factor" if type(base) is nd.Unit else "likelihood" if message["is_observed"] else "prior"
     facts.family, facts.event_shape, facts.support = type(base), base.event_shape, describe(support_of(base))
@@ -192,7 +204,9 @@ def _prior(elements: Elements, facts: _Facts) -> dict[str, Any]:
         end: jnp.asarray(at, float) for end, at in (("low", low), ("high", high)) if at is not None
     }
     for moment in ("mean", "variance"):
-        with contextlib.suppress(NotImplementedError, TypeError, ValueError):  # not every family has its moments
+        with contextlib.suppress(
+            NotImplementedError, TypeError, ValueError, ZeroDivisionError
+        ):  # not every family has its moments
             arrays[moment] = jnp.broadcast_to(
                 jnp.asarray(getattr(base, moment), float), elements.shape + base.event_shape
             )
@@ -226,7 +240,7 @@ def _site(name: str, unknown: Node, facts: _Facts, nodes: Mapping[str, Any], ear
         node: Node | None = nodes.get(part)
         return node if node is not None and node.reads <= earlier else None
 
-    if facts.family is nd.Delta:
+    if facts.family is nd.Delta and nodes["value"] is unknown:
         raise ModelError(f"'{name}' has a Delta prior, so it is not unknown. Use bd.deterministic, at {facts.line}.")
     is_proper = facts.family not in IMPROPER and nodes["mask"].equals(1) and nodes["weight"].equals(1)
     can_draw = is_proper and facts.rebuild is not None and all(leaf.reads <= earlier for leaf in nodes["leaves"])

@@ -1,14 +1,51 @@
 """Rules that give exact draws."""
 
+import contextlib
 import math
 
-from bayesdsl.compiler import conjugacy, enumeration, gaussian
+from bayesdsl.compiler import conjugacy, enumeration, gaussian, selection, state_chains
+from bayesdsl.compiler.independence import turns
 from bayesdsl.compiler.program import MissError, Program
 from bayesdsl.compiler.residuals import has_normal_prior, residuals
 from bayesdsl.kernels.enumerate import Enumerate
 from bayesdsl.kernels.exact import ConjugateDraw, GaussianDraw
+from bayesdsl.kernels.forward_backward import ForwardBackward
 from bayesdsl.kernels.protocol import InOrder
+from bayesdsl.kernels.selection import SwitchAndCoefficient
 from bayesdsl.planning.steps import Draft, connected, in_parallel, quoted
+
+_LARGEST_SHARED = 30
+
+
+def switches(draft: Draft) -> None:
+    """Variable selection. With its coefficient held fixed, a switch would hardly ever turn on."""
+    program = draft.program
+    for name in [name for name in draft.open if program.sites[name].support.is_discrete]:
+        for other in [
+            other for other in draft.open if other in program.neighbours(name) and has_normal_prior(program, other)
+        ]:
+            with contextlib.suppress(MissError):
+                found = selection.derive(program, name, other)
+                kernel = (
+                    f"exact draw of each of {found.switch.size:,} switches with its coefficient summed out, then of "
+                    "the coefficient"
+                )
+                reason = f"each element of '{name}' switches one coefficient of a Gaussian regression"
+                draft.add([name, other], kernel, SwitchAndCoefficient(found), reason, exact=True)
+                break
+
+
+def chains_of_states(draft: Draft) -> None:
+    for name in [name for name in draft.open if draft.program.sites[name].support.is_discrete]:
+        if (chain := state_chains.derive(draft.program, name)) is not None:
+            chains, length = chain.single.shape
+            kernel = (
+                f"forward filtering and backward sampling of {length:,} steps of {chain.states} "
+                f"states{in_parallel(chains)}"
+            )
+            draft.add(
+                [name], kernel, ForwardBackward(chain), "no term reads more than two neighbours in time", exact=True
+            )
 
 
 def finite_sites(draft: Draft) -> None:
@@ -41,13 +78,54 @@ def gaussian_blocks(draft: Draft) -> None:
     candidates = [name for name in draft.open if has_normal_prior(program, name) and _is_gaussian(program, [name])]
     for group in connected(candidates, program.neighbours):
         for block in _affine_blocks(program, group):
-            if (
-                not (len(block) == 1 and _conjugate(draft, block[0], quietly=True))
-                and not _gaussian(draft, block)
-                and len(block) > 1
-            ):
+            if len(block) == 1 and _conjugate(draft, block[0], quietly=True):
+                continue
+            if not _crossed(draft, block) and not _gaussian(draft, block) and len(block) > 1:
                 for name in block:
-                    _ = _conjugate(draft, name, quietly=True) or _gaussian(draft, [name])
+                    if not _conjugate(draft, name, quietly=True):
+                        _gaussian(draft, [name])
+
+
+def _crossed(draft: Draft, names: list[str]) -> bool:
+    """Crossed factors would fill in a joint draw, so each goes in turn.
+
+    The small sites are drawn with every factor, which removes their drift against it (Papaspiliopoulos, Roberts and
+    Zanella, 2020).
+    """
+    program = draft.program
+    large = [name for name in names if program.sites[name].size > _LARGEST_SHARED and not _is_design(program, name)]
+    shared = [name for name in names if name not in large]
+    if len(large) < 2:
+        return False
+    core = sum(program.sites[name].size for name in shared) + _LARGEST_SHARED
+
+    def attempt(factors: list[str]) -> gaussian.GaussianBlock | None:
+        with contextlib.suppress(MissError):
+            return gaussian.derive(program, [name for name in names if name in shared + factors], draft.points, core)
+        return None
+
+    blocks: dict[tuple[str, ...], gaussian.GaussianBlock] = {}
+    if (whole := attempt(large)) is not None:
+        _add_gaussian(draft, names, whole)
+        return True
+    for name in large:
+        for factors in [*(blocks if len(large) > 2 else ()), ()]:
+            if (block := attempt([*factors, name])) is not None:
+                blocks.pop(factors, None)
+                blocks[*factors, name] = block
+                break
+        else:
+            return False
+    order = ", then ".join(quoted(factors) for factors in blocks)
+    kernel = f"exact joint Gaussian draws of {order}" + (f", each with {quoted(shared)}" if shared else "")
+    reason = "Normal or flat priors and a linear mean; the factors are crossed, so one draw would need a dense matrix"
+    draft.add(names, kernel, InOrder(tuple(map(GaussianDraw, blocks.values()))), reason, exact=True)
+    return True
+
+
+def _is_design(program: Program, name: str) -> bool:
+    """Whether terms read many of its elements at once, as with the coefficients of a regression."""
+    return turns(program, name) is None
 
 
 def _is_gaussian(program: Program, names: list[str]) -> bool:
@@ -76,12 +154,16 @@ def _gaussian(draft: Draft, names: list[str]) -> bool:
         for name in names:
             draft.miss(name, miss)
         return False
+    _add_gaussian(draft, names, block)
+    return True
+
+
+def _add_gaussian(draft: Draft, names: list[str], block: gaussian.GaussianBlock) -> None:
     means = [factor.name for factor in draft.program.blanket(names) if factor.name not in names]
     reason = "Normal or flat priors" + (f", and linear in the mean of {quoted(means)}" if means else "")
     draft.add(
         names, f"exact joint Gaussian draw of {block.size:,} ({block.method})", GaussianDraw(block), reason, exact=True
     )
-    return True
 
 
 def conjugate_pairs(draft: Draft) -> None:
@@ -99,6 +181,7 @@ def _conjugate(draft: Draft, name: str, *, quietly: bool) -> bool:
         if not quietly:
             draft.miss(name, miss)
         return False
+    draft.conditionals[name] = conditional
     children = program.children(name)
     families = " and ".join(dict.fromkeys(child.family_name for child in children))
     reason = (

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bayesdsl.compiler import interweaving, moves
+from bayesdsl.compiler import interweaving, moves, summing_out
 from bayesdsl.compiler.coordinates import Block
 from bayesdsl.compiler.independence import turns
 from bayesdsl.compiler.program import Program
@@ -13,9 +13,10 @@ from bayesdsl.kernels.geometry import Target
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.protocol import InOrder, Kernel
 from bayesdsl.kernels.slice import SliceSampler
-from bayesdsl.planning.steps import Draft, connected, quoted
+from bayesdsl.planning.steps import Draft, connected
 
 _SMALL_BLOCK = 25
+_LARGEST_FITTED = 80
 _MANY_ELEMENTS = 6
 
 
@@ -42,64 +43,62 @@ def counts(draft: Draft) -> None:
 def scales_of_effects(draft: Draft) -> None:
     """A centred scale stays out of its effects' block, where it would make a funnel."""
     for name in list(draft.open):
-        if interweaving.scaled_effects(draft.program, name):
-            draft.add([name], *sliced(draft.program, name)[::-1], draft.why_not_exact([name]))
+        if interweaving.effects_of(draft.program, name, "scale"):
+            transition, words = sliced(draft.program, name)
+            draft.add([name], words, transition, draft.why_not_exact([name]))
 
 
 def independent_elements(draft: Draft) -> None:
-    """Effects whose prior scale moves: a slice follows that scale, where a tuned block would not."""
+    """Many effects, or effects whose prior scale moves: a slice follows that scale, where a tuned block would not."""
     program = draft.program
+
+    def is_parallel(name: str) -> bool:
+        return program.sites[name].support.joint is None and len(turns(program, name) or ()) == 1
+
     for name in list(draft.open):
-        site = program.sites[name]
-        is_alone = not program.neighbours(name) & set(draft.open)
+        site, tied = program.sites[name], program.neighbours(name) & set(draft.open)
         has_hyperprior = bool(program.factors[name].terms.reads - {name} - set(draft.open))
         is_many = site.size > _SMALL_BLOCK or (site.size >= _MANY_ELEMENTS and has_hyperprior)
-        if site.support.joint is None and site.size > 1 and (is_many or is_alone):
-            found = turns(program, name)
-            if found is not None and len(found) == 1:
-                transition, words = sliced(program, name)
-                draft.add([name], words, transition, draft.why_not_exact([name]))
+        suits = site.size > 1 and (is_many or not tied) and is_parallel(name)
+        if suits and all(program.sites[other].size < site.size or is_parallel(other) for other in tied):
+            transition, words = sliced(program, name)
+            draft.add([name], words, transition, draft.why_not_exact([name]))
 
 
 def what_is_left(draft: Draft) -> None:
     """Sites that share factors move as a block."""
     program = draft.program
     for names in connected(draft.open, program.neighbours):
-        reason, size = draft.why_not_exact(names), sum(program.sites[name].size for name in names)
-        if size == 1:
-            draft.add(names, *sliced(program, names[0])[::-1], reason)
-            continue
-        rough = roughness(program, names)
-        if rough is None and size > _SMALL_BLOCK:
-            block = target(program, names)
-            draft.add(names, f"NUTS on {block.size:,}", NoUTurn(block), reason)
-        elif rough is None:
-            block = target(program, names)
-            draft.add(
-                names,
-                f"Metropolis on {block.size} (a fitted proposal and a random walk)",
-                BlockMetropolis(block),
-                reason,
-            )
-        else:
+        reason, rough = draft.why_not_exact(names), roughness(program, names)
+        size = sum(program.sites[name].size for name in names)
+        shifting = sorted(
+            other for name in names for other in program.neighbours(name) if program.sites[other].support.is_discrete
+        )
+        if rough is not None:
+            rough = f"gradients would mislead, since {rough}"
+        elif shifting and size <= _SMALL_BLOCK:
+            rough = f"the conditional may leap when '{shifting[0]}' changes"
+        if size > 1 and rough is not None:
             parts = [sliced(program, name)[0] for name in names]
             parts += [BlockMetropolis(target(program, names, seeks_mode=False))] * (size <= _SMALL_BLOCK)
             kernel = "slice by element" + ", then Metropolis on the block" * (size <= _SMALL_BLOCK)
-            draft.add(names, kernel, InOrder(tuple(parts)), f"{reason}; gradients would mislead, since {rough}")
+            draft.add(names, kernel, InOrder(tuple(parts)), f"{reason}; {rough}")
+            continue
+        summed = summing_out.worth_summing(program, names, list(draft.conditionals.values()))
+        conditional = None if summed is None else summing_out.marginal(program, names, summed)
+        transition, words = (
+            sliced(program, names[0], conditional) if size == 1 else _smooth_block(program, names, conditional)
+        )
+        if summed is None:
+            draft.add(names, words, transition, reason)
+        else:
+            draft.add(names, f"{words}, with '{summed.site.name}' summed out", transition, reason)
+            draft.draw_next(summed.site.name)
 
 
-def interweave(draft: Draft, asked_for: set[str]) -> None:
-    """Give each scale of random effects a second move, in the form that the model was not written in."""
-    program = draft.program
-    for index, step in enumerate(draft.steps):
-        for name in step.sites:
-            if name in asked_for or isinstance(step.transition, NoUTurn):
-                continue
-            move = interweaving.with_standardised_effects(program, name) or interweaving.with_effects_fixed(
-                program, name
-            )
-            if move is not None and not asked_for & set(move.results):
-                effects = quoted(other for other in move.results if other != name)
-                step = draft.steps[index] = step.preceded_by(
-                    SliceSampler(move), f"and a joint move with {effects} against a funnel"
-                )
+def _smooth_block(program: Program, names: list[str], conditional: Node | None) -> tuple[Kernel, str]:
+    block = target(program, names, conditional)
+    # A fitted proposal is of use only while the conditional stays put.
+    if block.size > (_SMALL_BLOCK if block.others else _LARGEST_FITTED):
+        return NoUTurn(block), f"NUTS on {block.size:,}"
+    return BlockMetropolis(block), f"Metropolis on {block.size} (a fitted proposal and a random walk)"

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bayesdsl.compiler.closed_forms import Conditional
 from bayesdsl.compiler.program import MissError, Program
 from bayesdsl.compiler.starts import StartFinder
 from bayesdsl.graph.evaluate import Values
-from bayesdsl.kernels.protocol import InOrder, Kernel
+from bayesdsl.kernels.protocol import Kernel
 from bayesdsl.numerics.stopwatch import phase
+from bayesdsl.results.labels import Symmetry
 from bayesdsl.results.steps import Step, steps_in_words
 
 _CHECK_POINTS = 2
@@ -21,8 +23,8 @@ _CHECK_POINTS = 2
 class PlannedStep(Step):
     transition: Kernel = field(kw_only=True)
 
-    def preceded_by(self, other: Kernel, words: str) -> "PlannedStep":
-        return replace(self, kernel=f"{self.kernel}, {words}", transition=InOrder((other, self.transition)))
+    def extended(self, transition: Kernel, words: str) -> "PlannedStep":
+        return replace(self, kernel=f"{self.kernel}; {words}", transition=transition)
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,25 +32,35 @@ class Plan:
     """The steps of one sweep, in order."""
 
     steps: tuple[PlannedStep, ...]
-    rival: Callable[[], "Plan"] | None = None
-    """A costlier plan, for warm-up to try if this one mixes slowly."""
+    rival: "Rival | None" = None
+    symmetry: Symmetry | None = None
+    """How the components of a mixture can change places."""
 
     def __repr__(self) -> str:
         lines = [steps_in_words(self.steps)]
         if self.rival is not None:
-            lines.append(
-                "If this mixes slowly in warm-up, NUTS on all smooth sites together is tried, and the quicker is kept."
-            )
+            lines.append(f"If this mixes slowly, warm-up tries {self.rival.adds}, and keeps the quicker.")
         return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Rival:
+    """A costlier plan, for warm-up to try if the first mixes slowly. Its first step is the one that it adds."""
+
+    adds: str
+    build: Callable[[], Plan | None]
 
 
 class Draft:
     """The sites that still need a step, and why the rules so far passed them over."""
 
     def __init__(self, program: Program, starts: StartFinder) -> None:
-        self.program, self._starts = program, starts
+        self.program, self.starts = program, starts
         self.open = list(program.sites)
         self.steps: list[PlannedStep] = []
+        self.conditionals: dict[str, Conditional] = {}
+        """The closed forms of the sites that may yet be summed out."""
+        self.follows_its_sum: set[str] = set()
         self._misses: dict[str, list[str]] = defaultdict(list)
 
     @functools.cached_property
@@ -56,11 +68,17 @@ class Draft:
         """Feasible points at which to check a derived conditional."""
         rng = np.random.default_rng(0)
         with phase("warmup"):
-            return [self._starts.find(rng) for _ in range(_CHECK_POINTS)]
+            return [self.starts.find(rng) for _ in range(_CHECK_POINTS)]
 
     def add(self, sites: Sequence[str], kernel: str, transition: Kernel, reason: str, *, exact: bool = False) -> None:
         self.steps.append(PlannedStep(tuple(sites), kernel, exact, reason, transition=transition))
         self.open = [name for name in self.open if name not in sites]
+
+    def draw_next(self, name: str) -> None:
+        """Move the exact step of a site that has just been summed out, so that nothing reads its old value."""
+        del self.conditionals[name]
+        self.steps.append(self.steps.pop(next(k for k, step in enumerate(self.steps) if step.sites == (name,))))
+        self.follows_its_sum.add(name)
 
     def miss(self, name: str, error: MissError) -> None:
         if str(error) not in self._misses[name]:

@@ -10,6 +10,7 @@ from bayesdsl.results.diagnostics import diagnose
 from bayesdsl.results.steps import StepReport
 
 LARGEST_R_HAT = 1.01
+LEAST_ESS = 400.0  # below this, R-hat and the ESS itself are unreliable
 _FAR_APART = 1.1
 _TOLERATED_DIVERGENCES = 0.005
 _NAMED = 4
@@ -33,6 +34,8 @@ class Worst:
 class Assessment:
     worst: Mapping[str, Worst]
     length: int
+    sorted_by: str | None = None
+    """Set if the components of a mixture changed places, and were sorted by this site for judging."""
 
     @classmethod
     def of(cls, draws: Mapping[str, HostArray], continuous: Collection[str]) -> "Assessment":
@@ -64,6 +67,11 @@ class Assessment:
         if self.length < 8:
             return [f"{self.length} draws a chain are too few to judge. {more}"]
         found, worst = [], list(self.worst.values())
+        if self.sorted_by is not None:
+            found.append(
+                "Label switching: the components of the mixture change places between draws or chains, so a summary of "
+                f"one component blends several. Use bd.relabel(m, fit, by={self.sorted_by!r})."
+            )
         if frozen := [each.frozen_at for each in worst if each.frozen_at]:
             found.append(
                 f"{_listed(frozen)} never moved in at least one chain, so the draws say nothing of the posterior. If "

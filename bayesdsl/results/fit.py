@@ -76,6 +76,8 @@ class Fit(Draws):
     """What is wrong and what to do about it; empty when the draws are sound."""
     warmup: int
     """The sweeps of each chain before the first draw."""
+    run_problems: tuple[str, ...] = ()
+    """Those of the problems that the draws alone would not show."""
     interrupted: bool = False
     device: str = "cpu"
     timings: dict[str, float] = field(default_factory=dict)

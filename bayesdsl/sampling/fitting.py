@@ -15,9 +15,10 @@ from bayesdsl.language.model import Model, as_model, site_values
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.stopwatch import Stopwatch, phase
 from bayesdsl.planning.planner import make_plan
-from bayesdsl.results.convergence import step_problems
+from bayesdsl.results.convergence import LEAST_ESS, step_problems
 from bayesdsl.results.fit import Fit, labelled
 from bayesdsl.sampling.chains import Chains, usable_cores
+from bayesdsl.sampling.judging import Judge
 from bayesdsl.sampling.options import chosen_names, chosen_seed, positive_number, refuse_if_too_large, whole_number
 from bayesdsl.sampling.progress import Progress
 from bayesdsl.sampling.stopping import Collector, first_draws
@@ -25,7 +26,6 @@ from bayesdsl.sampling.warmup import Warmup
 
 _CHAINS = 4
 _ESS = 1000.0
-_LEAST_ESS = 400.0  # below this, R-hat and the ESS itself are unreliable
 _LONGEST_WARMUP = 13_000
 _PHASES = ("compile", "warmup", "sample", "diagnose")
 _MORE_DRAWS = {
@@ -104,33 +104,40 @@ def fit(
         starts = [blank | finder.find(np.random.default_rng(each)) for each in seeds]
         keys = np.array([each.spawn(1)[0].generate_state(1, np.uint64)[0] for each in seeds])
         longest = _LONGEST_WARMUP if draws is None else min(_LONGEST_WARMUP, max(2000, 2 * draws * thin))
-        schedule = Warmup(warmup, longest, ess, monitored, frozenset(given), bar, lambda: _is_past_half(watch, seconds))
-        running = schedule.run(Chains(plan, starts, keys, stored, pool))
+        schedule = Warmup(
+            warmup,
+            longest,
+            lambda each: ess * each if draws is None else chains * draws * thin,
+            monitored,
+            frozenset(given),
+            bar,
+            lambda: _is_past_half(watch, seconds),
+        )
+        judge = Judge(statements, plan.symmetry, monitored)
+        running = schedule.run(Chains(plan, starts, keys, stored | judge.sentinels, pool))
         warmup = running.sweeps
         watch.switch("sample")
-        continuous = [
-            name
-            for name, site in statements.sites.items()
-            if not site.support.is_discrete and site.support.joint is None
-        ]
-        collector = Collector(running, thin, monitored, continuous, bar, lambda: watch.elapsed > seconds)
+        collector = Collector(running, thin, judge, bar, lambda: watch.elapsed > seconds)
         try:
             collector.collect_until(ess) if draws is None else collector.collect(draws)
         except KeyboardInterrupt:
             if not collector.length:
                 raise
             collector.cut_short_by = "interrupt"
-        problems = _problems(collector, ess if draws is None else _LEAST_ESS, draws)
+        run_problems = _run_problems(collector, draws)
+        more_draws = _MORE_DRAWS[collector.cut_short_by]
+        problems = run_problems + collector.assessment.problems(ess if draws is None else LEAST_ESS, more_draws)
         observed = {name: node.value.copy() for name, node in statements.observed.items() if node.is_constant}
         with phase("diagnose"):
             result = Fit(
-                labelled(collector.draws, statements.dims, ("chain", "draw")),
+                labelled({name: collector.draws[name] for name in stored}, statements.dims, ("chain", "draw")),
                 seed,
                 labelled(observed, statements.dims, ()),
                 m.fingerprint,
                 running.reports(),
                 problems,
                 warmup,
+                tuple(run_problems),
                 interrupted=collector.cut_short_by == "interrupt",
             )
     for problem in problems:
@@ -155,7 +162,7 @@ def _is_past_half(watch: Stopwatch, seconds: float) -> bool:
     return watch.elapsed > (seconds + watch.seconds["compile"]) / 2
 
 
-def _problems(collector: Collector, ess: float, draws: int | None) -> list[str]:
+def _run_problems(collector: Collector, draws: int | None) -> list[str]:
     found, cause = [], collector.cut_short_by
     if cause == "interrupt":
         found.append(f"The run was interrupted after {collector.length:,} draws a chain. These are the draws so far.")
@@ -164,8 +171,4 @@ def _problems(collector: Collector, ess: float, draws: int | None) -> list[str]:
             f"The run stopped at max_time, after {collector.length:,} of {draws:,} draws a chain. Allow it more time."
         )
     sweeps = collector.sweeps * len(collector.chains.keys)
-    return (
-        found
-        + collector.assessment.problems(ess, _MORE_DRAWS[cause])
-        + step_problems(collector.chains.reports(), sweeps)
-    )
+    return found + step_problems(collector.chains.reports(), sweeps) + collector.judge.truncations(collector.draws)

@@ -43,7 +43,7 @@ def simulate(m: Model, *, given: Mapping[str, Any] | None = None, draws: int = 1
         parts = [jax.tree.map(np.asarray, program(key, start + np.arange(batch))) for start in range(0, draws, batch)]
     values, validity = jax.tree.map(lambda *each: np.concatenate(each)[None, :draws], *parts)
     for name, factor in statements.factors.items():
-        for need, holds in validity[name].items():
+        for need, holds in validity.get(name, {}).items():
             if not holds.all():
                 raise ModelError(
                     f"'{name}' cannot be simulated: {need}, and in {(~holds).sum():,} of {draws:,} draws it is not, at "

@@ -1,12 +1,13 @@
 """Drawing until the draws can be trusted, or until it is plain that they will not be."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.results.convergence import LARGEST_R_HAT, Assessment
 from bayesdsl.sampling.chains import Block, Chains, bytes_a_draw, joined
+from bayesdsl.sampling.judging import Judge
 from bayesdsl.sampling.options import MOST_STORED_BYTES
 from bayesdsl.sampling.progress import Progress
 
@@ -29,8 +30,7 @@ class Collector:
 
     chains: Chains
     thin: int
-    monitored: Collection[str]
-    continuous: Collection[str]
+    judge: Judge
     progress: Progress
     is_out_of_time: Callable[[], bool]
     sweeps: int = 0
@@ -52,7 +52,7 @@ class Collector:
         if self._assessment is None or self._assessment.length != self.length:
             draws = self.draws
             with phase("diagnose"):
-                self._assessment = Assessment.of({name: draws[name] for name in self.monitored}, self.continuous)
+                self._assessment = self.judge.assess(draws, self.chains.values[0])
         return self._assessment
 
     def collect(self, count: int, note: str = "") -> None:

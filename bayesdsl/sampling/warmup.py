@@ -43,7 +43,8 @@ class Warmup:
     sweeps: int | None
     """As the user gave them, or None to go on as long as is needed."""
     longest: int
-    ess: float
+    sampling_sweeps: Callable[[float], float]
+    """How many sweeps of all chains are to follow, given the sweeps for each effective draw."""
     watched: Collection[str]
     pinned: frozenset[str]
     progress: Progress
@@ -73,14 +74,17 @@ class Warmup:
         return mixing
 
     def _try_rival(self, chains: Chains, mixing: _Mixing) -> tuple[Chains, _Mixing]:
-        is_long = mixing.sweeps_a_draw > _CRAWLING or mixing.cost * self.ess > _COMPILE_WORK or not mixing.has_settled
+        work_ahead = mixing.work_a_sweep * self.sampling_sweeps(mixing.sweeps_a_draw)
+        is_long = mixing.sweeps_a_draw > _CRAWLING or work_ahead > _COMPILE_WORK or not mixing.has_settled
         if chains.plan.rival is None or mixing.sweeps_a_draw < _SLOW_MIXING or not is_long or self.is_out_of_time():
             return chains, mixing
         with phase("compile"):
-            rival = chains.under(chains.plan.rival())
-        at_best = rival.plan.steps[0].transition.work(None)
-        if mixing.has_settled and mixing.cost < _RIVAL_ADVANTAGE * at_best:
+            plan = chains.plan.rival.build()
+        if plan is None or (
+            mixing.has_settled and mixing.cost < _RIVAL_ADVANTAGE * plan.steps[0].transition.work(None)
+        ):
             return chains, mixing
+        rival = chains.under(plan)
         rivals_mixing = self._first_round(rival, frozenset())
         if (not rivals_mixing.has_settled, rivals_mixing.cost) < (not mixing.has_settled, mixing.cost):
             return rival, rivals_mixing

@@ -1,0 +1,141 @@
+"""Variable selection: a switch and a Normal coefficient for each predictor of a Gaussian regression.
+
+The switch may multiply the coefficient (Kuo and Mallick, 1998), set its prior (George and McCulloch, 1993), or both.
+"""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as nd
+from scipy import sparse
+
+from bayesdsl.compiler.enumeration import value_counts
+from bayesdsl.compiler.gaussian import gradient, shortened
+from bayesdsl.compiler.program import MissError, Program
+from bayesdsl.compiler.residuals import residuals
+from bayesdsl.graph import build
+from bayesdsl.graph.algebra import lifted
+from bayesdsl.graph.elimination import LARGEST_DENSE
+from bayesdsl.graph.evaluate import substitute
+from bayesdsl.graph.linear import linear_form, scalar_times_constant
+from bayesdsl.graph.node import Node, constant, variable
+from bayesdsl.graph.owners import read
+from bayesdsl.graph.sums import total
+from bayesdsl.language.statements import Site
+from bayesdsl.numerics.arrays import positions
+from bayesdsl.numerics.stopwatch import phase
+
+_EFFECT = "\0effect"
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The likelihood is quadratic in the effects, `slope * coefficient`.
+
+    Pairs of rows are for the switch off and on.
+    """
+
+    switch: Site
+    coefficient: Site
+    effect: Node
+    gradient: Node
+    precision: Node
+    cross_products: Node
+    """The curvature of the log likelihood is minus `precision` times this constant matrix."""
+    slope: Node
+    prior_mean: Node
+    prior_precision: Node
+    log_prior: Node
+
+
+def derive(program: Program, switch_name: str, coefficient_name: str) -> Selection:
+    switch, coefficient = program.sites[switch_name], program.sites[coefficient_name]
+    names, prior = {switch_name, coefficient_name}, program.factors[coefficient_name]
+    is_binary = (value_counts(program, switch_name) == 2).all() and not program.ranges[switch_name][0].any()
+    if not is_binary or switch.shape != coefficient.shape or not 1 < switch.size <= LARGEST_DENSE:
+        raise MissError("it is not a switch for each coefficient")
+    own = [program.factors[switch_name].terms, prior.terms]
+    is_normal = prior.family is nd.Normal and prior.is_plain and prior.value is coefficient.variable
+    if (
+        not is_normal
+        or coefficient_name in own[0].reads
+        or not all(_is_own(node, site) for node in own for site in (switch, coefficient))
+    ):
+        raise MissError("the priors tie the predictors together")
+    others = [factor for factor in program.blanket(names) if factor.name not in names]
+    gaussian = [each for each in residuals(program, [coefficient_name]) if each.factor.name not in names]
+    if (
+        len(others) != 1
+        or len(gaussian) != 1
+        or any(coefficient_name in node.reads for node in prior.parameters.values())
+    ):
+        raise MissError("more than one regression reads it")
+    factor, residual, precision = gaussian[0]
+    matrices = {feature: matrix for feature, matrix in linear_form(residual).matrices.items() if feature.reads & names}
+    scaled = scalar_times_constant(build.broadcast(precision, residual.shape))
+    if (
+        len(matrices) != 1
+        or scaled is None
+        or not factor.mask.is_constant
+        or precision.reads & names
+        or residual.shape != factor.shape
+    ):
+        raise MissError("the regression is not a constant design times the effects")
+    ((effect, design),) = matrices.items()
+    found = read(effect, coefficient.variable)
+    if (
+        found is None
+        or found.form is None
+        or not found.form.is_monomial
+        or not (_is_own(effect, switch) and _is_own(effect, coefficient))
+    ):
+        raise MissError("an effect is not a multiple of its own coefficient")
+    stand_in = variable(_EFFECT, effect.shape)
+    likelihood = _likelihood(factor.terms, effect, stand_in, names)
+    with phase("warmup"):
+        root = shortened(
+            sparse.csr_array(sparse.diags_array(np.sqrt(np.abs(scaled[1]) * factor.mask.value.ravel())) @ design)
+        )
+        cross_products = constant((root.T @ root).toarray())
+
+    def off_and_on(node: Node) -> Node:
+        rows = [substitute([node], {switch.variable: constant(np.full(switch.shape, k))})[0] for k in (0, 1)]
+        return build.reshape(build.join([build.broadcast(row, switch.shape) for row in rows]), (2, switch.size))
+
+    return Selection(
+        switch,
+        coefficient,
+        build.flatten(effect),
+        substitute([gradient(likelihood, [stand_in])], {stand_in: effect})[0],
+        lifted(jnp.abs)(scaled[0]),
+        cross_products,
+        off_and_on(
+            build.reshape(
+                lifted(lambda slope, owner: jnp.where(owner >= 0, slope, 0))(found.form.slope, found.owner),
+                switch.shape,
+            )
+        ),
+        off_and_on(prior.parameters["loc"]),
+        off_and_on(lifted(lambda scale: scale**-2)(prior.parameters["scale"])),
+        off_and_on(own[0]),
+    )
+
+
+def _is_own(node: Node, site: Site) -> bool:
+    """Whether each element reads the site's element at its own place, if any."""
+    found = read(node, site.variable)
+    if found is None or node.size != site.size:
+        return False
+    owner = found.owner
+    choices = owner.inputs[1:] if owner.op == "select_n" else [owner]
+    return all(
+        each.is_constant and ((each.value == positions(node.shape)) | (each.value < 0)).all() for each in choices
+    )
+
+
+def _likelihood(terms: Node, effect: Node, stand_in: Node, names: set[str]) -> Node:
+    (terms,) = substitute([terms], {effect: stand_in})
+    if terms.reads & names:
+        raise MissError("the regression reads it other than through the effects")
+    return total(terms, [_EFFECT])

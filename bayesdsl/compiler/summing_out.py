@@ -1,0 +1,36 @@
+"""Summing a conjugate site out of its neighbours' conditional.
+
+For any value of x, p(s | rest) = p(s, x | rest) / p(x | s, rest) (Chib, 1995), so the closed form is all that it takes.
+"""
+
+from collections.abc import Sequence
+
+import numpyro.distributions as nd
+
+from bayesdsl.compiler import closed_forms
+from bayesdsl.compiler.closed_forms import Conditional
+from bayesdsl.compiler.program import Program
+from bayesdsl.graph.algebra import subtract
+from bayesdsl.graph.node import Node
+from bayesdsl.graph.sums import total
+
+_LARGEST_HYPERPARAMETERS = 8
+
+
+def marginal(program: Program, names: Sequence[str], summed: Conditional) -> Node:
+    """The conditional of these sites without `summed`, which must be drawn afresh before anything reads it."""
+    return subtract(program.conditional(names), total(summed.log_density(), names))
+
+
+def worth_summing(program: Program, names: Sequence[str], conditionals: Sequence[Conditional]) -> Conditional | None:
+    """The conjugate site that most ties these hyperparameters down, among those that are cheap to sum out."""
+    if sum(program.sites[name].size for name in names) > _LARGEST_HYPERPARAMETERS:
+        return None
+    usable = [each for each in conditionals if each.family not in (closed_forms.PARETO, closed_forms.NORMAL)]
+    blanket = program.blanket(names)
+    for each in usable:  # the other parameter of one population, as its rate is to its shape
+        shared = [factor for factor in blanket if each.site.name in factor.terms.reads and factor.terms.size > 1]
+        if each.site.size == 1 and any(factor.family in (nd.Gamma, nd.InverseGamma) for factor in shared):
+            return each
+    children = [each for each in usable if each.site.size > 1 and each.site.name in {factor.name for factor in blanket}]
+    return max(children, key=lambda each: each.site.size, default=None)

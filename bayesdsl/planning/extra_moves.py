@@ -1,0 +1,84 @@
+"""Moves of several sites together, added to their steps where separate updates would crawl."""
+
+from bayesdsl.compiler import drift, interweaving
+from bayesdsl.compiler.coordinates import chart
+from bayesdsl.graph.algebra import sum_of
+from bayesdsl.graph.sums import total
+from bayesdsl.kernels.interweaved import Interweaved
+from bayesdsl.kernels.nuts import NoUTurn
+from bayesdsl.kernels.protocol import InOrder
+from bayesdsl.kernels.slice import SliceSampler
+from bayesdsl.kernels.swap import SwapComponents
+from bayesdsl.planning.steps import Draft, quoted
+from bayesdsl.results.labels import Symmetry
+
+_FEWEST_EFFECTS = 4
+
+
+def interweave(draft: Draft, asked_for: set[str]) -> None:
+    """Give each scale or mean of random effects a second move, in the form that the model was not written in."""
+    program = draft.program
+    for index, step in enumerate(draft.steps):
+        for name in step.sites:
+            if name in asked_for | draft.follows_its_sum or isinstance(step.transition, NoUTurn):
+                continue
+            scaled = interweaving.effects_of(program, name, "scale")
+            shifted = [each for each in interweaving.effects_of(program, name, "loc") if each not in step.sites]
+            effects = [each for each in program.sites if each in scaled + shifted]
+            move = interweaving.with_standardised_effects(program, name, effects) or interweaving.with_effects_fixed(
+                program, name
+            )
+            if move is not None and not asked_for & set(move.results):
+                both = Interweaved(
+                    SliceSampler(move), draft.steps[index].transition, chart(program.sites[name]).inverse
+                )
+                words = f"'{name}' also moves with {quoted(other for other in move.results if other != name)}"
+                draft.steps[index] = draft.steps[index].extended(both, words + " against a funnel" * (not shifted))
+
+
+def undo_drift(draft: Draft, asked_for: set[str]) -> None:
+    """An intercept and group effects that are updated apart can trade off against each other only slowly."""
+    program = draft.program
+    for index, step in enumerate(draft.steps):
+        for effects in step.sites:
+            if program.sites[effects].size < _FEWEST_EFFECTS or effects in asked_for | draft.follows_its_sum:
+                continue
+            for name in program.sites:
+                is_apart = name in program.neighbours(effects) and name not in {*step.sites, *asked_for}
+                is_smaller = program.sites[name].size < program.sites[effects].size
+                if is_apart and is_smaller and (moves := drift.against_effects(program, name, effects)):
+                    both = InOrder((*map(SliceSampler, moves), draft.steps[index].transition))
+                    draft.steps[index] = draft.steps[index].extended(both, f"'{effects}' also moves against '{name}'")
+
+
+def swap_components(draft: Draft, symmetry: Symmetry, asked_for: set[str]) -> None:
+    labels = {name for name, renaming in symmetry.renamings.items() if renaming.is_label} or set(symmetry.renamings)
+    if not symmetry.unequal_priors or asked_for & set(symmetry.renamings) or not _ranges_are_alike(draft, symmetry):
+        return
+    factors = draft.program.blanket(symmetry.renamings)
+    priors, rest = (
+        sum_of(
+            total(factor.terms, symmetry.renamings)
+            for factor in factors
+            if (factor.name in symmetry.unequal_priors) == is_prior
+        )
+        for is_prior in (True, False)
+    )
+    index = next(k for k, step in enumerate(draft.steps) if labels & set(step.sites) - draft.follows_its_sum)
+    both = InOrder((SwapComponents(symmetry, priors, rest), draft.steps[index].transition))
+    draft.steps[index] = draft.steps[index].extended(
+        both, f"components also swap, since the prior of {quoted(symmetry.unequal_priors)} tells them apart"
+    )
+
+
+def _ranges_are_alike(draft: Draft, symmetry: Symmetry) -> bool:
+    """The densities take each site's range for granted, so a swap must not be able to leave it."""
+    for name, renaming in symmetry.renamings.items():
+        low, high = draft.program.ranges[name]
+        if (
+            low.min() < low.max()
+            or high.min() < high.max()
+            or (renaming.is_share and abs(low.min() + high.max() - 1) > 1e-12)
+        ):
+            return False
+    return True

@@ -1,0 +1,92 @@
+"""Renumbering the components of a mixture, in one state or in draws; and telling whether the draws need it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayesdsl.numerics.arrays import Array, HostArray
+
+_SWITCHED_SHARE = 0.02
+_SHARPER_WHEN_SORTED = 0.6
+
+
+@dataclass(frozen=True)
+class Renaming:
+    """What a renumbering does to one site."""
+
+    axes: tuple[int, ...] = ()
+    """These run over the components."""
+    is_label: bool = False
+    """Its values are the components' numbers."""
+    is_share: bool = False
+    """It is the probability of one of two components."""
+
+
+@dataclass(frozen=True)
+class Symmetry:
+    count: int
+    renamings: Mapping[str, Renaming]
+    unequal_priors: tuple[str, ...] = ()
+    """The priors that tell the components apart."""
+
+    def apply(self, values: Mapping[str, Array], order: Array, xp: Any) -> dict[str, Array]:
+        """The sites that change when component k becomes the old `order[..., k]`. `xp` is NumPy or `jax.numpy`.
+
+        Leading axes of `order`, such as (chain, draw), are leading axes of the values too.
+        """
+        leading, changed = order.shape[:-1], {}
+        for name, renaming in self.renamings.items():
+            if name not in values:
+                continue
+            value = xp.asarray(values[name])
+            rank = value.ndim - len(leading)
+            for axis in renaming.axes:
+                index = order.reshape(leading + tuple(self.count if k == axis else 1 for k in range(rank)))
+                value = xp.take_along_axis(value, index, axis=len(leading) + axis)
+            if renaming.is_label:
+                new_numbers = xp.argsort(order, axis=-1).astype(value.dtype)
+                value = xp.take_along_axis(new_numbers, value.reshape(*leading, -1), axis=-1).reshape(value.shape)
+            if renaming.is_share:
+                value = xp.where(order[..., 0].reshape(leading + (1,) * rank) == 1, 1 - value, value)
+            changed[name] = value
+        return changed
+
+    def keys(self, draws: Mapping[str, HostArray], name: str) -> HostArray:
+        """A number for each component of each draw, as (chain, draw, component): the first of the site's own."""
+        axes = self.renamings[name].axes
+        moved = np.moveaxis(draws[name], [2 + axis for axis in axes], range(2, 2 + len(axes)))
+        moved = moved if len(axes) == 1 else np.moveaxis(np.diagonal(moved, axis1=2, axis2=3), -1, 2)
+        return moved.reshape(*moved.shape[:3], -1)[..., 0]
+
+    def switched_by(self, draws: Mapping[str, HostArray]) -> str | None:
+        """The site to sort the components by, if they have changed places in these draws."""
+        spreads = {}
+        for name, renaming in self.renamings.items():
+            if name in draws and renaming.axes and not renaming.is_share:
+                keys = self.keys(draws, name).reshape(-1, self.count)
+                usual = np.argsort(np.median(keys, axis=0))
+                if (np.argsort(keys, axis=-1) != usual).any(axis=-1).mean() > _SWITCHED_SHARE and keys.std(
+                    axis=0
+                ).all():
+                    spreads[name] = (
+                        float((np.sort(keys, axis=-1).std(axis=0) / keys.std(axis=0)[usual]).min()),
+                        self._separation(keys),
+                    )
+                else:
+                    return None  # this site tells the components apart
+        if not spreads:
+            return None
+        best = max(spreads, key=lambda name: spreads[name][1])
+        return best if not self.unequal_priors or spreads[best][0] < _SHARPER_WHEN_SORTED else None
+
+    @staticmethod
+    def _separation(keys: HostArray) -> float:
+        ordered = np.sort(keys, axis=-1)
+        return float(
+            (np.diff(ordered.mean(axis=0)) / (ordered.std(axis=0)[1:] + ordered.std(axis=0)[:-1] + 1e-300)).min()
+        )
+
+    def sorted_by(self, draws: Mapping[str, HostArray], name: str) -> dict[str, HostArray]:
+        return {**draws, **self.apply(draws, np.argsort(self.keys(draws, name), axis=-1), np)}
