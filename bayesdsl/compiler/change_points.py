@@ -17,12 +17,10 @@ from bayesdsl.graph.linear import linear_form
 from bayesdsl.graph.links import is_pointwise
 from bayesdsl.graph.node import Node, constant, reading
 from bayesdsl.graph.sums import by_group, total
+from bayesdsl.graph.thresholds import split_at_threshold
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import Array, HostArray
 
-# For `array OP threshold`: whether ties count as below, and whether the comparison is true below.
-_SIDES = {"lt": ("left", True), "ge": ("left", False), "le": ("right", True), "gt": ("right", False)}
-_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 _FEW_FEATURES = 8
 _SMALL_FACTOR = 16
 
@@ -54,26 +52,21 @@ def _at_each(scalar: Node, site: Site, values: HostArray) -> Node:
 
 
 def _split(terms: Node, site: Site, values: HostArray) -> Node | None:
-    below: dict[Node, Node] = {}
-    above: dict[Node, Node] = {}
-    orderings = set()
-    for node in reading([terms], [site.name]):
-        if node.op in _SIDES and node.size > 1 and any(source.is_constant for source in node.inputs):
-            array, threshold = sorted(node.inputs, key=lambda source: not source.is_constant)
-            side, is_true_below = _SIDES[node.op if array is node.inputs[0] else _MIRRORED[node.op]]
-            if threshold.size == 1 and threshold.reads == {site.name}:
-                orderings.add((array, threshold, side))
-                below[node], above[node] = (
-                    constant(np.broadcast_to(truth, node.shape)) for truth in (is_true_below, not is_true_below)
-                )
-    if len(orderings) != 1 or not _is_row_by_row(terms, set(below)):
+    splits = {node: split for node in reading([terms], [site.name]) if (split := split_at_threshold(node)) and split.comparison is node}
+    splits = {node: split for node, split in splits.items() if split.threshold.reads == {site.name}}
+    if len({(split.array, split.threshold, split.ties_are_below) for split in splits.values()}) != 1:
         return None
-    ((array, threshold, side),) = orderings
-    before, after = substitute([terms], below)[0], substitute([terms], above)[0]
+    if not _is_row_by_row(terms, set(splits)):
+        return None
+    before, after = (
+        substitute([terms], {node: constant(np.broadcast_to(each.is_true_below == below, node.shape)) for node, each in splits.items()})[0]
+        for below in (True, False)
+    )
+    split = next(iter(splits.values()))
     if site.name in before.reads:
         return None
-    levels, level_of_row = np.unique(np.broadcast_to(array.value, terms.shape), return_inverse=True)
-    cuts = np.searchsorted(levels, _at_each(threshold, site, values).value, side="left" if side == "left" else "right")
+    levels, level_of_row = np.unique(np.broadcast_to(split.array.value, terms.shape), return_inverse=True)
+    cuts = np.searchsorted(levels, _at_each(split.threshold, site, values).value, "right" if split.ties_are_below else "left")
     owner = level_of_row.reshape(terms.shape).astype(np.int32)
     last = np.int32(levels.size - 1)
     return add(_first(before, owner, cuts), _first(after, last - owner, levels.size - cuts))

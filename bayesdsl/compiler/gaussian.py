@@ -20,7 +20,7 @@ from bayesdsl.graph.algebra import add, lifted, sum_of, where
 from bayesdsl.graph.elimination import LARGEST_DENSE, gaussian_step
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host
 from bayesdsl.graph.jaxprs import apply
-from bayesdsl.graph.linear import is_dense, linear_form, scalar_times_constant, triangular_root
+from bayesdsl.graph.linear import fused, is_dense, linear_form, scalar_times_constant, triangular_root
 from bayesdsl.graph.links import Layout, jacobian
 from bayesdsl.graph.matrix import Matrix, TooLargeError
 from bayesdsl.graph.node import Node, constant, ordered, variable
@@ -29,6 +29,7 @@ from bayesdsl.numerics.stopwatch import phase
 
 NOISE = "\0noise"
 _LARGEST_ROTATION = 1500
+_WIDEST_BORDER = 3
 _REFINEMENTS = 3  # from far away, one Newton step lands only within its rounding
 _ILL_CONDITIONED = 1e5  # of a design matrix; forming its cross-products squares this
 
@@ -63,6 +64,7 @@ def derive(
         step, method = _step(shares, slope, noise, largest_core)
     except TooLargeError:
         raise MissError(f"a joint draw would need a dense matrix of more than {largest_core:,} rows") from None
+    step = fused(step)
     starts = np.cumsum([0, *layout.values()])
     drawn = {}
     for name, start in zip(names, starts, strict=False):
@@ -145,15 +147,12 @@ def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node, largest_co
         for root in roots.values()
         if size <= min(_LARGEST_ROTATION, largest_core) and _gram(root).layout.nnz > filled
     ]
-    if crowded and not general and len(roots) <= 2:
-        with phase("warmup"):
-            found = _diagonalised([triangular_root(root) for root in roots.values()])
-        if found is not None:
-            rotation, diagonals = found
-            precision = sum_of(
-                lifted(jnp.multiply)(scalar, diagonal) for scalar, diagonal in zip(roots, diagonals, strict=True)
-            )
-            return lifted(_diagonal_step)(rotation, precision, gradient, noise), "diagonal in a basis found once"
+    if crowded and not general and (rotated := _rotated(roots)) is not None:
+        rotation, grams = rotated
+        precision = sum((Matrix(gram).scaled(scalar) for scalar, gram in zip(roots, grams, strict=True)), Matrix(sparse.csr_array((size, size))))
+        matmul = lifted(jnp.matmul)
+        step = gaussian_step(precision, matmul(rotation.T.copy(), gradient), noise, largest_core)
+        return matmul(rotation, step), "diagonal in a basis found once"
     basis = next((axes for axes in map(_steadier_basis, crowded) if axes is not None), None)
     if basis is not None:
         turn = Matrix(sparse.csr_array(basis))
@@ -166,8 +165,30 @@ def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node, largest_co
     return step if basis is None else turn.times(step), method
 
 
-def _diagonal_step(basis: Array, precision: Array, gradient: Array, noise: Array) -> Array:
-    return basis @ (gradient @ basis / precision + noise / jnp.sqrt(precision))
+def _rotated(roots: dict[Node, sparse.csr_array]) -> tuple[HostArray, list[sparse.csr_array]] | None:
+    """A basis in which the precision is diagonal for all values of its scalars, and each root's cross-products in it.
+
+    Two roots can share such a basis. The few elements that any further root touches, such as an intercept with a prior
+    of its own, stay as they are and form a border.
+    """
+    touched = [np.bincount(root.indices, minlength=root.shape[1]) > 0 for root in roots.values()]
+    by_width = sorted(range(len(roots)), key=lambda k: -touched[k].sum())
+    inner = ~np.any([np.zeros_like(touched[0]), *(touched[k] for k in by_width[2:])], axis=0)
+    if (~inner).sum() > _WIDEST_BORDER or not inner.any():
+        return None
+    with phase("warmup"):
+        short = [triangular_root(root) for root in roots.values()]
+        main = [k for k in by_width[:2] if touched[k][inner].any()]
+        found = _diagonalised([short[k][:, inner] for k in main]) if main else None
+    if found is None or (not inner.all() and any(_steadier_basis(sparse.csr_array(root)) is not None for root in short)):
+        return None
+    basis, grams = np.eye(inner.size), []
+    basis[np.ix_(inner, inner)] = found[0]
+    for k, root in enumerate(short):
+        gram = (root @ basis).T @ (root @ basis)
+        gram[np.ix_(inner, inner)] = np.diag(found[1][main.index(k)]) if k in main else 0
+        grams.append(sparse.csr_array(gram))
+    return basis, grams
 
 
 def _diagonalised(roots: list[HostArray]) -> tuple[HostArray, list[HostArray]] | None:

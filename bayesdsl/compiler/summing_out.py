@@ -19,7 +19,7 @@ _LARGEST_HYPERPARAMETERS = 8
 
 def marginal(program: Program, names: Sequence[str], summed: Conditional) -> Node:
     """The conditional of these sites without `summed`, which must be drawn afresh before anything reads it."""
-    return subtract(program.conditional(names), total(summed.log_density(), names))
+    return subtract(program.conditional(names), total(program.bounds.settled([summed.log_density()])[0], names))
 
 
 def worth_summing(program: Program, names: Sequence[str], conditionals: Sequence[Conditional]) -> Conditional | None:

@@ -1,5 +1,6 @@
 """Random variates that stay right at the extremes, in 64-bit mode."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from bayesdsl.dist.scoring import unvalidated, unwrap
 from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array, Shape
 from bayesdsl.numerics.noise import Noise
 
+_LONGEST_RUNNING_SUM = 32
 _MOST_TRIES = 64  # each is accepted at least 95% of the time
 _SMALL_RATE = 1000.0  # `jax.random.poisson` works in 32 bits, which is enough up to here
 
@@ -107,8 +109,15 @@ def poisson(noise: Noise, rate: Array) -> Array:
 
 def categorical(noise: Noise, weights: Array) -> Array:
     """An index along the last axis, by weights that need not sum to one."""
-    running = jnp.cumsum(weights, axis=-1)
-    return (running[..., :-1] < noise.uniform((*weights.shape[:-1], 1)) * running[..., -1:]).sum(-1)
+    *batch, size = weights.shape
+    if size > _LONGEST_RUNNING_SUM:  # a block first, then a place in it: running sums are slow in XLA
+        width = math.isqrt(size - 1) + 1
+        blocks = jnp.pad(weights, [(0, 0)] * len(batch) + [(0, -size % width)]).reshape(*batch, -1, width)
+        block = categorical(noise, blocks.sum(-1))
+        inside = jnp.take_along_axis(blocks, block[..., None, None], axis=-2, mode="promise_in_bounds")[..., 0, :]
+        return block * width + categorical(noise, inside)
+    running = weights @ np.triu(np.ones((size, size)))
+    return (running[..., :-1] < noise.uniform((*batch, 1)) * running[..., -1:]).sum(-1)
 
 
 def _truncated(noise: Noise, d: Any, shape: Shape) -> Array:

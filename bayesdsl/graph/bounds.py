@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from bayesdsl.graph.build import broadcast, take
+from bayesdsl.graph.build import broadcast, make, take
 from bayesdsl.graph.evaluate import rewrite
 from bayesdsl.graph.node import Node, constant, ordered
+from bayesdsl.graph.operations import LOG_GAMMA_ABOVE_ZERO
 from bayesdsl.numerics.arrays import BELOW_ONE, TINY, HostArray, compact
 
 Range = tuple[HostArray, HostArray]
@@ -51,6 +52,8 @@ class Bounds:
         if node.dtype == np.bool_:
             low, high = self.of(node)
             return constant(np.broadcast_to(low > 0, node.shape)) if (low == high).all() else None
+        if node.op == "lgamma" and (self.of(node.inputs[0])[0] >= 0).all():
+            return make(LOG_GAMMA_ABOVE_ZERO, node.inputs, node.shape, node.dtype)
         if node.op == "take":  # a clamp deeper in an index stays, since it shows which part of the table is in reach
             index = node.inputs[1]
             while (unclamped := self._unclamped(index)) is not None:

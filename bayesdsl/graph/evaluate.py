@@ -12,7 +12,7 @@ from bayesdsl.numerics.arrays import Array, HostArray, compact
 
 Values = Mapping[str, Array]
 
-_COSTLY = {"exp": 4, "log": 6, "log1p": 10, "pow": 20, "lgamma": 40, "sqrt": 2, "rsqrt": 2, "logistic": 6, "take": 2}
+_COSTLY = {"exp": 4, "log": 6, "log1p": 10, "pow": 20, "lgamma": 20, "sqrt": 2, "rsqrt": 2, "logistic": 6, "take": 2}
 
 
 def evaluate(roots: Sequence[Node], values: Values, known: Mapping[Node, Array] | None = None) -> list[Array]:

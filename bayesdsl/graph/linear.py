@@ -1,5 +1,6 @@
 """A node as constant matrices times a few small nodes, and the sum of squares that this makes cheap."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -9,7 +10,7 @@ from scipy import linalg, sparse
 from scipy.sparse.linalg import lsqr
 
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import add, divide, lifted, multiply, subtract
+from bayesdsl.graph.algebra import add, divide, lifted, multiply, subtract, sum_of
 from bayesdsl.graph.links import derivative, is_linear
 from bayesdsl.graph.matrix import Matrix, TooLargeError
 from bayesdsl.graph.node import Node, constant, digest_of, ordered
@@ -57,7 +58,7 @@ def _is_open(node: Node) -> bool:
     return not node.is_constant and (_has_constant_coefficients(node) or _scalar_position(node) is not None)
 
 
-def linear_form(root: Node) -> LinearForm:
+def linear_form(root: Node, is_open: Callable[[Node], bool] = _is_open) -> LinearForm:
     forms: dict[Node, LinearForm] = {}
 
     def form_of(node: Node) -> LinearForm:
@@ -65,7 +66,7 @@ def linear_form(root: Node) -> LinearForm:
             return LinearForm({}, node.value.ravel())
         return forms.get(node) or LinearForm({node: sparse.eye_array(node.size, format="csr")}, np.zeros(node.size))
 
-    for node in ordered([root], _is_open):
+    for node in ordered([root], is_open):
         try:
             if _has_constant_coefficients(node):
                 forms[node] = _combined(
@@ -122,6 +123,35 @@ def scalar_times_constant(node: Node) -> tuple[Node, HostArray] | None:
     if form.width == 1 and not form.offset.any():
         return build.core(next(iter(form.matrices))), form.matrix().toarray().ravel()
     return None
+
+
+def fused(root: Node) -> Node:
+    """The same node, with each run of sparse linear steps as one product. Elements that nothing needs drop out."""
+    forms: dict[Node, LinearForm] = {}
+    done: dict[Node, Node] = {}
+    stack = [root]
+    while stack:
+        node = stack[-1]
+        if _is_rearranging(node) and node not in forms:
+            forms[node] = linear_form(node, _is_rearranging)
+        needs = list(forms[node].matrices) if node in forms else node.inputs
+        if waiting := [each for each in needs if each not in done and each is not node]:
+            stack += waiting
+            continue
+        stack.pop()
+        if node in forms and node not in forms[node].matrices:
+            parts = [build.matvec(matrix, done[feature]) for feature, matrix in forms[node].matrices.items()]
+            done[node] = build.reshape(build.broadcast(sum_of([constant(forms[node].offset), *parts]), (node.size,)), node.shape)
+        else:
+            done[node] = build.remake(node, [done[source] for source in node.inputs]) if node.inputs else node
+    return done[root]
+
+
+def _is_rearranging(node: Node) -> bool:
+    """Linear, and sparse enough that composing it with others adds no work."""
+    if node.is_constant or not _has_constant_coefficients(node) or node.op in ("dot_general", "cumsum", "reduce_sum"):
+        return False
+    return node.op != "matvec" or node.params["matrix"].nnz <= 4 * max(node.params["matrix"].shape)
 
 
 def triangular_root(matrix: sparse.csr_array) -> HostArray:

@@ -17,7 +17,8 @@ from scipy import linalg, sparse, special
 
 from bayesdsl.graph.node import Operation, digest_of
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
-from bayesdsl.numerics.sparse import gather, multiplier
+from bayesdsl.numerics.elementary import log_gamma_above_zero
+from bayesdsl.numerics.products import gather, multiplier
 
 _FEW_CHOICES = 4
 
@@ -50,6 +51,8 @@ TO_INDEX = Operation(
     lambda x: x.astype(np.int32),
     elementwise=True,
 )
+
+LOG_GAMMA_ABOVE_ZERO = Operation("lgamma", b"lgamma above zero", log_gamma_above_zero, special.gammaln, elementwise=True)
 
 
 def output(position: int) -> Operation:

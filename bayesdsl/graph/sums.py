@@ -12,12 +12,15 @@ import numpy as np
 from scipy import sparse
 
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import as_float, divide, lifted, multiply, product_of, sum_of, where
+from bayesdsl.graph.algebra import as_float, divide, lifted, multiply, product_of, subtract, sum_of, where
 from bayesdsl.graph.linear import sum_of_squares
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.graph.operations import summing_by_label
+from bayesdsl.graph.thresholds import split_at_threshold
 from bayesdsl.numerics.arrays import HostArray, Shape, compact, positions
+from bayesdsl.numerics.elementary import sum_of_log1p
 
+_MANY_ROWS = 128
 _ROWS_A_GROUP = 3  # below this, grouping the rows saves nothing
 
 
@@ -97,6 +100,8 @@ class _Summation:
                 return [replace(piece, node=case, kept=piece.kept & (chosen == k)) for k, case in enumerate(inputs[1:])]
             case "log" if (factors := _positive_multiple(inputs[0])) is not None:
                 return [replace(piece, node=lifted(jnp.log)(factor)) for factor in factors]
+            case "exp" if (factors := self._exponential_factors(inputs[0], piece.kept)) is not None:
+                return [_Piece(factors[1], piece.weight, piece.kept, (*piece.outside, factors[0]))]
         if node.is_constant:
             return None
         if (by_group := self._steady(node, piece.kept)) is not None:
@@ -114,6 +119,20 @@ class _Summation:
         if weight is piece.weight and outside is piece.outside:
             return None
         return [_Piece(product_of(inside), weight, piece.kept, outside)]
+
+    def _exponential_factors(self, exponent: Node, kept: HostArray) -> tuple[Node, Node] | None:
+        """`exp(a[group] + x)` as `exp(a)` by group and `exp(x)` by row, where only `a` is being updated."""
+        if self.reading is None or exponent.op != "add":
+            return None
+        moving, fixed = [], []
+        for term in _terms(exponent):
+            (moving if self._matters(term) else fixed).append(term)
+        by_group = [self._steady(build.core(term), kept) for term in moving]
+        if not moving or not fixed or None in by_group or (rest := sum_of(fixed)).size == 1:
+            return None
+        highest = lifted(lambda x: jnp.where(kept, x, -jnp.inf).max())(rest)  # so that neither factor overflows alone
+        exp = lifted(jnp.exp)
+        return exp(sum_of([*filter(None, by_group), highest])), exp(subtract(rest, highest))
 
     def _steady(self, node: Node, kept: HostArray) -> Node | None:
         """The node by group, if it is the same on all rows of a group."""
@@ -143,6 +162,8 @@ class _Summation:
             sign = -1.0 if (weights <= 0).all() else 1.0
             squares = sum_of_squares(build.broadcast(node.inputs[0], self.shape), sign * rows.value)
             return None if squares is None else multiply(sign, squares)
+        if _is_softplus_remainder(node) and node.size == rows.size >= _MANY_ROWS and build.core(rows).size == 1:
+            return multiply(build.core(rows), lifted(sum_of_log1p)(node.inputs[0]))
         reading = None if self._matters(*piece.outside) else self.reading
         if node.op == "reduce_sum" and node.size == rows.size:
             aligned = build.reshape(rows, np.expand_dims(positions(node.shape), tuple(node.params["axes"])).shape)
@@ -162,12 +183,18 @@ class _Summation:
         if self.is_total:
             return multiply(np.prod(self.shape) / rows.size, lifted(jnp.sum)(rows))
         rows = build.broadcast(rows, self.shape)
+        if rows.is_constant and self.count == 2 and (split := split_at_threshold(self.owner)) is not None:
+            return split.sums(rows.value)
         if not self.owner.is_constant:
             return build.make(summing_by_label(self.count), [rows, self.owner], (self.count,), rows.dtype)
         groups = self.owner.value.ravel()
         kept = np.flatnonzero(groups >= 0)
         grouping = sparse.csr_array((np.ones(kept.size), (groups[kept], kept)), shape=(self.count, groups.size))
         return build.matvec(grouping, rows, isolate=True)
+
+
+def _terms(node: Node) -> list[Node]:
+    return [term for source in node.inputs for term in _terms(source)] if node.op == "add" else [node]
 
 
 def _factors(node: Node) -> list[Node]:
@@ -181,6 +208,15 @@ def _factors(node: Node) -> list[Node]:
         else:
             found.append(node)
     return found
+
+
+def _is_softplus_remainder(node: Node) -> bool:
+    """Whether it is `log1p(exp(-|x|))`, as the densities write it."""
+    if node.op != "log1p" or node.inputs[0].op != "exp" or (folded := node.inputs[0].inputs[0]).op != "select_n":
+        return False
+    test, if_not, if_so = folded.inputs
+    is_sign_test = test.op == "lt" and test.inputs[0] is if_so and test.inputs[1].equals(0)
+    return is_sign_test and (if_not.op == "neg" and if_not.inputs[0] is if_so)
 
 
 def _positive_multiple(node: Node) -> list[Node] | None:

@@ -1,0 +1,32 @@
+"""Elementary functions in forms that XLA vectorises and fuses."""
+
+import math
+
+import jax.numpy as jnp
+
+from bayesdsl.numerics.arrays import Array
+
+_SHIFT = 8
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_FACTORS_A_LOG = 8
+
+
+def log_gamma_above_zero(x: Array) -> Array:
+    """log Γ(x) to about 1e-14, by Stirling's series at x + 8 or beyond."""
+    is_small = x < _SHIFT
+    small = jnp.where(is_small, x, 1)
+    base = small * (small + 7)
+    rising = jnp.where(is_small, base * (base + 6) * (base + 10) * (base + 12), 1)  # x (x + 1) ... (x + 7)
+    z = jnp.where(is_small, x + _SHIFT, x)
+    series, inverse = 0.0, 1 / z
+    for coefficient in reversed(_STIRLING):
+        series = series * (inverse * inverse) + coefficient
+    return (z - 0.5) * jnp.log(z) - z + math.log(2 * math.pi) / 2 + series * inverse - jnp.log(rising)
+
+
+def sum_of_log1p(x: Array) -> Array:
+    """`log1p(x).sum()` for x from 0 to 1, with one log for several elements."""
+    flat = 1 + jnp.ravel(x)
+    length = flat.size // _FACTORS_A_LOG
+    product = math.prod((flat[k * length : (k + 1) * length] for k in range(1, _FACTORS_A_LOG)), start=flat[:length])
+    return jnp.log(product).sum() + jnp.log(flat[_FACTORS_A_LOG * length :]).sum()

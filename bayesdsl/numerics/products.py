@@ -1,0 +1,128 @@
+"""Products of a constant sparse matrix with a traced vector, laid out as XLA runs them fastest.
+
+A gather or a scatter costs about ten times as much an element as a slice. So full diagonals, long rows and well filled
+blocks are peeled off as dense work, and only what is left is indexed.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from bayesdsl.numerics.arrays import Array, HostArray
+
+Product = Callable[[Array], Array]
+
+_DENSE_FILL = 0.12
+_LARGEST_SPARSE_BLOCK = 2**20  # past the cache, zeros are no longer cheap
+_SHORTEST_RUN = 12
+_MOST_RUNS = 6
+_PADDING_ALLOWED = 2.0
+_UNROLLED_WIDTH = 4
+
+
+def gather(vector: Array, index: Array) -> Array:
+    """`vector[index]` for indices known to be in range."""
+    return jnp.asarray(vector).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+@dataclass(frozen=True)
+class _Entries:
+    rows: HostArray
+    columns: HostArray
+    weights: HostArray
+
+    def __getitem__(self, kept: HostArray) -> "_Entries":
+        return _Entries(self.rows[kept], self.columns[kept], self.weights[kept])
+
+    @property
+    def box(self) -> tuple[int, int]:
+        return int(np.ptp(self.rows)) + 1, int(np.ptp(self.columns)) + 1
+
+    def is_dense(self, isolate: bool) -> bool:
+        area = self.box[0] * self.box[1]
+        fill = 1 if isolate and self.box[0] > 1 else _DENSE_FILL if area <= _LARGEST_SPARSE_BLOCK else 0.5
+        return self.rows.size >= fill * area or (area <= 64 and not isolate)
+
+
+def multiplier(matrix: sparse.csr_array, *, isolate: bool) -> Product:
+    """The function `vector -> matrix @ vector`.
+
+    With `isolate`, an infinite element reaches only the rows that have an entry for it, as in exact arithmetic.
+    """
+    entries = matrix.tocoo()
+    entries.sum_duplicates()
+    parts = list(_parts(_Entries(entries.row, entries.col, entries.data), isolate))
+
+    def product(vector: Array) -> Array:
+        pieces = [(first, part(vector)) for first, part in parts]
+        return sum(jnp.pad(piece, (first, matrix.shape[0] - first - piece.size)) for first, piece in pieces)
+
+    return product
+
+
+def _parts(entries: _Entries, isolate: bool) -> Iterator[tuple[int, Product]]:
+    """Products that each give a stretch of the result, with the row where it starts."""
+    lines: list[Callable[[_Entries], HostArray]] = [lambda e: e.rows, lambda e: e.columns, lambda e: e.columns - e.rows]
+    for line in lines:
+        if entries.rows.size and not entries.is_dense(isolate):
+            numbers, counts = np.unique(line(entries), return_counts=True)
+            # A few lines that stand out. Where many are as long, they are a block or have no pattern.
+            longest = counts >= max(_SHORTEST_RUN, counts.max() / 3)
+            for number in numbers[longest] if longest.sum() <= _MOST_RUNS else ():
+                run = entries[line(entries) == number]
+                if run.rows.size >= 2 * _DENSE_FILL * max(run.box):
+                    yield int(run.rows.min()), _diagonal(run) if min(run.box) > 1 else _block(run, isolate)
+                    entries = entries[line(entries) != number]
+    if not entries.rows.size:
+        return
+    triangles = [entries[side] for side in (entries.rows <= entries.columns, entries.rows > entries.columns) if side.any()]
+    for blocks in (triangles, [entries]):
+        if all(block.is_dense(isolate) for block in blocks) and sum(map(_area, blocks)) <= _area(entries):
+            yield from ((int(block.rows.min()), _block(block, isolate)) for block in blocks)
+            return
+    yield int(entries.rows.min()), _indexed(entries)
+
+
+def _area(entries: _Entries) -> int:
+    return entries.box[0] * entries.box[1]
+
+
+def _weighted(values: Array, weights: HostArray) -> Array:
+    if np.all(weights == 1):
+        return values
+    return values * weights if weights.all() else jnp.where(weights != 0, values * weights, 0)
+
+
+def _diagonal(run: _Entries) -> Product:
+    first, weights = int(run.columns.min()), np.zeros(run.box[0])
+    weights[run.columns - first] = run.weights
+    return lambda vector: _weighted(vector[first : first + weights.size], weights)
+
+
+def _block(entries: _Entries, isolate: bool) -> Product:
+    first, dense = int(entries.columns.min()), np.zeros(entries.box)
+    dense[entries.rows - entries.rows.min(), entries.columns - first] = entries.weights
+    if dense.shape[1] == 1 or (isolate and not dense.all()):
+        return lambda vector: _weighted(jnp.broadcast_to(vector[first : first + dense.shape[1]], dense.shape), dense).sum(1)
+    return lambda vector: jnp.matmul(dense, vector[first : first + dense.shape[1]])
+
+
+def _indexed(entries: _Entries) -> Product:
+    """Rows padded to one width, as a gather and a sum; or a scatter, if their lengths differ too much."""
+    rows = (entries.rows - entries.rows.min()).astype(np.int32)
+    lengths, columns = np.bincount(rows), entries.columns.astype(np.int32)
+    if lengths.max() * lengths.size > _PADDING_ALLOWED * rows.size + lengths.size:
+        return lambda vector: jax.ops.segment_sum(
+            _weighted(gather(vector, columns), entries.weights), rows, lengths.size, indices_are_sorted=True, mode="promise_in_bounds"
+        )
+    filled = np.arange(lengths.max()) < lengths[:, None]
+    index, weights = np.zeros(filled.shape, np.int32), np.zeros(filled.shape)
+    index[filled], weights[filled] = columns, entries.weights
+    if filled.shape[1] > _UNROLLED_WIDTH:
+        return lambda vector: _weighted(gather(vector, index), weights).sum(axis=1)
+    slots = [(index[:, k].copy(), weights[:, k].copy()) for k in range(filled.shape[1])]
+    return lambda vector: sum(_weighted(gather(vector, index), weights) for index, weights in slots)
