@@ -52,21 +52,30 @@ def _at_each(scalar: Node, site: Site, values: HostArray) -> Node:
 
 
 def _split(terms: Node, site: Site, values: HostArray) -> Node | None:
-    splits = {node: split for node in reading([terms], [site.name]) if (split := split_at_threshold(node)) and split.comparison is node}
+    splits = {
+        node: split
+        for node in reading([terms], [site.name])
+        if (split := split_at_threshold(node)) and split.comparison is node
+    }
     splits = {node: split for node, split in splits.items() if split.threshold.reads == {site.name}}
     if len({(split.array, split.threshold, split.ties_are_below) for split in splits.values()}) != 1:
         return None
     if not _is_row_by_row(terms, set(splits)):
         return None
     before, after = (
-        substitute([terms], {node: constant(np.broadcast_to(each.is_true_below == below, node.shape)) for node, each in splits.items()})[0]
+        substitute(
+            [terms],
+            {node: constant(np.broadcast_to(each.is_true_below == below, node.shape)) for node, each in splits.items()},
+        )[0]
         for below in (True, False)
     )
     split = next(iter(splits.values()))
     if site.name in before.reads:
         return None
     levels, level_of_row = np.unique(np.broadcast_to(split.array.value, terms.shape), return_inverse=True)
-    cuts = np.searchsorted(levels, _at_each(split.threshold, site, values).value, "right" if split.ties_are_below else "left")
+    cuts = np.searchsorted(
+        levels, _at_each(split.threshold, site, values).value, "right" if split.ties_are_below else "left"
+    )
     owner = level_of_row.reshape(terms.shape).astype(np.int32)
     last = np.int32(levels.size - 1)
     return add(_first(before, owner, cuts), _first(after, last - owner, levels.size - cuts))

@@ -16,7 +16,7 @@ from bayesdsl.compiler.program import MissError, Program
 from bayesdsl.compiler.residuals import Residuals, residuals
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import add, lifted, sum_of, where
+from bayesdsl.graph.algebra import add, lifted, where
 from bayesdsl.graph.elimination import LARGEST_DENSE, gaussian_step
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host
 from bayesdsl.graph.jaxprs import apply
@@ -24,13 +24,14 @@ from bayesdsl.graph.linear import fused, is_dense, linear_form, scalar_times_con
 from bayesdsl.graph.links import Layout, jacobian
 from bayesdsl.graph.matrix import Matrix, TooLargeError
 from bayesdsl.graph.node import Node, constant, ordered, variable
-from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.stopwatch import phase
 
 NOISE = "\0noise"
+_ROTATED = "diagonal in a basis found once"
 _LARGEST_ROTATION = 1500
 _WIDEST_BORDER = 3
-_REFINEMENTS = 3  # from far away, one Newton step lands only within its rounding
+_REFINEMENTS = 3
 _ILL_CONDITIONED = 1e5  # of a design matrix; forming its cross-products squares this
 
 
@@ -39,7 +40,26 @@ class GaussianBlock:
     size: int
     drawn: dict[str, Node]
     """The sites' new values, given standard normal `NOISE`."""
+    log_determinant: Node
+    """Of the precision, up to a constant."""
     method: str
+
+    @property
+    def is_rotated(self) -> bool:
+        return self.method == _ROTATED
+
+    def means(self, at: Values) -> dict[str, HostArray]:
+        """The conditional means. From far away one Newton step lands only within its rounding, so it takes several."""
+        for _ in range(_REFINEMENTS):
+            means = dict(
+                zip(
+                    self.drawn,
+                    evaluate_on_host(list(self.drawn.values()), {**at, NOISE: np.zeros(self.size)}),
+                    strict=True,
+                )
+            )
+            at = {**at, **means}
+        return means
 
 
 @dataclass(frozen=True)
@@ -61,16 +81,16 @@ def derive(
         with phase("warmup"):
             shares = [_share(each, layout) for each in factors]
         slope = gradient(program.conditional(names), [program.sites[name].variable for name in names])
-        step, method = _step(shares, slope, noise, largest_core)
+        step, log_determinant, method = _step(shares, slope, noise, largest_core)
     except TooLargeError:
         raise MissError(f"a joint draw would need a dense matrix of more than {largest_core:,} rows") from None
-    step = fused(step)
     starts = np.cumsum([0, *layout.values()])
     drawn = {}
     for name, start in zip(names, starts, strict=False):
         site = program.sites[name]
         drawn[name] = add(site.variable, build.take(step, start + np.arange(site.size).reshape(site.shape)))
-    block = GaussianBlock(noise.size, drawn, method)
+    *values, log_determinant = fused([*drawn.values(), log_determinant])
+    block = GaussianBlock(noise.size, dict(zip(names, values, strict=True)), log_determinant, method)
     _confirm(program, block, points)
     return block
 
@@ -131,7 +151,7 @@ def _gram(root: sparse.csr_array) -> Matrix:
     return Matrix(root).T @ Matrix(root)
 
 
-def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node, largest_core: int) -> tuple[Node, str]:
+def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node, largest_core: int) -> tuple[Node, Node, str]:
     size = noise.size
     groups: dict[Node, list[sparse.csr_array]] = {}
     for share in shares:
@@ -149,20 +169,25 @@ def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node, largest_co
     ]
     if crowded and not general and (rotated := _rotated(roots)) is not None:
         rotation, grams = rotated
-        precision = sum((Matrix(gram).scaled(scalar) for scalar, gram in zip(roots, grams, strict=True)), Matrix(sparse.csr_array((size, size))))
+        precision = sum(
+            (Matrix(gram).scaled(scalar) for scalar, gram in zip(roots, grams, strict=True)),
+            Matrix(sparse.csr_array((size, size))),
+        )
         matmul = lifted(jnp.matmul)
-        step = gaussian_step(precision, matmul(rotation.T.copy(), gradient), noise, largest_core)
-        return matmul(rotation, step), "diagonal in a basis found once"
+        step, log_determinant = gaussian_step(precision, matmul(rotation.T.copy(), gradient), noise, largest_core)
+        return matmul(rotation, step), log_determinant, _ROTATED
     basis = next((axes for axes in map(_steadier_basis, crowded) if axes is not None), None)
     if basis is not None:
         turn = Matrix(sparse.csr_array(basis))
         roots = {scalar: sparse.csr_array(triangular_root(root) @ basis) for scalar, root in roots.items()}
         general, gradient = [turn.T @ (share @ turn) for share in general], turn.T.times(gradient)
     parts = [*(_gram(root).scaled(scalar) for scalar, root in roots.items()), *general]
-    step = gaussian_step(sum(parts, Matrix(sparse.csr_array((size, size)))), gradient, noise, largest_core)
+    step, log_determinant = gaussian_step(
+        sum(parts, Matrix(sparse.csr_array((size, size)))), gradient, noise, largest_core
+    )
     dense = [node.shape[0] for node in ordered([step]) if node.op == "triangular_solve" and NOISE in node.reads]
     method = "dense" if dense == [size] else "sparse" + "".join(f", with a dense core of {rows}" for rows in dense)
-    return step if basis is None else turn.times(step), method
+    return step if basis is None else turn.times(step), log_determinant, method
 
 
 def _rotated(roots: dict[Node, sparse.csr_array]) -> tuple[HostArray, list[sparse.csr_array]] | None:
@@ -180,7 +205,9 @@ def _rotated(roots: dict[Node, sparse.csr_array]) -> tuple[HostArray, list[spars
         short = [triangular_root(root) for root in roots.values()]
         main = [k for k in by_width[:2] if touched[k][inner].any()]
         found = _diagonalised([short[k][:, inner] for k in main]) if main else None
-    if found is None or (not inner.all() and any(_steadier_basis(sparse.csr_array(root)) is not None for root in short)):
+    if found is None or (
+        not inner.all() and any(_steadier_basis(sparse.csr_array(root)) is not None for root in short)
+    ):
         return None
     basis, grams = np.eye(inner.size), []
     basis[np.ix_(inner, inner)] = found[0]
@@ -239,9 +266,7 @@ def _confirm(program: Program, block: GaussianBlock, points: Sequence[Values]) -
         return dict(zip(names, evaluate_on_host(list(block.drawn.values()), {**at, NOISE: z}), strict=True))
 
     for point in points:
-        centre = point
-        for _ in range(_REFINEMENTS):
-            centre = {**centre, **drawn(centre, 0 * noise)}
+        centre = {**point, **block.means(point)}
         changes = [program.change(centre, drawn(centre, sign * noise)) for sign in (1, -1)]
         if all(
             abs(change + noise @ noise / 2) <= rounding + 1e-3 * np.sqrt(noise.size) for change, rounding in changes

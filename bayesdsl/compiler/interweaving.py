@@ -62,7 +62,18 @@ def _is_gaussian_steps(program: Program, factor: Factor, name: str) -> bool:
     return is_free and scale.size == 1 and name in scale.reads and chain not in scale.reads
 
 
-def with_standardised_effects(program: Program, name: str, effects: Sequence[str]) -> Move | None:
+def other_form(program: Program, name: str, drawn_with: Sequence[str]) -> Move | None:
+    """The move of a site in the form that the model was not written in.
+
+    Effects `drawn_with` it need none for a mean.
+    """
+    shifted = [each for each in effects_of(program, name, "loc") if each not in drawn_with]
+    moving = {*effects_of(program, name, "scale"), *shifted}
+    effects = [each for each in program.sites if each in moving]
+    return _with_standardised_effects(program, name, effects) or _with_effects_fixed(program, name)
+
+
+def _with_standardised_effects(program: Program, name: str, effects: Sequence[str]) -> Move | None:
     """For a centred model: the site moves, and each effect keeps its distance from its mean in units of its scale."""
     if not effects:
         return None
@@ -108,7 +119,7 @@ def refuse_if_improper(program: Program, name: str, points: Sequence[Values]) ->
     move = (
         None
         if program.sites[name].is_proper
-        else with_standardised_effects(program, name, effects_of(program, name, "scale"))
+        else _with_standardised_effects(program, name, effects_of(program, name, "scale"))
     )
     if move is None:
         return
@@ -126,16 +137,9 @@ def refuse_if_improper(program: Program, name: str, points: Sequence[Values]) ->
             )
 
 
-def with_effects_fixed(program: Program, name: str) -> Move | None:
+def _with_effects_fixed(program: Program, name: str) -> Move | None:
     """For a non-centred model, `scale * z`: the scale moves, and z moves against it so that their product stays."""
-    site = program.sites[name]
-    if site.size > 1 or site.support.is_discrete:
-        return None
-    products = [
-        found
-        for node in reading([child.terms for child in program.children(name)], [name])
-        if (found := _product(program, node, name))
-    ]
+    site, products = program.sites[name], _products(program, name)
     if len({(scale, z) for _, scale, z in products}) != 1:
         return None
     _, scale, z = products[0]
@@ -150,6 +154,18 @@ def with_effects_fixed(program: Program, name: str) -> Move | None:
         factor for factor in blanket if not substitute([factor.terms], unchanged)[0].reads.isdisjoint([name, z.name])
     ]
     return _move(factors, moved, log_jacobian, current, {name: stored, z.name: moved[z.variable]})
+
+
+def scaled_by(program: Program, name: str) -> set[str]:
+    """The effects whose scale this site sets, in either form."""
+    return {*effects_of(program, name, "scale"), *(z.name for _, _, z in _products(program, name))}
+
+
+def _products(program: Program, name: str) -> list[tuple[Node, Node, Site]]:
+    if program.sites[name].size > 1 or program.sites[name].support.is_discrete:
+        return []
+    nodes = reading([child.terms for child in program.children(name)], [name])
+    return [found for node in nodes if (found := _product(program, node, name))]
 
 
 def _product(program: Program, node: Node, name: str) -> tuple[Node, Node, Site] | None:

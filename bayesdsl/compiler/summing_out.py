@@ -5,16 +5,19 @@ For any value of x, p(s | rest) = p(s, x | rest) / p(x | s, rest) (Chib, 1995), 
 
 from collections.abc import Sequence
 
+import numpy as np
 import numpyro.distributions as nd
 
 from bayesdsl.compiler import closed_forms
 from bayesdsl.compiler.closed_forms import Conditional
+from bayesdsl.compiler.gaussian import NOISE, GaussianBlock
 from bayesdsl.compiler.program import Program
-from bayesdsl.graph.algebra import subtract
-from bayesdsl.graph.node import Node
+from bayesdsl.graph.algebra import multiply, subtract
+from bayesdsl.graph.evaluate import Values, substitute
+from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.sums import total
 
-_LARGEST_HYPERPARAMETERS = 8
+LARGEST_HYPERPARAMETERS = 8
 
 
 def marginal(program: Program, names: Sequence[str], summed: Conditional) -> Node:
@@ -22,9 +25,20 @@ def marginal(program: Program, names: Sequence[str], summed: Conditional) -> Nod
     return subtract(program.conditional(names), total(program.bounds.settled([summed.log_density()])[0], names))
 
 
+def without_gaussian_block(program: Program, names: Sequence[str], block: GaussianBlock, near: Values) -> Node:
+    """The same for a Gaussian block. The identity is taken at the block's mean, where no large terms cancel."""
+    variables = [program.sites[name].variable for name in block.drawn]
+    start = {node: constant(mean) for node, mean in zip(variables, block.means(near).values(), strict=True)}
+    means = substitute(
+        list(block.drawn.values()), start | {variable(NOISE, (block.size,)): constant(np.zeros(block.size))}
+    )
+    (at_the_mean,) = substitute([program.conditional([*names, *block.drawn])], dict(zip(variables, means, strict=True)))
+    return subtract(at_the_mean, multiply(0.5, block.log_determinant))
+
+
 def worth_summing(program: Program, names: Sequence[str], conditionals: Sequence[Conditional]) -> Conditional | None:
     """The conjugate site that most ties these hyperparameters down, among those that are cheap to sum out."""
-    if sum(program.sites[name].size for name in names) > _LARGEST_HYPERPARAMETERS:
+    if sum(program.sites[name].size for name in names) > LARGEST_HYPERPARAMETERS:
         return None
     usable = [each for each in conditionals if each.family not in (closed_forms.PARETO, closed_forms.NORMAL)]
     blanket = program.blanket(names)

@@ -1,6 +1,5 @@
 """A Markov chain as one distribution."""
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -111,9 +110,8 @@ class Markov(Distribution):  # type: ignore[misc]
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
         if sample_shape:
-            return jax.vmap(functools.partial(self.sample, sample_shape=sample_shape[1:]))(
-                jax.random.split(key, sample_shape[0])
-            )
+            keys = jax.random.split(key, sample_shape)
+            return jax.vmap(self.sample)(keys.reshape(-1, *key.shape)).reshape(self.shape(sample_shape))
 
         def drawn(key: Array, distribution: Distribution) -> Array:
             is_precise = jnp.result_type(float) == jnp.float64

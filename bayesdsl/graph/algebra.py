@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 
 from bayesdsl.dist.densities import log_sigmoid, log_sigmoid_of_negative
-from bayesdsl.graph.build import broadcast, core
+from bayesdsl.graph.build import broadcast, core, make
 from bayesdsl.graph.evaluate import rewrite
 from bayesdsl.graph.jaxprs import apply
-from bayesdsl.graph.node import Node, constant, ordered
+from bayesdsl.graph.node import Node, constant, ordered, variable
 
 
 def lifted(function: Callable[..., Any]) -> Callable[..., Node]:
@@ -20,10 +20,23 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Node]:
     return functools.partial(apply, function)
 
 
-add = lifted(jnp.add)
-subtract = lifted(jnp.subtract)
-multiply = lifted(jnp.multiply)
-divide = lifted(jnp.divide)
+def _arithmetic(function: Callable[..., Any]) -> Callable[[Any, Any], Node]:
+    """Like `lifted`, but traced only once for doubles, which planning combines by the thousand."""
+    on_doubles = functools.cache(lambda: apply(function, variable("a", ()), variable("b", ())).operation)
+
+    def combined(*operands: Any) -> Node:
+        nodes = [operand if isinstance(operand, Node) else constant(operand) for operand in operands]
+        if any(node.dtype != np.float64 for node in nodes):
+            return lifted(function)(*nodes)
+        return make(on_doubles(), nodes, np.broadcast_shapes(*(node.shape for node in nodes)), nodes[0].dtype)
+
+    return combined
+
+
+add = _arithmetic(jnp.add)
+subtract = _arithmetic(jnp.subtract)
+multiply = _arithmetic(jnp.multiply)
+divide = _arithmetic(jnp.divide)
 where = lifted(jnp.where)
 as_float = lifted(lambda x: x.astype(float))
 

@@ -5,54 +5,125 @@ arrowhead or cyclic reduction along a chain, as the structure has it. What is le
 Cholesky factorisation.
 """
 
+import functools
+import itertools
+from dataclasses import dataclass
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from scipy import sparse
 
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import divide, lifted, subtract
+from bayesdsl.graph.algebra import divide, lifted, multiply, subtract, sum_of
+from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.matrix import Matrix, TooLargeError
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.sparse import indicator
 
 LARGEST_DENSE = 4000
 _MOST_ROUNDS = 40
+_MOST_SLOTS = 3
+_LEAST_PIVOT = 1e-13
 _FILL_AN_ENTRY = 12
 _NO_CALL_BELOW = 4  # a LAPACK call costs more than this many rounds
 
 
-def gaussian_step(precision: Matrix, gradient: Node, noise: Node, largest_core: int) -> Node:
+def gaussian_step(precision: Matrix, gradient: Node, noise: Node, largest_core: int) -> tuple[Node, Node]:
     """`precision⁻¹ gradient` plus a normal vector of that precision, made from standard normal `noise`.
 
-    Raises `TooLargeError` if that takes a dense matrix of more than `largest_core` rows, or as much fill.
+    Also the log determinant, which is NaN where cancellation has left a pivot without digits. Raises `TooLargeError`
+    if it takes a dense matrix of more than `largest_core` rows, or as much fill.
     """
     most_fill = max(largest_core**2, _FILL_AN_ENTRY * precision.layout.nnz)
-    rounds: list[tuple[HostArray, Node, Matrix]] = []
+    first_diagonal, log_pivots = precision.diagonal_entries(), []
+    rounds: list[tuple[HostArray, Node, _Coupling]] = []
     while precision.shape[0] and len(rounds) < _MOST_ROUNDS and (gone := _next_to_go(precision.layout)) is not None:
         here, rest = np.flatnonzero(gone), np.flatnonzero(~gone)
-        variance = divide(1.0, build.take(precision.diagonal_entries(), here))
-        coupling, pull = precision.part(gone, ~gone), build.take(gradient, here)
-        if (np.diff(coupling.layout.indptr).astype(np.int64) ** 2).sum() > most_fill:
+        pivots = build.take(precision.diagonal_entries(), here)
+        variance = divide(1.0, pivots)
+        log_pivots.append(lifted(_sum_of_logs)(pivots, build.take(first_diagonal, here)))
+        links, pull = precision.part(gone, ~gone), build.take(gradient, here)
+        degree = np.diff(links.layout.indptr).astype(np.int64)
+        if (degree**2).sum() > most_fill:
             raise TooLargeError
-        regression = Matrix.diagonal(variance) @ coupling
+        coupling = _Slots(links, variance) if 0 < degree.max() <= _MOST_SLOTS else _Coupling(links, variance)
         own = lifted(lambda variance, pull, noise: variance * pull + jnp.sqrt(variance) * noise)
-        rounds.append((np.argsort(np.r_[here, rest]), own(variance, pull, build.take(noise, here)), regression))
-        precision = precision.part(~gone, ~gone) + (coupling.T @ regression).scaled(constant(-1.0))
-        gradient = subtract(build.take(gradient, rest), regression.T.times(pull))
-        noise = build.take(noise, rest)
+        rounds.append((np.argsort(np.r_[here, rest]), own(variance, pull, build.take(noise, here)), coupling))
+        precision = precision.part(~gone, ~gone) + coupling.fill().scaled(constant(-1.0))
+        gradient = subtract(build.take(gradient, rest), coupling.passed_on(multiply(variance, pull)))
+        noise, first_diagonal = build.take(noise, rest), build.take(first_diagonal, rest)
     if precision.shape[0] > largest_core:
         raise TooLargeError
-    step = lifted(_dense_step)(precision.dense(), gradient, noise) if precision.shape[0] else gradient
-    for order, independent, regression in reversed(rounds):
-        step = build.take(build.join([subtract(independent, regression.times(step)), step]), order)
-    return step
+    step = gradient
+    if precision.shape[0]:
+        step, pivots = apply(_dense_step, precision.dense(), gradient, noise)
+        log_pivots.append(lifted(_sum_of_logs)(pivots, first_diagonal))
+    for order, independent, coupling in reversed(rounds):
+        given_the_rest = subtract(independent, multiply(coupling.variance, coupling.pull_of(step)))
+        step = build.take(build.join([given_the_rest, step]), order)
+    return step, sum_of(log_pivots)
 
 
-def _dense_step(precision: Array, gradient: Array, noise: Array) -> Array:
+def _sum_of_logs(pivots: Array, diagonal: Array) -> Array:
+    return jnp.log(jnp.where(pivots > _LEAST_PIVOT * diagonal, pivots, jnp.nan)).sum()
+
+
+@dataclass(frozen=True)
+class _Coupling:
+    """The entries between the unknowns that a round removes (rows) and the rest."""
+
+    links: Matrix
+    variance: Node
+
+    def fill(self) -> Matrix:
+        return self.links.T @ (Matrix.diagonal(self.variance) @ self.links)
+
+    def passed_on(self, means: Node) -> Node:
+        return self.links.T.times(means)
+
+    def pull_of(self, rest: Node) -> Node:
+        return self.links.times(rest)
+
+
+class _Slots(_Coupling):
+    """The same for rows of few entries, as one vector for each k-th entry. Their products then need no indexing."""
+
+    @functools.cached_property
+    def _slots(self) -> list[tuple[HostArray, HostArray, Node]]:
+        """Which rows have a k-th entry, its column, and its value."""
+        layout, degree = self.links.layout, np.diff(self.links.layout.indptr)
+        entries = build.join([self.links.entries, constant(0.0)])
+        places = [np.where(degree > k, layout.indptr[:-1] + k, layout.nnz) for k in range(degree.max())]
+        return [(at < layout.nnz, np.r_[layout.indices, 0][at], build.take(entries, at)) for at in places]
+
+    def fill(self) -> Matrix:
+        size, parts = self.links.shape[1], []
+        for (has_one, one, first), (has_other, other, second) in itertools.combinations_with_replacement(
+            self._slots, 2
+        ):
+            both = np.flatnonzero(has_one & has_other)
+            products = build.take(multiply(multiply(self.variance, first), second), both)
+            parts.append(Matrix.of(one[both], other[both], products, (size, size)))
+            parts += [] if one is other else [parts[-1].T]
+        return sum(parts[1:], parts[0])
+
+    def _placing(self, has: HostArray, columns: HostArray) -> sparse.csr_array:
+        return indicator(np.flatnonzero(has), columns[has], self.links.shape)
+
+    def passed_on(self, means: Node) -> Node:
+        return sum_of(build.matvec(self._placing(has, at).T, multiply(entry, means)) for has, at, entry in self._slots)
+
+    def pull_of(self, rest: Node) -> Node:
+        return sum_of(multiply(entry, build.matvec(self._placing(has, at), rest)) for has, at, entry in self._slots)
+
+
+def _dense_step(precision: Array, gradient: Array, noise: Array) -> tuple[Array, Array]:
     root = lax.linalg.cholesky(precision, symmetrize_input=False)
     white = lax.linalg.triangular_solve(root, gradient[:, None], left_side=True, lower=True) + noise[:, None]
-    return lax.linalg.triangular_solve(root, white, left_side=True, lower=True, transpose_a=True)[:, 0]
+    step = lax.linalg.triangular_solve(root, white, left_side=True, lower=True, transpose_a=True)[:, 0]
+    return step, root[np.diag_indices(len(root))] ** 2
 
 
 def _next_to_go(layout: sparse.csr_array) -> HostArray | None:
@@ -62,12 +133,13 @@ def _next_to_go(layout: sparse.csr_array) -> HostArray | None:
         return None
     gone, blocked = np.zeros(size, bool), np.zeros(size, bool)
     most = 1.5 * np.median(degree) + 1
-    for unknown in np.argsort(degree, kind="stable").tolist():
-        if degree[unknown] > most:
-            break
+    for unknown in np.flatnonzero(degree <= most).tolist():  # in order, so that a round tends to be one whole site
         if not blocked[unknown]:
             gone[unknown] = True
             blocked[layout.indices[layout.indptr[unknown] : layout.indptr[unknown + 1]]] = True
+    run = np.cumsum(~gone)
+    longest = gone & (run == np.bincount(run[gone]).argmax())
+    gone = longest if longest.sum() >= 0.75 * gone.sum() else gone  # stragglers can wait, and a run needs no indexing
     left = size - int(gone.sum())
     sparse_work = 8 * (layout.nnz + int((degree[gone].astype(np.int64) ** 2).sum()))
     dense_saving = (size**3 - left**3) / 12 + 6 * (size**2 - left**2)

@@ -59,17 +59,6 @@ def with_constants_lifted(function: Callable[..., Any], *example: Any) -> tuple[
     return lifted, list(closed.consts)
 
 
-def operations_in(function: Callable[..., Any], *example: Any) -> Iterator[tuple[str, list[tuple[int, ...]]]]:
-    """The name of each primitive that a function runs, with the shapes of its inputs."""
-    waiting = [jax.make_jaxpr(function)(*example)]
-    while waiting:
-        for equation in _opened(waiting.pop())[0].eqns:
-            inner = [jaxpr for value in equation.params.values() for jaxpr in _jaxprs_in(value)]
-            waiting += inner
-            if not inner or "scatter" in equation.primitive.name:
-                yield equation.primitive.name, [atom.aval.shape for atom in equation.invars]
-
-
 def _eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
     with jax.ensure_compile_time_eval():
         return jax.tree.map(np.asarray, function(*arguments))

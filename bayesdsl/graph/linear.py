@@ -1,6 +1,7 @@
 """A node as constant matrices times a few small nodes, and the sum of squares that this makes cheap."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -19,6 +20,7 @@ from bayesdsl.numerics.sparse import product_work
 from bayesdsl.numerics.stopwatch import phase
 
 _ROWS_AT_ONCE = 20_000
+_MOST_BLOCKS = 4
 _FEWEST_ROWS_WORTH_IT = 24
 
 
@@ -125,11 +127,11 @@ def scalar_times_constant(node: Node) -> tuple[Node, HostArray] | None:
     return None
 
 
-def fused(root: Node) -> Node:
-    """The same node, with each run of sparse linear steps as one product. Elements that nothing needs drop out."""
+def fused(roots: Sequence[Node]) -> list[Node]:
+    """The same nodes, with each run of sparse linear steps as one product. Elements that nothing needs drop out."""
     forms: dict[Node, LinearForm] = {}
     done: dict[Node, Node] = {}
-    stack = [root]
+    stack = list(roots)
     while stack:
         node = stack[-1]
         if _is_rearranging(node) and node not in forms:
@@ -141,10 +143,12 @@ def fused(root: Node) -> Node:
         stack.pop()
         if node in forms and node not in forms[node].matrices:
             parts = [build.matvec(matrix, done[feature]) for feature, matrix in forms[node].matrices.items()]
-            done[node] = build.reshape(build.broadcast(sum_of([constant(forms[node].offset), *parts]), (node.size,)), node.shape)
+            done[node] = build.reshape(
+                build.broadcast(sum_of([constant(forms[node].offset), *parts]), (node.size,)), node.shape
+            )
         else:
             done[node] = build.remake(node, [done[source] for source in node.inputs]) if node.inputs else node
-    return done[root]
+    return [done[root] for root in roots]
 
 
 def _is_rearranging(node: Node) -> bool:
@@ -194,8 +198,7 @@ def _compressed(form: LinearForm, weights: HostArray) -> Node | None:
     features = build.join(list(form.matrices))
     if is_dense(matrix) or form.width <= 32:
         root = triangular_root(sparse.hstack([matrix, sparse.csr_array(offset[:, None])], format="csr"))
-        squares = lifted(lambda f: (jnp.square(root[:-1, :-1] @ f + root[:-1, -1])).sum() + root[-1, -1] ** 2)
-        return squares(features)
+        return lifted(lambda f: jnp.square(root[:-1, :-1] @ f + root[:-1, -1]).sum() + root[-1, -1] ** 2)(features)
     if product_work(sparse.csr_array(matrix.T), matrix) > 50 * matrix.nnz:
         return None
     gram = sparse.csr_array(matrix.T @ matrix)
@@ -205,7 +208,19 @@ def _compressed(form: LinearForm, weights: HostArray) -> Node | None:
     scale = 1 / np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
     centre = scale * lsqr(matrix @ sparse.diags_array(scale), -offset, atol=1e-14, btol=1e-14, iter_lim=200)[0]
     left = matrix @ centre + offset
-    step = subtract(features, centre)
-    half = sparse.csr_array(sparse.triu(gram) + sparse.triu(gram, 1))
-    pull = add(build.matvec(half, step), 2 * (matrix.T @ left))
-    return lifted(lambda step, pull: (step * pull).sum() + left @ left)(step, pull)
+    # Feature by feature, so that a step which moves one of them hoists the products of the others.
+    parts = list(form.matrices) if len(form.matrices) <= _MOST_BLOCKS else [features]
+    ends = np.cumsum([0, *(part.size for part in parts)])
+    spans = [slice(*pair) for pair in itertools.pairwise(ends)]
+    steps = [subtract(build.flatten(part), centre[span]) for part, span in zip(parts, spans, strict=True)]
+    half, slope = sparse.csr_array(sparse.triu(gram) + sparse.triu(gram, 1)), 2 * (matrix.T @ left)
+    squares = constant(left @ left)
+    for k, (step, span) in enumerate(zip(steps, spans, strict=True)):
+        pull = sum_of(
+            [
+                constant(slope[span]),
+                *(build.matvec(half[span, other], each) for each, other in zip(steps[k:], spans[k:], strict=True)),
+            ]
+        )
+        squares = add(squares, lifted(jnp.vdot)(step, pull))
+    return squares

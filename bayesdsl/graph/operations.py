@@ -52,7 +52,9 @@ TO_INDEX = Operation(
     elementwise=True,
 )
 
-LOG_GAMMA_ABOVE_ZERO = Operation("lgamma", b"lgamma above zero", log_gamma_above_zero, special.gammaln, elementwise=True)
+LOG_GAMMA_ABOVE_ZERO = Operation(
+    "lgamma", b"lgamma above zero", log_gamma_above_zero, special.gammaln, elementwise=True
+)
 
 
 def output(position: int) -> Operation:

@@ -100,8 +100,8 @@ class _Summation:
                 return [replace(piece, node=case, kept=piece.kept & (chosen == k)) for k, case in enumerate(inputs[1:])]
             case "log" if (factors := _positive_multiple(inputs[0])) is not None:
                 return [replace(piece, node=lifted(jnp.log)(factor)) for factor in factors]
-            case "exp" if (factors := self._exponential_factors(inputs[0], piece.kept)) is not None:
-                return [_Piece(factors[1], piece.weight, piece.kept, (*piece.outside, factors[0]))]
+            case "exp" if (parts := self._exponential_factors(inputs[0], piece.kept)) is not None:
+                return [_Piece(parts[1], piece.weight, piece.kept, (*piece.outside, parts[0]))]
         if node.is_constant:
             return None
         if (by_group := self._steady(node, piece.kept)) is not None:
@@ -124,9 +124,8 @@ class _Summation:
         """`exp(a[group] + x)` as `exp(a)` by group and `exp(x)` by row, where only `a` is being updated."""
         if self.reading is None or exponent.op != "add":
             return None
-        moving, fixed = [], []
-        for term in _terms(exponent):
-            (moving if self._matters(term) else fixed).append(term)
+        moving = [term for term in _terms(exponent) if self._matters(term)]
+        fixed = [term for term in _terms(exponent) if not self._matters(term)]
         by_group = [self._steady(build.core(term), kept) for term in moving]
         if not moving or not fixed or None in by_group or (rest := sum_of(fixed)).size == 1:
             return None

@@ -12,17 +12,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from scipy.special import gammaln
 
 from bayesdsl.graph.evaluate import Values, work
 from bayesdsl.kernels.geometry import Target
+from bayesdsl.kernels.heavy_tails import heavy_tails, log_proposal
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.noise import Noise
 
-_HEAVY_SHARE = 0.15
-_HEAVY_FREEDOM = 4  # so that its chi-square is the sum of two exponentials
-_HEAVY_SPREAD = 1.3
+_TRIES_AMONG_OTHERS = 3
 _MOST_INDEPENDENT = 0.9
 
 
@@ -50,47 +48,62 @@ class BlockMetropolis(Kernel):
         inverse = {"inverse_root": np.linalg.inv(root)} if self.independent else {}
         return for_chains(chains, scale=scale, share=share, accepted=np.zeros(2), tried=np.zeros(2), **inverse)
 
+    @property
+    def _tries(self) -> int:
+        """Where other sites move, each sweep must score the current point afresh. Further tries share that cost."""
+        return _TRIES_AMONG_OTHERS if self.target.others and self.independent and not self.target.by_differences else 1
+
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        target = self.target
-        density, current, white = target.given(values), target.free(values), noise.normal((target.size,))
-        correction, is_independent = jnp.zeros(()), jnp.zeros((), bool)
-        if not self.fixed_scale:
-            heavy = _HEAVY_SPREAD * jnp.sqrt(-2 / jnp.log(noise.uniform() * noise.uniform()))
-            white = white * jnp.where(noise.uniform() < _HEAVY_SHARE, heavy, 1)
-        jump = target.stretch(state, white)
-        proposed = current + state["scale"] * jump
-        if self.independent:
-            is_independent = noise.uniform() < state["share"]
-            proposed = jnp.where(is_independent, state["centre"] + jump, proposed)
-            back, forth = (
-                self._proposal_density(each) for each in (state["inverse_root"] @ (current - state["centre"]), white)
-            )
-            correction = jnp.where(is_independent, back - forth, 0)
-        old, new = self._current_density(density, current, state), density(proposed)
-        accepted, chance = accepts(noise, new - old + correction)
+        target, stream = self.target, noise.fork()
+        density, start = target.given(values), target.free(values)
+
+        def attempt(turn: Array, carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
+            """Turn 0 only scores the current point, so that the density is compiled once."""
+            current, old, tuning = carry
+            noise, is_a_try = stream.at(turn), turn > 0
+            proposed, correction, is_independent = self._propose(current, state | tuning, noise)
+            new = density(jnp.where(is_a_try, proposed, current))
+            accepted, chance = accepts(noise, new - old + correction)
+            kind = is_a_try * jnp.stack([1.0 - is_independent, 1.0 * is_independent])
+            stretch = 0 if self.fixed_scale else 2 * gain * kind[0] * (chance - 0.234 - 0.2 / target.size)
+            tuning = {
+                "scale": tuning["scale"] * jnp.exp(stretch / self._tries),
+                "accepted": tuning["accepted"] + kind * accepted,
+                "tried": tuning["tried"] + kind,
+            }
+            return jnp.where(accepted & is_a_try, proposed, current), jnp.where(accepted | ~is_a_try, new, old), tuning
+
+        is_scored = jnp.zeros((), bool) if target.others else (start == state["kept_at"]).all()
+        tuning = {name: state[name] for name in ("scale", "accepted", "tried")}
+        point, score, tuning = lax.fori_loop(
+            is_scored.astype(int), self._tries + 1, attempt, (start, state["kept"], tuning)
+        )
+        has_moved = (point != start).any()
         updates = {
-            name: jnp.where(accepted, value, values[name]) for name, value in target.sites(values, proposed).items()
+            name: jnp.where(has_moved, value, values[name]) for name, value in target.sites(values, point).items()
         }
-        point, kind = target.free({**values, **updates}), jnp.stack([1.0 - is_independent, 1.0 * is_independent])
-        tuning = 0 if self.fixed_scale else 2 * gain * kind[0] * (chance - 0.234 - 0.2 / target.size)
-        return updates, target.observe(state, point) | {
-            "scale": state["scale"] * jnp.exp(tuning),
-            "accepted": state["accepted"] + kind * accepted,
-            "tried": state["tried"] + kind,
-            "kept_at": point,
-            "kept": jnp.where(accepted, new, old),
+        return updates, target.observe(state, point) | tuning | {
+            "kept_at": target.free({**values, **updates}),
+            "kept": score,
         }
 
-    def _current_density(self, density: Any, current: Array, state: State) -> Array:
-        if self.target.others:
-            return density(current)
-        return lax.cond((current == state["kept_at"]).all(), lambda: state["kept"], lambda: density(current))
-
-    def _proposal_density(self, white: Array) -> Array:
-        size, squares, half = self.target.size, (white**2).sum(), _HEAVY_FREEDOM / 2
-        constant = gammaln(half + size / 2) - gammaln(half) - size / 2 * np.log(half * _HEAVY_SPREAD**2)
-        heavy = constant - (half + size / 2) * jnp.log1p(squares / (_HEAVY_FREEDOM * _HEAVY_SPREAD**2))
-        return jnp.logaddexp(np.log(1 - _HEAVY_SHARE) - squares / 2, np.log(_HEAVY_SHARE) + heavy)
+    def _propose(self, current: Array, state: State, noise: Noise) -> tuple[Array, Array, Array]:
+        """A point, the log of its proposal ratio, and whether it came from the fitted distribution."""
+        white = noise.normal((self.target.size,)) * (1 if self.fixed_scale else heavy_tails(noise, ()))
+        jump = self.target.stretch(state, white)
+        walked = current + state["scale"] * jump
+        if not self.independent:
+            return walked, jnp.zeros(()), jnp.zeros((), bool)
+        is_independent = noise.uniform() < state["share"]
+        back, forth = (
+            log_proposal((each**2).sum(), self.target.size)
+            for each in (state["inverse_root"] @ (current - state["centre"]), white)
+        )
+        return (
+            jnp.where(is_independent, state["centre"] + jump, walked),
+            jnp.where(is_independent, back - forth, 0),
+            is_independent,
+        )
 
     def adapt(self, states: States, *, reshape: bool) -> States:
         return self.target.adapted(states, functools.partial(self._adapt, reshape=reshape))
@@ -102,7 +115,7 @@ class BlockMetropolis(Kernel):
         scale, share = self.fixed_scale or float(np.exp(np.log(states["scale"]).mean())), states["share"][0]
         rate = accepted[1] / max(tried[1], 1)
         if reshape and not self.fixed_scale:
-            effective = accepted[1] * max(rate, 0.3) + accepted[0] / target.size
+            effective = min(accepted[1] * max(rate, 0.3) + accepted[0] / target.size, states["count"].sum())
             # A proposal that is mostly accepted is better than one estimated from few draws.
             centre, new_root = target.learnt(
                 states, effective, 1 + 30 * target.size**2 * rate**3, within=not self.independent
@@ -118,7 +131,11 @@ class BlockMetropolis(Kernel):
 
     def work(self, states: States) -> float:
         once, moving = work([self.target.density]), work([self.target.density], [self.target.block.name])
-        return once + moving * bool(self.target.others) + 4 * self.target.size**2 + 6 * CALL_WORK
+        return (
+            once
+            + (self._tries - 1 + bool(self.target.others)) * moving
+            + self._tries * (2 * self.target.size**2 + 6 * CALL_WORK)
+        )
 
     def report(self, states: States) -> dict[str, Any]:
         rate = states["accepted"].sum() / max(states["tried"].sum(), 1)

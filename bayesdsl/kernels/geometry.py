@@ -14,7 +14,7 @@ from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, hoisted
 from bayesdsl.graph.node import Node, digest_of
 from bayesdsl.kernels.protocol import State, States, Updates, for_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.numerics.modes import Peak, find_peak
+from bayesdsl.numerics.modes import Peak, by_differences, find_peak
 
 LARGEST_DENSE = 150
 _NEGLIGIBLE_LOG_MASS = 15.0
@@ -29,6 +29,8 @@ class Target:
     block: Block
     density: Node
     seeks_mode: bool = True
+    by_differences: bool = False
+    """The search for the mode does without a compiled gradient, which for a few sites would cost more than it saves."""
 
     @property
     def size(self) -> int:
@@ -93,15 +95,18 @@ class Target:
 
     def _peaks(self, chains: Sequence[Values], points: list[HostArray]) -> list[Peak | None]:
         others = [{name: values[name] for name in self.others} for values in chains]
-        slope = compiled(lambda free, others: jax.value_and_grad(self.given(others))(free), points[0], others[0])
+        differentiated = (lambda density: density) if self.by_differences else jax.value_and_grad
+        program = compiled(lambda free, others: differentiated(self.given(others))(free), points[0], others[0])
         peaks: list[Peak | None] = []
         for point, given in zip(points, others, strict=True):
 
-            def on_host(free: HostArray, given: Values = given) -> tuple[float, HostArray]:
-                value, gradient = slope(free, given)
+            def slope(free: HostArray, given: Values = given) -> tuple[float, HostArray]:
+                if self.by_differences:
+                    return by_differences(lambda at: float(program(at, given)), free)
+                value, gradient = program(free, given)
                 return float(value), np.asarray(gradient)
 
-            peaks.append(find_peak(on_host, point, [] if self.others else [*filter(None, peaks)]))
+            peaks.append(find_peak(slope, point, [] if self.others else [*filter(None, peaks)]))
         return peaks
 
     def _near(self, peak: Peak, values: Values, seed: HostArray) -> Updates:

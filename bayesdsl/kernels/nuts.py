@@ -15,12 +15,13 @@ from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocit
 from bayesdsl.graph.evaluate import Values, work
 from bayesdsl.kernels.geometry import Target
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, for_chains
-from bayesdsl.numerics.arrays import Array
+from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.noise import Noise
 
 _ACCEPTANCE_WANTED = 0.8
 _DEEPEST_TREE = 10
 _MOST_CUTS = 4
+_RIDGE = 0.3
 _TYPICAL_LEAPFROGS = 7
 
 
@@ -33,7 +34,7 @@ class NoUTurn(Kernel):
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
         updates, states, has_mode = self.target.start(chains)
-        return updates, states | _tuning(len(chains), (0.7 if has_mode else 0.1) * self.target.size**-0.25, 0)
+        return updates, states | self._tuning(len(chains), (0.7 if has_mode else 0.1) * self.target.size**-0.25, 0)
 
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
         target = self.target
@@ -52,12 +53,14 @@ class NoUTurn(Kernel):
             max_tree_depth=_DEEPEST_TREE,
         )
         point, acceptance = current + target.stretch(state, tree.z_proposal), tree.sum_accept_probs / tree.num_proposals
+        slope = tree.z_proposal_grad
         has_moved = (tree.z_proposal != 0).any()
         updates = {
             name: jnp.where(has_moved, value, values[name]) for name, value in target.sites(values, point).items()
         }
         return updates, target.observe(state, point) | {
             "step_size": state["step_size"] * jnp.exp(1.5 * gain * (acceptance - _ACCEPTANCE_WANTED)),
+            "slopes": state["slopes"] + (jnp.outer(slope, slope) if target.is_dense else slope**2),
             "accepted": state["accepted"] + acceptance,
             "leapfrogs": state["leapfrogs"] + tree.num_proposals,
             "divergences": state["divergences"] + tree.diverging,
@@ -70,9 +73,38 @@ class NoUTurn(Kernel):
         chains, centre, root = len(states["count"]), states["centre"][0], states["root"][0]
         step_size = float(np.exp(np.log(states["step_size"]).mean()))
         if reshape:
-            centre, root = self.target.learnt(states, states["count"].sum() / 2, 2, within=True)
+            centre, root = self._metric(states)
             step_size = max(step_size, 0.05 * self.target.size**-0.25)
-        return self.target.cleared(chains, centre, root) | _tuning(chains, step_size, states["cuts"][0])
+        return self.target.cleared(chains, centre, root) | self._tuning(chains, step_size, states["cuts"][0])
+
+    def _metric(self, states: States) -> tuple[HostArray, HostArray]:
+        """The geometric mean of the draws' covariance and the inverse of the gradients'.
+
+        For a Gaussian it is exact from few draws, since the errors of the two cancel.
+        """
+        target, count, root = self.target, states["count"].sum(), states["root"][0]
+        offsets = states["sum"] / np.maximum(states["count"], 1)[:, None]
+        centre, slopes = (states["centre"] + offsets).mean(axis=0), states["slopes"].sum(axis=0) / count
+        spread = states["squares"].sum(axis=0) / count - (
+            offsets.T @ offsets if target.is_dense else (offsets**2).sum(axis=0)
+        ) / len(offsets)
+        if target.is_dense:
+            spread = np.linalg.solve(root, np.linalg.solve(root, spread).T)
+        variances, squares = (np.diag(spread), np.diag(slopes)) if target.is_dense else (spread / root**2, slopes)
+        if count < 8 or not (np.isfinite(variances + squares).all() and (variances > 0).all() and (squares > 0).all()):
+            return states["centre"][0], root
+        scale = (variances / squares) ** 0.25
+        if not target.is_dense:
+            return centre, root * scale
+        ridge = np.eye(target.size) * target.size / count * _RIDGE
+        spread, slopes = spread / np.outer(scale, scale) + ridge, slopes * np.outer(scale, scale) + ridge
+        half = _power(slopes, 0.5)
+        covariance = np.linalg.solve(half, np.linalg.solve(half, _power(half @ spread @ half, 0.5)).T)
+        return centre, (root * scale) @ np.linalg.cholesky((covariance + covariance.T) / 2)
+
+    def _tuning(self, chains: int, step_size: float, cuts: float) -> States:
+        slopes = np.zeros((self.target.size,) * (1 + self.target.is_dense))
+        return for_chains(chains, step_size=step_size, cuts=cuts, slopes=slopes, accepted=0, leapfrogs=0, divergences=0)
 
     def with_more_care(self, states: States) -> States | None:
         if not self.is_only_kernel or not states["divergences"].any() or states["cuts"][0] >= _MOST_CUTS:
@@ -95,5 +127,6 @@ class NoUTurn(Kernel):
         return found | {"divergences": int(states["divergences"].sum())} if self.is_only_kernel else found
 
 
-def _tuning(chains: int, step_size: float, cuts: float) -> States:
-    return for_chains(chains, step_size=step_size, cuts=cuts, accepted=0, leapfrogs=0, divergences=0)
+def _power(matrix: HostArray, exponent: float) -> HostArray:
+    sizes, axes = np.linalg.eigh(matrix)
+    return np.asarray(axes * np.maximum(sizes, 1e-14 * sizes[-1]) ** exponent @ axes.T)

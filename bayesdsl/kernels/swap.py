@@ -24,6 +24,10 @@ class SwapComponents(Kernel):
     symmetry: Symmetry
     priors: Node
     rest: Node
+    keeps_swapping: bool
+    """If not, it acts in warm-up alone and only for the better: the chain then holds the labelling that the priors
+    prefer.
+    """
 
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
         count, index = self.symmetry.count, np.arange(self.symmetry.count)
@@ -35,7 +39,7 @@ class SwapComponents(Kernel):
 
         def passes(density: Node, swapped: Values, noise: Noise) -> Array:
             new, old = (finite_or_impossible(evaluate([density], at)[0]) for at in ({**values, **swapped}, values))
-            return accepts(noise, new - old)[0]
+            return accepts(noise, new - old)[0] if self.keeps_swapping or density is self.rest else new > old
 
         def in_full() -> Updates:
             swapped = self.symmetry.apply(unmoved, order, jnp)
@@ -44,6 +48,7 @@ class SwapComponents(Kernel):
 
         read_by_priors = {name: value for name, value in unmoved.items() if name in self.priors.reads}
         is_promising = passes(self.priors, self.symmetry.apply(read_by_priors, order, jnp), noise)
+        is_promising &= self.keeps_swapping | (gain > 0)
         return lax.cond(is_promising, in_full, lambda: unmoved), state
 
     def work(self, states: States) -> float:

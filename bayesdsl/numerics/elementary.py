@@ -1,14 +1,21 @@
 """Elementary functions in forms that XLA vectorises and fuses."""
 
+import functools
 import math
 
+import jax
 import jax.numpy as jnp
 
 from bayesdsl.numerics.arrays import Array
 
 _SHIFT = 8
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(11))
 _FACTORS_A_LOG = 8
+
+
+def _polynomial(x: Array, coefficients: tuple[float, ...]) -> Array:
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
 
 
 def log_gamma_above_zero(x: Array) -> Array:
@@ -18,15 +25,26 @@ def log_gamma_above_zero(x: Array) -> Array:
     base = small * (small + 7)
     rising = jnp.where(is_small, base * (base + 6) * (base + 10) * (base + 12), 1)  # x (x + 1) ... (x + 7)
     z = jnp.where(is_small, x + _SHIFT, x)
-    series, inverse = 0.0, 1 / z
-    for coefficient in reversed(_STIRLING):
-        series = series * (inverse * inverse) + coefficient
+    inverse = 1 / z
+    series = _polynomial(inverse * inverse, _STIRLING)
     return (z - 0.5) * jnp.log(z) - z + math.log(2 * math.pi) / 2 + series * inverse - jnp.log(rising)
 
 
+def cos_pi(u: Array) -> Array:
+    """cos(π u) for u from 0 to 1, by the series of the sine."""
+    x = math.pi * (0.5 - u)
+    return x * _polynomial(x * x, _SINE)
+
+
+@jax.custom_jvp
 def sum_of_log1p(x: Array) -> Array:
     """`log1p(x).sum()` for x from 0 to 1, with one log for several elements."""
     flat = 1 + jnp.ravel(x)
     length = flat.size // _FACTORS_A_LOG
     product = math.prod((flat[k * length : (k + 1) * length] for k in range(1, _FACTORS_A_LOG)), start=flat[:length])
     return jnp.log(product).sum() + jnp.log(flat[_FACTORS_A_LOG * length :]).sum()
+
+
+@sum_of_log1p.defjvp
+def _slope_of_sum(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return sum_of_log1p(*primals), (tangents[0] * (1 / (1 + primals[0]))).sum()

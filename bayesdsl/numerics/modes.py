@@ -52,6 +52,14 @@ def find_peak(slope: Slope, start: HostArray, known: list[Peak]) -> Peak | None:
     return None
 
 
+def by_differences(density: Callable[[HostArray], float], point: HostArray) -> tuple[float, HostArray]:
+    """A `Slope` from values alone."""
+    steps = np.diag(1e-4 * (1 + np.abs(point) / 100))
+    return density(point), np.array(
+        [(density(point + step) - density(point - step)) / (2 * step.sum()) for step in steps]
+    )
+
+
 def _climb(slope: Slope, point: HostArray) -> HostArray:
     """BFGS with backtracking. SciPy's line searches give up at the -inf that marks a wall."""
     height, gradient = slope(point)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from bayesdsl.numerics.arrays import Array, Shape
+from bayesdsl.numerics.elementary import cos_pi
 
 _STRIDE = 0x9E3779B97F4A7C15
 _EXPONENT_OF_ONE = np.uint64(0x3FF0000000000000)
@@ -55,7 +56,7 @@ class Noise:
 
     def normal(self, shape: Shape = ()) -> Array:
         """Standard normal, by the Box-Muller map."""
-        return jnp.sqrt(-2 * jnp.log(self.uniform(shape))) * jnp.cos(np.pi * self.uniform(shape))
+        return jnp.sqrt(-2 * jnp.log(self.uniform(shape))) * cos_pi(self.uniform(shape))
 
     def key(self) -> Array:
         """A key for `jax.random`."""

@@ -4,6 +4,7 @@ A gather or a scatter costs about ten times as much an element as a slice. So fu
 blocks are peeled off as dense work, and only what is left is indexed.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from scipy import sparse
 from bayesdsl.numerics.arrays import Array, HostArray
 
 Product = Callable[[Array], Array]
+_Part = tuple[range, Product]
+"""Some rows of the result, and the product that gives them."""
 
 _DENSE_FILL = 0.12
 _LARGEST_SPARSE_BLOCK = 2**20  # past the cache, zeros are no longer cheap
@@ -34,13 +37,20 @@ class _Entries:
     rows: HostArray
     columns: HostArray
     weights: HostArray
+    shape: tuple[int, int]
 
     def __getitem__(self, kept: HostArray) -> "_Entries":
-        return _Entries(self.rows[kept], self.columns[kept], self.weights[kept])
+        return _Entries(self.rows[kept], self.columns[kept], self.weights[kept], self.shape)
 
     @property
     def box(self) -> tuple[int, int]:
         return int(np.ptp(self.rows)) + 1, int(np.ptp(self.columns)) + 1
+
+    @property
+    def stretch(self) -> range:
+        """The rows to compute: all of them unless that is wasteful, since padding slows all that is fused with it."""
+        first, count = int(self.rows.min()), self.box[0]
+        return range(self.shape[0]) if 3 * count >= 2 * self.shape[0] else range(first, first + count)
 
     def is_dense(self, isolate: bool) -> bool:
         area = self.box[0] * self.box[1]
@@ -55,17 +65,15 @@ def multiplier(matrix: sparse.csr_array, *, isolate: bool) -> Product:
     """
     entries = matrix.tocoo()
     entries.sum_duplicates()
-    parts = list(_parts(_Entries(entries.row, entries.col, entries.data), isolate))
+    parts = list(_parts(_Entries(entries.row, entries.col, entries.data, matrix.shape), isolate))
 
     def product(vector: Array) -> Array:
-        pieces = [(first, part(vector)) for first, part in parts]
-        return sum(jnp.pad(piece, (first, matrix.shape[0] - first - piece.size)) for first, piece in pieces)
+        return sum(jnp.pad(part(vector), (rows.start, matrix.shape[0] - rows.stop)) for rows, part in parts)
 
     return product
 
 
-def _parts(entries: _Entries, isolate: bool) -> Iterator[tuple[int, Product]]:
-    """Products that each give a stretch of the result, with the row where it starts."""
+def _parts(entries: _Entries, isolate: bool) -> Iterator[_Part]:
     lines: list[Callable[[_Entries], HostArray]] = [lambda e: e.rows, lambda e: e.columns, lambda e: e.columns - e.rows]
     for line in lines:
         if entries.rows.size and not entries.is_dense(isolate):
@@ -75,16 +83,18 @@ def _parts(entries: _Entries, isolate: bool) -> Iterator[tuple[int, Product]]:
             for number in numbers[longest] if longest.sum() <= _MOST_RUNS else ():
                 run = entries[line(entries) == number]
                 if run.rows.size >= 2 * _DENSE_FILL * max(run.box):
-                    yield int(run.rows.min()), _diagonal(run) if min(run.box) > 1 else _block(run, isolate)
+                    yield _diagonal(run) if min(run.box) > 1 else _block(run, isolate)
                     entries = entries[line(entries) != number]
     if not entries.rows.size:
         return
-    triangles = [entries[side] for side in (entries.rows <= entries.columns, entries.rows > entries.columns) if side.any()]
+    triangles = [
+        entries[side] for side in (entries.rows <= entries.columns, entries.rows > entries.columns) if side.any()
+    ]
     for blocks in (triangles, [entries]):
         if all(block.is_dense(isolate) for block in blocks) and sum(map(_area, blocks)) <= _area(entries):
-            yield from ((int(block.rows.min()), _block(block, isolate)) for block in blocks)
+            yield from (_block(block, isolate) for block in blocks)
             return
-    yield int(entries.rows.min()), _indexed(entries)
+    yield _indexed(entries)
 
 
 def _area(entries: _Entries) -> int:
@@ -97,32 +107,40 @@ def _weighted(values: Array, weights: HostArray) -> Array:
     return values * weights if weights.all() else jnp.where(weights != 0, values * weights, 0)
 
 
-def _diagonal(run: _Entries) -> Product:
-    first, weights = int(run.columns.min()), np.zeros(run.box[0])
-    weights[run.columns - first] = run.weights
-    return lambda vector: _weighted(vector[first : first + weights.size], weights)
+def _diagonal(run: _Entries) -> _Part:
+    offset = int(run.columns[0] - run.rows[0])
+    rows = range(max(0, -offset), min(run.shape[0], run.shape[1] - offset))
+    weights = np.zeros(len(rows))
+    weights[run.rows - rows.start] = run.weights
+    return rows, lambda vector: _weighted(vector[rows.start + offset : rows.stop + offset], weights)
 
 
-def _block(entries: _Entries, isolate: bool) -> Product:
-    first, dense = int(entries.columns.min()), np.zeros(entries.box)
-    dense[entries.rows - entries.rows.min(), entries.columns - first] = entries.weights
-    if dense.shape[1] == 1 or (isolate and not dense.all()):
-        return lambda vector: _weighted(jnp.broadcast_to(vector[first : first + dense.shape[1]], dense.shape), dense).sum(1)
-    return lambda vector: jnp.matmul(dense, vector[first : first + dense.shape[1]])
-
-
-def _indexed(entries: _Entries) -> Product:
-    """Rows padded to one width, as a gather and a sum; or a scatter, if their lengths differ too much."""
-    rows = (entries.rows - entries.rows.min()).astype(np.int32)
-    lengths, columns = np.bincount(rows), entries.columns.astype(np.int32)
-    if lengths.max() * lengths.size > _PADDING_ALLOWED * rows.size + lengths.size:
-        return lambda vector: jax.ops.segment_sum(
-            _weighted(gather(vector, columns), entries.weights), rows, lengths.size, indices_are_sorted=True, mode="promise_in_bounds"
+def _block(entries: _Entries, isolate: bool) -> _Part:
+    first, width = int(entries.columns.min()), entries.box[1]
+    rows = range(entries.shape[0]) if width == 1 else entries.stretch
+    dense = np.zeros((len(rows), width))
+    dense[entries.rows - rows.start, entries.columns - first] = entries.weights
+    if width == 1:
+        return rows, lambda vector: _weighted(jnp.broadcast_to(vector[first], len(rows)), dense.ravel())
+    if isolate and not dense.all():
+        return rows, lambda vector: _weighted(jnp.broadcast_to(vector[first : first + width], dense.shape), dense).sum(
+            1
         )
+    return rows, lambda vector: jnp.matmul(dense, vector[first : first + width])
+
+
+def _indexed(entries: _Entries) -> _Part:
+    """Rows padded to one width, as a gather and a sum; or a scatter, if their lengths differ too much."""
+    rows = entries.stretch
+    row_of_entry, columns = (entries.rows - rows.start).astype(np.int32), entries.columns.astype(np.int32)
+    lengths = np.bincount(row_of_entry, minlength=len(rows))
+    if lengths.max() * len(rows) > _PADDING_ALLOWED * columns.size + len(rows):
+        summed = functools.partial(jax.ops.segment_sum, indices_are_sorted=True, mode="promise_in_bounds")
+        return rows, lambda vector: summed(_weighted(gather(vector, columns), entries.weights), row_of_entry, len(rows))
     filled = np.arange(lengths.max()) < lengths[:, None]
     index, weights = np.zeros(filled.shape, np.int32), np.zeros(filled.shape)
     index[filled], weights[filled] = columns, entries.weights
     if filled.shape[1] > _UNROLLED_WIDTH:
-        return lambda vector: _weighted(gather(vector, index), weights).sum(axis=1)
+        return rows, lambda vector: _weighted(gather(vector, index), weights).sum(axis=1)
     slots = [(index[:, k].copy(), weights[:, k].copy()) for k in range(filled.shape[1])]
-    return lambda vector: sum(_weighted(gather(vector, index), weights) for index, weights in slots)
+    return rows, lambda vector: sum(_weighted(gather(vector, index), weights) for index, weights in slots)

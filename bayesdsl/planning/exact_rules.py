@@ -3,7 +3,7 @@
 import contextlib
 import math
 
-from bayesdsl.compiler import conjugacy, enumeration, gaussian, selection, state_chains
+from bayesdsl.compiler import conjugacy, enumeration, gaussian, interweaving, selection, state_chains
 from bayesdsl.compiler.independence import turns
 from bayesdsl.compiler.program import MissError, Program
 from bayesdsl.compiler.residuals import has_normal_prior, residuals
@@ -78,12 +78,22 @@ def gaussian_blocks(draft: Draft) -> None:
     candidates = [name for name in draft.open if has_normal_prior(program, name) and _is_gaussian(program, [name])]
     for group in connected(candidates, program.neighbours):
         for block in _affine_blocks(program, group):
-            if len(block) == 1 and _conjugate(draft, block[0], quietly=True):
+            if (
+                len(block) == 1
+                and not _has_a_moving_scale(program, block[0])
+                and _conjugate(draft, block[0], quietly=True)
+            ):
                 continue
             if not _crossed(draft, block) and not _gaussian(draft, block) and len(block) > 1:
                 for name in block:
                     if not _conjugate(draft, name, quietly=True):
                         _gaussian(draft, [name])
+
+
+def _has_a_moving_scale(program: Program, name: str) -> bool:
+    """Such effects may be summed out later, which takes them as a block even if they are independent."""
+    is_mixed = any(program.sites[other].support.is_discrete for other in program.neighbours(name))
+    return not is_mixed and any(name in interweaving.scaled_by(program, other) for other in program.neighbours(name))
 
 
 def _crossed(draft: Draft, names: list[str]) -> bool:
@@ -159,6 +169,7 @@ def _gaussian(draft: Draft, names: list[str]) -> bool:
 
 
 def _add_gaussian(draft: Draft, names: list[str], block: gaussian.GaussianBlock) -> None:
+    draft.gaussian_blocks.append(block)
     means = [factor.name for factor in draft.program.blanket(names) if factor.name not in names]
     reason = "Normal or flat priors" + (f", and linear in the mean of {quoted(means)}" if means else "")
     draft.add(

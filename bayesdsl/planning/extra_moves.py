@@ -2,6 +2,7 @@
 
 from bayesdsl.compiler import drift, interweaving
 from bayesdsl.compiler.coordinates import chart
+from bayesdsl.dist.sticks import StickBreaking
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.sums import total
 from bayesdsl.kernels.interweaved import Interweaved
@@ -20,20 +21,18 @@ def interweave(draft: Draft, asked_for: set[str]) -> None:
     program = draft.program
     for index, step in enumerate(draft.steps):
         for name in step.sites:
-            if name in asked_for | draft.follows_its_sum or isinstance(step.transition, NoUTurn):
+            if name in asked_for | draft.in_a_sum or isinstance(step.transition, NoUTurn):
                 continue
-            scaled = interweaving.effects_of(program, name, "scale")
-            shifted = [each for each in interweaving.effects_of(program, name, "loc") if each not in step.sites]
-            effects = [each for each in program.sites if each in scaled + shifted]
-            move = interweaving.with_standardised_effects(program, name, effects) or interweaving.with_effects_fixed(
-                program, name
+            move, is_a_scale = (
+                interweaving.other_form(program, name, step.sites),
+                bool(interweaving.scaled_by(program, name)),
             )
             if move is not None and not asked_for & set(move.results):
                 both = Interweaved(
                     SliceSampler(move), draft.steps[index].transition, chart(program.sites[name]).inverse
                 )
                 words = f"'{name}' also moves with {quoted(other for other in move.results if other != name)}"
-                draft.steps[index] = draft.steps[index].extended(both, words + " against a funnel" * (not shifted))
+                draft.steps[index] = draft.steps[index].extended(both, words + " against a funnel" * is_a_scale)
 
 
 def undo_drift(draft: Draft, asked_for: set[str]) -> None:
@@ -41,7 +40,7 @@ def undo_drift(draft: Draft, asked_for: set[str]) -> None:
     program = draft.program
     for index, step in enumerate(draft.steps):
         for effects in step.sites:
-            if program.sites[effects].size < _FEWEST_EFFECTS or effects in asked_for | draft.follows_its_sum:
+            if program.sites[effects].size < _FEWEST_EFFECTS or effects in asked_for | draft.in_a_sum:
                 continue
             for name in program.sites:
                 is_apart = name in program.neighbours(effects) and name not in {*step.sites, *asked_for}
@@ -64,10 +63,12 @@ def swap_components(draft: Draft, symmetry: Symmetry, asked_for: set[str]) -> No
         )
         for is_prior in (True, False)
     )
-    index = next(k for k, step in enumerate(draft.steps) if labels & set(step.sites) - draft.follows_its_sum)
-    both = InOrder((SwapComponents(symmetry, priors, rest), draft.steps[index].transition))
+    index = next(k for k, step in enumerate(draft.steps) if labels & set(step.sites))
+    has_sticks = any(draft.program.factors[name].family is StickBreaking for name in symmetry.unequal_priors)
+    both = InOrder((SwapComponents(symmetry, priors, rest, keeps_swapping=has_sticks), draft.steps[index].transition))
     draft.steps[index] = draft.steps[index].extended(
-        both, f"components also swap, since the prior of {quoted(symmetry.unequal_priors)} tells them apart"
+        both,
+        f"components swap{' in warm-up' * (not has_sticks)} to suit the prior of {quoted(symmetry.unequal_priors)}",
     )
 
 

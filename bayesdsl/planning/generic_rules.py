@@ -1,5 +1,6 @@
 """Rules for the sites that have no exact step."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from bayesdsl.compiler import interweaving, moves, summing_out
@@ -7,17 +8,21 @@ from bayesdsl.compiler.coordinates import Block
 from bayesdsl.compiler.independence import turns
 from bayesdsl.compiler.program import Program
 from bayesdsl.compiler.smoothness import roughness
+from bayesdsl.graph.evaluate import work
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.block_metropolis import BlockMetropolis
+from bayesdsl.kernels.fitted_elements import FittedElements
 from bayesdsl.kernels.geometry import Target
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.protocol import InOrder, Kernel
 from bayesdsl.kernels.slice import SliceSampler
-from bayesdsl.planning.steps import Draft, connected
+from bayesdsl.planning.steps import Draft, connected, quoted
 
 _SMALL_BLOCK = 25
 _LARGEST_FITTED = 80
 _MANY_ELEMENTS = 6
+_CHEAP_DENSITY = 2e4
+_COSTLY_ELEMENT = 80  # counted operations, past which two evaluations beat the ten of a parallel slice
 
 
 def target(
@@ -40,10 +45,33 @@ def counts(draft: Draft) -> None:
             draft.add([name], f"integer {words}", transition, draft.why_not_exact([name]))
 
 
+def scales_of_gaussian_effects(draft: Draft) -> None:
+    """With the effects summed out there is no funnel, in either form, and the few sites left are easy to fit."""
+    program = draft.program
+    for block in draft.gaussian_blocks:
+        tied = set[str]().union(*map(program.neighbours, block.drawn))
+        names = [name for name in draft.open if name in tied]
+        is_few = 0 < sum(program.sites[name].size for name in names) <= summing_out.LARGEST_HYPERPARAMETERS
+        if block.is_rotated and block.size > _SMALL_BLOCK:
+            continue  # its draw is so cheap that summing out would treble the sweep
+        if not is_few or not any(interweaving.scaled_by(program, name) & set(block.drawn) for name in names):
+            continue
+        has_others = any(not block.drawn.keys() >= interweaving.scaled_by(program, name) for name in names)
+        if has_others or roughness(program, names) or _discrete_neighbours(program, [*names, *block.drawn]):
+            continue
+        marginal = summing_out.without_gaussian_block(program, names, block, draft.points[0])
+        if len(names) == program.sites[names[0]].size == 1 and work([marginal]) < _CHEAP_DENSITY:
+            transition, words = sliced(program, names[0], marginal)
+        else:
+            transition, words = _metropolis(dataclasses.replace(target(program, names, marginal), by_differences=True))
+        draft.add(names, f"{words}, with {quoted(block.drawn)} summed out", transition, draft.why_not_exact(names))
+        draft.draw_next(next(iter(block.drawn)))
+
+
 def scales_of_effects(draft: Draft) -> None:
-    """A centred scale stays out of its effects' block, where it would make a funnel."""
+    """A scale stays out of its effects' block, where it would make a funnel."""
     for name in list(draft.open):
-        if interweaving.effects_of(draft.program, name, "scale"):
+        if interweaving.scaled_by(draft.program, name):
             transition, words = sliced(draft.program, name)
             draft.add([name], words, transition, draft.why_not_exact([name]))
 
@@ -58,11 +86,29 @@ def independent_elements(draft: Draft) -> None:
     for name in list(draft.open):
         site, tied = program.sites[name], program.neighbours(name) & set(draft.open)
         has_hyperprior = bool(program.factors[name].terms.reads - {name} - set(draft.open))
-        is_many = site.size > _SMALL_BLOCK or (site.size >= _MANY_ELEMENTS and has_hyperprior)
+        is_many = site.size > _SMALL_BLOCK // (2 if program.neighbours(name) - tied else 1) or (
+            site.size >= _MANY_ELEMENTS and has_hyperprior
+        )
         suits = site.size > 1 and (is_many or not tied) and is_parallel(name)
         if suits and all(program.sites[other].size < site.size or is_parallel(other) for other in tied):
-            transition, words = sliced(program, name)
-            draft.add([name], words, transition, draft.why_not_exact([name]))
+            (move,), how = moves.by_element(program, name)
+            is_costly = work([move.density], [moves.POINT]) > _COSTLY_ELEMENT * site.size
+            if is_costly and not move.may_round and not _discrete_neighbours(program, [name]):
+                draft.add(
+                    [name],
+                    f"Metropolis (a fitted proposal and a random walk), {how}",
+                    FittedElements(move),
+                    draft.why_not_exact([name]),
+                )
+            else:
+                draft.add([name], f"slice, {how}", SliceSampler(move), draft.why_not_exact([name]))
+
+
+def _discrete_neighbours(program: Program, names: Sequence[str]) -> list[str]:
+    """When one of these changes, a conditional may leap to where a tuned proposal would not follow."""
+    return sorted(
+        {other for name in names for other in program.neighbours(name) if program.sites[other].support.is_discrete}
+    )
 
 
 def what_is_left(draft: Draft) -> None:
@@ -71,9 +117,7 @@ def what_is_left(draft: Draft) -> None:
     for names in connected(draft.open, program.neighbours):
         reason, rough = draft.why_not_exact(names), roughness(program, names)
         size = sum(program.sites[name].size for name in names)
-        shifting = sorted(
-            other for name in names for other in program.neighbours(name) if program.sites[other].support.is_discrete
-        )
+        shifting = _discrete_neighbours(program, names)
         if rough is not None:
             rough = f"gradients would mislead, since {rough}"
         elif shifting and size <= _SMALL_BLOCK:
@@ -101,4 +145,8 @@ def _smooth_block(program: Program, names: list[str], conditional: Node | None) 
     # A fitted proposal is of use only while the conditional stays put.
     if block.size > (_SMALL_BLOCK if block.others else _LARGEST_FITTED):
         return NoUTurn(block), f"NUTS on {block.size:,}"
+    return _metropolis(block)
+
+
+def _metropolis(block: Target) -> tuple[Kernel, str]:
     return BlockMetropolis(block), f"Metropolis on {block.size} (a fitted proposal and a random walk)"

@@ -24,6 +24,7 @@ RULES = (
     generic_rules.counts,
     exact_rules.gaussian_blocks,
     exact_rules.conjugate_pairs,
+    generic_rules.scales_of_gaussian_effects,
     generic_rules.scales_of_effects,
     generic_rules.independent_elements,
     generic_rules.what_is_left,

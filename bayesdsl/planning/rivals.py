@@ -8,7 +8,6 @@ from bayesdsl.compiler import gaussian
 from bayesdsl.compiler.program import MissError
 from bayesdsl.compiler.residuals import has_normal_prior
 from bayesdsl.compiler.smoothness import roughness
-from bayesdsl.kernels.block_metropolis import BlockMetropolis
 from bayesdsl.kernels.exact import GaussianDraw
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.selection import SwitchAndCoefficient
@@ -53,8 +52,8 @@ def _with_nuts(plan: Plan, draft: Draft, names: list[str]) -> Plan:
     program = draft.program
 
     def is_replaced(step: PlannedStep) -> bool:
-        is_block = isinstance(step.transition, BlockMetropolis | NoUTurn) or step.kernel.startswith("slice, ")
-        return is_block and set(step.sites) <= set(names) and "summed out" not in step.kernel
+        is_costly = not step.exact and sum(program.sites[name].size for name in step.sites) > 1
+        return is_costly and set(step.sites) <= set(names) - draft.in_a_sum
 
     kept = [step for step in plan.steps if not is_replaced(step)]
     target = generic_rules.target(program, names, seeks_mode=not any(set(step.sites) & set(names) for step in kept))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bayesdsl.compiler.closed_forms import Conditional
+from bayesdsl.compiler.gaussian import GaussianBlock
 from bayesdsl.compiler.program import MissError, Program
 from bayesdsl.compiler.starts import StartFinder
 from bayesdsl.graph.evaluate import Values
@@ -60,7 +61,9 @@ class Draft:
         self.steps: list[PlannedStep] = []
         self.conditionals: dict[str, Conditional] = {}
         """The closed forms of the sites that may yet be summed out."""
-        self.follows_its_sum: set[str] = set()
+        self.gaussian_blocks: list[GaussianBlock] = []
+        self.in_a_sum: set[str] = set()
+        """The sites that are summed out, and those whose step does it. Nothing may come between the two steps."""
         self._misses: dict[str, list[str]] = defaultdict(list)
 
     @functools.cached_property
@@ -76,9 +79,13 @@ class Draft:
 
     def draw_next(self, name: str) -> None:
         """Move the exact step of a site that has just been summed out, so that nothing reads its old value."""
-        del self.conditionals[name]
-        self.steps.append(self.steps.pop(next(k for k, step in enumerate(self.steps) if step.sites == (name,))))
-        self.follows_its_sum.add(name)
+        self.conditionals.pop(name, None)
+        summing, step = (
+            self.steps[-1],
+            self.steps.pop(next(k for k, step in enumerate(self.steps) if name in step.sites)),
+        )
+        self.steps.append(step)
+        self.in_a_sum |= {*summing.sites, *step.sites}
 
     def miss(self, name: str, error: MissError) -> None:
         if str(error) not in self._misses[name]:

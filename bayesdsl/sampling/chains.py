@@ -73,7 +73,8 @@ class Chains:
         """Run on, giving the number of sweeps and the draws of each block of them."""
         if self._program is None:
             self._program = compiled(
-                self._block, self.values[0], _one_chain(self.states, 0), self.keys[0], np.zeros(5, np.int64), loops=True)
+                self._block, self.values[0], _one_chain(self.states, 0), self.keys[0], np.zeros(5, np.int64)
+            )
         done = 0
         while done < sweeps:
             count = min(sweeps - done, math.ceil(self._sweeps_a_block), self._rows * thin - done % thin)

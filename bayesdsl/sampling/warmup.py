@@ -20,7 +20,8 @@ _LATER_WINDOWS = ((0.4, True), (0.1, False))
 
 _WATCHED_SCALARS = 60
 _SETTLED_ESS_A_CHAIN = 8
-_SLOW_MIXING = 8.0
+_SLOW_MIXING = 5.0
+_PATIENCE = 2e8  # the work of a chain that a plan may take to settle before its rival is tried
 _CRAWLING = 100.0
 _COMPILE_WORK = 2e9  # what compiling a rival costs, in counted operations
 _RIVAL_ADVANTAGE = 2.0
@@ -53,7 +54,8 @@ class Warmup:
     def run(self, chains: Chains) -> Chains:
         mixing = self._first_round(chains, self.pinned)
         if chains.plan.rival is not None and self.sweeps != 0:
-            mixing = self._settle(chains, mixing, min(self.longest, 4 * chains.sweeps))
+            affordable = int(_PATIENCE / mixing.work_a_sweep)
+            mixing = self._settle(chains, mixing, min(self.longest, 4 * chains.sweeps, affordable))
             chains, mixing = self._try_rival(chains, mixing)
         self._settle(chains, mixing, self.longest)
         chains.states = chains.kernel.adapt(chains.states, reshape=False)

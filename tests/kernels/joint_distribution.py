@@ -40,7 +40,7 @@ def largest_z(model, transitions):
     kernel = InOrder(tuple(transitions))
     with float64():
         _, states = kernel.init([{name: values[0] for name, values in before.items()}])
-        state = jax.tree.map(lambda array: array[0], states)
+        state = jax.tree.map_with_path(_with_every_kind_of_move, states)
 
         def run(values, number):
             def sweep(index, values):
@@ -69,6 +69,10 @@ def largest_z(model, transitions):
     return z.max(), min(moved)
 
 
+def _with_every_kind_of_move(path, array):
+    return np.full_like(array[0], 0.6) if "share" in jax.tree_util.keystr(path) else array[0]
+
+
 def with_fault(part):
     """A copy of a kernel that aims at a wrong distribution: too sharp a density, or a wrong parameter."""
     if isinstance(part, tuple):
@@ -81,8 +85,18 @@ def with_fault(part):
         return dataclasses.replace(part, drawn=dict(zip(part.drawn, drawn, strict=True)))
     changes = {}
     for name, value in vars(part).items():
-        if name in ("density", "table") and value is not None:
+        if name in ("density", "table", "pair", "log_prior", "priors") and value is not None:
             changes[name] = multiply(value, FAULT)
-        elif name in ("kernels", "conditional", "block", "move", "choice", "target") and "density" not in vars(part):
+        elif name in (
+            "kernels",
+            "conditional",
+            "block",
+            "move",
+            "choice",
+            "target",
+            "extra",
+            "chain",
+            "selection",
+        ) and "density" not in vars(part):
             changes[name] = with_fault(value)
     return dataclasses.replace(part, **changes)

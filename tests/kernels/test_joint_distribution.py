@@ -156,6 +156,79 @@ def rate():
     bd.sample("y", dist.Poisson(t))
 
 
+def centred_counts():
+    mean, scale = bd.sample("mean", dist.Normal(0.0, 1.0)), bd.sample("scale", dist.HalfNormal(1.0))
+    bd.sample("y", dist.Binomial(3, logits=bd.sample("effect", dist.Normal(mean, scale), shape=6)))
+
+
+def two_scales():
+    scale, error = (bd.sample(name, dist.HalfNormal(1.0)) for name in ("scale", "error"))
+    white = bd.sample("white", dist.Normal(0.0, 1.0), shape=3)
+    bd.sample("y", dist.Normal(bd.sample("mean", dist.Normal(0.0, 1.0)) + scale * white[GROUP], error))
+
+
+def crossed():
+    u, v = (bd.sample(name, dist.Normal(0.0, 0.3), shape=70) for name in "uv")
+    first, second = np.random.default_rng(0).integers(0, 70, (2, 500))
+    bd.sample("y", dist.Normal(bd.sample("mean", dist.Normal(0.0, 1.0)) + u[first] + v[second], 1.0))
+
+
+def groups_with_an_intercept():
+    effect = bd.sample("effect", dist.Normal(0.0, 1.0), shape=14)
+    logits = bd.sample("intercept", dist.Normal(0.0, 1.0)) + effect[np.arange(140) % 14] + np.linspace(-1, 1, 140)
+    bd.sample("y", dist.Bernoulli(logits=logits))
+
+
+def shape_and_rate():
+    shape, rate = bd.sample("shape", dist.Gamma(4.0, 2.0)), bd.sample("rate", dist.Gamma(3.0, 1.0))
+    bd.sample("y", dist.Gamma(shape, rate), shape=4)
+
+
+def beta_binomial():
+    a, b = (bd.sample(name, dist.Gamma(4.0, 2.0)) for name in "ab")
+    bd.sample("y", dist.Binomial(5, bd.sample("p", dist.Beta(a, b), shape=3)))
+
+
+def change_point():
+    k, late = bd.sample("k", dist.DiscreteUniform(0, 20)), bd.sample("late", dist.Gamma(2.0, 1.0))
+    bd.sample("y", dist.Poisson(jnp.where(np.arange(20) < k, 1.0, late)))
+
+
+def hidden_states():
+    table = bd.sample("table", dist.Dirichlet(np.array([[4.0, 1, 1], [1, 1, 4], [2, 1, 2]])))
+    z = bd.sample("z", dist.Markov(dist.Categorical(np.ones(3) / 3), lambda z: dist.Categorical(table[z]), 5), shape=2)
+    bd.sample("y", dist.Normal(z, 1.0))
+
+
+def walk_of_logits():
+    scale = bd.sample("scale", dist.HalfNormal(1.0))
+    bd.sample(
+        "y", dist.Binomial(3, logits=bd.sample("x", dist.Markov(dist.Normal(0, 1), lambda x: dist.Normal(x, scale), 4)))
+    )
+
+
+def autoregression_of_logits():
+    scale = bd.sample("scale", dist.HalfNormal(1.0))
+    x = bd.sample("x", dist.Markov(dist.Normal(0.5, scale), lambda x: dist.Normal(0.5 * x, scale), 4))
+    bd.sample("y", dist.Binomial(3, logits=x))
+
+
+def field():
+    u = bd.sample("u", dist.ICAR([[0, 1], [1, 2], [2, 3]], bd.sample("scale", dist.HalfNormal(1.0)), size=5))
+    bd.sample("y", dist.Binomial(3, logits=u))
+
+
+def switches():
+    on, b = bd.sample("on", dist.Bernoulli(0.3), shape=2), bd.sample("b", dist.Normal(0.3, 1.0), shape=2)
+    bd.sample("y", dist.Normal(X @ (on * b), 0.7))
+
+
+def sticks():
+    weight = bd.sample("weight", dist.StickBreaking(bd.sample("mass", dist.Gamma(3.0, 2.0)), 4))
+    mean, z = bd.sample("mean", dist.Normal(0.0, 2.0), shape=4), bd.sample("z", dist.Categorical(weight), shape=8)
+    bd.sample("y", dist.Normal(mean[z], 1.0))
+
+
 LOG_WALK = Metropolis(lambda t: dist.LogNormal(jnp.log(t), 0.8))
 CASES = {
     "Gamma": (gamma_poisson, {}, "exact Gamma"),
@@ -168,7 +241,22 @@ CASES = {
     "inverse Wishart": (normal_inverse_wishart, {}, "exact inverse Wishart"),
     "Gaussian, diagonalised": (regression, {}, "diagonal in a basis"),
     "Gaussian, sparse": (varying_intercepts, {}, "sparse"),
-    "interweaving, centred": (centred, {}, "against a funnel"),
+    "Gaussian, crossed": (crossed, {}, "each with 'mean'"),
+    "effects summed out, slice": (centred, {}, "slice, with 'effect' summed out"),
+    "effects summed out, block": (two_scales, {}, "random walk), with 'white', 'mean' summed out"),
+    "a rate summed out": (shape_and_rate, {}, "with 'rate' summed out"),
+    "children summed out": (beta_binomial, {}, "with 'p' summed out"),
+    "interweaving, centred": (centred_counts, {}, "against a funnel"),
+    "interweaving, mean": (centred_counts, {}, "'mean' also moves"),
+    "interweaving, random walk": (walk_of_logits, {}, "against a funnel"),
+    "interweaving, autoregression": (autoregression_of_logits, {}, "against a funnel"),
+    "interweaving, field": (field, {}, "against a funnel"),
+    "fitted elements, and drift": (groups_with_an_intercept, {}, "14 in parallel; 'effect' also moves against"),
+    "change point": (change_point, {}, "by running sums"),
+    "forward filtering": (hidden_states, {}, "forward filtering"),
+    "switches": (switches, {}, "coefficient summed out"),
+    "sticks": (sticks, {}, "exact stick-breaking"),
+    "swaps": (sticks, {}, "components swap"),
     "interweaving, non-centred": (non_centred, {}, "against a funnel"),
     "labels": (mixture, {}, "enumeration of 3 values, 10 in parallel"),
     "many values": (many_values, {}, "enumeration of 20 values"),

@@ -145,7 +145,6 @@ def test_a_fixed_scale_has_its_known_acceptance_rate_and_a_free_one_is_tuned():
         {("beta", "alpha"): Metropolis(lambda now: dist.Normal(jnp.array([now["beta"], now["alpha"]]), 0.4))},
         {"rate": Gibbs(lambda v: dist.Gamma(v["alpha"] + v["failures"], v["beta"] + np.array(HOURS)))},
     ],
-    ids=str,
 )
 def test_own_kernels_reach_the_same_posterior(model, kernels):
     fit = bd.fit(model, seed=0, kernels=kernels)

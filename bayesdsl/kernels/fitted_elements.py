@@ -1,0 +1,100 @@
+"""Metropolis-Hastings on independent elements whose density is costly, such as the groups of a logistic model.
+
+Each element mixes a random walk with proposals from its own fitted distribution, as far as those are accepted.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bayesdsl.compiler.moves import POINT, Move
+from bayesdsl.dist.scoring import finite_or_impossible
+from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, hoisted, work
+from bayesdsl.kernels.heavy_tails import heavy_tails, log_proposal
+from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains
+from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.noise import Noise
+
+_TRIES = 2
+_BEST_WALK_RATE = 0.42
+_SUMS = ("sum", "squares", "fitted", "fitted_accepted", "accepted")
+
+
+@dataclass(frozen=True)
+class FittedElements(Kernel):
+    move: Move
+    warmup = 400
+
+    def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
+        (centre,) = evaluate_on_host([self.move.current], chains[0])
+        ones = np.ones(centre.shape)
+        return [{} for _ in chains], self._cleared(len(chains), centre, ones, ones, 0 * ones)
+
+    def _cleared(self, chains: int, centre: HostArray, spread: HostArray, scale: HostArray, share: HostArray) -> States:
+        sums = dict.fromkeys(_SUMS, 0 * centre)
+        return for_chains(chains, centre=centre, spread=spread, scale=scale, share=share, count=0, **sums)
+
+    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+        move, stream, shape = self.move, noise.fork(), self.move.density.shape
+        density = hoisted([move.density], values, [POINT])
+
+        def attempt(turn: Array, carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
+            """Turn 0 only scores the current point, so that the density is compiled once."""
+            current, old, state = carry
+            noise, is_a_try = stream.at(turn), turn > 0
+            white = noise.normal(shape) * heavy_tails(noise, shape)
+            is_fitted = is_a_try & (noise.uniform(shape) < state["share"])
+            proposed = jnp.where(
+                is_fitted, state["centre"] + state["spread"] * white, current + is_a_try * state["scale"] * white
+            )
+            back = log_proposal(((current - state["centre"]) / state["spread"]) ** 2, 1)
+            new = finite_or_impossible(density({POINT: proposed})[0])
+            accepted, chance = accepts(noise, new - old + jnp.where(is_fitted, back - log_proposal(white**2, 1), 0))
+            state = state | {
+                "scale": state["scale"] * jnp.exp(gain * (is_a_try & ~is_fitted) * (chance - _BEST_WALK_RATE)),
+                "fitted": state["fitted"] + is_fitted,
+                "fitted_accepted": state["fitted_accepted"] + is_fitted * chance,
+                "accepted": state["accepted"] + is_a_try * chance,
+            }
+            accepted |= ~is_a_try
+            return jnp.where(accepted, proposed, current), jnp.where(accepted, new, old), state
+
+        point, _, state = lax.fori_loop(
+            0, _TRIES + 1, attempt, (evaluate([move.current], values)[0], jnp.zeros(shape), state)
+        )
+        offset = point - state["centre"]
+        state |= {"count": state["count"] + 1, "sum": state["sum"] + offset, "squares": state["squares"] + offset**2}
+        return dict(
+            zip(move.results, evaluate(list(move.results.values()), {**values, POINT: point}), strict=True)
+        ), state
+
+    def adapt(self, states: States, *, reshape: bool) -> States:
+        centre, spread, share = (states[name][0] for name in ("centre", "spread", "share"))
+        scale, count = np.exp(np.log(states["scale"]).mean(axis=0)), states["count"].sum()
+        tried, accepted = states["fitted"].sum(axis=0), states["fitted_accepted"].sum(axis=0)
+        if reshape and count > 8:
+            mean = states["sum"].sum(axis=0) / count
+            variance = states["squares"].sum(axis=0) / count - mean**2
+            # The walk's scale is about 2.4 conditional sd, which keeps a short window from fitting too narrowly.
+            centre, spread, share = (
+                centre + mean,
+                np.sqrt(np.maximum(1.1 * variance, (scale / 3) ** 2)),
+                np.full(mean.shape, 0.7),
+            )
+        elif tried.any():
+            share = np.clip(2 * (accepted + 1) / (tried + 2), 0.1, 0.85)
+        return self._cleared(len(states["count"]), centre, spread, scale, share)
+
+    def work(self, states: States) -> float:
+        inner = work([self.move.density], [POINT])
+        return (
+            work([self.move.density]) + _TRIES * inner + (_TRIES + 1) * (120 * self.move.density.size + 6 * CALL_WORK)
+        )
+
+    def report(self, states: States) -> dict[str, Any]:
+        rate = states["accepted"].mean() / max(_TRIES * states["count"].mean(), 1)
+        return {"acceptance_rate": float(rate), "scale": float(np.median(states["scale"]))}
