@@ -103,6 +103,26 @@ def gaussian_process(d):
     bd.observe("k", dist.Poisson(jnp.exp(f)), d["k"])
 
 
+@bd.model
+def two_gaussians(d):
+    mu = bd.sample("mu", dist.Normal(0, 2), shape=2)
+    sigma = bd.sample("sigma", dist.HalfNormal(2), shape=2)
+    theta = bd.sample("theta", dist.Beta(5, 5))
+    z = bd.sample("z", dist.Bernoulli(1 - theta), shape=len(d["y"]))
+    bd.observe("y", dist.Normal(mu[z], sigma[z]), d["y"])
+
+
+@bd.model
+def hidden_markov(d):
+    """The reference also asks that 0 < mu[0] < mu[1], which these data make all but certain."""
+    table = bd.sample("P", dist.Dirichlet(jnp.ones(2)), shape=2)
+    mu = bd.sample("mu", dist.Normal(jnp.array([3.0, 10.0]), 1))
+    first = dist.Categorical(jnp.array([0.5, 0.5]))
+    z = bd.sample("z", dist.Markov(first, lambda previous: dist.Categorical(table[previous]), len(d["y"])))
+    bd.observe("y", dist.Normal(mu[z], 1), d["y"])
+
+
+SORTED_BY = {"low_dim_gauss_mix": "mu"}
 POSTERIORS = {
     "eight_schools": (eight_schools, "eight_schools"),
     "diamonds": (diamonds, "diamonds"),
@@ -112,6 +132,8 @@ POSTERIORS = {
     "earnings-logearn_height_male": (earnings, "earnings"),
     "garch11": (garch, "garch"),
     "gp_pois_regr": (gaussian_process, "gp_pois_regr"),
+    "low_dim_gauss_mix": (two_gaussians, "low_dim_gauss_mix"),
+    "hmm_example": (hidden_markov, "hmm_example"),
 }
 
 
@@ -141,15 +163,15 @@ def main():
     agreed = True
     for name in options.names:
         model, data = POSTERIORS[name]
-        fit = bd.fit(model(read(options.folder, data)), seed=options.seed)
+        m = model(read(options.folder, data))
+        fit = bd.fit(m, seed=options.seed)
+        fit = bd.relabel(m, fit, by=SORTED_BY[name]) if name in SORTED_BY else fit
         summary = fit.summary()
         z = np.abs(list(z_scores(summary, references[name]).values()))
         agreed &= z.max() < LARGEST_Z and not fit.problems
         ess, seconds = summary[["ess_bulk", "ess_tail"]].min().min(), sum(fit.timings.values())
-        print(
-            f"| {name} | {z.size} | {z.max():.1f} | {np.sqrt(np.mean(z**2)):.2f} | {ess:,.0f} | {len(fit.problems)} | "
-            f"{seconds:.1f} |"
-        )
+        cells = name, z.size, f"{z.max():.1f}", f"{np.sqrt(np.mean(z**2)):.2f}", f"{ess:,.0f}", len(fit.problems)
+        print("|", " | ".join(map(str, cells)), f"| {seconds:.1f} |")
         if options.steps:
             print(fit, fit.warmup, fit.timings, *fit.steps, sep="\n")
     sys.exit(not agreed)

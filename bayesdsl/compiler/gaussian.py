@@ -20,10 +20,11 @@ from bayesdsl.graph.algebra import add, lifted, where
 from bayesdsl.graph.elimination import LARGEST_DENSE, gaussian_step
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host
 from bayesdsl.graph.jaxprs import apply
-from bayesdsl.graph.linear import fused, is_dense, linear_form, scalar_times_constant, triangular_root
+from bayesdsl.graph.linear import LinearForm, fused, linear_form, scalar_times_constant
 from bayesdsl.graph.links import Layout, jacobian
 from bayesdsl.graph.matrix import Matrix, TooLargeError
 from bayesdsl.graph.node import Node, constant, ordered, variable
+from bayesdsl.graph.squares import triangular_root, weighted_form
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.stopwatch import phase
 
@@ -109,42 +110,35 @@ def _share(gaussian: Residuals, layout: Layout) -> _Fixed | Matrix:
     mask = build.reshape(factor.mask, factor.shape + (1,) * (len(residual.shape) - len(factor.shape)))
     precision = build.broadcast(precision, residual.shape)
     scaled = scalar_times_constant(precision) if mask.is_constant else None
-    design = Matrix(sparse.csr_array((residual.size, sum(layout.values()))))
-    moving: list[tuple[Matrix, Matrix]] = []
-    for feature, matrix in linear_form(residual).matrices.items():
+    if scaled is not None:
+        weights = np.where(np.broadcast_to(mask.value, residual.shape).ravel(), np.abs(scaled[1]), 0)
+        root, moving = _design(weighted_form(residual, weights), layout)
+        scalar = lifted(jnp.abs)(scaled[0]) if (scaled[1] < 0).any() else scaled[0]
+        if not moving:
+            return _Fixed(scalar, root.layout)
+        if 2 * sum(inner.shape[0] for _, inner in moving) <= residual.size:  # cross-products first, so they are hoisted
+            wide = sparse.hstack([root.layout, *(outer.layout for outer, _ in moving)], format="csr")
+            chain = Matrix.stacked(
+                [Matrix(sparse.eye_array(root.shape[1], format="csr")), *(inner for _, inner in moving)]
+            )
+            return (chain.T @ (_gram(wide) @ chain)).scaled(scalar)
+    design, moving = _design(linear_form(residual), layout)
+    design = sum((outer @ inner for outer, inner in moving), design)
+    by_row = build.flatten(build.broadcast(where(mask, precision, 0.0), residual.shape))
+    return design.T @ (Matrix.diagonal(by_row) @ design)
+
+
+def _design(form: LinearForm, layout: Layout) -> tuple[Matrix, list[tuple[Matrix, Matrix]]]:
+    """The form's Jacobian in the block: a constant matrix, plus products whose second factor reads other sites."""
+    fixed, moving = Matrix(sparse.csr_array((form.offset.size, sum(layout.values())))), []
+    for feature, matrix in form.matrices.items():
         if not feature.reads.isdisjoint(layout):
             inner = jacobian(feature, layout)
             if inner.varying is None:
-                design += Matrix(matrix) @ inner
+                fixed += Matrix(matrix) @ inner
             else:
                 moving.append((Matrix(matrix), inner))
-    if scaled is None or sum(inner.shape[0] for _, inner in moving) * 2 > residual.size:
-        design = sum((outer @ inner for outer, inner in moving), design)
-        by_row = build.flatten(build.broadcast(where(mask, precision, 0.0), residual.shape))
-        return design.T @ (Matrix.diagonal(by_row) @ design)
-    scalar, weights = scaled[0], np.where(np.broadcast_to(mask.value, residual.shape).ravel(), scaled[1], 0)
-    root = (
-        sparse.hstack([design.layout, *(outer.layout for outer, _ in moving)], format="csr")
-        if moving
-        else design.layout
-    )
-    if not (weights == 1).all():
-        root = sparse.csr_array(sparse.diags_array(np.sqrt(np.abs(weights))) @ root)
-    root = shortened(root)
-    if not moving:
-        return _Fixed(lifted(jnp.abs)(scalar) if (weights < 0).any() else scalar, root)
-    chain = Matrix.stacked([Matrix(sparse.eye_array(design.shape[1], format="csr")), *(inner for _, inner in moving)])
-    return (chain.T @ (_gram(root) @ chain)).scaled(lifted(jnp.abs)(scalar))
-
-
-def shortened(root: sparse.csr_array) -> sparse.csr_array:
-    """A matrix with the same cross-products, and no more rows than it needs if it is dense."""
-    used = np.flatnonzero(np.bincount(root.indices, minlength=root.shape[1]))
-    columns = root if used.size == root.shape[1] else root[:, used]
-    if root.shape[0] <= used.size or not is_dense(columns) or used.size > LARGEST_DENSE:
-        return root
-    short = sparse.csr_array(triangular_root(columns))
-    return sparse.csr_array((short.data, used[short.indices], short.indptr), shape=(short.shape[0], root.shape[1]))
+    return fixed, moving
 
 
 def _gram(root: sparse.csr_array) -> Matrix:
@@ -179,7 +173,7 @@ def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node, largest_co
     basis = next((axes for axes in map(_steadier_basis, crowded) if axes is not None), None)
     if basis is not None:
         turn = Matrix(sparse.csr_array(basis))
-        roots = {scalar: sparse.csr_array(triangular_root(root) @ basis) for scalar, root in roots.items()}
+        roots = {scalar: sparse.csr_array(triangular_root([root]) @ basis) for scalar, root in roots.items()}
         general, gradient = [turn.T @ (share @ turn) for share in general], turn.T.times(gradient)
     parts = [*(_gram(root).scaled(scalar) for scalar, root in roots.items()), *general]
     step, log_determinant = gaussian_step(
@@ -202,7 +196,7 @@ def _rotated(roots: dict[Node, sparse.csr_array]) -> tuple[HostArray, list[spars
     if (~inner).sum() > _WIDEST_BORDER or not inner.any():
         return None
     with phase("warmup"):
-        short = [triangular_root(root) for root in roots.values()]
+        short = [triangular_root([root]) for root in roots.values()]
         main = [k for k in by_width[:2] if touched[k][inner].any()]
         found = _diagonalised([short[k][:, inner] for k in main]) if main else None
     if found is None or (
@@ -246,7 +240,7 @@ def _diagonalised(roots: list[HostArray]) -> tuple[HostArray, list[HostArray]] |
 
 def _steadier_basis(root: sparse.csr_array) -> HostArray | None:
     """The principal axes of a design so ill conditioned that its cross-products would lose their digits."""
-    short = triangular_root(root)
+    short = triangular_root([root])
     lengths = np.linalg.norm(short, axis=0)
     used = np.flatnonzero(lengths)
     _, singular, axes = np.linalg.svd(short[:, used] / lengths[used])
@@ -268,9 +262,12 @@ def _confirm(program: Program, block: GaussianBlock, points: Sequence[Values]) -
     for point in points:
         centre = {**point, **block.means(point)}
         changes = [program.change(centre, drawn(centre, sign * noise)) for sign in (1, -1)]
-        if all(
-            abs(change + noise @ noise / 2) <= rounding + 1e-3 * np.sqrt(noise.size) for change, rounding in changes
-        ):
+        # Where the other sites are far from their posterior, the last digit of the mean can outweigh the noise.
+        last_digit = {
+            name: centre[name] * (1 + 1e-15 * noise[: centre[name].size].reshape(centre[name].shape)) for name in names
+        }
+        slack = 30 * abs(program.change(centre, last_digit)[0]) + 1e-3 * np.sqrt(noise.size)
+        if all(abs(change + noise @ noise / 2) <= rounding + slack for change, rounding in changes):
             continue
         flat = [name for name in names if not program.sites[name].is_proper]
         if flat and _is_singular(program, names, point):
@@ -291,6 +288,6 @@ def _is_singular(program: Program, names: Sequence[str], point: Values) -> bool:
         rows.append(matrix[np.flatnonzero(np.repeat(mask.ravel(), design.shape[0] // mask.size))])
     if rows[0].shape[1] > LARGEST_DENSE:
         return False
-    root = triangular_root(sparse.vstack(rows, format="csr"))
+    root = triangular_root([sparse.vstack(rows, format="csr")])
     lengths = np.linalg.norm(root, axis=0)
     return not lengths.all() or np.linalg.matrix_rank(root / lengths, tol=1e-12) < root.shape[1]

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
-from scipy import sparse
 
 from bayesdsl.compiler.enumeration import value_counts
-from bayesdsl.compiler.gaussian import gradient, shortened
+from bayesdsl.compiler.gaussian import gradient
 from bayesdsl.compiler.program import MissError, Program
 from bayesdsl.compiler.residuals import residuals
 from bayesdsl.graph import build
@@ -21,10 +20,10 @@ from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.linear import linear_form, scalar_times_constant
 from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.owners import read
+from bayesdsl.graph.squares import weighted_form
 from bayesdsl.graph.sums import total
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import positions
-from bayesdsl.numerics.stopwatch import phase
 
 _EFFECT = "\0effect"
 
@@ -82,7 +81,7 @@ def derive(program: Program, switch_name: str, coefficient_name: str) -> Selecti
         or residual.shape != factor.shape
     ):
         raise MissError("the regression is not a constant design times the effects")
-    ((effect, design),) = matrices.items()
+    (effect,) = matrices
     found = read(effect, coefficient.variable)
     if (
         found is None
@@ -93,11 +92,7 @@ def derive(program: Program, switch_name: str, coefficient_name: str) -> Selecti
         raise MissError("an effect is not a multiple of its own coefficient")
     stand_in = variable(_EFFECT, effect.shape)
     likelihood = _likelihood(factor.terms, effect, stand_in, names)
-    with phase("warmup"):
-        root = shortened(
-            sparse.csr_array(sparse.diags_array(np.sqrt(np.abs(scaled[1]) * factor.mask.value.ravel())) @ design)
-        )
-        cross_products = constant((root.T @ root).toarray())
+    root = weighted_form(residual, np.abs(scaled[1]) * factor.mask.value.ravel()).matrices[effect].toarray()
 
     def off_and_on(node: Node) -> Node:
         rows = [substitute([node], {switch.variable: constant(np.full(switch.shape, k))})[0] for k in (0, 1)]
@@ -109,7 +104,7 @@ def derive(program: Program, switch_name: str, coefficient_name: str) -> Selecti
         build.flatten(effect),
         substitute([gradient(likelihood, [stand_in])], {stand_in: effect})[0],
         lifted(jnp.abs)(scaled[0]),
-        cross_products,
+        constant(root.T @ root),
         off_and_on(
             build.reshape(
                 lifted(lambda slope, owner: jnp.where(owner >= 0, slope, 0))(found.form.slope, found.owner),

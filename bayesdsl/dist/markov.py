@@ -1,5 +1,6 @@
 """A Markov chain as one distribution."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -78,6 +79,9 @@ class Markov(Distribution):  # type: ignore[misc]
     def _following(self, previous: Array, row: Any) -> Distribution:
         return self.step(previous) if self.inputs is None else self.step(previous, row)
 
+    def _following_each(self, previous: Array, row: Any) -> Distribution:
+        return self._following(previous, row).expand(self.batch_shape)
+
     @property
     def support(self) -> Any:
         return self._support
@@ -95,10 +99,8 @@ class Markov(Distribution):  # type: ignore[misc]
         states = jnp.moveaxis(jnp.asarray(value), len(self.batch_shape), 0)
         if self.length == 1:
             return [(self.first, states[0])]
-        steps = jax.vmap(
-            lambda previous, row: self._following(previous.astype(self._dtype), row).expand(self.batch_shape)
-        )
-        later = promote_batch_shape(steps(states[:-1], self.inputs)).expand((self.length - 1, *self.batch_shape))
+        steps = jax.vmap(self._following_each)(states[:-1].astype(self._dtype), self.inputs)
+        later = promote_batch_shape(steps).expand((self.length - 1, *self.batch_shape))
         return [(self.first, states[0]), (later, states[1:])]
 
     def log_prob(self, value: Array) -> Array:
@@ -110,8 +112,8 @@ class Markov(Distribution):  # type: ignore[misc]
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
         if sample_shape:
-            keys = jax.random.split(key, sample_shape)
-            return jax.vmap(self.sample)(keys.reshape(-1, *key.shape)).reshape(self.shape(sample_shape))
+            keys = jax.random.split(key, math.prod(sample_shape))
+            return jax.vmap(self.sample)(keys).reshape(self.shape(sample_shape))
 
         def drawn(key: Array, distribution: Distribution) -> Array:
             is_precise = jnp.result_type(float) == jnp.float64
@@ -120,7 +122,7 @@ class Markov(Distribution):  # type: ignore[misc]
             )
 
         def advance(previous: Array, given: tuple[Array, Any]) -> tuple[Array, Array]:
-            state = drawn(given[0], self._following(previous, given[1]).expand(self.batch_shape))
+            state = drawn(given[0], self._following_each(previous, given[1]))
             return state, state
 
         keys = jax.random.split(key, self.length)

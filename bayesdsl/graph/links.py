@@ -28,7 +28,7 @@ def is_pointwise(node: Node) -> bool:
 
 def is_linear(node: Node, moving: list[int]) -> bool:
     """Whether the node is affine in the inputs at these positions, all together, while the others stand still."""
-    if node.dtype is None or node.dtype.kind != "f" or any(node.inputs[k].dtype.kind != "f" for k in moving):
+    if any(each.dtype is None or each.dtype.kind != "f" for each in (node, *(node.inputs[k] for k in moving))):
         return False
     if node.op in ("mul", "dot_general"):
         return len(moving) == 1
@@ -68,20 +68,27 @@ def _weight(node: Node, position: int) -> Node | None:
 
 
 def _of_contraction(node: Node, position: int) -> Matrix:
-    sides = zip(node.inputs, zip(*node.params["dimension_numbers"], strict=True), strict=True)
-    laid_out = [contraction_layout(positions(source.shape).astype(np.int32), *axes) for source, axes in sides]
-    if node.size * laid_out[0].shape[-1] > MOST_ENTRIES:
+    axes = list(zip(*node.params["dimension_numbers"], strict=True))
+    laid_out = [
+        contraction_layout(np.arange(source.size, dtype=np.int32).reshape(source.shape), *own)
+        for source, own in zip(node.inputs, axes, strict=True)
+    ]
+    if node.size * laid_out[0].shape[-1] > max(MOST_ENTRIES, min(node.inputs[1 - position].size, 2**31 - 1)):
         raise TooLargeError
-    paired = np.broadcast_arrays(laid_out[0][:, :, None], laid_out[1][:, None])
-    own, other = paired[position].ravel(), paired[1 - position].ravel()
-    starts, shape = np.arange(node.size + 1) * paired[0].shape[-1], (node.size, node.inputs[position].size)
+    own, other = np.broadcast_arrays(laid_out[0][:, :, None], laid_out[1][:, None])[:: 1 - 2 * position]
+    starts, shape = np.arange(node.size + 1, dtype=np.int32) * own.shape[-1], (node.size, node.inputs[position].size)
     weights = node.inputs[1 - position]
     if not weights.is_constant:
         return Matrix(
-            sparse.csr_array((np.ones(own.size), own, starts), shape=shape), as_float(build.take(weights, other))
+            sparse.csr_array((np.ones(own.size), own.ravel(), starts), shape=shape),
+            as_float(build.take(weights, other.ravel())),
         )
-    matrix = sparse.csr_array((weights.value.ravel()[other].astype(float, copy=False), own, starts), shape=shape)
-    matrix.eliminate_zeros()
+    values = contraction_layout(weights.value, *axes[1 - position])
+    values = np.broadcast_to(values[:, None] if position == 0 else values[:, :, None], own.shape).ravel()
+    matrix = sparse.csr_array((values.astype(float, copy=False), own.ravel(), starts), shape=shape)
+    if not values.all():
+        matrix = matrix.copy()
+        matrix.eliminate_zeros()
     return Matrix(matrix)
 
 

@@ -47,8 +47,20 @@ class Matrix:
     @classmethod
     def _constant(cls, matrix: sparse.sparray) -> "Matrix":
         matrix = sparse.csr_array(matrix, dtype=np.float64)
-        matrix.eliminate_zeros()
+        if not matrix.data.all():
+            matrix = matrix.copy()
+            matrix.eliminate_zeros()
         return cls(matrix)
+
+    @functools.cached_property
+    def _is_constant_diagonal(self) -> bool:
+        layout, size = self.layout, self.shape[0]
+        is_full = self.varying is None and layout.nnz == size == self.shape[1]
+        return (
+            is_full
+            and np.array_equal(layout.indices, np.arange(size))
+            and np.array_equal(layout.indptr[1:], layout.indices + 1)
+        )
 
     @classmethod
     def stacked(cls, parts: Sequence["Matrix"]) -> "Matrix":
@@ -125,6 +137,12 @@ class Matrix:
         return Matrix(layout, add(*spread))
 
     def __matmul__(self, other: "Matrix") -> "Matrix":
+        if other._is_constant_diagonal and (other.layout.data == 1).all():
+            return self
+        if self._is_constant_diagonal and other.varying is None:  # shares the layout, which may be as large as the data
+            entries = np.repeat(self.layout.data, np.diff(other.layout.indptr))
+            entries *= other.layout.data
+            return Matrix(sparse.csr_array((entries, other.layout.indices, other.layout.indptr), shape=other.shape))
         multiplications, shape = product_work(self.layout, other.layout), (self.shape[0], other.shape[1])
         is_dense = multiplications * _DENSE_SPEEDUP > max(shape[0] * self.shape[1] * shape[1], 2000)
         if min(multiplications, shape[0] * shape[1]) > MOST_ENTRIES:

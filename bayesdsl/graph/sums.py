@@ -13,9 +13,9 @@ from scipy import sparse
 
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import as_float, divide, lifted, multiply, product_of, subtract, sum_of, where
-from bayesdsl.graph.linear import sum_of_squares
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.graph.operations import summing_by_label
+from bayesdsl.graph.squares import sum_of_squares
 from bayesdsl.graph.thresholds import split_at_threshold
 from bayesdsl.numerics.arrays import HostArray, Shape, compact, positions
 from bayesdsl.numerics.elementary import sum_of_log1p

@@ -1,9 +1,14 @@
-"""Swapping two components of a mixture whose priors differ, so that each ends up under the prior that suits it.
+"""Swapping two components of a mixture whose priors differ.
+
+In warm-up each chain climbs to the labelling that the priors prefer. If the others have much mass too, it goes on
+swapping; if not, it stays, since they are the same components under other numbers.
 
 The priors are tested first and the rest of the density only if they pass (Christen and Fox, 2005), so most sweeps pay
 nothing for the rows.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -13,10 +18,12 @@ from jax import lax
 from bayesdsl.dist.scoring import finite_or_impossible
 from bayesdsl.graph.evaluate import Values, evaluate, work
 from bayesdsl.graph.node import Node
-from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts
+from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.noise import Noise
 from bayesdsl.results.labels import Symmetry
+
+_NEGLIGIBLE_ODDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -24,10 +31,11 @@ class SwapComponents(Kernel):
     symmetry: Symmetry
     priors: Node
     rest: Node
-    keeps_swapping: bool
-    """If not, it acts in warm-up alone and only for the better: the chain then holds the labelling that the priors
-    prefer.
-    """
+    always: bool
+    """For stick-breaking weights, where the order of the components bears on everything else."""
+
+    def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
+        return [{} for _ in chains], for_chains(len(chains), share=self.always, odds=0, tried=0)
 
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
         count, index = self.symmetry.count, np.arange(self.symmetry.count)
@@ -37,19 +45,28 @@ class SwapComponents(Kernel):
         order = jnp.where(index == first, second, jnp.where(index == second, first, index))
         unmoved, stream = {name: values[name] for name in self.symmetry.renamings}, noise.fork()
 
-        def passes(density: Node, swapped: Values, noise: Noise) -> Array:
+        def log_ratio(density: Node, swapped: Values) -> Array:
             new, old = (finite_or_impossible(evaluate([density], at)[0]) for at in ({**values, **swapped}, values))
-            return accepts(noise, new - old)[0] if self.keeps_swapping or density is self.rest else new > old
+            return new - old
 
         def in_full() -> Updates:
             swapped = self.symmetry.apply(unmoved, order, jnp)
-            accepted = passes(self.rest, swapped, stream)
+            accepted, _ = accepts(stream, log_ratio(self.rest, swapped))
             return {name: jnp.where(accepted, swapped[name], old) for name, old in unmoved.items()}
 
         read_by_priors = {name: value for name, value in unmoved.items() if name in self.priors.reads}
-        is_promising = passes(self.priors, self.symmetry.apply(read_by_priors, order, jnp), noise)
-        is_promising &= self.keeps_swapping | (gain > 0)
+        by_priors = log_ratio(self.priors, self.symmetry.apply(read_by_priors, order, jnp))
+        passes, chance = accepts(noise, by_priors)
+        is_tuning = (gain > 0) & (not self.always)
+        is_promising = jnp.where(is_tuning, by_priors > 0, passes & (state["share"] > 0))
+        counts = is_tuning & (by_priors <= 0)
+        state = state | {"odds": state["odds"] + counts * chance, "tried": state["tried"] + counts}
         return lax.cond(is_promising, in_full, lambda: unmoved), state
+
+    def adapt(self, states: States, *, reshape: bool) -> States:
+        tried, pairs = states["tried"].sum(), math.comb(self.symmetry.count, 2)
+        share = pairs * states["odds"].sum() / tried > _NEGLIGIBLE_ODDS if tried else states["share"][0]
+        return for_chains(len(states["share"]), share=share, odds=0, tried=0)
 
     def work(self, states: States) -> float:
         return 2 * work([self.priors]) + 3 * CALL_WORK

@@ -65,10 +65,10 @@ def swap_components(draft: Draft, symmetry: Symmetry, asked_for: set[str]) -> No
     )
     index = next(k for k, step in enumerate(draft.steps) if labels & set(step.sites))
     has_sticks = any(draft.program.factors[name].family is StickBreaking for name in symmetry.unequal_priors)
-    both = InOrder((SwapComponents(symmetry, priors, rest, keeps_swapping=has_sticks), draft.steps[index].transition))
+    both = InOrder((SwapComponents(symmetry, priors, rest, always=has_sticks), draft.steps[index].transition))
     draft.steps[index] = draft.steps[index].extended(
         both,
-        f"components swap{' in warm-up' * (not has_sticks)} to suit the prior of {quoted(symmetry.unequal_priors)}",
+        f"components swap to suit the prior of {quoted(symmetry.unequal_priors)}",
     )
 
 

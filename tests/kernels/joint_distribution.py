@@ -5,8 +5,10 @@ their joint law as it was, so each function of them keeps its mean, and the pair
 """
 
 import dataclasses
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -20,6 +22,7 @@ from bayesdsl.graph.node import variable
 from bayesdsl.kernels.protocol import InOrder
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.noise import Noise
+from bayesdsl.planning import generic_rules
 
 REPLICATES = 8_000
 SWEEPS = 3
@@ -30,7 +33,13 @@ def plan_given_data(model, kernels=None):
     """The model's data are sites whose names start with y. A Gibbs step that changes nothing holds them."""
     data = [name for name in model.statements.sites if name.startswith("y")]
     held = {name: bd.kernels.Gibbs(lambda values, name=name: dist.Delta(values[name])) for name in data}
-    return [step for step in bd.plan(model, held | (kernels or {})).steps if step.sites[0] not in data]
+    discrete_neighbours = generic_rules._discrete_neighbours
+
+    def other_than_data(*arguments):
+        return [name for name in discrete_neighbours(*arguments) if name not in data]
+
+    with mock.patch.object(generic_rules, "_discrete_neighbours", other_than_data):
+        return [step for step in bd.plan(model, held | (kernels or {})).steps if step.sites[0] not in data]
 
 
 def largest_z(model, transitions):
@@ -44,7 +53,7 @@ def largest_z(model, transitions):
 
         def run(values, number):
             def sweep(index, values):
-                return values | kernel.step(values, state, Noise(np.uint64(1)).at(number).at(index), 0.0)[0]
+                return values | kernel.step(values, state, Noise(np.uint64(1)).at(number).at(index), jnp.zeros(()))[0]
 
             return lax.fori_loop(0, SWEEPS, sweep, values)
 
@@ -94,7 +103,6 @@ def with_fault(part):
             "move",
             "choice",
             "target",
-            "extra",
             "chain",
             "selection",
         ) and "density" not in vars(part):

@@ -13,6 +13,7 @@ from bayesdsl import dist
 from bayesdsl.compiler import moves
 from bayesdsl.compiler.proposals import UserLaw
 from bayesdsl.kernels import NUTS, Gibbs, Independence, Metropolis, RandomWalk, Slice
+from bayesdsl.kernels.interweaved import Interweaved
 from bayesdsl.numerics.arrays import float64
 
 GROUP = np.array([0, 1, 1, 2, 0])
@@ -164,7 +165,7 @@ def centred_counts():
 def two_scales():
     scale, error = (bd.sample(name, dist.HalfNormal(1.0)) for name in ("scale", "error"))
     white = bd.sample("white", dist.Normal(0.0, 1.0), shape=3)
-    bd.sample("y", dist.Normal(bd.sample("mean", dist.Normal(0.0, 1.0)) + scale * white[GROUP], error))
+    bd.sample("y", dist.LogNormal(bd.sample("mean", dist.Normal(0.0, 1.0)) + scale * white[GROUP], error))
 
 
 def crossed():
@@ -251,7 +252,11 @@ CASES = {
     "interweaving, random walk": (walk_of_logits, {}, "against a funnel"),
     "interweaving, autoregression": (autoregression_of_logits, {}, "against a funnel"),
     "interweaving, field": (field, {}, "against a funnel"),
-    "fitted elements, and drift": (groups_with_an_intercept, {}, "14 in parallel; 'effect' also moves against"),
+    "fitted elements, and drift": (
+        groups_with_an_intercept,
+        {},
+        "random walk), 14 in parallel; 'effect' also moves against",
+    ),
     "change point": (change_point, {}, "by running sums"),
     "forward filtering": (hidden_states, {}, "forward filtering"),
     "switches": (switches, {}, "coefficient summed out"),
@@ -295,8 +300,13 @@ def test_kernel_keeps_the_joint_distribution_and_a_planted_fault_does_not(case):
     z, moved = largest_z(model, [step.transition for step in steps])
     assert z < LARGEST_Z
     assert moved > 0.3
+    suspects = [step.transition for step in steps if words in step.kernel]
+    if isinstance(suspects[0], Interweaved):  # on its own, since the site's other move would mend most of a fault
+        suspects = [suspects[0].extra]
+        assert largest_z(model, suspects)[0] < LARGEST_Z
     with float64():
-        faulty = [with_fault(step.transition) if words in step.kernel else step.transition for step in steps]
+        faulty = [with_fault(suspect) for suspect in suspects]
+    faulty += [step.transition for step in steps if "summed out" in words and words not in step.kernel]
     assert largest_z(model, faulty)[0] > LARGEST_Z
 
 
@@ -326,7 +336,7 @@ def test_a_wrongly_parallel_update_is_caught():
             ]
             return {"x": values["x"] + sum(each - values["x"] for each in moved)}, state
 
-    assert largest_z(model, [AllFromTheOldValues(step.transition.kernels)])[0] > LARGEST_Z
+    assert largest_z(model, [AllFromTheOldValues(step.transition.kernels[0].kernels)])[0] > LARGEST_Z
 
 
 def test_a_dropped_jacobian_is_caught(monkeypatch):

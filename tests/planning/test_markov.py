@@ -189,7 +189,7 @@ def test_the_scale_of_a_random_walk():
         )
 
     fit = bd.fit(level(y), seed=0, ess=3000)
-    assert "against a funnel" in step_for(fit, "scale").kernel
+    assert "'x' summed out" in step_for(fit, "scale").kernel
     assert_moments(fit["scale"], *grid_moments(log_density, np.arange(0.002, 1.2, 0.004)))
 
 

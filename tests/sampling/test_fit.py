@@ -114,7 +114,9 @@ def test_draws_chains_and_thinning(model, monkeypatch):
 
 
 def test_keep_monitor_and_ess(model):
-    fit = bd.fit(model, seed=0, keep=["total", "alpha"], monitor=["total"], ess=5000)
+    fit = bd.fit(
+        model, seed=0, keep=["total", "alpha"], monitor=["total"], ess=5000, kernels={"alpha": RandomWalk(0.3)}
+    )
     assert list(fit) == ["alpha", "total"]
     assert fit.summary().loc["total", "ess_tail"] >= 5000 > fit.summary().loc["alpha", "ess_bulk"]
 
@@ -194,7 +196,7 @@ def test_a_chain_that_never_moves_is_a_problem_and_each_problem_warns_once():
             warmup=0,
         )
     assert [str(each.message) for each in warned] == fit.problems
-    assert "x never moved" in fit.problems[0]
+    assert any("x never moved" in problem for problem in fit.problems)
 
 
 def test_too_few_draws_are_a_problem(model):

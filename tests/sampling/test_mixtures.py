@@ -38,6 +38,19 @@ def test_components_with_unequal_priors_get_every_labelling_right():
     assert_mean(fit["weight"][..., 1], chance @ (2 + states.sum(1)) / 9)
 
 
+def test_priors_that_tell_components_apart_give_one_labelling():
+    @bd.model
+    def mixture(y):
+        weight, mean = (
+            bd.sample("weight", dist.Dirichlet(jnp.ones(3))),
+            bd.sample("mean", dist.Normal(jnp.array([4.0, -4, 0]), 2)),
+        )
+        bd.observe("y", dist.Normal(mean[bd.sample("z", dist.Categorical(weight), shape=len(y))], 1), y)
+
+    means = bd.fit(mixture(MANY), seed=0, chains=8)["mean"].mean("draw")
+    assert (abs(means - [6, -5, 0]) < 0.5).all()
+
+
 def with_labels(y):
     weight, mean = bd.sample("weight", dist.Dirichlet(jnp.ones(3))), bd.sample("mean", dist.Normal(0, 10), shape=3)
     precision = bd.sample("precision", dist.Gamma(1, 1), shape=3)
