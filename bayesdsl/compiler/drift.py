@@ -1,22 +1,29 @@
 """Moves along a ridge: a coefficient goes up, the effects that it is confounded with go down, and the fit stays."""
 
+import dataclasses
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import sparse
 
+from bayesdsl.compiler import gaussian
+from bayesdsl.compiler.gaussian import GaussianBlock
 from bayesdsl.compiler.moves import Move, point
 from bayesdsl.compiler.program import Program
+from bayesdsl.compiler.residuals import residuals
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, lifted, multiply, sum_of
-from bayesdsl.graph.evaluate import substitute
+from bayesdsl.graph.evaluate import Values, substitute
 from bayesdsl.graph.linear import linear_form
 from bayesdsl.graph.links import is_affine
-from bayesdsl.graph.node import Node, constant, reading
+from bayesdsl.graph.node import Node, constant, reading, variable
 from bayesdsl.graph.owners import read
 from bayesdsl.graph.sums import total
-from bayesdsl.language.statements import Site
+from bayesdsl.language.statements import Site, Support
 from bayesdsl.numerics.arrays import HostArray, positions
 
 _MOST_RIDGES = 4
+_SHIFT = "\0shift"
 
 
 def against_effects(program: Program, name: str, effects_name: str) -> list[Move]:
@@ -61,6 +68,7 @@ def _meeting_point(program: Program, roots: list[Node], names: set[str]) -> Node
     live = reading(roots, names)
     affine = {node for node in live if is_affine(node, program.layout(names))}
     edge = {source for node in live if node not in affine for source in node.inputs if source in affine}
+    edge |= affine.intersection(roots)
     joint = [node for node in live if node in affine and names <= node.reads]
     for node in joint:  # inputs come first, so this finds the earliest that will do
         if not any(each.reads & names for each in substitute(list(edge), {node: constant(np.zeros(node.shape))})):
@@ -88,3 +96,23 @@ def _ridges(design: sparse.csr_array, groups: sparse.csr_array) -> list[tuple[in
         if column.any() and np.allclose(groups @ direction, column, rtol=1e-12, atol=0):
             found.append((element, direction))
     return found
+
+
+def common_shifts(program: Program, names: Sequence[str], points: Sequence[Values]) -> GaussianBlock:
+    """For the sites of a Gaussian block: an exact draw of one shift for each, added to all its elements."""
+    shift = variable(_SHIFT, (len(names),))
+    variables = [program.sites[name].variable for name in names]
+    moved = {node: add(node, build.take(shift, np.array(k))) for k, node in enumerate(variables)}
+    factors = {
+        factor.name: factor.rewritten(lambda roots: substitute(roots, moved))
+        for factor, _, _ in residuals(program, names)
+    }
+    site = Site(_SHIFT, shift, (), Support(is_discrete=False), is_proper=True, law=None, mean=None, variance=None)
+    still = np.zeros(len(names))
+    block = gaussian.derive(
+        Program({**program.sites, _SHIFT: site}, factors), [_SHIFT], [{**at, _SHIFT: still} for at in points]
+    )
+    (drawn,) = substitute([block.drawn[_SHIFT]], {shift: constant(still)})
+    return dataclasses.replace(
+        block, drawn=dict(zip(names, substitute(list(moved.values()), {shift: drawn}), strict=True))
+    )

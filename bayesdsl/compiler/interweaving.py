@@ -4,6 +4,7 @@ With effects held fixed, a scale crawls when the data say little about each effe
 fixed, it crawls when they say much. A model is written in one of the two forms, and these moves supply the other.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -22,10 +23,11 @@ from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
 from bayesdsl.graph.linear import linear_form
 from bayesdsl.graph.node import Node, constant, reading, variable
 from bayesdsl.graph.sums import total
-from bayesdsl.language.statements import Factor, Site
+from bayesdsl.language.statements import Factor, Site, steps_of
 
 _LOCATION_SCALE = (nd.Normal, nd.StudentT, nd.Laplace, nd.Cauchy, nd.Logistic, ICAR)
 _FEWEST_EFFECTS = 2
+_WIDEST_LOG_STEP = 5.0
 
 
 def effects_of(program: Program, name: str, role: str) -> list[str]:
@@ -36,10 +38,15 @@ def effects_of(program: Program, name: str, role: str) -> list[str]:
     found = [
         child.name for child in program.children(name) if _is_location_scale(child) and name in _part(child, role).reads
     ]
-    if role == "scale":
-        found += [
-            min(steps.value.reads) for steps in program.children(name) if _is_gaussian_steps(program, steps, name)
-        ]
+    for chain in program.neighbours(name):
+        if (steps := _normal_steps(program, chain)) is not None:
+            sets_the_mean = name in _part(program.factors[chain], "loc").reads
+            is_read = (
+                sets_the_mean and not _is_random_walk(steps, chain)
+                if role == "loc"
+                else name in steps.parameters["scale"].reads
+            )
+            found += [chain] * is_read
     return found if sum(program.sites[each].size for each in found) >= _FEWEST_EFFECTS else []
 
 
@@ -53,13 +60,17 @@ def _is_location_scale(factor: Factor) -> bool:
     return factor.value.op == "variable" and not any(factor.name in node.reads for node in factor.parameters.values())
 
 
-def _is_gaussian_steps(program: Program, factor: Factor, name: str) -> bool:
-    """Whether these are the steps of a Normal Markov chain, whose one scale reads the site."""
-    if factor.role != "prior" or factor.name in program.sites or factor.family is not nd.Normal:
-        return False
-    chain, scale = min(factor.value.reads), build.core(factor.parameters["scale"])
-    is_free = has_normal_prior(program, chain) and name not in _part(program.factors[chain], "loc").reads
-    return is_free and scale.size == 1 and name in scale.reads and chain not in scale.reads
+def _normal_steps(program: Program, chain: str) -> Factor | None:
+    """The steps of a site that is a Normal Markov chain with one scale."""
+    steps = program.factors.get(steps_of(chain))
+    if steps is None or steps.family is not nd.Normal or not has_normal_prior(program, chain):
+        return None
+    scale = build.core(steps.parameters["scale"])
+    return steps if scale.size == 1 and chain not in scale.reads else None
+
+
+def _is_random_walk(steps: Factor, chain: str) -> bool:
+    return steps.parameters["loc"].op == "take" and steps.parameters["loc"].reads == {chain}
 
 
 def other_form(program: Program, name: str, drawn_with: Sequence[str]) -> Move | None:
@@ -70,7 +81,9 @@ def other_form(program: Program, name: str, drawn_with: Sequence[str]) -> Move |
     shifted = [each for each in effects_of(program, name, "loc") if each not in drawn_with]
     moving = {*effects_of(program, name, "scale"), *shifted}
     effects = [each for each in program.sites if each in moving]
-    return _with_standardised_effects(program, name, effects) or _with_effects_fixed(program, name)
+    move = _with_standardised_effects(program, name, effects) or _with_effects_fixed(program, name)
+    # From a poor start a slice can reach scales so small that the effects would lose all their digits.
+    return dataclasses.replace(move, widest=_WIDEST_LOG_STEP) if move and scaled_by(program, name) else move
 
 
 def _with_standardised_effects(program: Program, name: str, effects: Sequence[str]) -> Move | None:
@@ -101,14 +114,8 @@ def _placing(program: Program, site: Site) -> tuple[Node, Node, int]:
     if prior.value is site.variable:
         scale = prior.parameters["scale"]
         return _part(prior, "loc"), build.reshape(scale, scale.shape + (1,) * len(site.event_shape)), site.size
-    (steps,) = [
-        child
-        for child in program.children(site.name)
-        if child.role == "prior" and child.name not in program.sites and site.name in child.value.reads
-    ]
-    start = build.reshape(prior.value, (*prior.shape, 1))
-    is_random_walk = steps.parameters["loc"].op == "take" and steps.parameters["loc"].reads == {site.name}
-    if is_random_walk:
+    steps, start = program.factors[steps_of(site.name)], build.reshape(prior.value, (*prior.shape, 1))
+    if _is_random_walk(steps, site.name):
         return start, build.core(steps.parameters["scale"]), site.size - start.size
     mean = build.reshape(build.broadcast(_part(prior, "loc"), prior.shape), start.shape)
     return mean, build.core(steps.parameters["scale"]), site.size

@@ -36,6 +36,8 @@ class Move:
     repeats: int = 1
     """It is made this many times in a row, for each `POSITION`."""
     is_integer: bool = False
+    widest: float = np.inf
+    """The farthest that one step may go."""
     may_round: bool = False
     """Much of the mass may lie nearer to an end of the support than a float can, so `current` may lose the point."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayesdsl.compiler.tidying import in_parts, tidied
+from bayesdsl.compiler.tidying import in_parts, tidied, with_idle_cells_unmasked
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.bounds import Bounds, Range
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
@@ -31,7 +31,7 @@ class Program:
         """The program for sites that are within their `ranges`, where every kernel keeps them."""
         tidy = functools.partial(tidied, Bounds(ranges(statements.sites)))
         factors = [part for factor in statements.factors.values() for part in in_parts(factor.rewritten(tidy))]
-        return cls(statements.sites, {factor.name: factor for factor in factors})
+        return cls(statements.sites, {factor.name: with_idle_cells_unmasked(factor, factors) for factor in factors})
 
     @functools.cached_property
     def ranges(self) -> dict[str, Range]:
@@ -46,7 +46,7 @@ class Program:
         readers = {name: {name} for name in self.sites}
         for factor in self.factors.values():
             for name in factor.terms.reads:
-                readers[name].add(factor.name)
+                readers.setdefault(name, set()).add(factor.name)
         return readers
 
     def blanket(self, names: Iterable[str]) -> list[Factor]:

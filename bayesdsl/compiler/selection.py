@@ -3,6 +3,7 @@
 The switch may multiply the coefficient (Kuo and Mallick, 1998), set its prior (George and McCulloch, 1993), or both.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ import numpyro.distributions as nd
 from bayesdsl.compiler.enumeration import value_counts
 from bayesdsl.compiler.gaussian import gradient
 from bayesdsl.compiler.program import MissError, Program
-from bayesdsl.compiler.residuals import residuals
+from bayesdsl.compiler.residuals import has_normal_prior, residuals
+from bayesdsl.dist.improper import ConstantDensity
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import lifted
+from bayesdsl.graph.algebra import lifted, sum_of
 from bayesdsl.graph.elimination import LARGEST_DENSE
 from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.linear import linear_form, scalar_times_constant
@@ -22,9 +24,10 @@ from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.owners import read
 from bayesdsl.graph.squares import weighted_form
 from bayesdsl.graph.sums import total
-from bayesdsl.language.statements import Site
+from bayesdsl.language.statements import Factor, Site
 from bayesdsl.numerics.arrays import positions
 
+_MOST_FIXED = 20
 _EFFECT = "\0effect"
 
 
@@ -37,6 +40,9 @@ class Selection:
 
     switch: Site
     coefficient: Site
+    fixed: tuple[Site, ...]
+    """Normal sites that are always in the regression, such as an intercept. They follow the effects in `gradient`."""
+    fixed_precision: Node
     effect: Node
     gradient: Node
     precision: Node
@@ -48,7 +54,8 @@ class Selection:
     log_prior: Node
 
 
-def derive(program: Program, switch_name: str, coefficient_name: str) -> Selection:
+def derive(program: Program, switch_name: str, coefficient_name: str, free: Sequence[str]) -> Selection:
+    """`free` names the sites that have no step yet."""
     switch, coefficient = program.sites[switch_name], program.sites[coefficient_name]
     names, prior = {switch_name, coefficient_name}, program.factors[coefficient_name]
     is_binary = (value_counts(program, switch_name) == 2).all() and not program.ranges[switch_name][0].any()
@@ -92,7 +99,14 @@ def derive(program: Program, switch_name: str, coefficient_name: str) -> Selecti
         raise MissError("an effect is not a multiple of its own coefficient")
     stand_in = variable(_EFFECT, effect.shape)
     likelihood = _likelihood(factor.terms, effect, stand_in, names)
-    root = weighted_form(residual, np.abs(scaled[1]) * factor.mask.value.ravel()).matrices[effect].toarray()
+    columns = weighted_form(residual, np.abs(scaled[1]) * factor.mask.value.ravel()).matrices
+    fixed = tuple(
+        program.sites[name] for name in free if name not in names and _is_fixed(program, name, factor, list(columns))
+    )
+    root = np.hstack([columns[node].toarray() for node in (effect, *(site.variable for site in fixed))])
+    priors = [program.factors[site.name] for site in fixed]
+    density = sum_of([likelihood, *(total(each.terms) for each in priors)])
+    spreads = [build.broadcast(each.parameters.get("scale", constant(np.inf)), each.shape) for each in priors]
 
     def off_and_on(node: Node) -> Node:
         rows = [substitute([node], {switch.variable: constant(np.full(switch.shape, k))})[0] for k in (0, 1)]
@@ -101,8 +115,10 @@ def derive(program: Program, switch_name: str, coefficient_name: str) -> Selecti
     return Selection(
         switch,
         coefficient,
+        fixed,
+        lifted(lambda scale: scale**-2)(build.join([constant(np.ones(0)), *spreads])),
         build.flatten(effect),
-        substitute([gradient(likelihood, [stand_in])], {stand_in: effect})[0],
+        substitute([gradient(density, [stand_in, *(site.variable for site in fixed)])], {stand_in: effect})[0],
         lifted(jnp.abs)(scaled[0]),
         constant(root.T @ root),
         off_and_on(
@@ -115,6 +131,15 @@ def derive(program: Program, switch_name: str, coefficient_name: str) -> Selecti
         off_and_on(lifted(lambda scale: scale**-2)(prior.parameters["scale"])),
         off_and_on(own[0]),
     )
+
+
+def _is_fixed(program: Program, name: str, regression: Factor, features: list[Node]) -> bool:
+    site, prior = program.sites[name], program.factors[name]
+    is_simple = has_normal_prior(program, name) and prior.family in (nd.Normal, ConstantDensity) and prior.is_plain
+    is_direct = [feature for feature in features if name in feature.reads] == [site.variable]
+    is_only_child = program.children(name) == [regression] and name not in regression.parameters["scale"].reads
+    has_fixed_prior = prior.value is site.variable and all(node.is_constant for node in prior.parameters.values())
+    return is_simple and is_direct and is_only_child and has_fixed_prior and site.size <= _MOST_FIXED
 
 
 def _is_own(node: Node, site: Site) -> bool:

@@ -17,7 +17,6 @@ from bayesdsl.graph.node import Node, ordered
 from bayesdsl.language.checks import rows_in_words
 from bayesdsl.language.statements import Factor, Site
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.results.labels import Symmetry
 
 _MOST_TRIES = 1500
 _MOST_ROWS_TRIED = 2e8
@@ -34,7 +33,7 @@ class StartFinder:
         self._program, self._given = program, given
         self._charts = {name: chart(site) for name, site in program.sites.items() if not site.support.is_discrete}
         self._patterns: dict[tuple[str, str], sparse.csr_array | None] = {}
-        self._to_cluster: dict[str, tuple[HostArray, int]] = {}
+        self._to_cluster = {name: task for name, task in labelled_data(program).items() if name not in given}
         self._chains: dict[str, state_chains.StateChain | None] = {}
         self._terms = [factor.terms for factor in program.factors.values()]
         checks = [
@@ -77,14 +76,6 @@ class StartFinder:
             name: _clusters(*task, rng).reshape(values[name].shape) for name, task in self._to_cluster.items()
         }
         return values if not self._to_cluster or self._judged(clustered)[0] else clustered
-
-    def cluster(self, symmetry: Symmetry) -> None:
-        """From now on, start the labels of a mixture from clusters in their data."""
-        for name, renaming in symmetry.renamings.items():
-            site = self._program.sites[name]
-            for child in self._program.children(name) if renaming.is_label and name not in self._given else ():
-                if child.value.is_constant and child.value.shape[: len(site.shape)] == site.shape:
-                    self._to_cluster[name] = child.value.value.reshape(site.size, -1).astype(float), symmetry.count
 
     def _chain(self, name: str) -> state_chains.StateChain | None:
         if name not in self._chains:
@@ -152,6 +143,22 @@ class StartFinder:
             f"No start was found where the density is positive: '{name}' stays impossible{place}, at {factor.line}"
             f"{_cause(factor, values)}.{mend}{kept}"
         )
+
+
+def labelled_data(program: Program) -> dict[str, tuple[HostArray, int]]:
+    """The sites that pick a component for each row of some data, with those rows and the number of components."""
+    found = {}
+    for name, site in program.sites.items():
+        counts = value_counts(program, name)
+        if site.size > 1 and 1 < counts.min() == counts.max() <= _FEW_VALUES and not program.ranges[name][0].any():
+            for child in program.children(name):
+                picks = any(
+                    node.op == "take" and name in node.inputs[1].reads and node.inputs[0].reads
+                    for node in ordered(child.parameters.values())
+                )
+                if picks and child.value.is_constant and child.value.shape[: len(site.shape)] == site.shape:
+                    found[name] = child.value.value.reshape(site.size, -1).astype(float), int(counts[0])
+    return found
 
 
 def _clusters(rows: HostArray, count: int, rng: np.random.Generator) -> HostArray:

@@ -5,11 +5,13 @@ import functools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import lifted, multiply
+from bayesdsl.graph.algebra import lifted, multiply, where
 from bayesdsl.graph.bounds import Bounds
 from bayesdsl.graph.evaluate import rewrite
+from bayesdsl.graph.links import pattern
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.statements import Factor
 
@@ -51,6 +53,29 @@ def _is_complement(other: Node, on: Node) -> bool:
     if other.op == "not":
         return other.inputs[0] is on
     return _OPPOSITES.get(on.op) == other.op and on.inputs == other.inputs
+
+
+def with_idle_cells_unmasked(prior: Factor, factors: Sequence[Factor]) -> Factor:
+    """A masked cell of a site that nothing reads, as NumPyro's `obs_mask` leaves, would have a flat density for ever.
+
+    Under its own prior it integrates to one, so no other site is affected.
+    """
+    if (
+        prior.value.op != "variable"
+        or prior.terms.op != "select_n"
+        or prior.terms.inputs[0] is not build.core(prior.mask)
+    ):
+        return prior
+    is_read = np.zeros(prior.value.size, bool)
+    for factor in factors:
+        reads = pattern(factor.terms, {prior.name: prior.value.size})
+        if reads is None or not prior.mask.is_constant:
+            return prior
+        is_read[reads.indices] = True
+    mask = constant(prior.mask.value | ~is_read.reshape(*prior.shape, -1).any(-1))
+    return dataclasses.replace(
+        prior, mask=mask, terms=build.broadcast(where(mask, prior.terms.inputs[2], 0.0), prior.shape)
+    )
 
 
 def in_parts(factor: Factor) -> list[Factor]:

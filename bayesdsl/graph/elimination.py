@@ -1,8 +1,7 @@
 """A draw from a Gaussian with a sparse precision matrix, as array code.
 
-Each round removes, all at once, unknowns that share no entry. That is a diagonal draw, batched small blocks, an
-arrowhead or cyclic reduction along a chain, as the structure has it. What is left once it has filled in goes to a dense
-Cholesky factorisation.
+Each round removes, all at once, unknowns that share no entry. That is a diagonal draw, batched small blocks or an
+arrowhead, as the structure has it. What is left once it has filled in goes to a dense Cholesky factorisation.
 """
 
 import functools
@@ -16,6 +15,7 @@ from scipy import sparse
 
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import divide, lifted, multiply, subtract, sum_of
+from bayesdsl.graph.bands import Band
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.matrix import Matrix, TooLargeError
 from bayesdsl.graph.node import Node, constant
@@ -36,6 +36,8 @@ def gaussian_step(precision: Matrix, gradient: Node, noise: Node, largest_core: 
     Also the log determinant, which is NaN where cancellation has left a pivot without digits. Raises `TooLargeError`
     if it takes a dense matrix of more than `largest_core` rows, or as much fill.
     """
+    if (band := Band.of(precision.layout)) is not None:
+        return _along_a_band(band, precision, gradient, noise)
     most_fill = max(largest_core**2, _FILL_AN_ENTRY * precision.layout.nnz)
     first_diagonal, log_pivots = precision.diagonal_entries(), []
     rounds: list[tuple[HostArray, Node, _Coupling]] = []
@@ -64,6 +66,27 @@ def gaussian_step(precision: Matrix, gradient: Node, noise: Node, largest_core: 
         given_the_rest = subtract(independent, multiply(coupling.variance, coupling.pull_of(step)))
         step = build.take(build.join([given_the_rest, step]), order)
     return step, sum_of(log_pivots)
+
+
+def _along_a_band(band: Band, precision: Matrix, gradient: Node, noise: Node) -> tuple[Node, Node]:
+    rows, diagonal, size = band.filtered(precision, gradient), precision.diagonal_entries(), band.border.size
+    log_determinant = lifted(lambda rows, diagonal: _sum_of_logs(rows[:, 0], diagonal))(
+        rows, build.take(diagonal, band.order)
+    )
+    border = constant(np.zeros(0))
+    if size:
+        is_border = np.isin(np.arange(precision.shape[0]), band.border)
+        corner = precision.part(is_border, is_border).dense()
+
+        def solved(rows: Array, corner: Array, gradient: Array, noise: Array) -> tuple[Array, Array]:
+            taken = band.left_for_border(rows)
+            step, pivots = _dense_step(corner - taken[:, :-1], gradient - taken[:, -1], noise)
+            return step, _sum_of_logs(pivots, corner[np.diag_indices(size)])
+
+        border, logs = apply(solved, rows, corner, build.take(gradient, band.border), build.take(noise, band.border))
+        log_determinant = sum_of([log_determinant, logs])
+    step = lifted(band.smoothed)(rows, border, build.take(noise, band.order))
+    return build.take(build.join([step, border]), np.argsort(np.r_[band.order, band.border])), log_determinant
 
 
 def _sum_of_logs(pivots: Array, diagonal: Array) -> Array:

@@ -1,5 +1,6 @@
 """How the elements of one node draw on the elements of one of its inputs."""
 
+import math
 from collections.abc import Mapping
 
 import jax.numpy as jnp
@@ -110,6 +111,12 @@ def _links(node: Node, position: int) -> sparse.csr_array | None:
     if node.op in REDUCTIONS:
         target = np.expand_dims(positions(node.shape), tuple(node.params["axes"]))
         return indicator(np.broadcast_to(target, source.shape), positions(source.shape), shape)
+    if node.op in ("cholesky", "triangular_solve"):  # each matrix of a batch stands alone
+        outputs, inputs = (positions(each.shape).reshape(-1, math.prod(each.shape[-2:])) for each in (node, source))
+        if node.size * inputs.shape[1] > MOST_ENTRIES // 10:
+            return None
+        outputs, inputs = np.broadcast_arrays(outputs[:, :, None], inputs[:, None])
+        return indicator(outputs, inputs, shape)
     if node.op in RUNNING:
         lines = np.moveaxis(positions(source.shape), node.params["axis"], -1)
         if node.size * lines.shape[-1] > MOST_ENTRIES:

@@ -22,7 +22,8 @@ class ConjugateDraw(Kernel):
 
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
         parameters = evaluate(self.conditional.parameters, values)
-        return {self.conditional.site.name: self.conditional.family.draw(noise, *parameters)}, state
+        name, drawn = self.conditional.site.name, self.conditional.family.draw(noise, *parameters)
+        return {name: jnp.where(jnp.isnan(drawn), values[name], drawn)}, state  # NaN would spread to every site
 
     def work(self, states: States) -> float:
         return work(self.conditional.parameters) + _VARIATE_WORK * self.conditional.site.size + 3 * CALL_WORK

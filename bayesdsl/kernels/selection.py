@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.linalg import solve_triangular
 
 from bayesdsl.compiler.selection import Selection
 from bayesdsl.graph.evaluate import Values, evaluate, work
@@ -32,8 +33,18 @@ class SwitchAndCoefficient(Kernel):
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
         selection, size = self.selection, self.selection.switch.size
         effect, gradient, precision, slope, mean, prior_precision, log_prior = evaluate(self._nodes, values)
-        cross_products, index = selection.cross_products.value, np.arange(size, dtype=np.int32)
-        curvature = precision * np.diag(cross_products).copy()
+        everything, index = selection.cross_products.value, np.arange(size, dtype=np.int32)
+        cross_products, loadings, fixed_pull = everything[:size, :size].copy(), jnp.zeros((size, 0)), jnp.zeros(0)
+        if selection.fixed:  # summing them out takes a term of low rank from the curvature
+            root = jnp.linalg.cholesky(
+                precision * everything[size:, size:] + jnp.diag(evaluate([selection.fixed_precision], values)[0])
+            )
+            solved = solve_triangular(
+                root, jnp.column_stack([precision * everything[size:, :size], gradient[size:]]), lower=True
+            )
+            loadings, fixed_pull = solved[:, :-1].T, solved[:, -1]
+        gradient = gradient[:size] - loadings @ fixed_pull
+        curvature = precision * np.diag(cross_products).copy() - (loadings**2).sum(axis=1)
         variance, prior_shift = 1 / (prior_precision + slope**2 * curvature), mean * prior_precision
         score = log_prior + (jnp.log(prior_precision * variance) - mean * prior_shift) / 2
         uniform, jitter = noise.uniform((size,)), noise.normal((size,)) * jnp.sqrt(variance)
@@ -51,20 +62,25 @@ class SwitchAndCoefficient(Kernel):
 
         def change(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             at, pull = carry
-            step = precision * jnp.where(index == at, drawn(pull)[2] - effect, 0).sum()
-            pull = jnp.where(
-                index > at, pull - step * lax.dynamic_index_in_dim(cross_products, at, keepdims=False), pull
-            )
+            step = jnp.where(index == at, drawn(pull)[2] - effect, 0).sum()
+            row = precision * lax.dynamic_index_in_dim(cross_products, at, keepdims=False) - loadings @ loadings[at]
+            pull = jnp.where(index > at, pull - step * row, pull)
             return next_change(pull, at), pull
 
         pull = gradient + curvature * effect
         _, pull = lax.while_loop(lambda carry: carry[0] < size, change, (next_change(pull, -1), pull))
-        on, coefficient, _ = drawn(pull)
-        shape = selection.switch.shape
-        return {
-            selection.switch.name: on.astype(np.int64).reshape(shape),
-            selection.coefficient.name: coefficient.reshape(shape),
-        }, state
+        on, coefficient, new_effect = drawn(pull)
+        updates = {selection.switch.name: on.astype(np.int64), selection.coefficient.name: coefficient}
+        if selection.fixed:
+            white = fixed_pull - (new_effect - effect) @ loadings + noise.normal(fixed_pull.shape)
+            steps = jnp.split(
+                solve_triangular(root, white, lower=True, trans=1),
+                np.cumsum([site.size for site in selection.fixed])[:-1],
+            )
+            updates |= {
+                site.name: values[site.name].ravel() + step for site, step in zip(selection.fixed, steps, strict=True)
+            }
+        return {name: value.reshape(values[name].shape) for name, value in updates.items()}, state
 
     def work(self, states: States) -> float:
         size = self.selection.switch.size

@@ -70,7 +70,7 @@ class SliceSampler(Kernel):
         rounded = jnp.floor if self.move.is_integer else lambda x: x
         level = finite_or_impossible(density({POINT: current})[0]) + jnp.log(noise.uniform(shape))
         current = current + noise.uniform(shape) if self.move.is_integer else current
-        width = width * lax.rsqrt(noise.uniform(shape))
+        width = jnp.minimum(width * lax.rsqrt(noise.uniform(shape)), self.move.widest)
         low = current - width * noise.uniform(shape)
 
         def shrink(carry: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -133,6 +133,11 @@ class Statements:
     """The names of the axes of each site, deterministic and observation, in the order declared."""
 
 
+def steps_of(chain: str) -> str:
+    """The name of the factor that holds all of a Markov chain but its first state."""
+    return f"{chain} (steps)"
+
+
 def ranges(sites: Mapping[str, Site]) -> dict[str, Range]:
     """Bounds on every site, those that are other sites included."""
     found: dict[str, Range] = {}

@@ -22,7 +22,7 @@ from bayesdsl.graph.indexing import Lookup
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, variable
 from bayesdsl.language.running import Body, Message, distribution_of
-from bayesdsl.language.statements import Check, Factor, Law, Site, Statements, Support
+from bayesdsl.language.statements import Check, Factor, Law, Site, Statements, Support, steps_of
 from bayesdsl.numerics.arrays import Array, Shape
 
 IMPROPER = (ConstantDensity, LogFlat, nd.ImproperUniform)
@@ -40,7 +40,7 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
         for name, message in body.run(functools.partial(_supply, values, blank)).items():
             facts[name], arrays[name] = _describe(message, values.get(name))
             for steps in message.get("pieces", ())[1:]:
-                facts[f"{name} (steps)"], arrays[f"{name} (steps)"] = _describe_steps(message, *steps)
+                facts[steps_of(name)], arrays[steps_of(name)] = _describe_steps(message, *steps)
         return arrays
 
     nodes = apply(arrays_of_statements, variables, variable("", (), np.bool_), lookups=lookups)

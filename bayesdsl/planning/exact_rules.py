@@ -3,7 +3,7 @@
 import contextlib
 import math
 
-from bayesdsl.compiler import conjugacy, enumeration, gaussian, interweaving, selection, state_chains
+from bayesdsl.compiler import conjugacy, drift, enumeration, gaussian, interweaving, selection, state_chains
 from bayesdsl.compiler.independence import turns
 from bayesdsl.compiler.program import MissError, Program
 from bayesdsl.compiler.residuals import has_normal_prior, residuals
@@ -25,13 +25,20 @@ def switches(draft: Draft) -> None:
             other for other in draft.open if other in program.neighbours(name) and has_normal_prior(program, other)
         ]:
             with contextlib.suppress(MissError):
-                found = selection.derive(program, name, other)
+                found = selection.derive(program, name, other, draft.open)
                 kernel = (
                     f"exact draw of each of {found.switch.size:,} switches with its coefficient summed out, then of "
                     "the coefficient"
                 )
+                kernel += f"; {quoted(site.name for site in found.fixed)} summed out too" if found.fixed else ""
                 reason = f"each element of '{name}' switches one coefficient of a Gaussian regression"
-                draft.add([name, other], kernel, SwitchAndCoefficient(found), reason, exact=True)
+                draft.add(
+                    [name, other, *(site.name for site in found.fixed)],
+                    kernel,
+                    SwitchAndCoefficient(found),
+                    reason,
+                    exact=True,
+                )
                 break
 
 
@@ -129,7 +136,14 @@ def _crossed(draft: Draft, names: list[str]) -> bool:
     order = ", then ".join(quoted(factors) for factors in blocks)
     kernel = f"exact joint Gaussian draws of {order}" + (f", each with {quoted(shared)}" if shared else "")
     reason = "Normal or flat priors and a linear mean; the factors are crossed, so one draw would need a dense matrix"
-    draft.add(names, kernel, InOrder(tuple(map(GaussianDraw, blocks.values()))), reason, exact=True)
+    draws = list(blocks.values())
+    if not shared or any(
+        program.factors[name].terms.reads & set(shared) for name in large
+    ):  # no intercept to drift against
+        with contextlib.suppress(MissError):
+            draws.append(drift.common_shifts(program, names, draft.points))
+            kernel += ", then of a common shift of each site"
+    draft.add(names, kernel, InOrder(tuple(map(GaussianDraw, draws))), reason, exact=True)
     return True
 
 

@@ -63,7 +63,7 @@ def swap_components(draft: Draft, symmetry: Symmetry, asked_for: set[str]) -> No
         )
         for is_prior in (True, False)
     )
-    index = next(k for k, step in enumerate(draft.steps) if labels & set(step.sites))
+    index = next((k for k, step in enumerate(draft.steps) if labels & set(step.sites) - draft.in_a_sum), 0)
     has_sticks = any(draft.program.factors[name].family is StickBreaking for name in symmetry.unequal_priors)
     both = InOrder((SwapComponents(symmetry, priors, rest, always=has_sticks), draft.steps[index].transition))
     draft.steps[index] = draft.steps[index].extended(

@@ -1,15 +1,17 @@
 """Rules for the sites that have no exact step."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-from bayesdsl.compiler import interweaving, moves, summing_out
+from bayesdsl.compiler import interweaving, latent_gaussian, moves, summing_out
 from bayesdsl.compiler.coordinates import Block
 from bayesdsl.compiler.independence import turns
-from bayesdsl.compiler.program import Program
+from bayesdsl.compiler.program import MissError, Program
 from bayesdsl.compiler.smoothness import roughness
 from bayesdsl.graph.evaluate import work
 from bayesdsl.graph.node import Node
+from bayesdsl.kernels.auxiliary_gradient import AuxiliaryGradient
 from bayesdsl.kernels.block_metropolis import BlockMetropolis
 from bayesdsl.kernels.fitted_elements import FittedElements
 from bayesdsl.kernels.geometry import Target
@@ -54,7 +56,11 @@ def scales_of_gaussian_effects(draft: Draft) -> None:
         is_few = 0 < sum(program.sites[name].size for name in names) <= summing_out.LARGEST_HYPERPARAMETERS
         if block.is_rotated and block.size > _SMALL_BLOCK:
             continue  # its draw is so cheap that summing out would treble the sweep
-        if not is_few or not any(interweaving.scaled_by(program, name) & set(block.drawn) for name in names):
+        spreads = [program.factors[name].parameters.get("scale_tril") for name in block.drawn]
+        sets_a_covariance = any(node is not None and not node.reads.isdisjoint(names) for node in spreads)
+        if not is_few or not (
+            sets_a_covariance or any(interweaving.scaled_by(program, name) & set(block.drawn) for name in names)
+        ):
             continue
         has_others = any(not block.drawn.keys() >= interweaving.scaled_by(program, name) for name in names)
         if has_others or roughness(program, names) or _discrete_neighbours(program, [*names, *block.drawn]):
@@ -74,6 +80,16 @@ def scales_of_effects(draft: Draft) -> None:
         if interweaving.scaled_by(draft.program, name):
             transition, words = sliced(draft.program, name)
             draft.add([name], words, transition, draft.why_not_exact([name]))
+
+
+def gaussian_chains(draft: Draft) -> None:
+    for name in [name for name in draft.open if draft.program.sites[name].size > _SMALL_BLOCK]:
+        with contextlib.suppress(MissError):
+            latent = latent_gaussian.derive(draft.program, name, draft.points)
+            words = (
+                f"Metropolis on {latent.site.size:,}, from its Gaussian prior given pseudo-data a gradient step away"
+            )
+            draft.add([name], words, AuxiliaryGradient(latent), draft.why_not_exact([name]))
 
 
 def independent_elements(draft: Draft) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from bayesdsl.compiler import interweaving, symmetry
 from bayesdsl.compiler.program import Program
 from bayesdsl.compiler.proposals import UserLaw
-from bayesdsl.compiler.starts import StartFinder
+from bayesdsl.compiler.starts import StartFinder, labelled_data
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements
@@ -26,6 +26,7 @@ RULES = (
     exact_rules.conjugate_pairs,
     generic_rules.scales_of_gaussian_effects,
     generic_rules.scales_of_effects,
+    generic_rules.gaussian_chains,
     generic_rules.independent_elements,
     generic_rules.what_is_left,
 )
@@ -60,7 +61,7 @@ def make_plan(
     mixture = symmetry.find(program, draft.points)
     if mixture is not None:
         extra_moves.swap_components(draft, mixture, asked_for)
-        starts.cluster(mixture)
+    if labelled_data(program):
         # Labels go last, so that the first sweep fits the components to the labels that the chain starts with.
         draft.steps.sort(key=lambda step: all(program.sites[name].support.is_discrete for name in step.sites))
     return with_rival(Plan((*draft.steps, *forward), symmetry=mixture), draft, asked_for), starts

@@ -8,6 +8,7 @@ from bayesdsl.compiler import gaussian
 from bayesdsl.compiler.program import MissError
 from bayesdsl.compiler.residuals import has_normal_prior
 from bayesdsl.compiler.smoothness import roughness
+from bayesdsl.kernels.auxiliary_gradient import AuxiliaryGradient
 from bayesdsl.kernels.exact import GaussianDraw
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.selection import SwitchAndCoefficient
@@ -31,6 +32,8 @@ def with_rival(plan: Plan, draft: Draft, asked_for: set[str]) -> Plan:
     steps = [step for step in plan.steps if set(step.sites) & set(names)]
     is_one_draw = len(steps) == 1 and (steps[0].exact or isinstance(steps[0].transition, NoUTurn))
     is_held_by_labels = plan.symmetry is not None and any(each.is_label for each in plan.symmetry.renamings.values())
+    if any(isinstance(step.transition, AuxiliaryGradient) for step in steps):
+        return plan  # NUTS on a long centred chain would meet a funnel at every step
     if is_one_draw or is_held_by_labels or sum(program.sites[name].size for name in names) < 2:
         return plan
     return dataclasses.replace(

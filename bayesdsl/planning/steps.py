@@ -12,6 +12,7 @@ from bayesdsl.compiler.gaussian import GaussianBlock
 from bayesdsl.compiler.program import MissError, Program
 from bayesdsl.compiler.starts import StartFinder
 from bayesdsl.graph.evaluate import Values
+from bayesdsl.graph.node import reading
 from bayesdsl.kernels.protocol import Kernel
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.results.labels import Symmetry
@@ -88,8 +89,16 @@ class Draft:
         self.in_a_sum |= {*summing.sites, *step.sites}
 
     def miss(self, name: str, error: MissError) -> None:
-        if str(error) not in self._misses[name]:
-            self._misses[name].append(str(error))
+        is_scanned = any(
+            node.op == "scan" for node in reading([factor.terms for factor in self.program.blanket([name])], [name])
+        )
+        words = (
+            "it is read inside a scan, which the compiler cannot see into (it can into dist.Markov)"
+            if is_scanned
+            else str(error)
+        )
+        if words not in self._misses[name]:
+            self._misses[name].append(words)
 
     def why_not_exact(self, names: Iterable[str]) -> str:
         names = list(names)

@@ -14,6 +14,7 @@ LEAST_ESS = 400.0  # below this, R-hat and the ESS itself are unreliable
 _FAR_APART = 1.1
 _TOLERATED_DIVERGENCES = 0.005
 _NAMED = 4
+_FEWEST_DRAWS = 8
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Assessment:
     def of(cls, draws: Mapping[str, HostArray], continuous: Collection[str]) -> "Assessment":
         """`continuous` names the sites that have a density, and so cannot be certain."""
         worst = {name: _worst(name, array, name in continuous) for name, array in draws.items() if array.size}
-        return cls(worst, next(iter(draws.values())).shape[1])
+        return cls(worst, max((array.shape[1] for array in draws.values()), default=_FEWEST_DRAWS))
 
     @property
     def ess(self) -> float:
@@ -64,7 +65,7 @@ class Assessment:
 
     def problems(self, ess: float, more: str) -> list[str]:
         """`more` says how to get more draws."""
-        if self.length < 8:
+        if self.length < _FEWEST_DRAWS:
             return [f"{self.length} draws a chain are too few to judge. {more}"]
         found, worst = [], list(self.worst.values())
         if self.sorted_by is not None:
@@ -85,7 +86,7 @@ class Assessment:
         moving = [each for each in worst if not each.frozen_at]
         if apart := [f"{each.r_hat_at} ({each.r_hat:.3f})" for each in moving if each.r_hat > LARGEST_R_HAT]:
             advice = more
-            if max(each.r_hat for each in moving) > _FAR_APART:
+            if max(each.r_hat for each in moving) > _FAR_APART and self.length >= 100:
                 advice = (
                     "The posterior may have several modes, be improper, or be far wider in some direction than the "
                     f"data can pin down: compare the chains, and tighten or order the priors. {more}"

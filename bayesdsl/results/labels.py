@@ -9,6 +9,9 @@ import numpy as np
 from bayesdsl.numerics.arrays import Array, HostArray
 
 _SWITCHED_SHARE = 0.02
+_WELL_SEPARATED = 2.0
+_DIRECTIONS = 32
+_DRAWS_TO_COMPARE = 500
 _SHARPER_WHEN_SORTED = 0.6
 
 
@@ -54,11 +57,21 @@ class Symmetry:
         return changed
 
     def keys(self, draws: Mapping[str, HostArray], name: str) -> HostArray:
-        """A number for each component of each draw, as (chain, draw, component): the first of the site's own."""
+        """A number for each component of each draw, as (chain, draw, component).
+
+        It is the component's first element, unless another direction tells the components apart much better.
+        """
         axes = self.renamings[name].axes
         moved = np.moveaxis(draws[name], [2 + axis for axis in axes], range(2, 2 + len(axes)))
         moved = moved if len(axes) == 1 else np.moveaxis(np.diagonal(moved, axis1=2, axis2=3), -1, 2)
-        return moved.reshape(*moved.shape[:3], -1)[..., 0]
+        elements = moved.reshape(*moved.shape[:3], -1)
+        some = elements.reshape(-1, *elements.shape[2:])[:: 1 + elements[..., 0, 0].size // _DRAWS_TO_COMPARE]
+        size = some.shape[-1]
+        if size == 1 or self._separation(some[..., 0]) > _WELL_SEPARATED:
+            return elements[..., 0]
+        mixed = np.random.default_rng(0).normal(size=(_DIRECTIONS, size)) / (some.std(axis=(0, 1)) + 1e-300)
+        best = max([*np.eye(size)[:_DIRECTIONS], *mixed], key=lambda direction: self._separation(some @ direction))
+        return np.asarray(elements @ best)
 
     def switched_by(self, draws: Mapping[str, HostArray]) -> str | None:
         """The site to sort the components by, if they have changed places in these draws."""

@@ -1,5 +1,6 @@
 """Judging a run's draws with what is known of the model: its continuous sites, its mixture, its truncations."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -35,9 +36,10 @@ class Judge:
         ]
         return {_LAST_WEIGHT + site.name: build.take(site.variable, positions(site.shape)[..., -1]) for site in sticks}
 
-    def assess(self, draws: Mapping[str, HostArray], point: Values) -> Assessment:
-        """Where labels have switched, the draws are judged with their components sorted."""
-        symmetry, names = self.symmetry, list(self.monitored)
+    def assess(self, draws: Mapping[str, HostArray], point: Values, largest: float = math.inf) -> Assessment:
+        """Of the quantities with up to `largest` elements. Where labels have switched, components are sorted first."""
+        symmetry, names = self.symmetry, [name for name, node in self.monitored.items() if node.size <= largest]
+        draws = {name: array for name, array in draws.items() if math.prod(array.shape[2:]) <= largest}
         by = symmetry.switched_by(draws) if symmetry and symmetry.renamings.keys() & set(names) else None
         if symmetry is not None and by is not None:
             derived = {name: node for name, node in self.monitored.items() if name not in self.statements.sites}

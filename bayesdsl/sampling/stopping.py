@@ -16,6 +16,7 @@ MOST_SWEEPS = 200_000
 
 _FEWEST_DRAWS = 200
 _SPARE = 1.25
+_MANY_ELEMENTS = 200
 _HOPELESS_R_HAT = 1.2
 _HOPELESS_AFTER = 10_000
 
@@ -55,6 +56,16 @@ class Collector:
                 self._assessment = self.judge.assess(draws, self.chains.values[0])
         return self._assessment
 
+    def _worst_so_far(self, ess: float) -> Assessment:
+        """Small quantities tend to be the slowest, so thousands of labels are not judged until those pass."""
+        if any(node.size > _MANY_ELEMENTS for node in self.judge.monitored.values()):
+            draws = self.draws
+            with phase("diagnose"):
+                small = self.judge.assess(draws, self.chains.values[0], _MANY_ELEMENTS)
+            if not small.meets(ess):
+                return small
+        return self.assessment
+
     def collect(self, count: int, note: str = "") -> None:
         self.progress.expect("sampling", count * self.thin, note)
         wanted = self.length + count
@@ -71,7 +82,7 @@ class Collector:
         by_sweeps = max(int(MOST_SWEEPS * max(ess / 1000, 1)) // self.thin, first_draws(ess, chains))
         by_memory = MOST_STORED_BYTES // (chains * max(bytes_a_draw(self.chains.recorded), 1))
         self.collect(first_draws(ess, chains))
-        while not (found := self.assessment).meets(ess) and self.cut_short_by is None:
+        while not (found := self._worst_so_far(ess)).meets(ess) and self.cut_short_by is None:
             is_hopeless = (found.is_frozen or found.r_hat > _HOPELESS_R_HAT) and self.sweeps >= _HOPELESS_AFTER
             if self.is_out_of_time():
                 self.cut_short_by = "max_time"

@@ -132,5 +132,7 @@ class Warmup:
 
 def _measured(draws: HostArray, chains: Chains) -> _Mixing:
     count, length = draws.shape[:2]
+    if chains.plan.symmetry is not None and length:  # chains that number their components differently never agree
+        draws = np.nan_to_num((draws - draws.mean(axis=1, keepdims=True)) / draws.std(axis=1, keepdims=True))
     ess = np.nan_to_num(diagnose(draws).ess_bulk, nan=np.inf).min(initial=np.inf) if length else np.inf
     return _Mixing(count * length / ess, chains.kernel.work(chains.states), bool(ess >= _SETTLED_ESS_A_CHAIN * count))

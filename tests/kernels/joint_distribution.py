@@ -16,7 +16,8 @@ import bayesdsl as bd
 from bayesdsl import dist
 from bayesdsl.compiler.closed_forms import Conditional
 from bayesdsl.compiler.gaussian import NOISE, GaussianBlock
-from bayesdsl.graph.algebra import multiply
+from bayesdsl.compiler.moves import point
+from bayesdsl.graph.algebra import add, multiply
 from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.node import variable
 from bayesdsl.kernels.protocol import InOrder
@@ -94,7 +95,7 @@ def with_fault(part):
         return dataclasses.replace(part, drawn=dict(zip(part.drawn, drawn, strict=True)))
     changes = {}
     for name, value in vars(part).items():
-        if name in ("density", "table", "pair", "log_prior", "priors") and value is not None:
+        if name in ("density", "table", "pair", "log_prior", "priors", "likelihood") and value is not None:
             changes[name] = multiply(value, FAULT)
         elif name in (
             "kernels",
@@ -105,6 +106,12 @@ def with_fault(part):
             "target",
             "chain",
             "selection",
-        ) and "density" not in vars(part):
+            "latent",
+        ) and not {"density", "likelihood"} & set(vars(part)):
             changes[name] = with_fault(value)
     return dataclasses.replace(part, **changes)
+
+
+def with_wrong_jacobian(sampler):
+    move = sampler.move
+    return dataclasses.replace(sampler, move=dataclasses.replace(move, density=add(move.density, point((1,)))))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import LARGEST_Z
-from kernels.joint_distribution import largest_z, plan_given_data, with_fault
+from kernels.joint_distribution import largest_z, plan_given_data, with_fault, with_wrong_jacobian
 
 import bayesdsl as bd
 from bayesdsl import dist
@@ -169,9 +169,10 @@ def two_scales():
 
 
 def crossed():
-    u, v = (bd.sample(name, dist.Normal(0.0, 0.3), shape=70) for name in "uv")
+    mean = bd.sample("mean", dist.Normal(0.0, 1.0))
+    u, v = bd.sample("u", dist.Normal(mean, 0.3), shape=70), bd.sample("v", dist.Normal(0.0, 0.3), shape=70)
     first, second = np.random.default_rng(0).integers(0, 70, (2, 500))
-    bd.sample("y", dist.Normal(bd.sample("mean", dist.Normal(0.0, 1.0)) + u[first] + v[second], 1.0))
+    bd.sample("y", dist.Normal(u[first] + v[second], 1.0))
 
 
 def groups_with_an_intercept():
@@ -210,8 +211,14 @@ def walk_of_logits():
 
 def autoregression_of_logits():
     scale = bd.sample("scale", dist.HalfNormal(1.0))
-    x = bd.sample("x", dist.Markov(dist.Normal(0.5, scale), lambda x: dist.Normal(0.5 * x, scale), 4))
+    mean = bd.sample("mean", dist.Normal(0.5, 1.0))
+    x = bd.sample("x", dist.Markov(dist.Normal(mean, scale), lambda x: dist.Normal((mean + x) / 2, scale), 4))
     bd.sample("y", dist.Binomial(3, logits=x))
+
+
+def volatility():
+    h = bd.sample("h", dist.Markov(dist.Normal(0, 1), lambda h: dist.Normal(0.9 * h, 0.5), 30))
+    bd.sample("y", dist.Poisson(jnp.exp(h)))
 
 
 def field():
@@ -221,7 +228,7 @@ def field():
 
 def switches():
     on, b = bd.sample("on", dist.Bernoulli(0.3), shape=2), bd.sample("b", dist.Normal(0.3, 1.0), shape=2)
-    bd.sample("y", dist.Normal(X @ (on * b), 0.7))
+    bd.sample("y", dist.Normal(X @ (on * b) + X @ bd.sample("fixed", dist.Normal(0.2, 0.5), shape=2), 0.7))
 
 
 def sticks():
@@ -242,7 +249,7 @@ CASES = {
     "inverse Wishart": (normal_inverse_wishart, {}, "exact inverse Wishart"),
     "Gaussian, diagonalised": (regression, {}, "diagonal in a basis"),
     "Gaussian, sparse": (varying_intercepts, {}, "sparse"),
-    "Gaussian, crossed": (crossed, {}, "each with 'mean'"),
+    "Gaussian, crossed": (crossed, {}, "each with 'mean', then of a common shift"),
     "effects summed out, slice": (centred, {}, "slice, with 'effect' summed out"),
     "effects summed out, block": (two_scales, {}, "random walk), with 'white', 'mean' summed out"),
     "a rate summed out": (shape_and_rate, {}, "with 'rate' summed out"),
@@ -251,15 +258,17 @@ CASES = {
     "interweaving, mean": (centred_counts, {}, "'mean' also moves"),
     "interweaving, random walk": (walk_of_logits, {}, "against a funnel"),
     "interweaving, autoregression": (autoregression_of_logits, {}, "against a funnel"),
+    "interweaving, the mean of a chain": (autoregression_of_logits, {}, "'mean' also moves"),
     "interweaving, field": (field, {}, "against a funnel"),
     "fitted elements, and drift": (
         groups_with_an_intercept,
         {},
         "random walk), 14 in parallel; 'effect' also moves against",
     ),
+    "auxiliary gradient": (volatility, {}, "pseudo-data"),
     "change point": (change_point, {}, "by running sums"),
     "forward filtering": (hidden_states, {}, "forward filtering"),
-    "switches": (switches, {}, "coefficient summed out"),
+    "switches": (switches, {}, "'fixed' summed out too"),
     "sticks": (sticks, {}, "exact stick-breaking"),
     "swaps": (sticks, {}, "components swap"),
     "interweaving, non-centred": (non_centred, {}, "against a funnel"),
@@ -305,7 +314,7 @@ def test_kernel_keeps_the_joint_distribution_and_a_planted_fault_does_not(case):
         suspects = [suspects[0].extra]
         assert largest_z(model, suspects)[0] < LARGEST_Z
     with float64():
-        faulty = [with_fault(suspect) for suspect in suspects]
+        faulty = [(with_wrong_jacobian if "interweaving" in case else with_fault)(suspect) for suspect in suspects]
     faulty += [step.transition for step in steps if "summed out" in words and words not in step.kernel]
     assert largest_z(model, faulty)[0] > LARGEST_Z
 

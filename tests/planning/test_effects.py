@@ -1,5 +1,6 @@
 """Random effects and fields on graphs, against the Gaussian algebra that they reduce to."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -59,6 +60,18 @@ def test_crossed_factors_need_no_dense_matrix_and_the_intercept_does_not_drift()
     assert fit.summary().loc["intercept", "ess_bulk"] > 2000
     design = np.c_[np.ones(ROWS), BY_FIRST, BY_SECOND]
     assert_gaussian(end_to_end(fit), *gaussian_posterior(design, np.diag([100] + [4] * 2 * LEVELS)))
+
+
+def test_centred_crossed_factors_do_not_drift_against_each_other():
+    @bd.model
+    def crossed(first, second, y):
+        u = bd.sample("u", dist.Normal(bd.sample("mean", dist.Flat()), 2), shape=LEVELS)
+        bd.observe("y", dist.Normal(u[first] + bd.sample("v", dist.Normal(0, 2), shape=LEVELS)[second], 1), y)
+
+    fit = bd.fit(crossed(FIRST, SECOND, Y), seed=0, draws=1000)
+    mean, covariance = gaussian_posterior(np.c_[np.ones(ROWS), BY_FIRST, BY_SECOND], np.diag([1e8] + [4] * 2 * LEVELS))
+    assert fit.summary()["ess_bulk"].min() > 1500
+    assert_moments(fit["mean"], mean[0], np.sqrt(covariance[0, 0]))
 
 
 @pytest.mark.parametrize("is_centred", [True, False])
@@ -125,6 +138,20 @@ def test_a_logistic_regression_against_quadrature():
         special.log_expit((2 * y - 1) * (b[:, :1] + b[:, 1:] * x)).sum(1) + stats.cauchy.logpdf(b, 0, 2.5).sum(1)
     )
     assert_moments(fit["b"], chance @ b, np.sqrt(chance @ b**2 - (chance @ b) ** 2))
+
+
+def test_a_probit_link_is_smooth_and_a_threshold_is_not():
+    def plan(link):
+        return bd.plan(
+            bd.model(
+                lambda: bd.observe(
+                    "y", dist.Bernoulli(link(np.c_[X, X**2] @ bd.sample("b", dist.Normal(0, 1), shape=2))), Y > 2
+                )
+            )()
+        )
+
+    assert plan(jax.scipy.special.ndtr).steps[0].kernel.startswith("Metropolis")
+    assert "'y' may jump" in plan(lambda x: jnp.where(x > 0, 0.8, 0.3)).steps[0].reason
 
 
 # A square with a tail, a pair, and an island.

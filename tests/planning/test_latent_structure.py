@@ -147,8 +147,10 @@ def test_occupancy_where_no_prior_draw_is_feasible():
     assert_mean(fit["detection"], (chance * detection).sum())
 
 
-DESIGN = np.random.default_rng(0).normal(size=(40, 6)) + np.random.default_rng(1).normal(size=(40, 1))
-OUTCOME = 1 + DESIGN @ [1.0, 0.4, 0, 0, -0.3, 0] + np.random.default_rng(2).normal(size=40)
+DESIGN = (
+    np.random.default_rng(0).normal(size=(40, 6)) + np.random.default_rng(1).normal(size=(40, 1)) + [20, 5, 0, 0, 0, 0]
+)
+OUTCOME = -20 + DESIGN @ [1.0, 0.4, 0, 0, -0.3, 0] + np.random.default_rng(2).normal(size=40)
 MEANS = {
     "product": lambda X, on, b: X @ (on * b),
     "where": lambda X, on, b: X @ jnp.where(on == 1, b, 0),
@@ -166,17 +168,18 @@ def test_variable_selection(mean):
     def selection(X, y):
         on = bd.sample("on", dist.Bernoulli(bd.sample("p", dist.Beta(1, 2))), shape=6)
         b = bd.sample("b", dist.Normal(0, jnp.where(on == 1, 2.0, spike) if spike else 2.0), shape=6)
-        bd.observe("y", dist.Normal(bd.sample("a", dist.Normal(0, 3)) + MEANS[mean](X, on, b), 1), y)
+        bd.observe("y", dist.Normal(bd.sample("a", dist.Normal(0, 30)) + MEANS[mean](X, on, b), 1), y)
 
     fit = bd.fit(selection(DESIGN, OUTCOME), seed=0, ess=ESS)
     states = all_states(6)
-    covariances = [np.eye(40) + 9 + DESIGN * np.where(on, 4, spike**2) @ DESIGN.T for on in states]
+    covariances = [np.eye(40) + 900 + DESIGN * np.where(on, 4, spike**2) @ DESIGN.T for on in states]
     evidence = [stats.multivariate_normal.logpdf(OUTCOME, cov=covariance) for covariance in covariances]
     chance = normalised(evidence + special.betaln(1 + states.sum(1), 8 - states.sum(1)))
     effects = [
         4 * on * (DESIGN.T @ np.linalg.solve(each, OUTCOME)) for on, each in zip(states, covariances, strict=True)
     ]
-    assert any("coefficient summed out" in step.kernel for step in fit.steps)
+    assert "'a' summed out too" in fit.steps[0].kernel
+    assert_mean(fit["a"], chance @ [900 * np.linalg.solve(each, OUTCOME).sum() for each in covariances])
     assert_mean(fit["on"][..., 1:], (chance @ states)[1:])
     assert_mean(fit["on"].values * fit["b"].values, chance @ effects)
 

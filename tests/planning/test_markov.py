@@ -207,8 +207,46 @@ def test_stochastic_volatility_against_a_filter_on_a_grid():
     for value in y:
         filtered = belief * stats.norm.pdf(value, 0, np.exp(grid / 2))
         belief = stats.norm.pdf(grid[:, None], 0.95 * grid, 0.3) @ (filtered / filtered.sum())
-    assert "NUTS" in fit.steps[0].kernel
+    assert "pseudo-data" in fit.steps[0].kernel
     assert_moments(fit["h"][..., -1], *grid_moments(lambda _: np.log(filtered + 1e-300), grid))
+
+
+def test_a_nonlinear_chain_goes_to_nuts():
+    @bd.model
+    def bent(y):
+        bd.observe(
+            "y",
+            dist.Normal(
+                bd.sample("x", dist.Markov(dist.Normal(0, 1), lambda x: dist.Normal(jnp.tanh(x), 0.5), len(y))), 1
+            ),
+            y,
+        )
+
+    y, grid = np.tile(Y, 15), np.linspace(-6, 6, 400)
+    fit, belief = bd.fit(bent(y), seed=0), stats.norm.pdf(grid)
+    for value in y:
+        filtered = belief * stats.norm.pdf(value, grid)
+        belief = stats.norm.pdf(grid[:, None], np.tanh(grid), 0.5) @ (filtered / filtered.sum())
+    assert "NUTS" in fit.steps[0].kernel
+    assert_moments(fit["x"][..., -1], *grid_moments(lambda _: np.log(filtered + 1e-300), grid))
+
+
+def test_a_band_with_a_border_and_two_interleaved_chains():
+    y = np.random.default_rng(0).normal(size=40) + 3
+
+    @bd.model
+    def level_and_cycle(y):
+        mean = bd.sample("mean", dist.Normal(0, 5))
+        level = bd.sample("level", dist.Markov(dist.Normal(0, 1), lambda x: dist.Normal(x, 0.2), 40))
+        cycle = bd.sample("cycle", dist.Markov(dist.Normal(0, 1), lambda x: dist.Normal(-0.8 * x, 0.5), 40))
+        bd.observe("y", dist.Normal(mean + level + cycle, 1), y)
+
+    fit = bd.fit(level_and_cycle(y), seed=0)
+    parts = np.diag([1, 1, -0.8]), np.diag([0, 0.04, 0.25]), np.ones(3), 1, np.zeros(3), np.diag([25.0, 1, 1])
+    means, covariances, _ = kalman_smoother(y, *parts)
+    assert len(fit.steps) == 1
+    assert_moments(fit["mean"], means[0, 0], np.sqrt(covariances[0, 0, 0]))
+    assert_moments(fit["cycle"], means[:, 2], np.sqrt(covariances[:, 2, 2]))
 
 
 def test_an_observed_autoregression_is_conjugate():

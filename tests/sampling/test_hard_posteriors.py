@@ -170,7 +170,20 @@ def test_a_numpyro_scan_against_the_kalman_smoother():
 
     prior = 0.36 * np.minimum.outer(np.arange(1, 7), np.arange(1, 7))
     covariance = np.linalg.inv(np.linalg.inv(prior) + np.eye(6) / 0.16)
-    assert_moments(bd.fit(bd.model(walk)(y), seed=0)["level"], covariance @ y / 0.16, np.sqrt(np.diag(covariance)))
+    fit = bd.fit(bd.model(walk)(y), seed=0)
+    assert "inside a scan" in fit.steps[0].reason
+    assert_moments(fit["level"], covariance @ y / 0.16, np.sqrt(np.diag(covariance)))
+
+
+@pytest.mark.parametrize("is_count", [False, True])
+def test_numpyro_obs_mask(is_count):
+    def gappy(y, seen):
+        t = numpyro.sample("t", dist.Gamma(1, 1) if is_count else dist.Normal(0, 1))
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("y", dist.Poisson(t) if is_count else dist.Normal(t, 1), obs=y, obs_mask=seen)
+
+    fit = bd.fit(bd.model(gappy)([3, 0, 5, 0, 1], [True, False, True, False, True]), seed=0)
+    assert_moments(fit["t"], *((2.5, 10**0.5 / 4) if is_count else (2.25, 0.5)))
 
 
 def test_a_runaway_site_is_named():

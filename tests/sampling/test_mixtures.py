@@ -78,6 +78,30 @@ def test_label_switching_is_named_and_relabel_removes_it():
     np.testing.assert_array_equal(ordered["overall"], fit["overall"])
 
 
+@pytest.mark.filterwarnings("ignore:Label switching")
+def test_multivariate_components_that_share_a_coordinate():
+    centres = np.array([[0.0, 0], [0, 8], [8, 0]])
+    y = np.repeat(centres, 50, axis=0) + np.random.default_rng(0).normal(size=(150, 2))
+
+    @bd.model
+    def clusters(y):
+        weight, mean = (
+            bd.sample("weight", dist.Dirichlet(jnp.ones(3))),
+            bd.sample("mean", dist.Normal(0, 10), shape=(3, 2)),
+        )
+        precision = bd.sample("precision", dist.Wishart(4.0, scale_matrix=jnp.eye(2) / 4), shape=3)
+        z = bd.sample("z", dist.Categorical(weight), shape=len(y))
+        bd.observe("y", dist.MultivariateNormal(mean[z], precision_matrix=precision[z]), y)
+
+    model = clusters(y)
+    fit = bd.relabel(model, bd.fit(model, seed=0), by="mean")
+    found = fit["mean"].mean(("chain", "draw")).values
+    assert all(step.exact for step in fit.steps)
+    assert "150 in parallel" in fit.steps[-1].kernel
+    assert fit.problems == []
+    assert (np.abs(found[:, None] - y.reshape(3, 50, 2).mean(1)).max(-1).min(0) < 0.05).all()
+
+
 def test_what_does_not_depend_on_the_labels_is_no_problem():
     assert bd.fit(bd.model(with_labels)(MANY), seed=0, keep=["overall"]).problems == []
 
