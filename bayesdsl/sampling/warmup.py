@@ -132,7 +132,11 @@ class Warmup:
 
 def _measured(draws: HostArray, chains: Chains) -> _Mixing:
     count, length = draws.shape[:2]
-    if chains.plan.symmetry is not None and length:  # chains that number their components differently never agree
-        draws = np.nan_to_num((draws - draws.mean(axis=1, keepdims=True)) / draws.std(axis=1, keepdims=True))
-    ess = np.nan_to_num(diagnose(draws).ess_bulk, nan=np.inf).min(initial=np.inf) if length else np.inf
+    if not length:
+        ess = np.inf
+    elif chains.plan.symmetry is None:
+        ess = np.nan_to_num(diagnose(draws).ess_bulk, nan=np.inf).min(initial=np.inf)
+    else:  # chains that number their components differently never agree, so each is judged alone
+        alone = diagnose(draws.swapaxes(0, 1)[None]).ess_bulk
+        ess = count / np.nan_to_num(1 / alone).mean(axis=0).max(initial=0)
     return _Mixing(count * length / ess, chains.kernel.work(chains.states), bool(ess >= _SETTLED_ESS_A_CHAIN * count))

@@ -47,8 +47,9 @@ def test_priors_that_tell_components_apart_give_one_labelling():
         )
         bd.observe("y", dist.Normal(mean[bd.sample("z", dist.Categorical(weight), shape=len(y))], 1), y)
 
-    means = bd.fit(mixture(MANY), seed=0, chains=8)["mean"].mean("draw")
-    assert (abs(means - [6, -5, 0]) < 0.5).all()
+    fit = bd.fit(mixture(MANY), seed=0, chains=8)
+    assert (abs(fit["mean"].mean("draw") - [6, -5, 0]) < 0.5).all()
+    assert fit.warmup <= 200, "labels that are all but certain must not hold warm-up back"
 
 
 def with_labels(y):
