@@ -30,10 +30,7 @@ def against_effects(program: Program, name: str, effects_name: str) -> list[Move
     """One move for each element whose predictor, as for an intercept, is constant within the effects' groups."""
     site, effects = program.sites[name], program.sites[effects_name]
     names = {name, effects_name}
-    if not all(
-        each.support.low is each.support.high is each.support.joint is None and not each.support.is_discrete
-        for each in (site, effects)
-    ):
+    if not (site.support.is_whole_line and effects.support.is_whole_line):
         return []
     shared = [factor for factor in program.blanket(names) if factor.name not in names and names <= factor.terms.reads]
     predictor = _meeting_point(program, [factor.terms for factor in shared], names)

@@ -30,9 +30,7 @@ class Residuals(NamedTuple):
 
 def has_normal_prior(program: Program, name: str) -> bool:
     """Whether the site is Normal, or flat, on the whole line."""
-    support, family = program.sites[name].support, program.factors[name].family
-    is_free = not support.is_discrete and support.low is support.high is support.joint is None
-    return is_free and family in (*_FLAT, *_GAUSSIAN)
+    return program.sites[name].support.is_whole_line and program.factors[name].family in (*_FLAT, *_GAUSSIAN)
 
 
 def residuals(program: Program, names: Sequence[str]) -> list[Residuals]:

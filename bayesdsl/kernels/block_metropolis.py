@@ -21,6 +21,7 @@ from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.noise import Noise
 
 _TRIES_AMONG_OTHERS = 3
+_RATES_FOR_FEWER_TRIES = (0.6, 0.8)
 _MOST_INDEPENDENT = 0.9
 
 
@@ -42,14 +43,18 @@ class BlockMetropolis(Kernel):
         share = (_MOST_INDEPENDENT if has_mode else 0.1) * self.independent
         # The density is kept with its point, and used only if nothing else has moved.
         states |= for_chains(count, kept_at=np.full(target.size, np.nan), kept=0)
-        return updates, states | stacked([self._tuning(1, root, scale, share) for root in states["root"]])
+        return updates, states | stacked(
+            [self._tuning(1, root, scale, share, self._most_tries) for root in states["root"]]
+        )
 
-    def _tuning(self, chains: int, root: HostArray, scale: float, share: float) -> States:
+    def _tuning(self, chains: int, root: HostArray, scale: float, share: float, tries: int) -> States:
         inverse = {"inverse_root": np.linalg.inv(root)} if self.independent else {}
-        return for_chains(chains, scale=scale, share=share, accepted=np.zeros(2), tried=np.zeros(2), **inverse)
+        return for_chains(
+            chains, scale=scale, share=share, tries=tries, accepted=np.zeros(2), tried=np.zeros(2), **inverse
+        )
 
     @property
-    def _tries(self) -> int:
+    def _most_tries(self) -> int:
         """Where other sites move, each sweep must score the current point afresh. Further tries share that cost."""
         return _TRIES_AMONG_OTHERS if self.target.others and self.independent and not self.target.by_differences else 1
 
@@ -67,7 +72,7 @@ class BlockMetropolis(Kernel):
             kind = is_a_try * jnp.stack([1.0 - is_independent, 1.0 * is_independent])
             stretch = 0 if self.fixed_scale else 2 * gain * kind[0] * (chance - 0.234 - 0.2 / target.size)
             tuning = {
-                "scale": tuning["scale"] * jnp.exp(stretch / self._tries),
+                "scale": tuning["scale"] * jnp.exp(stretch / state["tries"]),
                 "accepted": tuning["accepted"] + kind * accepted,
                 "tried": tuning["tried"] + kind,
             }
@@ -76,7 +81,7 @@ class BlockMetropolis(Kernel):
         is_scored = jnp.zeros((), bool) if target.others else (start == state["kept_at"]).all()
         tuning = {name: state[name] for name in ("scale", "accepted", "tried")}
         point, score, tuning = lax.fori_loop(
-            is_scored.astype(int), self._tries + 1, attempt, (start, state["kept"], tuning)
+            is_scored.astype(int), state["tries"].astype(int) + 1, attempt, (start, state["kept"], tuning)
         )
         has_moved = (point != start).any()
         updates = {
@@ -127,14 +132,14 @@ class BlockMetropolis(Kernel):
             share = float(
                 np.clip(rate * target.size * 1.5, 0.3 if reshape else 0.05, _MOST_INDEPENDENT if rate > 0.5 else 0.6)
             )
-        return states | target.cleared(count, centre, root) | self._tuning(count, root, scale, share)
+        tries = min(self._most_tries, 1 + sum(rate < enough for enough in _RATES_FOR_FEWER_TRIES))
+        return states | target.cleared(count, centre, root) | self._tuning(count, root, scale, share, tries)
 
     def work(self, states: States) -> float:
         once, moving = work([self.target.density]), work([self.target.density], [self.target.block.name])
+        tries = float(states["tries"].mean())
         return (
-            once
-            + (self._tries - 1 + bool(self.target.others)) * moving
-            + self._tries * (2 * self.target.size**2 + 6 * CALL_WORK)
+            once + (tries - 1 + bool(self.target.others)) * moving + tries * (2 * self.target.size**2 + 6 * CALL_WORK)
         )
 
     def report(self, states: States) -> dict[str, Any]:

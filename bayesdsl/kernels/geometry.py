@@ -1,7 +1,9 @@
 """The centre and covariance of a block in free coordinates: first from its mode, then from the chains."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,7 @@ from bayesdsl.compiler.coordinates import Block
 from bayesdsl.dist.scoring import finite_or_impossible
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, hoisted
-from bayesdsl.graph.node import Node, digest_of
+from bayesdsl.graph.node import Node, digest_of, ordered
 from bayesdsl.kernels.protocol import State, States, Updates, for_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.modes import Peak, by_differences, find_peak
@@ -93,10 +95,17 @@ class Target:
             True,
         )
 
+    @functools.cached_property
+    def _climbed(self) -> Callable[..., Any]:
+        """The compiled density for the search for modes, with its gradient unless that is found by differences."""
+        variables = {min(node.reads): node for node in ordered([self.density]) if node.op == "variable"}
+        others = {name: np.zeros(variables[name].shape, variables[name].dtype) for name in self.others}
+        differentiated = (lambda density: density) if self.by_differences else jax.value_and_grad
+        return compiled(lambda free, others: differentiated(self.given(others))(free), np.zeros(self.size), others)
+
     def _peaks(self, chains: Sequence[Values], points: list[HostArray]) -> list[Peak | None]:
         others = [{name: values[name] for name in self.others} for values in chains]
-        differentiated = (lambda density: density) if self.by_differences else jax.value_and_grad
-        program = compiled(lambda free, others: differentiated(self.given(others))(free), points[0], others[0])
+        program = self._climbed
         peaks: list[Peak | None] = []
         for point, given in zip(points, others, strict=True):
 

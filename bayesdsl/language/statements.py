@@ -92,6 +92,10 @@ class Support:
     joint: Any = None
     """The NumPyro constraint, where it ties elements together, as a simplex does."""
 
+    @property
+    def is_whole_line(self) -> bool:
+        return not self.is_discrete and self.low is self.high is self.joint is None
+
 
 @dataclass(frozen=True)
 class Law:

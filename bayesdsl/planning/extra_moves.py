@@ -5,15 +5,38 @@ from bayesdsl.compiler.coordinates import chart
 from bayesdsl.dist.sticks import StickBreaking
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.sums import total
+from bayesdsl.kernels.block_metropolis import BlockMetropolis
+from bayesdsl.kernels.fitted_elements import FittedElements
 from bayesdsl.kernels.interweaved import Interweaved
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.protocol import InOrder
+from bayesdsl.kernels.sheared import Sheared
 from bayesdsl.kernels.slice import SliceSampler
 from bayesdsl.kernels.swap import SwapComponents
 from bayesdsl.planning.steps import Draft, quoted
 from bayesdsl.results.labels import Symmetry
 
 _FEWEST_EFFECTS = 4
+
+
+def shear_effects(draft: Draft, asked_for: set[str]) -> None:
+    """Let the largest site of independent effects follow a small block that it is tied to."""
+    program = draft.program
+    parallel = {
+        step.sites[0]: step.transition.move
+        for step in draft.steps
+        if isinstance(step.transition, SliceSampler | FittedElements)
+        and step.sites[0] not in asked_for | draft.in_a_sum
+        and step.transition.move.density.size == program.sites[step.sites[0]].size >= _FEWEST_EFFECTS
+        and program.sites[step.sites[0]].support.is_whole_line
+    }
+    for index, step in enumerate(draft.steps):
+        plain, names = step.transition, set(step.sites)
+        if not isinstance(plain, BlockMetropolis) or names & (asked_for | draft.in_a_sum):
+            continue
+        tied = sorted(plain.target.others & parallel.keys(), key=lambda name: (-program.sites[name].size, name))
+        if tied and plain.target.block.inverse.reads <= names:
+            draft.steps[index] = step.extended(Sheared.of(program, plain, parallel[tied[0]]), f"'{tied[0]}' follows")
 
 
 def interweave(draft: Draft, asked_for: set[str]) -> None:

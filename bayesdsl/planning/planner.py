@@ -56,6 +56,7 @@ def make_plan(
     for rule in RULES:
         rule(draft)
     asked_for = {name for names in requests for name in names}
+    extra_moves.shear_effects(draft, asked_for)
     extra_moves.interweave(draft, asked_for)
     extra_moves.undo_drift(draft, asked_for)
     mixture = symmetry.find(program, draft.points)

@@ -80,7 +80,8 @@ def largest_z(model, transitions):
 
 
 def _with_every_kind_of_move(path, array):
-    return np.full_like(array[0], 0.6) if "share" in jax.tree_util.keystr(path) else array[0]
+    name = jax.tree_util.keystr(path)
+    return np.full_like(array[0], 0.6) if "share" in name or "shear" in name else array[0]
 
 
 def with_fault(part):
@@ -107,6 +108,7 @@ def with_fault(part):
             "chain",
             "selection",
             "latent",
+            "metropolis",
         ) and not {"density", "likelihood"} & set(vars(part)):
             changes[name] = with_fault(value)
     return dataclasses.replace(part, **changes)

@@ -181,6 +181,12 @@ def groups_with_an_intercept():
     bd.sample("y", dist.Bernoulli(logits=logits))
 
 
+def groups_with_slopes():
+    effect = bd.sample("effect", dist.Normal(0.0, 1.0), shape=14)
+    slope, power = bd.sample("slope", dist.Normal(0.0, 1.0)), bd.sample("power", dist.Gamma(6.0, 6.0))
+    bd.sample("y", dist.Bernoulli(logits=effect[np.arange(28) % 14] + slope * np.linspace(0.1, 2, 28) ** power))
+
+
 def shape_and_rate():
     shape, rate = bd.sample("shape", dist.Gamma(4.0, 2.0)), bd.sample("rate", dist.Gamma(3.0, 1.0))
     bd.sample("y", dist.Gamma(shape, rate), shape=4)
@@ -265,6 +271,7 @@ CASES = {
         {},
         "random walk), 14 in parallel; 'effect' also moves against",
     ),
+    "sheared effects": (groups_with_slopes, {}, "'effect' follows"),
     "auxiliary gradient": (volatility, {}, "pseudo-data"),
     "change point": (change_point, {}, "by running sums"),
     "forward filtering": (hidden_states, {}, "forward filtering"),

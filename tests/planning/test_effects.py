@@ -192,3 +192,25 @@ def test_icar_posterior(by_precision):
 def test_a_bad_edge_is_refused(edge, words):
     with pytest.raises(bd.ModelError, match=f"row 6, .*{words}"):
         bd.model(lambda edges: bd.sample("u", dist.ICAR(edges, size=8)))(np.vstack([EDGES, edge]))
+
+
+def test_group_effects_follow_slopes_whose_predictors_differ_between_groups():
+    rng = np.random.default_rng(0)
+    group = np.arange(400) % 40
+    X = rng.normal(1, 0.5, (40, 2))[group] + rng.normal(0, 0.15, (400, 2))
+    y = rng.poisson(np.exp(rng.normal(0, 1, 40)[group] + X @ [1.0, 0.5]))
+
+    @bd.model
+    def counts(X, group, y):
+        effect, slope = bd.sample("effect", dist.Normal(0, 1), shape=40), bd.sample("slope", dist.Normal(0, 1), shape=2)
+        bd.observe("y", dist.Poisson(jnp.exp(effect[group] + X @ slope)), y)
+
+    slopes = np.stack(np.meshgrid(np.arange(0.3, 1.7, 0.03), np.arange(-0.2, 1.2, 0.03)), -1).reshape(-1, 2)
+    effects, members = np.arange(-5, 5, 0.02), np.eye(40)[group]
+    exposure = np.exp(slopes @ X.T) @ members
+    terms = (y @ members)[:, None] * effects - exposure[..., None] * np.exp(effects) - effects**2 / 2
+    chance = special.softmax(special.logsumexp(terms, -1).sum(-1) + slopes @ (X.T @ y) - (slopes**2).sum(-1) / 2)
+    fit = bd.fit(counts(X, group, y), seed=0, draws=1000)
+    assert any("'effect' follows" in step.kernel for step in fit.steps)
+    assert fit.summary().loc[["slope[0]", "slope[1]"], "ess_bulk"].min() > 1500
+    assert_moments(fit["slope"], chance @ slopes, np.sqrt(chance @ (slopes - chance @ slopes) ** 2))

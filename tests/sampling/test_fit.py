@@ -1,6 +1,5 @@
 """What `fit` does with its arguments, and what it gives back."""
 
-import _thread
 import io
 import sys
 import time
@@ -225,7 +224,7 @@ def test_ctrl_c_keeps_the_finished_draws_and_the_next_fit_works(model, monkeypat
     def interrupt_once(self, count):
         sweeps.append(count)
         if sum(sweeps) > 3000 >= sum(sweeps[:-1]):
-            _thread.interrupt_main()
+            raise KeyboardInterrupt
 
     monkeypatch.setattr(progress.Progress, "advance", interrupt_once)
     with pytest.warns(bd.FitWarning):
