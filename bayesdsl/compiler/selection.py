@@ -103,6 +103,9 @@ def derive(program: Program, switch_name: str, coefficient_name: str, free: Sequ
     fixed = tuple(
         program.sites[name] for name in free if name not in names and _is_fixed(program, name, factor, list(columns))
     )
+    flat = [columns[site.variable].toarray() for site in fixed if program.factors[site.name].family is ConstantDensity]
+    if flat and np.linalg.matrix_rank(np.hstack(flat)) < sum(each.shape[1] for each in flat):
+        fixed = ()  # the posterior is improper, which their own Gaussian step will say
     root = np.hstack([columns[node].toarray() for node in (effect, *(site.variable for site in fixed))])
     priors = [program.factors[site.name] for site in fixed]
     density = sum_of([likelihood, *(total(each.terms) for each in priors)])

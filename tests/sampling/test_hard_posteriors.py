@@ -209,6 +209,12 @@ def collinear():
     bd.observe("y", dist.Normal(b[0] + 2 * b[1], 1), [1.0, 2, 3])
 
 
+def collinear_beside_switches():
+    b, on = bd.sample("b", dist.Flat(), shape=2), bd.sample("on", dist.Bernoulli(0.5), shape=3)
+    effect = on * bd.sample("size", dist.Normal(0, 1), shape=3)
+    bd.observe("y", dist.Normal(b[0] + 2 * b[1] + (np.eye(3) + 0.5) @ effect, 1), [1.0, 2, 3])
+
+
 def no_events():
     bd.observe("y", dist.Poisson(bd.sample("b", dist.LogFlat())), [0, 0])
 
@@ -230,7 +236,9 @@ def never_used():
     effects(1.0)
 
 
-@pytest.mark.parametrize("function", [collinear, no_events, log_flat_scale, flat_log_scale, never_used])
+@pytest.mark.parametrize(
+    "function", [collinear, collinear_beside_switches, no_events, log_flat_scale, flat_log_scale, never_used]
+)
 def test_an_improper_posterior_is_refused(function):
     with pytest.raises(bd.ModelError, match=r"(?s)(?=.*improper)(?=.*'b')"):
         bd.fit(bd.model(function)(), seed=0)
