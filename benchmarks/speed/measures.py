@@ -51,11 +51,20 @@ def summarise(draws: dict[str, np.ndarray]) -> pd.DataFrame:
     """
     frames = []
     for name, values in draws.items():
-        labels = [name + (str(list(at)) if at else "") for at in np.ndindex(values.shape[1:])]
+        labels = scalar_labels(name, values.shape[1:])
         flat = values.reshape(len(values), -1)
         frames.append(
             pd.DataFrame({"mean": flat.mean(0), "sd": flat.std(0), "ess": effective_size(flat[None])}, labels)
         )
+    return joined(frames)
+
+
+def scalar_labels(name: str, shape: tuple[int, ...]) -> list[str]:
+    return [name + (str(list(at)) if at else "") for at in np.ndindex(shape)]
+
+
+def joined(frames: list[pd.DataFrame]) -> pd.DataFrame:
+    """One summary from those of the sites, with an ESS for each scalar that has none of its own."""
     summary = pd.concat(frames)
     summary["moved"] = summary["ess"].notna()
     return summary.fillna({"ess": summary["ess"].min() if summary["moved"].any() else 1.0})
@@ -79,5 +88,5 @@ def agreement(ours: pd.DataFrame, theirs: pd.DataFrame) -> Agreement:
 
 def in_order(draws: dict[str, np.ndarray], by: str) -> dict[str, np.ndarray]:
     """A mixture's draws, with the components renumbered so that the site `by` increases."""
-    order = np.argsort(draws[by], axis=1)
-    return {name: np.take_along_axis(values, order, axis=1) for name, values in draws.items()}
+    order = np.argsort(draws[by], axis=-1)
+    return {name: np.take_along_axis(values, order, axis=-1) for name, values in draws.items()}

@@ -17,17 +17,17 @@ def as_markdown(comparisons: list[Comparison], settings: Settings) -> str:
         "# Speed",
         f"Draws were scaled by {settings.scale:g}, so this is not the standard run." if settings.scale != 1 else "",
         "## Effective draws a second",
-        _table(
+        table(
             ["Model", *(TITLES[engine] for engine in engines), "Ratio to best peer", "Target", "Posteriors"],
             (_speed_row(each, engines) for each in comparisons),
         ),
     ]
     if settings.first_answer:
         header = ["Model", TITLES[OURS], "Best peer", "Its seconds", "Problems reported by the fit"]
-        sections += ["## Seconds to a first answer", _table(header, map(_first_answer_row, comparisons))]
+        sections += ["## Seconds to a first answer", table(header, map(_first_answer_row, comparisons))]
     sections += [
         "## Models",
-        _table(["Model", "Kind", "Data", "Draws"], map(_model_row, comparisons)),
+        table(["Model", "Kind", "Data", "Draws"], map(_model_row, comparisons)),
         "## Method",
         _method(comparisons, settings),
     ]
@@ -59,7 +59,7 @@ def _peers(comparisons: list[Comparison]) -> set[str]:
     return {engine for each in comparisons for engine in (*each.speeds, *each.failures)} - {OURS, DEFAULT_FIT}
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 

@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks.speed.jobs import Job
+from benchmarks.speed.jobs import Data, Job
 
 
 def work(folder: Path, core: int) -> None:
@@ -17,12 +17,17 @@ def work(folder: Path, core: int) -> None:
 
     job = Job(**json.loads((folder / "job.json").read_text()))
     engine = importlib.import_module(f"benchmarks.speed.engines.{job.engine}")
-    with np.load(folder / "data.npz") as arrays:
-        data = {name: array if array.ndim else array.item() for name, array in arrays.items()}
-    run = engine.run(job, data)
+    run = engine.run(job, read_data(folder))
     answer = {"seconds": run.seconds, "notes": run.notes, "peak_bytes": _peak_bytes()}
     np.savez(folder / "draws.npz", **run.draws)
     (folder / "run.json").write_text(json.dumps(answer))
+
+
+def read_data(folder: Path) -> Data:
+    import numpy as np
+
+    with np.load(folder / "data.npz") as arrays:
+        return {name: array if array.ndim else array.item() for name, array in arrays.items()}
 
 
 def _peak_bytes() -> int | None:

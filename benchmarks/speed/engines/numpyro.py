@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.infer import NUTS, DiscreteHMCGibbs, init_to_median
+from numpyro.infer.mcmc import MCMCKernel
 
 from benchmarks.speed.jobs import Data, Job, Run
 from benchmarks.speed.models import for_numpyro, unchanged
@@ -17,13 +18,16 @@ from benchmarks.speed.models import for_numpyro, unchanged
 _WITH_DISCRETE_SITES = {"spikeslab"}
 
 
+def make_kernel(job: Job) -> MCMCKernel:
+    function = getattr(for_numpyro, job.model, None) or getattr(unchanged, job.model)
+    kernel = NUTS(function, dense_mass=job.correlated, init_strategy=init_to_median)
+    return DiscreteHMCGibbs(kernel, modified=True) if job.model in _WITH_DISCRETE_SITES else kernel
+
+
 def run(job: Job, data: Data) -> Run:
     jax.config.update("jax_enable_x64", True)
     start = perf_counter()
-    function = getattr(for_numpyro, job.model, None) or getattr(unchanged, job.model)
-    kernel = NUTS(function, dense_mass=job.correlated, init_strategy=init_to_median)
-    if job.model in _WITH_DISCRETE_SITES:
-        kernel = DiscreteHMCGibbs(kernel, modified=True)
+    kernel = make_kernel(job)
     state = kernel.init(jax.random.key(job.seed), job.warmup, None, (), data)
     constrain = kernel.postprocess_fn((), data)
 
