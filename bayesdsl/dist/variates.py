@@ -1,5 +1,6 @@
 """Random variates that stay right at the extremes, in 64-bit mode."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,11 +14,12 @@ from jax.scipy.special import log_ndtr, ndtri
 
 from bayesdsl.dist.densities import TRUNCATED, label_weights, log_normal_mass, standard_ends
 from bayesdsl.dist.scoring import unvalidated, unwrap
+from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array, Shape
 from bayesdsl.numerics.noise import Noise
 
 _LONGEST_RUNNING_SUM = 32
-_MOST_TRIES = 64  # each is accepted at least 95% of the time
+_TRIES = 14  # each is accepted at least 95% of the time, so all fail once in 1e18
 _SMALL_RATE = 1000.0  # `jax.random.poisson` works in 32 bits, which is enough up to here
 
 
@@ -27,18 +29,27 @@ def gamma_above_one(noise: Noise, shape: Array) -> Array:
     centre = shape - 1 / 3
     step = lax.rsqrt(9 * centre)
 
-    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        tries, found = state
-        fresh = stream.at(tries)
+    def tried(number: Array) -> Array:
+        """The variate over `centre`, or 0 if it is refused."""
+        fresh = stream.at(number)
         normal = fresh.normal(size)
         cube = (1 + step * normal) ** 3
         accepted = jnp.log(fresh.uniform(size)) < normal**2 / 2 + centre * (1 - cube + jnp.log(cube))
-        return tries + 1, jnp.where(accepted & (found == 0), cube, found)
+        return jnp.where(accepted, cube, 0)
 
-    def waiting(state: tuple[Array, Array]) -> Array:
-        return (state[0] < _MOST_TRIES) & (state[1] == 0).any()
+    def first_accepted(found: Array, next_try: Array) -> Array:
+        return jnp.where(found == 0, next_try, found)
 
-    return centre * lax.while_loop(waiting, attempt, (0, jnp.zeros(size)))[1]
+    if lockstep.is_on():
+        return centre * functools.reduce(first_accepted, jax.vmap(tried)(np.arange(_TRIES)))
+    return (
+        centre
+        * lax.while_loop(
+            lambda state: (state[0] < _TRIES) & (state[1] == 0).any(),
+            lambda state: (state[0] + 1, first_accepted(state[1], tried(state[0]))),
+            (0, jnp.zeros(size)),
+        )[1]
+    )
 
 
 def log_gamma(noise: Noise, shape: Array) -> Array:

@@ -1,41 +1,81 @@
-"""Compiling a JAX function for the CPU, with the arrays that it closes over passed in as arguments."""
+"""Compiling a JAX function, with the arrays that it closes over passed in as arguments."""
 
 import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from bayesdsl.graph.jaxprs import with_constants_lifted
 from bayesdsl.graph.node import digest_of
 from bayesdsl.numerics.stopwatch import phase
 
 # The chains already fill the cores.
-_OPTIONS: dict[str, str | bool] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_CPU_OPTIONS: dict[str, str | bool] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 _PROGRAMS_KEPT = 16
 _programs: OrderedDict[bytes, Any] = OrderedDict()
 _lock = threading.Lock()
 
 
 def compiled(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
-    """The function, for arguments shaped like these.
-
-    Recent programs are kept by their text, which holds everything that was proved from the data. So a model is
-    compiled again exactly when new data change its sampler.
-    """
-    with phase("compile"), jax.default_device(jax.devices("cpu")[0]):
+    """The function, for arguments shaped like these, on the default device. Within `float64`, that is the CPU."""
+    with phase("compile"):
         lifted, constants = with_constants_lifted(function, *example)
         constants = jax.device_put(constants)
         lowered = jax.jit(lifted, keep_unused=True).lower(constants, *example)
-        text = lowered.as_text()
-        key = digest_of(text, jax.tree.structure((constants, example)), lowered.out_tree)
-        with _lock:
-            program = None if "callback" in text else _programs.pop(key, None)  # the text does not hold Python code
-        program = program or lowered.compile(_OPTIONS)
-        with _lock:
-            _programs[key] = program
-            while len(_programs) > _PROGRAMS_KEPT:
-                _programs.popitem(last=False)
-    return functools.partial(program, constants)
+        return functools.partial(_program(lowered, [jax.default_device.value]), constants)
+
+
+def compiled_across(
+    sharding: NamedSharding, function: Callable[[Any, Any], Any], part: Any, common: Any, admit: Callable[[int], None]
+) -> Callable[[Any, Any], Any]:
+    """`function(part, common)` on each device, with its own part of arrays that are sharded like the results.
+
+    `admit` is given the bytes that each device will need, before anything is put there.
+    """
+    with phase("compile"):
+        lowered, constants = lowered_across(sharding, function, part, common)
+        program = _program(lowered, list(sharding.mesh.devices.flat))
+        needs = program.memory_analysis()
+        admit(needs.argument_size_in_bytes + needs.output_size_in_bytes + needs.temp_size_in_bytes)
+        return functools.partial(program, jax.device_put(constants, NamedSharding(sharding.mesh, PartitionSpec())))
+
+
+def lowered_across(
+    sharding: NamedSharding, function: Callable[[Any, Any], Any], part: Any, common: Any
+) -> tuple[Any, list[Any]]:
+    """The program of `compiled_across` before XLA sees it, and the constants that it takes first."""
+    lifted, constants = with_constants_lifted(function, part, common)
+    mesh, spec, everywhere = sharding.mesh, sharding.spec, NamedSharding(sharding.mesh, PartitionSpec())
+
+    def whole(array: Any) -> jax.ShapeDtypeStruct:
+        split = [size * mesh.size if axis else size for size, axis in zip(array.shape, spec, strict=False)]
+        return jax.ShapeDtypeStruct((*split, *array.shape[len(spec) :]), array.dtype, sharding=sharding)
+
+    def copied(array: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=everywhere)
+
+    specs = (everywhere.spec, spec, everywhere.spec)
+    mapped = jax.shard_map(lifted, mesh=mesh, in_specs=specs, out_specs=spec, check_vma=False)
+    shapes = jax.tree.map(copied, constants), jax.tree.map(whole, part), jax.tree.map(copied, common)
+    return jax.jit(mapped, keep_unused=True, out_shardings=sharding).lower(*shapes), constants
+
+
+def _program(lowered: Any, devices: Sequence[Any]) -> Any:
+    """Recent programs are kept by their text, which holds everything that was proved from the data.
+
+    So a model is compiled again exactly when new data change its sampler.
+    """
+    text = lowered.as_text()
+    key = digest_of(text, lowered.in_tree, lowered.out_tree, devices)
+    with _lock:
+        program = None if "callback" in text else _programs.pop(key, None)  # the text does not hold Python code
+    program = program or lowered.compile(_CPU_OPTIONS if devices[0].platform == "cpu" else None)
+    with _lock:
+        _programs[key] = program
+        while len(_programs) > _PROGRAMS_KEPT:
+            _programs.popitem(last=False)
+    return program

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from bayesdsl.graph.operations import HOST_ELEMENTWISE, host_version, output
 from bayesdsl.numerics.arrays import Array, positions
 from bayesdsl.numerics.sparse import indicator
 
+_TYPICAL_TURNS = 5
+_ARRAYS_ALIVE = 6
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
 _INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
 _ELEMENTWISE = {*HOST_ELEMENTWISE, "integer_pow", "convert_element_type"}
@@ -57,6 +59,31 @@ def with_constants_lifted(function: Callable[..., Any], *example: Any) -> tuple[
         return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments)))
 
     return lifted, list(closed.consts)
+
+
+class Footprint(NamedTuple):
+    operations: int
+    """As written, which is what compiling costs."""
+    in_sequence: float
+    """As run in one turn of the outermost loops, which is what a GPU must launch one after another."""
+    bytes: int
+    """Of the largest few intermediate arrays."""
+
+
+def footprint(function: Callable[..., Any], *example: Any) -> Footprint:
+    sizes: list[int] = []
+
+    def length(jaxpr: Any, unknown_turns: int) -> float:
+        total = 0.0
+        for equation in _opened(jaxpr)[0].eqns:
+            sizes.append(sum(var.aval.size for var in equation.outvars))
+            turns = unknown_turns if equation.primitive.name == "while" else equation.params.get("length", 1)
+            bodies = [body for value in equation.params.values() for body in _jaxprs_in(value)]
+            total += 1 + turns * sum(length(body, _TYPICAL_TURNS) for body in bodies)
+        return total
+
+    in_sequence = length(jax.make_jaxpr(function)(*example), 1)
+    return Footprint(len(sizes), in_sequence, 8 * sum(sorted(sizes)[-_ARRAYS_ALIVE:]))
 
 
 def _eagerly(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -16,11 +16,13 @@ from jax import lax
 from scipy import linalg, sparse, special
 
 from bayesdsl.graph.node import Operation, digest_of
+from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.elementary import log_gamma_above_zero
 from bayesdsl.numerics.products import gather, multiplier
 
 _FEW_CHOICES = 4
+_CROWDED_LABELS = 128  # with more, threads that add to them seldom meet
 
 
 def _take(source: Array, index: Array) -> Array:
@@ -69,6 +71,8 @@ def summing_by_label(count: int) -> Operation:
     def traced(values: Array, labels: Array) -> Array:
         if count <= _FEW_CHOICES:
             return jnp.stack([jnp.where(labels == label, values, 0).sum() for label in range(count)])
+        if lockstep.is_on() and count <= _CROWDED_LABELS:
+            return jnp.where(jnp.ravel(labels) == np.arange(count)[:, None], jnp.ravel(values), 0).sum(axis=1)
         return jax.ops.segment_sum(jnp.ravel(values), jnp.ravel(labels), count)
 
     def host(values: HostArray, labels: HostArray) -> HostArray:

@@ -14,9 +14,10 @@ from bayesdsl.dist.scoring import finite_or_impossible
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, hoisted
 from bayesdsl.graph.node import Node, digest_of, ordered
-from bayesdsl.kernels.protocol import State, States, Updates, for_chains, stacked
+from bayesdsl.kernels.protocol import State, States, Updates, for_chains, of_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.modes import Peak, by_differences, find_peak
+from bayesdsl.results.groups import start_count
 
 LARGEST_DENSE = 150
 _NEGLIGIBLE_LOG_MASS = 15.0
@@ -128,13 +129,20 @@ class Target:
         return self.sites(values, peak.mode + jitter, evaluate_on_host)
 
     def adapted(self, states: States, adapt: Callable[[States], States]) -> States:
-        """Adapt all chains together; or each alone if they lie far apart, since no one fit suits separate modes."""
+        """Adapt all chains together; or those of each start alone if they lie far apart, as separate modes do.
+
+        The chains of one start count as one long chain, since each has seen too little to know its own centre.
+        """
+        start_of_chain = np.arange(len(states["count"])) % start_count(len(states["count"]))
+        groups = [np.flatnonzero(start_of_chain == start) for start in range(start_of_chain.max() + 1)]
+        states = states | {"sum": np.stack([states["sum"][group].mean(axis=0) for group in groups])[start_of_chain]}
         count = np.maximum(states["count"], 1)[:, None]
         offsets = states["sum"] / count
         squares = np.diagonal(states["squares"], axis1=1, axis2=2) if self.is_dense else states["squares"]
         if ((states["centre"] + offsets).var(axis=0) <= _FAR_APART * (squares / count - offsets**2).mean(axis=0)).all():
             return adapt(states)
-        return stacked([adapt({name: array[[chain]] for name, array in states.items()}) for chain in range(len(count))])
+        apart = stacked([adapt(of_chains(states, group)) for group in groups])
+        return of_chains(apart, np.argsort(np.concatenate(groups)))
 
     def learnt(self, states: States, effective: float, trust: float, *, within: bool) -> tuple[HostArray, HostArray]:
         """The centre and covariance root from the sums, worth `effective` draws, against `trust` for the old ones.

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from bayesdsl.graph.evaluate import Values, evaluate
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.protocol import Kernel, State, States, Updates, for_chains
 from bayesdsl.kernels.slice import SliceSampler
+from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.noise import Noise
 
@@ -37,7 +37,7 @@ class Interweaved(Kernel):
         extra, own, tuning = state
         stream, unmoved = noise.fork(), {name: values[name] for name in self.extra.move.results}
         is_made = (noise.uniform() < tuning["share"]) | (gain > 0)
-        first, extra = lax.cond(is_made, lambda: self.extra.step(values, extra, stream, gain), lambda: (unmoved, extra))
+        first, extra = lockstep.branch(is_made, lambda: self.extra.step(values, extra, stream, gain), (unmoved, extra))
         second, own = self.own.step({**values, **first}, own, noise.fork(), gain)
         places = [
             evaluate([self.coordinate], {**values, **moved})[0].reshape(())
@@ -54,6 +54,9 @@ class Interweaved(Kernel):
             share = np.clip(by_extra / by_own, _LEAST_SHARE, 1)
         tuning = for_chains(len(tuning["share"]), share=share, jumps=np.zeros(2))
         return self.extra.adapt(extra, reshape=reshape), self.own.adapt(own, reshape=reshape), tuning
+
+    def for_many_chains(self) -> Kernel:
+        return Interweaved(self.extra.for_many_chains(), self.own.for_many_chains(), self.coordinate)
 
     def with_more_care(self, states: States) -> States | None:
         careful = self.own.with_more_care(states[1])

@@ -4,9 +4,9 @@ Energy and gradient are computed afresh at every step, since other kernels move 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,12 +24,24 @@ _MOST_CUTS = 4
 _RIDGE = 0.3
 _TYPICAL_LEAPFROGS = 7
 
+Energy = Callable[[Array], Array]
+"""Minus the log density, in whitened coordinates whose origin is the current point."""
+
+
+class Trajectory(NamedTuple):
+    point: Array
+    slope: Array
+    acceptance: Array
+    leapfrogs: Array
+    diverged: Array
+
 
 @dataclass(frozen=True)
 class NoUTurn(Kernel):
     target: Target
     is_only_kernel: bool = True
     """If other kernels update the same sites, they go where this one diverges."""
+    is_requested: bool = False
     warmup = 500
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
@@ -38,33 +50,31 @@ class NoUTurn(Kernel):
 
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
         target = self.target
-        density, current, unit = target.given(values), target.free(values), jnp.ones(target.size)
-        begin, leapfrog = velocity_verlet(
-            lambda white: -density(current + target.stretch(state, white)), euclidean_kinetic_energy
-        )
-        start = begin(jnp.zeros(target.size), noise.normal((target.size,)))
-        tree = build_tree(
-            leapfrog,
-            euclidean_kinetic_energy,
-            start,
-            unit,
-            state["step_size"],
-            noise.key(),
-            max_tree_depth=_DEEPEST_TREE,
-        )
-        point, acceptance = current + target.stretch(state, tree.z_proposal), tree.sum_accept_probs / tree.num_proposals
-        slope = tree.z_proposal_grad
-        has_moved = (tree.z_proposal != 0).any()
+        density, current = target.given(values), target.free(values)
+        path, own = self._trajectory(lambda white: -density(current + target.stretch(state, white)), state, noise, gain)
+        point, slope = current + target.stretch(state, path.point), path.slope
+        has_moved = (path.point != 0).any()
         updates = {
             name: jnp.where(has_moved, value, values[name]) for name, value in target.sites(values, point).items()
         }
-        return updates, target.observe(state, point) | {
-            "step_size": state["step_size"] * jnp.exp(1.5 * gain * (acceptance - _ACCEPTANCE_WANTED)),
+        return updates, target.observe(state, point) | own | {
+            "step_size": state["step_size"] * jnp.exp(1.5 * gain * (path.acceptance - _ACCEPTANCE_WANTED)),
             "slopes": state["slopes"] + (jnp.outer(slope, slope) if target.is_dense else slope**2),
-            "accepted": state["accepted"] + acceptance,
-            "leapfrogs": state["leapfrogs"] + tree.num_proposals,
-            "divergences": state["divergences"] + tree.diverging,
+            "accepted": state["accepted"] + path.acceptance,
+            "leapfrogs": state["leapfrogs"] + path.leapfrogs,
+            "divergences": state["divergences"] + path.diverged,
         }
+
+    def _trajectory(self, energy: Energy, state: State, noise: Noise, gain: Array) -> tuple[Trajectory, State]:
+        """The move, and any further state that it changes."""
+        size, kinetic = self.target.size, euclidean_kinetic_energy
+        begin, leapfrog = velocity_verlet(energy, kinetic)
+        start = begin(jnp.zeros(size), noise.normal((size,)))
+        tree = build_tree(
+            leapfrog, kinetic, start, jnp.ones(size), state["step_size"], noise.key(), max_tree_depth=_DEEPEST_TREE
+        )
+        acceptance = tree.sum_accept_probs / tree.num_proposals
+        return Trajectory(tree.z_proposal, tree.z_proposal_grad, acceptance, tree.num_proposals, tree.diverging), {}
 
     def adapt(self, states: States, *, reshape: bool) -> States:
         return self.target.adapted(states, functools.partial(self._adapt, reshape=reshape))

@@ -49,6 +49,10 @@ class Kernel(ABC):
         """
         return states
 
+    def for_many_chains(self) -> "Kernel":
+        """A kernel in which no chain may take much longer than the others, since side by side all would wait."""
+        return self
+
     def with_more_care(self, states: States) -> States | None:
         """More cautious states, if a window without tuning showed a need for them."""
         return None
@@ -93,6 +97,9 @@ class InOrder(Kernel):
     def adapt(self, states: States, *, reshape: bool) -> States:
         return [kernel.adapt(own, reshape=reshape) for kernel, own in zip(self.kernels, states, strict=True)]
 
+    def for_many_chains(self) -> Kernel:
+        return InOrder(tuple(kernel.for_many_chains() for kernel in self.kernels))
+
     def with_more_care(self, states: States) -> States | None:
         careful = [kernel.with_more_care(own) for kernel, own in zip(self.kernels, states, strict=True)]
         if all(each is None for each in careful):
@@ -114,6 +121,11 @@ def for_chains(count: int, /, **arrays: Any) -> dict[str, HostArray]:
 def stacked(groups: Sequence[States]) -> States:
     """The states of several groups of chains, as one."""
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *groups)
+
+
+def of_chains(states: States, chains: Any) -> States:
+    """The states of the chains that an index picks."""
+    return jax.tree.map(lambda array: array[chains], states)
 
 
 def repeated(

@@ -18,9 +18,10 @@ from bayesdsl.graph.algebra import lifted
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
 from bayesdsl.graph.node import variable
 from bayesdsl.kernels.block_metropolis import BlockMetropolis
-from bayesdsl.kernels.protocol import Kernel, State, States, Updates, for_chains, stacked
+from bayesdsl.kernels.protocol import Kernel, State, States, Updates, for_chains, of_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.noise import Noise
+from bayesdsl.results.groups import start_count
 
 _SHEAR = "\0shear"
 _NUDGE = 0.02  # of a spread, for finite differences
@@ -70,15 +71,17 @@ class Sheared(Kernel):
         own, tuning, latest = states
         if not reshape:
             return self.metropolis.adapt(own, reshape=False), tuning, latest
-        chains = [{name: each[k] for name, each in latest.items()} for k in range(len(own["root"]))]
+        count = len(own["root"])
+        chains = [of_chains(latest, k) for k in range(start_count(count))]
         bends, twists = map(np.array, zip(*map(self._curvature, chains, own["root"]), strict=True))
         shear = -twists.sum(axis=0) / bends.sum(axis=0)
         shear, windows = np.where((bends < 0).all(axis=0) & np.isfinite(shear), shear, 0), tuning["windows"][0]
         if windows < _WINDOWS_TO_CLIMB:
             own = self.metropolis.init([{**values, _SHEAR: shear} for values in chains])[1]
+            own = of_chains(own, np.arange(count) % len(chains))
         else:
             own = self.metropolis.adapt(own, reshape=True)
-        return own, for_chains(len(chains), shear=shear, windows=windows + 1), latest
+        return own, for_chains(count, shear=shear, windows=windows + 1), latest
 
     def _curvature(self, values: Values, root: HostArray) -> tuple[HostArray, HostArray]:
         """The log density's second derivatives in each effect, and in it and each of the block's coordinates."""

@@ -16,17 +16,25 @@ from bayesdsl.compiler.moves import CHANCE, POINT, Move
 from bayesdsl.dist.scoring import finite_or_impossible
 from bayesdsl.graph.evaluate import Values, evaluate, hoisted, work
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, for_chains, repeated
+from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.noise import Noise
 
 _MOST_SHRINKS = 200
+_BRIEF_SHRINKS = 10
+_NARROW_SHARE = 0.125  # of brief tries start far narrower, to reach the neck of a funnel
 _WIDEST = 1e15  # whole numbers are still exact, and an improper posterior runs away slowly enough to be seen
 
 
 @dataclass(frozen=True)
 class SliceSampler(Kernel):
     move: Move
+    is_brief: bool = False
+    """It gives up after a few shrinks and stays put, which is as valid: the way back takes as many."""
     warmup = 200
+
+    def for_many_chains(self) -> "SliceSampler":
+        return SliceSampler(self.move, is_brief=True)
 
     @property
     def _width_in_jumps(self) -> float:
@@ -71,6 +79,8 @@ class SliceSampler(Kernel):
         level = finite_or_impossible(density({POINT: current})[0]) + jnp.log(noise.uniform(shape))
         current = current + noise.uniform(shape) if self.move.is_integer else current
         width = jnp.minimum(width * lax.rsqrt(noise.uniform(shape)), self.move.widest)
+        if self.is_brief:
+            width *= jnp.minimum(noise.uniform(shape) / _NARROW_SHARE, 1) ** 4
         low = current - width * noise.uniform(shape)
 
         def shrink(carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -82,7 +92,11 @@ class SliceSampler(Kernel):
             return count + 1, low, high, jnp.where(inside & ~done, trial, found), done | inside
 
         start = (0, low, low + width, current, jnp.zeros(shape, bool))
-        found = lax.while_loop(lambda carry: (carry[0] < _MOST_SHRINKS) & ~carry[-1].all(), shrink, start)[3]
+        most = _BRIEF_SHRINKS if self.is_brief else _MOST_SHRINKS
+        if self.is_brief and lockstep.is_on():
+            found = lax.fori_loop(0, most, lambda _, carry: shrink(carry), start)[3]
+        else:
+            found = lax.while_loop(lambda carry: (carry[0] < most) & ~carry[-1].all(), shrink, start)[3]
         return rounded(found), jnp.abs(found - current)
 
     def adapt(self, states: States, *, reshape: bool) -> States:

@@ -13,12 +13,12 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from bayesdsl.dist.scoring import finite_or_impossible
 from bayesdsl.graph.evaluate import Values, evaluate, work
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains
+from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.noise import Noise
 from bayesdsl.results.labels import Symmetry
@@ -61,7 +61,7 @@ class SwapComponents(Kernel):
         is_promising = jnp.where(is_tuning, by_priors > 0, passes & (state["share"] > 0))
         counts = is_tuning & (by_priors <= 0)
         state = state | {"odds": state["odds"] + counts * chance, "tried": state["tried"] + counts}
-        return lax.cond(is_promising, in_full, lambda: unmoved), state
+        return lockstep.branch(is_promising, in_full, unmoved), state
 
     def adapt(self, states: States, *, reshape: bool) -> States:
         tried, pairs = states["tried"].sum(), math.comb(self.symmetry.count, 2)

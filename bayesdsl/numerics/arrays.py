@@ -21,8 +21,11 @@ BELOW_ONE = float(np.nextafter(1.0, 0.0))
 
 @contextmanager
 def float64() -> Iterator[None]:
-    """Work in 64 bits on this thread alone. Infinities and NaN are values here, not NumPy warnings."""
-    with jax.enable_x64(True), np.errstate(all="ignore"):
+    """Work in 64 bits on this thread alone. Infinities and NaN are values here, not NumPy warnings.
+
+    Work that is not sent to a device stays on the CPU, where small operations are quickest.
+    """
+    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]), np.errstate(all="ignore"):
         yield
 
 

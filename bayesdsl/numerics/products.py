@@ -4,7 +4,6 @@ A gather or a scatter costs about ten times as much an element as a slice. So fu
 blocks are peeled off as dense work, and only what is left is indexed.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
+from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array, HostArray
 
 Product = Callable[[Array], Array]
@@ -29,7 +29,44 @@ _UNROLLED_WIDTH = 4
 
 def gather(vector: Array, index: Array) -> Array:
     """`vector[index]` for indices known to be in range."""
-    return jnp.asarray(vector).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    vector = jnp.asarray(vector)
+    if lockstep.is_on() and isinstance(index, np.ndarray) and vector.dtype.kind == "f":
+        return _gather_with_gathered_slope(vector, index)
+    return _gather(vector, index)
+
+
+def _gather(vector: Array, index: Array) -> Array:
+    return vector.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _gather_with_gathered_slope(vector: Array, index: HostArray) -> Array:
+    """JAX's own gradient of a gather is a scatter."""
+    places, size = index.ravel(), len(vector)
+
+    def pulled_back(_: None, slope: Array) -> tuple[Array]:
+        order = np.argsort(places, kind="stable")
+        return (_summed_by_row(slope.ravel(), order, np.bincount(places, minlength=size)),)
+
+    gathered = jax.custom_vjp(lambda vector: _gather(vector, index))
+    gathered.defvjp(lambda vector: (_gather(vector, index), None), pulled_back)
+    return gathered(vector)
+
+
+def _summed_by_row(vector: Array, index: HostArray, lengths: HostArray) -> Array:
+    """The sums of `vector[index]` in consecutive runs of these lengths, with no scatter.
+
+    Where the lengths differ much, long runs are cut into pieces, whose sums are summed in the same way.
+    """
+    is_even = lengths.max() * len(lengths) <= _PADDING_ALLOWED * index.size + len(lengths)
+    width = max(int(lengths.max()) if is_even else index.size // len(lengths), 2)
+    pieces = np.maximum(-(-lengths // width), 1)
+    row = np.repeat(np.arange(len(lengths)), pieces)
+    before = np.arange(len(row)) - (np.cumsum(pieces) - pieces)[row]
+    filled = np.arange(width) < (lengths[row] - width * before)[:, None]
+    table = np.zeros(filled.shape, np.int32)
+    table[filled] = index
+    sums = jnp.where(filled, gather(vector, table), 0).sum(axis=1)
+    return sums if pieces.max() == 1 else _summed_by_row(sums, np.arange(len(row)), pieces)
 
 
 @dataclass(frozen=True)
@@ -135,8 +172,16 @@ def _indexed(entries: _Entries) -> _Part:
     row_of_entry, columns = (entries.rows - rows.start).astype(np.int32), entries.columns.astype(np.int32)
     lengths = np.bincount(row_of_entry, minlength=len(rows))
     if lengths.max() * len(rows) > _PADDING_ALLOWED * columns.size + len(rows):
-        summed = functools.partial(jax.ops.segment_sum, indices_are_sorted=True, mode="promise_in_bounds")
-        return rows, lambda vector: summed(_weighted(gather(vector, columns), entries.weights), row_of_entry, len(rows))
+
+        def ragged(vector: Array) -> Array:
+            terms = _weighted(gather(vector, columns), entries.weights)
+            if lockstep.is_on():
+                return _summed_by_row(terms, np.arange(columns.size), lengths)
+            return jax.ops.segment_sum(
+                terms, row_of_entry, len(rows), indices_are_sorted=True, mode="promise_in_bounds"
+            )
+
+        return rows, ragged
     filled = np.arange(lengths.max()) < lengths[:, None]
     index, weights = np.zeros(filled.shape, np.int32), np.zeros(filled.shape)
     index[filled], weights[filled] = columns, entries.weights

@@ -13,6 +13,8 @@ from bayesdsl.compiler.program import MissError, Program
 from bayesdsl.compiler.starts import StartFinder
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import reading
+from bayesdsl.kernels.hamiltonian import Hamiltonian
+from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.protocol import Kernel
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.results.labels import Symmetry
@@ -28,6 +30,13 @@ class PlannedStep(Step):
     def extended(self, transition: Kernel, words: str) -> "PlannedStep":
         return replace(self, kernel=f"{self.kernel}; {words}", transition=transition)
 
+    def for_many_chains(self) -> "PlannedStep":
+        kernel = self.transition
+        if type(kernel) is NoUTurn and not kernel.is_requested:
+            words = self.kernel.replace("NUTS", "Hamiltonian Monte Carlo")
+            return replace(self, kernel=words, transition=Hamiltonian(kernel.target, kernel.is_only_kernel))
+        return replace(self, transition=kernel.for_many_chains())
+
 
 @dataclass(frozen=True, repr=False)
 class Plan:
@@ -37,6 +46,10 @@ class Plan:
     rival: "Rival | None" = None
     symmetry: Symmetry | None = None
     """How the components of a mixture can change places."""
+
+    def for_many_chains(self) -> "Plan":
+        """The plan that 64 chains or more run: no step lets one chain hold the others up."""
+        return replace(self, steps=tuple(step.for_many_chains() for step in self.steps))
 
     def __repr__(self) -> str:
         lines = [steps_in_words(self.steps)]

@@ -128,7 +128,7 @@ def _requested(program: Program, names: tuple[str, ...], request: Request, law: 
         return BlockMetropolis(
             block, independent=False, fixed_scale=request.scale
         ), f"random-walk Metropolis on {block.size}"
-    return NoUTurn(block), f"NUTS on {block.size:,}"
+    return NoUTurn(block, is_requested=True), f"NUTS on {block.size:,}"
 
 
 def _are_independent(program: Program, name: str) -> bool:

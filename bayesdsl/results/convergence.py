@@ -1,12 +1,14 @@
 """Whether draws can be trusted, and in plain words why not."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bayesdsl.numerics.arrays import HostArray, element_name
-from bayesdsl.results.diagnostics import diagnose
+from bayesdsl.results.diagnostics import can_be_judged, diagnose
+from bayesdsl.results.groups import GROUPS, are_many, largest_z_by_chance
 from bayesdsl.results.steps import StepReport
 
 LARGEST_R_HAT = 1.01
@@ -14,7 +16,7 @@ LEAST_ESS = 400.0  # below this, R-hat and the ESS itself are unreliable
 _FAR_APART = 1.1
 _TOLERATED_DIVERGENCES = 0.005
 _NAMED = 4
-_FEWEST_DRAWS = 8
+_LONG_CHAIN = 200  # among thousands of shorter ones, a few may refuse every move by chance
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,16 @@ class Worst:
     frozen_at: str | None
     """A scalar that should vary, and never moved in some chain."""
     is_finite: bool
+    drift: float
+    drift_at: str
 
 
 @dataclass(frozen=True)
 class Assessment:
     worst: Mapping[str, Worst]
+    chains: int
     length: int
+    scalars: int
     sorted_by: str | None = None
     """Set if the components of a mixture changed places, and were sorted by this site for judging."""
 
@@ -42,7 +48,8 @@ class Assessment:
     def of(cls, draws: Mapping[str, HostArray], continuous: Collection[str]) -> "Assessment":
         """`continuous` names the sites that have a density, and so cannot be certain."""
         worst = {name: _worst(name, array, name in continuous) for name, array in draws.items() if array.size}
-        return cls(worst, max((array.shape[1] for array in draws.values()), default=_FEWEST_DRAWS))
+        chains, length = next((array.shape[:2] for array in draws.values()), (1, _LONG_CHAIN))
+        return cls(worst, chains, length, sum(array[0, 0].size for array in draws.values()))
 
     @property
     def ess(self) -> float:
@@ -60,12 +67,16 @@ class Assessment:
     def is_frozen(self) -> bool:
         return any(each.frozen_at for each in self.worst.values())
 
+    @property
+    def drifting(self) -> list[str]:
+        return [each.drift_at for each in self.worst.values() if each.drift > largest_z_by_chance(2 * self.scalars)]
+
     def meets(self, ess: float) -> bool:
-        return self.ess >= ess and self.r_hat <= LARGEST_R_HAT and not self.is_frozen
+        return self.ess >= ess and self.r_hat <= LARGEST_R_HAT and not self.is_frozen and not self.drifting
 
     def problems(self, ess: float, more: str) -> list[str]:
         """`more` says how to get more draws."""
-        if self.length < _FEWEST_DRAWS:
+        if not can_be_judged(self.chains, self.length):
             return [f"{self.length} draws a chain are too few to judge. {more}"]
         found, worst = [], list(self.worst.values())
         if self.sorted_by is not None:
@@ -75,25 +86,34 @@ class Assessment:
             )
         if frozen := [each.frozen_at for each in worst if each.frozen_at]:
             found.append(
-                f"{_listed(frozen)} never moved in at least one chain, so the draws say nothing of the posterior. If "
+                f"{listed(frozen)} never moved in at least one chain, so the draws say nothing of the posterior. If "
                 "you chose the kernel, mend its proposal or leave it out; else look for a point of infinite density."
             )
         if broken := [name for name, each in self.worst.items() if not each.is_finite]:
             found.append(
-                f"{_listed(broken)} has draws that are NaN or infinite. Look for an overflow or a log of a negative "
+                f"{listed(broken)} has draws that are NaN or infinite. Look for an overflow or a log of a negative "
                 "number."
             )
         moving = [each for each in worst if not each.frozen_at]
         if apart := [f"{each.r_hat_at} ({each.r_hat:.3f})" for each in moving if each.r_hat > LARGEST_R_HAT]:
-            advice = more
+            is_nested = are_many(self.chains)
+            advice = "They have not forgotten their starts, so give a longer warmup=." if is_nested else more
             if max(each.r_hat for each in moving) > _FAR_APART and self.length >= 100:
                 advice = (
                     "The posterior may have several modes, be improper, or be far wider in some direction than the "
-                    f"data can pin down: compare the chains, and tighten or order the priors. {more}"
+                    f"data can pin down: compare the chains, and tighten or order the priors. {advice}"
                 )
-            found.append(f"The chains disagree: R-hat is above {LARGEST_R_HAT} for {_listed(apart)}. {advice}")
+            found.append(
+                f"The chains disagree: {'nested ' * is_nested}R-hat is above {LARGEST_R_HAT} for {listed(apart)}. "
+                f"{advice}"
+            )
+        if self.drifting:
+            found.append(
+                f"The chains have not forgotten their starts: {listed(self.drifting)} still drifts from the first "
+                "draws to the last. Give a longer warmup=."
+            )
         if scarce := [f"{each.ess_at} ({each.ess:.0f})" for each in moving if each.ess < ess]:
-            found.append(f"The effective sample size (ESS) is below {ess:,.0f} for {_listed(scarce)}. {more}")
+            found.append(f"The effective sample size (ESS) is below {ess:,.0f} for {listed(scarce)}. {more}")
         return found
 
 
@@ -101,17 +121,33 @@ def _worst(name: str, draws: HostArray, is_continuous: bool) -> Worst:
     found = diagnose(draws)
     bulk = np.nan_to_num(found.ess_bulk, nan=np.inf)
     ess, r_hat = np.fmin(bulk, found.ess_tail), np.nan_to_num(found.r_hat, nan=1.0, posinf=np.inf)
-    frozen = (
-        (draws == draws[:, :1]).all(axis=1).any(axis=0) if is_continuous and draws.shape[1] > 1 else np.array(False)
-    )
+    frozen = _frozen(draws) if is_continuous and draws.shape[1] > 1 else np.array(False)
 
-    def at(scores: HostArray) -> str:
-        return element_name(name, tuple(map(int, np.unravel_index(np.argmax(scores), draws.shape[2:]))))
-
+    at = functools.partial(worst_element, name)
     is_finite = draws.dtype.kind != "f" or bool(np.isfinite(draws).all())
     return Worst(
-        ess.min(), bulk.min(), at(-ess), r_hat.max(), at(r_hat), at(frozen) if frozen.any() else None, is_finite
+        ess.min(),
+        bulk.min(),
+        at(-ess),
+        r_hat.max(),
+        at(r_hat),
+        at(frozen) if frozen.any() else None,
+        is_finite,
+        found.drift.max(),
+        at(found.drift),
     )
+
+
+def worst_element(name: str, scores: HostArray) -> str:
+    return element_name(name, tuple(map(int, np.unravel_index(np.argmax(scores), scores.shape))))
+
+
+def _frozen(draws: HostArray) -> HostArray:
+    is_still = (draws == draws[:, :1]).all(axis=1)
+    if are_many(len(draws)) and draws.shape[1] < _LONG_CHAIN:
+        starts_alike = (draws[:, 0] == draws[np.arange(len(draws)) % GROUPS, 0]) & is_still
+        is_still = np.stack([starts_alike[group::GROUPS].all(axis=0) for group in range(GROUPS)])
+    return np.asarray(is_still.any(axis=0))
 
 
 def step_problems(steps: Sequence[StepReport], sweeps: int) -> list[str]:
@@ -120,17 +156,17 @@ def step_problems(steps: Sequence[StepReport], sweeps: int) -> list[str]:
     for step in steps:
         if step.acceptance_rate == 0:
             found.append(
-                f"The step for {_listed(step.sites)} never accepted a move. Mend its proposal, or leave the kernel to "
+                f"The step for {listed(step.sites)} never accepted a move. Mend its proposal, or leave the kernel to "
                 "the planner."
             )
         if step.divergences and step.divergences > _TOLERATED_DIVERGENCES * sweeps:
             found.append(
-                f"NUTS diverged in {step.divergences:,} of {sweeps:,} steps for {_listed(step.sites)}, so it may miss "
-                "part of the posterior. Look for a funnel or a hard boundary, and write the model without it or use "
-                "Slice()."
+                f"{step.kernel.partition(' on ')[0]} diverged in {step.divergences:,} of {sweeps:,} steps for "
+                f"{listed(step.sites)}, so it may miss part of the posterior. Look for a funnel or a hard boundary, "
+                "and write the model without it or use Slice()."
             )
     return found
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")

@@ -1,7 +1,8 @@
 """Convergence diagnostics and Monte Carlo errors (Vehtari, Gelman, Simpson, Carpenter and Bürkner, 2021).
 
 Every function takes draws of shape (chain, draw, ...) and returns arrays of the trailing shape. A statistic that is
-undefined (a constant scalar, NaN draws, fewer than 4 draws a half chain) is NaN, without a warning.
+undefined (a constant scalar, NaN draws, fewer than 4 draws a half chain) is NaN, without a warning. Many chains are
+judged as in `groups.py`, at any length.
 """
 
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from scipy.special import betaincinv, ndtr
 
 from bayesdsl.errors import ModelError
 from bayesdsl.results.autocorrelation import SplitChains
+from bayesdsl.results.groups import GroupedChains, are_many
 from bayesdsl.results.ranks import rank_rows, score_table
 
 _FEWEST_DRAWS = 8  # a chain
@@ -30,9 +32,11 @@ class Diagnostics:
     ess_tail: NDArray[np.float64]
     """The smaller effective sample size of the 5% and 95% quantiles, of those that are defined."""
     r_hat: NDArray[np.float64]
-    """The larger split R-hat of the ranks and the folded ranks, of those that are defined."""
+    """The larger split or nested R-hat of the ranks and the folded ranks, of those that are defined."""
     stuck: NDArray[np.bool_]
     """Some chain never moved, and the scalar is not one constant in all chains."""
+    drift: NDArray[np.float64]
+    """For many chains, the z-score of their common change in place or spread; else 0."""
 
 
 def diagnose(draws: ArrayLike) -> Diagnostics:
@@ -41,15 +45,21 @@ def diagnose(draws: ArrayLike) -> Diagnostics:
     chains, length, *shape = array.shape
     ess_bulk, ess_tail, r_hat = np.full((3, prod(shape)), np.nan)
     stuck = np.zeros(prod(shape), dtype=bool)
-    table = score_table(chains * (length - length % 2))
+    drift = np.zeros(prod(shape))
+    table = score_table(chains * (length if are_many(chains) else length - length % 2))
     for columns, chunk in _chunks(array):
         low, high = chunk.min(axis=2), chunk.max(axis=2)
         varies = low.min(axis=1) < high.max(axis=1)  # false for NaN too
         stuck[columns] = varies & (low == high).any(axis=1) & (length > 1)
-        if length >= _FEWEST_DRAWS and varies.any():
+        if can_be_judged(chains, length) and varies.any():
             live = columns[varies]
-            ess_bulk[live], ess_tail[live], r_hat[live] = _rank_diagnostics(_split(chunk[varies]), table)
-    return Diagnostics(ess_bulk.reshape(shape), ess_tail.reshape(shape), r_hat.reshape(shape), stuck.reshape(shape))
+            ess_bulk[live], ess_tail[live], r_hat[live], drift[live] = _rank_diagnostics(chunk[varies], table)
+    figures: list[NDArray[Any]] = [ess_bulk, ess_tail, r_hat, stuck, drift]
+    return Diagnostics(*(each.reshape(shape) for each in figures))
+
+
+def can_be_judged(chains: int, length: int) -> bool:
+    return length >= (1 if are_many(chains) else _FEWEST_DRAWS)
 
 
 def effective_size(draws: ArrayLike) -> NDArray[np.float64]:
@@ -65,7 +75,7 @@ def mcse_mean(draws: ArrayLike) -> NDArray[np.float64]:
     """The Monte Carlo standard error of the mean."""
     array = _as_chains(draws)
     error = np.full(prod(array.shape[2:]), np.nan)
-    if array.shape[1] >= _FEWEST_DRAWS:
+    if can_be_judged(*array.shape[:2]):
         for columns, chunk in _chunks(array):
             scaled, unit = _standardise(chunk)
             error[columns] = unit * scaled.std(axis=(1, 2), ddof=1) / np.sqrt(_effective_size(scaled))
@@ -134,17 +144,19 @@ def _standardise(chunk: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.f
 
 
 def _effective_size(chunk: NDArray[Any]) -> NDArray[Any]:
-    if chunk.shape[2] < _FEWEST_DRAWS:
+    if not can_be_judged(*chunk.shape[1:]):
         return np.full(len(chunk), np.nan)
-    return SplitChains(_split(chunk)).effective_size()
+    return (GroupedChains(chunk) if are_many(chunk.shape[1]) else SplitChains(_split(chunk))).effective_size()
 
 
-def _rank_diagnostics(halves: NDArray[Any], table: NDArray[np.float32]) -> tuple[NDArray[Any], ...]:
-    """Bulk ESS, tail ESS and R-hat of (scalar, half chain, draw)."""
-    ranked = rank_rows(halves.reshape(len(halves), -1), table)
-    bulk = SplitChains(ranked.bulk.reshape(halves.shape))
-    folded = SplitChains(ranked.folded.reshape(halves.shape))
+def _rank_diagnostics(chunk: NDArray[Any], table: NDArray[np.float32]) -> tuple[NDArray[Any], ...]:
+    """Bulk ESS, tail ESS, R-hat and drift of (scalar, chain, draw)."""
+    moments: Any = GroupedChains if are_many(chunk.shape[1]) else SplitChains
+    series = _split(chunk) if moments is SplitChains else chunk
+    ranked = rank_rows(series.reshape(len(series), -1), table)
+    bulk, folded = moments(ranked.bulk.reshape(series.shape)), moments(ranked.folded.reshape(series.shape))
     lower, upper = (
-        SplitChains((halves <= cut[:, None, None]).astype(np.float32)).effective_size() for cut in ranked.tail_cuts.T
+        moments((series <= cut[:, None, None]).astype(np.float32)).effective_size() for cut in ranked.tail_cuts.T
     )
-    return bulk.effective_size(), np.fmin(lower, upper), np.fmax(bulk.r_hat(), folded.r_hat())
+    drift = np.zeros(len(chunk)) if moments is SplitChains else np.maximum(bulk.drift(), folded.drift())
+    return bulk.effective_size(), np.fmin(lower, upper), np.fmax(bulk.r_hat(), folded.r_hat()), drift

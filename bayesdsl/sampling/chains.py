@@ -1,132 +1,144 @@
-"""Chains that run one compiled sweep, in threads."""
+"""The chains of a fit under one plan, wherever they run."""
 
-import functools
 import math
-import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from typing import Any
+from dataclasses import dataclass
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from bayesdsl.graph.compiled import compiled
-from bayesdsl.graph.evaluate import Values, evaluate
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import Node
-from bayesdsl.kernels.protocol import InOrder, State, States
-from bayesdsl.numerics.arrays import Array, HostArray, float64
-from bayesdsl.numerics.noise import Noise
+from bayesdsl.kernels.protocol import InOrder, States, of_chains
+from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.planning.steps import Plan
+from bayesdsl.results.groups import are_many, start_count
 from bayesdsl.results.steps import StepReport
+from bayesdsl.sampling.devices.blocks import Block, Runner, Sweep, bytes_in, counters
+from bayesdsl.sampling.devices.hardware import MOST_HOST_BYTES, Hardware
+from bayesdsl.sampling.devices.shards import Shards
+from bayesdsl.sampling.devices.threads import Threads
 
-_BLOCK_BYTES = 2**20
-_LONGEST_BLOCK = 4096
+WATCHED_CHAINS = 128
+_CHAINS_A_CALL = 16
 _SECONDS_A_BLOCK = 0.25  # how soon Ctrl-C and the progress bar are heard
 
-Block = dict[str, HostArray]
-"""Draws by name, as (chain, draw, ...)."""
 
+@dataclass(frozen=True)
+class Setting:
+    """What stays the same when the plan changes."""
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def bytes_a_draw(recorded: Mapping[str, Node]) -> int:
-    return sum(node.size * node.dtype.itemsize for node in recorded.values())
+    hardware: Hardware
+    pool: Executor
+    keys: HostArray
+    recorded: Mapping[str, Node]
+    watched: Collection[str]
 
 
 class Chains:
-    """The state of all chains under one plan.
+    """The random numbers of a sweep come from the chain's key and the sweep's number alone.
 
-    The random numbers of a sweep come from the chain's key and the sweep's number alone, so the draws do not depend on
-    how the run is cut into blocks, or on the threads.
+    So the draws do not depend on how the run is cut into blocks, or on the threads, devices and machines.
     """
 
+    _states: States
+
     def __init__(
-        self, plan: Plan, starts: Sequence[Values], keys: HostArray, recorded: Mapping[str, Node], pool: Executor
+        self, plan: Plan, setting: Setting, starts: Sequence[Values], pinned: frozenset[str], sweeps: int = 0
     ) -> None:
-        self.plan, self.keys, self.recorded, self._pool = plan, keys, recorded, pool
-        self.kernel = InOrder(tuple(step.transition for step in plan.steps))
-        self.values = [dict(values) for values in starts]
-        self.states: States = None
-        self.sweeps = 0
-        self._rows = int(np.clip(_BLOCK_BYTES // max(bytes_a_draw(recorded), 1), 1, _LONGEST_BLOCK))
-        self._sweeps_a_block = 4.0
-        self._program: Callable[..., Any] | None = None
+        """There is a start for each chain, or each group of many. Kernels may move any that is not `pinned`."""
+        self.setting, self.machines, self.count = setting, setting.hardware.machines, len(setting.keys)
+        self.plan, self.sweeps = plan.for_many_chains() if are_many(self.count) else plan, sweeps
+        self.kernel = InOrder(tuple(step.transition for step in self.plan.steps))
+        self.sweep = Sweep(self.kernel, setting.recorded, setting.watched)
+        updates, states = self.kernel.init(starts)
+        self.starts = [
+            {**values, **({} if pinned & set(moved) else moved)} for values, moved in zip(starts, updates, strict=True)
+        ]
+        self._own = self.machines.share(self.count)
+        self._runner = self._make_runner(states)
+        by_start = {name: np.stack([values[name] for values in self.starts]) for name in starts[0]}
+        self._runner.load_starts(by_start, self._own % len(starts), setting.keys[self._own])
+        self.states = of_chains(states, np.arange(self.count) % len(starts))
+        self._sweeps_a_block, self._latest_rows = 4.0, 0
+
+    def _make_runner(self, states: States) -> Runner:
+        hardware, own = self.setting.hardware, len(self._own)
+        example = (self.starts[0], of_chains(states, 0), self.setting.keys[0])
+        size = self.count * bytes_in(example[1]) + own * bytes_in(example[0])
+        if size > MOST_HOST_BYTES:
+            raise ModelError(
+                f"The state of {self.count:,} chains would take {size / 2**30:,.1f} GiB, and the limit is "
+                f"{MOST_HOST_BYTES // 2**30} GiB. Ask for fewer chains."
+            )
+        if hardware.devices:
+            return Shards(
+                self.sweep, example, hardware.devices, own, self._own_of(WATCHED_CHAINS), hardware.bytes_a_device
+            )
+        return Threads(self.sweep, example, _CHAINS_A_CALL if are_many(self.count) else 1, self.setting.pool)
+
+    def _own_of(self, first: int) -> int:
+        """How many chains of each machine it takes to cover the first of all."""
+        return math.ceil(min(first, self.count) / self.machines.count)
+
+    def _gathered(self, own: States, first: int) -> States:
+        return self.machines.gathered(of_chains(own, slice(self._own_of(first))), min(first, self.count))
+
+    @property
+    def states(self) -> States:
+        if self._states is None:
+            self._states = self._gathered(self._runner.states(), self.count)
+        return self._states
+
+    @states.setter
+    def states(self, states: States) -> None:
+        self._states = states
+        self._runner.load_states(states if self.machines.count == 1 else of_chains(states, self._own))
 
     def under(self, plan: Plan) -> "Chains":
-        """The same chains from here on, with other kernels."""
-        other = Chains(plan, self.values, self.keys, self.recorded, self._pool)
-        other.sweeps = self.sweeps
-        return other
+        """The same chains from here on, with other kernels. Each group of many starts afresh from its first chain."""
+        count = start_count(self.count)
+        values = self._gathered(self._runner.values(self._own_of(count)), count)
+        return Chains(plan, self.setting, [of_chains(values, k) for k in range(count)], frozenset(), self.sweeps)
 
-    def begin(self, pinned: frozenset[str]) -> None:
-        """Let the kernels set their first states, and move any start that is not `pinned`."""
-        updates, self.states = self.kernel.init(self.values)
-        for values, moved in zip(self.values, updates, strict=True):
-            values.update({} if pinned & set(moved) else moved)
-
-    def run(self, sweeps: int, *, thin: int = 1, tuning: bool = False) -> Iterator[tuple[int, Block]]:
+    def run(self, sweeps: int, thin: int) -> Iterator[tuple[int, Block]]:
         """Run on, giving the number of sweeps and the draws of each block of them."""
-        if self._program is None:
-            self._program = compiled(
-                self._block, self.values[0], _one_chain(self.states, 0), self.keys[0], np.zeros(5, np.int64)
-            )
+        for count in self._blocks(sweeps, thin, tuning=False):
+            yield count, self._draws(slice(self._latest_rows))
+
+    def watch(self, sweeps: int, *, tuning: bool) -> Iterator[tuple[int, HostArray]]:
+        """The same, giving only some scalars of some chains."""
+        for count in self._blocks(sweeps, 1, tuning=tuning):
+            glimpse = self._runner.glimpse(self._own_of(WATCHED_CHAINS), slice(count))
+            yield count, self._gathered(glimpse, WATCHED_CHAINS)
+
+    def latest(self) -> Block | None:
+        """The draw that the last block ended on."""
+        return self._draws(slice(self._latest_rows - 1, self._latest_rows)) if self._latest_rows else None
+
+    def _draws(self, rows: slice) -> Block:
+        draws = self._gathered(self._runner.draws(rows), self.count)
+        return {name: draws[name] for name in self.sweep.recorded}
+
+    def _blocks(self, sweeps: int, thin: int, *, tuning: bool) -> Iterator[int]:
         done = 0
         while done < sweeps:
-            count = min(sweeps - done, math.ceil(self._sweeps_a_block), self._rows * thin - done % thin)
-            began, counters = time.perf_counter(), np.array([self.sweeps, done, count, thin, tuning])
-            rows = (done % thin + count) // thin
-            advance = functools.partial(self._advance, counters, rows)
-            values, states, draws = zip(*self._pool.map(advance, range(len(self.keys))), strict=True)
-            block = {name: np.stack([each[name] for each in draws]) for name in self.recorded}
-            self.values, self.states = list(values), jax.tree.map(lambda *each: np.stack(each), *states)
+            count = min(sweeps - done, math.ceil(self._sweeps_a_block), self._runner.rows * thin - done % thin)
+            began = time.perf_counter()
+            self._runner.advance(counters(self.sweeps, done, count, thin, tuning))
+            self._states, self._latest_rows = None, (done % thin + count) // thin
             self.sweeps, done = self.sweeps + count, done + count
-            self._sweeps_a_block = min(
-                16 * self._sweeps_a_block, count * _SECONDS_A_BLOCK / (time.perf_counter() - began), 1e9
-            )
-            yield count, block
-
-    def _advance(self, counters: HostArray, rows: int, chain: int) -> tuple[Values, State, Block]:
-        assert self._program is not None
-        with float64():
-            results = self._program(self.values[chain], _one_chain(self.states, chain), self.keys[chain], counters)
-            values, state, draws = jax.tree.map(np.asarray, results)
-        return values, state, {name: array[:rows] for name, array in draws.items()}
-
-    def _block(self, values: Values, state: State, key: Array, counters: Array) -> tuple[Values, State, Values]:
-        first, done, count, thin, tuning = counters
-
-        def sweep(index: Array, carry: tuple[Values, State, Values]) -> tuple[Values, State, Values]:
-            values, state, draws = carry
-            gain = tuning * lax.rsqrt(1 + (done + index) * (1 + (done + index) / 16) / 4)
-            updates, state = self.kernel.step(values, state, Noise(key).at(first + index), gain)
-            values, row = {**values, **updates}, lax.div(lax.rem(done, thin) + index, thin)
-            latest = zip(self.recorded, evaluate(list(self.recorded.values()), values), strict=True)
-            return (
-                values,
-                state,
-                {
-                    name: lax.dynamic_update_index_in_dim(draws[name], value, row, 0, allow_negative_indices=False)
-                    for name, value in latest
-                },
-            )
-
-        empty = {name: jnp.zeros((self._rows, *node.shape), node.dtype) for name, node in self.recorded.items()}
-        return lax.fori_loop(0, count, sweep, (values, state, empty))  # type: ignore[no-any-return]
+            affordable = self.machines.agreed(count * _SECONDS_A_BLOCK / (time.perf_counter() - began))
+            self._sweeps_a_block = min(16 * self._sweeps_a_block, affordable, 1e9)
+            yield count
 
     def reports(self) -> tuple[StepReport, ...]:
         return tuple(
             StepReport(step.sites, step.kernel, step.exact, step.reason, **step.transition.report(states))
             for step, states in zip(self.plan.steps, self.states, strict=True)
         )
-
-
-def _one_chain(states: States, chain: int) -> State:
-    return jax.tree.map(lambda array: array[chain], states)
 
 
 def joined(blocks: Sequence[Block]) -> Block:

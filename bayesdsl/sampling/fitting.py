@@ -8,25 +8,25 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, Literal
 
-import numpy as np
-
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.language.model import Model, as_model, site_values
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.stopwatch import Stopwatch, phase
 from bayesdsl.planning.planner import make_plan
-from bayesdsl.results.convergence import LEAST_ESS, step_problems
+from bayesdsl.results.convergence import LEAST_ESS, listed, step_problems
 from bayesdsl.results.fit import Fit, labelled
-from bayesdsl.sampling.chains import Chains, usable_cores
+from bayesdsl.sampling.devices.blocks import Block
+from bayesdsl.sampling.devices.choice import plain_placement
+from bayesdsl.sampling.devices.hardware import candidates, usable_cores
 from bayesdsl.sampling.judging import Judge
+from bayesdsl.sampling.launching import Launcher
 from bayesdsl.sampling.options import chosen_names, chosen_seed, positive_number, refuse_if_too_large, whole_number
 from bayesdsl.sampling.progress import Progress
-from bayesdsl.sampling.stopping import Collector, first_draws
+from bayesdsl.sampling.request import Request
+from bayesdsl.sampling.stopping import Collector
 from bayesdsl.sampling.warmup import Warmup
 
-_CHAINS = 4
 _ESS = 1000.0
-_LONGEST_WARMUP = 13_000
 _PHASES = ("compile", "warmup", "sample", "diagnose")
 _MORE_DRAWS = {
     None: "Ask for more draws, or leave draws= out to run until they are enough.",
@@ -55,14 +55,14 @@ def fit(
     init: Mapping[str, Any] | None = None,
     keep: Iterable[str] | None = None,
     monitor: Iterable[str] | None = None,
-    device: str = "auto",
+    device: Any = "auto",
     progress: bool | Literal["auto"] = "auto",
 ) -> Fit:
     """Draw from the posterior, until every stored quantity has a bulk and tail ESS of `ess` and R-hat of at most 1.01.
 
     Args:
         seed: The same seed gives the same draws. Left out, a fresh one is drawn and recorded.
-        chains: 4 if left out. They run in threads, on all cores.
+        chains: Left out, 4 on a CPU or with `draws`; on a GPU, as many as should reach `ess` soonest.
         draws: Exactly this many for each chain, in place of `ess`.
         warmup: Sweeps of warm-up. Left out, it goes on until the chains have forgotten their starts.
         ess: 1,000 if left out.
@@ -72,61 +72,61 @@ def fit(
         init: Starts for some sites, the same in each chain.
         keep: The sites and deterministic quantities to store; all if left out.
         monitor: Those of them that decide when to stop; all if left out.
-        device: `"auto"` or `"cpu"`.
+        device: `"auto"`, `"cpu"`, `"gpu"` or JAX devices. Under `jax.distributed`, all processes share the chains.
         progress: `"auto"` shows a bar in a terminal or a notebook, and nothing in a pipe.
     """
     watch, statements = Stopwatch("compile"), as_model(m).statements
-    seed, thin = chosen_seed(seed), whole_number("thin", thin, 1)
-    chains = _CHAINS if chains is None else whole_number("chains", chains, 1)
-    draws = None if draws is None else whole_number("draws", draws, 1)
-    warmup = None if warmup is None else whole_number("warmup", warmup, 0)
-    seconds = math.inf if max_time is None else positive_number("max_time", max_time)
-    _check_choices(draws, ess, init, device, progress)
-    ess = _ESS if ess is None else positive_number("ess", ess)
+    _check_choices(draws, ess, init, progress)
     quantities = {name: site.variable for name, site in statements.sites.items()} | dict(statements.deterministics)
     stored = chosen_names("keep", keep, {name: quantities[name] for name in statements.dims if name in quantities})
-    monitored = chosen_names("monitor", monitor, stored)
-    refuse_if_too_large(
-        stored, chains * (draws or first_draws(ess, chains)), "Name what you need in keep=, or ask for fewer draws."
+    request = Request(
+        None if chains is None else whole_number("chains", chains, 1),
+        None if draws is None else whole_number("draws", draws, 1),
+        None if warmup is None else whole_number("warmup", warmup, 0),
+        _ESS if ess is None else positive_number("ess", ess),
+        whole_number("thin", thin, 1),
+        stored,
+        chosen_names("monitor", monitor, stored),
     )
-    given = site_values(m, init or {}, "init")
+    seconds = math.inf if max_time is None else positive_number("max_time", max_time)
+    given, hardware = site_values(m, init or {}, "init"), candidates(device)
+    fewest, machines = plain_placement(hardware[0], request).chains, hardware[0].machines
+    mend = "Name what you need in keep=, or ask for fewer chains or draws."
+    refuse_if_too_large(stored, fewest * request.first_draws(fewest), mend)
+    call = (repr(request), seconds, given, repr(list(kernels or ())), [(each.is_gpu, each.units) for each in hardware])
+    machines.require_the_same({"the model or its data": m.fingerprint, "seed=": seed, "the other arguments": call})
+    seed = machines.agreed(chosen_seed(seed))
+
+    def has_passed(moment: float) -> bool:
+        return seconds < math.inf and machines.agreed(watch.elapsed > moment)
 
     with (
         float64(),
         watch.running(),
-        closing(Progress(progress)) as bar,
-        ThreadPoolExecutor(min(chains, usable_cores())) as pool,
+        closing(Progress(progress if machines.index == 0 else False)) as bar,
+        ThreadPoolExecutor(usable_cores()) as pool,
     ):
         plan, finder = make_plan(statements, kernels, given)
         watch.switch("warmup")
-        seeds = np.random.SeedSequence(seed).spawn(chains)
-        blank = {name: np.zeros(site.shape, site.variable.dtype) for name, site in statements.sites.items()}
-        starts = [blank | finder.find(np.random.default_rng(each)) for each in seeds]
-        keys = np.array([each.spawn(1)[0].generate_state(1, np.uint64)[0] for each in seeds])
-        longest = _LONGEST_WARMUP if draws is None else min(_LONGEST_WARMUP, max(2000, 2 * draws * thin))
-        schedule = Warmup(
-            warmup,
-            longest,
-            lambda each: ess * each if draws is None else chains * draws * thin,
-            monitored,
-            frozenset(given),
-            bar,
-            lambda: _is_past_half(watch, seconds),
-        )
-        judge = Judge(statements, plan.symmetry, monitored)
-        running = schedule.run(Chains(plan, starts, keys, stored | judge.sentinels, pool))
-        warmup = running.sweeps
+        launcher = Launcher(statements, finder, request, hardware, seed, frozenset(given), pool)
+        judge = Judge(statements, plan.symmetry, request.monitored, launcher.starts(1)[0])
+        # Warm-up may take half of the time that compiling leaves.
+        schedule = Warmup(request, judge, bar, lambda: has_passed((seconds + watch.seconds["compile"]) / 2))
+        warmed = launcher.launch(plan, schedule)
+        running, warmup = warmed.chains, warmed.chains.sweeps
         watch.switch("sample")
-        collector = Collector(running, thin, judge, bar, lambda: watch.elapsed > seconds)
+        collector = Collector(running, request.thin, judge, bar, lambda: has_passed(seconds))
+        first = request.first_draws(running.count)
         try:
-            collector.collect_until(ess) if draws is None else collector.collect(draws)
+            collector.collect_until(request.ess, first) if draws is None else collector.collect(first)
         except KeyboardInterrupt:
-            if not collector.length:
+            if not collector.length or machines.count > 1:
                 raise
             collector.cut_short_by = "interrupt"
-        run_problems = _run_problems(collector, draws)
+        with phase("diagnose"):
+            run_problems = _run_problems(collector, draws, warmed.midway)
         more_draws = _MORE_DRAWS[collector.cut_short_by]
-        problems = run_problems + collector.assessment.problems(ess if draws is None else LEAST_ESS, more_draws)
+        problems = run_problems + collector.assessment.problems(request.ess if draws is None else LEAST_ESS, more_draws)
         observed = {name: node.value.copy() for name, node in statements.observed.items() if node.is_constant}
         with phase("diagnose"):
             result = Fit(
@@ -139,6 +139,7 @@ def fit(
                 warmup,
                 tuple(run_problems),
                 interrupted=collector.cut_short_by == "interrupt",
+                device=str(running.setting.hardware),
             )
     for problem in problems:
         warnings.warn(problem, FitWarning, stacklevel=2)
@@ -146,23 +147,16 @@ def fit(
     return dataclasses.replace(result, timings={name: watch.seconds[name] for name in _PHASES})
 
 
-def _check_choices(draws: int | None, ess: float | None, init: Any, device: Any, progress: Any) -> None:
+def _check_choices(draws: int | None, ess: float | None, init: Any, progress: Any) -> None:
     if draws is not None and ess is not None:
         raise ModelError("Give draws= for a fixed number of draws, or ess= to run until they are enough, but not both.")
     if init is not None and not isinstance(init, Mapping):
         raise ModelError(f"init= maps sites to values, as in {{'mu': 0.0}}; got {init!r}.")
-    if device not in ("auto", "cpu"):
-        raise ModelError(f"device must be 'auto' or 'cpu', since sampling runs on the CPU only; got {device!r}.")
     if progress not in ("auto", True, False):
         raise ModelError(f"progress must be 'auto', True or False; got {progress!r}.")
 
 
-def _is_past_half(watch: Stopwatch, seconds: float) -> bool:
-    """Warm-up may take half of the time that compiling leaves."""
-    return watch.elapsed > (seconds + watch.seconds["compile"]) / 2
-
-
-def _run_problems(collector: Collector, draws: int | None) -> list[str]:
+def _run_problems(collector: Collector, draws: int | None, midway: Block | None) -> list[str]:
     found, cause = [], collector.cut_short_by
     if cause == "interrupt":
         found.append(f"The run was interrupted after {collector.length:,} draws a chain. These are the draws so far.")
@@ -170,5 +164,11 @@ def _run_problems(collector: Collector, draws: int | None) -> list[str]:
         found.append(
             f"The run stopped at max_time, after {collector.length:,} of {draws:,} draws a chain. Allow it more time."
         )
-    sweeps = collector.sweeps * len(collector.chains.keys)
+    if midway is not None and (remembered := collector.judge.remembered(midway, collector.draws)):
+        found.append(
+            f"The chains have not forgotten their starts: in {listed(remembered)}, each still shows where it was "
+            "halfway through warm-up. Give a longer warmup=. If that does not help, the posterior may have several "
+            "modes."
+        )
+    sweeps = collector.sweeps * collector.chains.count
     return found + step_problems(collector.chains.reports(), sweeps) + collector.judge.truncations(collector.draws)

@@ -12,7 +12,8 @@ from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import Node
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, positions
-from bayesdsl.results.convergence import Assessment
+from bayesdsl.results.convergence import Assessment, worst_element
+from bayesdsl.results.groups import largest_z_by_chance, memory
 from bayesdsl.results.labels import Symmetry
 from bayesdsl.sampling.relabelling import changed_by, continuous_sites
 
@@ -25,6 +26,8 @@ class Judge:
     statements: Statements
     symmetry: Symmetry | None
     monitored: Mapping[str, Node]
+    point: Values
+    """Any feasible one."""
 
     @property
     def sentinels(self) -> dict[str, Node]:
@@ -36,18 +39,29 @@ class Judge:
         ]
         return {_LAST_WEIGHT + site.name: build.take(site.variable, positions(site.shape)[..., -1]) for site in sticks}
 
-    def assess(self, draws: Mapping[str, HostArray], point: Values, largest: float = math.inf) -> Assessment:
-        """Of the quantities with up to `largest` elements. Where labels have switched, components are sorted first."""
-        symmetry, names = self.symmetry, [name for name, node in self.monitored.items() if node.size <= largest]
-        draws = {name: array for name, array in draws.items() if math.prod(array.shape[2:]) <= largest}
+    def assess(self, draws: Mapping[str, HostArray], largest: float = math.inf) -> Assessment:
+        """Of the quantities with up to `largest` elements."""
+        judged, by = self._comparable({name: each for name, each in draws.items() if each[0, 0].size <= largest})
+        return replace(Assessment.of(judged, continuous_sites(self.statements)), sorted_by=by)
+
+    def remembered(
+        self, earlier: Mapping[str, HostArray], later: Mapping[str, HostArray], strictness: float = 0
+    ) -> list[str]:
+        """The scalars in which the later draws of many chains still follow each chain's one earlier draw."""
+        both, _ = self._comparable({name: np.concatenate([earlier[name], later[name]], axis=1) for name in later})
+        scores = {name: memory(each[:, 0], each[:, 1:].mean(axis=1)) for name, each in both.items() if each.size}
+        limit = largest_z_by_chance(2 * sum(each.size for each in scores.values())) - strictness
+        return [worst_element(name, each) for name, each in scores.items() if each.max() > limit]
+
+    def _comparable(self, draws: Mapping[str, HostArray]) -> tuple[dict[str, HostArray], str | None]:
+        """The monitored draws; where labels have switched, with the components sorted by the site that is named."""
+        symmetry, names = self.symmetry, [name for name in self.monitored if name in draws]
         by = symmetry.switched_by(draws) if symmetry and symmetry.renamings.keys() & set(names) else None
         if symmetry is not None and by is not None:
             derived = {name: node for name, node in self.monitored.items() if name not in self.statements.sites}
-            draws, changed = symmetry.sorted_by(draws, by), changed_by(symmetry, derived, point)
+            draws, changed = symmetry.sorted_by(draws, by), changed_by(symmetry, derived, self.point)
             names = [name for name in names if name not in changed]
-        return replace(
-            Assessment.of({name: draws[name] for name in names}, continuous_sites(self.statements)), sorted_by=by
-        )
+        return {name: draws[name] for name in names}, by
 
     def truncations(self, draws: Mapping[str, HostArray]) -> list[str]:
         problems = []

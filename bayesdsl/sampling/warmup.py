@@ -3,7 +3,7 @@
 Every decision rests on draws and counted operations, never on the clock, so that a seed fixes the result.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,14 +11,19 @@ import numpy as np
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.results.diagnostics import diagnose
-from bayesdsl.sampling.chains import Block, Chains
+from bayesdsl.results.groups import are_many
+from bayesdsl.sampling.chains import Chains
+from bayesdsl.sampling.devices.blocks import Block
+from bayesdsl.sampling.judging import Judge
 from bayesdsl.sampling.progress import Progress
+from bayesdsl.sampling.request import Request
 
 _FIRST_WINDOWS = ((0.05, True), (0.05, True), (0.1, True), (0.2, True), (0.25, True), (0.1, False))
 _LATER_WINDOWS = ((0.4, True), (0.1, False))
 """Each window's share of the sweeps, and whether covariances are learnt after it. What is left runs without tuning."""
 
-_WATCHED_SCALARS = 60
+_MOST_WATCHED = 2**21  # numbers, beyond which the draws of many chains are thinned for judging
+_MARGIN = 1.0  # in z, so that a memory that warm-up lets pass is no problem afterwards
 _SETTLED_ESS_A_CHAIN = 8
 _SLOW_MIXING = 5.0
 _PATIENCE = 2e8  # the work of a chain that a plan may take to settle before its rival is tried
@@ -28,11 +33,14 @@ _RIVAL_ADVANTAGE = 2.0
 
 
 @dataclass(frozen=True)
-class _Mixing:
+class Warmed:
+    chains: Chains
     sweeps_a_draw: float
     """Sweeps for each effective draw; a lower bound unless the chains have settled."""
     work_a_sweep: float
     has_settled: bool
+    midway: Block | None
+    """Where many chains were about halfway through. Their draws must not remember it."""
 
     @property
     def cost(self) -> float:
@@ -41,102 +49,88 @@ class _Mixing:
 
 @dataclass(frozen=True)
 class Warmup:
-    sweeps: int | None
-    """As the user gave them, or None to go on as long as is needed."""
-    longest: int
-    sampling_sweeps: Callable[[float], float]
-    """How many sweeps of all chains are to follow, given the sweeps for each effective draw."""
-    watched: Collection[str]
-    pinned: frozenset[str]
+    request: Request
+    judge: Judge
     progress: Progress
     is_out_of_time: Callable[[], bool]
 
-    def run(self, chains: Chains) -> Chains:
-        mixing = self._first_round(chains, self.pinned)
-        if chains.plan.rival is not None and self.sweeps != 0:
-            affordable = int(_PATIENCE / mixing.work_a_sweep)
-            mixing = self._settle(chains, mixing, min(self.longest, 4 * chains.sweeps, affordable))
-            chains, mixing = self._try_rival(chains, mixing)
-        self._settle(chains, mixing, self.longest)
-        chains.states = chains.kernel.adapt(chains.states, reshape=False)
-        return chains
+    def run(self, chains: Chains) -> Warmed:
+        warmed, longest = self._first_round(chains), self.request.longest_warmup
+        if chains.plan.rival is not None and self.request.warmup != 0:
+            affordable = int(_PATIENCE / warmed.work_a_sweep)
+            warmed = self._try_rival(self._settle(warmed, min(longest, 4 * chains.sweeps, affordable)))
+        warmed = self._settle(warmed, longest)
+        warmed.chains.states = warmed.chains.kernel.adapt(warmed.chains.states, reshape=False)
+        return warmed
 
-    def _first_round(self, chains: Chains, pinned: frozenset[str]) -> _Mixing:
-        chains.begin(pinned)
-        return self._round(chains, chains.kernel.warmup if self.sweeps is None else self.sweeps, _FIRST_WINDOWS)
+    def _first_round(self, chains: Chains) -> Warmed:
+        return self._round(chains, self.request.first_warmup(chains.count, chains.kernel.warmup), _FIRST_WINDOWS)
 
-    def _settle(self, chains: Chains, mixing: _Mixing, longest: int) -> _Mixing:
-        while (
-            self.sweeps is None
-            and not mixing.has_settled
-            and 2 * chains.sweeps <= longest
-            and not self.is_out_of_time()
-        ):
-            mixing = self._round(chains, chains.sweeps, _LATER_WINDOWS)
-        return mixing
+    def _settle(self, warmed: Warmed, longest: int) -> Warmed:
+        chains, may_go_on = warmed.chains, self.request.warmup is None
+        while may_go_on and not warmed.has_settled and 2 * chains.sweeps <= longest and not self.is_out_of_time():
+            warmed = self._round(chains, chains.sweeps, _LATER_WINDOWS)
+        return warmed
 
-    def _try_rival(self, chains: Chains, mixing: _Mixing) -> tuple[Chains, _Mixing]:
-        work_ahead = mixing.work_a_sweep * self.sampling_sweeps(mixing.sweeps_a_draw)
-        is_long = mixing.sweeps_a_draw > _CRAWLING or work_ahead > _COMPILE_WORK or not mixing.has_settled
-        if chains.plan.rival is None or mixing.sweeps_a_draw < _SLOW_MIXING or not is_long or self.is_out_of_time():
-            return chains, mixing
+    def _try_rival(self, own: Warmed) -> Warmed:
+        chains = own.chains
+        work_ahead = own.work_a_sweep * self.request.sampling_sweeps(chains.count, own.sweeps_a_draw)
+        is_long = own.sweeps_a_draw > _CRAWLING or work_ahead > _COMPILE_WORK or not own.has_settled
+        if chains.plan.rival is None or own.sweeps_a_draw < _SLOW_MIXING or not is_long or self.is_out_of_time():
+            return own
         with phase("compile"):
             plan = chains.plan.rival.build()
-        if plan is None or (
-            mixing.has_settled and mixing.cost < _RIVAL_ADVANTAGE * plan.steps[0].transition.work(None)
-        ):
-            return chains, mixing
-        rival = chains.under(plan)
-        rivals_mixing = self._first_round(rival, frozenset())
-        if (not rivals_mixing.has_settled, rivals_mixing.cost) < (not mixing.has_settled, mixing.cost):
-            return rival, rivals_mixing
-        return chains, mixing
+        if plan is None or (own.has_settled and own.cost < _RIVAL_ADVANTAGE * plan.steps[0].transition.work(None)):
+            return own
+        rival = self._first_round(chains.under(plan))
+        return rival if (not rival.has_settled, rival.cost) < (not own.has_settled, own.cost) else own
 
-    def _round(self, chains: Chains, sweeps: int, windows: tuple[tuple[float, bool], ...]) -> _Mixing:
+    def _round(self, chains: Chains, sweeps: int, windows: tuple[tuple[float, bool], ...]) -> Warmed:
         self.progress.expect("warm-up", sweeps)
-        seen = []
+        seen, midway, halfway = [], None, (chains.sweeps + sweeps) / 2
         for share, reshape in windows:
+            if are_many(chains.count) and chains.sweeps <= halfway < chains.sweeps + int(share * sweeps):
+                midway = chains.latest()
             seen.append(self._window(chains, int(share * sweeps), tuning=True))
             chains.states = chains.kernel.adapt(chains.states, reshape=reshape)
         untuned = sweeps - sum(int(share * sweeps) for share, _ in windows)
         seen.append(self._window(chains, untuned, tuning=False))
         while (careful := chains.kernel.with_more_care(chains.states)) is not None and not self.is_out_of_time():
-            if self.sweeps is not None:
+            if self.request.warmup is not None:
                 chains.states = careful
                 break
             chains.states = chains.kernel.adapt(careful, reshape=False)
             self.progress.expect("warm-up", untuned)
             seen.append(self._window(chains, untuned, tuning=False))
-        return _measured(
-            np.concatenate(
-                [block for window in seen[-min(3, len(windows)) :] for block in window] or [np.zeros((1, 0, 0))], axis=1
-            ),
-            chains,
-        )
+        blocks = [block for window in seen[-min(3, len(windows)) :] for block in window]
+        return self._measured(chains, np.concatenate(blocks or [np.zeros((1, 0, 0))], axis=1), midway)
 
     def _window(self, chains: Chains, sweeps: int, *, tuning: bool) -> list[HostArray]:
         blocks = []
-        for count, block in chains.run(sweeps, tuning=tuning):
-            blocks.append(self._some_scalars(block))
+        for count, glimpse in chains.watch(sweeps, tuning=tuning):
+            blocks.append(glimpse)
             self.progress.advance(count)
             if self.is_out_of_time():
                 break
         return blocks
 
-    def _some_scalars(self, block: Block) -> HostArray:
-        flat = [block[name].reshape(*block[name].shape[:2], -1) for name in self.watched]
-        return np.concatenate(
-            [each[..., :: 1 + each.shape[2] // _WATCHED_SCALARS] for each in flat], axis=2, dtype=float
-        )
+    def _measured(self, chains: Chains, draws: HostArray, midway: Block | None) -> Warmed:
+        count, length = draws.shape[:2]
+        stride = 1 + draws.size // _MOST_WATCHED if are_many(count) else 1
+        stride = min(stride, 1 + length // (4 * _SETTLED_ESS_A_CHAIN))
+        ess = _least_ess(draws[:, ::stride], each_alone=chains.plan.symmetry is not None)
+        has_settled = bool(ess >= _SETTLED_ESS_A_CHAIN * count)
+        if has_settled and midway is not None and (latest := chains.latest()) is not None:
+            has_settled = not self.judge.remembered(midway, latest, _MARGIN)
+        figures = chains.machines.agreed((count * length / ess, float(chains.kernel.work(chains.states)), has_settled))
+        return Warmed(chains, *figures, midway)
 
 
-def _measured(draws: HostArray, chains: Chains) -> _Mixing:
-    count, length = draws.shape[:2]
-    if not length:
-        ess = np.inf
-    elif chains.plan.symmetry is None:
-        ess = np.nan_to_num(diagnose(draws).ess_bulk, nan=np.inf).min(initial=np.inf)
-    else:  # chains that number their components differently never agree, so each is judged alone
-        alone = diagnose(draws.swapaxes(0, 1)[None]).ess_bulk
-        ess = count / np.nan_to_num(1 / alone).mean(axis=0).max(initial=0)
-    return _Mixing(count * length / ess, chains.kernel.work(chains.states), bool(ess >= _SETTLED_ESS_A_CHAIN * count))
+def _least_ess(draws: HostArray, *, each_alone: bool) -> float:
+    """Chains that number their components differently never agree, so those of a mixture are judged `each_alone`."""
+    if not draws.shape[1]:
+        return np.inf
+    if not each_alone:
+        return float(np.nan_to_num(diagnose(draws).ess_bulk, nan=np.inf).min(initial=np.inf))
+    alone = diagnose(draws.swapaxes(0, 1)[None]).ess_bulk
+    return float(len(draws) / np.nan_to_num(1 / alone).mean(axis=0).max(initial=0))

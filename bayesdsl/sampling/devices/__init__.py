@@ -1,0 +1,1 @@
+"""Where chains run: in threads, side by side on devices, and on several machines."""

@@ -1,0 +1,130 @@
+"""The hardware and the number of chains that should finish first.
+
+The times are estimates from counted operations, never from the clock, so the same call makes the same choice. The
+CPU's rates are measured. The GPU's come from makers' figures, on the cautious side.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesdsl.graph.evaluate import Values
+from bayesdsl.graph.jaxprs import Footprint, footprint
+from bayesdsl.kernels.protocol import States, of_chains
+from bayesdsl.results.groups import start_count
+from bayesdsl.sampling.devices.blocks import Sweep, bytes_in, counters, shaped_like
+from bayesdsl.sampling.devices.hardware import MOST_HOST_BYTES, Hardware, usable_cores
+from bayesdsl.sampling.options import MOST_STORED_BYTES
+from bayesdsl.sampling.request import Request
+
+GUESSED_SWEEPS_A_DRAW = 4.0
+_FEW_CHAINS = 4
+_GPU_CHAINS = [4 * 2**k for k in range(13)]
+_SWEEPS_TO_SETTLE = 16  # for each sweep that an effective draw takes
+
+_CORE_WORK_A_SECOND = 2.5e9
+_HOST_WORK_A_SECOND = 3e8  # NumPy, which finds the starts
+_SECONDS_A_JUDGED_NUMBER = 1e-7
+_SECONDS_A_TUNING_BYTE = 2e-8  # in the trips to the host between the windows of warm-up
+
+_GPU_WORK_A_SECOND = 3e11
+_GRAPHICS_CARD_WORK_A_SECOND = 3e10  # most have a 64th of their speed in float64
+_FULL_FLOAT64 = ("6.0", "7.0", "8.0", "9.0", "10.0")  # CUDA compute capabilities
+_GPU_SECONDS_AN_OPERATION = 6e-7  # a launch takes some 5 µs, and fuses about eight
+_GPU_SECONDS_TO_COMPILE = 2.0
+_GPU_SECONDS_TO_COMPILE_AN_OPERATION = 2e-3
+
+
+@dataclass(frozen=True)
+class Placement:
+    hardware: Hardware
+    chains: int
+
+
+def is_open(candidates: Sequence[Hardware], request: Request) -> bool:
+    """Whether there is anything to choose."""
+    return len(candidates) > 1 or len(_chain_counts(candidates[0], request)) > 1
+
+
+def plain_placement(hardware: Hardware, request: Request) -> Placement:
+    return Placement(hardware, _chain_counts(hardware, request)[0])
+
+
+def _chain_counts(hardware: Hardware, request: Request) -> list[int]:
+    if request.chains is not None:
+        return [request.chains]
+    if hardware.is_gpu and request.draws is None:
+        return [count * hardware.units for count in _GPU_CHAINS]
+    return [
+        _FEW_CHAINS * hardware.machines.count if hardware.is_gpu or not hardware.devices else _spread(hardware.units)
+    ]
+
+
+def _spread(units: int) -> int:
+    return math.ceil(_FEW_CHAINS / units) * units
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Of one chain under one plan."""
+
+    work: float
+    footprint: Footprint
+    value_bytes: int
+    state_bytes: int
+    bytes_a_draw: int
+    tuning_sweeps: int
+
+    @classmethod
+    def of(cls, sweep: Sweep, values: Values, states: States) -> "Costs":
+        state = of_chains(states, 0)
+        chain = shaped_like((values, state, np.uint64(0)), 1)
+        traced = footprint(functools.partial(sweep.block, 1), *chain, counters())
+        kernel = sweep.kernel
+        return cls(kernel.work(states), traced, bytes_in(values), bytes_in(state), sweep.bytes_a_draw, kernel.warmup)
+
+    def quickest(self, candidates: Sequence[Hardware], request: Request, sweeps_a_draw: float) -> Placement:
+        """Of those that fit in memory. If none does, the first, which is then refused with its size."""
+        placements = [Placement(each, count) for each in candidates for count in _chain_counts(each, request)]
+        seconds = [self.seconds(each, request, sweeps_a_draw) for each in placements]
+        return placements[candidates[0].machines.agreed(int(np.argmin(seconds)))]
+
+    def seconds(self, placement: Placement, request: Request, sweeps_a_draw: float, *, is_warm: bool = False) -> float:
+        """For the whole fit, or what is left of it after warm-up. Infinite if it would not fit in memory."""
+        hardware, chains = placement.hardware, placement.chains
+        draws = max(request.first_draws(chains), request.sampling_sweeps(chains, sweeps_a_draw) / request.thin / chains)
+        if not (is_warm or self._fits(placement, request.first_draws(chains))):
+            return math.inf
+        judging = chains * draws * self.bytes_a_draw / 8 * _SECONDS_A_JUDGED_NUMBER
+        sampling = draws * request.thin * self._seconds_a_sweep(placement) + judging
+        if is_warm:
+            return sampling
+        warmup = request.first_warmup(chains, self.tuning_sweeps)
+        if request.warmup is None:
+            warmup = max(warmup, int(min(_SWEEPS_TO_SETTLE * sweeps_a_draw, request.longest_warmup)))
+        on_host = (
+            start_count(chains) * self.work / _HOST_WORK_A_SECOND + chains * self.state_bytes * _SECONDS_A_TUNING_BYTE
+        )
+        compiling = _GPU_SECONDS_TO_COMPILE + self.footprint.operations * _GPU_SECONDS_TO_COMPILE_AN_OPERATION
+        return hardware.is_gpu * compiling + on_host + warmup * self._seconds_a_sweep(placement) + sampling
+
+    def _seconds_a_sweep(self, placement: Placement) -> float:
+        hardware, chains = placement.hardware, math.ceil(placement.chains / placement.hardware.units)
+        if not hardware.is_gpu:
+            return math.ceil(chains / usable_cores()) * self.work / _CORE_WORK_A_SECOND
+        is_full = getattr(hardware.devices[0], "compute_capability", None) in _FULL_FLOAT64
+        rate = _GPU_WORK_A_SECOND if is_full else _GRAPHICS_CARD_WORK_A_SECOND
+        return self.footprint.in_sequence * _GPU_SECONDS_AN_OPERATION + chains * self.work / rate
+
+    def _fits(self, placement: Placement, draws: int) -> bool:
+        hardware, chains = placement.hardware, placement.chains
+        carried = self.value_bytes + self.state_bytes
+        on_a_device = math.ceil(chains / hardware.units) * (3 * carried + self.bytes_a_draw + self.footprint.bytes)
+        return (
+            chains * draws * self.bytes_a_draw <= MOST_STORED_BYTES
+            and chains * carried <= MOST_HOST_BYTES
+            and (not hardware.is_gpu or 2 * on_a_device <= hardware.bytes_a_device)
+        )
