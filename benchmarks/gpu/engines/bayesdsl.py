@@ -1,0 +1,39 @@
+"""bayesdsl, with the kernels and the warm-up that it chooses itself."""
+
+from functools import partial
+from time import perf_counter
+
+import bayesdsl as bd
+from benchmarks.gpu.tasks import Batch, Task, Timed
+from benchmarks.speed.jobs import Data
+from benchmarks.speed.models import textbook
+
+_SAMPLING_SHARE = 0.7  # of a turn; the fit's own diagnostics take the rest
+_AT_ONCE = 1e-3
+
+
+def prepare(task: Task, data: Data) -> Timed:
+    if task.chains is None:
+        return lambda _: _default_call(task, data)
+    start = perf_counter()
+    m = bd.model(getattr(textbook, task.model))(**data)
+    options = {"chains": task.chains, "draws": task.draws, "keep": task.stored, "monitor": [task.monitored]}
+    run = partial(bd.fit, m, seed=task.seed, device=task.device, progress=False, **options)
+    run(max_time=_AT_ONCE)  # fills the compilation cache, so that the turn is not spent on compiling
+    ahead = perf_counter() - start
+
+    def timed(seconds: float) -> Batch:
+        fit = run(max_time=_SAMPLING_SHARE * seconds)
+        draws = {name: values.to_numpy() for name, values in fit.items()}
+        timings = fit.timings | {"compile": ahead + fit.timings["compile"]}
+        return Batch(draws, timings, list(fit.problems), device=fit.device, chains=task.chains)
+
+    return timed
+
+
+def _default_call(task: Task, data: Data) -> Batch:
+    start = perf_counter()
+    m = bd.model(getattr(textbook, task.model))(**data)
+    fit = bd.fit(m, seed=task.seed, device=task.device, keep=task.stored)
+    seconds = {"wall": perf_counter() - start}
+    return Batch({}, seconds, list(fit.problems), device=fit.device, chains=fit.dataset.sizes["chain"])
