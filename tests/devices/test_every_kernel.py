@@ -1,0 +1,72 @@
+"""Every kernel gives the exact posterior when many chains run together on a device."""
+
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+
+import numpy as np
+import pytest
+from checks import LARGEST_Z
+from devices.kernel_cases import CASES
+
+import bayesdsl as bd
+from bayesdsl.kernels.protocol import Kernel
+
+CPU_CHAINS, GPU_CHAINS, DRAWS = 128, 2048, 100
+
+
+@pytest.fixture(scope="module")
+def plans():
+    return {name: bd.plan(case.model(), case.kernels).for_many_chains() for name, case in CASES.items()}
+
+
+def mismatch(expectation, draws):
+    """Chains are independent, so the spread of their means gives the error whatever their autocorrelation."""
+    by_chain = expectation.statistic(draws).mean(axis=1)
+    estimate, error = by_chain.mean(axis=0), by_chain.std(axis=0, ddof=1) / np.sqrt(len(by_chain))
+    assert estimate.shape == np.shape(expectation.value), expectation.label
+    if np.all(np.abs(estimate - expectation.value) <= LARGEST_Z * error):
+        return None
+    return f"{expectation.label} is {estimate} ± {error}, not {expectation.value}"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_draws_have_the_exact_moments(name, device, plans):
+    case, chains = CASES[name], GPU_CHAINS if device == "gpu" else CPU_CHAINS
+    judged = [site for step in plans[name].steps for site in step.sites if site not in case.switching]
+    fit = bd.fit(case.model(), device=device, chains=chains, draws=DRAWS, seed=0, kernels=case.kernels, monitor=judged)
+    # Had warm-up put a rival plan in its place, the kernels that are counted below might not have run.
+    assert [step.kernel for step in fit.steps] == [step.kernel for step in plans[name].steps]
+    draws = {site: np.asarray(fit[site], float) for site in fit.dataset}
+    wrong = [words for expectation in case.expectations() if (words := mismatch(expectation, draws))]
+    assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case_reaches_the_steps_that_it_is_meant_for(name, plans):
+    for site, words in CASES[name].steps.items():
+        assert any(site in step.sites and words in step.kernel for step in plans[name].steps), (site, plans[name])
+
+
+def concrete_kernels():
+    modules = pkgutil.walk_packages(bd.kernels.__path__, "bayesdsl.kernels.")
+    classes = [
+        each
+        for module in modules
+        for _, each in inspect.getmembers(importlib.import_module(module.name), inspect.isclass)
+    ]
+    return {each for each in classes if issubclass(each, Kernel) and not inspect.isabstract(each)}
+
+
+def kernels_within(held):
+    if isinstance(held, tuple | list):
+        return set().union(*map(kernels_within, held))
+    if not isinstance(held, Kernel):
+        return set()
+    return {type(held)} | kernels_within([getattr(held, field.name) for field in dataclasses.fields(held)])
+
+
+def test_every_kernel_is_reached_by_some_case(plans):
+    reached = kernels_within([step.transition for plan in plans.values() for step in plan.steps])
+    assert reached == concrete_kernels()
