@@ -19,13 +19,19 @@ HUGE = 1e300
 BELOW_ONE = float(np.nextafter(1.0, 0.0))
 
 
+def host_device() -> Any:
+    """This process's CPU, unless JAX was told to do without it."""
+    platforms = jax.config.values["jax_platforms"] or "cpu"
+    return jax.local_devices(backend="cpu" if "cpu" in platforms else None)[0]
+
+
 @contextmanager
 def float64() -> Iterator[None]:
     """Work in 64 bits on this thread alone. Infinities and NaN are values here, not NumPy warnings.
 
     Work that is not sent to a device stays on the CPU, where small operations are quickest.
     """
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]), np.errstate(all="ignore"):
+    with jax.enable_x64(True), jax.default_device(host_device()), np.errstate(all="ignore"):
         yield
 
 

@@ -20,6 +20,7 @@ from bayesdsl.sampling.devices.blocks import Block, Runner, Sweep, bytes_in, cou
 from bayesdsl.sampling.devices.hardware import MOST_HOST_BYTES, Hardware
 from bayesdsl.sampling.devices.shards import Shards
 from bayesdsl.sampling.devices.threads import Threads
+from bayesdsl.sampling.options import bytes_in_words
 
 WATCHED_CHAINS = 128
 _CHAINS_A_CALL = 16
@@ -70,7 +71,7 @@ class Chains:
         size = self.count * bytes_in(example[1]) + own * bytes_in(example[0])
         if size > MOST_HOST_BYTES:
             raise ModelError(
-                f"The state of {self.count:,} chains would take {size / 2**30:,.1f} GiB, and the limit is "
+                f"The state of {self.count:,} chains would take {bytes_in_words(size)}, and the limit is "
                 f"{MOST_HOST_BYTES // 2**30} GiB. Ask for fewer chains."
             )
         if hardware.devices:

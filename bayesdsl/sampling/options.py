@@ -39,11 +39,15 @@ def chosen_names(argument: str, names: str | Iterable[str] | None, available: Ma
     return {name: node for name, node in available.items() if name in wanted}
 
 
+def bytes_in_words(size: int) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
 def refuse_if_too_large(stored: Mapping[str, Node], draws: int, mend: str) -> None:
     size = draws * sum(node.size * node.dtype.itemsize for node in stored.values())
     if size > MOST_STORED_BYTES:
         largest = max(stored, key=lambda name: stored[name].size)
         raise ModelError(
-            f"{draws:,} draws would take {size / 2**30:,.1f} GiB, most of it for '{largest}' with "
+            f"{draws:,} draws would take {bytes_in_words(size)}, most of it for '{largest}' with "
             f"{stored[largest].size:,} elements, and the limit is {MOST_STORED_BYTES // 2**30} GiB. {mend}"
         )

@@ -13,7 +13,9 @@ from bayesdsl import dist
 from bayesdsl.compiler import moves
 from bayesdsl.compiler.proposals import UserLaw
 from bayesdsl.kernels import NUTS, Gibbs, Independence, Metropolis, RandomWalk, Slice
+from bayesdsl.kernels.hamiltonian import Hamiltonian
 from bayesdsl.kernels.interweaved import Interweaved
+from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.numerics.arrays import float64
 
 GROUP = np.array([0, 1, 1, 2, 0])
@@ -324,6 +326,24 @@ def test_kernel_keeps_the_joint_distribution_and_a_planted_fault_does_not(case):
         faulty = [(with_wrong_jacobian if "interweaving" in case else with_fault)(suspect) for suspect in suspects]
     faulty += [step.transition for step in steps if "summed out" in words and words not in step.kernel]
     assert largest_z(model, faulty)[0] > LARGEST_Z
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"),
+    [(bounded, {}), (simplex, {"w": Slice()}), (simplex, {"w": NUTS()}), (centred, {"effect": NUTS()})],
+)
+def test_kernels_for_many_chains(function, kernels):
+    model = bd.model(function)()
+    steps = plan_given_data(model, kernels)
+    first = steps[0].transition
+    first = Hamiltonian(first.target) if isinstance(first, NoUTurn) else first.for_many_chains()
+    assert first != steps[0].transition
+    z, moved = largest_z(model, [first, *(step.transition for step in steps[1:])])
+    assert z < LARGEST_Z
+    assert moved > 0.3
+    with float64():
+        faulty = with_fault(first)
+    assert largest_z(model, [faulty])[0] > LARGEST_Z
 
 
 @pytest.mark.parametrize(("extra", "is_right"), [(0.0, True), (0.5, False)])

@@ -179,7 +179,7 @@ def test_own_kernels_reach_the_same_posterior(model, kernels):
     ],
 )
 def test_bad_arguments_are_refused_before_compiling(model, arguments, words, monkeypatch):
-    monkeypatch.setattr(chains, "compiled", None)
+    monkeypatch.setattr(chains.Chains, "__init__", None)
     with pytest.raises(bd.ModelError, match=words):
         bd.fit(model, **arguments)
 

@@ -25,15 +25,15 @@ _FEW_CHAINS = 4
 _GPU_CHAINS = [4 * 2**k for k in range(13)]
 _SWEEPS_TO_SETTLE = 16  # for each sweep that an effective draw takes
 
-_CORE_WORK_A_SECOND = 2.5e9
+_CORE_WORK_A_SECOND = 2e9
 _HOST_WORK_A_SECOND = 3e8  # NumPy, which finds the starts
 _SECONDS_A_JUDGED_NUMBER = 1e-7
 _SECONDS_A_TUNING_BYTE = 2e-8  # in the trips to the host between the windows of warm-up
 
-_GPU_WORK_A_SECOND = 3e11
-_GRAPHICS_CARD_WORK_A_SECOND = 3e10  # most have a 64th of their speed in float64
+_GPU_WORK_A_SECOND = 8e11
+_GRAPHICS_CARD_WORK_A_SECOND = 5e10  # most have a 64th of their speed in float64
 _FULL_FLOAT64 = ("6.0", "7.0", "8.0", "9.0", "10.0")  # CUDA compute capabilities
-_GPU_SECONDS_AN_OPERATION = 6e-7  # a launch takes some 5 µs, and fuses about eight
+_GPU_SECONDS_AN_OPERATION = 3e-7  # a launch takes some 6 µs, and XLA fuses about twenty into one
 _GPU_SECONDS_TO_COMPILE = 2.0
 _GPU_SECONDS_TO_COMPILE_AN_OPERATION = 2e-3
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import host_device
 from bayesdsl.sampling.devices.machines import Machines
 
 MOST_HOST_BYTES = 8 * 2**30
@@ -50,7 +51,10 @@ def candidates(device: Any) -> list[Hardware]:
     everyone = Machines(jax.process_count(), jax.process_index())
     if not isinstance(device, str) or device not in ("auto", "cpu", "gpu"):
         return [_listed(device, everyone)]
-    cpu = [Hardware((), everyone)] * (device != "gpu")
+    has_cpu = host_device().platform == "cpu"
+    if device == "cpu" and not has_cpu:
+        raise ModelError("device='cpu', but JAX_PLATFORMS leaves the CPU out. Add it, as in JAX_PLATFORMS=cuda,cpu.")
+    cpu = [Hardware((), everyone)] * (has_cpu and device != "gpu")
     gpus = () if device == "cpu" else local_gpus()
     if not cpu and not gpus:
         raise ModelError(

@@ -15,6 +15,7 @@ from bayesdsl.graph.evaluate import Values
 from bayesdsl.kernels.protocol import State, States
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.sampling.devices.blocks import Block, Runner, Sweep, counters, in_rows_of, shaped_like
+from bayesdsl.sampling.options import bytes_in_words
 
 _BLOCK_BYTES = 2**26  # of each device; all of it is copied to the host, however few sweeps the block had
 _LONGEST_BLOCK = 32
@@ -41,8 +42,8 @@ class Shards(Runner):
         def admit(size: int) -> None:
             if size > bytes_a_device:
                 raise ModelError(
-                    f"{places:,} chains on one device would take {size / 2**30:,.1f} GiB, and it has "
-                    f"{bytes_a_device / 2**30:,.1f} GiB. Ask for fewer chains, or name less in keep=."
+                    f"{places:,} chains on one device would take {bytes_in_words(size)}, and it has "
+                    f"{bytes_in_words(bytes_a_device)}. Ask for fewer chains, or name less in keep=."
                 )
 
         self._program = compiled_across(

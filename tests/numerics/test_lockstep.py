@@ -1,0 +1,57 @@
+"""The forms for chains side by side give what the plain forms give."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import sparse
+
+from bayesdsl.dist.variates import gamma
+from bayesdsl.graph.operations import summing_by_label
+from bayesdsl.numerics import lockstep
+from bayesdsl.numerics.arrays import float64
+from bayesdsl.numerics.noise import Noise
+from bayesdsl.numerics.products import gather, multiplier
+
+RNG = np.random.default_rng(0)
+GROUPS = np.minimum(RNG.zipf(1.3, 3000), 150) - 1  # some are large, and some empty
+VECTORS = RNG.normal(size=(3, 3000))
+
+
+def side_by_side(function, *arguments):
+    with float64():
+        mapped = jax.jit(lockstep.side_by_side(function))
+        assert "scatter" not in mapped.lower(*arguments).as_text()
+        return np.asarray(mapped(*arguments))
+
+
+def test_sums_over_ragged_groups():
+    matrix = sparse.csr_array((RNG.normal(size=3000), (GROUPS, np.arange(3000))), shape=(160, 3000))
+    np.testing.assert_allclose(side_by_side(multiplier(matrix, isolate=True), VECTORS), VECTORS @ matrix.T, atol=1e-10)
+
+
+def test_the_gradient_of_a_lookup():
+    slope = jax.grad(lambda effects: gather(effects, GROUPS) @ VECTORS[0])
+    np.testing.assert_allclose(side_by_side(slope, VECTORS[:, :160]), [np.bincount(GROUPS, VECTORS[0], 160)] * 3)
+
+
+def test_sums_by_label():
+    labels = RNG.integers(-1, 20, (3, 3000))
+    expected = [np.bincount(own + 1, values)[1:] for own, values in zip(labels, VECTORS, strict=True)]
+    np.testing.assert_allclose(side_by_side(summing_by_label(20).traced, VECTORS, labels), expected)
+
+
+def test_gamma_variates():
+    def variates(key):
+        return gamma(Noise(key), np.geomspace(0.01, 100, 5000), 2.0)
+
+    keys = np.arange(3, dtype=np.uint64)
+    with float64():
+        expected = np.array([jax.jit(variates)(key) for key in keys])
+    np.testing.assert_allclose(side_by_side(variates, keys), expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize("values", [[1.0, -2.0, 3.0], [-1.0, -2.0, -3.0]])
+def test_a_branch(values):
+    found = side_by_side(lambda x: lockstep.branch(x > 0, lambda: jnp.sqrt(x), x), np.array(values))
+    np.testing.assert_allclose(found, [value**0.5 if value > 0 else value for value in values])
