@@ -124,7 +124,7 @@ def _attempt(worker: Worker, held: float, deadline: float) -> Attempt:
 
 
 def _outcome(attempt: Attempt) -> str:
-    return f"{attempt.chains:,} chains: {attempt.flaw or f'{attempt.speed.rate:,.0f} a second'}"
+    return attempt.flaw or f"{attempt.speed.rate:,.0f} a second"
 
 
 def _tell(workload: str, label: str, outcome: str) -> None:

@@ -3,6 +3,8 @@
 from functools import partial
 from time import perf_counter
 
+import jax
+
 import bayesdsl as bd
 from benchmarks.gpu.tasks import Batch, Task, Timed
 from benchmarks.speed.jobs import Data
@@ -18,7 +20,8 @@ def prepare(task: Task, data: Data) -> Timed:
     start = perf_counter()
     m = bd.model(getattr(textbook, task.model))(**data)
     options = {"chains": task.chains, "draws": task.draws, "keep": task.stored, "monitor": [task.monitored]}
-    run = partial(bd.fit, m, seed=task.seed, device=task.device, progress=False, **options)
+    # One device, as NumPyro has. Naming it also makes a rehearsal run its chains as a GPU would, and not in threads.
+    run = partial(bd.fit, m, seed=task.seed, device=jax.devices(task.device)[:1], progress=False, **options)
     run(max_time=_AT_ONCE)  # fills the compilation cache, so that the turn is not spent on compiling
     ahead = perf_counter() - start
 
