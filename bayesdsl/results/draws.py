@@ -71,19 +71,19 @@ def as_draws(array: ArrayLike, chains: bool) -> xr.DataArray:
     return xr.DataArray(values, dims=dims, coords=coords, name=_name(array))
 
 
-def read_draws(draws: ArrayLike) -> Draws:
+def read_draws(draws: ArrayLike, *, name: Hashable | None = None, finite: bool = True) -> Draws:
     """Check the `draws` argument of a verb: a DataArray with dims chain and draw, or anything 1-D."""
     if isinstance(draws, xr.DataArray) and "draw" in draws.dims:
         labelled = (draws if "chain" in draws.dims else draws.expand_dims("chain")).transpose(*SAMPLE_DIMS, ...)
         coords = {
-            name: coord.variable
-            for name, coord in labelled.coords.items()
-            if name not in SAMPLE_DIMS and set(coord.dims).isdisjoint(SAMPLE_DIMS)
+            key: coord.variable
+            for key, coord in labelled.coords.items()
+            if key not in SAMPLE_DIMS and set(coord.dims).isdisjoint(SAMPLE_DIMS)
         }
-        checked = Draws(_numbers(labelled), labelled.dims[2:], coords, draws.name)
+        checked = Draws(_numbers(labelled), labelled.dims[2:], coords, name or draws.name)
     else:
-        checked = Draws(_one_chain(draws)[None], (), {}, _name(draws))
-    _refuse_unusable(checked)
+        checked = Draws(_one_chain(draws)[None], (), {}, name or _name(draws))
+    _refuse_unusable(checked, finite)
     return checked
 
 
@@ -129,11 +129,11 @@ def _numbers(draws: Any) -> NDArray[Any]:
     return np.where(draws.mask, np.nan, values) if np.ma.is_masked(draws) else values
 
 
-def _refuse_unusable(draws: Draws) -> None:
+def _refuse_unusable(draws: Draws, finite: bool) -> None:
     if draws.values.size == 0:
         raise ModelError(f"{draws.title} are empty, with shape {draws.values.shape}. Pass at least one draw.")
     bad = ~np.isfinite(draws.values)
-    if bad.any():
+    if finite and bad.any():
         first = np.unravel_index(bad.argmax(), bad.shape)
         place = ", ".join(f"{dim} {index}" for dim, index in zip((*SAMPLE_DIMS, *draws.dims), first, strict=True))
         raise ModelError(
