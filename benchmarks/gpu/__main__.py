@@ -30,7 +30,7 @@ def main(arguments: list[str] | None = None) -> int:
     except NoAnswer as reason:
         print(
             f"This benchmark needs a GPU, and JAX finds none ({reason}).\nInstall JAX for your card, as with "
-            '`pip install "jax[cuda13]"`, or pass --rehearse to check the harness on the CPU.',
+            '`pip install ".[cuda]"`, or pass --rehearse to check the harness on the CPU.',
             file=sys.stderr,
         )
         return 2

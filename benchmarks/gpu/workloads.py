@@ -29,7 +29,7 @@ class Workload:
     total_draws: int
     """Of all chains together: as many as fit in about 2 GB and a few seconds."""
     monitored: str
-    """The site that mixes most slowly. Diagnosing all of them in `bd.fit` would leave the GPU idle for minutes."""
+    """A site that mixes slowly. Diagnosing all sites in `bd.fit` would leave the GPU idle for minutes."""
     peer_weight: float = 1.0
     """NumPyro's share of the time, where bayesdsl's is 1."""
     rows: int | None = None
