@@ -178,7 +178,7 @@ def _mixture(d: Any, x: Array) -> Array:
 
 
 def _zero_inflated(d: Any, x: Array) -> Array:
-    gate = nd.BernoulliLogits(d.gate_logits) if type(d) is nd.ZeroInflatedLogits else nd.BernoulliProbs(d.gate)
+    gate = nd.BernoulliLogits(d.gate_logits) if type(d) is nd.discrete.ZeroInflatedLogits else nd.BernoulliProbs(d.gate)
     forced, free = (DENSITIES[type(gate)](gate, outcome) for outcome in (1.0, 0.0))
     return _log_sum(_side_by_side(forced + barrier(x == 0), free + _part(d.base_dist, x)))
 
@@ -187,7 +187,9 @@ _COMPOUNDS: dict[type, Callable[[Any, Array], Array]] = {
     nd.MixtureSameFamily: _mixture_of_one_family,
     nd.MixtureGeneral: _mixture,
     nd.FoldedDistribution: lambda d, x: _log_sum(_side_by_side(_part(d.base_dist, x), _part(d.base_dist, -x))),
-    **dict.fromkeys((nd.ZeroInflatedProbs, nd.ZeroInflatedLogits, nd.ZeroInflatedPoisson), _zero_inflated),
+    **dict.fromkeys(
+        (nd.discrete.ZeroInflatedProbs, nd.discrete.ZeroInflatedLogits, nd.ZeroInflatedPoisson), _zero_inflated
+    ),
 }
 
 

@@ -191,7 +191,9 @@ _VARIATES: dict[type, Callable[[Noise, Any, Shape], Array]] = {
     nd.MultinomialProbs: _multinomial,
     **dict.fromkeys(_GAMMA_POISSON, lambda noise, d, shape: poisson(noise, _gamma(noise, d, shape))),
     **dict.fromkeys((nd.MixtureSameFamily, nd.MixtureGeneral), _mixture),
-    **dict.fromkeys((nd.ZeroInflatedProbs, nd.ZeroInflatedLogits, nd.ZeroInflatedPoisson), _zero_inflated),
+    **dict.fromkeys(
+        (nd.discrete.ZeroInflatedProbs, nd.discrete.ZeroInflatedLogits, nd.ZeroInflatedPoisson), _zero_inflated
+    ),
     **dict.fromkeys(TRUNCATED, _truncated),
 }
 

@@ -17,7 +17,7 @@ class Posterior:
     def __init__(self, posterior: Any) -> None:
         if not isinstance(posterior, xr.Dataset | dict) and hasattr(posterior, "posterior"):
             posterior = posterior.posterior
-        self._sites = posterior.data_vars if isinstance(posterior, xr.Dataset | xr.DataTree) else posterior
+        self._sites: Any = posterior.data_vars if isinstance(posterior, xr.Dataset | xr.DataTree) else posterior
         if not isinstance(self._sites, Mapping) or not self._sites:
             raise ModelError(
                 "The posterior must be a fit, an ArviZ object with a posterior group, or a mapping of names to draws, "
