@@ -13,9 +13,11 @@ from bayesdsl.results.steps import StepReport
 
 LARGEST_R_HAT = 1.01
 LEAST_ESS = 400.0  # below this, R-hat and the ESS itself are unreliable
+LONGER_WARMUP = "Give a longer warmup=. If that does not help, the posterior may have several modes or be improper."
 _FAR_APART = 1.1
 _TOLERATED_DIVERGENCES = 0.005
 _NAMED = 4
+_BY_CHANCE = 1e-3
 _LONG_CHAIN = 200  # among thousands of shorter ones, a few may refuse every move by chance
 
 
@@ -27,7 +29,8 @@ class Worst:
     bulk_ess: float
     ess_at: str
     r_hat: float
-    r_hat_at: str
+    apart: str | None
+    """A scalar whose R-hat is too large, and for many chains not by chance; with that figure."""
     frozen_at: str | None
     """A scalar that should vary, and never moved in some chain."""
     is_finite: bool
@@ -47,9 +50,10 @@ class Assessment:
     @classmethod
     def of(cls, draws: Mapping[str, HostArray], continuous: Collection[str]) -> "Assessment":
         """`continuous` names the sites that have a density, and so cannot be certain."""
-        worst = {name: _worst(name, array, name in continuous) for name, array in draws.items() if array.size}
+        scalars = sum(array[0, 0].size for array in draws.values())
+        worst = {name: _worst(name, array, name in continuous, scalars) for name, array in draws.items() if array.size}
         chains, length = next((array.shape[:2] for array in draws.values()), (1, _LONG_CHAIN))
-        return cls(worst, chains, length, sum(array[0, 0].size for array in draws.values()))
+        return cls(worst, chains, length, scalars)
 
     @property
     def ess(self) -> float:
@@ -95,10 +99,10 @@ class Assessment:
                 "number."
             )
         moving = [each for each in worst if not each.frozen_at]
-        if apart := [f"{each.r_hat_at} ({each.r_hat:.3f})" for each in moving if each.r_hat > LARGEST_R_HAT]:
+        if apart := [each.apart for each in moving if each.apart]:
             is_nested = are_many(self.chains)
-            advice = "They have not forgotten their starts, so give a longer warmup=." if is_nested else more
-            if max(each.r_hat for each in moving) > _FAR_APART and self.length >= 100:
+            advice = f"They have not forgotten their starts. {LONGER_WARMUP}" if is_nested else more
+            if max(each.r_hat for each in moving) > _FAR_APART and self.length >= 100 and not is_nested:
                 advice = (
                     "The posterior may have several modes, be improper, or be far wider in some direction than the "
                     f"data can pin down: compare the chains, and tighten or order the priors. {advice}"
@@ -108,19 +112,17 @@ class Assessment:
                 f"{advice}"
             )
         if self.drifting:
-            found.append(
-                f"The chains have not forgotten their starts: {listed(self.drifting)} still drifts from the first "
-                "draws to the last. Give a longer warmup=."
-            )
+            found.append(drift_in_words(self.drifting))
         if scarce := [f"{each.ess_at} ({each.ess:.0f})" for each in moving if each.ess < ess]:
             found.append(f"The effective sample size (ESS) is below {ess:,.0f} for {listed(scarce)}. {more}")
         return found
 
 
-def _worst(name: str, draws: HostArray, is_continuous: bool) -> Worst:
+def _worst(name: str, draws: HostArray, is_continuous: bool, scalars: int) -> Worst:
     found = diagnose(draws)
     bulk = np.nan_to_num(found.ess_bulk, nan=np.inf)
     ess, r_hat = np.fmin(bulk, found.ess_tail), np.nan_to_num(found.r_hat, nan=1.0, posinf=np.inf)
+    clear_r_hat = np.where(found.agreement * scalars < _BY_CHANCE, r_hat, 1)
     frozen = _frozen(draws) if is_continuous and draws.shape[1] > 1 else np.array(False)
 
     at = functools.partial(worst_element, name)
@@ -130,12 +132,16 @@ def _worst(name: str, draws: HostArray, is_continuous: bool) -> Worst:
         bulk.min(),
         at(-ess),
         r_hat.max(),
-        at(r_hat),
+        f"{at(clear_r_hat)} ({clear_r_hat.max():.3f})" if clear_r_hat.max() > LARGEST_R_HAT else None,
         at(frozen) if frozen.any() else None,
         is_finite,
         found.drift.max(),
         at(found.drift),
     )
+
+
+def drift_in_words(names: Sequence[str]) -> str:
+    return f"The chains have not forgotten their starts: {listed(names)} still drifts. {LONGER_WARMUP}"
 
 
 def worst_element(name: str, scores: HostArray) -> str:

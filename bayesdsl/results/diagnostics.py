@@ -37,6 +37,8 @@ class Diagnostics:
     """Some chain never moved, and the scalar is not one constant in all chains."""
     drift: NDArray[np.float64]
     """For many chains, the z-score of their common change in place or spread; else 0."""
+    agreement: NDArray[np.float64]
+    """For many chains, the chance that sound groups would differ as much; else 0."""
 
 
 def diagnose(draws: ArrayLike) -> Diagnostics:
@@ -45,7 +47,7 @@ def diagnose(draws: ArrayLike) -> Diagnostics:
     chains, length, *shape = array.shape
     ess_bulk, ess_tail, r_hat = np.full((3, prod(shape)), np.nan)
     stuck = np.zeros(prod(shape), dtype=bool)
-    drift = np.zeros(prod(shape))
+    drift, agreement = np.zeros((2, prod(shape)))
     table = score_table(chains * (length if are_many(chains) else length - length % 2))
     for columns, chunk in _chunks(array):
         low, high = chunk.min(axis=2), chunk.max(axis=2)
@@ -53,9 +55,10 @@ def diagnose(draws: ArrayLike) -> Diagnostics:
         stuck[columns] = varies & (low == high).any(axis=1) & (length > 1)
         if can_be_judged(chains, length) and varies.any():
             live = columns[varies]
-            ess_bulk[live], ess_tail[live], r_hat[live], drift[live] = _rank_diagnostics(chunk[varies], table)
-    figures: list[NDArray[Any]] = [ess_bulk, ess_tail, r_hat, stuck, drift]
-    return Diagnostics(*(each.reshape(shape) for each in figures))
+            figures = _rank_diagnostics(chunk[varies], table)
+            ess_bulk[live], ess_tail[live], r_hat[live], drift[live], agreement[live] = figures
+    fields: list[NDArray[Any]] = [ess_bulk, ess_tail, r_hat, stuck, drift, agreement]
+    return Diagnostics(*(each.reshape(shape) for each in fields))
 
 
 def can_be_judged(chains: int, length: int) -> bool:
@@ -150,7 +153,7 @@ def _effective_size(chunk: NDArray[Any]) -> NDArray[Any]:
 
 
 def _rank_diagnostics(chunk: NDArray[Any], table: NDArray[np.float32]) -> tuple[NDArray[Any], ...]:
-    """Bulk ESS, tail ESS, R-hat and drift of (scalar, chain, draw)."""
+    """Bulk ESS, tail ESS, R-hat, drift and agreement of (scalar, chain, draw)."""
     moments: Any = GroupedChains if are_many(chunk.shape[1]) else SplitChains
     series = _split(chunk) if moments is SplitChains else chunk
     ranked = rank_rows(series.reshape(len(series), -1), table)
@@ -158,5 +161,7 @@ def _rank_diagnostics(chunk: NDArray[Any], table: NDArray[np.float32]) -> tuple[
     lower, upper = (
         moments((series <= cut[:, None, None]).astype(np.float32)).effective_size() for cut in ranked.tail_cuts.T
     )
-    drift = np.zeros(len(chunk)) if moments is SplitChains else np.maximum(bulk.drift(), folded.drift())
-    return bulk.effective_size(), np.fmin(lower, upper), np.fmax(bulk.r_hat(), folded.r_hat()), drift
+    drift = agreement = np.zeros(len(chunk))
+    if moments is GroupedChains:
+        drift, agreement = np.maximum(bulk.drift(), folded.drift()), np.fmin(bulk.agreement(), folded.agreement())
+    return bulk.effective_size(), np.fmin(lower, upper), np.fmax(bulk.r_hat(), folded.r_hat()), drift, agreement

@@ -34,6 +34,19 @@ def rank_rows(rows: NDArray[Any], table: NDArray[np.float32]) -> Ranked:
     return _rank_by_sorting(rows, table)
 
 
+def places_from_each_end(values: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Along the last axis: how many values are at most each one, and how many are at least it."""
+    order, total = np.argsort(values, axis=-1), values.shape[-1]
+    ordered = np.take_along_axis(values, order, axis=-1)
+    opens_a_tie = ordered != np.roll(ordered, 1, axis=-1)
+    below = np.maximum.accumulate(opens_a_tie * np.arange(total), axis=-1)
+    above = np.maximum.accumulate(np.roll(opens_a_tie, -1, axis=-1)[..., ::-1] * np.arange(total), axis=-1)[..., ::-1]
+    at_most, at_least = np.empty((2, *values.shape), np.intp)
+    np.put_along_axis(at_most, order, total - above, axis=-1)
+    np.put_along_axis(at_least, order, total - below, axis=-1)
+    return at_most, at_least
+
+
 def _tail_places(total: int) -> list[int]:
     return [int(prob * (total - 1)) for prob in TAIL_PROBS]
 

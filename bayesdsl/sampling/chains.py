@@ -63,7 +63,8 @@ class Chains:
         by_start = {name: np.stack([values[name] for values in self.starts]) for name in starts[0]}
         self._runner.load_starts(by_start, self._own % len(starts), setting.keys[self._own])
         self.states = of_chains(states, np.arange(self.count) % len(starts))
-        self._sweeps_a_block, self._latest_rows = 4.0, 0
+        self.landmarks: dict[int, Block] = {}
+        self._sweeps_a_block = 4.0
 
     def _make_runner(self, states: States) -> Runner:
         hardware, own = self.setting.hardware, len(self._own)
@@ -106,31 +107,31 @@ class Chains:
 
     def run(self, sweeps: int, thin: int) -> Iterator[tuple[int, Block]]:
         """Run on, giving the number of sweeps and the draws of each block of them."""
-        for count in self._blocks(sweeps, thin, tuning=False):
-            yield count, self._draws(slice(self._latest_rows))
+        done = 0
+        for count in self._blocks(sweeps, thin, (), tuning=False):
+            yield count, self._draws(slice((done % thin + count) // thin))
+            done += count
 
-    def watch(self, sweeps: int, *, tuning: bool) -> Iterator[tuple[int, HostArray]]:
-        """The same, giving only some scalars of some chains."""
-        for count in self._blocks(sweeps, 1, tuning=tuning):
+    def watch(self, sweeps: int, *, tuning: bool, marks: Collection[int]) -> Iterator[tuple[int, HostArray]]:
+        """The same, giving only some scalars of some chains. Whole draws at the `marks` go into `landmarks`."""
+        for count in self._blocks(sweeps, 1, marks, tuning=tuning):
+            if self.sweeps in marks:
+                self.landmarks[self.sweeps] = self._draws(slice(count - 1, count))
             glimpse = self._runner.glimpse(self._own_of(WATCHED_CHAINS), slice(count))
             yield count, self._gathered(glimpse, WATCHED_CHAINS)
-
-    def latest(self) -> Block | None:
-        """The draw that the last block ended on."""
-        return self._draws(slice(self._latest_rows - 1, self._latest_rows)) if self._latest_rows else None
 
     def _draws(self, rows: slice) -> Block:
         draws = self._gathered(self._runner.draws(rows), self.count)
         return {name: draws[name] for name in self.sweep.recorded}
 
-    def _blocks(self, sweeps: int, thin: int, *, tuning: bool) -> Iterator[int]:
+    def _blocks(self, sweeps: int, thin: int, stops: Collection[int], *, tuning: bool) -> Iterator[int]:
         done = 0
         while done < sweeps:
             count = min(sweeps - done, math.ceil(self._sweeps_a_block), self._runner.rows * thin - done % thin)
+            count = min([count, *(stop - self.sweeps for stop in stops if stop > self.sweeps)])
             began = time.perf_counter()
             self._runner.advance(counters(self.sweeps, done, count, thin, tuning))
-            self._states, self._latest_rows = None, (done % thin + count) // thin
-            self.sweeps, done = self.sweeps + count, done + count
+            self._states, self.sweeps, done = None, self.sweeps + count, done + count
             affordable = self.machines.agreed(count * _SECONDS_A_BLOCK / (time.perf_counter() - began))
             self._sweeps_a_block = min(16 * self._sweeps_a_block, affordable, 1e9)
             yield count

@@ -13,8 +13,9 @@ from bayesdsl.language.model import Model, as_model, site_values
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.stopwatch import Stopwatch, phase
 from bayesdsl.planning.planner import make_plan
-from bayesdsl.results.convergence import LEAST_ESS, listed, step_problems
+from bayesdsl.results.convergence import LEAST_ESS, step_problems
 from bayesdsl.results.fit import Fit, labelled
+from bayesdsl.results.groups import are_many
 from bayesdsl.sampling.devices.blocks import Block
 from bayesdsl.sampling.devices.choice import plain_placement
 from bayesdsl.sampling.devices.hardware import candidates, usable_cores
@@ -93,7 +94,7 @@ def fit(
     fewest, machines = plain_placement(hardware[0], request).chains, hardware[0].machines
     mend = "Name what you need in keep=, or ask for fewer chains or draws."
     refuse_if_too_large(stored, fewest * request.first_draws(fewest), mend)
-    call = (repr(request), seconds, given, repr(list(kernels or ())), [(each.is_gpu, each.units) for each in hardware])
+    call = (repr(request), seconds, given, [(each.is_gpu, each.units) for each in hardware])
     machines.require_the_same({"the model or its data": m.fingerprint, "seed=": seed, "the other arguments": call})
     seed = machines.agreed(chosen_seed(seed))
 
@@ -107,6 +108,7 @@ def fit(
         ThreadPoolExecutor(usable_cores()) as pool,
     ):
         plan, finder = make_plan(statements, kernels, given)
+        machines.require_the_same({"kernels=": [(step.sites, step.kernel) for step in plan.steps]})
         watch.switch("warmup")
         launcher = Launcher(statements, finder, request, hardware, seed, frozenset(given), pool)
         judge = Judge(statements, plan.symmetry, request.monitored, launcher.starts(1)[0])
@@ -124,7 +126,7 @@ def fit(
                 raise
             collector.cut_short_by = "interrupt"
         with phase("diagnose"):
-            run_problems = _run_problems(collector, draws, warmed.midway)
+            run_problems = _run_problems(collector, draws, warmed.landmarks)
         more_draws = _MORE_DRAWS[collector.cut_short_by]
         problems = run_problems + collector.assessment.problems(request.ess if draws is None else LEAST_ESS, more_draws)
         observed = {name: node.value.copy() for name, node in statements.observed.items() if node.is_constant}
@@ -156,7 +158,7 @@ def _check_choices(draws: int | None, ess: float | None, init: Any, progress: An
         raise ModelError(f"progress must be 'auto', True or False; got {progress!r}.")
 
 
-def _run_problems(collector: Collector, draws: int | None, midway: Block | None) -> list[str]:
+def _run_problems(collector: Collector, draws: int | None, landmarks: Block | None) -> list[str]:
     found, cause = [], collector.cut_short_by
     if cause == "interrupt":
         found.append(f"The run was interrupted after {collector.length:,} draws a chain. These are the draws so far.")
@@ -164,11 +166,7 @@ def _run_problems(collector: Collector, draws: int | None, midway: Block | None)
         found.append(
             f"The run stopped at max_time, after {collector.length:,} of {draws:,} draws a chain. Allow it more time."
         )
-    if midway is not None and (remembered := collector.judge.remembered(midway, collector.draws)):
-        found.append(
-            f"The chains have not forgotten their starts: in {listed(remembered)}, each still shows where it was "
-            "halfway through warm-up. Give a longer warmup=. If that does not help, the posterior may have several "
-            "modes."
-        )
+    if are_many(collector.chains.count):
+        found += collector.judge.unforgotten(landmarks, collector.draws)
     sweeps = collector.sweeps * collector.chains.count
     return found + step_problems(collector.chains.reports(), sweeps) + collector.judge.truncations(collector.draws)

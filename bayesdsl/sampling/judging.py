@@ -12,13 +12,16 @@ from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import Node
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, positions
-from bayesdsl.results.convergence import Assessment, worst_element
-from bayesdsl.results.groups import largest_z_by_chance, memory
+from bayesdsl.results.convergence import LONGER_WARMUP, Assessment, drift_in_words, listed, worst_element
+from bayesdsl.results.groups import drifts, remembers
 from bayesdsl.results.labels import Symmetry
 from bayesdsl.sampling.relabelling import changed_by, continuous_sites
 
 _LAST_WEIGHT = "\0last weight of "
 _TOLERATED_USE = 0.05
+_DRAWS_TO_SHOW_DRIFT = 8
+
+Draws = Mapping[str, HostArray]
 
 
 @dataclass(frozen=True)
@@ -39,21 +42,45 @@ class Judge:
         ]
         return {_LAST_WEIGHT + site.name: build.take(site.variable, positions(site.shape)[..., -1]) for site in sticks}
 
-    def assess(self, draws: Mapping[str, HostArray], largest: float = math.inf) -> Assessment:
+    def assess(self, draws: Draws, largest: float = math.inf) -> Assessment:
         """Of the quantities with up to `largest` elements."""
         judged, by = self._comparable({name: each for name, each in draws.items() if each[0, 0].size <= largest})
         return replace(Assessment.of(judged, continuous_sites(self.statements)), sorted_by=by)
 
-    def remembered(
-        self, earlier: Mapping[str, HostArray], later: Mapping[str, HostArray], strictness: float = 0
-    ) -> list[str]:
-        """The scalars in which the later draws of many chains still follow each chain's one earlier draw."""
-        both, _ = self._comparable({name: np.concatenate([earlier[name], later[name]], axis=1) for name in later})
-        scores = {name: memory(each[:, 0], each[:, 1:].mean(axis=1)) for name, each in both.items() if each.size}
-        limit = largest_z_by_chance(2 * sum(each.size for each in scores.values())) - strictness
-        return [worst_element(name, each) for name, each in scores.items() if each.max() > limit]
+    def remembered(self, landmarks: Draws, later: Draws, caution: float = 1.0) -> list[str]:
+        """The scalars in which many chains keep their places, from the landmarks of warm-up to the later draws."""
+        both, scalars = self._in_sequence(landmarks, later)
+        times = next(iter(landmarks.values())).shape[1]
+        return _flagged(
+            {
+                name: remembers(each[:, :times], each[:, times:].mean(axis=1), scalars, caution)
+                for name, each in both.items()
+            }
+        )
 
-    def _comparable(self, draws: Mapping[str, HostArray]) -> tuple[dict[str, HostArray], str | None]:
+    def unforgotten(self, landmarks: Draws | None, draws: Draws) -> list[str]:
+        """The problems of many chains that only a look back at warm-up shows."""
+        is_brief = next(iter(draws.values())).shape[1] < _DRAWS_TO_SHOW_DRIFT
+        if landmarks is None:
+            return [
+                "The run is too short to show that the chains forgot their starts. Give a longer warmup=."
+            ] * is_brief
+        if remembered := self.remembered(landmarks, draws):
+            return [
+                f"The chains have not forgotten their starts: in {listed(remembered)}, some or all are still where "
+                f"they were halfway through warm-up. {LONGER_WARMUP}"
+            ]
+        if not is_brief:
+            return []
+        both, scalars = self._in_sequence({name: each[:, -2:] for name, each in landmarks.items()}, draws)
+        drifting = _flagged({name: drifts(each, scalars) for name, each in both.items()})
+        return [drift_in_words(drifting)] * bool(drifting)
+
+    def _in_sequence(self, earlier: Draws, later: Draws) -> tuple[dict[str, HostArray], int]:
+        both, _ = self._comparable({name: np.concatenate([earlier[name], later[name]], axis=1) for name in later})
+        return {name: each for name, each in both.items() if each.size}, sum(each[0, 0].size for each in both.values())
+
+    def _comparable(self, draws: Draws) -> tuple[dict[str, HostArray], str | None]:
         """The monitored draws; where labels have switched, with the components sorted by the site that is named."""
         symmetry, names = self.symmetry, [name for name in self.monitored if name in draws]
         by = symmetry.switched_by(draws) if symmetry and symmetry.renamings.keys() & set(names) else None
@@ -63,7 +90,7 @@ class Judge:
             names = [name for name in names if name not in changed]
         return {name: draws[name] for name in names}, by
 
-    def truncations(self, draws: Mapping[str, HostArray]) -> list[str]:
+    def truncations(self, draws: Draws) -> list[str]:
         problems = []
         for key in self.sentinels:
             name = key.removeprefix(_LAST_WEIGHT)
@@ -78,3 +105,7 @@ class Judge:
                     f"{self.statements.sites[name].shape[-1]}."
                 )
         return problems
+
+
+def _flagged(flags: Mapping[str, HostArray]) -> list[str]:
+    return [worst_element(name, each) for name, each in flags.items() if each.any()]

@@ -3,7 +3,8 @@
 Every decision rests on draws and counted operations, never on the clock, so that a seed fixes the result.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +12,8 @@ import numpy as np
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.results.diagnostics import diagnose
-from bayesdsl.results.groups import are_many
-from bayesdsl.sampling.chains import Chains
+from bayesdsl.results.groups import are_many, largest_z_by_chance
+from bayesdsl.sampling.chains import Chains, joined
 from bayesdsl.sampling.devices.blocks import Block
 from bayesdsl.sampling.judging import Judge
 from bayesdsl.sampling.progress import Progress
@@ -23,7 +24,8 @@ _LATER_WINDOWS = ((0.4, True), (0.1, False))
 """Each window's share of the sweeps, and whether covariances are learnt after it. What is left runs without tuning."""
 
 _MOST_WATCHED = 2**21  # numbers, beyond which the draws of many chains are thinned for judging
-_MARGIN = 1.0  # in z, so that a memory that warm-up lets pass is no problem afterwards
+_CAUTION = 50.0  # so that a memory that warm-up lets pass is no problem afterwards
+_LANDMARKS = (3 / 6, 4 / 6, 5 / 6, 1)
 _SETTLED_ESS_A_CHAIN = 8
 _SLOW_MIXING = 5.0
 _PATIENCE = 2e8  # the work of a chain that a plan may take to settle before its rival is tried
@@ -39,8 +41,8 @@ class Warmed:
     """Sweeps for each effective draw; a lower bound unless the chains have settled."""
     work_a_sweep: float
     has_settled: bool
-    midway: Block | None
-    """Where many chains were about halfway through. Their draws must not remember it."""
+    landmarks: Block | None
+    """Where many chains were at four times, from halfway through to the end."""
 
     @property
     def cost(self) -> float:
@@ -87,50 +89,59 @@ class Warmup:
 
     def _round(self, chains: Chains, sweeps: int, windows: tuple[tuple[float, bool], ...]) -> Warmed:
         self.progress.expect("warm-up", sweeps)
-        seen, midway, halfway = [], None, (chains.sweeps + sweeps) / 2
+        begun = chains.sweeps * (windows is _FIRST_WINDOWS)  # a rival's warm-up begins late
+        marks = {begun + int(share * (chains.sweeps + sweeps - begun)) for share in _LANDMARKS}
+        chains.landmarks = {mark: draw for mark, draw in chains.landmarks.items() if mark in marks}
+        window = functools.partial(self._window, chains, marks if are_many(chains.count) else ())
+        seen = []
         for share, reshape in windows:
-            if are_many(chains.count) and chains.sweeps <= halfway < chains.sweeps + int(share * sweeps):
-                midway = chains.latest()
-            seen.append(self._window(chains, int(share * sweeps), tuning=True))
+            seen.append(window(int(share * sweeps), tuning=True))
             chains.states = chains.kernel.adapt(chains.states, reshape=reshape)
         untuned = sweeps - sum(int(share * sweeps) for share, _ in windows)
-        seen.append(self._window(chains, untuned, tuning=False))
+        seen.append(window(untuned, tuning=False))
         while (careful := chains.kernel.with_more_care(chains.states)) is not None and not self.is_out_of_time():
             if self.request.warmup is not None:
                 chains.states = careful
                 break
             chains.states = chains.kernel.adapt(careful, reshape=False)
             self.progress.expect("warm-up", untuned)
-            seen.append(self._window(chains, untuned, tuning=False))
-        blocks = [block for window in seen[-min(3, len(windows)) :] for block in window]
-        return self._measured(chains, np.concatenate(blocks or [np.zeros((1, 0, 0))], axis=1), midway)
+            seen.append(window(untuned, tuning=False))
+        blocks = [block for each in seen[-min(3, len(windows)) :] for block in each]
+        return self._measured(chains, np.concatenate(blocks or [np.zeros((1, 0, 0))], axis=1))
 
-    def _window(self, chains: Chains, sweeps: int, *, tuning: bool) -> list[HostArray]:
+    def _window(self, chains: Chains, marks: Collection[int], sweeps: int, *, tuning: bool) -> list[HostArray]:
         blocks = []
-        for count, glimpse in chains.watch(sweeps, tuning=tuning):
+        for count, glimpse in chains.watch(sweeps, tuning=tuning, marks=marks):
             blocks.append(glimpse)
             self.progress.advance(count)
             if self.is_out_of_time():
                 break
         return blocks
 
-    def _measured(self, chains: Chains, draws: HostArray, midway: Block | None) -> Warmed:
+    def _measured(self, chains: Chains, draws: HostArray) -> Warmed:
         count, length = draws.shape[:2]
         stride = 1 + draws.size // _MOST_WATCHED if are_many(count) else 1
         stride = min(stride, 1 + length // (4 * _SETTLED_ESS_A_CHAIN))
-        ess = _least_ess(draws[:, ::stride], each_alone=chains.plan.symmetry is not None)
-        has_settled = bool(ess >= _SETTLED_ESS_A_CHAIN * count)
-        if has_settled and midway is not None and (latest := chains.latest()) is not None:
-            has_settled = not self.judge.remembered(midway, latest, _MARGIN)
+        ess, is_drifting = _mixing(draws[:, ::stride], each_alone=chains.plan.symmetry is not None)
+        has_settled = ess >= _SETTLED_ESS_A_CHAIN * count and not is_drifting
+        marked = list(chains.landmarks.values())
+        landmarks = joined(marked) if len(marked) == len(_LANDMARKS) else None
+        if has_settled and landmarks is not None:
+            has_settled = not self.judge.remembered(landmarks, marked[-1], _CAUTION)
         figures = chains.machines.agreed((count * length / ess, float(chains.kernel.work(chains.states)), has_settled))
-        return Warmed(chains, *figures, midway)
+        return Warmed(chains, *figures, landmarks)
 
 
-def _least_ess(draws: HostArray, *, each_alone: bool) -> float:
-    """Chains that number their components differently never agree, so those of a mixture are judged `each_alone`."""
+def _mixing(draws: HostArray, *, each_alone: bool) -> tuple[float, bool]:
+    """The least ESS, and whether many chains drift together.
+
+    Chains that number their components differently never agree, so those of a mixture are judged `each_alone`.
+    """
     if not draws.shape[1]:
-        return np.inf
-    if not each_alone:
-        return float(np.nan_to_num(diagnose(draws).ess_bulk, nan=np.inf).min(initial=np.inf))
-    alone = diagnose(draws.swapaxes(0, 1)[None]).ess_bulk
-    return float(len(draws) / np.nan_to_num(1 / alone).mean(axis=0).max(initial=0))
+        return np.inf, False
+    if each_alone:
+        alone = diagnose(draws.swapaxes(0, 1)[None]).ess_bulk
+        return float(len(draws) / np.nan_to_num(1 / alone).mean(axis=0).max(initial=0)), False
+    found = diagnose(draws)
+    is_drifting = bool(found.drift.max(initial=0) > largest_z_by_chance(2 * draws.shape[2]))
+    return float(np.nan_to_num(found.ess_bulk, nan=np.inf).min(initial=np.inf)), is_drifting

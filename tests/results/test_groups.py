@@ -6,7 +6,7 @@ from scipy.signal import lfilter
 
 from bayesdsl.results.convergence import Assessment
 from bayesdsl.results.diagnostics import diagnose, effective_size, mcse_mean
-from bayesdsl.results.groups import GROUPS, GroupedChains, largest_z_by_chance, memory
+from bayesdsl.results.groups import GROUPS, GroupedChains, remembers
 
 
 def stationary(rho, shape):
@@ -36,12 +36,22 @@ def test_nested_r_hat_measures_the_spread_between_groups_at_any_size(chains):
     assert shifted.mean() == pytest.approx(0.25, abs=4.5 * shifted.std() / 20 + 0.01)  # W errs by under 4%
 
 
-def test_memory_is_seen_in_a_weak_link_and_in_a_few_far_chains_but_not_by_chance():
-    rng = np.random.default_rng(0)
-    first, second = rng.normal(size=(2, 2048, 500))
-    limit, far = largest_z_by_chance(1000), 20 * (np.arange(2048) % 40 == 0)[:, None]
-    assert memory(first, second).max() < limit
-    assert memory(first > 3, second > 3).max() < limit
-    assert memory(first, second + 0.3 * first).min() > limit
-    assert memory(first + far, second + far).min() > limit
-    assert memory(np.full((2048, 1), 0.1), np.full((2048, 1), 0.1)) == 0
+def test_memory_is_seen_in_a_weak_link_and_in_one_far_chain_but_not_by_chance():
+    times = np.random.default_rng(0).normal(size=(2048, 5, 500))
+
+    def flags(times):
+        return remembers(times[:, :4], times[:, 4], 500)
+
+    assert not flags(times).any()
+    assert not flags(times > 3).any()
+    assert not flags(np.full((2048, 5, 1), 0.1)).any()
+    assert flags(times + 0.3 * times[:, :1]).all()
+    assert flags(times + 20 * (np.arange(2048) == 7)[:, None, None]).all()
+    assert flags(times - 20 * (np.arange(2048) % 100 == 0)[:, None, None]).all()
+
+
+@pytest.mark.parametrize("shape", [(512, 1), (64, 10)])
+def test_few_independent_draws_are_not_said_to_disagree(shape):
+    found = Assessment.of({"x": stationary(0, (*shape, 100))}, ["x"])
+    assert found.r_hat > 1.01
+    assert found.problems(0, "") == []

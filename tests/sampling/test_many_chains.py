@@ -64,6 +64,30 @@ def test_modes_that_every_group_falls_into_alike_are_a_problem():
     assert any("several modes" in problem for problem in fit.problems)
 
 
+def test_a_few_chains_in_a_false_mode_are_a_problem():
+    @bd.model
+    def root():
+        bd.observe("y", dist.Normal(bd.sample("x", dist.Normal(4, 1)) ** 2, 0.5), 25.0)
+
+    with pytest.warns(bd.FitWarning, match="several modes"):
+        fit = bd.fit(root(), seed=0, chains=512, draws=20)
+    assert 0 < (fit["x"] < 0).all("draw").sum() < 30
+
+
+@pytest.mark.parametrize(("warmup", "start"), [(0, 30.0), (2, 30.0), (10, 300.0), (40, 3000.0)])
+def test_one_draw_after_too_short_a_warm_up_is_a_problem(warmup, start):
+    with pytest.warns(bd.FitWarning, match="longer warmup="):
+        bd.fit(
+            normal_mean(),
+            seed=0,
+            chains=512,
+            draws=1,
+            warmup=warmup,
+            init={"mu": start},
+            kernels={"mu": RandomWalk(2.0)},
+        )
+
+
 def test_chains_that_never_move_are_a_problem():
     stay = bd.kernels.Gibbs(lambda values: dist.Delta(values["mu"]))
     with pytest.warns(bd.FitWarning):
