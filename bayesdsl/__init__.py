@@ -1,8 +1,11 @@
 """Bayesian models as Python functions, compiled to the sampler that an expert would write by hand."""
 
 from bayesdsl import dist, kernels
+from bayesdsl.approximate import *  # noqa: F403
 from bayesdsl.compiler.density import log_density
 from bayesdsl.decision import estimate, hpd, interval, loss
+from bayesdsl.decision.choices import *  # noqa: F403
+from bayesdsl.decision.sets import *  # noqa: F403
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.language.model import Model, fix, model
 from bayesdsl.language.words import deterministic, factor, observe, sample

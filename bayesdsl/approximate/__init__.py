@@ -1,0 +1,3 @@
+"""Modes, the Laplace approximation and importance sampling."""
+
+__all__: list[str] = []

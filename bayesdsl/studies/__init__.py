@@ -1,0 +1,1 @@
+"""Studies over simulated data."""
