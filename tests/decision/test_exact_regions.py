@@ -46,7 +46,12 @@ KNOWN = {
         lambda: mixture([0.5, 0.5], nd.Normal(jnp.array([0.0, 1e4]), 0.01)),
         [-Z / 100, Z / 100, 1e4 - Z / 100, 1e4 + Z / 100],
     ),
-    "steps": (lambda: mixture([0.75, 0.25], nd.Uniform(jnp.array([0.0, 1]), jnp.array([1.0, 2]))), [0, 1.8]),
+    "steps": (
+        lambda: nd.MixtureGeneral(
+            nd.Categorical(jnp.array([0.75, 0.25])), [nd.Uniform(0, 1), nd.Uniform(1, 2)], support=nd.constraints.real
+        ),
+        [0, 1.8],
+    ),
     "scipy": (lambda: stats.invgamma(3.5, scale=SQUARES / 2), [0.374405879, 4.148770487]),
     "inner pole": (lambda: stats.dgamma(0.5, loc=3), stats.dgamma(0.5, loc=3).interval(0.95)),
 }

@@ -28,7 +28,8 @@ class IntegerSets:
             if self.reach > self.law.high - self.law.low or 2 * len(self.held) > _MOST_VALUES:
                 raise ModelError(
                     f"The {len(self.held):,} whole numbers nearest the middle of this {self.law.name} hold "
-                    f"{self.held[-1]:.6g} of its mass: it is too wide, or not on the integers. Pass draws from it instead."
+                    f"{self.held[-1]:.6g} of its mass: it is too wide, or not on the integers. Pass draws from it "
+                    "instead."
                 )
             self._rank(2 * self.reach)
         members = np.sort(self.values[:count]).astype(np.int64)

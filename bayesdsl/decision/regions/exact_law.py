@@ -48,7 +48,9 @@ class Law:
         def score(x: HostArray) -> HostArray:
             return np.asarray(np.logaddexp.reduce(self.log_density(x[:, None] + shifts), axis=1))
 
-        return Law(self.name, score, origin, origin + TURN, False, wrap(self.centres, origin), wrap(self.breaks, origin))
+        return Law(
+            self.name, score, origin, origin + TURN, False, wrap(self.centres, origin), wrap(self.breaks, origin)
+        )
 
 
 def is_distribution(thing: Any) -> bool:
@@ -90,7 +92,9 @@ def _numpyro_law(distribution: Any) -> Law:
 
     centres, breaks = _landmarks(base)
     ends = None if hasattr(base, "mixing_distribution") else interval_of(support_of(base))
-    low, high = (sign * math.inf if end is None else float(end) for sign, end in zip((-1, 1), ends or (None, None), strict=True))
+    low, high = (
+        sign * math.inf if end is None else float(end) for sign, end in zip((-1, 1), ends or (None, None), strict=True)
+    )
     return Law(name, score, low, high, bool(base.is_discrete), _finite([*centres, 0]), _finite(breaks))
 
 

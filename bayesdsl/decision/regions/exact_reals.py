@@ -37,7 +37,9 @@ class RealSets:
         flat = excess(low + FLAT) <= 0 or excess(high) > 0
         level = low if flat else brentq(excess, low, high, xtol=FLAT / 100, maxiter=500)
         ends = self._filled(self._above(level + 2 * FLAT), self._above(level - 2 * FLAT), prob)
-        ends = np.where(ends == self.knots[0], self.mesh.law.low, np.where(ends == self.knots[-1], self.mesh.law.high, ends))
+        ends = np.where(
+            ends == self.knots[0], self.mesh.law.low, np.where(ends == self.knots[-1], self.mesh.law.high, ends)
+        )
         if self.origin is not None and len(ends) > 1 and (ends[0, 0], ends[-1, 1]) == (self.origin, self.origin + TURN):
             ends = np.vstack([ends[1:-1], [ends[-1, 0], ends[0, 1] + TURN]])
         intervals = tuple((low, high) for low, high in ends.tolist())
@@ -60,7 +62,10 @@ class RealSets:
         return last_inside(lambda x: self.height(x) >= level, inside, outside).reshape(-1, 2)
 
     def _filled(self, inner: HostArray, outer: HostArray, prob: float) -> HostArray:
-        """The set of mass `prob` between two others. A flat stretch fills from the denser pieces, or from its middle."""
+        """The set of mass `prob` between two others.
+
+        A flat stretch fills from the denser pieces, or from its middle.
+        """
         start, stop = [], []  # for each piece, where its ends are and how far they may go
         for low, high in outer:
             cores = inner[(inner[:, 0] >= low) & (inner[:, 1] <= high)]
