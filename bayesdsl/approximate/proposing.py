@@ -1,0 +1,142 @@
+"""Drawing from a proposal, weighing the draws, and looking for what the proposal cannot reach."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Delta, Distribution, constraints
+
+from bayesdsl.compiler.proposals import UserLaw
+from bayesdsl.dist.densities import barrier
+from bayesdsl.dist.scoring import finite_or_impossible, unvalidated, unwrap
+from bayesdsl.dist.supports import elementary, interval_of, support_of
+from bayesdsl.dist.variates import draw
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.compiled import compiled
+from bayesdsl.graph.evaluate import Values, evaluate
+from bayesdsl.graph.node import ordered
+from bayesdsl.language.statements import Site, Statements, steps_of
+from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.noise import Noise
+
+Batch = dict[str, HostArray]
+
+_NUMBERS_AT_ONCE = 2**22
+_DRAWS_PROBED, _ELEMENTS_PROBED = 4, 50
+_REACHES = np.array([1e-6, 1e-2, 0.1, 0.3, 1, 3, 10])
+"""How far past an end of the proposal to look, in its standard deviations."""
+_NEGLIGIBLE = -12.0
+"""A log density, relative to that of a draw of high weight."""
+
+
+class Proposer:
+    def __init__(self, statements: Statements, proposal: Any) -> None:
+        if not isinstance(proposal, Mapping):
+            raise ModelError(f"The proposal must map sites to distributions, as in {{'mu': d}}; got {proposal!r}.")
+        if unknown := [name for name in proposal if name not in statements.sites]:
+            raise ModelError(f"The proposal names {unknown}, and the model's unknowns are {list(statements.sites)}.")
+        for name, site in statements.sites.items():
+            if name not in proposal and site.law is None:
+                raise ModelError(f"The prior of '{name}' is improper or cannot be drawn from. Add it to the proposal.")
+        self._statements, self._proposal = statements, proposal
+        self._laws = {name: _law(statements.sites[name], given) for name, given in proposal.items()}
+        nodes = ordered([*(each.terms for each in statements.factors.values()), *statements.deterministics.values()])
+        self._batch = max(1, _NUMBERS_AT_ONCE // (1 + sum(node.size for node in nodes if node.reads and node.dtype)))
+
+    def weighted(self, seed: int, count: int) -> tuple[Batch, HostArray]:
+        """The draws, deterministic quantities included, and their log weights."""
+        key = np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]
+        values, log_weights = self._in_batches(self._one, np.arange(count), key)
+        return values, log_weights
+
+    def out_of_reach(self, draws: Batch, log_weights: HostArray) -> dict[str, Batch]:
+        """By site, points that the proposal never gives and at which the posterior is not negligible."""
+        best = np.argsort(-log_weights)[: min(_DRAWS_PROBED, np.isfinite(log_weights).sum())]
+        found = {}
+        for name in self._laws:
+            moves = list(self._moves(name, draws[name]))
+            if not moves:
+                continue
+            rows = np.repeat(best, 1 + len(moves))
+            probes = {site: draws[site][rows] for site in self._statements.sites}
+            moved = probes[name].reshape(len(best), 1 + len(moves), -1)
+            for number, (element, value) in enumerate(moves, 1):
+                moved[:, number, element] = value
+            values, heights, proposed = self._in_batches(functools.partial(self._scored, name), probes)
+            heights = heights.reshape(len(best), -1)
+            is_missed = (heights - heights[:, :1] > _NEGLIGIBLE).ravel() & (proposed == -np.inf)
+            if is_missed.any():
+                found[name] = {site: array[is_missed] for site, array in values.items()}
+        return found
+
+    def _moves(self, name: str, draws: HostArray) -> Iterator[tuple[int, float]]:
+        """Elements, with values that may be outside the proposal's support."""
+        site, flat = self._statements.sites[name], draws.reshape(len(draws), -1)
+        ends = interval_of(support_of(unwrap(self._proposal[name]).base)) or (None, None)
+        for element in np.unique(np.linspace(0, site.size - 1, _ELEMENTS_PROBED).astype(int)):
+            column = flat[:1000, element]
+            if site.support.is_discrete:  # any value may have no mass
+                nearby = np.unique(np.add.outer(np.unique(column)[:20], np.arange(-3, 4)))
+                yield from ((element, value) for value in nearby)
+            distances = np.ceil(_REACHES * (1 + column.std())) if site.support.is_discrete else _REACHES * column.std()
+            for way, end in zip((-1, 1), ends, strict=True):
+                if end is not None and np.isfinite(edge := np.broadcast_to(end, site.shape).flat[element]):
+                    yield from ((element, edge + way * distance) for distance in distances)
+
+    @unvalidated()
+    def _one(self, number: Array, key: Array) -> tuple[dict[str, Array], Array]:
+        noise, values, log_weight = Noise(key).at(number), dict[str, Array](), jnp.zeros(())
+        for name, site in self._statements.sites.items():
+            if name in self._laws:
+                values |= self._laws[name].draw({}, noise)
+                log_weight -= self._laws[name].log_density({}, values)
+            elif site.law is not None:
+                values[name] = draw(noise, site.law.build(evaluate(site.law.leaves, values))).reshape(site.shape)
+        cancelled = {each for name in values if name not in self._laws for each in (name, steps_of(name))}
+        return self._completed(values), finite_or_impossible(log_weight + self._density(values, cancelled))
+
+    def _scored(self, name: str, values: Values) -> tuple[dict[str, Array], Array, Array]:
+        return self._completed(values), self._density(values, set()), self._laws[name].log_density({}, values)
+
+    def _density(self, values: Values, cancelled: set[str]) -> Array:
+        """A prior that was drawn from cancels, so long as its parameters are valid."""
+        factors = self._statements.factors.values()
+        terms = evaluate([each.terms for each in factors if each.name not in cancelled], values)
+        needs = evaluate(
+            [need.holds for each in factors if each.name in cancelled for need in each.requirements], values
+        )
+        return finite_or_impossible(sum((each.sum() for each in (*terms, *map(barrier, needs))), jnp.zeros(())))
+
+    def _completed(self, values: Values) -> dict[str, Array]:
+        derived = self._statements.deterministics
+        return {**values, **dict(zip(derived, evaluate(list(derived.values()), values), strict=True))}
+
+    def _in_batches(self, function: Callable[..., Any], rows: Any, *common: Array) -> Any:
+        count = len(jax.tree.leaves(rows)[0])
+        size = min(self._batch, count)
+
+        def batch(start: int) -> Any:
+            return jax.tree.map(lambda array: array.take(np.arange(start, start + size), axis=0, mode="clip"), rows)
+
+        program = compiled(jax.vmap(function, in_axes=(0, *[None] * len(common))), batch(0), *common)
+        parts = [jax.tree.map(np.asarray, program(batch(start), *common)) for start in range(0, count, size)]
+        return jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
+
+
+def _law(site: Site, given: Any) -> UserLaw:
+    if not isinstance(given, Distribution) or isinstance(unwrap(given).base, Delta):
+        raise ModelError(f"The proposal for '{site.name}' must be a distribution from bayesdsl.dist, with a spread.")
+    simplex = type(constraints.simplex)
+    if isinstance(elementary(given.support), simplex) != isinstance(site.support.joint, simplex):
+        raise ModelError(f"Only one of '{site.name}' and its proposal lies on a simplex. Both must, or neither.")
+    law = UserLaw([site], lambda _: given)
+    try:
+        jax.eval_shape(lambda key: law.draw({}, Noise(key)), np.uint64(0))
+    except ModelError as error:
+        raise ModelError(str(error).replace("The kernel", "The proposal")) from None
+    except NotImplementedError:
+        raise ModelError(f"The proposal for '{site.name}' cannot be drawn from. Give a proper distribution.") from None
+    return law

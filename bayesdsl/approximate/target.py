@@ -1,0 +1,158 @@
+"""What is maximised: the posterior or the likelihood, as a function of free coordinates."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesdsl.approximate import edges
+from bayesdsl.approximate.newton import Surface
+from bayesdsl.compiler.coordinates import Block, chart
+from bayesdsl.compiler.program import Program
+from bayesdsl.dist.densities import barrier
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.algebra import lifted, simplify, sum_of
+from bayesdsl.graph.compiled import compiled
+from bayesdsl.graph.evaluate import evaluate, evaluate_on_host, substitute
+from bayesdsl.graph.node import Node, variable
+from bayesdsl.language.model import Model
+from bayesdsl.language.statements import steps_of
+from bayesdsl.numerics.arrays import Array, HostArray
+
+Point = dict[str, HostArray]
+
+
+@dataclass(frozen=True)
+class Place:
+    free: HostArray
+    labels: Point
+    """The values of the discrete sites."""
+
+
+class Target:
+    """Walls are padded by a barrier and corners rounded, both in proportion to a `softness` that is taken to zero."""
+
+    def __init__(self, m: Model, *, priors: bool) -> None:
+        self.statements, self.noun = m.statements, "posterior density" if priors else "likelihood"
+        self.program = Program.of(m.statements)
+        self.sites = {name: self.program.sites[name] for name in _needed(self.program, priors)}
+        if not self.sites:
+            raise ModelError(f"The {self.noun} of '{m.name}' depends on no unknown, so there is nothing to estimate.")
+        self.continuous = {name: site for name, site in self.sites.items() if not site.support.is_discrete}
+        self.discrete = [name for name in self.sites if name not in self.continuous]
+        idle = {each for name in self.program.sites.keys() - self.sites.keys() for each in (name, steps_of(name))}
+        factors = [each for each in self.program.factors.values() if each.name not in idle]
+        scored = [each for each in factors if (priors or each.role != "prior") and each.terms.reads <= set(self.sites)]
+        supports = [each.support.holds for each in factors if not priors and each.role == "prior"]
+        terms = [each.terms for each in scored]
+        terms += [lifted(barrier)(holds) for holds in supports if holds.reads <= set(self.sites)]
+        self.density = sum_of(map(lifted(jnp.sum), terms))
+        self.walls = edges.walls(scored, set(self.continuous))
+        self.kinks = edges.kinks(self.density, set(self.continuous))
+        self.block = Block.of(list(self.continuous.values())) if self.continuous else None
+        sizes = [chart(site).free.size for site in self.continuous.values()]
+        self.owners = np.repeat(list(self.continuous), sizes)
+        """The site of each free coordinate."""
+        volumes = dict(zip(self.continuous, self.block.log_jacobians, strict=True)) if self.block else {}
+        self.log_jacobians = {name: node for name, node in volumes.items() if node.reads}
+        self._programs: tuple[Array, Array] | None = None
+        self._wall_gaps = self._freed([edge.gap for edge in self.walls])
+        self._kink_gaps = self._freed([edge.gap for edge in self.kinks.values()])
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.log_jacobians or self.walls or self.kinks)
+
+    def at(self, nodes: list[Node], place: Place) -> list[HostArray]:
+        """Nodes that read the free coordinates."""
+        return evaluate_on_host(nodes, self._inputs(place.free, place.labels))
+
+    def values(self, place: Place) -> Point:
+        stored = self.block.stored if self.block else {}
+        found = dict(zip(stored, self.at(list(stored.values()), place), strict=True)) | place.labels
+        return {name: np.array(found[name]) for name in self.sites}
+
+    def place(self, values: Mapping[str, HostArray]) -> Place:
+        free = evaluate_on_host([self.block.inverse], values)[0] if self.block else np.zeros(0)
+        return Place(free, {name: values[name] for name in self.discrete})
+
+    def jacobian(self, place: Place) -> HostArray:
+        """Of the continuous sites, flattened end to end, by the free coordinates."""
+        nodes = self._freed([site.variable for site in self.continuous.values()])
+
+        def flat(free: Array) -> Array:
+            return jnp.concatenate([each.ravel() for each in evaluate(nodes, self._inputs(free, place.labels))])
+
+        return np.asarray(compiled(jax.jacfwd(flat), place.free)(place.free))
+
+    def surface(self, near: Place, softness: float, widths: list[HostArray]) -> Surface:
+        """The barriers level off beyond `near`, so that they push nothing to infinity."""
+        volumes, gaps = self.at(list(self.log_jacobians.values()), near), self.at(self._wall_gaps, near)
+        rounding = [np.asarray(max(softness, 1e-12) * width) for width in widths]
+        setting = jax.device_put((near.labels, np.asarray(softness), volumes, gaps, rounding))
+        slope, bend = self._compiled(near.free, setting)
+
+        def on_host(free: HostArray) -> tuple[float, HostArray]:
+            both = np.asarray(slope(free, setting))
+            return float(both[0]), both[1:]
+
+        return Surface(on_host, lambda free, vector: np.asarray(bend(free, vector, setting)))
+
+    def widths(self, place: Place) -> list[HostArray]:
+        """The natural scale of each kink."""
+        return [
+            np.asarray(np.nan_to_num(np.abs(gap), posinf=0).mean() or 1.0) for gap in self.at(self._kink_gaps, place)
+        ]
+
+    def _inputs(self, free: Array, labels: Mapping[str, Array]) -> dict[str, Array]:
+        return {**labels, **({self.block.name: free} if self.block else {})}
+
+    def _freed(self, nodes: list[Node]) -> list[Node]:
+        return simplify(substitute(nodes, self.block.values if self.block else {}))
+
+    def _compiled(self, free: HostArray, setting: Array) -> tuple[Array, Array]:
+        def slope(free: Array, setting: Array) -> Array:
+            height, gradient = jax.value_and_grad(self._height)(free, setting)
+            return jnp.append(height, gradient)
+
+        def bend(free: Array, vector: Array, setting: Array) -> Array:
+            return -jax.jvp(lambda free: jax.grad(self._height)(free, setting), (free,), (vector,))[1]
+
+        if self._programs is None:
+            self._programs = compiled(slope, free, setting), compiled(bend, free, free, setting)
+        return self._programs
+
+    @functools.cached_property
+    def _rounded(self) -> Node:
+        hyperbola = lifted(lambda gap, width: jnp.sqrt(gap**2 + width**2))
+        smooth = {node: hyperbola(node.inputs[0], variable(f"\0{k}", ())) for k, node in enumerate(self.kinks)}
+        return self._freed(substitute([self.density], smooth))[0]
+
+    def _height(self, free: Array, setting: Array) -> Array:
+        labels, softness, usual_volumes, usual_gaps, rounding = setting
+        inputs = self._inputs(free, labels) | {f"\0{k}": width for k, width in enumerate(rounding)}
+        density, *rest = evaluate([self._rounded, *self.log_jacobians.values(), *self._wall_gaps], inputs)
+        padding = sum(jax.nn.softplus(usual - now).sum() for usual, now in zip(usual_volumes, rest, strict=False))
+        for usual, gap in zip(usual_gaps, rest[len(usual_volumes) :], strict=True):
+            counts = (usual > 0) & (usual < jnp.inf) & (softness > 0)
+            padding += jnp.log1p(jnp.where(counts, usual, 0) / jnp.where(counts, gap, 1)).sum()
+        return density - softness * padding
+
+
+def _needed(program: Program, priors: bool) -> list[str]:
+    """The sites that matter. A prediction, which no data depend on, integrates to one and is left out."""
+    data = [each for each in program.factors.values() if each.role != "prior"]
+    has_data = any(each.role == "likelihood" for each in data)
+    needed = {name for each in data for name in each.terms.reads}
+    for name, site in reversed(list(program.sites.items())):
+        own = [program.factors[each] for each in (name, steps_of(name)) if each in program.factors]
+        parents = {parent for each in own for parent in each.terms.reads} - {name}
+        is_prediction = has_data and site.is_proper and (bool(parents) or site.support.is_discrete)
+        if priors and (name in needed or not is_prediction):
+            needed |= {name, *parents}
+        if name in needed:
+            needed = needed.union(*(end.reads for end in (site.support.low, site.support.high) if end))
+    return [name for name in program.sites if name in needed]
