@@ -15,6 +15,7 @@ from bayesdsl.results.fit import Fit
 from bayesdsl.sampling.fitting import fit
 from bayesdsl.sampling.relabelling import relabel
 from bayesdsl.sampling.simulation import simulate
+from bayesdsl.studies.sample_value import value_of_sample
 
 __version__ = "0.1.0"
 
@@ -41,4 +42,5 @@ __all__ = [
     "relabel",
     "sample",
     "simulate",
+    "value_of_sample",
 ]

@@ -117,6 +117,8 @@ class Site:
     law: Law | None
     mean: Node | None
     variance: Node | None
+    is_outcome: bool = False
+    """It was declared by `observe`, with no data."""
 
     @property
     def shape(self) -> Shape:

@@ -121,11 +121,13 @@ class _Facts:
     joint: Any = None
     requirements: tuple[tuple[str, str], ...] = ()
     rebuild: Any = None
+    is_outcome: bool = False
 
 
 @unvalidated()
 def _describe(message: Message, unknown: Array | None) -> tuple[_Facts, dict[str, Any]]:
     facts = _Facts("deterministic", message["line"], message.get("infer", {}).get("dims"))
+    facts.is_outcome = message.get("infer", {}).get("is_outcome", False)
     try:
         given = jnp.asarray(message["value"] if unknown is None else unknown)
         if message["type"] == "deterministic":
@@ -253,4 +255,5 @@ def _site(name: str, unknown: Node, facts: _Facts, nodes: Mapping[str, Any], ear
         Law(tuple(nodes["leaves"]), facts.rebuild) if can_draw else None,
         of_earlier_sites("mean"),
         of_earlier_sites("variance"),
+        facts.is_outcome,
     )

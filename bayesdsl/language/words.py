@@ -42,7 +42,7 @@ def observe(
         if not _expands(exists.shape, d.batch_shape):
             raise ModelError(f"'{name}': where= has shape {exists.shape}, and the observations have {d.batch_shape}.")
         d = d.mask(exists)
-    return numpyro.sample(name, d, obs=value, infer={"dims": dims})
+    return numpyro.sample(name, d, obs=value, infer={"dims": dims, "is_outcome": True})
 
 
 def deterministic(name: str, value: Array, *, dims: Dims = None) -> Array:
