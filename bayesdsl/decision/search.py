@@ -26,7 +26,7 @@ class Minimum(NamedTuple):
     value: Floats
     """Infinite where the function was defined at no point that was tried."""
     unbounded: NDArray[np.bool_]
-    """The function was still falling, or had levelled off, as far as the search went."""
+    """The function falls for ever, or towards a floor that it never reaches."""
 
 
 def minimise_between(function: Callable[[float], float], low: float, high: float, points: int = 65) -> float:
@@ -82,21 +82,30 @@ def _valleys(values: Floats, most: int) -> NDArray[np.intp]:
 def _follow(function: Objective, x: Floats, y: Floats) -> NDArray[np.bool_]:
     """Move each bracket (low, best, high) whose best point is an end, in growing steps, until the function rises."""
     way = ((x[1] == x[2]) * 1.0 - (x[1] == x[0])) * np.isfinite(y[1])
-    step, first = x[2] - x[0], y[1].copy()
+    origin, height = np.where(way > 0, x[0], x[2]), np.where(way > 0, y[0], y[2])
+    step, growth = x[2] - x[0], _GROWTH
     level = np.zeros(len(way), dtype=int)
-    unbounded = np.zeros(len(way), dtype=bool)
-    growth = _GROWTH
+    unbounded, flat = np.zeros((2, len(way)), dtype=bool)
     while way.any():
-        step = step * growth
-        growth *= 1.1
+        step, growth = step * growth, growth * 1.1
         trial = np.where(way == 0, x[1], np.clip(x[1] + way * step, -_FARTHEST, _FARTHEST))
         value = function(trial)
         level = np.where(value == y[1], level + 1, 0)
+        rose = value > y[1]
         _update(x, y, trial, value, way != 0)
-        stalled = (way != 0) & (level > 3)
-        unbounded |= (way != 0) & ((value == -np.inf) | (np.abs(trial) == _FARTHEST))
-        unbounded |= stalled & (y[1] < first) & (np.abs(step) > 1e3 * np.abs(x[1] - x[(1 - way).astype(int), range(len(way))]))
-        way = np.where((value > y[1]) | stalled | unbounded, 0, way)
+        flat |= (way != 0) & (level > 3)
+        unbounded |= (way != 0) & ~rose & ((value == -np.inf) | (np.abs(trial) == _FARTHEST))
+        way = np.where(rose | flat | unbounded, 0, way)
+    flat &= height > y[1]
+    if flat.any():
+        # A floor is either reached, as by a hinge, or only neared until rounding hides the fall.
+        above, edge = np.where(flat, origin, x[1]), x[1].copy()
+        for _ in range(60):
+            middle = above / 2 + edge / 2
+            reached = function(middle) <= y[1]
+            above, edge = np.where(reached, above, middle), np.where(reached, middle, edge)
+        unbounded |= flat & (function(edge + (origin - edge) / 10) - y[1] < 1e-9 * (height - y[1]))
+        x[:, flat] = edge[flat]
     return unbounded
 
 
@@ -114,10 +123,12 @@ def _narrow(
     function: Objective, x: Floats, y: Floats, tolerance: float, live: NDArray[np.bool_]
 ) -> tuple[Floats, Floats]:
     """Parabolic steps while they shrink the bracket quickly, and golden sections otherwise."""
-    least = np.maximum(tolerance * (x[2] - x[0]), np.spacing(np.abs(x[1])))
+    coarsest = tolerance * (x[2] - x[0])
     earlier = [np.full(len(live), np.inf)] * 2
     live = live & np.isfinite(y[1])
     for _ in range(_MOST_STEPS):
+        # A point much nearer to 0 than the bracket was wide still gets its leading digits.
+        least = np.maximum(np.clip(1e-4 * np.abs(x[1]), 1e-12 * coarsest, coarsest), np.spacing(np.abs(x[1])))
         left, right = x[1] - x[0], x[2] - x[1]
         live = live & (np.maximum(left, right) > 2 * least)
         if not live.any():

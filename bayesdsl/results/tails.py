@@ -49,18 +49,18 @@ def mean_looks_infinite(values: ArrayLike, source: ArrayLike | None = None) -> N
             draws = _rows(np.broadcast_to(np.asarray(source, dtype=np.float64), array.shape))[suspects]
             own = _shrunk_shape(_largest(np.abs(draws - np.median(draws, axis=1, keepdims=True))))
             heavy |= (own > _LOG_NORMAL_K + (1 + _LOG_NORMAL_K) * margin) & (k > np.minimum(0.8, 1 - 5 * error))
-        verdict[suspects] = [each and _stays_heavy(tail) for each, tail in zip(heavy, top, strict=True)]
+        verdict[suspects] = [heavy[row] and _stays_heavy(top[row], k[row]) for row in range(len(top))]
     return np.asarray(verdict.reshape(array.shape[1:]))
 
 
-def _stays_heavy(top: Floats) -> bool:
+def _stays_heavy(top: Floats, k: float) -> bool:
     """A rare far mode also looks heavy from below, but not among its own values."""
     levels = np.unique(top)
     for size in (len(levels) // 3, len(levels) // 9):
         if size >= _EXTREMES and _shape(levels[None, -size - 1 :])[0][0] < 1 - 6.5 / math.sqrt(size):
             return False
     extremes = levels[1:][-_EXTREMES:] - levels[0]
-    return bool(np.log(extremes[1:] / extremes[0]).mean() > 0.25)  # Hill's estimate of k
+    return bool(np.log(extremes[1:] / extremes[0]).mean() > 0.27 * max(k, 1))  # Hill's estimate of k
 
 
 def _rows(array: Floats) -> Floats:

@@ -1,0 +1,65 @@
+"""Bayes estimates: the action that minimises the posterior expected loss."""
+
+import warnings
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bayesdsl.decision import loss as losses
+from bayesdsl.decision.estimates.formulas import FORMULAS
+from bayesdsl.decision.estimates.functions import under_function
+from bayesdsl.decision.estimates.intrinsic import under_intrinsic
+from bayesdsl.decision.estimates.result import Action, Estimate, Loss
+from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.numerics.arrays import HostArray, element_name, float64
+from bayesdsl.results.draws import Draws, read_draws
+from bayesdsl.results.tails import mean_looks_infinite, pareto_k
+
+__all__ = ["Estimate", "estimate"]
+
+_QUADRATIC = losses.Quadratic()
+_RULES = {**FORMULAS, losses.Intrinsic: under_intrinsic}
+
+
+def estimate(draws: ArrayLike, loss: Loss = _QUADRATIC) -> Estimate:
+    """The action with the least posterior expected loss, for each element of a site.
+
+    `draws` is a DataArray with dims chain and draw, or a 1-D array. `loss` is one of `bd.loss`, or any function
+    `(theta, action)` of one draw that returns a loss for each element, or one for the whole site.
+    """
+    if isinstance(loss, type) and loss in _RULES:
+        raise ModelError(f"loss is the class {loss.__name__}. Call it to make a loss: bd.loss.{loss.__name__}(...).")
+    if not callable(loss):
+        known = ", ".join(f"bd.loss.{name}" for name in losses.__all__)
+        raise ModelError(f"loss must be a function (theta, action), and is {loss!r}. Write one, or use {known}.")
+    site = read_draws(draws)
+    with float64():
+        action = _RULES.get(type(loss), under_function)(site, loss)
+        expected, problems = _expected_loss(site, action)
+    for problem in problems:
+        warnings.warn(problem, FitWarning, stacklevel=2)
+    expected_loss = site.label(expected) if expected.shape == site.shape else float(expected)
+    return Estimate(site.label(action.value), expected_loss, site.label(action.mcse), loss, problems)
+
+
+def _expected_loss(site: Draws, action: Action) -> tuple[HostArray, tuple[str, ...]]:
+    by_draw = action.losses.reshape(site.count, *action.losses.shape[2:])
+    source = site.values if action.source is None else action.source
+    if source.shape != action.losses.shape:  # a loss on the whole site grows with its farthest element
+        source = np.abs(source - np.median(source, axis=(0, 1))).reshape(site.count, -1).max(axis=1)
+    infinite = mean_looks_infinite(by_draw, source.reshape(by_draw.shape))
+    expected = np.where(infinite, np.inf, by_draw.mean(axis=0))
+    if not infinite.any():
+        return expected, ()
+    first = tuple(np.argwhere(infinite)[0])
+    k = pareto_k(by_draw[(slice(None), *first)])
+    which = f" for {infinite.sum()} of {infinite.size} elements, first {element_name(str(site.name or ''), first)}"
+    cause = (
+        "a draw a little beyond these would make the loss infinite, or it overflows"
+        if k == np.inf
+        else f"the tail of the loss has Pareto k = {k:.2f}, and a mean needs k below 1"
+    )
+    return expected, (
+        f"The expected loss looks infinite{which if first else ''}: {cause}. The action and its mcse may not settle "
+        "with more draws. Use a loss that grows more slowly, or a bounded one.",
+    )

@@ -1,0 +1,151 @@
+"""The Bayes actions that are a mean, a quantile or a mode of the draws."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bayesdsl.decision.batches import BATCHES, HALF_SAMPLES, batch_of_each, spread
+from bayesdsl.decision.estimates.result import Action
+from bayesdsl.decision.loss import Absolute, Linear, Linex, LogQuadratic, Quadratic, Relative, Stein, ZeroOne
+from bayesdsl.decision.quantiles import Method, quantile, zero_if_certain
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.results.diagnostics import mcse_mean
+from bayesdsl.results.draws import Draws
+
+_RIVAL_MODES = 100
+
+
+def _weighted_mean(theta: HostArray, weight: HostArray) -> tuple[HostArray, HostArray]:
+    total = weight.mean(axis=(0, 1))
+    # Summing from a draw, not from 0, keeps the digits of a site with a large offset.
+    heaviest = weight.reshape(-1, *weight.shape[2:]).argmax(axis=0)
+    origin = np.take_along_axis(theta.reshape(-1, *theta.shape[2:]), heaviest[None], axis=0)[0]
+    value = origin + (weight * (theta - origin)).mean(axis=(0, 1)) / total
+    # To first order, the error of a ratio of means is the mean of these terms.
+    return value, zero_if_certain(mcse_mean(weight * (theta - value) / total), theta)
+
+
+def _mean(theta: HostArray) -> tuple[HostArray, HostArray]:
+    return _weighted_mean(theta, np.ones(theta.shape))
+
+
+def _quadratic(site: Draws, loss: Quadratic) -> Action:
+    theta = site.values.astype(np.float64)
+    weight = np.ones(theta.shape) if loss.weight is None else _weights(site, loss.weight)
+    value, mcse = _weighted_mean(theta, weight)
+    return Action(value, mcse, weight * (theta - value) ** 2)
+
+
+def _weights(site: Draws, function: Callable[[Any], Any]) -> HostArray:
+    theta = site.values.astype(np.float64)
+    try:
+        weight = np.asarray(function(theta), dtype=np.float64)
+    except (TypeError, ValueError):  # written for one number, with `math` or `if`
+        weight = np.vectorize(function, otypes=[np.float64])(theta)
+    if weight.shape not in ((), theta.shape):
+        raise ModelError(
+            f"weight returned shape {weight.shape} for draws of shape {theta.shape}. "
+            "It must work element by element, giving one weight for each value of theta."
+        )
+    weight = np.broadcast_to(weight, theta.shape)
+    bad = ~(np.isfinite(weight) & (weight >= 0))
+    if bad.any():
+        raise ModelError(
+            f"{site.title} include {theta[bad][0]:g}, where weight is {weight[bad][0]:g}. "
+            "Give a weight that is finite and not negative on every draw."
+        )
+    if not weight.any(axis=(0, 1)).all():
+        raise ModelError(
+            f"{site.title} all have weight 0 (in some element), so every action is as good as any other. "
+            "Give a weight that is positive where the posterior lies."
+        )
+    return weight
+
+
+def _quantile(site: Draws, loss: Absolute | Linear) -> Action:
+    prob = loss.under / (loss.under + loss.over) if isinstance(loss, Linear) else 0.5
+    # Unlike interpolation, both minimise the mean loss over the draws exactly; the second keeps integers whole.
+    method: Method = "averaged_inverted_cdf" if site.values.dtype.kind == "f" else "inverted_cdf"
+    value, mcse = quantile(site.values, prob, method)
+    return Action(value, mcse, loss(site.values.astype(np.float64), value))
+
+
+def _within(site: Draws, loss: Any, allowed: HostArray, need: str) -> HostArray:
+    if not allowed.all():
+        raise ModelError(
+            f"{site.title} include {site.values[~allowed][0]:g}, and {loss!r} is defined only where theta is {need}. "
+            "Use it on a positive quantity, such as a scale, or use a loss on differences, such as Quadratic()."
+        )
+    return site.values.astype(np.float64)
+
+
+def _relative(site: Draws, loss: Relative) -> Action:
+    theta = _within(site, loss, site.values != 0, "not 0")
+    inverse = np.abs(theta).min(axis=(0, 1)) / theta
+    value, mcse = _weighted_mean(theta, inverse**2)
+    return Action(value, mcse, loss(theta, value), inverse)
+
+
+def _stein(site: Draws, loss: Stein) -> Action:
+    theta = _within(site, loss, site.values > 0, "positive")
+    inverse = theta.min(axis=(0, 1)) / theta
+    value, mcse = _weighted_mean(theta, inverse)
+    return Action(value, mcse, loss(theta, value), inverse)
+
+
+def _geometric_mean(site: Draws, loss: LogQuadratic) -> Action:
+    theta = _within(site, loss, site.values > 0, "positive")
+    logs = np.log(theta)
+    centre, mcse = _mean(logs)
+    value = np.exp(centre).clip(theta.min(axis=(0, 1)), theta.max(axis=(0, 1)))
+    return Action(value, value * mcse, (logs - centre) ** 2, logs)
+
+
+def _linex(site: Draws, loss: Linex) -> Action:
+    theta = site.values.astype(np.float64)
+    # From the draw with the largest term, no exponent is positive.
+    origin = theta.min(axis=(0, 1)) if loss.c > 0 else theta.max(axis=(0, 1))
+    mean, mcse = _mean(np.expm1(-loss.c * (theta - origin)))
+    value = origin - np.log1p(mean) / loss.c
+    return Action(value, mcse / ((1 + mean) * abs(loss.c)), loss(theta, value))
+
+
+def _mode(site: Draws, loss: ZeroOne) -> Action:
+    batch = batch_of_each(site.count)
+    modes, errors = [], []
+    for theta in site.values.reshape(site.count, -1).T:
+        levels, level_of, counts = np.unique(theta, return_inverse=True, return_counts=True)
+        rivals = np.argsort(-counts, kind="stable")[:_RIVAL_MODES]
+        if theta.dtype.kind == "f" and (levels != np.round(levels)).any() and not _is_atom(level_of == rivals[0]):
+            raise ModelError(
+                f"{site.title} are continuous, so every action has a ZeroOne() loss of 1. For the mode of a density "
+                "use bd.map_estimate(m), or allow a margin: lambda theta, action: abs(theta - action) > margin."
+            )
+        rank = np.full(len(levels), len(rivals))
+        rank[rivals] = np.arange(len(rivals))
+        table = np.bincount(rank[level_of] * BATCHES + batch, minlength=(len(rivals) + 1) * BATCHES)
+        winners = (table.reshape(-1, BATCHES)[:-1] @ HALF_SAMPLES.T).argmax(axis=0)
+        modes.append(levels[rivals[0]])
+        errors.append(spread(levels[rivals[winners]].astype(np.float64)) if site.count >= BATCHES else np.nan)
+    value, mcse = np.array([modes, errors], dtype=np.float64).reshape(2, *site.shape)
+    return Action(value, zero_if_certain(mcse, site.values), loss(site.values.astype(np.float64), value))
+
+
+def _is_atom(hits: HostArray) -> bool:
+    """A rejected proposal repeats a value too, but the chain never comes back to it."""
+    visits = hits[0] + (hits[1:] & ~hits[:-1]).sum()
+    return bool((visits >= 3 and hits.mean() >= 0.002) or (hits.sum() > 1 and hits.mean() >= 0.25) or hits.all())
+
+
+FORMULAS: dict[type, Callable[[Draws, Any], Action]] = {
+    Quadratic: _quadratic,
+    Absolute: _quantile,
+    Linear: _quantile,
+    ZeroOne: _mode,
+    Relative: _relative,
+    Stein: _stein,
+    LogQuadratic: _geometric_mean,
+    Linex: _linex,
+}

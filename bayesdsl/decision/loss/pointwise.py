@@ -1,0 +1,135 @@
+"""The losses that compare an action with theta itself, element by element."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesdsl.decision.arguments import check_cost
+from bayesdsl.errors import ModelError
+
+
+
+@dataclass(frozen=True)
+class Quadratic:
+    """`weight(theta) * (action - theta) ** 2`. The Bayes action is the mean, weighted if `weight` is given."""
+
+    weight: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.weight is not None and not callable(self.weight):
+            raise ModelError(
+                f"weight must be a function of theta, and is {self.weight!r}. Write, say, weight=lambda t: 1 / t."
+            )
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        squared = (_real(action) - _real(theta)) ** 2
+        return squared if self.weight is None else self.weight(_real(theta)) * squared
+
+    def __repr__(self) -> str:
+        weight = "" if self.weight is None else f"weight={getattr(self.weight, '__name__', self.weight)}"
+        return f"Quadratic({weight})"
+
+
+@dataclass(frozen=True)
+class Absolute:
+    """`abs(action - theta)`. The Bayes action is the median."""
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        return abs(_real(action) - _real(theta))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear:
+    """`under` for each unit that the action falls short of theta, and `over` for each unit that it exceeds it.
+
+    The Bayes action is the quantile `under / (under + over)`.
+    """
+
+    under: float
+    over: float
+
+    def __post_init__(self) -> None:
+        for name in ("under", "over"):
+            object.__setattr__(self, name, check_cost(name, getattr(self, name)))
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        excess = _real(action) - _real(theta)
+        return abs(excess) * (self.over * (excess > 0) + self.under * (excess < 0))
+
+
+@dataclass(frozen=True)
+class ZeroOne:
+    """0 if the action equals theta, else 1. The Bayes action is the most probable value of a discrete theta."""
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        return 1.0 * (_real(action) != _real(theta))
+
+
+@dataclass(frozen=True)
+class Relative:
+    """`(action / theta - 1) ** 2`. The Bayes action is `E[1 / theta] / E[1 / theta ** 2]`."""
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        return ((_real(action) - _real(theta)) / _real(theta)) ** 2
+
+
+@dataclass(frozen=True)
+class Stein:
+    """`action / theta - log(action / theta) - 1`, for a positive theta. The Bayes action is `1 / E[1 / theta]`."""
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        return (_real(action) - _real(theta)) / _real(theta) - _log_ratio(theta, action)
+
+
+@dataclass(frozen=True)
+class LogQuadratic:
+    """`log(action / theta) ** 2`, for a positive theta. The Bayes action is the geometric mean."""
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        return _log_ratio(theta, action) ** 2
+
+
+@dataclass(frozen=True)
+class Linex:
+    """`exp(c * (action - theta)) - c * (action - theta) - 1`, so that `c > 0` punishes an action that is too high.
+
+    The Bayes action is `-log(E[exp(-c * theta)]) / c`.
+    """
+
+    c: float
+
+    def __post_init__(self) -> None:
+        c = np.asarray(self.c)
+        if c.ndim or c.dtype.kind not in "iuf" or not 0 < abs(c) < math.inf:
+            raise ModelError(
+                f"Linex needs one finite number c other than 0, and got {self.c!r}. Give c > 0 to punish an action "
+                "that is too high, c < 0 for one too low, or use Quadratic() for neither."
+            )
+        object.__setattr__(self, "c", float(c))
+
+    def __call__(self, theta: Any, action: Any) -> Any:
+        excess = self.c * (_real(action) - _real(theta))
+        return _library(excess).expm1(excess) - excess
+
+
+def _log_ratio(theta: Any, action: Any) -> Any:
+    """Keeps its digits where the two are close, and where they are far apart."""
+    theta, action = _real(theta), _real(action)
+    excess = (action - theta) / theta
+    xp = _library(excess)
+    close = excess > -0.5
+    return close * xp.log1p(xp.maximum(excess, -0.5)) + (1 - close) * xp.log(action / theta)
+
+
+def _library(value: Any) -> Any:
+    return jnp if isinstance(value, jax.Array) else np
+
+
+def _real(value: Any) -> Any:
+    """Floats, since unsigned integers wrap when subtracted. Operators alone leave a traced JAX array traceable."""
+    return 1.0 * (np.asarray(value) if isinstance(value, list | tuple) else value)
