@@ -21,6 +21,9 @@ HALF_SAMPLES = _balanced_halves()
 A statistic varies over these half samples about as it would over fresh runs, and no random numbers are needed.
 """
 
+PAIRED_HALVES = np.concatenate([HALF_SAMPLES, 2 - HALF_SAMPLES])
+"""The half samples, and then the other half of each."""
+
 
 def batch_of_each(count: int) -> NDArray[np.intp]:
     """The batch of each of `count` draws, with the chains laid end to end."""
@@ -31,3 +34,14 @@ def spread(by_half_sample: NDArray[Any]) -> NDArray[np.float64]:
     """The standard deviation over the first axis, with no square that could overflow."""
     deviations = by_half_sample - by_half_sample[0]
     return np.asarray(np.hypot.reduce(deviations - deviations.mean(axis=0)) / np.sqrt(len(deviations)))
+
+
+def spread_of_average(by_paired_half: NDArray[Any]) -> NDArray[np.float64]:
+    """The standard error of a statistic's average over `PAIRED_HALVES`, which run along the first axis.
+
+    Averaging removes the roughness of a statistic such as the place of a minimum. What is left shows as opposite halves
+    erring in opposite directions: its variance is minus their covariance. That estimate is noisy, so it has a floor.
+    """
+    first, second = np.split(by_paired_half - by_paired_half[0], 2)
+    whole, shared = spread(by_paired_half), spread(first / 2 + second / 2)
+    return np.asarray(whole * np.sqrt(np.maximum(1 - 2 * (shared / np.where(whole > 0, whole, 1)) ** 2, 0.2)))

@@ -63,6 +63,12 @@ SHAPES = {
     "low far mode": normals((0.98, 0, 1), (0.02, 30, 3), pieces=1),
     "five modes": normals(*[(0.2, 10 * k, 0.2 + 0.3 * k) for k in range(5)], pieces=5),
     "two plateaus": Shape((0.7, stats.uniform(0, 1)), (0.3, stats.uniform(3, 1)), pieces=2),
+    "needle beside a mode": normals((0.95, 0, 1), (0.05, 3, 1e-4), pieces=2),
+    "two poles": Shape((0.5, stats.gamma(0.3)), (0.5, stats.gamma(0.3, 5)), pieces=2),
+    "twenty modes": normals(*[(0.05, 8 * k, 1) for k in range(20)], pieces=20),
+    "cliffs on a heavy tail": Shape(
+        (0.3, stats.cauchy(-24, 4)), (0.4, stats.expon(7, 0.01)), (0.3, stats.norm(0, 0.01)), pieces=3
+    ),
     "plateau on a floor": Shape((0.96, stats.uniform(0, 1)), (0.04, stats.uniform(-20, 100))),
 }
 

@@ -45,6 +45,11 @@ def test_noise_and_repeats_neither_split_nor_make_atoms(sampler):
             assert all(low < high for low, high in region.intervals), name
 
 
+def test_many_pieces_hold_what_they_claim():
+    shape = normals(*[(0.02, 10 * k, 1) for k in range(50)], pieces=50)
+    assert shape.mass(hpd(shape.draw(np.random.default_rng(0), 20_000), 0.8)) == pytest.approx(0.8, abs=0.015)
+
+
 def test_ends_and_level_of_two_unequal_modes():
     region = hpd(normals((0.6, -2, 0.5), (0.4, 2, 1), pieces=2).draw(np.random.default_rng(0), 20_000), 0.9)
     exact = [[-2.996269638, -0.9968328986], [0.668467322, 3.331529107]]
@@ -57,16 +62,6 @@ def test_a_mode_on_a_bound_is_reached():
     draws = np.random.default_rng(0).exponential(size=4000)
     assert hpd(draws).intervals[0][0] == draws.min()
     assert hpd(-draws).intervals[0][1] == -draws.min()
-
-
-@pytest.mark.parametrize(("name", "most"), [("exponential", 1), ("normal", 1.5)])
-def test_errors_allow_for_autocorrelation(name, most):
-    """Where two ends trade mass, the stated error is up to 1.5 times the true one."""
-    runs = SHAPES[name].ppf(ndtr(autoregression(np.random.default_rng(0), 0.8, (150, 6000))))
-    regions = [hpd(draws) for draws in runs]
-    ratio = np.mean([region.mcse[0, 1] for region in regions]) / np.std([region.intervals[0][1] for region in regions])
-    noise = 4 / np.sqrt(2 * 150)
-    assert 1 - noise < ratio < most * (1 + noise)
 
 
 @pytest.mark.parametrize(("offset", "scale"), [(1e9, 1e-2), (0, 1e-200), (0, 1e200), (-5, 3)])

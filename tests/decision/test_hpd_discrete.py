@@ -45,6 +45,34 @@ def test_real_holes_stay():
     assert hpd(labels).values.tolist() == [0, 2, 3, 5]
 
 
+def test_one_integer_that_never_comes_is_left_out():
+    counts = np.random.default_rng(0).poisson(2000, 20_000)
+    assert hpd(counts[counts != 2000], 0.99).contains([1999, 2000, 2001]).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(("labels", "prob"), [(100, 0.99), (300, 0.95), (1000, 0.8)])
+def test_many_unordered_labels(labels, prob):
+    rng = np.random.default_rng(0)
+    chances = rng.dirichlet(np.ones(labels))
+    region = hpd(rng.choice(labels, 20_000, p=chances), prob)
+    mass = chances[region.values].sum()
+    assert mass == pytest.approx(prob, abs=0.015)
+    assert region.size <= 1.04 * (np.searchsorted(np.sort(chances)[::-1].cumsum(), mass) + 1)
+
+
+def test_a_heavy_tail_of_integers_is_one_piece():
+    ((low, high),) = hpd(stats.zipf(1.5).rvs(20_000, random_state=0), 0.95).intervals
+    assert low == 1
+    assert stats.zipf(1.5).cdf(high) == pytest.approx(0.95, abs=0.015)
+
+
+def test_many_atoms_side_by_side():
+    rng = np.random.default_rng(0)
+    region = hpd(np.where(rng.random(20_000) < 0.6, rng.integers(-100, 100, 20_000) / 7, rng.normal(size=20_000)))
+    assert region.contains(np.arange(-100, 100) / 7).all()
+    assert region.size == pytest.approx(2 * stats.norm.ppf(1 - 0.05 / 0.4 / 2), rel=0.04)
+
+
 def test_booleans_and_constants():
     assert hpd(np.arange(100) % 50 > 0).values.tolist() == [1]
     assert hpd(np.full(100, 4)).values.tolist() == [4]

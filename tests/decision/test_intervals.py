@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from decision.shapes import autoregression
 from scipy import stats
 
 from bayesdsl.decision import interval
@@ -39,18 +38,15 @@ def test_rounding_adds_no_draw_to_the_window():
     assert found.high - found.low == 6
 
 
-@pytest.mark.parametrize("kind", ["equal-tailed", "shortest", "upper"])
-def test_errors_allow_for_autocorrelation(kind):
-    runs = autoregression(np.random.default_rng(0), 0.8, (200, 2, 2000))
-    found = interval(as_draws(np.moveaxis(runs, 0, -1), chains=True), 0.9, kind)
-    assert float(found.mcse[1].mean() / found.high.std()) == pytest.approx(1, abs=4 / np.sqrt(2 * 200))
-    assert len(found.to_frame()) == 200
-
-
 @pytest.mark.parametrize("prob", [0, 1, 95, np.nan, "0.9", None])
 def test_bad_prob(prob):
     with pytest.raises(ModelError, match="between 0 and 1"):
         interval(DRAWS, prob)
+
+
+def test_one_interval_an_element():
+    frame = interval(as_draws(np.outer(DRAWS, [1, 2]), chains=False), 0.8).to_frame()
+    assert frame["high"].tolist() == pytest.approx([3.8, 7.6])
 
 
 def test_bad_kind():

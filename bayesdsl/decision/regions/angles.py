@@ -20,11 +20,14 @@ def wrap(angles: NDArray[Any], origin: float) -> NDArray[np.float64]:
     return np.where((origin <= angles) & (angles < origin + TURN), angles, (angles - origin) % TURN + origin)
 
 
-def emptiest_place(values: NDArray[np.float64], counts: NDArray[np.intp], span: int) -> int:
-    """Which of the distinct, sorted angles follows the widest gap within the longest arc of `span` draws."""
-    gaps = np.diff(values, prepend=values[-1] - TURN)
-    owner = np.repeat(np.arange(len(values)), counts)
-    twice_round = np.concatenate([values[owner], values[owner] + TURN])
-    start = int(np.argmax(twice_round[span : span + len(owner)] - values[owner]))
+def emptiest_place(gaps: NDArray[np.float64], counts: NDArray[np.intp], span: int) -> int:
+    """Which of the distinct, sorted angles follows the widest gap within the longest arc of `span` draws.
+
+    `gaps` holds the room before each angle.
+    """
+    owner = np.repeat(np.arange(len(gaps)), counts)
+    places = gaps.cumsum()[owner]
+    twice_round = np.concatenate([places, places + places[-1]])
+    start = int(np.argmax(twice_round[span : span + len(owner)] - places))
     candidates = owner.take(np.arange(start + 1, start + span + 1), mode="wrap")
     return int(candidates[np.argmax(gaps[candidates])])

@@ -13,6 +13,7 @@ _MOST_VALUES = 50  # of a site that is taken to have no density at all
 _NEIGHBOURS = 64
 _SURPRISE = 25  # minus the log of the chance that an ordinary value stands out
 _LONG_RUN = 10
+_MANY_VISITS = 8
 
 
 def find_atoms(tally: Tally) -> NDArray[np.bool_]:
@@ -24,10 +25,24 @@ def find_atoms(tally: Tally) -> NDArray[np.bool_]:
     atoms = _stands_out(tally.visits)
     # A chain that is slow to leave an atom makes few visits, but long ones.
     atoms |= revisited & (tally.counts >= tally.total / 100) & _stands_out(tally.counts)
-    atoms |= _blocks(tally)
+    atoms |= _blocks(tally) | _off_the_grid(tally)
     if len(tally.values) <= _MOST_VALUES and tally.counts[atoms | revisited].sum() >= 0.99 * tally.total:
         atoms[:] = True
     return atoms
+
+
+def _off_the_grid(tally: Tally) -> NDArray[np.bool_]:
+    """Atoms whose neighbours are atoms too: they stand out from all values, and lie too far apart to be rounded."""
+    often = tally.visits >= _MANY_VISITS
+    if not often.any() or np.mean(tally.visits == 1) < 0.75:
+        return np.zeros(len(often), dtype=bool)
+    if np.count_nonzero((tally.visits > 1) & ~often) > max(often.sum(), len(often) / 100):
+        return np.zeros(len(often), dtype=bool)  # resampled draws, which repeat to every degree
+    gaps = np.diff(tally.values)
+    nearest = np.minimum(np.append(gaps[0], gaps), np.append(gaps, gaps[-1]))
+    # Rounding keeps a number of decimals, or a number of digits.
+    relative = nearest / np.maximum(np.abs(tally.values), nearest)
+    return np.asarray(often & (nearest > 100 * nearest.min()) & (relative > 100 * relative.min()))
 
 
 def _blocks(tally: Tally) -> NDArray[np.bool_]:

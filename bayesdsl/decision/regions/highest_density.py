@@ -1,15 +1,18 @@
 """The verb `hpd`: check the request, and send each element to the method for its kind of draws."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from bayesdsl.decision.arguments import check_prob
+from bayesdsl.decision.regions.exact import exact_region, is_distribution
 from bayesdsl.decision.regions.integers import integer_region
 from bayesdsl.decision.regions.reals import real_region
+from bayesdsl.decision.regions.reference import Reference
 from bayesdsl.decision.regions.region import Region, Regions
 from bayesdsl.errors import ModelError
 from bayesdsl.results.draws import Draws, read_draws
@@ -18,13 +21,27 @@ _FEWEST_DRAWS = 50
 _FEWEST_EACH_SIDE = 2  # inside the region, and outside it
 
 
-def hpd(draws: ArrayLike, prob: float = 0.95, *, circular: bool = False) -> Region | Regions:
+def hpd(
+    draws: Any, prob: float = 0.95, *, measure: Callable[[Any], Any] | None = None, circular: bool = False
+) -> Region | Regions:
     """The smallest set that holds a share `prob` of the posterior. It may have several pieces.
 
     `draws` is a DataArray with dims chain and draw, or a 1-D array in the order drawn. With `circular=True` they are
     angles in radians. A scalar site gives a `Region`; any other gives `Regions`, with one for each element.
+    A scalar NumPyro or frozen SciPy distribution in place of draws gives its exact region.
+
+    `measure` is a reference density, as a function of one value. The region is then where the posterior density over
+    it is highest, and `size` and `level` are in that measure.
     """
     prob = check_prob(prob)
+    if measure is not None and not callable(measure):
+        raise ModelError(
+            f"measure must be a function that gives the reference density, such as lambda x: 1 / x, and is {measure!r}."
+        )
+    reference = None if measure is None else Reference(measure)
+    if is_distribution(draws):
+        region = exact_region(draws, prob, measure, circular)
+        return reference.measured(region) if reference else region
     site = read_draws(draws)
     integer = not circular and _is_integer(site.values)
     _refuse_too_few(site, prob, integer)
@@ -32,13 +49,14 @@ def hpd(draws: ArrayLike, prob: float = 0.95, *, circular: bool = False) -> Regi
     for element in np.ndindex(site.shape):
         chains = site.values[(..., *element)]
         if integer:
-            regions[element] = integer_region(chains.astype(np.int64), prob)
+            region = integer_region(chains.astype(np.int64), prob, reference)
         else:
-            regions[element] = real_region(chains.astype(np.float64), prob, circular)
+            region = real_region(chains.astype(np.float64), prob, circular, reference)
+        regions[element] = reference.measured(region) if reference else region
     if site.dims:
         return Regions(xr.DataArray(regions, dims=site.dims, coords=site.coords, name=site.name), prob)
-    region: Region = regions.item()
-    return region
+    only: Region = regions.item()
+    return only
 
 
 def _is_integer(values: NDArray[Any]) -> bool:

@@ -34,9 +34,9 @@ class Pieces(NamedTuple):
         return tuple((low, high) for low, high in self.ends.tolist())
 
 
-def most_frequent(counts: NDArray[Any], needed: Any) -> NDArray[np.bool_]:
-    """Along the last axis, the fewest values whose counts add up to `needed`."""
-    order = np.argsort(-counts, axis=-1, kind="stable")
+def most_frequent(counts: NDArray[Any], needed: Any, room: Any = 1) -> NDArray[np.bool_]:
+    """Along the last axis, the values with most draws for their `room`, until their counts add up to `needed`."""
+    order = np.argsort(-counts / room, axis=-1, kind="stable")
     ranked = np.take_along_axis(counts, order, axis=-1)
     chosen = np.empty(counts.shape, dtype=bool)
     np.put_along_axis(chosen, order, ranked.cumsum(axis=-1) - ranked < needed, axis=-1)

@@ -31,7 +31,7 @@ class _Doubt(NamedTuple):
         if (count < expected) != self.is_gap:
             return 0.0
         # A gap may hold too few draws to show how they are correlated, so its banks are included.
-        bank = int(8 * spacings.repeats.mean()) if self.is_gap else 0
+        bank = int(8 * spacings.mean_repeats) if self.is_gap else 0
         stretch = spacings.cells(np.array([max(low - bank, 0), min(high + bank, len(spacings.gaps))]))
         efficiency = float(stretch.effective_count()[0] / stretch.count[0])
         evidence = efficiency * (expected - count + count * (math.log(count) - math.log(max(expected, 1e-300))))

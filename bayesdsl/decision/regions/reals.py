@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdsl.decision.arguments import draws_needed
-from bayesdsl.decision.batches import BATCHES, HALF_SAMPLES, spread
+from bayesdsl.decision.batches import BATCHES, PAIRED_HALVES
 from bayesdsl.decision.regions.angles import TURN, emptiest_place, origin_of, wrap
 from bayesdsl.decision.regions.atoms import find_atoms
+from bayesdsl.decision.regions.flattery import surely_frequent
 from bayesdsl.decision.regions.level_set import level_set
-from bayesdsl.decision.regions.pieces import Pieces, most_frequent
+from bayesdsl.decision.regions.pieces import Pieces
+from bayesdsl.decision.regions.reference import Reference
 from bayesdsl.decision.regions.region import Region
 from bayesdsl.decision.regions.spacings import Spacings
 from bayesdsl.decision.regions.tally import Tally
@@ -19,47 +21,57 @@ from bayesdsl.decision.regions.tally import Tally
 _TOUCHING_GAPS = 10  # an atom this many mean gaps beyond the last draw of a density is its edge
 
 
-def real_region(chains: NDArray[np.float64], prob: float, circular: bool) -> Region:
+def real_region(chains: NDArray[np.float64], prob: float, circular: bool, reference: Reference | None) -> Region:
     """The region of draws of shape (chain, draw)."""
     origin = origin_of(chains) if circular else None
+    reference = reference and replace(reference, origin=origin)
     tally = Tally.of(chains if origin is None else wrap(chains, origin))
     needed = draws_needed(prob, tally.total)
     atoms = find_atoms(tally)
     if np.count_nonzero(~atoms) < 2:
         atoms[:] = True
     if tally.counts[atoms].sum() >= needed:
-        pieces, level = Pieces.points(tally.values[atoms][most_frequent(tally.counts[atoms], needed)]), math.inf
+        chosen = surely_frequent(tally.take(np.flatnonzero(atoms)), needed, tally.total)
+        pieces, level = Pieces.points(tally.values[atoms][chosen]), math.inf
     else:
-        pieces, level = _beside_atoms(tally, atoms, prob, circular)
+        pieces, level = _beside_atoms(tally, atoms, prob, circular, reference)
     region = Region(pieces.pairs(), pieces.mcse, math.nan, level, prob, origin=origin)
     return replace(region, mass=float(tally.counts[region.contains(tally.values)].sum() / tally.total))
 
 
-def _beside_atoms(tally: Tally, atoms: NDArray[np.bool_], prob: float, circular: bool) -> tuple[Pieces, float]:
+def _beside_atoms(
+    tally: Tally, atoms: NDArray[np.bool_], prob: float, circular: bool, reference: Reference | None
+) -> tuple[Pieces, float]:
     rest = tally.take(np.flatnonzero(~atoms)) if atoms.any() else tally
     needed = max(2, draws_needed(prob, tally.total) - (tally.total - rest.total))
     # Whatever the atoms weigh in a half sample, what it may leave out is a share 1 - prob of all its draws.
     left_out = (1 - prob) * np.bincount(tally.batch, minlength=BATCHES)
-    needed_by_half = HALF_SAMPLES @ (np.bincount(rest.batch, minlength=BATCHES) - left_out)
+    needed_by_half = PAIRED_HALVES @ (np.bincount(rest.batch, minlength=BATCHES) - left_out)
     if circular:
-        rest = _open_circle(rest, span=max(1, (rest.total - needed) // 2))
-    found = level_set(_spacings(rest, circular), needed, needed_by_half)
+        rest = _open_circle(rest, max(1, (rest.total - needed) // 2), reference)
+    found = level_set(_spacings(rest, circular, reference), needed, needed_by_half)
     ordered = np.repeat(rest.values, rest.counts)
     unrolled = ordered + TURN * (ordered < ordered[0]) if circular else ordered
-    ends, mcse = ordered[_widened(found.ends, ordered)], spread(unrolled[found.half_sample_ends])
+    ends, mcse = ordered[_widened(found.ends, ordered)], found.mcse(unrolled)
     points = tally.values[atoms]
     if circular:
         ends[:, 1] += TURN * (ends[:, 1] < ends[:, 0])
         points = points[points + TURN > ends.max()]  # the others lie in the arc that passes the end of the turn
-    _reach_touching_atoms(Pieces(ends, mcse), points, rest.values)
+    _reach_touching_atoms(Pieces(ends, mcse), points, rest.values, reference)
     return Pieces(ends, mcse).union(Pieces.points(points)), found.level / tally.total
 
 
-def _open_circle(tally: Tally, span: int) -> Tally:
-    return tally.take(np.roll(np.arange(len(tally.values)), -emptiest_place(tally.values, tally.counts, span)))
+def _open_circle(tally: Tally, span: int, reference: Reference | None) -> Tally:
+    before = np.append(tally.values[-1] - TURN, tally.values[:-1])
+    gaps = _widths(before, tally.values, reference)
+    return tally.take(np.roll(np.arange(len(tally.values)), -emptiest_place(gaps, tally.counts, span)))
 
 
-def _spacings(tally: Tally, circular: bool) -> Spacings:
+def _widths(low: NDArray[np.float64], high: NDArray[np.float64], reference: Reference | None) -> NDArray[np.float64]:
+    return reference.integrals(low, high) if reference else high - low
+
+
+def _spacings(tally: Tally, circular: bool, reference: Reference | None) -> Spacings:
     between = np.diff(tally.values) % TURN if circular else np.diff(tally.values)
     before, after = np.append(between[0], between), np.append(between, between[-1])
     room = np.minimum(before, after)
@@ -67,6 +79,11 @@ def _spacings(tally: Tally, circular: bool) -> Spacings:
     rounded = np.maximum(before, after) - room < room / 1000
     rounded[[0, -1]] = rounded[[1, -2]]
     repeats = np.where(np.repeat(rounded, tally.counts), tally.run_length, np.repeat(tally.counts, tally.counts))
+    if reference:
+        reference.at_draws(tally.values)
+        low, high = tally.values[:-1], tally.values[1:]
+        between = reference.integrals(low, high + TURN * (high < low))
+        room = np.minimum(np.append(between[0], between), np.append(between, between[-1]))
     return Spacings.of(tally, between, room, repeats)
 
 
@@ -79,7 +96,9 @@ def _widened(ends: NDArray[np.intp], ordered: NDArray[np.float64]) -> NDArray[np
     return np.array([[low, run[-1] + 1] if run[-1] + 1 < len(ordered) else [run[0] - 1, high]])
 
 
-def _reach_touching_atoms(pieces: Pieces, atoms: NDArray[np.float64], values: NDArray[np.float64]) -> None:
+def _reach_touching_atoms(
+    pieces: Pieces, atoms: NDArray[np.float64], values: NDArray[np.float64], reference: Reference | None
+) -> None:
     """Extend, in place, a piece that stops short of an atom only because the draws do, as with a censored value."""
     if atoms.size == 0:
         return
@@ -90,10 +109,10 @@ def _reach_touching_atoms(pieces: Pieces, atoms: NDArray[np.float64], values: ND
             continue
         inwards = 1 - 2 * side
         inner, outer = int(np.clip(place + 10 * inwards, 0, len(values) - 1)), place - inwards
-        reach = _TOUCHING_GAPS * abs(values[inner] - end) / max(abs(inner - place), 1)
-        if 0 <= outer < len(values):
-            reach = min(reach, abs(values[outer] - end))
         distance = (end - atoms) * inwards
-        touching = atoms[(distance > 0) & (distance < reach)]
+        beyond = atoms[(distance > 0) & (distance < (abs(values[outer] - end) if 0 <= outer < len(values) else np.inf))]
+        others = np.append(values[inner], beyond)
+        widths = _widths(np.minimum(others, end), np.maximum(others, end), reference)
+        touching = beyond[widths[1:] < _TOUCHING_GAPS * widths[0] / max(abs(inner - place), 1)]
         if touching.size:
             pieces.ends[piece, side], pieces.mcse[piece, side] = touching[-side], 0

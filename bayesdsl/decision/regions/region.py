@@ -84,6 +84,18 @@ class Region:
         return f"[{rounded(low, (high - low) / 100)}, {rounded(high, (high - low) / 100)}]"
 
 
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class MeasuredRegion(Region):
+    """A region that is smallest in a reference measure. Its `level` is the density over the reference density."""
+
+    measure: float
+
+    @property
+    def size(self) -> float:
+        """The reference measure of the region."""
+        return self.measure
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Regions:
     """The marginal region of each element of a site. Index it like the site, or by label with `sel`."""

@@ -4,6 +4,7 @@ Density is read from the width that a number of draws take up, so nothing depend
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,18 +26,18 @@ class Cells:
     by_batch: NDArray[Any]  # counts of draws, (batch, stretch)
     repeats: NDArray[Any]  # summed over the draws
 
-    @property
+    @cached_property
     def count(self) -> NDArray[Any]:
         return np.asarray(self.by_batch.sum(axis=0))
 
     def effective_count(self) -> NDArray[Any]:
         """How many independent draws would measure the density of each stretch as well."""
-        squared = self.count.astype(np.float64) ** 2
+        squared = self.count**2
         # Differences between successive batches ignore slow drift, which moves a whole mode up or down together.
-        steps = np.diff(self.by_batch, axis=0)
+        steps = self.by_batch[1:] - self.by_batch[:-1]
         variance = np.einsum("bs,bs->s", steps, steps) * BATCHES / (2 * (BATCHES - 1))
         by_batches = np.maximum(squared / np.maximum(variance, 1), _FEWEST_BY_BATCHES)
-        return np.asarray(np.clip(squared / self.repeats, 1, by_batches))
+        return np.asarray(np.minimum(np.maximum(squared / self.repeats, 1), by_batches))
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,12 +59,16 @@ class Spacings:
         unit = float(gaps.sum())
         return cls(np.maximum(gaps / unit, 1e-280), unit, tally.batch[:-1], repeats[:-1])
 
+    @cached_property
+    def mean_repeats(self) -> float:
+        return float(self.repeats.mean())
+
     def cells(self, knots: NDArray[np.intp]) -> Cells:
         """The stretches between consecutive `knots`, which are increasing places among the sorted draws."""
         span, starts = slice(knots[0], knots[-1]), knots[:-1] - knots[0]
         return Cells(
             width=np.add.reduceat(self.gaps[span], starts),
-            by_batch=count_by_batch(self.batch[span], np.diff(knots)),
+            by_batch=count_by_batch(self.batch[span], knots[1:] - knots[:-1]).astype(np.float64),
             repeats=np.add.reduceat(self.repeats[span], starts),
         )
 

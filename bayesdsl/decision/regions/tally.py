@@ -1,6 +1,7 @@
 """The distinct values among the draws, and how the chains came by each."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,7 @@ class Tally:
         firsts = np.flatnonzero(_opens_run(ordered))
         if len(firsts) < len(draws):
             # Ties get an order that is unrelated to time, and the same on every machine.
-            order = _shuffle(len(draws))
-            order = order[np.argsort(draws[order], kind="stable")]
+            order = order[np.argsort(_opens_run(ordered).cumsum() * len(draws) + _shuffle(len(draws))[order])]
         opens = _opens_run(draws)
         lengths = np.diff(np.flatnonzero(opens), append=len(draws))
         # Chains that share a starting point have not found it independently.
@@ -72,5 +72,6 @@ def _opens_run(draws: NDArray[Any]) -> NDArray[np.bool_]:
     return np.concatenate([[True], draws[1:] != draws[:-1]])
 
 
+@lru_cache(maxsize=1)  # the elements of a site all need the same one
 def _shuffle(count: int) -> NDArray[np.intp]:
     return np.random.default_rng(0).permutation(count)

@@ -1,0 +1,119 @@
+"""The reference measure in which a region of draws is smallest: a user's density, summed or integrated."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bayesdsl.decision.each_draw import each_draw
+from bayesdsl.decision.regions.angles import wrap
+from bayesdsl.decision.regions.region import MeasuredRegion, Region
+from bayesdsl.errors import ModelError
+
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(3)
+_BEND = 1e-3  # the rule's error is about the cube of this
+_MOST_SPLITS = 30
+_MOST_PARTS = 2**16
+_MOST_TERMS = 2**20
+_SIZE_PARTS = 256
+_DECADES = np.outer([-1, 1], 10.0 ** np.arange(-300, 301))
+
+
+@dataclass(frozen=True)
+class Reference:
+    """With an `origin`, the density is one of angles, and is asked only about the turn that starts there."""
+
+    density: Callable[[Any], Any]
+    origin: float | None = None
+
+    def measured(self, region: Region) -> MeasuredRegion:
+        """The same region, with its size in this measure."""
+        ends = np.array(region.intervals)
+        if region.integer:
+            return MeasuredRegion(**vars(region), measure=float(self.sums(ends[:, 0], ends[:, 1]).sum()))
+        ends = ends.clip(-_DECADES.max(), _DECADES.max())
+        knots = np.union1d(np.linspace(ends[:, 0], ends[:, 1], _SIZE_PARTS), _DECADES)
+        held = np.searchsorted(ends.ravel(), knots[:-1], side="right") % 2 == 1
+        parts = replace(self, origin=region.origin).integrals(knots[:-1][held], knots[1:][held]) if held.any() else 0
+        return MeasuredRegion(**vars(region), measure=float(np.sum(parts)))
+
+    def at(self, points: NDArray[Any]) -> NDArray[np.float64]:
+        """The density at each of `points`."""
+        flat = points.ravel() if self.origin is None else wrap(points.ravel(), self.origin)
+        # JAX compiles afresh for each new length, so only a few lengths are used.
+        padded = np.resize(flat, max(64, 1 << (len(flat) - 1).bit_length()))
+        try:
+            found = self._apply(padded.astype(np.float64))
+        except (IndexError, TypeError):
+            if points.dtype.kind == "f":
+                raise
+            found = self._apply(padded)  # a table of weights
+        if found.size != padded.size:
+            raise ModelError(
+                f"measure must return one number for one value, and returned shape {found.shape[1:]}. For a vector "
+                "site it serves each element in turn; for a measure of its own, pass that element's draws alone."
+            )
+        return found.ravel()[: len(flat)].astype(np.float64).reshape(points.shape)
+
+    def at_draws(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """The density at drawn values. Reals may have rounded onto a pole or a zero, but no integer can have."""
+        found = self.at(values)
+        bad = ~(found >= 0) if values.dtype.kind == "f" else ~((found > 0) & (found < np.inf))
+        if bad.any() or not ((found > 0) & (found < np.inf))[1:-1].all():
+            first = np.argmax(bad) if bad.any() else 1 + np.argmax((found[1:] == 0) | (found[1:] == np.inf))
+            raise ModelError(
+                f"measure must be positive and finite where there are draws, and is {found[first]} at {values[first]}. "
+                "Give the reference density itself, not its log, as in measure=lambda x: 1 / x for positive draws."
+            )
+        return found
+
+    def integrals(self, low: NDArray[Any], high: NDArray[Any]) -> NDArray[np.float64]:
+        """The measure of each stretch of reals, by Gauss's rule on parts split until the density is straight."""
+        count = len(low)
+        totals, owner = np.zeros(count), np.arange(count)
+        for splits in range(_MOST_SPLITS + 1):
+            half = high / 2 - low / 2
+            heights = self._between_draws(low + half * (1 + _NODES[:, None]))
+            area = _WEIGHTS @ heights
+            bent = np.abs(area - 2 * heights[1]) > _BEND * area
+            if splits == _MOST_SPLITS or np.count_nonzero(bent) > _MOST_PARTS:
+                bent[:] = False
+            totals += np.bincount(owner, np.where(bent, 0, area * half), count)
+            if not bent.any():
+                break
+            low, high, owner = low[bent], high[bent], np.tile(owner[bent], 4)
+            knots = [low, high]
+            for place in (1, 1, 3):
+                knots.insert(place, _middle(knots[place - 1], knots[place]))
+            low, high = np.concatenate(knots[:-1]), np.concatenate(knots[1:])
+        return totals
+
+    def sums(self, low: NDArray[np.int64], high: NDArray[np.int64], step: int = 1) -> NDArray[np.float64]:
+        """The measure of every `step`th integer from each `low` to its `high`. The longest sums are integrals."""
+        terms = (high - low) // step + 1
+        long = terms > _MOST_TERMS // len(terms) if terms.sum() > _MOST_TERMS else np.zeros(len(terms), dtype=bool)
+        terms[long] = 0
+        owner = np.repeat(np.arange(len(terms)), terms)
+        points = low[owner] + step * (np.arange(len(owner)) - (terms.cumsum() - terms)[owner])
+        totals = np.zeros(len(terms))
+        if len(points):
+            totals += np.bincount(owner, self._between_draws(points), len(terms))
+        if long.any():
+            totals[long] = self.integrals(low[long] - step / 2, high[long] + step / 2) / step
+        return totals
+
+    def _between_draws(self, points: NDArray[Any]) -> NDArray[np.float64]:
+        """Where nothing was drawn the density may be undefined, and such places take up no room."""
+        found = self.at(points)
+        return np.where((found > 0) & (found < np.inf), found, 0)
+
+    def _apply(self, points: NDArray[Any]) -> NDArray[Any]:
+        return each_draw(lambda pick: self.density(pick(points)), len(points), "measure")
+
+
+def _middle(low: NDArray[Any], high: NDArray[Any]) -> NDArray[Any]:
+    """Geometric on one side of zero, so that a stretch over many powers of ten needs few splits."""
+    geometric = np.sign(low) * np.sqrt(np.abs(low)) * np.sqrt(np.abs(high))
+    return np.asarray(np.where(np.sign(low) * np.sign(high) > 0, geometric.clip(low, high), low / 2 + high / 2))
