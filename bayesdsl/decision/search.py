@@ -58,8 +58,9 @@ def minimise(
             right = np.minimum((points <= points[place, problems]).sum(axis=0), len(points) - 1)
             around = np.array([left, place, right])
             x, y = points[around, problems], values[around, problems]
+            coarsest = tolerance * (x[2] - x[0])
             unbounded = _follow(defined, x, y) if beyond else best.unbounded
-            found = (*_narrow(defined, x, y, tolerance, ~unbounded), unbounded)
+            found = (*_narrow(defined, x, y, coarsest, ~unbounded), unbounded)
             best = Minimum(*(np.where(found[1] < best.value, new, old) for new, old in zip(found, best, strict=True)))
     return best
 
@@ -120,10 +121,9 @@ def _update(x: Floats, y: Floats, trial: Floats, value: Floats, live: NDArray[np
 
 
 def _narrow(
-    function: Objective, x: Floats, y: Floats, tolerance: float, live: NDArray[np.bool_]
+    function: Objective, x: Floats, y: Floats, coarsest: Floats, live: NDArray[np.bool_]
 ) -> tuple[Floats, Floats]:
     """Parabolic steps while they shrink the bracket quickly, and golden sections otherwise."""
-    coarsest = tolerance * (x[2] - x[0])
     earlier = [np.full(len(live), np.inf)] * 2
     live = live & np.isfinite(y[1])
     for _ in range(_MOST_STEPS):

@@ -44,7 +44,7 @@ def mean_looks_infinite(values: ArrayLike, source: ArrayLike | None = None) -> N
         above = rows[suspects] > top[:, :1]
         error = 1 / np.sqrt(above[:, 0] + (above[:, 1:] & ~above[:, :-1]).sum(axis=1))
         margin = -ndtri(_FALSE_ALARMS / len(rows)) * error
-        heavy = k > _SQUARED_LOG_NORMAL_K + (1 + _SQUARED_LOG_NORMAL_K) * margin
+        heavy = 1 + k > (1 + _SQUARED_LOG_NORMAL_K) * np.exp(margin)  # the error of k is in proportion to 1 + k
         if source is not None:
             draws = _rows(np.broadcast_to(np.asarray(source, dtype=np.float64), array.shape))[suspects]
             own = _shrunk_shape(_largest(np.abs(draws - np.median(draws, axis=1, keepdims=True))))

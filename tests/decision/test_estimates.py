@@ -11,7 +11,7 @@ from decision.shapes import autoregression
 from scipy import stats
 
 from bayesdsl.decision import estimate, loss
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.results.draws import as_draws
 
 # The action and its expected loss when theta is Gamma(7, rate 3).
@@ -20,6 +20,10 @@ EXACT = [
     (loss.Quadratic(weight=lambda theta: theta), 8 / 3, 56 / 27),
     (loss.Absolute(), 2.223212358, 0.689771244),
     (loss.Linear(under=3, over=1), 2.852822266, 1.195317086),
+    (loss.Relative(), 5 / 3, 1 / 6),
+    (loss.Stein(), 2, 0.08102486587),
+    (loss.LogQuadratic(), 2.168795721, 0.153545178),
+    (loss.Linex(2), 1.787889683, 1.0908873),
 ]
 
 
@@ -32,7 +36,7 @@ def test_gamma_posterior(rule, action, expected_loss):
     assert f"{found.value:.3f}"[:4] in repr(found)
 
 
-@pytest.mark.parametrize("rule", [row[0] for row in EXACT])
+@pytest.mark.parametrize("rule", [*(row[0] for row in EXACT), lambda t, d: abs(t - d), lambda t, d: (t - d) ** 2 / d])
 def test_errors_allow_for_autocorrelation(rule):
     runs = np.exp(0.3 * autoregression(np.random.default_rng(0), 0.8, (300, 2, 1500)))
     found = estimate(as_draws(np.moveaxis(runs, 0, -1), chains=True), rule)
@@ -69,6 +73,52 @@ def test_a_weight_runs_in_double_precision(weight):
     assert estimate(draws, loss.Quadratic(weight)).value == pytest.approx(expected, rel=1e-12)
 
 
+def test_the_posterior_risk_of_two_rules_for_a_proportion():
+    draws = np.random.default_rng(0).beta(9, 6, 100_000)
+    assert abs(estimate(draws).expected_loss - 0.015) < 4 * stats.sem((draws - 0.6) ** 2)
+    losses = loss.Quadratic()(draws, 0.7)
+    assert abs(losses.mean() - 0.025) < 4 * stats.sem(losses)
+
+
+def test_the_mode_needs_an_atom():
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(2.5, 4000)
+    found = estimate(counts, loss.ZeroOne())
+    assert (found.value, found.expected_loss) == (2, pytest.approx(np.mean(counts != 2)))
+    assert estimate(counts / 10, loss.ZeroOne()).value == 0.2
+    assert estimate(rng.normal(size=4000) * (counts > 1), loss.ZeroOne()).value == 0
+    with pytest.raises(ModelError, match="continuous"):
+        estimate(np.repeat(rng.normal(size=4000), 1 + 5 * counts), loss.ZeroOne())
+
+
+def test_linex_does_not_overflow():
+    draws = np.random.default_rng(0).normal(size=4000)
+    assert estimate(draws - 1e6, loss.Linex(1)).value + 1e6 == pytest.approx(-np.log(np.exp(-draws).mean()))
+    assert estimate(draws, loss.Linex(1e-12)).value == pytest.approx(draws.mean())
+
+
+@pytest.mark.parametrize(
+    ("posterior", "rule"),
+    [
+        (stats.cauchy(), loss.Quadratic()),
+        (stats.cauchy(), loss.Absolute()),
+        (stats.cauchy(), lambda t, d: abs(t - d)),
+        (stats.gamma(7, scale=1 / 3), loss.Linex(-3)),
+    ],
+)
+def test_an_infinite_expected_loss_is_flagged(posterior, rule):
+    with pytest.warns(FitWarning, match="looks infinite"):
+        found = estimate(posterior.rvs(20_000, random_state=0), rule)
+    assert found.expected_loss == np.inf
+    assert found.problems[0] in repr(found)
+
+
+@pytest.mark.parametrize("rule", [row[0] for row in EXACT] + [loss.ZeroOne()])
+def test_losses_can_be_traced(rule):
+    theta = np.array([0.5, 2.0, 7.0])
+    np.testing.assert_allclose(jax.jit(jax.vmap(rule, (0, None)))(theta, 2.0), rule(theta, 2.0), rtol=1e-5)
+
+
 def test_losses_are_functions():
     linear = loss.Linear(under=3, over=1)
     assert linear([5, 1], 2).tolist() == [9, 1]
@@ -87,7 +137,10 @@ def test_losses_are_functions():
         (lambda: loss.Quadratic(lambda theta: 0), "weight 0"),
         (lambda: loss.Quadratic(lambda theta: np.ones(7)), "shape"),
         (lambda: loss.Absolute, "Call it"),
-        (lambda: lambda theta, action: 0, "bd.loss.Quadratic"),
+        (lambda: "quadratic", "bd.loss.Quadratic"),
+        (lambda: loss.Linex(0), "other than 0"),
+        (loss.Stein, "include -1.*positive"),
+        (loss.LogQuadratic, "include -1.*positive"),
     ],
 )
 def test_bad_losses_are_refused(make, cause):

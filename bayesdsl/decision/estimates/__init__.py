@@ -47,12 +47,13 @@ def _expected_loss(site: Draws, action: Action) -> tuple[HostArray, tuple[str, .
     source = site.values if action.source is None else action.source
     if source.shape != action.losses.shape:  # a loss on the whole site grows with its farthest element
         source = np.abs(source - np.median(source, axis=(0, 1))).reshape(site.count, -1).max(axis=1)
-    infinite = mean_looks_infinite(by_draw, source.reshape(by_draw.shape))
+    judged = by_draw if action.steepest is None else action.steepest.reshape(by_draw.shape)
+    infinite = mean_looks_infinite(judged, source.reshape(by_draw.shape))
     expected = np.where(infinite, np.inf, by_draw.mean(axis=0))
     if not infinite.any():
         return expected, ()
     first = tuple(np.argwhere(infinite)[0])
-    k = pareto_k(by_draw[(slice(None), *first)])
+    k = pareto_k(judged[(slice(None), *first)])
     which = f" for {infinite.sum()} of {infinite.size} elements, first {element_name(str(site.name or ''), first)}"
     cause = (
         "a draw a little beyond these would make the loss infinite, or it overflows"

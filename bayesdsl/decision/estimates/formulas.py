@@ -107,9 +107,10 @@ def _linex(site: Draws, loss: Linex) -> Action:
     theta = site.values.astype(np.float64)
     # From the draw with the largest term, no exponent is positive.
     origin = theta.min(axis=(0, 1)) if loss.c > 0 else theta.max(axis=(0, 1))
-    mean, mcse = _mean(np.expm1(-loss.c * (theta - origin)))
+    exponent = -loss.c * (theta - origin)
+    mean, mcse = _mean(np.expm1(exponent))
     value = origin - np.log1p(mean) / loss.c
-    return Action(value, mcse / ((1 + mean) * abs(loss.c)), loss(theta, value))
+    return Action(value, mcse / ((1 + mean) * abs(loss.c)), loss(theta, value), steepest=np.exp(exponent))
 
 
 def _mode(site: Draws, loss: ZeroOne) -> Action:

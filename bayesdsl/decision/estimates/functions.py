@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -33,7 +34,7 @@ def under_function(site: Draws, loss: Loss) -> Action:
         summed = Risk(lambda *pair: losses(*pair).sum(axis=1, keepdims=True), theta, risk.chains, costly)
         action = joint_action(summed)
         return action._replace(losses=risk.by_draw(action.value).reshape(site.values.shape))
-    action = separate_actions(risk)
+    action = separate_actions(replace(risk, in_parts=not costly))
     return action._replace(losses=action.losses.reshape(site.values.shape))
 
 
@@ -130,7 +131,10 @@ def _on_numbers(loss: Loss, theta: HostArray, action: float) -> HostArray:
     for draws, number in ((levels.tolist(), action), (levels, np.float64(action))):
         try:
             return np.array([loss(draw, number) for draw in draws], dtype=np.float64)[level_of]
-        except (TypeError, AttributeError):  # plain floats are quickest, but lack NumPy's methods and have complex roots
+        except (
+            TypeError,
+            AttributeError,
+        ):  # plain floats are quickest, but lack NumPy's methods and have complex roots
             if draws is levels:
                 raise
         except _UNDEFINED:

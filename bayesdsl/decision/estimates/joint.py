@@ -15,7 +15,12 @@ from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.results.diagnostics import mcse_mean
 
+Expected = Callable[[HostArray], float]
+
 _MOST_ELEMENTS, _MOST_IF_COSTLY = 200, 40
+_MOST_ROUNDS = 6
+_NUDGE = 1e-3
+_WALL = 100.0  # stands for an undefined loss, which would stop a line search
 _LINE = np.array([-1, -0.1, 0, 0.1, 1])[:, None]
 _SIMPLEX_ELEMENTS = 6
 
@@ -64,7 +69,7 @@ def _starts(risk: Risk, centre: HostArray, unit: HostArray) -> HostArray:
 
 
 def _in_other_valleys(
-    expected: Callable[[HostArray], float], starts: HostArray, risks: HostArray, costly: bool
+    expected: Expected, starts: HostArray, risks: HostArray, costly: bool
 ) -> list[HostArray]:
     """The best start, and up to two more that a ridge parts from those before them."""
     best, *others = np.argsort(risks, kind="stable")[: 6 if costly else 40]
@@ -75,36 +80,46 @@ def _in_other_valleys(
     return list(starts[chosen])
 
 
-def _descend(expected: Callable[[HostArray], float], action: HostArray, unit: HostArray) -> HostArray:
-    """Searches along each axis find the scale, quasi-Newton steps follow a valley, and a simplex passes kinks."""
-    size = len(action)
-    for _ in range(6):
+def _descend(expected: Expected, action: HostArray, unit: HostArray) -> HostArray:
+    """Searches along each axis find the scale, and those in all directions at once follow a valley."""
+    for _ in range(_MOST_ROUNDS):
         before = action
         for direction in np.diag(unit):
             action = _along(expected, action, direction)
-        unit = np.maximum(unit, np.abs(action - before) / 100)
-        least = expected(action)
-        rise = np.array([expected(action + direction / 10) - least for direction in np.diag(unit)])
-        height = 100 * np.median(rise[np.isfinite(rise) & (rise > 0)]) if (np.isfinite(rise) & (rise > 0)).any() else 1
-
-        def scaled(z: HostArray, origin: HostArray = action, unit: HostArray = unit) -> float:
-            return float((expected(origin + unit * z) - least) / height)  # noqa: B023
-
-        options = {"eps": 1e-6 + np.spacing(np.abs(action)) / unit * 100, "gtol": 1e-4, "maxiter": 30 + 2 * size}
-        z = optimize.minimize(scaled, np.zeros(size), method="BFGS", options=options).x
-        z = z if scaled(z) < 0 else np.zeros(size)
-        if size <= _SIMPLEX_ELEMENTS:
-            simplex = {"initial_simplex": z + np.eye(size + 1, size) / 20, "xatol": 1e-3, "fatol": np.inf}
-            z = optimize.minimize(scaled, z, method="Nelder-Mead", options=simplex).x
-        action = action + unit * z
-        if not np.abs(z).max() < 1e30:
+        unit = np.maximum(unit, np.abs(action - before) / 1e4)
+        step, gain = _follow_valley(expected, action, unit)
+        action = action + unit * step
+        if not np.abs(step).max() < 1e12:
             raise unbounded(action)
-        if np.abs(z).max() < 0.01 or scaled(z) > -1e-5:
+        if np.abs(step).max() < 0.01 or gain < 1e-5 * len(action):
             break
     return action
 
 
-def _along(expected: Callable[[HostArray], float], action: HostArray, direction: HostArray) -> HostArray:
+def _follow_valley(expected: Expected, origin: HostArray, unit: HostArray) -> tuple[HostArray, float]:
+    """A step in units, and its gain as a share of what an error of one unit costs."""
+    size, least = len(origin), expected(origin)
+    rises = np.array([expected(origin + direction / 10) - least for direction in np.diag(unit)])
+    rises = rises[np.isfinite(rises) & (rises > 0)]
+    height = 100 * np.median(rises) if len(rises) else 1
+
+    def scaled(step: HostArray) -> float:
+        return min(float((expected(origin + unit * step) - least) / height), _WALL)
+
+    def slope(step: HostArray) -> HostArray:
+        """Over a width that smooths the small kinks of single draws."""
+        return np.array([scaled(step + nudge) - scaled(step - nudge) for nudge in _NUDGE * np.eye(size)]) / (2 * _NUDGE)
+
+    options = {"ftol": 1e-8, "maxls": 8, "maxiter": 60}
+    step = optimize.minimize(scaled, np.zeros(size), jac=slope, method="L-BFGS-B", options=options).x
+    step = step if scaled(step) < 0 else np.zeros(size)
+    if size <= _SIMPLEX_ELEMENTS:  # a simplex passes the large kinks and steps
+        simplex = {"initial_simplex": step + np.eye(size + 1, size) / 20, "xatol": 1e-3, "fatol": np.inf}
+        step = optimize.minimize(scaled, step, method="Nelder-Mead", options=simplex).x
+    return step, -scaled(step)
+
+
+def _along(expected: Expected, action: HostArray, direction: HostArray) -> HostArray:
     found = minimise(
         lambda t: np.array([expected(action + (t[0] - 1) * direction)]), 1 + _LINE, beyond=True, tolerance=1e-3
     )

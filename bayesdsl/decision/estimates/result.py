@@ -24,6 +24,8 @@ class Action(NamedTuple):
     """At `value`, as (chain, draw, ...); or (chain, draw) for a loss on the whole site."""
     source: HostArray | None = None
     """What the losses grow with, where that is not the draws themselves."""
+    steepest: HostArray | None = None
+    """The term of the losses that decides whether their mean is finite, where the others would hide its tail."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -24,6 +24,8 @@ class Risk:
     chains: int
     costly: bool = False
     """Whether actions must be tried sparingly."""
+    in_parts: bool = False
+    """Whether `losses` is quicker on a batch at a time, which stays in cache."""
     tried: list[tuple[HostArray, HostArray]] = field(default_factory=list)
     """Each action given to `__call__`, with its result from `by_batch`."""
 
@@ -42,13 +44,13 @@ class Risk:
 
     def by_batch(self, action: HostArray) -> HostArray:
         """Each batch's share of the expected loss."""
-        if self.theta.size <= _IN_CACHE or self.costly:
+        if self.theta.size <= _IN_CACHE or not self.in_parts:
             return self.in_batches(self.by_draw(action))
         parts = np.split(self.theta, self.starts[1:])
         return np.array([self.losses(part, action).sum(axis=0) for part in parts]) / len(self.theta)
 
     def in_batches(self, by_draw: HostArray) -> HostArray:
-        return np.add.reduceat(by_draw, self.starts, axis=0) / len(self.theta)
+        return np.asarray(np.add.reduceat(by_draw, self.starts, axis=0) / len(self.theta))
 
     @property
     def can_give_errors(self) -> bool:

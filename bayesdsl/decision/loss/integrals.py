@@ -65,7 +65,7 @@ def _ends(distribution: Any) -> tuple[Array, Array]:
 
 def _bulk_start(distribution: Any) -> Array:
     """A whole number with no mass to speak of below it."""
-    start = jnp.nan
+    start: Array = jnp.nan
     with contextlib.suppress(NotImplementedError):
         start = jnp.floor(distribution.mean - 15 * jnp.sqrt(distribution.variance) - 30)
     return jnp.fmax(start, _ends(distribution)[0]).astype(float)
@@ -129,7 +129,7 @@ def _quadrature(f: Any, g: Any, distance: str) -> Array:
     inside = (low < x) & (x < high)
     spare = jnp.nan_to_num(jnp.nanmax(jnp.where(inside, knots, jnp.nan), axis=1, keepdims=True))
     knots = jnp.sort(jnp.where(inside, knots, spare), axis=1)
-    reach = -np.log(jnp.finfo(knots.dtype).tiny) - 8
+    reach = -np.log(np.finfo(knots.dtype).tiny) - 8
     knots = jnp.hstack([knots[:, :1] - _LADDER[::-1], knots, knots[:, -1:] + _LADDER]).clip(-reach, reach)
     stretches = jnp.repeat(jnp.arange(len(knots)), knots.shape[1] - 1)
     panels = measured(stretches, knots[:, :-1].ravel(), jnp.diff(knots, axis=1).ravel())

@@ -13,7 +13,6 @@ from bayesdsl.decision.arguments import check_cost
 from bayesdsl.errors import ModelError
 
 
-
 @dataclass(frozen=True)
 class Quadratic:
     """`weight(theta) * (action - theta) ** 2`. The Bayes action is the mean, weighted if `weight` is given."""
