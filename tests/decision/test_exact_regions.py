@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import bayesdsl as bd
-from bayesdsl.decision.regions.exact import exact_region
 
 Z = stats.norm.ppf(0.975)
 SAMPLE = np.array([1.2, -0.4, 2.3, 0.9, 1.7, 0.1, 3.1, 1.4])
@@ -52,6 +51,9 @@ KNOWN = {
         ),
         [0, 1.8],
     ),
+    "levy": (lambda: nd.Levy(2.0, 1.0), 2 + np.ravel(bd.hpd(stats.levy(), 0.95).intervals)),
+    "histogram": (lambda: stats.rv_histogram(([1, 3, 0, 2], np.arange(5.0)), density=True)(), [0.3, 2, 3, 4]),
+    "vague gamma": (lambda: stats.gamma(0.001), [0, stats.gamma(0.001).ppf(0.95)]),
     "scipy": (lambda: stats.invgamma(3.5, scale=SQUARES / 2), [0.374405879, 4.148770487]),
     "inner pole": (lambda: stats.dgamma(0.5, loc=3), stats.dgamma(0.5, loc=3).interval(0.95)),
 }
@@ -60,54 +62,56 @@ KNOWN = {
 @pytest.mark.parametrize("name", KNOWN)
 def test_known_regions(name):
     build, ends = KNOWN[name]
-    region = exact_region(build(), 0.95)
+    region = bd.hpd(build(), 0.95)
     assert_allclose(np.ravel(region.intervals), ends, rtol=1e-7)
     assert region.mass == 0.95
     assert not region.mcse.any()
 
 
 def test_far_location_keeps_its_width():
-    assert_allclose(np.ravel(exact_region(nd.Normal(1e9, 1), 0.95).intervals) - 1e9, [-Z, Z], atol=1e-6)
+    assert_allclose(np.ravel(bd.hpd(nd.Normal(1e9, 1), 0.95).intervals) - 1e9, [-Z, Z], atol=1e-6)
 
 
 @pytest.mark.parametrize("prob", [1e-6, 0.5, 1 - 1e-7])
 def test_any_prob(prob):
-    assert_allclose(exact_region(stats.norm(), prob).size, 2 * stats.norm.isf((1 - prob) / 2), rtol=1e-7)
+    assert_allclose(bd.hpd(stats.norm(), prob).size, 2 * stats.norm.isf((1 - prob) / 2), rtol=1e-7)
 
 
 def test_two_modes():
-    region = exact_region(mixture([0.6, 0.4], nd.Normal(jnp.array([-2.0, 2]), jnp.array([0.5, 1]))), 0.9)
+    region = bd.hpd(mixture([0.6, 0.4], nd.Normal(jnp.array([-2.0, 2]), jnp.array([0.5, 1]))), 0.9)
     assert_allclose(region.intervals, [[-2.996269638, -0.9968328986], [0.668467322, 3.331529107]], rtol=1e-7)
     assert_allclose(region.level, 0.06576193217, rtol=1e-7)
 
 
 @pytest.mark.parametrize("measure", [lambda e: 1 / e, lambda e: math.exp(-math.log(e))])
 def test_measure_follows_a_reparametrisation(measure):
-    assert_allclose(exact_region(nd.LogNormal(1, 1), 0.95, measure).intervals, [[0.3829066763, 19.29727674]], rtol=1e-7)
+    assert_allclose(
+        bd.hpd(nd.LogNormal(1, 1), 0.95, measure=measure).intervals, [[0.3829066763, 19.29727674]], rtol=1e-7
+    )
 
 
 @pytest.mark.parametrize("build", [lambda: nd.VonMises(math.pi, 8), lambda: stats.vonmises(8, loc=math.pi)])
 def test_arc_stays_one_piece(build):
-    region = exact_region(build(), 0.95, circular=True)
+    region = bd.hpd(build(), 0.95, circular=True)
     assert_allclose(region.intervals, [math.pi + np.array(stats.vonmises(8).interval(0.95))], rtol=1e-7)
     assert region.contains([-3, 3, 0]).tolist() == [True, True, False]
 
 
 @pytest.mark.parametrize("build", [lambda: nd.Poisson(3.5), lambda: stats.poisson(3.5)])
 def test_counts(build):
-    region = exact_region(build(), 0.8)
+    region = bd.hpd(build(), 0.8)
     assert region.values.tolist() == [1, 2, 3, 4, 5]
     assert_allclose(region.mass, 0.8274161697, rtol=1e-9)
 
 
 def test_labels_with_gaps():
     labels = nd.Categorical(jnp.array([0.5, 0.2, 0, 0, 0, 0, 0, 0.3]))
-    assert exact_region(labels, 0.95).values.tolist() == [0, 1, 7]
-    assert exact_region(labels, 0.8).values.tolist() == [0, 7]
+    assert bd.hpd(labels, 0.95).values.tolist() == [0, 1, 7]
+    assert bd.hpd(labels, 0.8).values.tolist() == [0, 7]
 
 
 def test_large_counts():
-    ((low, high),) = exact_region(nd.Poisson(1e9), 0.95).intervals
+    ((low, high),) = bd.hpd(nd.Poisson(1e9), 0.95).intervals
     assert_allclose([low, high], stats.poisson(1e9).interval(0.95), atol=2, rtol=0)
 
 
@@ -124,4 +128,4 @@ def test_large_counts():
 )
 def test_refusals(build, measure, message):
     with pytest.raises(bd.ModelError, match=message):
-        exact_region(build(), 0.95, measure)
+        bd.hpd(build(), 0.95, measure=measure)

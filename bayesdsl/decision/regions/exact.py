@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from bayesdsl.decision.each_draw import each_draw
 from bayesdsl.decision.regions.exact_integers import IntegerSets
 from bayesdsl.decision.regions.exact_law import Curve, Law, is_distribution, read_law
 from bayesdsl.decision.regions.exact_reals import RealSets
+from bayesdsl.decision.regions.reference import Reference
 from bayesdsl.decision.regions.region import Region
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, float64
@@ -41,8 +41,6 @@ def exact_sets(distribution: Any, measure: Measure | None, circular: bool) -> Re
 def _height(law: Law, measure: Measure | None) -> Curve:
     if measure is None:
         return law.log_density
-    if not callable(measure):
-        raise ModelError(f"measure must be a function, such as lambda x: 1 / x, and is {measure!r}.")
 
     def height(x: HostArray) -> HostArray:
         logs = law.log_density(x)
@@ -57,9 +55,7 @@ def _height(law: Law, measure: Measure | None) -> Curve:
 
 
 def _reference(measure: Measure, points: HostArray) -> HostArray:
-    values = each_draw(lambda pick: measure(pick(points)), len(points), "measure").astype(np.float64)
-    if values.shape != points.shape:
-        raise ModelError(f"measure must return one number for one value, and returned shape {values.shape[1:]}.")
+    values = Reference(measure).at(points)
     if (bad := ~(values >= 0)).any():
         raise ModelError(
             f"measure is {values[bad][0]} at {points[bad][0]:g}. It must be a positive density wherever there is mass."

@@ -1,6 +1,7 @@
 """A NumPyro or frozen SciPy distribution as a log density, its ends, and the places where its mass may lie."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from bayesdsl.numerics.arrays import HostArray
 
 Curve = Callable[[HostArray], HostArray]
 
+_HOLDERS = (nd.Distribution, nd.transforms.Transform, nd.constraints.Constraint)
 _CHUNK = 1024  # one shape, so one compilation
 _MOST_TURNS = 16  # each way, of a density that is wound round the circle
 
@@ -73,14 +75,17 @@ def _scipy_law(frozen: Any) -> Law:
         low, high = centres[2] + frozen.kwds.get("scale", 1) * np.array([-math.pi, math.pi])
     discrete = hasattr(frozen.dist, "pmf")
     score = frozen.logpmf if discrete else frozen.logpdf
-    return Law(name, score, float(low), float(high), discrete, _finite(centres), _finite([low, centres[2], high]))
+    if discrete and (centres % 1 > 0).any():
+        raise ModelError(f"This {name} has values that are not whole numbers. Pass draws from it instead.")
+    poles = centres[score(centres) == np.inf]
+    return Law(name, score, float(low), float(high), discrete, _finite(centres), _finite([low, *poles, high]))
 
 
 @unvalidated()
 def _numpyro_law(distribution: Any) -> Law:
     name = type(distribution).__name__
     _refuse_vector(name, distribution.shape())
-    base = jax.tree.map(_widened, unwrap(distribution).base)
+    base = _widened(unwrap(distribution).base)
     for need in requirements(base):
         if not np.all(need.holds):
             raise ModelError(f"The {need.parameter} of this {name} must be {need.must_be}. Mend that parameter.")
@@ -98,12 +103,19 @@ def _numpyro_law(distribution: Any) -> Law:
     return Law(name, score, low, high, bool(base.is_discrete), _finite([*centres, 0]), _finite(breaks))
 
 
-def _widened(leaf: Any) -> Any:
-    """A parameter in 64 bits. One that was cut to 32 becomes the shortest decimal that it can have come from."""
-    if not hasattr(leaf, "dtype") or not jnp.issubdtype(leaf.dtype, jnp.floating):
-        return leaf
-    values = np.asarray(leaf)
-    return jnp.asarray((values.astype(str) if values.dtype == np.float32 else values).astype(np.float64))
+def _widened(part: Any) -> Any:
+    """A copy in 64 bits. A parameter that was cut to 32 becomes the shortest decimal that it can have come from."""
+    if type(part) in (list, tuple):
+        return type(part)(map(_widened, part))
+    if isinstance(part, _HOLDERS) and vars(part):
+        # Not as a pytree: that loses the attributes which a class has not declared, such as Levy's support.
+        twin = copy.copy(part)
+        vars(twin).update({name: _widened(held) for name, held in vars(part).items()})
+        return twin
+    if isinstance(part, np.ndarray | np.generic | jax.Array) and jnp.issubdtype(part.dtype, jnp.floating):
+        values = np.asarray(part)
+        return jnp.asarray((values.astype(str) if values.dtype == np.float32 else values).astype(np.float64))
+    return part
 
 
 def _landmarks(distribution: Any) -> tuple[HostArray, HostArray]:

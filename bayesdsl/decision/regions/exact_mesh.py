@@ -17,8 +17,9 @@ _MOST_SPLITS = 4000  # at once; beyond that the density's own rounding is being 
 _STEPS = np.linspace(0, 1, 65)
 
 _GAUSS = roots_legendre(12)
-_lobatto_nodes = np.concatenate([[-1], roots_jacobi(10, 1, 1)[0], [1]])
-_LOBATTO = _lobatto_nodes, 2 / (12 * 11 * eval_legendre(11, _lobatto_nodes) ** 2)  # it sees a jump at a cell's edge
+# With nodes at its ends and middle, this rule sees the jumps that Gauss's would step over.
+_LOBATTO_NODES = np.concatenate([[-1], roots_jacobi(11, 1, 1)[0], [1]])
+_LOBATTO = _LOBATTO_NODES, 2 / (13 * 12 * eval_legendre(12, _LOBATTO_NODES) ** 2)
 
 
 class Mesh:

@@ -55,8 +55,8 @@ class RealSets:
     def _above(self, level: float) -> HostArray:
         """The `(low, high)` rows of the set where the height is at least `level`."""
         changes = np.flatnonzero(np.diff(self.heights >= level, prepend=False, append=False)).reshape(-1, 2)
-        inside = self.knots[changes - [0, 1]].ravel()
-        outside = self.knots[(changes - [1, 0]).clip(0, len(self.knots) - 1)].ravel()
+        inside = self.knots[changes - np.array([0, 1])].ravel()
+        outside = self.knots[(changes - np.array([1, 0])).clip(0, len(self.knots) - 1)].ravel()
         if inside.size == 0:
             return inside.reshape(0, 2)
         return last_inside(lambda x: self.height(x) >= level, inside, outside).reshape(-1, 2)

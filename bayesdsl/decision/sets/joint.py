@@ -82,7 +82,7 @@ def joint_hpd(*draws: ArrayLike, prob: float = 0.95) -> JointRegion:
         unseen = held_out(points, time)
         # Near copies add little to a fit, and invite components that shrink onto them.
         training = _thinned(points[~unseen], min(_MOST_FITTED, max(100, int(2 * len(points) / time))))
-        surface = best_surface(training, _thinned(points[unseen], _MOST_FITTED), prob)
+        surface = best_surface(training, _thinned(points[unseen], _MOST_FITTED), prob, len(points) / time)
         heights = surface.log_density(points[unseen])
         ranked = np.sort(heights)[::-1]
         # One more than the share, as a fresh draw is as likely to fall in any of the n + 1 gaps.
@@ -95,4 +95,4 @@ def joint_hpd(*draws: ArrayLike, prob: float = 0.95) -> JointRegion:
 
 
 def _thinned(points: HostArray, most: int) -> HostArray:
-    return points[np.linspace(0, len(points) - 1, min(most, len(points))).astype(int)]
+    return points.take(np.linspace(0, len(points) - 1, min(most, len(points))).astype(int), axis=0)

@@ -16,7 +16,7 @@ from bayesdsl.results.draws import read_draws
 _MOST_SCALARS = 5
 _FEWEST_A_SCALAR = 50
 _FEWEST_EACH_SIDE = 5
-_FEWEST_BLOCKS = 40
+_FEWEST_BLOCKS = 16
 _THINNEST = 3e-7  # of a cloud, against its length; 32-bit rounding alone makes a line nearly this thick
 
 

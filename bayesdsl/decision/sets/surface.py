@@ -11,7 +11,7 @@ from bayesdsl.decision.sets.warps import Chart, linear_warp, normalising_warp
 from bayesdsl.numerics.arrays import HostArray
 
 _ROUGH_POINTS = 2**14
-_WORTH_MORE_PARTS = 0.005  # a fall in the log of the size
+_CAUTION = 1.0  # the fall in log size that doubling the components must earn, times the root of the effective draws
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Surface:
         return running[np.searchsorted(-heights[order], -log_levels, side="right")]
 
 
-def best_surface(training: HostArray, checking: HostArray, prob: float) -> Surface:
+def best_surface(training: HostArray, checking: HostArray, prob: float, effective_draws: float) -> Surface:
     """The fit to `training` that needs least room to hold about `prob` of `checking`."""
     outside = expit(-logit(prob) + np.linspace(-0.5, 0.5, 7))
 
@@ -44,7 +44,7 @@ def best_surface(training: HostArray, checking: HostArray, prob: float) -> Surfa
         levels = np.quantile(surface.log_density(checking), outside, method="lower")
         log_size = surface.log_sizes(levels, _ROUGH_POINTS).mean()
         return (
-            float(log_size + _WORTH_MORE_PARTS * np.log2(len(surface.mixture.weights)))
+            float(log_size + _CAUTION / np.sqrt(effective_draws) * np.log2(len(surface.mixture.weights)))
             if np.isfinite([log_size, *levels]).all()
             else np.inf
         )
