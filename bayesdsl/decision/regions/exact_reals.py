@@ -58,7 +58,7 @@ class RealSets:
         inside = self.knots[changes - np.array([0, 1])].ravel()
         outside = self.knots[(changes - np.array([1, 0])).clip(0, len(self.knots) - 1)].ravel()
         if inside.size == 0:
-            return inside.reshape(0, 2)
+            return np.empty((0, 2))
         return last_inside(lambda x: self.height(x) >= level, inside, outside).reshape(-1, 2)
 
     def _filled(self, inner: HostArray, outer: HostArray, prob: float) -> HostArray:
