@@ -68,9 +68,7 @@ def _starts(risk: Risk, centre: HostArray, unit: HostArray) -> HostArray:
     return np.vstack([common, centre, theta.mean(axis=0), along, corners, np.full(len(centre), 0.5)])
 
 
-def _in_other_valleys(
-    expected: Expected, starts: HostArray, risks: HostArray, costly: bool
-) -> list[HostArray]:
+def _in_other_valleys(expected: Expected, starts: HostArray, risks: HostArray, costly: bool) -> list[HostArray]:
     """The best start, and up to two more that a ridge parts from those before them."""
     best, *others = np.argsort(risks, kind="stable")[: 6 if costly else 40]
     chosen = [best]
@@ -108,7 +106,9 @@ def _follow_valley(expected: Expected, origin: HostArray, unit: HostArray) -> tu
 
     def slope(step: HostArray) -> HostArray:
         """Over a width that smooths the small kinks of single draws."""
-        return np.array([scaled(step + nudge) - scaled(step - nudge) for nudge in _NUDGE * np.eye(size)]) / (2 * _NUDGE)
+        return np.asarray(
+            np.array([scaled(step + nudge) - scaled(step - nudge) for nudge in _NUDGE * np.eye(size)]) / (2 * _NUDGE)
+        )
 
     options = {"ftol": 1e-8, "maxls": 8, "maxiter": 60}
     step = optimize.minimize(scaled, np.zeros(size), jac=slope, method="L-BFGS-B", options=options).x
@@ -149,6 +149,10 @@ def _error(risk: Risk, value: HostArray, unit: HostArray) -> HostArray:
     if np.linalg.eigvalsh(curvature)[0] <= 0:  # a rough loss: its mixed differences are noise
         curvature = np.diag(np.diag(curvature))
     local = steps * np.nan_to_num(mcse_mean(risk.by_chain(slopes @ np.linalg.pinv(curvature))))
+    if np.mean(slopes == 0) > 0.5:  # a loss made of steps has no curvature to read, so give it rivals all around
+        for offset in np.geomspace(0.02, 0.5, 300)[:, None] * np.random.default_rng(0).normal(size=(300, len(value))):
+            risk(value + unit * offset)
+        local = np.zeros(len(value))
     rivals = [(value, middle), *(pair for pair in risk.tried if (np.abs(pair[0] - value) > 3 * local).any())]
     winners = in_half_samples(np.array([by_batch for _, by_batch in rivals]))[..., 0].argmin(axis=0)
     return np.asarray(np.maximum(local, spread(np.array([action for action, _ in rivals])[winners])))

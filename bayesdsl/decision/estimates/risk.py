@@ -47,7 +47,7 @@ class Risk:
         if self.theta.size <= _IN_CACHE or not self.in_parts:
             return self.in_batches(self.by_draw(action))
         parts = np.split(self.theta, self.starts[1:])
-        return np.array([self.losses(part, action).sum(axis=0) for part in parts]) / len(self.theta)
+        return np.asarray(np.array([self.losses(part, action).sum(axis=0) for part in parts]) / len(self.theta))
 
     def in_batches(self, by_draw: HostArray) -> HostArray:
         return np.asarray(np.add.reduceat(by_draw, self.starts, axis=0) / len(self.theta))
