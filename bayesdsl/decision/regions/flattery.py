@@ -1,5 +1,6 @@
 """A set holds more of the draws that chose it than of fresh ones, since it settles where they happen to crowd."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,10 @@ def flattery(held: NDArray[Any], needed: int, total: int) -> int:
     `held` is how many of all the draws lie in the set that each half sample chose.
     """
     shortfall = np.sort(needed - held)[len(held) // 5]
-    return int(min(shortfall, (total - needed) / 2)) if shortfall > _NEGLIGIBLE * total else 0
+    most = (total - needed) / 2
+    # Where little is left out, growing the set would close true gaps for a gain that is negligible.
+    matters = shortfall > min(_NEGLIGIBLE * total, math.sqrt(total) / 3) and most > _NEGLIGIBLE * total
+    return int(min(shortfall, most)) if matters else 0
 
 
 def surely_frequent(tally: Tally, needed: int, total: int, room: Any = 1) -> NDArray[np.bool_]:
