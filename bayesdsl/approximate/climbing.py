@@ -67,6 +67,9 @@ def climb(target: Target, start: Place, top: Ascent) -> Summit | Escape:
         top = ascend(surface, place.free, _TOLERANCE)
         place = Place(top.point, start.labels)
         contact = diagnosis.contact(target, place, place)
+    elif top.arrived and not is_held and (closer := ascend(surface, place.free, _TOLERANCE**1.5)).arrived:
+        top, place = closer, Place(closer.point, start.labels)  # a bound with no slope at it is neared slowly
+        contact = diagnosis.contact(target, padded, place)
     if not top.arrived:
         return _after_stalling(target, surface, start, top)
     top = Ascent(top.point, surface.slope(top.point)[0], True, top.step)
@@ -88,7 +91,7 @@ def _after_stalling(target: Target, surface: Surface, start: Place, top: Ascent)
     has_corners = any(
         node.op in _CORNERS and node.dtype.kind == "f" for node in ordered([target.density]) if node.dtype
     )
-    if has_corners and top.point.size <= _LARGEST_WITHOUT_GRADIENT:
+    if has_corners and top.point.size <= _LARGEST_WITHOUT_GRADIENT and _is_a_corner(surface, top.point):
         place = Place(_without_gradient(surface, top.point), start.labels)
         if _is_a_corner(surface, place.free):
             contact = diagnosis.contact(target, place, place)

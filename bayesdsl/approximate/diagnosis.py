@@ -17,6 +17,7 @@ _CLOSING = 20
 """A gap that narrows this many times as the padding goes was held open by the padding alone."""
 _PROBE = 0.1
 """In standard deviations."""
+_MOST_E_FOLDS = 5
 _LEVEL, _FALLEN = 1e-5, 1e-3
 
 
@@ -103,11 +104,12 @@ def level_directions(
         target.owners, [name for name in target.log_jacobians if not target.sites[name].support.joint]
     )
     for probe in probes:
-        probe = probe * min(_PROBE, 5 / np.abs(probe[is_logarithm]).max(initial=1e-300))
-        near = _falls(surface, top, probe)
-        if near.min() < _LEVEL:
-            far = _falls(surface, top, 16 * probe)
-            if near.max() > _FALLEN or (far.min() < _FALLEN and far.max() > 100 * _FALLEN):
+        length = min(_PROBE, _MOST_E_FOLDS / np.abs(probe[is_logarithm]).max(initial=1e-300))
+        near = _falls(surface, top, length * probe)
+        is_vast = np.abs(length * probe[is_logarithm]).max(initial=0) > 1  # where rounding may pass for a fall
+        if near.min() < (_FALLEN if is_vast else _LEVEL):
+            far = _falls(surface, top, 16 * length * probe)
+            if near.max() > _FALLEN or ((is_vast or far.min() < _FALLEN) and far.max() > 100 * _FALLEN):
                 return moved_by(target, probe), ()
             if near.max() < _LEVEL:
                 ridge.update(moved_by(target, probe))

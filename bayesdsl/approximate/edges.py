@@ -46,12 +46,13 @@ def _conjuncts(holds: Node) -> Iterator[Edge]:
 
 
 def kinks(density: Node, unknowns: set[str]) -> dict[Node, Edge]:
-    """Each absolute value, except those within `logaddexp`, whose corner a maximum cancels."""
-    nodes = ordered([density])
+    """Each absolute value that makes a corner: not one in a test, in a log, or in `logaddexp` beside its maximum."""
+    nodes = ordered([density], lambda node: node.dtype != bool)
     maxima = {frozenset(node.inputs) for node in nodes if node.op == "max"}
+    logged = {node.inputs[0] for node in nodes if node.op == "log"}
     found = {}
     for node in nodes:
-        if node.op == "abs" and node.reads & unknowns:
+        if node.op == "abs" and node.reads & unknowns and node not in logged:
             inner = node.inputs[0]
             sides = inner.inputs if inner.op == "sub" else (inner, constant(np.zeros(())))
             if frozenset(sides) not in maxima and not any(inner in pair for pair in maxima):

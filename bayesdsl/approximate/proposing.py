@@ -7,18 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 from numpyro.distributions import Delta, Distribution, constraints
 
 from bayesdsl.compiler.proposals import UserLaw
 from bayesdsl.dist.densities import barrier
-from bayesdsl.dist.scoring import finite_or_impossible, unvalidated, unwrap
+from bayesdsl.dist.scoring import finite_or_impossible, unwrap
 from bayesdsl.dist.supports import elementary, interval_of, support_of
 from bayesdsl.dist.variates import draw
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, evaluate
 from bayesdsl.graph.node import ordered
-from bayesdsl.language.statements import Site, Statements, steps_of
+from bayesdsl.language.model import Model
+from bayesdsl.language.running import Message, distribution_of
+from bayesdsl.language.statements import Site, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.noise import Noise
 
@@ -33,15 +36,18 @@ _NEGLIGIBLE = -12.0
 
 
 class Proposer:
-    def __init__(self, statements: Statements, proposal: Any) -> None:
+    def __init__(self, m: Model, proposal: Any) -> None:
+        statements = m.statements
         if not isinstance(proposal, Mapping):
             raise ModelError(f"The proposal must map sites to distributions, as in {{'mu': d}}; got {proposal!r}.")
         if unknown := [name for name in proposal if name not in statements.sites]:
             raise ModelError(f"The proposal names {unknown}, and the model's unknowns are {list(statements.sites)}.")
         for name, site in statements.sites.items():
-            if name not in proposal and site.law is None:
-                raise ModelError(f"The prior of '{name}' is improper or cannot be drawn from. Add it to the proposal.")
-        self._statements, self._proposal = statements, proposal
+            if name not in proposal and not site.is_proper:
+                raise ModelError(
+                    f"The prior of '{name}' is improper, so it cannot be drawn from. Add it to the proposal."
+                )
+        self._model, self._statements, self._proposal = m, statements, proposal
         self._laws = {name: _law(statements.sites[name], given) for name, given in proposal.items()}
         nodes = ordered([*(each.terms for each in statements.factors.values()), *statements.deterministics.values()])
         self._batch = max(1, _NUMBERS_AT_ONCE // (1 + sum(node.size for node in nodes if node.reads and node.dtype)))
@@ -86,17 +92,32 @@ class Proposer:
                 if end is not None and np.isfinite(edge := np.broadcast_to(end, site.shape).flat[element]):
                     yield from ((element, edge + way * distance) for distance in distances)
 
-    @unvalidated()
     def _one(self, number: Array, key: Array) -> tuple[dict[str, Array], Array]:
-        noise, values, log_weight = Noise(key).at(number), dict[str, Array](), jnp.zeros(())
-        for name, site in self._statements.sites.items():
-            if name in self._laws:
-                values |= self._laws[name].draw({}, noise)
-                log_weight -= self._laws[name].log_density({}, values)
-            elif site.law is not None:
-                values[name] = draw(noise, site.law.build(evaluate(site.law.leaves, values))).reshape(site.shape)
+        noise = Noise(key).at(number)
+        proposed = {name: law.draw({}, noise)[name] for name, law in self._laws.items()}
+        log_weight = -sum(law.log_density({}, proposed) for law in self._laws.values())
+        values = self._with_the_rest(proposed, noise)
         cancelled = {each for name in values if name not in self._laws for each in (name, steps_of(name))}
         return self._completed(values), finite_or_impossible(log_weight + self._density(values, cancelled))
+
+    def _with_the_rest(self, proposed: dict[str, Array], noise: Noise) -> dict[str, Array]:
+        """The other sites, from their priors. The body is run, since a chain or a scan has no law of its own."""
+
+        def supply(message: Message) -> Array | None:
+            if message["is_observed"] or message["name"] in proposed:
+                return proposed.get(message["name"])
+            d = distribution_of(message)
+            message["fn"], message["kwargs"]["sample_shape"] = d, ()  # a scan reads the value's rank from these
+            try:
+                return draw(Noise.from_key(numpyro.prng_key()), d)
+            except NotImplementedError:
+                raise ModelError(f"'{message['name']}' has no `sample`. Add it to the proposal.") from None
+
+        sites = self._statements.sites
+        if len(proposed) == len(sites):
+            return proposed
+        messages = self._model.unchanged_body().run(supply, key=noise.key())
+        return {name: jnp.reshape(messages[name]["value"], site.shape) for name, site in sites.items()}
 
     def _scored(self, name: str, values: Values) -> tuple[dict[str, Array], Array, Array]:
         return self._completed(values), self._density(values, set()), self._laws[name].log_density({}, values)

@@ -8,6 +8,7 @@ import numpy as np
 from bayesdsl.approximate.climbing import Escape, Summit, approach, climb
 from bayesdsl.approximate.diagnosis import in_words, moved_by
 from bayesdsl.approximate.newton import LARGEST_DENSE, Ascent
+from bayesdsl.approximate.poles import pole
 from bayesdsl.approximate.target import Place, Point, Target
 from bayesdsl.compiler.enumeration import value_counts
 from bayesdsl.compiler.starts import StartFinder
@@ -19,6 +20,8 @@ _FEWEST_STARTS, _MOST_STARTS = 2, 24
 _WORK_FOR_STARTS = 3e7
 _WORK_OF_A_CALL = 1e5
 _SAME_HEIGHT = 1e-6
+_ENOUGH_ALIKE = 6
+"""Whole climbs that all escape, or all end at one height."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,10 @@ def survey(target: Target) -> Survey:
         elif _is_far_along_a_ridge(best, summit) and not best.ridge:
             best = replace(best, ridge=moved_by(target, best.place.free - summit.place.free))
     problems = [f"{end.cause}. This is the highest local mode found elsewhere." for end in escapes[:1]]
+    if not escapes and (name := pole(target, target.values(best.place))):
+        problems.append(
+            f"The {target.noun} is unbounded as '{name}' goes to 0. This is the highest local mode found elsewhere."
+        )
     if best.boundary:
         problems.append(
             f"The mode is on the boundary of what is possible for {in_words(best.boundary)}, so standard errors from "
@@ -73,9 +80,11 @@ def _ends(target: Target, starts: list[Place], states: int) -> list[Summit | Esc
     for start, surface in itertools.islice(usable, max(1, 2 * len(starts) // states)):
         top = approach(target, start)
         gaps = [top.point - known.point for known in reached if top.arrived and top.point.size <= LARGEST_DENSE]
-        if not any(1e-9 < gap @ surface.bend(top.point, gap) < 1e-2 or not gap.any() for gap in gaps):
+        if not any(abs(gap @ surface.bend(top.point, gap)) < 1e-2 for gap in gaps):
             ends.append(climb(target, start, top))
             reached += [top] * isinstance(ends[-1], Summit)
+        if len(ends) >= _ENOUGH_ALIKE and (not reached or np.ptp([end.height for end in ends]) < _SAME_HEIGHT):
+            break
     return ends
 
 
@@ -97,9 +106,8 @@ def _is_far_along_a_ridge(best: Summit, other: Summit) -> bool:
     if gap.size <= LARGEST_DENSE or best.boundary or not best.is_smooth or not _same_labels(best, other):
         return False
     one_moved = np.where(np.arange(gap.size) == np.abs(gap).argmax(), gap, 0)
-    return (
-        best.height - other.height < _SAME_HEIGHT and one_moved @ best.surface.bend(best.place.free, one_moved) > 1e-6
-    )
+    is_far = float(one_moved @ best.surface.bend(best.place.free, one_moved)) > 1e-6
+    return is_far and best.height - other.height < _SAME_HEIGHT
 
 
 def _states(target: Target) -> list[Point]:
@@ -110,7 +118,8 @@ def _states(target: Target) -> list[Point]:
         if len(states) * counts.prod() > MOST_STATES:
             raise ModelError(
                 f"'{name}' is discrete, and a mode is sought only among at most {MOST_STATES:,} combinations of "
-                "discrete values. Sum it out (as dist.MixtureSameFamily does), hold it with bd.fix, or use bd.fit."
+                "discrete values. Bound it, sum it out (as dist.MixtureSameFamily does), hold it with bd.fix, or use "
+                "bd.fit."
             )
         low = program.ranges[name][0].astype(np.int64)
         values = [np.asarray(low + np.reshape(index, shape)) for index in np.ndindex(*counts.astype(int))]

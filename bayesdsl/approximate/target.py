@@ -135,7 +135,8 @@ class Target:
         labels, softness, usual_volumes, usual_gaps, rounding = setting
         inputs = self._inputs(free, labels) | {f"\0{k}": width for k, width in enumerate(rounding)}
         density, *rest = evaluate([self._rounded, *self.log_jacobians.values(), *self._wall_gaps], inputs)
-        padding = sum(jax.nn.softplus(usual - now).sum() for usual, now in zip(usual_volumes, rest, strict=False))
+        shrinkages = [jnp.maximum(usual - now, 0) for usual, now in zip(usual_volumes, rest, strict=False)]
+        padding = sum((each - jnp.tanh(each)).sum() for each in shrinkages)
         for usual, gap in zip(usual_gaps, rest[len(usual_volumes) :], strict=True):
             counts = (usual > 0) & (usual < jnp.inf) & (softness > 0)
             padding += jnp.log1p(jnp.where(counts, usual, 0) / jnp.where(counts, gap, 1)).sum()

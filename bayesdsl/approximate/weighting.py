@@ -109,7 +109,7 @@ def importance(m: Model, proposal: Mapping[str, Any], *, draws: int, seed: int |
     nodes = {name: site.variable for name, site in statements.sites.items()} | dict(statements.deterministics)
     refuse_if_too_large(nodes, draws, "Ask for fewer draws.")
     with float64():
-        proposer = Proposer(statements, proposal)
+        proposer = Proposer(m, proposal)
         values, log_weights = proposer.weighted(seed, draws)
         if not np.isfinite(log_weights).any():
             raise ModelError(

@@ -99,3 +99,15 @@ def test_a_poor_proposal_is_warned_of():
 def test_a_bad_proposal_is_refused(proposal):
     with pytest.raises(bd.ModelError, match="The proposal"):
         bd.importance(standard(), proposal, draws=10)
+
+
+def test_a_chain_is_drawn_from_its_prior():
+    @bd.model
+    def walk(y):
+        x = bd.sample("x", dist.Markov(dist.Normal(), lambda previous: dist.Normal(previous, 1), 3))
+        bd.observe("y", dist.Normal(x, 1), y)
+
+    y, prior = np.array([1.0, 2, 0]), np.minimum.outer([1, 2, 3], [1, 2, 3])
+    found = bd.importance(walk(y), {}, draws=5000, seed=0)
+    assert_estimates(found, lambda draw: draw["x"], prior @ np.linalg.solve(prior + np.eye(3), y))
+    assert_estimates(found, lambda draw: 1, stats.multivariate_normal.pdf(y, cov=prior + np.eye(3)), normalise=False)

@@ -57,7 +57,7 @@ def test_the_maximal_likelihood_behind_bic():
     ("prior", "mode"),
     [
         (dist.Dirichlet(np.array([2.0, 3, 6])), [1 / 8, 2 / 8, 5 / 8]),
-        (dist.Wishart(7.0, np.array([[2, 0.5], [0.5, 1]])), [[8, 2], [2, 4]]),
+        (dist.Wishart(7.0, np.array([[4.0, 2], [2, 2]])), [[16, 8], [8, 8]]),
         (dist.InverseGamma(3.5, 4.454375), 0.9898611111111),
         (dist.Binomial(20, 0.32), 6),
     ],
@@ -208,3 +208,16 @@ def test_predictions_leave_the_mode_alone():
         assert verb(with_new_rows(X)).values == {"sigma": pytest.approx(np.sqrt((X**2).mean()))}
     with pytest.raises(bd.ModelError, match="depends on no unknown"):
         bd.mle(with_new_rows(None))
+
+
+def test_a_hierarchy_with_a_regular_mode_still_names_its_pole():
+    @bd.model
+    def groups(y):
+        effects = bd.sample("effects", dist.Normal(0, bd.sample("tau", dist.Flat(constraints.positive))), shape=400)
+        bd.observe("y", dist.Normal(effects, 0.1), y)
+
+    y = np.linspace(-9, 9, 400)
+    with pytest.warns(bd.FitWarning, match="unbounded.*'tau'"):
+        tau = bd.map_estimate(groups(y)).values["tau"]
+    assert_allclose(tau, y.std() * tau**2 / (tau**2 + 0.01), rtol=1e-9)
+    assert tau > 1
