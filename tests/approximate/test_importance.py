@@ -60,18 +60,18 @@ def test_priors_fill_in_and_impossible_draws_have_no_weight():
     def nested():
         rate, k = bd.sample("rate", dist.Gamma(3, 2), shape=2), bd.sample("k", dist.Bernoulli(0.3))
         bd.deterministic("log", dist.Normal(0, rate).log_prob(0.0))
-        bd.sample("n", dist.Poisson(rate))
+        bd.sample("n", dist.Normal(rate, rate))
         bd.observe("y", dist.Normal(k, 1), 1.0)
 
     found = bd.importance(nested(), {"rate": dist.StudentT(3, 1.5, 1), "k": dist.Bernoulli(0.5)}, draws=20_000, seed=0)
     joint = np.array([0.7, 0.3]) * stats.norm.pdf([1, 0])
-    assert found["n"].dtype == np.int64
+    assert found["k"].dtype == np.int64
     assert_estimates(found, lambda draw: draw["n"], [1.5, 1.5])
     assert_estimates(found, lambda draw: draw["k"], joint[1] / joint.sum())
     assert_estimates(found, lambda draw: 1, joint.sum(), normalise=False)
     assert np.isfinite(found.mean(lambda draw: draw["log"])).all()
     with pytest.raises(bd.ModelError, match="'k' does not cover"):
-        bd.importance(nested(), {"k": dist.Bernoulli(1.0)}, draws=100).resample()
+        bd.importance(nested(), {"rate": dist.HalfNormal(3), "k": dist.Bernoulli(1.0)}, draws=100).resample()
 
 
 def test_the_stated_error_is_the_real_one():
