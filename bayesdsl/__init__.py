@@ -1,11 +1,11 @@
 """Bayesian models as Python functions, compiled to the sampler that an expert would write by hand."""
 
 from bayesdsl import dist, kernels
-from bayesdsl.approximate import *  # noqa: F403
+from bayesdsl.approximate import importance, laplace, map_estimate, mle
 from bayesdsl.compiler.density import log_density
 from bayesdsl.decision import estimate, hpd, interval, loss
-from bayesdsl.decision.choices import *  # noqa: F403
-from bayesdsl.decision.sets import *  # noqa: F403
+from bayesdsl.decision.choices import decide, distance_test, hypothesis, value_of_information
+from bayesdsl.decision.sets import bayes_set, joint_hpd
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.language.model import Model, fix, model
 from bayesdsl.language.words import deterministic, factor, observe, sample
@@ -25,22 +25,32 @@ __all__ = [
     "Model",
     "ModelError",
     "as_draws",
+    "bayes_set",
+    "decide",
     "deterministic",
     "dist",
+    "distance_test",
     "estimate",
     "factor",
     "fit",
     "fix",
     "hpd",
+    "hypothesis",
+    "importance",
     "interval",
+    "joint_hpd",
     "kernels",
+    "laplace",
     "log_density",
     "loss",
+    "map_estimate",
+    "mle",
     "model",
     "observe",
     "plan",
     "relabel",
     "sample",
     "simulate",
+    "value_of_information",
     "value_of_sample",
 ]

@@ -156,8 +156,6 @@ def _law(site: Site, given: Any) -> UserLaw:
     law = UserLaw([site], lambda _: given)
     try:
         jax.eval_shape(lambda key: law.draw({}, Noise(key)), np.uint64(0))
-    except ModelError as error:
-        raise ModelError(str(error).replace("The kernel", "The proposal")) from None
     except NotImplementedError:
         raise ModelError(f"The proposal for '{site.name}' cannot be drawn from. Give a proper distribution.") from None
     return law

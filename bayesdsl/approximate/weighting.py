@@ -15,7 +15,7 @@ from bayesdsl.decision.each_draw import each_draw
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.results.draws import as_draws
+from bayesdsl.results.draws import NEEDS_WEIGHTS, as_draws
 from bayesdsl.results.fit import Draws, labelled
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.results.tails import pareto_k
@@ -41,7 +41,7 @@ class WeightedDraws:
     _out_of_reach: dict[str, Batch]
 
     def __getitem__(self, name: str) -> xr.DataArray:
-        return self.proposed[name]
+        return self.proposed[name].assign_attrs({NEEDS_WEIGHTS: 1})
 
     def __contains__(self, name: object) -> bool:
         return name in self.proposed

@@ -32,9 +32,7 @@ class UserLaw:
         if isinstance(given, Mapping) and set(given) == set(names):
             return [([site], _fitted(given[site.name], [site])) for site in self.sites]
         if not isinstance(given, Distribution):
-            raise ModelError(
-                f"The kernel for {names} must give a distribution, or one for each site by name; got {given!r}."
-            )
+            raise ModelError(f"For {names}, give a distribution, or one for each site by name; got {given!r}.")
         return [(self.sites, _fitted(given, self.sites))]
 
     def draw(self, values: Values, noise: Noise) -> dict[str, Array]:
@@ -79,7 +77,7 @@ class UserLaw:
 def _fitted(distribution: Any, sites: Sequence[Site]) -> Distribution:
     names = ", ".join(repr(site.name) for site in sites)
     if not isinstance(distribution, Distribution):
-        raise ModelError(f"The kernel for {names} must give a distribution; got {distribution!r}.")
+        raise ModelError(f"For {names}, give a distribution; got {distribution!r}.")
     shape = sites[0].shape if len(sites) == 1 else (sum(site.size for site in sites),)
     split = len(shape) - distribution.event_dim
     pairs = zip(distribution.batch_shape[::-1], shape[:split][::-1], strict=False)
@@ -88,14 +86,12 @@ def _fitted(distribution: Any, sites: Sequence[Site]) -> Distribution:
         or shape[split:] != distribution.event_shape
         or any(own not in (1, size) for own, size in pairs)
     ):
-        raise ModelError(
-            f"The kernel for {names} gives a distribution of shape {distribution.shape()}, and {shape} is needed."
-        )
+        raise ModelError(f"For {names} you gave a distribution of shape {distribution.shape()}, and {shape} is needed.")
     is_point = type(unwrap(distribution).base).__name__ == "Delta"
     if not is_point and any(site.support.is_discrete != distribution.is_discrete for site in sites):
         kinds = ("continuous", "discrete")
         raise ModelError(
-            f"The kernel for {names} gives a {kinds[distribution.is_discrete]} distribution for a "
+            f"For {names} you gave a {kinds[distribution.is_discrete]} distribution for a "
             f"{kinds[not distribution.is_discrete]} site."
         )
     return distribution.expand(shape[:split])

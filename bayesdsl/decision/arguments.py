@@ -18,10 +18,7 @@ def check_cost(name: str, cost: float) -> float:
     """`cost` as a positive, finite float."""
     number = _number(cost)
     if not 0 < number < math.inf:
-        raise ModelError(
-            f"The cost {name} must be one positive, finite number, and is {cost!r}. "
-            "Give the loss for each unit of error in that direction."
-        )
+        raise ModelError(f"{name} must be one positive, finite number, and is {cost!r}.")
     return number
 
 

@@ -11,6 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from bayesdsl.errors import ModelError
 
 SAMPLE_DIMS = ("chain", "draw")
+NEEDS_WEIGHTS = "needs_weights"
+"""An attribute of draws that come from a proposal, not from the posterior."""
 
 ByElement = float | xr.DataArray
 """A float for a scalar site; for any other, an array with the site's dims and coords."""
@@ -73,6 +75,10 @@ def as_draws(array: ArrayLike, chains: bool) -> xr.DataArray:
 
 def read_draws(draws: ArrayLike, *, name: Hashable | None = None, finite: bool = True) -> Draws:
     """Check the `draws` argument of a verb: a DataArray with dims chain and draw, or anything 1-D."""
+    if NEEDS_WEIGHTS in getattr(draws, "attrs", ()):
+        raise ModelError(
+            f"{_title(_name(draws))} are a proposal's, and mean nothing without their weights. Use .resample() first."
+        )
     if isinstance(draws, xr.DataArray) and "draw" in draws.dims:
         labelled = (draws if "chain" in draws.dims else draws.expand_dims("chain")).transpose(*SAMPLE_DIMS, ...)
         coords = {

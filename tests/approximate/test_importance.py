@@ -97,7 +97,7 @@ def test_a_poor_proposal_is_warned_of():
     ],
 )
 def test_a_bad_proposal_is_refused(proposal):
-    with pytest.raises(bd.ModelError, match="The proposal"):
+    with pytest.raises(bd.ModelError, match="The proposal|For 't' you gave"):
         bd.importance(standard(), proposal, draws=10)
 
 
@@ -111,3 +111,11 @@ def test_a_chain_is_drawn_from_its_prior():
     found = bd.importance(walk(y), {}, draws=5000, seed=0)
     assert_estimates(found, lambda draw: draw["x"], prior @ np.linalg.solve(prior + np.eye(3), y))
     assert_estimates(found, lambda draw: 1, stats.multivariate_normal.pdf(y, cov=prior + np.eye(3)), normalise=False)
+
+
+def test_unweighted_draws_are_not_taken_for_the_posterior():
+    m = bd.model(lambda: bd.observe("y", dist.Normal(bd.sample("x", dist.Normal()), 1), 2.0))()
+    weighted = bd.importance(m, {"x": dist.StudentT(4, 0, 2)}, draws=2000, seed=0)
+    with pytest.raises(bd.ModelError, match="resample"):
+        bd.hpd(weighted["x"])
+    assert bd.hpd(weighted.resample(seed=0)["x"]).contains(1.0)

@@ -173,7 +173,7 @@ def test_own_kernels_reach_the_same_posterior(model, kernels):
         ({"kernels": {"alpha": Slice(), ("alpha", "beta"): NUTS()}}, "'alpha' twice"),
         ({"kernels": {"alpha": Independence(dist.Normal(np.zeros(3), 1))}}, r"shape \(3,\)"),
         ({"kernels": {"alpha": Independence(dist.Poisson(1))}}, "discrete distribution for a continuous"),
-        ({"kernels": {"alpha": Gibbs(lambda values: 1.0)}}, "must give a distribution"),
+        ({"kernels": {"alpha": Gibbs(lambda values: 1.0)}}, "give a distribution"),
         ({"kernels": {"alpha": Gibbs(lambda values: values["gamma"])}}, "Gibbs kernel for 'alpha' fails"),
         ({"draws": 10**9}, "GiB.*keep="),
     ],
