@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayesdsl.errors import ModelError
@@ -19,6 +20,8 @@ class Posterior:
         """Chains are thinned to about `most` draws in all."""
         if not isinstance(posterior, xr.Dataset | dict) and hasattr(posterior, "posterior"):
             posterior = posterior.posterior
+        if isinstance(posterior, pd.DataFrame):
+            posterior = dict(posterior.items())
         self._sites: Any = posterior.data_vars if isinstance(posterior, xr.Dataset | xr.DataTree) else posterior
         if not isinstance(self._sites, Mapping) or not self._sites:
             raise ModelError(
@@ -84,6 +87,11 @@ class _Draw(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         return self._pick(self._posterior[name])
+
+    def __getattr__(self, name: str) -> Array:
+        if name.startswith("_") or name not in self:
+            raise AttributeError(f"A draw has the sites {list(self)}, and no {name!r}.")
+        return self[name]
 
     def __contains__(self, name: object) -> bool:
         return name in self._posterior.names

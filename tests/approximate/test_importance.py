@@ -97,7 +97,7 @@ def test_a_poor_proposal_is_warned_of():
     ],
 )
 def test_a_bad_proposal_is_refused(proposal):
-    with pytest.raises(bd.ModelError, match="The proposal|For 't' you gave"):
+    with pytest.raises(bd.ModelError, match=r"The proposal|For 't' you gave"):
         bd.importance(standard(), proposal, draws=10)
 
 

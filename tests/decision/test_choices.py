@@ -4,6 +4,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from checks import LARGEST_Z
@@ -84,6 +85,16 @@ def test_a_continuous_choice():
     at_the_end = bd.decide({"demand": THETA + 50}, newsvendor, bounds=(0, 10))
     assert (at_the_end.action, at_the_end.prob_best) == (10, 1)
     assert at_the_end.action_mcse < 1e-6
+
+
+@pytest.mark.parametrize("highest", [20, 1e6])
+def test_bounds_may_be_far_wider_than_the_draws(highest):
+    worth = np.random.default_rng(3).exponential(2, 4000)
+    found = bd.decide(pd.DataFrame({"worth": worth}), lambda d, price: -price * (d.worth > price), bounds=(0, highest))
+    assert_close(found.action, 2, found.action_mcse)
+    assert_close(found.evpi, 2 - 2 / math.e, found.evpi_mcse)
+    window = bd.decide({"x": 9 + THETA}, lambda d, a: abs(d["x"] - a) > 0.1, bounds=(0, highest))
+    assert window.evpi == window.expected_loss < 0.93
 
 
 def test_the_errors_of_a_choice_are_about_right_for_slow_chains():

@@ -9,16 +9,14 @@ import numpy as np
 import pandas as pd
 
 from bayesdsl.decision.choices.losses import CLEAR_Z, Loss, Losses, checked_bounds, error_of_mean, listed_actions
+from bayesdsl.decision.choices.ranges import Range
 from bayesdsl.decision.display import rounded
-from bayesdsl.decision.search import minimise_between
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.results.tails import mean_looks_infinite
 
-_ROWS_OF_A_RANGE = 41
-_SEARCHED_POINTS = 257
-_NEAR = 0.1  # of the range: a continuous choice is resolved when all actions further off are clearly worse
+_NEAR = 0.1  # of the table: a continuous choice is resolved when all actions further off are clearly worse
 _MOST_HALVINGS = 40
 
 
@@ -125,13 +123,17 @@ def _is_clearly_worse(rows: pd.DataFrame) -> HostArray:
 
 
 def _between(losses: Losses, low: float, high: float) -> Decision:
-    grid = np.linspace(low, high, _ROWS_OF_A_RANGE)
-    action = minimise_between(lambda action: losses.of(action).mean(), low, high, _SEARCHED_POINTS)
-    actions = np.union1d(grid, action)
+    searched = Range(losses, low, high)
+    action = searched.best()
+    actions = np.union1d(searched.busy, action)
     best, table = int(np.searchsorted(actions, action)), losses.table(actions.tolist())
-    least = np.minimum(losses.least_between(low, high), table.min(axis=1))
+    if (table == table[:, :1]).all():
+        raise ModelError(
+            f"loss is the same for every action tried from {low:g} to {high:g}. Check it, or narrow the bounds."
+        )
+    least = np.minimum(searched.least_by_draw(), table.min(axis=1))
     decision = _among(losses.posterior, actions.tolist(), table, least, best)
-    is_far = np.abs(actions - action) > _NEAR * (high - low)
+    is_far = np.abs(np.arange(len(actions)) - best) > _NEAR * len(actions)
     errors = [_error_towards(losses, action, end, table[:, best]) for end in (low, high) if end != action]
     return dataclasses.replace(
         decision,

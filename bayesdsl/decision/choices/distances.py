@@ -8,6 +8,7 @@ import numpy as np
 
 from bayesdsl.decision.arguments import check_cost
 from bayesdsl.decision.choices.losses import CLEAR_Z, Losses, checked_bounds, error_of_mean, listed_actions
+from bayesdsl.decision.choices.ranges import Range
 from bayesdsl.errors import ModelError
 from bayesdsl.results.posteriors import Posterior
 
@@ -51,7 +52,7 @@ def distance_test(
     if members is not None and bounds is not None:
         raise ModelError("Give members= to list the model's members, or bounds= for a range of them; not both.")
     if bounds is not None:
-        distances = Losses(draws, distance, "distance").least_between(*checked_bounds(bounds))
+        distances = Range(Losses(draws, distance, "distance"), *checked_bounds(bounds)).least_by_draw()
     elif members is not None:
         distances = Losses(draws, distance, "distance").table(listed_actions(members, "members")[1]).min(axis=1)
     else:

@@ -1,6 +1,5 @@
 """The loss of each action in each draw."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ import numpy as np
 
 from bayesdsl.decision.each_draw import Pick, each_draw
 from bayesdsl.decision.quantiles import zero_if_certain
-from bayesdsl.decision.search import minimise
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.results.diagnostics import mcse_mean
@@ -22,8 +20,6 @@ CLEAR_Z = 3.0
 """A difference is clear of its Monte Carlo error beyond this."""
 
 _MOST_CELLS = 2**28
-_GRID = 33
-_DRAWS_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True)
@@ -38,7 +34,7 @@ class Losses:
 
     def of(self, action: Any) -> HostArray:
         """By draw. It may be infinite, for an action that must not be taken."""
-        losses = self._by_draw(lambda pick: action, slice(None))
+        losses = self.by_draw(lambda pick: action, slice(None))
         if (bad := np.isnan(losses) | (losses == -np.inf)).any():
             chain, draw = divmod(int(bad.argmax()), self.posterior.length)
             raise ModelError(
@@ -59,19 +55,9 @@ class Losses:
             raise ModelError(f"{self.name} is infinite in some draw for every action, so none is better than another.")
         return table
 
-    def least_between(self, low: float, high: float) -> HostArray:
-        """For each draw, at the action that is best for it alone."""
-        parts = []
-        for first in range(0, self.posterior.count, _DRAWS_AT_ONCE):
-            rows = slice(first, min(first + _DRAWS_AT_ONCE, self.posterior.count))
-            grid = np.broadcast_to(np.linspace(low, high, _GRID)[:, None], (_GRID, rows.stop - first))
-            parts.append(minimise(functools.partial(self._each_its_own, rows), grid, tolerance=1e-6).value)
-        return np.concatenate(parts)
+    def by_draw(self, action: Callable[[Pick], Any], rows: slice) -> HostArray:
+        """Unchecked, for some draws, and an action that may differ between them."""
 
-    def _each_its_own(self, rows: slice, actions: HostArray) -> HostArray:
-        return self._by_draw(lambda pick: pick(actions), rows)
-
-    def _by_draw(self, action: Callable[[Pick], Any], rows: slice) -> HostArray:
         def loss(pick: Pick) -> Any:
             return self.function(self.posterior.draw(lambda array: pick(array[rows])), action(pick))
 
