@@ -1,6 +1,6 @@
 """Bayesian models as Python functions, compiled to the sampler that an expert would write by hand."""
 
-from bayesdsl import dist, kernels
+from bayesdsl import dist, kernels, plot
 from bayesdsl.approximate import importance, laplace, map_estimate, mle
 from bayesdsl.compiler.density import log_density
 from bayesdsl.decision import estimate, hpd, interval, loss
@@ -8,11 +8,14 @@ from bayesdsl.decision.choices import decide, distance_test, hypothesis, value_o
 from bayesdsl.decision.sets import bayes_set, joint_hpd
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.language.model import Model, fix, model
-from bayesdsl.language.words import deterministic, factor, observe, sample
+from bayesdsl.language.words import deterministic, factor, index, observe, sample
 from bayesdsl.planning.planner import plan
 from bayesdsl.results.draws import as_draws
 from bayesdsl.results.fit import Fit
+from bayesdsl.results.storage import load
 from bayesdsl.sampling.fitting import fit
+from bayesdsl.sampling.pointwise import log_likelihood
+from bayesdsl.sampling.prediction import predict
 from bayesdsl.sampling.relabelling import relabel
 from bayesdsl.sampling.simulation import simulate
 from bayesdsl.studies.sample_value import value_of_sample
@@ -37,17 +40,22 @@ __all__ = [
     "hpd",
     "hypothesis",
     "importance",
+    "index",
     "interval",
     "joint_hpd",
     "kernels",
     "laplace",
+    "load",
     "log_density",
+    "log_likelihood",
     "loss",
     "map_estimate",
     "mle",
     "model",
     "observe",
     "plan",
+    "plot",
+    "predict",
     "relabel",
     "sample",
     "simulate",

@@ -124,7 +124,7 @@ def importance(m: Model, proposal: Mapping[str, Any], *, draws: int, seed: int |
         "cannot be trusted. Centre the proposal on the posterior and give it heavier tails, or use bd.fit."
     ] * (k > _HIGHEST_K or ess < min(_LEAST_ESS, draws / 4))
     shaped = {name: values[name][None] for name in statements.dims if name in values}
-    proposed = Draws(labelled(shaped, statements.dims, ("chain", "draw")), seed)
+    proposed = Draws(labelled(shaped, statements), seed)
     return WeightedDraws(proposed, log_weights, ess, k, seed, warned(problems), out_of_reach)
 
 

@@ -114,6 +114,11 @@ class Markov(Distribution):  # type: ignore[misc]
         if sample_shape:
             keys = jax.random.split(key, math.prod(sample_shape))
             return jax.vmap(self.sample)(keys).reshape(self.shape(sample_shape))
+        return self.continued(key, jnp.zeros(self.shape(), self._dtype), np.zeros(self.shape(), bool))
+
+    def continued(self, key: Array, given: Array, is_given: Array) -> Array:
+        """A draw that keeps the given states, which must be the first ones of each chain."""
+        given, is_given = (jnp.moveaxis(each, len(self.batch_shape), 0) for each in (given, is_given))
 
         def drawn(key: Array, distribution: Distribution) -> Array:
             is_precise = jnp.result_type(float) == jnp.float64
@@ -121,13 +126,14 @@ class Markov(Distribution):  # type: ignore[misc]
                 self._dtype
             )
 
-        def advance(previous: Array, given: tuple[Array, Any]) -> tuple[Array, Array]:
-            state = drawn(given[0], self._following_each(previous, given[1]))
+        def advance(previous: Array, step: tuple[Array, Any, Array, Array]) -> tuple[Array, Array]:
+            key, row, given, is_given = step
+            state = jnp.where(is_given, given, drawn(key, self._following_each(previous, row)))
             return state, state
 
         keys = jax.random.split(key, self.length)
-        start = drawn(keys[0], self.first)
-        later = jax.lax.scan(advance, start, (keys[1:], self.inputs))[1]
+        start = jnp.where(is_given[0], given[0], drawn(keys[0], self.first))
+        later = jax.lax.scan(advance, start, (keys[1:], self.inputs, given[1:], is_given[1:]))[1]
         return jnp.moveaxis(jnp.concatenate([start[None], later]), 0, len(self.batch_shape))
 
 

@@ -16,7 +16,10 @@ from bayesdsl.numerics.arrays import HostArray, compact
 _SHOWN_ROWS = 5
 _EXTREMES = (-1e30, 1e30)
 _MOST_LEVELS = 5
-_GAP_MEND = "Drop those rows, or leave them out with observe(..., where=)."
+_GAP_MEND = (
+    "Drop those rows; or leave them out with observe(..., where=); or give them a distribution with "
+    "observe(..., missing='impute'), and use the array that it returns."
+)
 _RELABELLINGS = ("variable", "constant", "reshape", "broadcast", "add", "sub", "convert_element_type")
 
 
@@ -56,7 +59,7 @@ def _check_names(statements: Statements) -> None:
     nodes = {name: site.variable for name, site in statements.sites.items()}
     nodes |= {**statements.deterministics, **statements.observed}
     at = {name: f", at {statements.factors[name].line}" if name in statements.factors else "" for name in nodes}
-    lengths: dict[str, tuple[str, int]] = {}
+    lengths = {dim: ("bd.index", len(levels)) for dim, levels in statements.coords.items()}
     for name, dims in statements.dims.items():
         for dim, length in zip(dims, nodes[name].shape, strict=True):
             first, known = lengths.setdefault(dim, (name, length))

@@ -10,9 +10,11 @@ import numpy as np
 
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.node import digest_of
-from bayesdsl.language.binding import bind, noting_derived_integers, to_array
+from bayesdsl.language.binding import bind
 from bayesdsl.language.checks import check, check_swallowed_gaps, without_hidden_gaps
-from bayesdsl.language.running import Body, is_running
+from bayesdsl.language.columns import to_array
+from bayesdsl.language.data import noting_derived_integers
+from bayesdsl.language.running import Body, current_run
 from bayesdsl.language.statements import Statements
 from bayesdsl.language.tracing import trace
 from bayesdsl.numerics.arrays import float64
@@ -70,7 +72,8 @@ class Model:
 
 def _fingerprint(statements: Statements) -> str:
     nodes = {name: factor.terms for name, factor in statements.factors.items()} | dict(statements.deterministics)
-    return digest_of(*(part for name, node in nodes.items() for part in (name, node.digest))).hex()
+    levels = [(dim, each.tolist()) for dim, each in statements.coords.items()]
+    return digest_of(*(part for name, node in nodes.items() for part in (name, node.digest)), *levels).hex()
 
 
 def model(function: Callable[P, Any]) -> Callable[P, Model]:
@@ -81,7 +84,7 @@ def model(function: Callable[P, Any]) -> Callable[P, Model]:
 
     @functools.wraps(function)
     def bound(*positional: P.args, **keywords: P.kwargs) -> Any:
-        if is_running():
+        if current_run() is not None:
             return function(*positional, **keywords)
         return Model(Body(function, bind(function, positional, keywords), {}))
 

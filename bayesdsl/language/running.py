@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro
+import pandas as pd
 from numpyro import handlers
 from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
@@ -21,8 +22,11 @@ from numpyro.primitives import Messenger
 from bayesdsl.dist.markov import Markov
 from bayesdsl.dist.scoring import is_factor, unvalidated
 from bayesdsl.errors import ModelError
-from bayesdsl.language.binding import Arguments, Data
+from bayesdsl.language.axes import Axes
+from bayesdsl.language.binding import Arguments
 from bayesdsl.language.checks import gaps_in_words
+from bayesdsl.language.data import Data
+from bayesdsl.language.statements import Axis
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 
 Message = dict[str, Any]
@@ -31,6 +35,8 @@ _LIBRARIES = tuple(str(Path(path).parent) + "/" for path in (jax.__file__, numpy
 _LIBRARIES += (str(Path(__file__).parent.parent) + "/", contextmanager.__code__.co_filename)
 _NEEDS_A_VALUE = (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError)
 _MENDS = {
+    "dtype object": "Turn labels into codes with bd.index.",
+    "dtype <U": "Turn labels into codes with bd.index.",
     "integer or boolean type": "Labels are integers with no gaps: drop the missing rows, and use .astype(int).",
     "out of bounds": "Labels count from 0: subtract 1 if yours start at 1.",
     "Shapes must be": "A shape cannot depend on an unknown: take the largest, and mask with jnp.arange.",
@@ -42,8 +48,14 @@ _MENDS = {
 _thread = threading.local()
 
 
-def is_running() -> bool:
-    return bool(getattr(_thread, "running", False))
+@dataclass(frozen=True)
+class Run:
+    axes: Axes
+    freed: frozenset[str]
+
+
+def current_run() -> Run | None:
+    return getattr(_thread, "run", None)
 
 
 @dataclass(frozen=True)
@@ -53,13 +65,30 @@ class Body:
     function: Callable[..., Any]
     arguments: Arguments
     fixed: Mapping[str, HostArray]
+    levels: Mapping[str, pd.Index] = field(default_factory=dict)
+    """For axes whose levels are not to come from these data."""
+    freed: frozenset[str] = frozenset()
+    """Observations whose data give only their shape, as if they were `None`."""
 
-    def run(self, supply: Callable[[Message], Array | None], *, key: Array | None = None) -> dict[str, Message]:
-        """Its statements by name. `supply` gives a site its value, or None to leave it its data."""
+    def run(
+        self,
+        supply: Callable[[Message], Array | None],
+        *,
+        key: Array | None = None,
+        axes: dict[str, Axis] | None = None,
+    ) -> dict[str, Message]:
+        """Its statements by name, and into `axes` those that it defines.
+
+        `supply` gives a site its value, or None to leave it its data.
+        """
 
         def value_of(message: Message) -> Array | None:
             if message["type"] != "sample" or is_factor(message["fn"]):
                 return None
+            if message["name"] in self.freed and message["is_observed"]:
+                law = distribution_of(message)
+                message.update(fn=law, value=None, is_observed=False, infer={**message["infer"], "is_outcome": True})
+                message["kwargs"]["sample_shape"] = ()
             return self.fixed[message["name"]].view(Data) if message["name"] in self.fixed else supply(message)
 
         def call() -> None:
@@ -68,26 +97,30 @@ class Body:
         recorder = _Recorder(
             handlers.substitute(call if key is None else handlers.seed(call, key), substitute_fn=value_of)
         )
-        with _running(), handlers.block(), jax.ensure_compile_time_eval():
+        with (
+            _running(Run(Axes(dict(self.levels), {} if axes is None else axes), self.freed)),
+            handlers.block(),
+            jax.ensure_compile_time_eval(),
+        ):
             try:
                 recorder()
             except ModelError as error:
                 if (line := _failing_line(error)) not in str(error):
                     error.args = (f"{error} This is at {line}.",)
                 raise
-            except (TypeError, ValueError, IndexError, AssertionError) as error:
+            except (TypeError, ValueError, IndexError, AssertionError, AttributeError) as error:
                 raise _explained(error, list(recorder.messages), self.arguments.arrays) from error
         return {name: message for name, message in recorder.messages.items() if name not in self.fixed}
 
 
 @contextmanager
-def _running() -> Iterator[None]:
+def _running(run: Run) -> Iterator[None]:
     with unvalidated(), np.errstate(all="ignore"):
-        before, _thread.running = is_running(), True
+        before, _thread.run = current_run(), run
         try:
             yield
         finally:
-            _thread.running = before
+            _thread.run = before
 
 
 class _Recorder(Messenger):  # type: ignore[misc]

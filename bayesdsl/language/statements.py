@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from numpyro.distributions import constraints
 
 from bayesdsl.dist.improper import ConstantDensity
 from bayesdsl.graph.bounds import Range, bounds
 from bayesdsl.graph.node import Node
-from bayesdsl.numerics.arrays import BELOW_ONE, TINY, Shape
+from bayesdsl.numerics.arrays import BELOW_ONE, TINY, HostArray, Shape
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,17 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Axis:
+    """One that `index` defined."""
+
+    levels: pd.Index
+    is_used: HostArray
+    """By level: some row has it."""
+    has_given_order: bool
+    rows: int
+
+
+@dataclass(frozen=True)
 class Statements:
     sites: Mapping[str, Site]
     factors: Mapping[str, Factor]
@@ -137,6 +149,28 @@ class Statements:
     observed: Mapping[str, Node]
     dims: Mapping[str, tuple[str, ...]]
     """The names of the axes of each site, deterministic and observation, in the order declared."""
+    axes: Mapping[str, Axis]
+    imputed: Mapping[str, HostArray]
+    """For an observation with unknown cells: which they are. Its completed array is among the deterministics."""
+
+    @property
+    def quantities(self) -> dict[str, Node]:
+        """Every site, deterministic and observation that has `dims`, in the order declared."""
+        nodes = {name: site.variable for name, site in self.sites.items()} | {**self.observed, **self.deterministics}
+        return {name: nodes[name] for name in self.dims}
+
+    @property
+    def coords(self) -> dict[str, pd.Index]:
+        return {dim: axis.levels for dim, axis in self.axes.items()}
+
+
+def missing_cells_of(observation: str) -> str:
+    """The name of the site that holds its imputed cells. It has no `dims`, and is stored in the completed array."""
+    return f"{observation} (missing)"
+
+
+def completed(observation: str) -> str:
+    return f"{observation} (completed)"
 
 
 def steps_of(chain: str) -> str:

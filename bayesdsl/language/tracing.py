@@ -20,9 +20,20 @@ from bayesdsl.errors import ModelError
 from bayesdsl.graph.algebra import simplify
 from bayesdsl.graph.indexing import Lookup
 from bayesdsl.graph.jaxprs import apply
-from bayesdsl.graph.node import Node, variable
+from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.language.running import Body, Message, distribution_of
-from bayesdsl.language.statements import Check, Factor, Law, Site, Statements, Support, steps_of
+from bayesdsl.language.statements import (
+    Axis,
+    Check,
+    Factor,
+    Law,
+    Site,
+    Statements,
+    Support,
+    completed,
+    missing_cells_of,
+    steps_of,
+)
 from bayesdsl.numerics.arrays import Array, Shape
 
 IMPROPER = (ConstantDensity, LogFlat, nd.ImproperUniform)
@@ -34,10 +45,11 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
     variables = _discover(body)
     lookups: list[Lookup] = []
     facts: dict[str, _Facts] = {}
+    axes: dict[str, Axis] = {}
 
     def arrays_of_statements(values: Mapping[str, Array], blank: Array) -> dict[str, dict[str, Any]]:
         arrays = {}
-        for name, message in body.run(functools.partial(_supply, values, blank)).items():
+        for name, message in body.run(functools.partial(_supply, values, blank), axes=axes).items():
             facts[name], arrays[name] = _describe(message, values.get(name))
             for steps in message.get("pieces", ())[1:]:
                 facts[steps_of(name)], arrays[steps_of(name)] = _describe_steps(message, *steps)
@@ -53,19 +65,26 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
     given = {
         name: nodes[name]["given"] for name, fact in facts.items() if fact.role != "factor" and "given" in nodes[name]
     }
+    imputed = {name: fact.notes["imputed"] for name, fact in facts.items() if "imputed" in fact.notes}
+    derived = {name: node for name, node in given.items() if facts[name].role == "deterministic"}
+    derived |= {name: derived.pop(completed(name)) for name in imputed}
+    given |= {name: constant(np.array(fact.notes["data"])) for name, fact in facts.items() if "data" in fact.notes}
+    hidden = {rename(name) for name in imputed for rename in (completed, missing_cells_of)}
     statements = Statements(
         sites,
         factors,
-        deterministics={name: node for name, node in given.items() if facts[name].role == "deterministic"},
+        deterministics=derived,
         observed={name: node for name, node in given.items() if facts[name].role == "likelihood"},
-        dims={name: _axis_names(name, facts[name], node.shape) for name, node in given.items()},
+        dims={name: _axis_names(name, facts[name], node.shape) for name, node in given.items() if name not in hidden},
+        axes=axes,
+        imputed=imputed,
     )
     return statements, lookups
 
 
 def _axis_names(name: str, facts: "_Facts", shape: Shape) -> tuple[str, ...]:
     """The names that the user gave to the first axes, and made-up ones for the rest."""
-    dims = facts.dims
+    dims = facts.notes.get("dims")
     given = () if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
     if len(given) > len(shape) or len(set(given)) < len(given):
         raise ModelError(
@@ -113,7 +132,8 @@ class _Facts:
 
     role: Any
     line: str
-    dims: Any
+    notes: Mapping[str, Any]
+    """What `sample` or `observe` passed on."""
     family: type = object
     event_shape: Shape = ()
     is_discrete: bool = False
@@ -121,13 +141,11 @@ class _Facts:
     joint: Any = None
     requirements: tuple[tuple[str, str], ...] = ()
     rebuild: Any = None
-    is_outcome: bool = False
 
 
 @unvalidated()
 def _describe(message: Message, unknown: Array | None) -> tuple[_Facts, dict[str, Any]]:
-    facts = _Facts("deterministic", message["line"], message.get("infer", {}).get("dims"))
-    facts.is_outcome = message.get("infer", {}).get("is_outcome", False)
+    facts = _Facts("deterministic", message["line"], message.get("infer", {}))
     try:
         given = jnp.asarray(message["value"] if unknown is None else unknown)
         if message["type"] == "deterministic":
@@ -148,7 +166,7 @@ def _describe(message: Message, unknown: Array | None) -> tuple[_Facts, dict[str
 @unvalidated()
 def _describe_steps(message: Message, d: Any, states: Array) -> tuple[_Facts, dict[str, Any]]:
     """The steps of a Markov chain are a factor of their own, so every rule sees their family and parameters."""
-    facts = _Facts("prior", message["line"], None)
+    facts = _Facts("prior", message["line"], {})
     return facts, _density(message, d, states, facts)
 
 
@@ -255,5 +273,5 @@ def _site(name: str, unknown: Node, facts: _Facts, nodes: Mapping[str, Any], ear
         Law(tuple(nodes["leaves"]), facts.rebuild) if can_draw else None,
         of_earlier_sites("mean"),
         of_earlier_sites("variance"),
-        facts.is_outcome,
+        facts.notes.get("is_outcome", False),
     )

@@ -45,6 +45,6 @@ def positions(shape: Shape) -> HostArray:
     return np.arange(int(np.prod(shape, dtype=np.int64))).reshape(shape)
 
 
-def element_name(name: str, index: tuple[int, ...]) -> str:
-    """`b[2,0]`, or the bare name for a scalar."""
+def element_name(name: str, index: tuple[int | str, ...]) -> str:
+    """`b[2,0]` or `a[north]`, or the bare name for a scalar."""
     return f"{name}[{','.join(map(str, index))}]" if index else name

@@ -1,7 +1,9 @@
 """Draws by name, and the fit that holds them with all that is known of how they were made."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
@@ -9,14 +11,25 @@ import xarray as xr
 
 from bayesdsl.numerics.arrays import HostArray, element_name
 from bayesdsl.results.diagnostics import diagnose, mcse_mean
+from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.steps import StepReport
 
 
-def labelled(
-    arrays: Mapping[str, HostArray], dims: Mapping[str, tuple[str, ...]], leading: tuple[str, ...]
-) -> xr.Dataset:
-    dataset = xr.Dataset({name: ((*leading, *dims[name]), array) for name, array in arrays.items()})
-    return dataset.assign_coords({dim: np.arange(length) for dim, length in dataset.sizes.items()})
+class Layout(Protocol):
+    """How a model names the axes of its sites, and labels some of them."""
+
+    @property
+    def dims(self) -> Mapping[str, tuple[str, ...]]: ...
+
+    @property
+    def coords(self) -> Mapping[str, pd.Index]: ...
+
+
+def labelled(arrays: Mapping[str, HostArray], layout: Layout, leading: tuple[str, ...] = SAMPLE_DIMS) -> xr.Dataset:
+    """Every labelled axis is kept, even one that no array has."""
+    dataset = xr.Dataset({name: ((*leading, *layout.dims[name]), array) for name, array in arrays.items()})
+    numbered = {dim: np.arange(length) for dim, length in dataset.sizes.items()}
+    return dataset.assign_coords(numbered | {dim: levels.to_numpy() for dim, levels in layout.coords.items()})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +52,7 @@ class Draws(Mapping[str, xr.DataArray]):
 
     def summary(self) -> pd.DataFrame:
         """A row for each scalar: mean, sd, quantiles, the Monte Carlo error of the mean, and diagnostics."""
-        return pd.concat([_summary(name, draws.to_numpy()) for name, draws in self.items()])
+        return pd.concat([_summary(name, draws) for name, draws in self.items()])
 
     def _size_in_words(self) -> str:
         chains, draws = self.dataset.sizes["chain"], self.dataset.sizes["draw"]
@@ -50,7 +63,8 @@ class Draws(Mapping[str, xr.DataArray]):
         return f"Draws: {self._size_in_words()}"
 
 
-def _summary(name: str, draws: HostArray) -> pd.DataFrame:
+def _summary(name: str, site: xr.DataArray, cells: HostArray | slice = slice(None)) -> pd.DataFrame:
+    draws = site.to_numpy().reshape(*site.shape[:2], -1)[:, :, cells]
     flat, diagnostics = draws.reshape(draws.shape[0] * draws.shape[1], -1).astype(float, copy=False), diagnose(draws)
     with np.errstate(all="ignore"):
         columns = {"mean": flat.mean(axis=0), "sd": flat.std(axis=0, ddof=min(1, len(flat) - 1))}
@@ -61,8 +75,10 @@ def _summary(name: str, draws: HostArray) -> pd.DataFrame:
         "ess_tail": diagnostics.ess_tail,
         "r_hat": diagnostics.r_hat,
     }
-    index = [element_name(name, at) for at in np.ndindex(draws.shape[2:])]
-    return pd.DataFrame({label: column.ravel() for label, column in columns.items()}, index=index)
+    index = [
+        element_name(name, at) for at in itertools.product(*(site.indexes[dim].astype(str) for dim in site.dims[2:]))
+    ]
+    return pd.DataFrame({label: column.ravel() for label, column in columns.items()}, index=pd.Index(index)[cells])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,8 +96,24 @@ class Fit(Draws):
     """Those of the problems that the draws alone would not show."""
     interrupted: bool = False
     device: str = "cpu"
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    """A digest of each argument of the model, by which `predict` tells new rows from those that were fitted."""
+    log_likelihood: xr.Dataset | None = None
+    """The term of each observation in each draw, once `bd.log_likelihood` has added it."""
     timings: dict[str, float] = field(default_factory=dict)
     """Seconds for `compile`, `warmup`, `sample` and `diagnose`, which add up to the call."""
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each scalar: mean, sd, quantiles, the Monte Carlo error of the mean, and diagnostics.
+
+        Of an imputed observation, only the cells that were missing have rows.
+        """
+        return pd.concat([_summary(name, draws, self._imputed_cells(name)) for name, draws in self.items()])
+
+    def _imputed_cells(self, name: str) -> HostArray | slice:
+        if name not in self.observed:
+            return slice(None)
+        return np.flatnonzero(np.isnan(self.observed[name].to_numpy()) & ~np.isnan(self[name].to_numpy()[0, 0]))
 
     def __repr__(self) -> str:
         verdict = [f"Problem: {problem}" for problem in self.problems] or ["No problems."]

@@ -22,6 +22,7 @@ class Posterior:
             posterior = posterior.posterior
         if isinstance(posterior, pd.DataFrame):
             posterior = dict(posterior.items())
+        self.coords: Mapping[str, pd.Index] = getattr(getattr(posterior, "dataset", posterior), "indexes", {})
         self._sites: Any = posterior.data_vars if isinstance(posterior, xr.Dataset | xr.DataTree) else posterior
         if not isinstance(self._sites, Mapping) or not self._sites:
             raise ModelError(

@@ -132,9 +132,9 @@ def fit(
         observed = {name: node.value.copy() for name, node in statements.observed.items() if node.is_constant}
         with phase("diagnose"):
             result = Fit(
-                labelled({name: collector.draws[name] for name in stored}, statements.dims, ("chain", "draw")),
+                labelled({name: collector.draws[name] for name in stored}, statements),
                 seed,
-                labelled(observed, statements.dims, ()),
+                labelled(observed, statements, ()),
                 m.fingerprint,
                 running.reports(),
                 problems,
@@ -142,6 +142,7 @@ def fit(
                 tuple(run_problems),
                 interrupted=collector.cut_short_by == "interrupt",
                 device=str(running.setting.hardware),
+                arguments=m.body.arguments.digests,
             )
     for problem in problems:
         warnings.warn(problem, FitWarning, stacklevel=2)

@@ -15,7 +15,7 @@ from bayesdsl.numerics.arrays import HostArray, positions
 from bayesdsl.results.convergence import LONGER_WARMUP, Assessment, drift_in_words, listed, worst_element
 from bayesdsl.results.groups import drifts, remembers
 from bayesdsl.results.labels import Symmetry
-from bayesdsl.sampling.relabelling import changed_by, continuous_sites
+from bayesdsl.sampling.relabelling import changed_by, continuous_sites, without_data
 
 _LAST_WEIGHT = "\0last weight of "
 _TOLERATED_USE = 0.05
@@ -88,7 +88,7 @@ class Judge:
             derived = {name: node for name, node in self.monitored.items() if name not in self.statements.sites}
             draws, changed = symmetry.sorted_by(draws, by), changed_by(symmetry, derived, self.point)
             names = [name for name in names if name not in changed]
-        return {name: draws[name] for name in names}, by
+        return {name: without_data(self.statements, name, draws[name]) for name in names}, by
 
     def truncations(self, draws: Draws) -> list[str]:
         problems = []

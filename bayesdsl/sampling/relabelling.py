@@ -47,11 +47,16 @@ def relabel(m: Model, fit: Fit, by: str) -> Fit:
             found, {name: node for name, node in statements.deterministics.items() if name in draws}, point
         ):
             draws[name] = _recomputed(name, statements.deterministics[name], draws)
-    convergence = Assessment.of(draws, continuous_sites(statements)).problems(
-        LEAST_ESS, "Fit the model again, with more draws."
-    )
-    dataset = labelled(draws, statements.dims, ("chain", "draw"))
+    convergence = Assessment.of(
+        {name: without_data(statements, name, each) for name, each in draws.items()}, continuous_sites(statements)
+    ).problems(LEAST_ESS, "Fit the model again, with more draws.")
+    dataset = labelled(draws, statements)
     return dataclasses.replace(fit, dataset=dataset, problems=[*fit.run_problems, *convergence])
+
+
+def without_data(statements: Statements, name: str, draws: HostArray) -> HostArray:
+    """A completed array may hold NaN in cells that do not exist, which is no fault of the draws."""
+    return np.where(statements.imputed[name], draws, 0) if name in statements.imputed else draws
 
 
 def continuous_sites(statements: Statements) -> list[str]:

@@ -25,7 +25,8 @@ from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.regression import fold_of_each, held_out_predictions
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.sampling.options import chosen_seed
-from bayesdsl.sampling.simulation import Simulator, outcomes_of, sites_from
+from bayesdsl.sampling.prediction import Matched, matched
+from bayesdsl.sampling.simulation import Simulator
 
 _STUDIES = 16_000
 _MOST_DRAWS = 40_000
@@ -42,12 +43,13 @@ def value_of_sample(m: Model, fit: Any, loss: Loss, actions: Any, *, seed: int |
 
     `m` holds the new rows alone, with `None` for their outcomes. Sites that `fit` lacks come from their priors.
     """
-    statements, seed, draws = as_model(m).statements, chosen_seed(seed), Posterior(fit, most=_MOST_DRAWS)
-    outcomes = outcomes_of(statements, draws.names)
+    m, seed, draws = as_model(m), chosen_seed(seed), Posterior(fit, most=_MOST_DRAWS)
+    with float64():
+        study = matched(m, fit, draws, may_add_levels=True)
+    statements, outcomes = study.statements, [name for name in study.outcomes if name not in m.statements.observed]
     if not outcomes:
         raise ModelError("The study has no outcome to simulate. Bind its new rows with None for the data to come.")
     _refuse_other_data(m, fit)
-    known = sites_from(m, fit, draws, outcomes)
     regrets = regrets_of(draws, loss, actions)
     rows = sum(statements.sites[name].size for name in outcomes)
     if draws.count * rows * _REFERENCES[0] > _MOST_DENSITIES:
@@ -60,7 +62,7 @@ def value_of_sample(m: Model, fit: Any, loss: Loss, actions: Any, *, seed: int |
     wanted = int(np.clip(_DENSITIES / len(origin) / rows, *_REFERENCES))
     references = np.unique(np.linspace(0, draws.count - 1, wanted).astype(int))
     with float64():
-        logs = _log_likelihoods(Simulator(m, seed), known, outcomes, origin, references, rows)
+        logs = _log_likelihoods(study, seed, outcomes, origin, references, rows)
         summaries = np.hstack([_statistics(logs), _guesses(logs, origin, references, regrets)])
         chosen = held_out_predictions(summaries, regrets[origin]).argmin(axis=1)
     return value_of_rule(draws, regrets, chosen.reshape(draws.count, repeats), ", ".join(outcomes))
@@ -77,23 +79,24 @@ def _refuse_other_data(m: Model, fit: Any) -> None:
 
 
 def _log_likelihoods(
-    simulator: Simulator,
-    known: Mapping[str, HostArray],
+    study: Matched,
+    seed: int,
     outcomes: list[str],
     origin: HostArray,
     references: HostArray,
     rows: int,
 ) -> HostArray:
     """Of a study from each draw in `origin`, under each of the `references`."""
-    statements = simulator.model.statements
+    statements, known = study.statements, study.held
+    simulator = Simulator(study.body, statements, seed, study.known)
     terms = [
         factor.terms for name, factor in statements.factors.items() if name in (*outcomes, *map(steps_of, outcomes))
     ]
     unknowns = [name for name in statements.sites if name not in outcomes]
     under = simulator.run({name: draws[references] for name, draws in known.items()}, len(references), unknowns)
 
-    def scored(study: Mapping[str, Array]) -> Array:
-        return jax.vmap(lambda values: sum(jnp.sum(each) for each in evaluate(terms, {**values, **study})))(under)
+    def scored(data: Mapping[str, Array]) -> Array:
+        return jax.vmap(lambda values: sum(jnp.sum(each) for each in evaluate(terms, {**values, **data})))(under)
 
     batch = int(np.clip(_NUMBERS_AT_ONCE // (rows * len(references)), 1, len(origin)))
     parts, program = [], None

@@ -1,0 +1,4 @@
+from typing import Any
+
+Censored: Any = None
+Truncated: Any = None

@@ -1,0 +1,58 @@
+"""Columns and arrays as people hold them, as 64-bit numbers or as labels."""
+
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesdsl.errors import ModelError
+from bayesdsl.language.data import Categories, Labels
+from bayesdsl.numerics.arrays import HostArray
+
+
+def to_column(value: Any) -> HostArray:
+    """A read-only copy: numbers as `to_array` gives them, or `Labels`. Categories keep their order."""
+    dtype = getattr(value, "dtype", None)
+    array = np.array(value.to_list(), object) if getattr(dtype, "time_zone", None) else np.asarray(value)
+    numbers, levels = _numbers(value, array), getattr(dtype, "categories", None)
+    levels = levels.to_list() if isinstance(levels, pd.Index) or type(dtype).__name__ == "Enum" else None  # type: ignore[union-attr]
+    if numbers is not None and levels is None:
+        return numbers
+    column = np.array(array).view(Labels) if numbers is None else numbers.view(Categories)
+    column.flags.writeable = False
+    column.levels = levels
+    return column
+
+
+def to_array(name: str, value: Any) -> HostArray:
+    """A read-only copy in bool, int64 or float64, with NaN in every cell that is missing or masked."""
+    array = np.asarray(value)
+    if (numbers := _numbers(value, array)) is None:
+        raise ModelError(
+            f"'{name}' holds {'text' if array.dtype.kind in 'USO' else array.dtype}, not real numbers. Convert it "
+            "first; bd.index turns labels into codes."
+        )
+    return numbers
+
+
+def _numbers(value: Any, array: HostArray) -> HostArray | None:
+    missing = np.ma.getmaskarray(value) if np.ma.isMaskedArray(value) else np.zeros(array.shape, bool)
+    if array.dtype == object:
+        missing = missing | pd.isna(array)
+        filled = np.where(missing, False, array)
+        kinds = set(map(type, filled.flat))
+        if not all(issubclass(kind, Real | Decimal | np.bool_) for kind in kinds):
+            return None
+        array = np.array(filled.tolist())
+        array = array.astype(float) if array.dtype == object else array
+    if array.dtype.kind not in "biuf":
+        return None
+    is_huge = array.dtype == np.uint64 and array.max(initial=0) >= 2**63
+    dtype = np.float64 if missing.any() or is_huge else {"b": np.bool_, "f": np.float64}.get(array.dtype.kind, np.int64)
+    array = np.array(array, dtype, order="C")
+    if missing.any():
+        array[missing] = np.nan
+    array.flags.writeable = False
+    return array

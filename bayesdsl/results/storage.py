@@ -1,0 +1,5 @@
+"""Fits in netCDF files."""
+
+
+def load() -> None:
+    raise NotImplementedError

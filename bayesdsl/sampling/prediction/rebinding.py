@@ -1,0 +1,74 @@
+"""A model as it must run for prediction: with the fit's levels, and with its outcomes free to be drawn."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import pandas as pd
+
+from bayesdsl.errors import ModelError
+from bayesdsl.language.model import Model
+from bayesdsl.language.running import Body
+from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
+from bayesdsl.language.tracing import trace
+
+_SHOWN = 5
+
+
+def with_fitted_levels(m: Model, fitted: Mapping[str, pd.Index], changed: Collection[str], may_add: bool) -> Model:
+    """With the fit's codes for its labels, so that the body works on whole sites as it did then.
+
+    Where the user set the order of the levels, or passed an array by level, their order stays and the draws follow it.
+    """
+    leaves, preset = m.body.arguments.leaves, {}
+    lengths = {len(leaves[name]) for name in changed if np.ndim(leaves[name])}
+    for dim, axis in m.statements.axes.items():
+        if dim not in fitted or axis.levels.equals(fitted[dim]):
+            continue
+        keeps_order = axis.has_given_order or len(axis.levels) in lengths - {axis.rows}
+        new = axis.levels[(axis.is_used | keeps_order) & ~axis.levels.isin(fitted[dim])].tolist()
+        if new and not may_add:
+            more = f" and {len(new) - _SHOWN} more" * (len(new) > _SHOWN)
+            raise ModelError(
+                f"The fit has never seen {', '.join(map(repr, new[:_SHOWN]))}{more} on the axis '{dim}'. Check the "
+                "spelling, or give new_levels='sample' to draw their effects from the hierarchy."
+            )
+        if not keeps_order:
+            preset[dim] = fitted[dim]
+    body = m.unchanged_body()
+    try:
+        return Model(dataclasses.replace(body, levels=preset)) if preset else m
+    except ModelError as error:
+        raise ModelError(
+            f"With the fit's levels, the model fails. Size each site by dims={min(preset)!r}. {error}"
+        ) from None
+
+
+def with_outcomes_freed(m: Model) -> tuple[Body, Statements]:
+    """An observation that others depend on is a predictor too, and keeps its data."""
+    observed = frozenset(m.statements.observed)
+    freed = _unread(m, observed)
+    if freed is None:
+        freed = frozenset(name for name in observed if _unread(m, frozenset([name])))
+    body = dataclasses.replace(m.body, freed=freed)
+    return body, trace(body)[0] if freed else m.statements
+
+
+def _unread(m: Model, names: frozenset[str]) -> frozenset[str] | None:
+    """None if the body cannot run without their data."""
+    if len(m.statements.observed) + sum(site.is_outcome for site in m.statements.sites.values()) < 2:
+        return names
+    with contextlib.suppress(ModelError):
+        return names - parents(trace(dataclasses.replace(m.body, freed=names))[0])
+    return None
+
+
+def parents(statements: Statements) -> set[str]:
+    """The sites that some other statement's distribution reads."""
+    return {
+        parent
+        for name, factor in statements.factors.items()
+        for parent in factor.terms.reads
+        if name not in (parent, steps_of(parent)) and parent != missing_cells_of(name)
+    }
