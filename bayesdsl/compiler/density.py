@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
 
+from bayesdsl.compiler.unconstrained import UnconstrainedDensity
 from bayesdsl.dist.scoring import finite_or_impossible
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import evaluate
@@ -16,11 +17,16 @@ from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import Array
 
 
-def log_density(m: Model) -> Callable[[Mapping[str, Any]], Array]:
+@overload
+def log_density(m: Model, *, unconstrained: Literal[False] = False) -> Callable[[Mapping[str, Any]], Array]: ...
+@overload
+def log_density(m: Model, *, unconstrained: Literal[True]) -> UnconstrainedDensity: ...
+def log_density(m: Model, *, unconstrained: bool = False) -> Callable[[Mapping[str, Any]], Array]:
     """The joint log density as a pure function of `{site: value}`.
 
     It keeps all constants, gives -inf outside a support or for an invalid parameter, and works under `jit`, `grad`
-    and `vmap`, in the precision that is in force when it is called.
+    and `vmap`, in the precision that is in force when it is called. With `unconstrained`, it takes free coordinates,
+    as BlackJAX needs, and has `.initial` and `.constrain`.
     """
     m = as_model(m)
 
@@ -36,7 +42,7 @@ def log_density(m: Model) -> Callable[[Mapping[str, Any]], Array]:
         return function({name: _value(name, site.variable, values) for name, site in statements.sites.items()})
 
     joint(_in_64_bits())
-    return density
+    return UnconstrainedDensity(m, density, lambda: joint(_in_64_bits())[0]) if unconstrained else density
 
 
 def _in_64_bits() -> bool:

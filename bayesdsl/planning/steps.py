@@ -18,6 +18,7 @@ from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.protocol import Kernel
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.results.labels import Symmetry
+from bayesdsl.results.notebook import card, steps_table
 from bayesdsl.results.steps import Step, steps_in_words
 
 _CHECK_POINTS = 2
@@ -51,11 +52,15 @@ class Plan:
         """The plan that 64 chains or more run: no step lets one chain hold the others up."""
         return replace(self, steps=tuple(step.for_many_chains() for step in self.steps))
 
+    @property
+    def _notes(self) -> list[str]:
+        return [f"If this mixes slowly, warm-up tries {self.rival.adds}, and keeps the quicker."] if self.rival else []
+
     def __repr__(self) -> str:
-        lines = [steps_in_words(self.steps)]
-        if self.rival is not None:
-            lines.append(f"If this mixes slowly, warm-up tries {self.rival.adds}, and keeps the quicker.")
-        return "\n".join(lines)
+        return "\n".join([steps_in_words(self.steps), *self._notes])
+
+    def _repr_html_(self) -> str:
+        return card(["The steps of one sweep", *self._notes], steps_table(self.steps), index=False)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,87 @@
 """`log_likelihood`: the term of each observation in each draw."""
 
+import dataclasses
+from collections.abc import Mapping, Sequence
 
-def log_likelihood() -> None:
-    raise NotImplementedError
+import jax
+import numpy as np
+import xarray as xr
+
+from bayesdsl.errors import ModelError
+from bayesdsl.graph import build
+from bayesdsl.graph.compiled import compiled
+from bayesdsl.graph.evaluate import evaluate
+from bayesdsl.graph.node import Node
+from bayesdsl.language.model import Model, as_model
+from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
+from bayesdsl.numerics.arrays import HostArray, float64, positions
+from bayesdsl.results.draws import SAMPLE_DIMS
+from bayesdsl.results.fit import Fit
+from bayesdsl.sampling.options import refuse_if_too_large
+
+_NUMBERS_AT_ONCE = 2**21
+
+
+def log_likelihood(m: Model, fit: Fit) -> Fit:
+    """The fit, with the log density of each observed element in each draw as `.log_likelihood`.
+
+    Cells that are missing or do not exist have no term. Where there are any, the rest lie along one axis, by their flat
+    positions.
+    """
+    statements = as_model(m).statements
+    if not isinstance(fit, Fit) or fit.fingerprint != m.fingerprint:
+        raise ModelError("log_likelihood needs a fit of this very model and data.")
+    if not statements.observed:
+        raise ModelError(f"'{m.name}' has no observed data, so it has no likelihood. A factor does not count as one.")
+    chains, length = (fit.dataset.sizes[dim] for dim in SAMPLE_DIMS)
+    with float64():
+        terms = {name: pointwise_terms(statements, name) for name in statements.observed}
+        nodes = {name: node for name, (node, _) in terms.items()}
+        refuse_if_too_large(nodes, chains * length, "Fit with thin=, or with fewer draws.")
+        reads = frozenset[str]().union(*(node.reads for node in nodes.values()))
+        found = in_each_draw(list(nodes.values()), site_draws(statements, fit, reads), chains * length)
+    arrays = {}
+    for (name, (node, cells)), values in zip(terms.items(), found, strict=True):
+        dims = statements.dims[name][: len(node.shape)] if cells is None else (f"{name}_cell",)
+        coords = {dim: fit.observed.indexes[dim] if cells is None else cells for dim in dims}
+        arrays[name] = xr.DataArray(values.reshape(chains, length, *node.shape), coords, (*SAMPLE_DIMS, *dims))
+    return dataclasses.replace(fit, log_likelihood=xr.Dataset(arrays, {dim: fit.dataset[dim] for dim in SAMPLE_DIMS}))
+
+
+def pointwise_terms(statements: Statements, name: str) -> tuple[Node, HostArray | None]:
+    """An observation's terms in the order of its data; and their flat positions, if some elements have none."""
+    first = statements.factors[name]
+    terms, exists = first.terms, np.asarray(first.mask.value if first.mask.is_constant else True)
+    if (steps := statements.factors.get(steps_of(name))) is not None:
+        in_time = positions((1 + steps.shape[0], *first.shape))
+        terms, exists = build.take(build.join([terms, steps.terms]), np.moveaxis(in_time, 0, -1)), exists[..., None]
+    exists = np.broadcast_to(exists, terms.shape)
+    if name in statements.imputed and not first.value.is_constant:
+        exists = exists & ~statements.imputed[name].reshape(*terms.shape, -1).all(axis=-1)
+    return (terms, None) if exists.all() else (build.take(terms, np.flatnonzero(exists)), np.flatnonzero(exists))
+
+
+def site_draws(statements: Statements, fit: Fit, names: frozenset[str]) -> dict[str, HostArray]:
+    """As (draw, ...), with the chains end to end. Imputed cells come from their completed arrays."""
+    sources, found = {missing_cells_of(name): name for name in statements.imputed}, {}
+    for name in sorted(names):
+        if (source := sources.get(name, name)) not in fit:
+            raise ModelError(f"This needs the draws of '{source}', which the fit did not store. Add it to keep=.")
+        draws = fit[source].to_numpy()
+        draws = draws[:, :, statements.imputed[source]] if name in sources else draws
+        found[name] = draws.reshape(-1, *statements.sites[name].shape)
+    return found
+
+
+def in_each_draw(nodes: Sequence[Node], draws: Mapping[str, HostArray], count: int) -> list[HostArray]:
+    """The nodes as (draw, ...), computed in batches of bounded memory."""
+    size = sum(node.size for node in nodes) + sum(each[0].size for each in draws.values())
+    batch = int(np.clip(_NUMBERS_AT_ONCE // max(size, 1), 1, count))
+    results, program = [np.empty((count, *node.shape), node.dtype) for node in nodes], None
+    for start in range(0, count, batch):
+        rows = np.minimum(start + np.arange(batch), count - 1)
+        values = {name: each[rows] for name, each in draws.items()}
+        program = program or compiled(jax.vmap(lambda at: evaluate(nodes, at), axis_size=batch), values)
+        for result, found in zip(results, program(values), strict=True):
+            result[rows] = found
+    return results

@@ -20,6 +20,7 @@ from bayesdsl.language.statements import Statements, missing_cells_of
 from bayesdsl.language.tracing import IMPROPER
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.noise import Noise
+from bayesdsl.results.arviz import GROUP
 from bayesdsl.results.fit import Draws, labelled
 from bayesdsl.sampling.options import chosen_seed, refuse_if_too_large, whole_number
 
@@ -42,7 +43,7 @@ def simulate(m: Model, *, given: Mapping[str, Any] | None = None, draws: int = 1
         each = {name: np.broadcast_to(value, (draws, *value.shape)) for name, value in held.items()}
         values = Simulator(body, statements, seed).run(each, draws, nodes)
     shaped = {name: values[name].reshape(1, draws, *node.shape) for name, node in nodes.items()}
-    return Draws(labelled(shaped, statements), seed)
+    return Draws(labelled(shaped, statements).assign_attrs({GROUP: "prior"}), seed)
 
 
 class Simulator:

@@ -13,6 +13,7 @@ from bayesdsl.decision.choices.ranges import Range
 from bayesdsl.decision.display import rounded
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.results.notebook import card
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.results.tails import mean_looks_infinite
 
@@ -43,13 +44,19 @@ class Decision:
     """For a continuous choice, the Monte Carlo error of the action."""
 
     def __repr__(self) -> str:
+        return self._in_words() + ("" if self.action_mcse is not None else f"\n{self.table!r}")
+
+    def _repr_html_(self) -> str:
+        return card(self._in_words().splitlines(), self.table if self.action_mcse is None else None)
+
+    def _in_words(self) -> str:
         doubt = "" if self.resolved else "\nIts lead is within Monte Carlo error: more draws could change the choice."
         worth = f"Perfect information is worth {self.evpi:.4g} (mcse {self.evpi_mcse:.2g})."
         loss = f"expected loss {rounded(self.expected_loss, self.mcse)} (mcse {self.mcse:.2g})"
         if self.action_mcse is not None:
             action = f"{rounded(self.action, self.action_mcse)} (mcse {self.action_mcse:.2g})"
             return f"Decision: {action}, with {loss}{doubt}\n{worth}"
-        return f"Decision: {self.action!r}, with {loss}{doubt}\n{worth}\n{self.table!r}"
+        return f"Decision: {self.action!r}, with {loss}{doubt}\n{worth}"
 
 
 def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: tuple[float, float] | None = None) -> Decision:
