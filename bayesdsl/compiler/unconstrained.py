@@ -60,14 +60,13 @@ class UnconstrainedDensity:
     def _mapped(self, position: Position) -> tuple[dict[str, Array], Array]:
         statements = self._statements()
         if id(statements) not in self._charts:
-            self._charts[id(statements)] = {name: chart(site) for name, site in statements.sites.items()}
+            with np.errstate(over="ignore"):  # a limit of float64 that is not used here
+                self._charts[id(statements)] = {name: chart(site) for name, site in statements.sites.items()}
         charts, values, log_jacobian = self._charts[id(statements)], dict[str, Array](), jnp.zeros(())
         shapes = {name: each.free.shape for name, each in charts.items()}
         if not isinstance(position, Mapping) or {name: np.shape(free) for name, free in position.items()} != shapes:
             raise ModelError(f"A position is a dict like .initial, with the shapes {shapes}.")
         for name, each in charts.items():
-            values[name], terms = evaluate(
-                [each.stored, each.log_jacobian], {**values, free_name(name): position[name]}
-            )
+            values[name], terms = evaluate([each.value, each.log_jacobian], {**values, free_name(name): position[name]})
             log_jacobian += terms.sum()
         return values, log_jacobian
