@@ -1,6 +1,6 @@
 """Credible intervals: always one piece, from any number of draws."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -33,6 +33,9 @@ class Interval:
     def to_frame(self) -> pd.DataFrame:
         """One row an element."""
         return element_frame(low=self.low, high=self.high, mcse_low=self.mcse[0], mcse_high=self.mcse[1])
+
+    def __iter__(self) -> Iterator[ByElement]:
+        return iter((self.low, self.high))
 
     def __repr__(self) -> str:
         title = f"{100 * self.prob:g}% {self.kind} interval"

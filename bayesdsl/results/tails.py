@@ -11,9 +11,12 @@ Floats = NDArray[np.float64]
 _FEWEST = 5  # different values in a tail that can be fitted
 _PRIOR_DRAWS = 10  # the weight of PSIS's prior, which is centred on 1/2
 _FALSE_ALARMS = 0.004  # over all elements together, for the heaviest tail that counts as ordinary
-_LOG_NORMAL_K = 0.3  # what a few thousand draws of a log-normal with sd 1 show
+_LOG_NORMAL_HILL = 0.42  # what a few thousand draws of a log-normal with sd 1 show
 _SQUARED_LOG_NORMAL_K = 0.75
+_SQUARED_T3_HILL = 0.72
 _EXTREMES = 12
+_STEEPEST_POWER = 3  # anything steeper may be an exponential or a pole, which needs no power tail in the draws
+_MOST_UNEVEN = 9  # a power tail passes this about once in 300 runs
 
 
 def pareto_k(values: ArrayLike) -> Floats:
@@ -29,28 +32,91 @@ def pareto_k(values: ArrayLike) -> Floats:
 def mean_looks_infinite(values: ArrayLike, source: ArrayLike | None = None) -> NDArray[np.bool_]:
     """Whether the upper tail of (draw, ...) looks too heavy for a mean. The draws are in the order of their chains.
 
-    A few thousand values cannot tell k = 1 from a squared log-normal, so the tail must be clearly heavier than that.
-    If `source`, the draws that the values are a function of, has itself a power tail, it need only agree with k = 1.
+    Values that grow as a power of `source`, the draws that they are a function of, need a power tail in those draws.
+    Others need one themselves, or must be clearly heavier than a squared log-normal. A power tail keeps its k as the
+    threshold rises; a skewed or mixed posterior with a finite mean can start as heavy, and then falls off.
     """
     array = np.asarray(values, dtype=np.float64)
     rows = _rows(array)
+    draws = None if source is None else _rows(np.broadcast_to(np.asarray(source, dtype=np.float64), array.shape))
     top = _largest(rows)
     k = _shrunk_shape(top)
     verdict = k == np.inf
-    suspects = np.flatnonzero(np.isfinite(k) & (k > 0.6))
-    if len(suspects):
-        k, top = k[suspects], top[suspects]
+    for row in np.flatnonzero(np.isfinite(k) & (k > 0.6)):
         # A chain stays in the tail for a while, so count its visits.
-        above = rows[suspects] > top[:, :1]
-        error = 1 / np.sqrt(above[:, 0] + (above[:, 1:] & ~above[:, :-1]).sum(axis=1))
-        margin = -ndtri(_FALSE_ALARMS / len(rows)) * error
-        heavy = 1 + k > (1 + _SQUARED_LOG_NORMAL_K) * np.exp(margin)  # the error of k is in proportion to 1 + k
-        if source is not None:
-            draws = _rows(np.broadcast_to(np.asarray(source, dtype=np.float64), array.shape))[suspects]
-            own = _shrunk_shape(_largest(np.abs(draws - np.median(draws, axis=1, keepdims=True))))
-            heavy |= (own > _LOG_NORMAL_K + (1 + _LOG_NORMAL_K) * margin) & (k > np.minimum(0.8, 1 - 5 * error))
-        verdict[suspects] = [heavy[row] and _stays_heavy(top[row], k[row]) for row in range(len(top))]
+        above = rows[row] > top[row, 0]
+        visits = above[0] + (above[1:] & ~above[:-1]).sum()
+        margin = math.exp(-ndtri(_FALSE_ALARMS / len(rows)) / math.sqrt(visits))
+        least = max(0.85, 1 - 3 / math.sqrt(visits))
+        logs = np.empty(0) if draws is None else _log_distances(draws[row])
+        power = _power(top[row], logs)
+        if power < _STEEPEST_POWER:
+            verdict[row] = _is_power_tail(logs, max(_LOG_NORMAL_HILL * margin, least / power), above.sum(), visits)
+            continue
+        logs = _log_distances(rows[row])
+        if 1 + k[row] > (1 + _SQUARED_LOG_NORMAL_K) * margin:  # the error of k is in proportion to 1 + k
+            fades = _bends_like_log_normal(logs) and _spacings(logs)[: len(top[row]) // 6 + 1].mean() < 1
+            verdict[row] = not fades and _stays_heavy(top[row], k[row])
+        verdict[row] |= _is_power_tail(logs, max(_SQUARED_T3_HILL * margin, least), above.sum(), visits)
     return np.asarray(verdict.reshape(array.shape[1:]))
+
+
+def _is_power_tail(logs: Floats, least: float, size: int, visits: int) -> bool:
+    """Whether the largest `size` distances have a k above `least`, and keep it as the threshold rises."""
+    spacings = _spacings(logs)[:size]
+    return bool(
+        len(spacings) >= _EXTREMES
+        and spacings.mean() > least  # Hill's estimate of k
+        and _unevenness(spacings) * visits / size < _MOST_UNEVEN
+        and not _bends_like_log_normal(logs)
+    )
+
+
+def _log_distances(draws: Floats) -> Floats:
+    """Largest first. They are from the short end of draws with one long tail, and otherwise from the median."""
+    least, low, middle, high, most = np.quantile(draws, [0, 0.05, 0.5, 0.95, 1])
+    origin = least if middle - least < high - middle else most if most - middle < middle - low else middle
+    distances: Floats = np.abs(draws[draws != origin] - origin)
+    return np.log(np.sort(distances)[::-1])
+
+
+def _power(top: Floats, logs: Floats) -> float:
+    """The power of the distances that the largest values grow with; inf if that cannot be told."""
+    rank = min(_EXTREMES, len(top) - 1)
+    if len(logs) <= rank or not 0 < top[-1 - rank] < top[-1] or logs[0] == logs[rank]:
+        return math.inf
+    return float(np.log(top[-1] / top[-1 - rank]) / (logs[0] - logs[rank]))
+
+
+def _spacings(logs: Floats) -> Floats:
+    """In a power tail these are independent exponentials, with mean k at every rank."""
+    return -np.diff(logs) * np.arange(1, len(logs))
+
+
+def _bends_like_log_normal(logs: Floats) -> bool:
+    """Whether k falls, as the threshold rises, at nearly the pace of a log-normal's or faster."""
+    size = min(len(logs) // 4, 16 * math.isqrt(len(logs)))
+    if size < _EXTREMES or logs[0] == logs[size]:
+        return True
+    ranks = np.arange(1, size + 2)
+    found, log_normal = (
+        np.average(np.log(ranks[:-1]), weights=_spacings(each)) - np.log(ranks[:-1]).mean()
+        for each in (logs[: size + 1], -ndtri((ranks - 0.5) / len(logs)))
+    )
+    return bool(found > 0.75 * log_normal)
+
+
+def _unevenness(spacings: Floats) -> float:
+    """The largest log likelihood ratio for a stretch of ranks with a k of its own, as below a rare, wide component."""
+    count = len(spacings)
+    cuts = np.unique(np.geomspace(1, count + 1, 16).round().astype(int)) - 1
+    sums = np.append(0, spacings.cumsum())[cuts]
+    first, last = np.triu_indices(len(cuts), 1)
+    size, share = cuts[last] - cuts[first], (sums[last] - sums[first]) / sums[-1]
+    heavier = (size < count) & (share > size / count) & (share < 1)
+    size, share = size[heavier], share[heavier]
+    ratios = size * np.log(size / count / share) + (count - size) * np.log((1 - size / count) / (1 - share))
+    return float(ratios.max(initial=0))
 
 
 def _stays_heavy(top: Floats, k: float) -> bool:

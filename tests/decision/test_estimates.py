@@ -146,3 +146,72 @@ def test_losses_are_functions():
 def test_bad_losses_are_refused(make, cause):
     with pytest.raises(ModelError, match=cause):
         estimate([-1.0, 2.0], make())
+
+
+def flagged_share(sample, rule):
+    runs = [estimate(sample(np.random.default_rng(seed), 4000), rule) for seed in range(40)]
+    return np.mean([run.expected_loss == np.inf for run in runs])
+
+
+def gamma(shape):
+    return lambda rng, n: rng.gamma(shape, size=n)
+
+
+def spike_and_slab(share):
+    return lambda rng, n: rng.normal(size=n) * np.where(rng.random(n) < share, 1, 0.01)
+
+
+@pytest.mark.filterwarnings("ignore:The expected loss looks infinite")
+@pytest.mark.parametrize(
+    ("sample", "rule"),
+    [
+        *[(gamma(shape), loss.Relative()) for shape in (3, 4, 5)],
+        (lambda rng, n: rng.beta(4, 8, n), loss.Relative()),
+        (lambda rng, n: rng.lognormal(0, 0.75, n), loss.Relative()),
+        *[(gamma(shape), loss.Stein()) for shape in (1.5, 2)],
+        (lambda rng, n: stats.logistic.cdf(rng.normal(-8, 2, n)), loss.Quadratic()),
+        *[(spike_and_slab(share), loss.Quadratic()) for share in (0.003, 0.01)],
+        (gamma(0.02), loss.Quadratic()),
+        (lambda rng, n: rng.lognormal(0, 1.5, n), loss.Quadratic()),
+    ],
+)
+def test_a_finite_expected_loss_is_seldom_flagged(sample, rule):
+    assert flagged_share(sample, rule) <= 0.1
+
+
+@pytest.mark.filterwarnings("ignore:The expected loss looks infinite")
+@pytest.mark.parametrize(
+    ("sample", "rule"),
+    [
+        *[(lambda rng, n: rng.standard_cauchy(n), rule) for rule in (loss.Quadratic(), loss.Absolute())],
+        (lambda rng, n: rng.standard_t(1.5, n), loss.Quadratic()),
+        *[(gamma(shape), loss.Relative()) for shape in (1, 1.5)],
+        (gamma(0.7), loss.Stein()),
+        *[(gamma(shape), loss.Linex(-1)) for shape in (1, 3, 7)],
+    ],
+)
+def test_an_infinite_expected_loss_is_nearly_always_flagged(sample, rule):
+    assert flagged_share(sample, rule) >= 0.85
+
+
+@pytest.mark.parametrize(("centre", "concentration"), [(0, 4), (2, 4), (3, 4), (2, 0.5)])
+def test_a_periodic_loss_gives_the_circular_mean(centre, concentration):
+    for seed in range(5):
+        angles = np.random.default_rng(seed).vonmises(centre, concentration, 4000)
+        found = estimate(angles, lambda t, a: 1 - np.cos(t - a))
+        assert found.value == pytest.approx(np.angle(np.exp(1j * angles).mean()), abs=1e-5)
+        error = np.sin(angles - found.value).std() / np.cos(angles - found.value).mean() / np.sqrt(len(angles))
+        assert found.mcse == pytest.approx(error, rel=0.25)
+
+
+def test_zero_one_names_the_continuous_element():
+    effects = np.random.default_rng(0).normal(size=(1000, 2))
+    effects[::2, 0] = 0
+    with pytest.raises(ModelError, match=r"continuous in element b\[1\]"):
+        estimate(as_draws(effects, chains=False).rename("b"), loss.ZeroOne())
+
+
+def test_a_scalar_estimate_is_a_float():
+    assert float(estimate([1.0, 2.0, 6.0])) == pytest.approx(3)
+    with pytest.raises(ModelError, match="2 elements"):
+        float(estimate(as_draws(np.eye(2), chains=False)))

@@ -83,7 +83,9 @@ def test_any_draws_give_a_well_formed_region(seed):
     rng = np.random.default_rng(seed)
     for _ in range(50):
         values, prob = awkward_draws(rng), rng.choice([0.05, 0.5, 0.9, 0.95])
-        region = hpd(values, prob, circular=rng.random() < 0.2)
+        circular = rng.random() < 0.2
+        values = np.fmod(values, 6 * np.pi) if circular else values
+        region = hpd(values, prob, circular=circular)
         ends = np.array(region.intervals)
         assert (ends[:, 0] <= ends[:, 1]).all()
         assert (ends[1:, 0] > ends[:-1, 1]).all()
@@ -91,3 +93,19 @@ def test_any_draws_give_a_well_formed_region(seed):
         assert region.mcse.shape == ends.shape
         assert np.isfinite(region.mcse).all()
         assert region.level > 0
+
+
+def test_a_label_is_looked_up(draws):
+    regions = hpd(draws)
+    assert regions["b"] is regions[1]
+    with pytest.raises(ModelError, match=r"school has no label 'z'.*'a', 'b', 'c'"):
+        regions["z"]
+
+
+def test_degrees_are_refused_and_unwrapped_radians_are_not():
+    rng = np.random.default_rng(0)
+    angles = rng.vonmises(0, 8, 4000)
+    with pytest.raises(ModelError, match="takes radians"):
+        hpd(np.degrees(angles), circular=True)
+    unwrapped = angles + 2 * np.pi * rng.integers(-2, 3, 4000)
+    np.testing.assert_allclose(hpd(unwrapped, circular=True).intervals, hpd(angles, circular=True).intervals)

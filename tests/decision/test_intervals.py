@@ -52,3 +52,8 @@ def test_one_interval_an_element():
 def test_bad_kind():
     with pytest.raises(ModelError, match="'shortest'"):
         interval(DRAWS, kind="hdi")
+
+
+def test_an_interval_unpacks_into_its_ends():
+    low, high = interval(DRAWS, 0.8)
+    assert (low, high) == pytest.approx((0.4, 3.8))

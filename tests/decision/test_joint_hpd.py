@@ -134,3 +134,8 @@ def test_vector_site_counts_as_its_elements():
 def test_refusals(arguments, message):
     with pytest.raises(bd.ModelError, match=message):
         bd.joint_hpd(*arguments(*np.random.default_rng(0).normal(size=(2, 1000))))
+
+
+def test_a_positional_prob_is_pointed_to_its_keyword():
+    with pytest.raises(bd.ModelError, match=r"prob=0\.9"):
+        bd.joint_hpd(*np.random.default_rng(0).normal(size=(2, 1000)), 0.9)

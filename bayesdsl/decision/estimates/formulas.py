@@ -10,7 +10,7 @@ from bayesdsl.decision.estimates.result import Action
 from bayesdsl.decision.loss import Absolute, Linear, Linex, LogQuadratic, Quadratic, Relative, Stein, ZeroOne
 from bayesdsl.decision.quantiles import Method, quantile, zero_if_certain
 from bayesdsl.errors import ModelError
-from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.arrays import HostArray, element_name
 from bayesdsl.results.diagnostics import mcse_mean
 from bayesdsl.results.draws import Draws
 
@@ -85,14 +85,14 @@ def _relative(site: Draws, loss: Relative) -> Action:
     theta = _within(site, loss, site.values != 0, "not 0")
     inverse = np.abs(theta).min(axis=(0, 1)) / theta
     value, mcse = _weighted_mean(theta, inverse**2)
-    return Action(value, mcse, loss(theta, value), inverse)
+    return Action(value, mcse, loss(theta, value), inverse, steepest=inverse**2)
 
 
 def _stein(site: Draws, loss: Stein) -> Action:
     theta = _within(site, loss, site.values > 0, "positive")
     inverse = theta.min(axis=(0, 1)) / theta
     value, mcse = _weighted_mean(theta, inverse)
-    return Action(value, mcse, loss(theta, value), inverse)
+    return Action(value, mcse, loss(theta, value), inverse, steepest=inverse)
 
 
 def _geometric_mean(site: Draws, loss: LogQuadratic) -> Action:
@@ -116,13 +116,15 @@ def _linex(site: Draws, loss: Linex) -> Action:
 def _mode(site: Draws, loss: ZeroOne) -> Action:
     batch = batch_of_each(site.count)
     modes, errors = [], []
-    for theta in site.values.reshape(site.count, -1).T:
+    for element in np.ndindex(site.shape):
+        theta = site.values[(..., *element)].ravel()
         levels, level_of, counts = np.unique(theta, return_inverse=True, return_counts=True)
         rivals = np.argsort(-counts, kind="stable")[:_RIVAL_MODES]
         if theta.dtype.kind == "f" and (levels != np.round(levels)).any() and not _is_atom(level_of == rivals[0]):
+            which = f" in element {element_name(str(site.name or ''), element)}" if element else ""
             raise ModelError(
-                f"{site.title} are continuous, so every action has a ZeroOne() loss of 1. For the mode of a density "
-                "use bd.map_estimate(m), or allow a margin: lambda theta, action: abs(theta - action) > margin."
+                f"{site.title} are continuous{which}, so every action has a ZeroOne() loss of 1. For the mode of a "
+                "density use bd.map_estimate(m), or allow a margin: lambda theta, action: abs(theta - action) > margin."
             )
         rank = np.full(len(levels), len(rivals))
         rank[rivals] = np.arange(len(rivals))

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from bayesdsl.decision.display import element_frame, rounded
+from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.results.draws import ByElement
 
@@ -46,6 +47,11 @@ class Estimate:
         frame = element_frame(value=self.value, mcse=self.mcse)
         by_element = isinstance(self.expected_loss, xr.DataArray)
         return frame.assign(expected_loss=np.ravel(self.expected_loss) if by_element else self.expected_loss)
+
+    def __float__(self) -> float:
+        if np.size(self.value) != 1:
+            raise ModelError(f"This estimate has {np.size(self.value)} elements, so it is no one number. Use .value.")
+        return float(np.asarray(self.value).item())
 
     def __repr__(self) -> str:
         name = getattr(self.loss, "__name__", None) or repr(self.loss)

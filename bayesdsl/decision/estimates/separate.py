@@ -23,7 +23,9 @@ def separate_actions(risk: Risk) -> Action:
     centre, unit = risk.centre_and_unit()
     ordered = np.sort(risk.theta, axis=0).astype(np.float64)
     count = 13 if risk.costly else int(np.clip(_SCAN_BUDGET / risk.theta.size, 13, 200))
-    value = _best(risk, _grid(ordered, unit, count), centre)
+    grid = _grid(ordered, unit, count)
+    value = _best(risk, grid, centre)
+    value = _prefer_valley_among_draws(risk, grid, ordered, value)
     value = _prefer_repeated_draws(risk, ordered, value, max(count, 40))
     losses = risk.by_draw(value)
     losses = np.where(_is_held_by_extreme_draw(risk, value, unit), np.inf, losses)
@@ -66,6 +68,22 @@ def _best(risk: Risk, grid: HostArray, centre: HostArray) -> HostArray:
     return found.point
 
 
+def _prefer_valley_among_draws(risk: Risk, grid: HostArray, ordered: HostArray, value: HostArray) -> HostArray:
+    """A periodic loss has an equal valley in every turn."""
+    outside = (value < ordered[0]) | (value > ordered[-1])
+    if not outside.any():
+        return value
+    inner = minimise(risk, grid.clip(ordered[0], ordered[-1])).point
+    return np.where(outside & _ties(risk.by_batch(inner), risk.by_batch(value)), inner, value)
+
+
+def _ties(other: HostArray, best: HostArray) -> HostArray:
+    """Whether two expected losses, by batch, differ by rounding or by a small part of the error of the difference."""
+    gap = other - best
+    with np.errstate(invalid="ignore"):
+        return np.asarray(gap.sum(axis=0) <= 1e-9 * np.abs(best).sum(axis=0) + gap.std(axis=0))
+
+
 def _prefer_repeated_draws(risk: Risk, ordered: HostArray, value: HostArray, most: int) -> HostArray:
     """A value that theta itself takes may be best alone, as under a 0-1 loss, and it wins a tie."""
     if not (ordered[len(ordered) // 500 + 1 :] == ordered[: -(len(ordered) // 500 + 1)]).any():
@@ -104,16 +122,39 @@ def _error(risk: Risk, value: HostArray, unit: HostArray) -> HostArray:
     step = error_step(lambda shift: risk.by_batch(value + shift), 0.05 * unit)
     near = in_half_samples(np.array([risk.by_batch(value + offset * step) for offset in _AROUND]))
     shift, least = _lowest(near)
-    shift *= step
-    for action, by_batch in risk.tried:
-        rival = in_half_samples(by_batch)
-        wins = (rival < least - 1e-12 * np.abs(least)) & (np.abs(action - value) > _AROUND[-1] * step)
-        shift, least = np.where(wins, action - value, shift), np.where(wins, rival, least)
+    shift = _with_rivals(risk, value, step, shift * step, least)
     # Batches are few, and may be short for a slow chain. The slope of the loss shows by how much they err.
     slope = risk.by_draw(value + step) - risk.by_draw(value - step)
     slope = slope - slope.mean(axis=0)
     correction = mcse_mean(risk.by_chain(slope)) / spread(HALF_SAMPLES @ risk.in_batches(slope))
     return np.asarray(spread(shift) * np.where(np.isfinite(correction), correction.clip(0.5, 4), 1))
+
+
+def _with_rivals(risk: Risk, value: HostArray, step: HostArray, shift: HostArray, least: HostArray) -> HostArray:
+    """Each half sample's `shift`, or that to a far action which beats its `least` and is no copy of the best valley."""
+    reach = _AROUND[-1] * step
+    shifts = np.array([action for action, _ in risk.tried]) - value
+    risks = np.array([in_half_samples(by_batch) for _, by_batch in risk.tried])
+    risks[~(risks < least - 1e-12 * np.abs(least))] = np.inf
+    ignored = np.abs(shifts) <= reach
+    while True:
+        risks[np.broadcast_to(ignored[:, None], risks.shape)] = np.inf
+        wins = risks.min(axis=0) < np.inf
+        winners = np.take_along_axis(shifts, risks.argmin(axis=0), axis=0)
+        if not wins.any():
+            return shift
+        farthest = np.take_along_axis(winners, (wins * np.abs(winners)).argmax(axis=0)[None], axis=0)[0]
+        copy = wins.any(axis=0) & _is_copy(risk, value, value + farthest, reach)
+        if not copy.any():
+            return np.where(wins, winners, shift)
+        ignored = copy & (np.abs(shifts - farthest) <= reach)
+
+
+def _is_copy(risk: Risk, value: HostArray, rival: HostArray, reach: HostArray) -> HostArray:
+    """Whether the valley of `rival` ties with the best one, batch by batch, as each turn does under a periodic loss."""
+    bottom = minimise(risk, [rival - reach, rival, rival + reach], valleys=1, tolerance=1e-6).point
+    other, best = risk.by_batch(bottom), risk.by_batch(value)
+    return np.asarray(_ties(other, best) & ((other - best).std(axis=0) < 0.1 * best.std(axis=0)))
 
 
 def _lowest(near: HostArray) -> tuple[HostArray, HostArray]:

@@ -9,6 +9,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from bayesdsl.decision.arguments import check_prob
+from bayesdsl.decision.regions.angles import TURN
 from bayesdsl.decision.regions.exact import exact_region, is_distribution
 from bayesdsl.decision.regions.integers import integer_region
 from bayesdsl.decision.regions.reals import real_region
@@ -17,6 +18,7 @@ from bayesdsl.decision.regions.region import Region, Regions
 from bayesdsl.errors import ModelError
 from bayesdsl.results.draws import Draws, read_draws
 
+_MOST_TURNS = 6  # that unwrapped angles may span
 _FEWEST_DRAWS = 50
 _FEWEST_EACH_SIDE = 2  # inside the region, and outside it
 
@@ -45,6 +47,8 @@ def hpd(
     site = read_draws(draws)
     integer = not circular and _is_integer(site.values)
     _refuse_too_few(site, prob, integer)
+    if circular:
+        _refuse_degrees(site)
     regions = np.empty(site.shape, dtype=object)
     for element in np.ndindex(site.shape):
         chains = site.values[(..., *element)]
@@ -64,6 +68,15 @@ def _is_integer(values: NDArray[Any]) -> bool:
         return bool(values.max() < 2**62 and values.min() > -(2**62))
     # Past this size every float is whole, whatever it stands for.
     return bool((values == np.round(values)).all() and np.abs(values).max() < 1 / np.finfo(values.dtype).eps)
+
+
+def _refuse_degrees(site: Draws) -> None:
+    span = np.ptp(site.values.astype(np.float64), axis=(0, 1)).max()
+    if span > _MOST_TURNS * TURN:
+        raise ModelError(
+            f"{site.title} span {span:.4g}, which is {span / TURN:.3g} turns, and circular=True takes radians. Convert "
+            "degrees with np.radians(draws). If they are radians, wrap them first: draws % (2 * np.pi)."
+        )
 
 
 def _refuse_too_few(site: Draws, prob: float, integer: bool) -> None:

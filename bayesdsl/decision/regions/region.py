@@ -14,6 +14,7 @@ from bayesdsl.decision.regions.angles import TURN, wrap
 from bayesdsl.errors import ModelError
 
 _PIECES_SHOWN = 8
+_LABELS_SHOWN = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -123,6 +124,12 @@ class Regions:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> "Region | Regions":
+        """By position, or by label where the index is text."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if any(isinstance(part, str) for part in parts):
+            index = tuple(
+                self._position(axis, part) if isinstance(part, str) else part for axis, part in enumerate(parts)
+            )
         return self._part(self.elements[index])
 
     def sel(self, **labels: Any) -> "Region | Regions":
@@ -151,6 +158,15 @@ class Regions:
 
     def __repr__(self) -> str:
         return f"{100 * self.prob:g}% HPD regions\n{self.to_frame()!r}"
+
+    def _position(self, axis: int, label: str) -> Any:
+        if axis >= self.elements.ndim:
+            raise ModelError(f"The label {label!r} is one index too many for a site with dims {self.elements.dims}.")
+        labels = self.elements.get_index(self.elements.dims[axis])
+        if label not in labels:
+            shown = ", ".join(map(repr, labels[:_LABELS_SHOWN].tolist())) + ", ..." * (len(labels) > _LABELS_SHOWN)
+            raise ModelError(f"{labels.name} has no label {label!r}. Give a position, or one of {shown}.")
+        return labels.get_loc(label)
 
     def _field(self, name: str) -> xr.DataArray:
         cells = [getattr(region, name) for region in self.elements.values.flat]

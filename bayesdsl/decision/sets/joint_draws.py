@@ -22,6 +22,8 @@ _THINNEST = 3e-7  # of a cloud, against its length; 32-bit rounding alone makes 
 
 def read_points(draws: tuple[ArrayLike, ...], prob: float) -> tuple[HostArray, tuple[str, ...]]:
     """Points of shape (draw, k), with the chains end to end, and the name of each coordinate."""
+    if len(draws) > 1 and isinstance(last := draws[-1], float | np.floating):
+        raise ModelError(f"The last argument is the single number {last}, not draws. For the mass, write prob={last}.")
     sites = [read_draws(each) for each in draws]
     count = sum(math.prod(site.shape) for site in sites)
     if not 2 <= count <= _MOST_SCALARS:
