@@ -1,0 +1,96 @@
+"""Anyone's draws as named scalars, and which of them to show when there are too many."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import HostArray, element_name
+from bayesdsl.results.draws import Draws, read_draws
+
+Names = str | Iterable[str] | None
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    site: str
+    labels: tuple[str, ...]
+    chains: HostArray
+    """(chain, draw)"""
+
+    @property
+    def name(self) -> str:
+        return element_name(self.site, self.labels)
+
+
+def sites_of(source: Any) -> Mapping[Any, Any] | None:
+    """The sites of a fit, an ArviZ object, a frame or a mapping; None for the draws of one site."""
+    if not isinstance(source, xr.Dataset | xr.DataArray | pd.DataFrame | pd.Series | dict):
+        source = getattr(source, "posterior", source)
+    if isinstance(source, xr.Dataset | xr.DataTree):
+        return source.data_vars
+    if hasattr(source, "columns"):
+        return {name: source[name] for name in source.columns}
+    return source if isinstance(source, Mapping) else None
+
+
+def read_scalars(source: Any, names: Names = None) -> list[Scalar]:
+    """`names` picks sites, or elements such as "b[2]"."""
+    sites = sites_of(source)
+    if sites is None:
+        site = read_draws(source, finite=False)
+        sites = {site.name or "draws": source}
+    wanted = list(sites) if names is None else [names] if isinstance(names, str) else list(names)
+    observed = source.observed if isinstance(getattr(source, "observed", None), xr.Dataset) else {}
+    found: list[Scalar] = []
+    for name in wanted:
+        owners = [name] if name in sites else [each for each in sites if str(name).startswith(f"{each}[")]
+        cells = [cell for owner in owners for cell in _cells(sites[owner], owner, observed.get(owner))]
+        picked = cells if name in sites else [cell for cell in cells if cell.name == name]
+        if name not in sites and not picked:
+            known = [cell.name for cell in cells] or list(sites)
+            raise ModelError(f"There are no draws of {name!r}. Name one of {known[:12]}{' ...' * (len(known) > 12)}.")
+        found += picked
+    if not found:
+        raise ModelError("There are no draws to plot. Pass a fit, or the draws of a site, as in fit['name'].")
+    return found
+
+
+def _cells(draws: Any, name: Any, observed: xr.DataArray | None) -> list[Scalar]:
+    """Without the cells that do not exist, as in ragged data, and those of an imputed site that were observed."""
+    if not np.size(draws):
+        return []
+    site = read_draws(draws, name=name, finite=False)
+    flat = site.values.reshape(*site.values.shape[:2], -1)
+    shown = ~np.isnan(flat).all(axis=(0, 1))
+    if not shown.any() or (shown & ~np.isfinite(flat).all(axis=(0, 1))).any():
+        read_draws(draws, name=name)  # refuses, and names the cell
+    if observed is not None:
+        shown &= np.isnan(observed.to_numpy().ravel())
+    labels = product(*_labels(site))
+    return [Scalar(str(name), at, flat[..., cell]) for cell, at in enumerate(labels) if shown[cell]]
+
+
+def _labels(site: Draws) -> list[list[str]]:
+    return [
+        [str(label) for label in pd.Index(site.coords[dim].values, tupleize_cols=False).astype(str)]
+        if dim in site.coords
+        else [str(place) for place in range(size)]
+        for dim, size in zip(site.dims, site.shape, strict=True)
+    ]
+
+
+def fair_share(scalars: list[Scalar], most: int) -> tuple[list[Scalar], str]:
+    """The first elements of every site, so that a long one crowds out no other; and a note of what is left out."""
+    if len(scalars) <= most:
+        return scalars, ""
+    places = pd.Series([each.site for each in scalars]).to_frame("site").groupby("site").cumcount().to_numpy()
+    kept = np.sort(np.argsort(places, kind="stable")[:most])
+    return [
+        scalars[k] for k in kept
+    ], f"{most} of {len(scalars):,} scalars. Pick others with names=, or see all with bd.plot.forest."

@@ -1,0 +1,99 @@
+"""What all pictures share: the figure, its colours, and users' text as plain text."""
+
+import io
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+INK, GREY, FAINT = "#22272e", "#6b7480", "#e3e6ea"
+BLUE, MID_BLUE, PALE_BLUE, ORANGE = "#1f5c99", "#8db4da", "#d3e2f1", "#d55e00"
+SERIES = (BLUE, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", ORANGE, "#7b5ea7", GREY)  # safe for the colour-blind
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+class Picture(Figure):
+    """A figure that pyplot does not hold, so it needs no display and is freed like any other object."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+    def show(self, warn: bool = True) -> None:
+        """Open it in a window, as `plt.show()` does with pyplot's own figures."""
+        import matplotlib.pyplot as plt
+
+        adopt: Any = lambda **_: self  # noqa: E731
+        plt.figure(FigureClass=adopt)
+        plt.show()
+        if not plt.isinteractive():
+            plt.close(self)
+
+
+def panels(
+    count: int = 1, columns: int = 1, size: tuple[float, float] = (6.4, 4), **grid: Any
+) -> tuple[Figure, list[Axes]]:
+    """`count` axes, each about `size` inches, in reading order."""
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    figure = Picture(
+        figsize=(size[0] * columns, size[1] * rows + 0.3), dpi=110, layout="constrained", facecolor="white"
+    )
+    axes = list(figure.subplots(rows, columns, squeeze=False, subplot_kw={"facecolor": "white"}, **grid).flat)
+    for unused in axes[count:]:
+        unused.remove()
+    for ax in axes[:count]:
+        ax.grid(False)
+        ax.set_axisbelow(True)
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.spines[["left", "bottom"]].set_color(GREY)
+        ax.tick_params(color=GREY, labelcolor=INK, labelsize=8.5, length=3)
+    return figure, axes[:count]
+
+
+def short(label: object, most: int = 32) -> str:
+    """One line. The middle goes first, as labels tend to differ at an end."""
+    text = " ".join(str(label).split())
+    text = "".join(each if each.isprintable() else "\N{REPLACEMENT CHARACTER}" for each in text)
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[most // 2 + 1 - most :]}"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.4g}%"
+
+
+def title(ax: Axes, name: object, remark: str = "", most: int = 32) -> None:
+    """The name in bold, with the remark on a line of its own beneath."""
+    ax.set_title(short(name, most), loc="left", size=10.5, weight="bold", color=INK, pad=17 if remark else 6, **PLAIN)
+    if remark:
+        ax.annotate(remark, (0, 1), (0, 5), "axes fraction", "offset points", size=8.5, color=GREY, **PLAIN)
+
+
+def name_axes(ax: Axes, x: object = "", y: object = "") -> None:
+    ax.set_xlabel(short(x, 70), size=9.5, color=INK, **PLAIN)
+    ax.set_ylabel(short(y, 44), size=9.5, color=INK, **PLAIN)
+
+
+def name_rows(ax: Axes, rows: Iterable[int], labels: Iterable[object], size: float = 9) -> None:
+    ax.set_yticks(list(rows), [short(label) for label in labels], size=size, **PLAIN)
+    ax.tick_params(axis="y", length=0)
+    ax.spines["left"].set_visible(False)
+    ax.grid(axis="x", color=FAINT)
+
+
+def footnote(figure: Figure, text: str) -> None:
+    if text:
+        figure.supxlabel(text, size=8.5, color=GREY, **PLAIN)
+
+
+def legend(figure: Figure) -> None:
+    """One for all panels, beneath them, where it hides nothing."""
+    entries = {
+        label: handle for ax in figure.axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
+    }
+    figure.legend(
+        entries.values(), entries, loc="outside lower center", ncols=4, frameon=False, fontsize=8.5, labelcolor=INK
+    )
