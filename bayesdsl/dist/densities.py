@@ -57,7 +57,7 @@ def _log_choose(n: Array, k: Array) -> Array:
     return gammaln(_real(n) + 1) - gammaln(k + 1) - gammaln(n - k + 1)
 
 
-def _log_rising(start: Array, steps: Array) -> Array:
+def log_rising(start: Array, steps: Array) -> Array:
     """log Γ(start + steps) - log Γ(start), by Stirling's series where the two would cancel."""
     start = _real(start)
     end = start + steps
@@ -181,12 +181,12 @@ def _gamma_poisson(d: Any, x: Array) -> Array:
 
 
 def _log_multisets(kinds: Array, x: Array) -> Array:
-    return _log_rising(kinds, x) - gammaln(x + 1)
+    return log_rising(kinds, x) - gammaln(x + 1)
 
 
 def _beta_binomial(d: Any, x: Array) -> Array:
     a, b, total = d.concentration1, d.concentration0, d.total_count
-    return _log_rising(a, x) + _log_rising(b, total - x) - _log_rising(a + b, total) + _log_choose(total, x)
+    return log_rising(a, x) + log_rising(b, total - x) - log_rising(a + b, total) + _log_choose(total, x)
 
 
 def _multinomial_by_probs(d: Any, x: Array) -> Array:
@@ -199,7 +199,7 @@ def _negative_binomial_by_probs(d: Any, x: Array) -> Array:
     return _trials_by_probs(d.probs, x, _real(d.total_count)) + _log_multisets(d.total_count, x)
 
 
-def standard_ends(d: Any) -> tuple[Array | None, Array | None]:
+def _standard_ends(d: Any) -> tuple[Array | None, Array | None]:
     """The ends of a truncated location-scale distribution, in its base's standard units."""
     base, ends = d.base_dist, (getattr(d, "low", None), getattr(d, "high", None))
 
@@ -211,7 +211,7 @@ def standard_ends(d: Any) -> tuple[Array | None, Array | None]:
     return low, high
 
 
-def log_normal_mass(low: Array | None, high: Array | None) -> Array:
+def _log_normal_mass(low: Array | None, high: Array | None) -> Array:
     """log P(low < Z < high) for a standard normal, taken in whichever tail keeps its digits."""
     if low is None or high is None:
         return log_ndtr(high if low is None else -low)
@@ -223,7 +223,7 @@ def log_normal_mass(low: Array | None, high: Array | None) -> Array:
 def _truncated(d: Any, x: Array) -> Array:
     if type(d.base_dist) is not nd.Normal:
         return d.log_prob(x)
-    return _normal(d.base_dist, x) - log_normal_mass(*standard_ends(d))
+    return _normal(d.base_dist, x) - _log_normal_mass(*_standard_ends(d))
 
 
 TRUNCATED = (nd.LeftTruncatedDistribution, nd.RightTruncatedDistribution, nd.TwoSidedTruncatedDistribution)

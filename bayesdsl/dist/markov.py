@@ -11,11 +11,10 @@ import numpy as np
 from numpyro.distributions import Delta, Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape
 
+from bayesdsl.dist import variates
 from bayesdsl.dist.scoring import unwrap
 from bayesdsl.dist.supports import elementary, interval_of, support_of
-from bayesdsl.dist.variates import draw
 from bayesdsl.numerics.arrays import Array, Shape
-from bayesdsl.numerics.noise import Noise
 
 
 class Markov(Distribution):  # type: ignore[misc]
@@ -121,10 +120,7 @@ class Markov(Distribution):  # type: ignore[misc]
         given, is_given = (jnp.moveaxis(each, len(self.batch_shape), 0) for each in (given, is_given))
 
         def drawn(key: Array, distribution: Distribution) -> Array:
-            is_precise = jnp.result_type(float) == jnp.float64
-            return (draw(Noise.from_key(key), distribution) if is_precise else distribution.sample(key)).astype(
-                self._dtype
-            )
+            return variates.sample(key, distribution).astype(self._dtype)
 
         def advance(previous: Array, step: tuple[Array, Any, Array, Array]) -> tuple[Array, Array]:
             key, row, given, is_given = step

@@ -1,5 +1,6 @@
 """The log density of any distribution: one term an element, and -inf for what is impossible."""
 
+import copy
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -14,9 +15,12 @@ from numpyro.distributions import constraints
 from numpyro.distributions.distribution import validation_enabled
 
 from bayesdsl.dist.densities import DENSITIES, barrier, label_weights
-from bayesdsl.dist.supports import conditions, describe, support_of
+from bayesdsl.dist.derived import Derived
+from bayesdsl.dist.supports import conditions, describe, ends_of, support_of
 from bayesdsl.numerics.arrays import Array, Shape
 
+ZERO_INFLATED = (nd.discrete.ZeroInflatedProbs, nd.discrete.ZeroInflatedLogits, nd.ZeroInflatedPoisson)
+_WRAPPERS = (nd.ExpandedDistribution, nd.Independent, nd.MaskedDistribution)
 _NEED_LABELS = (nd.CategoricalProbs, nd.CategoricalLogits, nd.OrderedLogistic)
 _NEVER_ZERO = (nd.LogNormal, nd.InverseGamma)
 _WISHARTS = (nd.Wishart, nd.InverseWishart)
@@ -59,7 +63,7 @@ class Requirement:
 def unwrap(distribution: Any) -> Elements:
     whole = distribution.shape()
     masks = []
-    while type(distribution) in (nd.ExpandedDistribution, nd.Independent, nd.MaskedDistribution):
+    while type(distribution) in _WRAPPERS:
         if type(distribution) is nd.MaskedDistribution:
             masks.append((jnp.asarray(distribution._mask), distribution.event_dim))
         distribution = distribution.base_dist
@@ -73,7 +77,8 @@ def parameters(distribution: Any) -> dict[str, Array]:
     if type(distribution) in _WISHARTS:
         return {name: getattr(distribution.base_dist, name) for name in ("concentration", "scale_tril")}
     given = vars(distribution)
-    return {name: given[name] for name in distribution.arg_constraints if given.get(name) is not None}
+    own = {name: given[name] for name in distribution.arg_constraints if given.get(name) is not None}
+    return parameters(unwrap(distribution.base_dist).base) | own if isinstance(distribution, Derived) else own
 
 
 def requirements(distribution: Any) -> list[Requirement]:
@@ -94,7 +99,12 @@ def requirements(distribution: Any) -> list[Requirement]:
     if type(distribution) in _WISHARTS:
         least = distribution.event_shape[-1] - 1
         found.append(Requirement("concentration", f"above {least}", jnp.asarray(given["concentration"]) > least))
-    if "low" in given and "high" in given:
+    if isinstance(distribution, Derived):
+        low, high = ends_of(distribution.support)
+        if "low" in distribution.arg_constraints and low is not None and high is not None:
+            holds = jnp.asarray(low <= high if distribution.is_discrete else low < high)
+            found.append(Requirement("low", "below high, with some of the support between them", holds))
+    elif "low" in given and "high" in given:
         low, high = jnp.asarray(given["low"]), given["high"]
         found.append(Requirement("low", "below high", low <= high if distribution.is_discrete else low < high))
     if not given or type(distribution) not in (*DENSITIES, nd.Pareto) or "low" in given or "high" in given:
@@ -107,6 +117,8 @@ def support_conditions(distribution: Any, value: Array) -> list[Array]:
     """Tests that all hold where the value is in the support, ends included."""
     if type(distribution) is nd.Unit:
         return []
+    if isinstance(distribution, Derived):
+        return distribution.support_conditions(value)
     tests = conditions(support_of(distribution), value, closed=type(distribution) not in _NEVER_ZERO)
     if distribution.is_discrete and distribution.event_dim:
         tests.append((value == jnp.floor(value)).all(axis=tuple(range(-distribution.event_dim, 0))))
@@ -128,8 +140,24 @@ def log_terms(distribution: Any, value: Array) -> Array:
     density = DENSITIES.get(type(distribution)) or _COMPOUNDS.get(type(distribution))
     as_labels = type(distribution) in _NEED_LABELS or (density is None and _is_discrete(distribution))
     value = value.astype(int if as_labels else float)
+    distribution = _made_valid(distribution) if isinstance(distribution, Derived) else distribution
     terms = distribution.log_prob(value) if density is None else density(distribution, value)
     return sum(map(barrier, tests), jnp.asarray(terms, float))
+
+
+def _made_valid(distribution: Any) -> Any:
+    """With 1 for what should be positive and is not.
+
+    A barrier or a mask rules it out, and no NaN reaches a gradient.
+    """
+    valid = copy.copy(distribution)
+    if isinstance(distribution, (Derived, *_WRAPPERS)):
+        valid.base_dist = _made_valid(distribution.base_dist)
+    elif not distribution.is_discrete:
+        for name, value in parameters(distribution).items():
+            if distribution.arg_constraints[name] is constraints.positive:
+                setattr(valid, name, jnp.where(value > 0, value, 1.0))
+    return valid
 
 
 def log_prob(distribution: Any, value: Array) -> Array:
@@ -145,7 +173,7 @@ def finite_or_impossible(log_density: Array) -> Array:
     return jnp.where(log_density < jnp.inf, log_density, -jnp.inf)
 
 
-def _part(distribution: Any, value: Array) -> Array:
+def log_part(distribution: Any, value: Array) -> Array:
     """The log density of a part of a compound. Outside its support it spoils neither the sum nor the gradient."""
     elements = unwrap(distribution)
     base = elements.base
@@ -157,39 +185,42 @@ def _part(distribution: Any, value: Array) -> Array:
     return terms.sum(tuple(range(base.event_dim - distribution.event_dim, 0)))
 
 
-def _log_sum(terms: Array) -> Array:
+def log_sum(terms: Array) -> Array:
     """Over the last axis, with a finite gradient where every term is -inf."""
     is_empty = (terms == -jnp.inf).all(-1)
     return logsumexp(jnp.where(is_empty[..., None], 0, terms), axis=-1) + barrier(~is_empty)
 
 
-def _side_by_side(*terms: Array) -> Array:
+def side_by_side(*terms: Array) -> Array:
     return jnp.stack(jnp.broadcast_arrays(*terms), axis=-1)
 
 
 def _mixture_of_one_family(d: Any, x: Array) -> Array:
-    parts = _part(d.component_distribution, jnp.expand_dims(x, -d.event_dim - 1))
-    return _log_sum(label_weights(d.mixing_distribution) + parts)
+    parts = log_part(d.component_distribution, jnp.expand_dims(x, -d.event_dim - 1))
+    return log_sum(label_weights(d.mixing_distribution) + parts)
 
 
 def _mixture(d: Any, x: Array) -> Array:
-    parts = _side_by_side(*(_part(component, x) for component in d.component_distributions))
-    return _log_sum(label_weights(d.mixing_distribution) + parts)
+    parts = side_by_side(*(log_part(component, x) for component in d.component_distributions))
+    return log_sum(label_weights(d.mixing_distribution) + parts)
+
+
+def zero_gate(d: Any) -> tuple[Array, Array]:
+    """The log chances that a zero-inflated value is forced to be zero, and that it is left to the base."""
+    gate = nd.BernoulliLogits(d.gate_logits) if type(d) is nd.discrete.ZeroInflatedLogits else nd.BernoulliProbs(d.gate)
+    return DENSITIES[type(gate)](gate, 1.0), DENSITIES[type(gate)](gate, 0.0)
 
 
 def _zero_inflated(d: Any, x: Array) -> Array:
-    gate = nd.BernoulliLogits(d.gate_logits) if type(d) is nd.discrete.ZeroInflatedLogits else nd.BernoulliProbs(d.gate)
-    forced, free = (DENSITIES[type(gate)](gate, outcome) for outcome in (1.0, 0.0))
-    return _log_sum(_side_by_side(forced + barrier(x == 0), free + _part(d.base_dist, x)))
+    forced, free = zero_gate(d)
+    return log_sum(side_by_side(forced + barrier(x == 0), free + log_part(d.base_dist, x)))
 
 
 _COMPOUNDS: dict[type, Callable[[Any, Array], Array]] = {
     nd.MixtureSameFamily: _mixture_of_one_family,
     nd.MixtureGeneral: _mixture,
-    nd.FoldedDistribution: lambda d, x: _log_sum(_side_by_side(_part(d.base_dist, x), _part(d.base_dist, -x))),
-    **dict.fromkeys(
-        (nd.discrete.ZeroInflatedProbs, nd.discrete.ZeroInflatedLogits, nd.ZeroInflatedPoisson), _zero_inflated
-    ),
+    nd.FoldedDistribution: lambda d, x: log_sum(side_by_side(log_part(d.base_dist, x), log_part(d.base_dist, -x))),
+    **dict.fromkeys(ZERO_INFLATED, _zero_inflated),
 }
 
 

@@ -1,13 +1,24 @@
 """Where a distribution has its mass, and which parameters are valid."""
 
-from typing import Any
+import functools
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import TransformedDistribution, constraints, transforms
+from numpyro.distributions import (
+    Levy,
+    MixtureGeneral,
+    MixtureSameFamily,
+    TransformedDistribution,
+    constraints,
+    transforms,
+)
 
 from bayesdsl.numerics.arrays import Array
+
+End: TypeAlias = Array | None
+"""An end of an interval. None is an open end, and so is an infinite element."""
 
 _MONOTONE = (
     transforms.AffineTransform,
@@ -33,16 +44,82 @@ def interval_of(constraint: Any) -> tuple[Array | None, Array | None] | None:
     ends = getattr(constraint, "lower_bound", None), getattr(constraint, "upper_bound", None)
     if ends[0] is None and ends[1] is None and not isinstance(constraint, type(constraints.real)):
         return None
-    low, high = (None if end is None or (_is_known(end) and np.isinf(end).all()) else end for end in ends)
+    low, high = (None if end is None or (is_known(end) and np.isinf(end).all()) else end for end in ends)
     return low, high
+
+
+def ends_of(constraint: Any) -> tuple[End, End]:
+    return interval_of(constraint) or (None, None)
+
+
+def overlap(first: tuple[End, End], second: tuple[End, End]) -> tuple[End, End]:
+    """The ends of what two intervals share. Known ends give known ones."""
+
+    def inner(a: End, b: End, sign: int) -> End:
+        if a is None or b is None:
+            return b if a is None else a
+        return (np if is_known(a) and is_known(b) else jnp).where(sign * a >= sign * b, a, b)
+
+    return inner(first[0], second[0], 1), inner(first[1], second[1], -1)
+
+
+def point_within(low: End, high: End, *, is_discrete: bool = False) -> Array:
+    """A finite point of an interval: off its ends, or its least value if it is discrete."""
+    low, high = (
+        jnp.asarray(-np.inf if low is None else low, float),
+        jnp.asarray(np.inf if high is None else high, float),
+    )
+    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
+    low, high = jnp.where(has_low, low, 0), jnp.where(has_high, high, 0)
+    if is_discrete:
+        return jnp.where(has_low, low, high)
+    one_sided = jnp.where(
+        has_low, low + 1 + jnp.abs(low) / 1024, jnp.where(has_high, high - 1 - jnp.abs(high) / 1024, 0)
+    )
+    return jnp.where(has_low & has_high, (low + high) / 2, one_sided)
+
+
+class Between(constraints.ParameterFreeConstraint):  # type: ignore[misc]
+    """A closed interval, of whole numbers or not, whose ends may be open in some elements or in all.
+
+    Its parent class lets it into a `MixtureSameFamily`, whose support `support_of` then puts right.
+    """
+
+    def __init__(self, low: End, high: End, is_discrete: bool) -> None:
+        self.lower_bound, self.upper_bound, self._is_whole = low, high, is_discrete
+
+    @property
+    def is_discrete(self) -> bool:
+        return self._is_whole
+
+    def __call__(self, value: Array) -> Array:
+        return functools.reduce(jnp.logical_and, conditions(self, value, closed=True))
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+    def feasible_like(self, prototype: Array) -> Array:
+        point = point_within(self.lower_bound, self.upper_bound, is_discrete=self.is_discrete)
+        return point.astype(int if self.is_discrete else float) + jnp.zeros(np.shape(prototype), int)
+
+    def tree_flatten(self) -> Any:
+        return (self.lower_bound, self.upper_bound), (("lower_bound", "upper_bound"), {"_is_whole": self._is_whole})
 
 
 def support_of(distribution: Any) -> Any:
     """The support; for a transformed distribution, the image of its base's, where NumPyro gives a wider one."""
+    if type(distribution) is Levy:  # it loses its own when flattened
+        return constraints.greater_than(distribution.loc)
+    if type(distribution) is MixtureSameFamily and isinstance(distribution.support, Between):
+        return _spanning([distribution.support], over_last_axis=True)
+    if type(distribution) is MixtureGeneral and distribution._support is None and not distribution.event_dim:
+        supports = [part.support for part in distribution.component_distributions]
+        if all(any(end is not None for end in ends_of(each)) for each in supports):  # NumPyro gives the first one's
+            return _spanning(supports)
     if type(distribution) is not TransformedDistribution or distribution.event_dim:
         return distribution.support
     interval = interval_of(distribution.base_dist.support)
-    known = all(map(_is_known, jax.tree.leaves((interval, distribution.transforms))))
+    known = all(map(is_known, jax.tree.leaves((interval, distribution.transforms))))
     if interval is None or not known or not all(isinstance(step, _MONOTONE) for step in distribution.transforms):
         return distribution.support
     ends = [-np.inf if interval[0] is None else interval[0], np.inf if interval[1] is None else interval[1]]
@@ -53,6 +130,21 @@ def support_of(distribution: Any) -> Any:
     if np.isfinite(low).all():
         return constraints.interval(low, high) if np.isfinite(high).all() else constraints.greater_than(low)
     return constraints.less_than(high) if np.isfinite(high).all() else distribution.support
+
+
+def _spanning(supports: list[Any], *, over_last_axis: bool = False) -> Between:
+    """The least interval that holds those of a mixture's parts."""
+
+    def outermost(ends: tuple[End, ...], which: str) -> End:
+        if any(end is None for end in ends):
+            return None
+        xp: Any = np if all(map(is_known, ends)) else jnp
+        return getattr(xp, which)(
+            xp.atleast_1d(*ends) if over_last_axis else xp.stack(xp.broadcast_arrays(*ends), -1), -1
+        )
+
+    lows, highs = zip(*map(ends_of, supports), strict=True)
+    return Between(outermost(lows, "min"), outermost(highs, "max"), supports[0].is_discrete)
 
 
 def conditions(constraint: Any, value: Array, *, closed: bool) -> list[Array]:
@@ -108,15 +200,15 @@ _IN_WORDS = {
 def _end_in_words(end: Array | None) -> str:
     if end is None:
         return ""
-    return f"{np.ravel(end)[0]:g}" if _is_known(end) and np.ptp(np.asarray(end)) == 0 else "its bound"
+    return f"{np.ravel(end)[0]:g}" if is_known(end) and np.ptp(np.asarray(end)) == 0 else "its bound"
 
 
 def _has_closed_ends(constraint: Any) -> bool:
-    closed = (constraints.greater_than_eq, constraints.less_than_eq, constraints.interval)
+    closed = (Between, constraints.greater_than_eq, constraints.less_than_eq, constraints.interval)
     return isinstance(constraint, closed) and not isinstance(constraint, constraints.open_interval)
 
 
-def _is_known(value: Array) -> bool:
+def is_known(value: Array) -> bool:
     return not isinstance(value, jax.core.Tracer)
 
 

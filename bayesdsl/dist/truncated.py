@@ -1,4 +1,154 @@
-from typing import Any
+"""A distribution cut down to an interval, and one of which some values are known only to lie in an interval."""
 
-Censored: Any = None
-Truncated: Any = None
+import copy
+import functools
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.batch_util import promote_batch_shape
+
+from bayesdsl.dist import variates
+from bayesdsl.dist.cells import at_cells
+from bayesdsl.dist.derived import Derived
+from bayesdsl.dist.masses import given_bounds, log_cdf, log_mass, rule_for, truncated_mass
+from bayesdsl.dist.quantiles import between
+from bayesdsl.dist.scoring import log_part, log_terms, support_conditions, unwrap
+from bayesdsl.dist.supports import Between, End, conditions, ends_of, is_known, overlap, point_within, support_of
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import Array, HostArray, Shape
+
+
+class Truncated(Derived):
+    """`d`, given that it lies from `low` to `high`, both included. An open end is None or infinite."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = dict.fromkeys(("low", "high"), constraints.dependent)
+
+    def __init__(self, d: Distribution, low: End = None, high: End = None) -> None:
+        if not isinstance(d, Distribution):
+            raise ModelError(f"Truncated takes a distribution first, as in Truncated(Normal(0, 1), low=0); got {d!r}.")
+        rule_for(d)
+        elements = unwrap(d)
+        if elements.mask is not None:
+            raise ModelError("Truncated cannot take a masked distribution. Truncate first, and mask the result.")
+        self.base_dist, self.low, self.high = elements.base, _end(low, -np.inf), _end(high, np.inf)
+        shapes = d.batch_shape, *(() if end is None else end.shape for end in (self.low, self.high))
+        try:
+            batch = np.broadcast_shapes(*shapes)
+        except ValueError:
+            raise ModelError(
+                "Truncated's distribution, low and high have shapes {}, {} and {}, which do not fit.".format(*shapes)
+            ) from None
+        super().__init__(batch, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        whole = support_of(self.base_dist)
+        low, high = self.low, self.high
+        if whole.is_discrete:
+            low = None if low is None else (np if is_known(low) else jnp).ceil(low)
+            high = None if high is None else (np if is_known(high) else jnp).floor(high)
+        low, high = overlap((low, high), ends_of(whole))
+        return whole if self.low is self.high is None else Between(low, high, whole.is_discrete)
+
+    def support_conditions(self, value: Array) -> list[Array]:
+        return support_conditions(self.base_dist, value) + conditions(self.support, value, closed=True)
+
+    def log_prob(self, value: Array) -> Array:
+        inside = self.support(value)
+        return given_bounds(self, log_terms(self.base_dist, value)) + jnp.where(inside, 0.0, -jnp.inf)
+
+    def log_mass(self, low: End, high: End) -> Array:
+        return truncated_mass(self, low, high)
+
+    def cdf(self, value: Array) -> Array:
+        return jnp.exp(log_cdf(self, value))
+
+    def icdf(self, q: Array) -> Array:
+        value = between(self.base_dist, self.low, self.high, jnp.asarray(q, float))
+        return jnp.clip(value, *ends_of(self.support)).astype(int if self.is_discrete else float)
+
+    def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
+        least = np.finfo(jnp.result_type(float)).eps / 2
+        return self.icdf(jnp.maximum(jax.random.uniform(key, self.shape(sample_shape)), least))
+
+    def rough_moment(self, name: str) -> Array:
+        """The base's, if its mean is kept."""
+        mean = super().rough_moment("mean")
+        is_kept = (True if self.low is None else mean > self.low) & (True if self.high is None else mean < self.high)
+        return jnp.where(is_kept, super().rough_moment(name), jnp.nan)
+
+
+def _end(end: Any, open_end: float) -> End:
+    if end is None:
+        return None
+    if not all(map(is_known, jax.tree.leaves(end))):
+        return jnp.asarray(end, float)
+    known = np.asarray(end, float)
+    return None if (known == open_end).all() else known
+
+
+@promote_batch_shape.register(Truncated)  # type: ignore[untyped-decorator]
+def _with_leading_axis(d: Truncated) -> Truncated:
+    """After `vmap` or `scan`, which put an axis before each array's own, whatever its rank."""
+    rank, base_rank = len(d.batch_shape), len(d.base_dist.batch_shape)
+    promoted = copy.copy(d)
+    base = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, range(1, 1 + rank - base_rank)), d.base_dist)
+    base._batch_shape = (1,) * (rank - base_rank) + base.batch_shape
+    promoted.base_dist = promote_batch_shape(base)
+    promoted.low, promoted.high = (
+        None if end is None else jnp.expand_dims(end, range(1, 2 + rank - end.ndim)) for end in (d.low, d.high)
+    )
+    promoted._batch_shape = (len(jax.tree.leaves(d)[0]), *d.batch_shape)
+    return promoted
+
+
+class Censored(Derived):
+    """`d`, save that a censored cell counts by the chance that it lies from `low` to `high`, whatever its value."""
+
+    pytree_data_fields = ("is_censored", "bounds")
+
+    def __new__(cls, d: Any = None, *_: Any) -> Any:
+        return object.__new__(cls if d is None else _named(type(unwrap(d).base).__name__))
+
+    def __init__(self, d: Distribution, is_censored: HostArray, low: End, high: End) -> None:
+        rule_for(d)
+        self.base_dist, self.is_censored, self.bounds = d, is_censored, (low, high)
+        super().__init__(d.batch_shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return support_of(unwrap(self.base_dist).base)
+
+    def support_conditions(self, value: Array) -> list[Array]:
+        return [test | self.is_censored for test in support_conditions(unwrap(self.base_dist).base, value)]
+
+    def log_prob(self, value: Array) -> Array:
+        stand_in = point_within(*ends_of(self.support), is_discrete=self.is_discrete)
+        seen = log_part(self.base_dist, jnp.where(self.is_censored, stand_in, value))
+        mask = unwrap(self.base_dist).mask
+        return jnp.where(self.is_censored, jnp.where(True if mask is None else mask, self._log_masses(), 0), seen)
+
+    def _log_masses(self) -> Array:
+        """Right in the censored cells, and computed for those alone where the distribution can be taken apart."""
+        shape, base = self.batch_shape, unwrap(self.base_dist).base
+        if not is_known(self.is_censored):
+            return log_mass(base, *self.bounds)
+        cells = np.flatnonzero(self.is_censored)
+        try:
+            part = at_cells(base, shape, cells)
+        except NotImplementedError:
+            return log_mass(base, *self.bounds)
+        ends = (None if end is None else jnp.broadcast_to(end, shape).ravel()[cells] for end in self.bounds)
+        return log_mass(part, *ends)[np.maximum(np.cumsum(self.is_censored) - 1, 0).reshape(shape)]
+
+    def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
+        return variates.sample(key, self.base_dist.expand(self.shape(sample_shape)))
+
+
+@functools.cache
+def _named(family: str) -> type:
+    """Messages give the name of a distribution's class, and the user never wrote `Censored`."""
+    return type(family, (Censored,), {})

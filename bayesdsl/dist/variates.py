@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
 from jax import lax
-from jax.scipy.special import log_ndtr, ndtri
 
-from bayesdsl.dist.densities import TRUNCATED, label_weights, log_normal_mass, standard_ends
-from bayesdsl.dist.scoring import unvalidated, unwrap
+from bayesdsl.dist.densities import TRUNCATED, label_weights
+from bayesdsl.dist.quantiles import between
+from bayesdsl.dist.scoring import ZERO_INFLATED, unvalidated, unwrap
+from bayesdsl.dist.supports import support_of
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array, Shape
 from bayesdsl.numerics.noise import Noise
@@ -132,18 +133,8 @@ def categorical(noise: Noise, weights: Array) -> Array:
 
 
 def _truncated(noise: Noise, d: Any, shape: Shape) -> Array:
-    if type(d.base_dist) is not nd.Normal:
-        return _by_numpyro(noise, d, shape)
-    low, high = standard_ends(d)
-    log_mass = log_normal_mass(low, high)
-    low, high = -jnp.inf if low is None else low, jnp.inf if high is None else high
-    mirrored = low > -high
-    log_below = jnp.logaddexp(log_ndtr(jnp.where(mirrored, -high, low)), jnp.log(noise.uniform(shape)) + log_mass)
-    z = jnp.where(log_below > -600, ndtri(jnp.exp(log_below)), -jnp.sqrt(-2 * log_below))
-    for _ in range(3):  # Newton steps on the log of the distribution function, where its value would underflow
-        z = jnp.where(log_below > -600, z, z - (log_ndtr(z) - log_below) / (-z - 1 / z))
-    value = d.base_dist.loc + d.base_dist.scale * jnp.where(mirrored, -z, z)
-    return jnp.clip(value, getattr(d, "low", None), getattr(d, "high", None))
+    low, high = getattr(d, "low", None), getattr(d, "high", None)
+    return jnp.clip(between(d.base_dist, low, high, noise.uniform(shape)), low, high)
 
 
 def _by_numpyro(noise: Noise, d: Any, shape: Shape) -> Array:
@@ -180,6 +171,7 @@ def _zero_inflated(noise: Noise, d: Any, shape: Shape) -> Array:
 _GAMMA_POISSON = (nd.GammaPoisson, nd.NegativeBinomial2, nd.NegativeBinomialProbs, nd.NegativeBinomialLogits)
 _VARIATES: dict[type, Callable[[Noise, Any, Shape], Array]] = {
     nd.Normal: lambda noise, d, shape: d.loc + d.scale * noise.normal(shape),
+    nd.Levy: lambda noise, d, shape: d.loc + d.scale / noise.normal(shape) ** 2,
     nd.Gamma: _gamma,
     nd.Chi2: _gamma,
     nd.InverseGamma: lambda noise, d, shape: inverse_gamma(noise, *_spread(shape, d.concentration, d.rate)),
@@ -191,9 +183,7 @@ _VARIATES: dict[type, Callable[[Noise, Any, Shape], Array]] = {
     nd.MultinomialProbs: _multinomial,
     **dict.fromkeys(_GAMMA_POISSON, lambda noise, d, shape: poisson(noise, _gamma(noise, d, shape))),
     **dict.fromkeys((nd.MixtureSameFamily, nd.MixtureGeneral), _mixture),
-    **dict.fromkeys(
-        (nd.discrete.ZeroInflatedProbs, nd.discrete.ZeroInflatedLogits, nd.ZeroInflatedPoisson), _zero_inflated
-    ),
+    **dict.fromkeys(ZERO_INFLATED, _zero_inflated),
     **dict.fromkeys(TRUNCATED, _truncated),
 }
 
@@ -203,4 +193,10 @@ def draw(noise: Noise, distribution: Any) -> Array:
     """One value of any distribution that can be drawn from: int64 if it is discrete, else float64."""
     elements = unwrap(distribution)
     value = _VARIATES.get(type(elements.base), _by_numpyro)(noise, elements.base, elements.shape)
-    return value.astype(int if distribution.is_discrete else float)
+    return value.astype(int if support_of(elements.base).is_discrete else float)
+
+
+def sample(key: Array, distribution: Any) -> Array:
+    """One value from a JAX key, in the precision that is in force."""
+    is_precise = jnp.result_type(float) == jnp.float64
+    return draw(Noise.from_key(key), distribution) if is_precise else distribution.sample(key)

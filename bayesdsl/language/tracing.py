@@ -13,7 +13,9 @@ import numpy as np
 import numpyro.distributions as nd
 from numpyro.distributions import constraints
 
+from bayesdsl.dist.derived import Derived
 from bayesdsl.dist.improper import ConstantDensity, LogFlat
+from bayesdsl.dist.ordered import Ordered
 from bayesdsl.dist.scoring import Elements, log_terms, parameters, requirements, support_conditions, unvalidated, unwrap
 from bayesdsl.dist.supports import describe, elementary, interval_of, support_of
 from bayesdsl.errors import ModelError
@@ -220,6 +222,8 @@ def _prior(elements: Elements, facts: _Facts) -> dict[str, Any]:
     interval = interval_of(support)
     facts.is_discrete, facts.joint = support.is_discrete, support if interval is None else None
     low, high = interval or (0 if isinstance(support, _NOT_NEGATIVE) else None, None)
+    if isinstance(base, Ordered):
+        low, high = base.ends
     arrays: dict[str, Any] = {
         end: jnp.asarray(at, float) for end, at in (("low", low), ("high", high)) if at is not None
     }
@@ -227,8 +231,9 @@ def _prior(elements: Elements, facts: _Facts) -> dict[str, Any]:
         with contextlib.suppress(
             NotImplementedError, TypeError, ValueError, ZeroDivisionError
         ):  # not every family has its moments
+            guess = base.rough_moment(moment) if isinstance(base, Derived) else getattr(base, moment)
             arrays[moment] = jnp.broadcast_to(
-                jnp.asarray(getattr(base, moment), float), elements.shape + base.event_shape
+                jnp.asarray(guess, float), elements.shape + base.event_shape
             )
     leaves, structure = jax.tree.flatten(base)
     if all(map(_is_array, leaves)):

@@ -1,0 +1,191 @@
+"""The log probability of an interval under any scalar distribution, exact and differentiable far into both tails."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as nd
+
+from bayesdsl.dist.densities import DENSITIES, TRUNCATED, barrier, label_weights
+from bayesdsl.dist.derived import Derived
+from bayesdsl.dist.incomplete import log_complement
+from bayesdsl.dist.scoring import ZERO_INFLATED, log_part, log_sum, side_by_side, unvalidated, unwrap, zero_gate
+from bayesdsl.dist.supports import End, ends_of, is_known, overlap, point_within, support_of
+from bayesdsl.dist.tails import TAILS, Tails, by_own_cdf
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import Array
+
+Rule = Callable[[Any, End, End], Array]
+
+
+def log_cdf(d: Any, x: Array) -> Array:
+    """log P(X <= x), by element."""
+    return log_mass(d, None, x)
+
+
+def log_sf(d: Any, x: Array) -> Array:
+    """log P(X > x), by element."""
+    return log_mass(d, jnp.floor(jnp.asarray(x, float)) + 1 if _is_discrete(d) else x, None)
+
+
+@unvalidated()
+def log_tails(d: Any, x: Array) -> Tails:
+    """`log_cdf` and `log_sf`, for the cost of one where the family allows."""
+    if rule_for(d) is not _plain or unwrap(d).base is not d:
+        return log_cdf(d, x), log_sf(d, x)
+    x = jnp.asarray(x, float)
+    return _tails(d, jnp.floor(x) if _is_discrete(d) else x)
+
+
+@unvalidated()
+def log_mass(d: Any, low: End, high: End) -> Array:
+    """log P(low <= X <= high), by element, for valid parameters. An open end is None or infinite."""
+    elements = unwrap(d)
+    rule = rule_for(d)
+    low, high = (None if end is None else jnp.asarray(end, float) for end in (low, high))
+    shape = np.broadcast_shapes(elements.shape, *(end.shape for end in (low, high) if end is not None))
+    return jnp.broadcast_to(0.0 if low is None and high is None else rule(elements.base, low, high), shape)
+
+
+def rule_for(d: Any) -> Rule:
+    """Raises a `ModelError` for a distribution that has no distribution function."""
+    base = unwrap(d).base
+    family = type(base)
+    if d.event_dim:
+        raise ModelError(
+            f"Only a scalar distribution can be truncated or censored, and this {family.__name__} has events of shape "
+            f"{d.event_shape}. If it comes from to_event, call that last."
+        )
+    if isinstance(base, Derived):
+        return lambda d, low, high: d.log_mass(low, high)
+    if family in _COMPOUNDS:
+        return _COMPOUNDS[family]
+    if family not in TAILS and isinstance(base, nd.TransformedDistribution):
+        return _transformed
+    if family in TAILS or type(base).cdf is not nd.Distribution.cdf:
+        return _plain
+    raise ModelError(
+        f"{family.__name__} has no distribution function, which truncation and censoring need. Choose another family, "
+        "or subclass it with a `cdf` method."
+    )
+
+
+def _is_discrete(d: Any) -> bool:
+    return bool(support_of(unwrap(d).base).is_discrete)
+
+
+def _tails(d: Any, x: Array) -> Tails:
+    """At any x. The family's formula sees only points inside the support, so no gradient is spoilt."""
+    ends = ends_of(support_of(d))
+    first, last = (open_end if end is None else end for end, open_end in zip(ends, (-np.inf, np.inf), strict=True))
+    is_under, is_over = x <= (first - 1 if _is_discrete(d) else first), x >= last
+    safe = jnp.where(is_under | is_over, point_within(*ends, is_discrete=_is_discrete(d)), x)
+    below, above = TAILS.get(type(d), by_own_cdf)(d, safe)
+    return (
+        jnp.where(is_under, -jnp.inf, jnp.where(is_over, 0, below)),
+        jnp.where(is_under, 0, jnp.where(is_over, -jnp.inf, above)),
+    )
+
+
+def _plain(d: Any, low: End, high: End) -> Array:
+    if _is_discrete(d):
+        low, high = None if low is None else jnp.ceil(low) - 1, None if high is None else jnp.floor(high)
+    if low is None or high is None:
+        return _tails(d, high)[0] if low is None else _tails(d, low)[1]
+    (below_low, above_low), (below_high, above_high) = _tails(d, low), _tails(d, high)
+    is_upper = below_low > above_high  # the difference is taken in whichever tail keeps its digits
+    whole, cut = jnp.where(is_upper, above_low, below_high), jnp.where(is_upper, above_high, below_low)
+    is_empty = (low >= high) | (whole == -jnp.inf)
+    log_ratio = jnp.where(is_empty, -1, cut - whole)
+    if _is_discrete(d):
+        return whole + log_complement(log_ratio) + barrier(~is_empty)
+    is_narrow = (log_ratio > -(np.finfo(log_ratio.dtype).eps ** (1 / 3))) & jnp.isfinite(high - low)
+    ends = ends_of(support_of(d))
+    for end in ends:  # near an end, the density may change fast though the mass is small
+        is_narrow &= True if end is None else high - low < 1e-2 * jnp.abs(low - end)
+    middle = jnp.where(is_narrow, (low + high) / 2, point_within(*ends))
+    by_midpoint = log_part(d, middle) + jnp.log(jnp.where(is_narrow, high - low, 1))
+    by_difference = whole + log_complement(jnp.where(is_narrow, -1, log_ratio))
+    return jnp.where(is_narrow, by_midpoint, by_difference) + barrier(~is_empty)
+
+
+def given_bounds(d: Any, log_p: Array) -> Array:
+    """A log density or mass of a truncated distribution's base, as one of the distribution itself."""
+    kept = log_mass(d.base_dist, getattr(d, "low", None), getattr(d, "high", None))
+    return log_p - jnp.where(kept == -jnp.inf, 0, kept) + barrier(kept > -jnp.inf)
+
+
+def truncated_mass(d: Any, low: End, high: End) -> Array:
+    ends = overlap((low, high), (getattr(d, "low", None), getattr(d, "high", None)))
+    return given_bounds(d, log_mass(d.base_dist, *ends))
+
+
+def _closed(low: End, high: End) -> tuple[Array, Array]:
+    return jnp.asarray(-np.inf if low is None else low), jnp.asarray(np.inf if high is None else high)
+
+
+def _transformed(d: Any, low: End, high: End) -> Array:
+    ends = _closed(low, high)
+    for step in reversed(d.transforms):
+        try:
+            sign = step.sign
+        except NotImplementedError:
+            raise ModelError(
+                f"{type(step).__name__} is not known to be monotone, so the transformed distribution has no "
+                "distribution function. Truncate its base instead."
+            ) from None
+        first, second = (_preimage(step, sign, end) for end in ends)
+        ends = jnp.where(sign > 0, first, second), jnp.where(sign > 0, second, first)
+    return log_mass(d.base_dist, *ends)
+
+
+def _preimage(step: Any, sign: Array, x: Array) -> Array:
+    ends = ends_of(step.codomain)
+    first, last = _closed(*ends)
+    inverse = step.inv(jnp.where((x <= first) | (x >= last), point_within(*ends), x))
+    return jnp.where((x <= first) | (x >= last), jnp.where((x <= first) == (sign > 0), -jnp.inf, jnp.inf), inverse)
+
+
+def _folded(d: Any, low: End, high: End) -> Array:
+    low, high = _closed(low, high)
+    low = jnp.maximum(low, 0)
+    return log_sum(side_by_side(log_mass(d.base_dist, low, high), log_mass(d.base_dist, -high, -low)))
+
+
+def _mixture(d: Any, low: End, high: End) -> Array:
+    if type(d) is nd.MixtureSameFamily:
+        parts = log_mass(d.component_distribution, *(None if end is None else end[..., None] for end in (low, high)))
+    else:
+        parts = side_by_side(*(log_mass(part, low, high) for part in d.component_distributions))
+    return log_sum(label_weights(d.mixing_distribution) + parts)
+
+
+def _zero_inflated(d: Any, low: End, high: End) -> Array:
+    forced, free = zero_gate(d)
+    first, last = _closed(low, high)
+    return log_sum(side_by_side(forced + barrier((first <= 0) & (last >= 0)), free + log_mass(d.base_dist, low, high)))
+
+
+def _summed(d: Any, low: End, high: End) -> Array:
+    """Over all the values of a family that has few."""
+    most = support_of(d).upper_bound
+    if not is_known(most):
+        raise ModelError(f"To be truncated or censored, {type(d).__name__} needs a total count that is plain data.")
+    low, high = _closed(low, high)
+    rank = max(len(d.batch_shape), low.ndim, high.ndim)
+    values = np.arange(math.floor(np.max(most)) + 1).reshape(-1, *(1,) * rank)
+    terms = DENSITIES[type(d)](d, np.minimum(values, np.asarray(most, int)))
+    is_counted = functools.reduce(jnp.logical_and, (values >= low, values <= high, values <= most))
+    return log_sum(jnp.moveaxis(jnp.where(is_counted, terms, -jnp.inf), 0, -1))
+
+
+_COMPOUNDS: dict[type, Rule] = {
+    nd.FoldedDistribution: _folded,
+    **dict.fromkeys(TRUNCATED, truncated_mass),
+    **dict.fromkeys((nd.MixtureSameFamily, nd.MixtureGeneral), _mixture),
+    **dict.fromkeys(ZERO_INFLATED, _zero_inflated),
+    **dict.fromkeys((nd.CategoricalProbs, nd.CategoricalLogits, nd.OrderedLogistic, nd.BetaBinomial), _summed),
+}
