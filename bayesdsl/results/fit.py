@@ -9,9 +9,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name
+from bayesdsl.results.arviz import to_datatree
 from bayesdsl.results.diagnostics import diagnose, mcse_mean
 from bayesdsl.results.draws import SAMPLE_DIMS
+from bayesdsl.results.files import PathName
+from bayesdsl.results.notebook import fit_html
+from bayesdsl.results.records import Identity, SamplerState
 from bayesdsl.results.steps import StepReport
 
 
@@ -54,6 +59,19 @@ class Draws(Mapping[str, xr.DataArray]):
         """A row for each scalar: mean, sd, quantiles, the Monte Carlo error of the mean, and diagnostics."""
         return pd.concat([_summary(name, draws) for name, draws in self.items()])
 
+    def save(self, path: PathName) -> None:
+        """Write a netCDF file for `bd.load`. A file that is there is replaced only once the new one is whole."""
+        from bayesdsl.results.storage import save
+
+        save(self, path)
+
+    def to_arviz(self) -> xr.DataTree:
+        """The tree that ArviZ's functions take."""
+        return to_datatree(self)
+
+    def _repr_html_(self) -> str | None:
+        return fit_html(self) if self.dataset.sizes["draw"] else None
+
     def _size_in_words(self) -> str:
         chains, draws = self.dataset.sizes["chain"], self.dataset.sizes["draw"]
         names = ", ".join(name + (str(list(each.shape[2:])) if each.ndim > 2 else "") for name, each in self.items())
@@ -64,6 +82,8 @@ class Draws(Mapping[str, xr.DataArray]):
 
 
 def _summary(name: str, site: xr.DataArray, cells: HostArray | slice = slice(None)) -> pd.DataFrame:
+    if not site.sizes["draw"]:
+        raise ModelError("There are no draws yet. Call bd.fit again with the same checkpoint= to make them.")
     draws = site.to_numpy().reshape(*site.shape[:2], -1)[:, :, cells]
     flat, diagnostics = draws.reshape(draws.shape[0] * draws.shape[1], -1).astype(float, copy=False), diagnose(draws)
     with np.errstate(all="ignore"):
@@ -83,7 +103,7 @@ def _summary(name: str, site: xr.DataArray, cells: HostArray | slice = slice(Non
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Draws):
-    """Posterior draws. It is data only, and holds nothing of the model but a fingerprint."""
+    """Posterior draws. It is data only, and holds nothing of the model but the means to recognise it."""
 
     observed: xr.Dataset
     fingerprint: str
@@ -102,6 +122,9 @@ class Fit(Draws):
     """The term of each observation in each draw, once `bd.log_likelihood` has added it."""
     timings: dict[str, float] = field(default_factory=dict)
     """Seconds for `compile`, `warmup`, `sample` and `diagnose`, which add up to the call."""
+    identity: Identity | None = None
+    state: SamplerState | None = None
+    """What `resume=` goes on from. A relabelled fit has none."""
 
     def summary(self) -> pd.DataFrame:
         """A row for each scalar: mean, sd, quantiles, the Monte Carlo error of the mean, and diagnostics.
@@ -113,7 +136,9 @@ class Fit(Draws):
     def _imputed_cells(self, name: str) -> HostArray | slice:
         if name not in self.observed:
             return slice(None)
-        return np.flatnonzero(np.isnan(self.observed[name].to_numpy()) & ~np.isnan(self[name].to_numpy()[0, 0]))
+        return np.flatnonzero(
+            np.isnan(self.observed[name].to_numpy()) & ~np.isnan(self[name].to_numpy()[0, :1]).all(axis=0)
+        )
 
     def __repr__(self) -> str:
         verdict = [f"Problem: {problem}" for problem in self.problems] or ["No problems."]

@@ -5,7 +5,9 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import numpy as np
 
 from bayesdsl.errors import ModelError
@@ -15,6 +17,7 @@ from bayesdsl.kernels.protocol import InOrder, States, of_chains
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.planning.steps import Plan
 from bayesdsl.results.groups import are_many, start_count
+from bayesdsl.results.records import Arrays
 from bayesdsl.results.steps import StepReport
 from bayesdsl.sampling.devices.blocks import Block, Runner, Sweep, bytes_in, counters
 from bayesdsl.sampling.devices.hardware import MOST_HOST_BYTES, Hardware
@@ -99,22 +102,50 @@ class Chains:
         self._states = states
         self._runner.load_states(states if self.machines.count == 1 else of_chains(states, self._own))
 
+    @property
+    def tuning(self) -> dict[str, HostArray]:
+        """The states, each named by its place among them."""
+        leaves = jax.tree.leaves_with_path(self.states)
+        return {jax.tree_util.keystr(path, simple=True, separator="/"): np.asarray(leaf) for path, leaf in leaves}
+
+    def take_tuning(self, saved: Arrays) -> bool:
+        """Say whether these are states for its kernels, and take them if so."""
+        own = self.tuning
+        fits = own.keys() == saved.keys() and all(own[name].shape == saved[name].shape for name in own)
+        if fits:
+            leaves = [saved[name].astype(array.dtype) for name, array in own.items()]
+            self.states = jax.tree.unflatten(jax.tree.structure(self.states), leaves)
+        return fits
+
+    def values(self, count: int) -> dict[str, HostArray]:
+        """Every site of the first chains."""
+        return dict(self._gathered(self._runner.values(self._own_of(count)), count))
+
+    def move_to(self, values: Arrays) -> None:
+        self._runner.load_starts(values, self._own, self.setting.keys[self._own])
+
+    def bookmark(self) -> tuple[int, Any]:
+        return self.sweeps, self._runner.place
+
+    def return_to(self, bookmark: tuple[int, Any]) -> None:
+        self.sweeps, self._runner.place = bookmark
+        self._states = None
+
     def under(self, plan: Plan) -> "Chains":
         """The same chains from here on, with other kernels. Each group of many starts afresh from its first chain."""
         count = start_count(self.count)
-        values = self._gathered(self._runner.values(self._own_of(count)), count)
+        values = self.values(count)
         return Chains(plan, self.setting, [of_chains(values, k) for k in range(count)], frozenset(), self.sweeps)
 
-    def run(self, sweeps: int, thin: int) -> Iterator[tuple[int, Block]]:
-        """Run on, giving the number of sweeps and the draws of each block of them."""
-        done = 0
-        for count in self._blocks(sweeps, thin, (), tuning=False):
+    def run(self, done: int, sweeps: int, thin: int) -> Iterator[tuple[int, Block]]:
+        """Run on from `done` sweeps after warm-up to `sweeps`, giving the sweeps and the draws of each block."""
+        for count in self._blocks(done, sweeps, thin, (), tuning=False):
             yield count, self._draws(slice((done % thin + count) // thin))
             done += count
 
     def watch(self, sweeps: int, *, tuning: bool, marks: Collection[int]) -> Iterator[tuple[int, HostArray]]:
         """The same, giving only some scalars of some chains. Whole draws at the `marks` go into `landmarks`."""
-        for count in self._blocks(sweeps, 1, marks, tuning=tuning):
+        for count in self._blocks(0, sweeps, 1, marks, tuning=tuning):
             if self.sweeps in marks:
                 self.landmarks[self.sweeps] = self._draws(slice(count - 1, count))
             glimpse = self._runner.glimpse(self._own_of(WATCHED_CHAINS), slice(count))
@@ -124,8 +155,7 @@ class Chains:
         draws = self._gathered(self._runner.draws(rows), self.count)
         return {name: draws[name] for name in self.sweep.recorded}
 
-    def _blocks(self, sweeps: int, thin: int, stops: Collection[int], *, tuning: bool) -> Iterator[int]:
-        done = 0
+    def _blocks(self, done: int, sweeps: int, thin: int, stops: Collection[int], *, tuning: bool) -> Iterator[int]:
         while done < sweeps:
             count = min(sweeps - done, math.ceil(self._sweeps_a_block), self._runner.rows * thin - done % thin)
             count = min([count, *(stop - self.sweeps for stop in stops if stop > self.sweeps)])

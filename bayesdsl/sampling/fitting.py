@@ -3,43 +3,32 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
 from typing import Any, Literal
 
-from bayesdsl.errors import FitWarning, ModelError
-from bayesdsl.language.model import Model, as_model, site_values
+from bayesdsl.errors import FitWarning
+from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.numerics.stopwatch import Stopwatch, phase
+from bayesdsl.numerics.stopwatch import Stopwatch
 from bayesdsl.planning.planner import make_plan
-from bayesdsl.results.convergence import LEAST_ESS, step_problems
-from bayesdsl.results.fit import Fit, labelled
-from bayesdsl.results.groups import are_many
-from bayesdsl.sampling.devices.blocks import Block
+from bayesdsl.results.files import PathName
+from bayesdsl.results.fit import Fit
+from bayesdsl.sampling.call import Call, Default
+from bayesdsl.sampling.checkpoints import Checkpoint
 from bayesdsl.sampling.devices.choice import plain_placement
-from bayesdsl.sampling.devices.hardware import candidates, usable_cores
+from bayesdsl.sampling.devices.hardware import Hardware, candidates, usable_cores
 from bayesdsl.sampling.judging import Judge
 from bayesdsl.sampling.launching import Launcher
-from bayesdsl.sampling.options import chosen_names, chosen_seed, positive_number, refuse_if_too_large, whole_number
+from bayesdsl.sampling.options import chosen_seed, positive_number, refuse_if_too_large
 from bayesdsl.sampling.progress import Progress
-from bayesdsl.sampling.request import Request
+from bayesdsl.sampling.runs import Run
 from bayesdsl.sampling.stopping import Collector
 from bayesdsl.sampling.warmup import Warmup
 
-_ESS = 1000.0
 _PHASES = ("compile", "warmup", "sample", "diagnose")
-_MORE_DRAWS = {
-    None: "Ask for more draws, or leave draws= out to run until they are enough.",
-    "max_time": "The run stopped at max_time: allow it more.",
-    "interrupt": "Run it again to the end.",
-    "sweeps": (
-        "The run reached its cap on sweeps: ask for more with draws= and thin=, or write the model with less "
-        "correlated sites."
-    ),
-    "hopeless": "The run stopped early, since more draws were not mending this.",
-    "memory": "The stored draws reached the memory limit: store fewer with keep= or thin=.",
-}
+_EVERY_SWEEP = Default(1)
 
 
 def fit(
@@ -50,13 +39,15 @@ def fit(
     draws: int | None = None,
     warmup: int | None = None,
     ess: float | None = None,
-    thin: int = 1,
+    thin: int = _EVERY_SWEEP,
     max_time: float | None = None,
     kernels: Mapping[Any, Any] | None = None,
     init: Mapping[str, Any] | None = None,
     keep: Iterable[str] | None = None,
     monitor: Iterable[str] | None = None,
     device: Any = "auto",
+    resume: Fit | None = None,
+    checkpoint: PathName | None = None,
     progress: bool | Literal["auto"] = "auto",
 ) -> Fit:
     """Draw from the posterior, until every stored quantity has a bulk and tail ESS of `ess` and R-hat of at most 1.01.
@@ -74,100 +65,78 @@ def fit(
         keep: The sites and deterministic quantities to store; all if left out.
         monitor: Those of them that decide when to stop; all if left out.
         device: `"auto"`, `"cpu"`, `"gpu"` or JAX devices. Under `jax.distributed`, all processes share the chains.
+        resume: A fit of this model and data to go on from, with `draws` more or until `ess`.
+        checkpoint: A file to save the run in every few seconds, and to go on from if it is there.
         progress: `"auto"` shows a bar in a terminal or a notebook, and nothing in a pipe.
     """
-    watch, statements = Stopwatch("compile"), as_model(m).statements
-    _check_choices(draws, ess, init, progress)
-    quantities = {name: site.variable for name, site in statements.sites.items()} | dict(statements.deterministics)
-    stored = chosen_names("keep", keep, {name: quantities[name] for name in statements.dims if name in quantities})
-    request = Request(
-        None if chains is None else whole_number("chains", chains, 1),
-        None if draws is None else whole_number("draws", draws, 1),
-        None if warmup is None else whole_number("warmup", warmup, 0),
-        _ESS if ess is None else positive_number("ess", ess),
-        whole_number("thin", thin, 1),
-        stored,
-        chosen_names("monitor", monitor, stored),
+    watch, hardware = Stopwatch("compile"), candidates(device)
+    machines, seconds = hardware[0].machines, math.inf if max_time is None else positive_number("max_time", max_time)
+    lengths = {"chains": chains, "draws": draws, "warmup": warmup, "ess": ess, "thin": thin}
+    call = Call.of(as_model(m), seed=seed, kernels=kernels, init=init, keep=keep, monitor=monitor, **lengths)
+    resumed = resume.state.values if isinstance(resume, Fit) and resume.state else None
+    others = (
+        repr(call.request),
+        seconds,
+        call.init,
+        checkpoint is None,
+        [(each.is_gpu, each.units) for each in hardware],
     )
-    seconds = math.inf if max_time is None else positive_number("max_time", max_time)
-    given, hardware = site_values(m, init or {}, "init"), candidates(device)
-    fewest, machines = plain_placement(hardware[0], request).chains, hardware[0].machines
-    mend = "Name what you need in keep=, or ask for fewer chains or draws."
-    refuse_if_too_large(stored, fewest * request.first_draws(fewest), mend)
-    call = (repr(request), seconds, given, [(each.is_gpu, each.units) for each in hardware])
-    machines.require_the_same({"the model or its data": m.fingerprint, "seed=": seed, "the other arguments": call})
-    seed = machines.agreed(chosen_seed(seed))
+    machines.require_the_same(
+        {"the model or its data": m.fingerprint, "seed=": seed, "resume=": resumed, "the other arguments": others}
+    )
+    file = Checkpoint(checkpoint, machines)
+    call = file.continued(call if resume is None else call.resuming(resume))
+    if call.earlier is not None and call.earlier is not resume and call.is_answered_by(call.earlier):
+        return _announced(call.earlier)
 
-    def has_passed(moment: float) -> bool:
-        return seconds < math.inf and machines.agreed(watch.elapsed > moment)
+    def timed(result: Fit) -> Fit:
+        watch.switch("sample")
+        return dataclasses.replace(result, timings={name: watch.seconds[name] for name in _PHASES})
 
     with (
         float64(),
         watch.running(),
-        closing(Progress(progress if machines.index == 0 else False)) as bar,
+        closing(Progress(progress, is_silent=machines.index > 0)) as bar,
         ThreadPoolExecutor(usable_cores()) as pool,
     ):
-        plan, finder = make_plan(statements, kernels, given)
-        machines.require_the_same({"kernels=": [(step.sites, step.kernel) for step in plan.steps]})
-        watch.switch("warmup")
-        launcher = Launcher(statements, finder, request, hardware, seed, frozenset(given), pool)
-        judge = Judge(statements, plan.symmetry, request.monitored, launcher.starts(1)[0])
-        # Warm-up may take half of the time that compiling leaves.
-        schedule = Warmup(request, judge, bar, lambda: has_passed((seconds + watch.seconds["compile"]) / 2))
+        run = _warmed(call, hardware, watch, seconds, bar, pool)
+        run.draw(after_block=lambda: file.save_if_due(lambda: timed(run.so_far())))
+        result = run.judged()
+    file.save(result := timed(result))
+    return _announced(result)
+
+
+def _warmed(
+    call: Call, hardware: Sequence[Hardware], watch: Stopwatch, seconds: float, bar: Progress, pool: Executor
+) -> Run:
+    statements, request, machines = call.model.statements, call.request, hardware[0].machines
+    fewest = plain_placement(hardware[0], request).chains
+    mend = "Name what you need in keep=, or ask for fewer chains or draws."
+    refuse_if_too_large(request.stored, fewest * request.first_draws(fewest), mend)
+    seed = machines.agreed(chosen_seed(None)) if call.seed is None else call.seed
+
+    def has_passed(moment: float) -> bool:
+        return seconds < math.inf and machines.agreed(watch.elapsed > moment)
+
+    plan, finder = make_plan(statements, call.kernels, call.init)
+    machines.require_the_same({"kernels=": [(step.sites, step.kernel) for step in plan.steps]})
+    watch.switch("warmup")
+    launcher = Launcher(statements, finder, request, hardware, seed, frozenset(call.init), pool)
+    judge = Judge(statements, plan.symmetry, request.monitored, launcher.starts(1)[0])
+    # Warm-up may take half of the time that compiling leaves.
+    schedule = Warmup(request, judge, bar, lambda: has_passed((seconds + watch.seconds["compile"]) / 2))
+    if (earlier := call.earlier) is not None and (state := earlier.state) is not None:
+        chains = launcher.relaunch(plan, schedule, earlier, state, same_kernels=call.described_kernels == state.kernels)
+        sweeps, landmarks = earlier.warmup, state.landmarks
+    else:
         warmed = launcher.launch(plan, schedule)
-        running, warmup = warmed.chains, warmed.chains.sweeps
-        watch.switch("sample")
-        collector = Collector(running, request.thin, judge, bar, lambda: has_passed(seconds))
-        first = request.first_draws(running.count)
-        try:
-            collector.collect_until(request.ess, first) if draws is None else collector.collect(first)
-        except KeyboardInterrupt:
-            if not collector.length or machines.count > 1:
-                raise
-            collector.cut_short_by = "interrupt"
-        with phase("diagnose"):
-            run_problems = _run_problems(collector, draws, warmed.landmarks)
-        more_draws = _MORE_DRAWS[collector.cut_short_by]
-        problems = run_problems + collector.assessment.problems(request.ess if draws is None else LEAST_ESS, more_draws)
-        observed = {name: node.value.copy() for name, node in statements.observed.items() if node.is_constant}
-        with phase("diagnose"):
-            result = Fit(
-                labelled({name: collector.draws[name] for name in stored}, statements),
-                seed,
-                labelled(observed, statements, ()),
-                m.fingerprint,
-                running.reports(),
-                problems,
-                warmup,
-                tuple(run_problems),
-                interrupted=collector.cut_short_by == "interrupt",
-                device=str(running.setting.hardware),
-                arguments=m.body.arguments.digests,
-            )
-    for problem in problems:
-        warnings.warn(problem, FitWarning, stacklevel=2)
-    watch.switch("diagnose")
-    return dataclasses.replace(result, timings={name: watch.seconds[name] for name in _PHASES})
+        chains, sweeps, landmarks = warmed.chains, warmed.chains.sweeps, warmed.landmarks
+    watch.switch("sample")
+    collector = Collector(chains, request.thin, judge, bar, lambda: has_passed(seconds))
+    return Run(call, seed, collector, sweeps, landmarks)
 
 
-def _check_choices(draws: int | None, ess: float | None, init: Any, progress: Any) -> None:
-    if draws is not None and ess is not None:
-        raise ModelError("Give draws= for a fixed number of draws, or ess= to run until they are enough, but not both.")
-    if init is not None and not isinstance(init, Mapping):
-        raise ModelError(f"init= maps sites to values, as in {{'mu': 0.0}}; got {init!r}.")
-    if progress not in ("auto", True, False):
-        raise ModelError(f"progress must be 'auto', True or False; got {progress!r}.")
-
-
-def _run_problems(collector: Collector, draws: int | None, landmarks: Block | None) -> list[str]:
-    found, cause = [], collector.cut_short_by
-    if cause == "interrupt":
-        found.append(f"The run was interrupted after {collector.length:,} draws a chain. These are the draws so far.")
-    elif cause == "max_time" and draws is not None:
-        found.append(
-            f"The run stopped at max_time, after {collector.length:,} of {draws:,} draws a chain. Allow it more time."
-        )
-    if are_many(collector.chains.count):
-        found += collector.judge.unforgotten(landmarks, collector.draws)
-    sweeps = collector.sweeps * collector.chains.count
-    return found + step_problems(collector.chains.reports(), sweeps) + collector.judge.truncations(collector.draws)
+def _announced(result: Fit) -> Fit:
+    for problem in result.problems:
+        warnings.warn(problem, FitWarning, stacklevel=3)
+    return result

@@ -10,11 +10,15 @@ import numpy as np
 
 from bayesdsl.compiler.starts import StartFinder
 from bayesdsl.graph.evaluate import Values
-from bayesdsl.kernels.protocol import InOrder
+from bayesdsl.kernels.protocol import InOrder, of_chains
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.planning.steps import Plan
+from bayesdsl.results.fit import Fit
 from bayesdsl.results.groups import are_many, start_count
+from bayesdsl.results.records import SamplerState
+from bayesdsl.results.steps import Step
 from bayesdsl.sampling.chains import Chains, Setting
 from bayesdsl.sampling.devices.blocks import Sweep
 from bayesdsl.sampling.devices.choice import GUESSED_SWEEPS_A_DRAW, Costs, Placement, is_open, plain_placement
@@ -64,6 +68,27 @@ class Launcher:
             return warmed(first.chains.plan, best)
         return first
 
+    def relaunch(self, plan: Plan, warmup: Warmup, fit: Fit, state: SamplerState, *, same_kernels: bool) -> Chains:
+        """The chains where a fit left them. If its tuning is not for today's steps, they tune again from there."""
+        hardware = next((each for each in self.candidates if str(each) == fit.device), self.candidates[0])
+        count, recorded = len(state.keys), {**self.request.stored, **warmup.judge.sentinels}
+        starts = [of_chains(state.values, k) for k in range(start_count(count))]
+
+        def placed(plan: Plan, keys: HostArray, sweeps: int) -> Chains:
+            setting = Setting(hardware, self.pool, keys, recorded, self.request.monitored)
+            with self._searching_on(hardware):
+                chains = Chains(plan, setting, starts, frozenset(state.values), sweeps)
+            chains.move_to(state.values)
+            return chains
+
+        if same_kernels and (used := _plan_with(fit.steps, plan, count)) is not None:
+            chains = placed(used, state.keys, state.position)
+            if chains.take_tuning(state.tuning):
+                return chains
+        # Warm-up counts its sweeps from 0, so it needs random numbers of its own.
+        fresh = np.random.SeedSequence([state.position, *map(int, state.keys)]).generate_state(count, np.uint64)
+        return warmup.run(placed(plan, fresh, 0)).chains
+
     def starts(self, count: int) -> list[Values]:
         seeds = np.random.SeedSequence(self.seed).spawn(count)[len(self._starts) :]
         mapped: Callable[..., Sequence[Values]] = self.pool.map if self._has_many_rows else map  # type: ignore[assignment]
@@ -88,3 +113,13 @@ class Launcher:
     def _searching_on(self, hardware: Hardware) -> contextlib.AbstractContextManager[None]:
         is_worth_it = hardware.is_gpu and self._has_many_rows
         return jax.default_device(hardware.devices[0]) if is_worth_it else contextlib.nullcontext()
+
+
+def _plan_with(steps: Sequence[Step], plan: Plan, chains: int) -> Plan | None:
+    """The plan or its rival, whichever has these steps."""
+    own = (plan.for_many_chains() if are_many(chains) else plan).steps
+    if [(step.sites, step.kernel) for step in own] == [(step.sites, step.kernel) for step in steps]:
+        return plan
+    with phase("compile"):
+        rival = None if plan.rival is None else plan.rival.build()
+    return None if rival is None else _plan_with(steps, rival, chains)

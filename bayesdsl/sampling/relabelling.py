@@ -18,6 +18,7 @@ from bayesdsl.planning.planner import first_draft
 from bayesdsl.results.convergence import LEAST_ESS, Assessment
 from bayesdsl.results.fit import Fit, labelled
 from bayesdsl.results.labels import Symmetry
+from bayesdsl.sampling.identity import require_same_model
 
 _DRAWS_AT_ONCE = 256
 
@@ -25,8 +26,9 @@ _DRAWS_AT_ONCE = 256
 def relabel(m: Model, fit: Fit, by: str) -> Fit:
     """The fit with each draw's components sorted by the site `by`. Weights, labels and derived quantities follow."""
     statements = as_model(m).statements
-    if not isinstance(fit, Fit) or fit.fingerprint != m.fingerprint:
-        raise ModelError("relabel needs a fit of this very model and data.")
+    if not isinstance(fit, Fit):
+        raise ModelError(f"relabel needs a fit of this very model and data; got {type(fit).__name__}.")
+    require_same_model(m, fit, "relabel")
     draws = {name: fit[name].to_numpy() for name in fit}
     with float64():
         draft = first_draft(statements, {}, {})[0]
@@ -51,7 +53,7 @@ def relabel(m: Model, fit: Fit, by: str) -> Fit:
         {name: without_data(statements, name, each) for name, each in draws.items()}, continuous_sites(statements)
     ).problems(LEAST_ESS, "Fit the model again, with more draws.")
     dataset = labelled(draws, statements)
-    return dataclasses.replace(fit, dataset=dataset, problems=[*fit.run_problems, *convergence])
+    return dataclasses.replace(fit, dataset=dataset, problems=[*fit.run_problems, *convergence], state=None)
 
 
 def without_data(statements: Statements, name: str, draws: HostArray) -> HostArray:

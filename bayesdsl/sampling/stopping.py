@@ -32,14 +32,37 @@ class Collector:
     judge: Judge
     progress: Progress
     is_out_of_time: Callable[[], bool]
-    sweeps: int = 0
+    after_block: Callable[[], None] = lambda: None
+    goal: int = 0
+    """The length at which the draws will next be judged."""
     cut_short_by: str | None = None
     _blocks: list[Block] = field(default_factory=list)
     _assessment: Assessment | None = None
 
+    def __post_init__(self) -> None:
+        self._reach(0)
+
+    def _reach(self, sweeps: int) -> None:
+        """One assignment, which Ctrl-C cannot split, notes how far the draws go and where the chains then were."""
+        self._reached = sweeps, self.chains.bookmark()
+
+    def begin_with(self, draws: Block, sweeps: int) -> None:
+        self._blocks = [draws]
+        self._reach(sweeps)
+
+    def stop_at_last_block(self) -> None:
+        """After Ctrl-C, which may have come when the chains or the draws were one block ahead."""
+        self.cut_short_by = "interrupt"
+        self.chains.return_to(self._reached[1])
+        self._blocks = [{name: each[:, : self.length] for name, each in self.draws.items()}]
+
+    @property
+    def sweeps(self) -> int:
+        return self._reached[0]
+
     @property
     def length(self) -> int:
-        return sum(next(iter(block.values())).shape[1] for block in self._blocks)
+        return self.sweeps // self.thin
 
     @property
     def draws(self) -> Block:
@@ -64,12 +87,14 @@ class Collector:
                 return small
         return self.assessment
 
-    def collect(self, count: int, note: str = "") -> None:
-        self.progress.expect("sampling", count * self.thin, note)
-        wanted = self.length + count
-        for sweeps, block in self.chains.run(count * self.thin, self.thin):
+    def collect(self, wanted: int, note: str = "") -> None:
+        """Until each chain has this many draws."""
+        self.goal = wanted
+        self.progress.expect("sampling", max(wanted * self.thin - self.sweeps, 0), note)
+        for sweeps, block in self.chains.run(self.sweeps, wanted * self.thin, self.thin):
             self._blocks.append(block)
-            self.sweeps += sweeps
+            self._reach(self.sweeps + sweeps)
+            self.after_block()
             self.progress.advance(sweeps)
             if self.is_out_of_time() and 0 < self.length < wanted:
                 self.cut_short_by = "max_time"
@@ -101,4 +126,4 @@ class Collector:
                 # ESS grows with the draws, and R-hat - 1 falls with them.
                 growth = max(ess / max(reached, 1), min((r_hat - 1) / (LARGEST_R_HAT - 1), 2), 1.05 + is_stuck)
                 wanted = min(math.ceil(self.length * min(_SPARE * growth, 4)), by_sweeps, by_memory)
-                self.collect(wanted - self.length, f"ESS {reached:,.0f} of {ess:,.0f}, R-hat {r_hat:.3f}")
+                self.collect(wanted, f"ESS {reached:,.0f} of {ess:,.0f}, R-hat {r_hat:.3f}")

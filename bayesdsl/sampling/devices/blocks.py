@@ -81,6 +81,17 @@ class Runner(ABC):
 
     rows: int
     """The most draws in a block."""
+    _values: Any
+    _states: Any
+
+    @property
+    def place(self) -> tuple[Any, Any]:
+        """Where the chains are. It copies nothing, and setting it takes them back there."""
+        return self._values, self._states
+
+    @place.setter
+    def place(self, place: tuple[Any, Any]) -> None:
+        self._values, self._states = place
 
     @abstractmethod
     def load_starts(self, starts: Values, start_of_chain: HostArray, keys: HostArray) -> None: ...

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from bayesdsl.numerics.arrays import HostArray
 T = TypeVar("T")
 
 _MESSAGE_BYTES = 256
+_PIECE_BYTES = 2**24 - 1
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,21 @@ class Machines:
             return decision
         message = json.dumps(decision).encode().ljust(_MESSAGE_BYTES)
         return json.loads(_from_all(np.frombuffer(message, np.uint8))[0].tobytes())  # type: ignore[no-any-return]
+
+    def from_first(self, make: Callable[[], bytes]) -> bytes:
+        """What `make` gives on the first machine, which alone calls it. A refusal there is raised on all."""
+        if self.count == 1:
+            return make()
+        try:
+            data, is_refused = make() if self.index == 0 else b"", False
+        except ModelError as error:
+            data, is_refused = str(error).encode(errors="replace"), True
+        size, is_refused = self.agreed((len(data), is_refused))
+        sent = np.frombuffer(data.ljust(size), np.uint8)
+        data = b"".join(_from_all(sent[at : at + _PIECE_BYTES])[0].tobytes() for at in range(0, size, _PIECE_BYTES))
+        if is_refused:
+            raise ModelError(data.decode())
+        return data
 
     def require_the_same(self, parts: dict[str, Any]) -> None:
         """Refuse, on every machine, unless all were given the same."""

@@ -1,0 +1,155 @@
+"""The arguments of `fit` that decide the draws, and how they join with those of a fit that is continued."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayesdsl import kernels as requests
+from bayesdsl.errors import ModelError
+from bayesdsl.language.model import Model, site_values
+from bayesdsl.planning.user_rules import checked_requests
+from bayesdsl.results.fit import Fit
+from bayesdsl.results.records import Arrays, SamplerState
+from bayesdsl.sampling.identity import require_same_model
+from bayesdsl.sampling.options import chosen_names, positive_number, whole_number
+from bayesdsl.sampling.request import Request
+
+_ESS = 1000.0
+_WITHOUT_FUNCTIONS = {"RandomWalk": requests.RandomWalk, "Slice": requests.Slice, "NUTS": requests.NUTS}
+
+
+class Default(int):
+    """A default that can be told from the same number when it is given."""
+
+
+@dataclass(frozen=True)
+class Call:
+    model: Model
+    request: Request
+    seed: int | None
+    kernels: Mapping[Any, Any] | None
+    init: Arrays
+    stated: frozenset[str]
+    """The arguments that were not left out."""
+    earlier: Fit | None = None
+    """The fit to go on from. `request.draws` counts its draws too."""
+
+    @classmethod
+    def of(cls, m: Model, **arguments: Any) -> "Call":
+        given = {name: each for name, each in arguments.items() if each is not None and not isinstance(each, Default)}
+        if "draws" in given and "ess" in given:
+            raise ModelError(
+                "Give draws= for a fixed number of draws, or ess= to run until they are enough, but not both."
+            )
+        if not isinstance(init := given.get("init", {}), Mapping):
+            raise ModelError(f"init= maps sites to values, as in {{'mu': 0.0}}; got {init!r}.")
+
+        def whole(name: str, least: int) -> int | None:
+            return whole_number(name, given[name], least) if name in given else None
+
+        statements = m.statements
+        quantities = {name: site.variable for name, site in statements.sites.items()} | dict(statements.deterministics)
+        storable = {name: quantities[name] for name in statements.dims if name in quantities}
+        stored = chosen_names("keep", given.get("keep"), storable)
+        request = Request(
+            whole("chains", 1),
+            whole("draws", 1),
+            whole("warmup", 0),
+            positive_number("ess", given.get("ess", _ESS)),
+            whole("thin", 1) or 1,
+            stored,
+            chosen_names("monitor", given.get("monitor"), stored),
+        )
+        return cls(m, request, whole("seed", 0), given.get("kernels"), site_values(m, init, "init"), frozenset(given))
+
+    @property
+    def ess(self) -> float | None:
+        return self.request.ess if self.request.draws is None else None
+
+    @property
+    def described_kernels(self) -> list[list[Any]]:
+        return [
+            [list(sites), type(each).__name__, getattr(each, "scale", None)]
+            for sites, each in checked_requests(self.model.statements, self.kernels).items()
+        ]
+
+    def resuming(self, fit: Fit) -> "Call":
+        """With `draws` more than the fit has. What was left out is as it was."""
+        state = self.checked_state(fit, "resume=")
+        if conflict := self.conflict(fit, state, self.stated - {"kernels"}):
+            raise ModelError(f"resume= goes on as the fit began, and {conflict}. Leave it out, or fit afresh.")
+        stored = {name: self.request.stored[name] for name in fit}
+        request = dataclasses.replace(
+            self.request,
+            draws=self.request.draws and self.request.draws + fit.dataset.sizes["draw"],
+            warmup=state.warmup,
+            thin=state.thin,
+            stored=stored,
+            monitored=chosen_names(
+                "monitor", self.request.monitored if "monitor" in self.stated else state.monitor, stored
+            ),
+        )
+        kernels = self.kernels if "kernels" in self.stated else _rebuilt(state.kernels)
+        return dataclasses.replace(self, request=request, kernels=kernels, init=state.init).after(fit)
+
+    def after(self, fit: Fit) -> "Call":
+        request = dataclasses.replace(self.request, chains=fit.dataset.sizes["chain"])
+        return dataclasses.replace(self, request=request, seed=fit.seed, earlier=fit)
+
+    def is_answered_by(self, fit: Fit) -> bool:
+        """Whether the fit is the end of the run that this call asks for."""
+        state = fit.state
+        return (
+            state is not None
+            and state.is_finished
+            and (state.ess, state.monitor) == (self.ess, list(self.request.monitored))
+            and self.request.draws in (None, fit.dataset.sizes["draw"])
+        )
+
+    def checked_state(self, fit: Any, needer: str) -> SamplerState:
+        if not isinstance(fit, Fit):
+            raise ModelError(f"{needer} takes a Fit, from bd.fit or bd.load(path); got {type(fit).__name__}.")
+        require_same_model(self.model, fit, needer)
+        state, sizes = fit.state, fit.dataset.sizes
+        if state is None or (sizes["chain"], sizes["draw"]) != (len(state.keys), state.sweeps // state.thin):
+            raise ModelError(
+                f"{needer} needs a fit as the sampler left it, and this one was relabelled or cut. Resume the original "
+                "fit, and relabel the result."
+            )
+        return state
+
+    def conflict(self, fit: Fit, state: SamplerState, names: frozenset[str]) -> str | None:
+        """In words, the first of these arguments that differs from the fit's."""
+        request = self.request
+        pairs: dict[str, tuple[Any, Any]] = {
+            "seed": (self.seed, fit.seed),
+            "chains": (request.chains, len(state.keys)),
+            "thin": (request.thin, state.thin),
+            "keep": (sorted(request.stored), sorted(fit)),
+            "warmup": (request.warmup, fit.warmup if request.warmup == fit.warmup else state.warmup),
+            "init": (_listed(self.init), _listed(state.init)),
+            "kernels": (self.described_kernels, state.kernels),
+        }
+        for name, (now, before) in pairs.items():
+            if name in names and now != before:
+                return f"{name}= is {now!r:.200} here but was {before!r:.200}"
+        return None
+
+
+def _listed(values: Arrays) -> dict[str, Any]:
+    return {name: np.asarray(value).tolist() for name, value in values.items()}
+
+
+def _rebuilt(described: list[list[Any]]) -> dict[Any, Any]:
+    kernels = {}
+    for sites, kind, scale in described:
+        if kind not in _WITHOUT_FUNCTIONS:
+            raise ModelError(
+                f"The fit used your own {kind} kernel for {sites}, which a fit cannot hold. Give the same kernels= "
+                "again, or kernels={} to go on with the planner's."
+            )
+        kernels[tuple(sites)] = _WITHOUT_FUNCTIONS[kind](*[scale] * (scale is not None))
+    return kernels

@@ -1,0 +1,96 @@
+"""Whether a fit is of this model and data, even if another version or machine made it."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from bayesdsl.errors import ModelError
+from bayesdsl.graph import build
+from bayesdsl.graph.evaluate import Values, evaluate_on_host
+from bayesdsl.graph.node import constant
+from bayesdsl.language.model import Model
+from bayesdsl.language.statements import Statements
+from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.results.fit import Fit
+from bayesdsl.results.records import Identity
+
+_TOLERANCE = 1e-9
+_ROUNDING = 1e-13
+
+
+def identity_of(statements: Statements, points: Sequence[Values]) -> Identity:
+    terms = {name: factor.terms for name, factor in statements.factors.items()}
+    ends = {
+        f"{name} ({side})": build.broadcast(constant(np.inf) if node is None else node, site.shape)
+        for name, site in statements.sites.items()
+        for side, node in (("lower", site.support.low), ("upper", site.support.high))
+    }
+    parts = (terms, statements.deterministics, ends)
+    nodes = [node for part in parts for node in part.values()]
+    sums = iter(np.array([[_sums(each) for each in evaluate_on_host(nodes, at)] for at in points]).swapaxes(0, 1))
+    stacked = {name: np.stack([at[name] for at in points]) for name in statements.sites}
+    return Identity(stacked, *({name: next(sums) for name in part} for part in parts))
+
+
+def _sums(array: HostArray) -> list[float]:
+    """Of the finite elements: their size, their sum, a sum by place that shows their order, and their share."""
+    flat = np.nan_to_num(np.ravel(array).astype(float), copy=False, nan=0, posinf=0, neginf=0)
+    by_place = np.arange(1, flat.size + 1) * 40503 % 65521 / 65521
+    return [np.abs(flat).sum(), flat.sum(), (flat * by_place).sum(), np.isfinite(array).mean() if flat.size else 1]
+
+
+def require_same_model(m: Model, fit: Fit, needer: str) -> None:
+    """Refuse, naming the change, unless the fit is of this model and data."""
+    if fit.fingerprint != m.fingerprint:
+        with float64():
+            change = _change_of_data(m, fit) or _change_of_model(m.statements, fit.identity)
+        if change:
+            raise ModelError(
+                f"{needer} needs a fit of this very model and data, and {change} changed. Bind the model as it was, or "
+                "fit it afresh."
+            )
+
+
+def _change_of_data(m: Model, fit: Fit) -> str | None:
+    statements, indexes = m.statements, fit.dataset.indexes
+    for name, digest in m.body.arguments.digests.items():
+        if fit.arguments.get(name, digest) != digest:
+            return f"the argument {name}"
+    for dim, levels in statements.coords.items():
+        if dim not in indexes or indexes[dim].tolist() != levels.tolist():
+            return f"the labels of '{dim}'"
+    for name, draws in fit.items():
+        if statements.dims.get(name) != draws.dims[2:]:
+            return f"the name or the axes of '{name}'"
+    for name, node in statements.observed.items():
+        if node.is_constant and name in fit.observed:
+            old, new = fit.observed[name].to_numpy(), node.value
+            if old.shape != new.shape or not np.allclose(old, new, _ROUNDING, 0, equal_nan=True):
+                return f"the data of '{name}'"
+    return None
+
+
+def _change_of_model(statements: Statements, old: Identity | None) -> str | None:
+    if old is None:
+        return "the model"
+    before = {name: (array.shape[1:], array.dtype.kind == "f") for name, array in old.points.items()}
+    now = {name: (site.shape, site.variable.dtype.kind == "f") for name, site in statements.sites.items()}
+    if changed := [name for name in before | now if before.get(name) != now.get(name)]:
+        return f"the site '{changed[0]}'"
+    points = [dict(zip(old.points, at, strict=True)) for at in zip(*old.points.values(), strict=True)]
+    new = identity_of(statements, points)
+    for words, saved, found in (
+        ("the log density of", old.densities, new.densities),
+        ("the quantity", old.deterministics, new.deterministics),
+        ("the bound", old.bounds, new.bounds),
+    ):
+        if changed := [name for name in {**saved, **found} if not _agree(name, saved, found)]:
+            return f"{words} '{changed[0]}'"
+    return None
+
+
+def _agree(name: str, saved: Mapping[str, HostArray], found: Mapping[str, HostArray]) -> bool:
+    if name not in saved or name not in found:
+        return False
+    slack = _TOLERANCE * (1 + np.nan_to_num(saved[name][:, :1]))
+    return bool(np.isclose(saved[name], found[name], 0, slack, equal_nan=True).all())

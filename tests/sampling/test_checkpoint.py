@@ -1,0 +1,186 @@
+"""`checkpoint=`: however a run is broken, it goes on with the draws of an unbroken one."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from devices.small_models import FAILURES, HOURS, pumps
+from sameness import assert_same, assert_same_run
+
+import bayesdsl as bd
+from bayesdsl.sampling import chains, checkpoints, fitting, progress
+
+pytestmark = pytest.mark.filterwarnings("ignore::bayesdsl.errors.FitWarning")
+
+PUMPS = pumps()
+TESTS = Path(__file__).parents[1]
+
+
+class Crash(Exception):
+    """Ends a run with no last save."""
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.nc"
+
+
+def broken(path, error, after, **call):
+    """A run that saves after every block, and raises after this many sweeps of sampling."""
+    sampled = []
+
+    def advance(self, sweeps):
+        sampled.append(sweeps * path.exists())
+        if sum(sampled) >= after:
+            raise error
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checkpoints, "SECONDS_APART", 0)
+        patch.setattr(checkpoints, "_LARGEST_SHARE", np.inf)
+        patch.setattr(chains.Threads, "rows", property(lambda _: 100, lambda *_: None), raising=False)
+        patch.setattr(progress.Progress, "advance", advance)
+        return bd.fit(PUMPS, checkpoint=path, **call)
+
+
+def started(*arguments, **options):
+    environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    environment |= {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(map(str, (TESTS, TESTS.parent)))}
+    return subprocess.Popen(
+        [sys.executable, "-m", "sampling.checkpointing", *map(str, arguments)], env=environment, **options
+    )
+
+
+def test_a_killed_process_goes_on_with_its_own_seed(path):
+    process = started("alone", path, stdout=subprocess.PIPE)
+    try:
+        assert process.stdout.readline() == b"saving\n"
+    finally:
+        process.kill()
+        process.communicate()
+    assert len(list(path.parent.iterdir())) == 2
+    left = bd.load(path)
+    assert left.interrupted
+    assert "unfinished" in repr(left)
+    call = {"draws": left["alpha"].sizes["draw"] + 100, "thin": 3, "warmup": 200}
+    assert_same_run(bd.fit(PUMPS, checkpoint=path, **call), bd.fit(PUMPS, seed=left.seed, **call))
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("call", [{"ess": 3000}, {"ess": 3000, "chains": 64}], ids=["few", "many"])
+def test_a_run_to_an_ess_stops_where_an_unbroken_one_does(path, call):
+    whole, stops = bd.fit(PUMPS, seed=0, **call), []
+    for is_late in (False, True):
+        after = whole.state.sweeps - stops[0].sweeps - 1 if is_late else 1
+        with pytest.raises(Crash):
+            broken(path, Crash, after, seed=0, **call)
+        stops.append(bd.load(path).state)
+    assert stops[0].goal < stops[1].goal
+    assert_same_run(bd.fit(PUMPS, checkpoint=path, **call), whole)
+
+
+def test_ctrl_c_saves_and_a_finished_checkpoint_is_returned_or_extended(path, monkeypatch):
+    cut = broken(path, KeyboardInterrupt, 200, seed=0, draws=600)
+    assert cut.interrupted
+    assert_same(bd.load(path), cut)
+    whole = bd.fit(PUMPS, checkpoint=str(path), draws=600)
+    assert_same_run(whole, bd.fit(PUMPS, seed=0, draws=600))
+    with monkeypatch.context() as patch:
+        patch.delattr(fitting, "make_plan")
+        assert_same(bd.fit(PUMPS, checkpoint=path, draws=600), whole)
+    assert_same_run(bd.fit(PUMPS, checkpoint=path, draws=700), bd.fit(PUMPS, seed=0, draws=700))
+
+
+def test_a_checkpoint_with_no_draws_yet_opens_and_goes_on(path, monkeypatch):
+    call = {"seed": 0, "draws": 5, "thin": 10, "warmup": 20}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(chains, "_SECONDS_A_BLOCK", 1e-9)
+        broken(path, KeyboardInterrupt, 1, **call)
+    assert "0 draws" in repr(bd.load(path))
+    assert bd.load(path)._repr_html_() is None
+    with pytest.raises(bd.ModelError, match="no draws yet"):
+        bd.load(path).summary()
+    assert_same_run(bd.fit(PUMPS, checkpoint=path, **call), bd.fit(PUMPS, **call))
+
+
+def test_a_resumed_run_can_have_a_checkpoint(path):
+    first = bd.fit(PUMPS, seed=0, draws=100, thin=2)
+    with pytest.raises(Crash):
+        broken(path, Crash, 1, resume=first, draws=400)
+    assert_same_run(bd.fit(PUMPS, resume=first, draws=400, checkpoint=path), bd.fit(PUMPS, seed=0, draws=500, thin=2))
+
+
+def test_the_checkpoint_of_another_run_is_refused_and_left_alone(path):
+    call = {"seed": 0, "draws": 50, "thin": 2, "checkpoint": path}
+    bd.fit(PUMPS, **call)
+    before = path.read_bytes()
+    changes = [{"seed": 1}, {"thin": 1}, {"chains": 2}, {"keep": "beta"}, {"warmup": 9}, {"init": {"beta": 1}}]
+    for change in [*changes, {"draws": 49}, {"kernels": {"beta": bd.kernels.Slice()}}]:
+        with pytest.raises(bd.ModelError, match=f"{next(iter(change))}= "):
+            bd.fit(PUMPS, **call | change)
+    with pytest.raises(bd.ModelError, match="failures changed"):
+        bd.fit(pumps(HOURS, FAILURES[::-1]), **call)
+    assert path.read_bytes() == before
+
+
+def test_other_files_and_unwritable_places_are_refused_before_the_run(path, monkeypatch):
+    bd.fit(PUMPS, seed=0, draws=5).save(path)
+    monkeypatch.delattr(fitting, "make_plan")
+    saved = path.read_bytes()
+    for content, words in ((saved, "not a checkpoint"), (saved[:-9], "truncated"), (b"notes", "not a"), (b"", "not a")):
+        path.write_bytes(content)
+        with pytest.raises(bd.ModelError, match=words):
+            bd.fit(PUMPS, seed=0, draws=5, checkpoint=path)
+        assert path.read_bytes() == content
+    for place in (path.parent, path.parent / "absent" / "run.nc", path / "run.nc"):
+        with pytest.raises(bd.ModelError, match="cannot be written"):
+            bd.fit(PUMPS, checkpoint=place)
+
+
+def test_a_full_disk_does_not_cost_the_draws(path, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.warns(UserWarning, match="checkpoint is out of date"):
+        assert bd.fit(PUMPS, seed=0, draws=50, checkpoint=path)["alpha"].shape == (4, 50)
+
+
+def test_slow_saves_come_less_often(path, monkeypatch):
+    clock, saves = [0.0], []
+
+    def save(self, _):
+        saves.append(clock[0])
+        clock[0] += 3
+
+    monkeypatch.setattr(checkpoints.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(checkpoints.Checkpoint, "save", save)
+    file = checkpoints.Checkpoint(path, checkpoints.Machines())
+    for _ in range(600):
+        clock[0] += 1
+        file.save_if_due(lambda: None)
+    assert 0.04 < 3 * len(saves) / clock[0] <= 0.05
+
+
+def test_of_two_machines_the_first_writes_and_both_go_on(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    folders = [tmp_path / str(index) for index in range(2)]
+    processes = [started("together", folder, address, index) for index, folder in enumerate(folders)]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    first, second = (json.loads((folder / "report.json").read_text()) for folder in folders)
+    assert first == second
+    assert "cannot be written" in first["refusal"]
+    assert [(folder / "run.nc").exists() for folder in folders] == [True, False]
+    alone = bd.fit(PUMPS, seed=first["seed"], chains=3, draws=70)
+    np.testing.assert_allclose(first["alpha"], alone["alpha"][:, :60], rtol=1e-6)
+    np.testing.assert_allclose(bd.fit(PUMPS, draws=70, checkpoint=folders[0] / "run.nc")["alpha"], alone["alpha"], 1e-6)
