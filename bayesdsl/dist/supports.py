@@ -58,7 +58,8 @@ def overlap(first: tuple[End, End], second: tuple[End, End]) -> tuple[End, End]:
     def inner(a: End, b: End, sign: int) -> End:
         if a is None or b is None:
             return b if a is None else a
-        return (np if is_known(a) and is_known(b) else jnp).where(sign * a >= sign * b, a, b)
+        xp: Any = np if is_known(a) and is_known(b) else jnp
+        return xp.where(sign * xp.asarray(a) >= sign * xp.asarray(b), a, b)
 
     return inner(first[0], second[0], 1), inner(first[1], second[1], -1)
 
@@ -139,6 +140,7 @@ def _spanning(supports: list[Any], *, over_last_axis: bool = False) -> Between:
         if any(end is None for end in ends):
             return None
         xp: Any = np if all(map(is_known, ends)) else jnp
+        ends = tuple(map(xp.asarray, ends))
         return getattr(xp, which)(
             xp.atleast_1d(*ends) if over_last_axis else xp.stack(xp.broadcast_arrays(*ends), -1), -1
         )

@@ -48,6 +48,16 @@ def test_truncated_steps_of_a_chain():
     assert (np.diff(bd.fit(m(), seed=0)["x"]) >= 0).all()
 
 
+def test_a_chain_that_stays_above_a_fixed_bound():
+    @bd.model
+    def m():
+        bd.sample("x", dist.Markov(dist.HalfNormal(1), lambda x: dist.Truncated(dist.LogNormal(x, 1), low=0.5), 4))
+
+    step = stats.lognorm(1, scale=np.e)
+    expected = stats.halfnorm.logpdf(1) + 3 * (step.logpdf(1) - step.logsf(0.5))
+    assert bd.log_density(m())({"x": np.ones(4)}) == pytest.approx(expected, rel=1e-5)
+
+
 def test_truncated_parts_of_a_mixture():
     @bd.model
     def m():
