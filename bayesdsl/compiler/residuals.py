@@ -47,14 +47,14 @@ def residuals(program: Program, names: Sequence[str]) -> list[Residuals]:
         for role, node in others.items():
             if role != "loc" and not node.reads.isdisjoint(names):
                 raise MissError(f"the {role} of '{factor.name}' reads it")
-        residual, precision = _standard_form(factor)
+        residual, precision = standard_form(factor)
         if not is_affine(residual, program.layout(names)):
             raise MissError(f"the mean of '{factor.name}' is not linear in it")
         found.append(Residuals(factor, residual, precision))
     return found
 
 
-def _standard_form(factor: Factor) -> tuple[Node, Node]:
+def standard_form(factor: Factor) -> tuple[Node, Node]:
     value = lifted(jnp.log)(factor.value) if factor.family is nd.LogNormal else factor.value
     deviation = build.broadcast(subtract(value, factor.parameters["loc"]), value.shape)
     if factor.family is nd.MultivariateNormal:

@@ -33,7 +33,8 @@ class StartFinder:
         self._program, self._given = program, given
         self._charts = {name: chart(site) for name, site in program.sites.items() if not site.support.is_discrete}
         self._patterns: dict[tuple[str, str], sparse.csr_array | None] = {}
-        self._to_cluster = {name: task for name, task in labelled_data(program).items() if name not in given}
+        self.labelled = labelled_data(program)
+        self._to_cluster = {name: task for name, task in self.labelled.items() if name not in given}
         self._chains: dict[str, state_chains.StateChain | None] = {}
         self._terms = [factor.terms for factor in program.factors.values()]
         checks = [

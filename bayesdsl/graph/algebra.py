@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bayesdsl.dist.densities import log_sigmoid, log_sigmoid_of_negative
 from bayesdsl.graph.build import broadcast, core, make
 from bayesdsl.graph.evaluate import rewrite
 from bayesdsl.graph.jaxprs import apply
-from bayesdsl.graph.node import Node, constant, ordered, variable
+from bayesdsl.graph.node import Node, constant, variable
+from bayesdsl.graph.probabilities import exact_comparison, exact_logarithm
 
 
 def lifted(function: Callable[..., Any]) -> Callable[..., Node]:
@@ -56,43 +56,20 @@ def simplify(roots: Sequence[Node]) -> list[Node]:
 
 def _identity(node: Node) -> Node | None:
     simpler = (
-        _comparison(node) or _logarithm(node) or _sigmoid(node) or _power(node) or _data_last(node) or _cancelled(node)
+        exact_comparison(node)
+        or exact_logarithm(node)
+        or _sigmoid(node)
+        or _power(node)
+        or _data_last(node)
+        or _cancelled(node)
     )
     return None if simpler is None else broadcast(simpler, node.shape)
-
-
-def _comparison(node: Node) -> Node | None:
-    if node.op in ("gt", "ge") and node.inputs[0].op in ("exp", "logistic") and node.inputs[1].equals(0):
-        return constant(True) if _is_finite(node.inputs[0].inputs[0]) else None
-    if node.op in ("lt", "le") and node.inputs[0].op == "logistic" and node.inputs[1].equals(1):
-        return constant(True)
-    return None
-
-
-def _logarithm(node: Node) -> Node | None:
-    if node.op not in ("log", "log1p"):
-        return None
-    inner = node.inputs[0]
-    if node.op == "log" and inner.op == "exp":
-        return inner.inputs[0]
-    if node.op == "log" and inner.op == "logistic":
-        return lifted(log_sigmoid)(inner.inputs[0])
-    is_complement = inner.op == "neg" if node.op == "log1p" else inner.op == "sub" and inner.inputs[0].equals(1)
-    if is_complement and inner.inputs[-1].op == "logistic":
-        return lifted(log_sigmoid_of_negative)(inner.inputs[-1].inputs[0])
-    return None
 
 
 def _cancelled(node: Node) -> Node | None:
     """`a / (a / b)`."""
     is_double = node.op == "div" and node.inputs[1].op == "div" and node.inputs[1].inputs[0] is node.inputs[0]
     return node.inputs[1].inputs[1] if is_double and node.dtype.kind == "f" else None
-
-
-def _is_finite(node: Node) -> bool:
-    """Whether it holds no infinite constant, as `log(hours)` does where the hours are 0."""
-    parts = ordered([node], lambda part: part.is_constant or part.op in ("add", "sub", "broadcast", "reshape"))
-    return not any(part.is_constant and np.isinf(part.value).any() for part in parts)
 
 
 def _data_last(node: Node) -> Node | None:

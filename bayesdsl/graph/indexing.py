@@ -18,6 +18,10 @@ class Lookup:
     labels: Node
     size: int
     line: str
+    may_skip: bool = False
+    """Labels out of range may be meant, as for the reference level of `one_hot(g - 1, k - 1)`."""
+    step: int | None = None
+    """The turn of a `scan` that it belongs to."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""From JAX functions to graphs. No other file touches a jaxpr."""
+"""From JAX functions to graphs. Only this file and `labels.py` touch a jaxpr."""
 
 import functools
 import math
@@ -22,8 +22,8 @@ from bayesdsl.numerics.sparse import indicator
 
 _TYPICAL_TURNS = 5
 _ARRAYS_ALIVE = 6
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
-_INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
+CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
+INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
 _ELEMENTWISE = {*HOST_ELEMENTWISE, "integer_pow", "convert_element_type"}
 _CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 _REARRANGING: dict[str, Callable[..., Any]] = {
@@ -44,7 +44,7 @@ def apply(function: Callable[..., Any], *arguments: Any, lookups: list[Lookup] |
     nodes = [leaf if isinstance(leaf, Node) else constant(leaf) for leaf in leaves]
     shapes = [jax.ShapeDtypeStruct(node.shape, node.dtype) for node in nodes]
     jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*jax.tree.unflatten(structure, shapes))
-    return jax.tree.unflatten(jax.tree.structure(results), _Importer(lookups).run(jaxpr, nodes))
+    return jax.tree.unflatten(jax.tree.structure(results), Importer(lookups).run(jaxpr, nodes))
 
 
 def with_constants_lifted(function: Callable[..., Any], *example: Any) -> tuple[Callable[..., Any], list[Any]]:
@@ -75,10 +75,10 @@ def footprint(function: Callable[..., Any], *example: Any) -> Footprint:
 
     def length(jaxpr: Any, unknown_turns: int) -> float:
         total = 0.0
-        for equation in _opened(jaxpr)[0].eqns:
+        for equation in opened(jaxpr)[0].eqns:
             sizes.append(sum(var.aval.size for var in equation.outvars))
             turns = unknown_turns if equation.primitive.name == "while" else equation.params.get("length", 1)
-            bodies = [body for value in equation.params.values() for body in _jaxprs_in(value)]
+            bodies = [body for value in equation.params.values() for body in jaxprs_in(value)]
             total += 1 + turns * sum(length(body, _TYPICAL_TURNS) for body in bodies)
         return total
 
@@ -91,37 +91,34 @@ def _eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
         return jax.tree.map(np.asarray, function(*arguments))
 
 
-def _opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     return (jaxpr.jaxpr, jaxpr.consts) if isinstance(jaxpr, jax_core.ClosedJaxpr) else (jaxpr, ())
 
 
-def _copied(value: Any, dtype: Any) -> Node:
-    """JAX arrays never change. A NumPy array may be the user's own."""
-    return constant(np.asarray(value) if isinstance(value, jax.Array) else np.array(value, dtype))
-
-
-def _jaxprs_in(value: Any) -> Iterator[Any]:
+def jaxprs_in(value: Any) -> Iterator[Any]:
     if isinstance(value, jax_core.ClosedJaxpr | jax_core.Jaxpr):
         yield value
     elif isinstance(value, tuple | list):
         for item in value:
-            yield from _jaxprs_in(item)
+            yield from jaxprs_in(item)
 
 
-class _Importer:
+class Importer:
     """Turns equations into nodes, with nested calls opened up."""
 
     def __init__(self, lookups: list[Lookup] | None) -> None:
         self._lookups = lookups
 
     def run(self, closed: Any, arguments: Sequence[Node], line: str = "") -> list[Node]:
-        jaxpr, constants = _opened(closed)
+        jaxpr, constants = opened(closed)
         nodes = dict(zip(jaxpr.invars, arguments, strict=True))
-        nodes |= {var: _copied(value, var.aval.dtype) for var, value in zip(jaxpr.constvars, constants, strict=True)}
+        nodes |= {
+            var: self._constant(value, var.aval.dtype) for var, value in zip(jaxpr.constvars, constants, strict=True)
+        }
 
         def read(atom: Any) -> Node:
             aval = atom.aval
-            return _copied(atom.val, aval.dtype) if isinstance(atom, jax_core.Literal) else nodes[atom]
+            return self._constant(atom.val, aval.dtype) if isinstance(atom, jax_core.Literal) else nodes[atom]
 
         for equation in jaxpr.eqns:
             if equation.outvars:
@@ -129,11 +126,17 @@ class _Importer:
                 nodes |= zip(equation.outvars, results, strict=True)
         return [read(atom) for atom in jaxpr.outvars]
 
+    def _constant(self, value: Any, dtype: Any) -> Node:
+        """JAX arrays never change. A NumPy array may be the user's own."""
+        return constant(np.asarray(value) if isinstance(value, jax.Array) else np.array(value, dtype))
+
     def _equation(self, equation: Any, inputs: list[Node], line: str) -> list[Node]:
         name, params, result = equation.primitive.name, equation.params, equation.outvars[0].aval
-        if self._lookups is not None and not line and name in _CALLS | _INDEXING:
+        if self._lookups is not None and not line and name in CALLS | INDEXING:
             line = source_info_util.summarize(equation.source_info)
-        if name in _CALLS:
+        if self._lookups is not None and params.get("name") == "_one_hot":
+            self._lookups.append(Lookup(inputs[0], result.size // max(inputs[0].size, 1), line, may_skip=True))
+        if name in CALLS or params.get("name") == "_softmax":  # opened, so that its logarithm can be taken exactly
             return self.run(params.get("jaxpr", params.get("call_jaxpr")), inputs, line)
         if name == "cond" and inputs[0].is_constant:
             return self.run(params["branches"][int(inputs[0].value)], inputs[1:], line)
@@ -151,6 +154,8 @@ class _Importer:
             return [build.broadcast(build.reshape(inputs[0], aligned), result.shape)]
         if name in _REARRANGING:
             return _rearranged(functools.partial(_REARRANGING[name], params), inputs)
+        if name == "gather" and self._lookups is not None and _is_mapped_index(equation):
+            params = {**params, "mode": lax.GatherScatterMode.PROMISE_IN_BOUNDS}
         indexed = self._indexed(name, params, inputs, result.shape, line)
         if indexed is not None:
             return [indexed]
@@ -172,11 +177,13 @@ class _Importer:
         if name == "dynamic_slice":
             at, _ = self._locate(Window.of_slice(inputs[0].shape, shape), build.join(inputs[1:]), line)
             return build.broadcast(build.take(inputs[0], at), shape)
-        if name in ("scatter", "scatter-add") and inputs[1].is_constant:
+        if name in ("scatter", "scatter-add") and (inputs[1].is_constant or self._lookups is not None):
             array, starts, updates = inputs
             window = Window.of_scatter(array.shape, updates.shape, params["dimension_numbers"])
             clips = params["mode"] == lax.GatherScatterMode.CLIP
             at, in_range = self._locate(window, starts, None if clips else line)
+            if not starts.is_constant:
+                return None
             kept = np.broadcast_to(in_range.value | clips, updates.shape)
             targets, origins = np.broadcast_to(at.value, updates.shape)[kept], positions(updates.shape)[kept]
             if name == "scatter":
@@ -196,6 +203,11 @@ class _Importer:
             self._lookups += [Lookup(*use, line) for use in zip(labels, window.choices, strict=True)]
         at, in_range = apply(functools.partial(window.locate, starts.shape[:-1]), labels)
         return at, in_range
+
+
+def _is_mapped_index(equation: Any) -> bool:
+    """`vmap` turns `x[i]` into a gather that clips, which the user did not ask for."""
+    return equation.params["mode"] == lax.GatherScatterMode.CLIP and "vmap" in str(equation.source_info.name_stack)
 
 
 def _is_chosen(fill: Any) -> bool:
@@ -225,8 +237,8 @@ def _operation(equation: Any) -> Operation:
             bind_params = {**bind_params, "weak_type": False}
         return Operation(name, digest_of(name, *meaning), _broadcasting(traced, name), host, params, elementwise=True)
 
-    bodies = [_body(jaxpr) for value in params.values() for jaxpr in _jaxprs_in(value)]
-    plain = {key: value for key, value in params.items() if not any(_jaxprs_in(value)) and not _is_rule(name, value)}
+    bodies = [_body(jaxpr) for value in params.values() for jaxpr in jaxprs_in(value)]
+    plain = {key: value for key, value in params.items() if not any(jaxprs_in(value)) and not _is_rule(name, value)}
     identity = digest_of(name, plain, *(node.digest for body in bodies for node in body))
     inner_work = sum(work(body) for body in bodies) * (params.get("length") or 1) if bodies else None
     if name in _CUSTOM_DERIVATIVES and len(equation.outvars) == 1:
@@ -248,13 +260,13 @@ def _operation(equation: Any) -> Operation:
 
 def _is_rule(name: str, value: Any) -> bool:
     """A derivative rule prints its address, and does not change what the call computes."""
-    return name in _CUSTOM_DERIVATIVES and not isinstance(value, bool | int)
+    return name in _CUSTOM_DERIVATIVES and not isinstance(value, bool | int | str)
 
 
 def _body(closed: Any) -> list[Node]:
     """A nested jaxpr as a graph of numbered variables."""
-    avals = [var.aval for var in _opened(closed)[0].invars]
-    return _Importer(None).run(closed, [variable(str(k), aval.shape, aval.dtype) for k, aval in enumerate(avals)])
+    avals = [var.aval for var in opened(closed)[0].invars]
+    return Importer(None).run(closed, [variable(str(k), aval.shape, aval.dtype) for k, aval in enumerate(avals)])
 
 
 def _broadcasting(bind: Callable[..., Array], name: str) -> Callable[..., Array]:

@@ -8,30 +8,25 @@ import numpy as np
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.bounds import bounds
 from bayesdsl.graph.evaluate import evaluate_on_host, substitute
-from bayesdsl.graph.indexing import Lookup
 from bayesdsl.graph.node import Node, constant, ordered
-from bayesdsl.language.statements import Factor, Statements, ranges
+from bayesdsl.language.statements import Factor, Statements
 from bayesdsl.numerics.arrays import HostArray, compact
 
 _SHOWN_ROWS = 5
-_EXTREMES = (-1e30, 1e30)
-_MOST_LEVELS = 5
-_GAP_MEND = (
+EXTREMES = (-1e30, 1e30)
+GAP_MEND = (
     "Drop those rows; or leave them out with observe(..., where=); or give them a distribution with "
     "observe(..., missing='impute'), and use the array that it returns."
 )
-_RELABELLINGS = ("variable", "constant", "reshape", "broadcast", "add", "sub", "convert_element_type")
 
 
-def check(
-    statements: Statements, lookups: Sequence[Lookup], arrays: Mapping[str, HostArray], derived: Sequence[HostArray]
-) -> None:
-    """`arrays` are the arguments, and `derived` the integer arrays that the body computed from them."""
+def check(statements: Statements, arrays: Mapping[str, HostArray]) -> None:
+    """`arrays` are the arguments."""
     _check_names(statements)
     # NaN in an argument breaks every other rule too; without it, NaN is more often the result of a broken rule.
     gaps = gaps_in_words(arrays)
     if gaps:
-        _check_gaps(statements, f"The argument {gaps}. {_GAP_MEND}")
+        _check_gaps(statements, f"The argument {gaps}. {GAP_MEND}")
     for factor in statements.factors.values():
         _check_parameters(factor)
         if factor.role == "likelihood":
@@ -39,12 +34,6 @@ def check(
         _check_infinities(factor, statements, arrays)
     if not gaps:
         _check_gaps(statements, "Is there a log or a root of a negative number?")
-    candidates = [(f"'{name}'", array) for name, array in arrays.items()] + [("an index", array) for array in derived]
-    for lookup in lookups:
-        if lookup.labels.is_constant:
-            _check_labels(lookup, candidates)
-        else:
-            _check_unknown_labels(lookup, statements)
 
 
 def rows_in_words(flagged: HostArray) -> str:
@@ -100,12 +89,13 @@ def without_hidden_gaps(statements: Statements) -> Statements:
     return dataclasses.replace(statements, factors=factors)
 
 
-def _probe(statements: Statements, slope: float = 0) -> dict[str, HostArray]:
-    """Trial values near 1, which rise or fall from one continuous site to the next."""
+def probe(statements: Statements, slope: float = 0, spread: float = 0) -> dict[str, HostArray]:
+    """Trial values near 1, which rise or fall from one continuous site to the next, and by `spread` within one."""
     values = {}
     for k, (name, site) in enumerate(statements.sites.items()):
-        value = np.ones(site.shape) * (
-            1 if site.support.is_discrete else 2 ** (slope * (k + 1) / len(statements.sites))
+        within = 1 + spread * np.arange(site.size).reshape(site.shape) / site.size
+        value = (
+            np.ones(site.shape) if site.support.is_discrete else within * 2 ** (slope * (k + 1) / len(statements.sites))
         )
         values[name] = (
             value
@@ -120,11 +110,11 @@ def _rows_with_gaps(factor: Factor, statements: Statements) -> HostArray:
     if _filled([factor.terms, factor.value], np.isnan, 1) == [factor.terms, factor.value]:
         return np.zeros(factor.shape, bool)
     roots = [factor.terms, factor.value, factor.mask]
-    roots += [_filled([factor.terms], np.isnan, number)[0] for number in (1, *_EXTREMES)]
+    roots += [_filled([factor.terms], np.isnan, number)[0] for number in (1, *EXTREMES)]
     spoilt, always_nan = np.zeros(factor.shape, bool), np.ones(factor.shape, bool)
     may_choose = _unknown_may_choose_a_gap(factor, statements)
     for slope in (0, 3, -3):
-        terms, value, mask, *others = evaluate_on_host(roots, _probe(statements, slope))
+        terms, value, mask, *others = evaluate_on_host(roots, probe(statements, slope))
         missing = np.isnan(value).reshape(*factor.shape, -1).any(-1) & factor.value.is_constant
         moved = ~np.isclose(terms, others, rtol=1e-12, atol=0, equal_nan=True).all(0)
         spoilt, always_nan = spoilt | (mask & (missing | moved | may_choose)), always_nan & np.isnan(terms)
@@ -139,7 +129,7 @@ def _unknown_may_choose_a_gap(factor: Factor, statements: Statements) -> bool:
             options.append(node.inputs[0])
         elif node.op == "select_n" and not node.inputs[0].is_constant:
             options += [case for case in node.inputs[1:] if case.size > 1]
-    results = evaluate_on_host([*options, *_filled(options, np.isnan, 1)], _probe(statements))
+    results = evaluate_on_host([*options, *_filled(options, np.isnan, 1)], probe(statements))
     pairs = zip(results[: len(options)], results[len(options) :], strict=True)
     return any((np.isnan(option) & ~np.isnan(mended)).any() for option, mended in pairs)
 
@@ -160,26 +150,11 @@ def _check_gaps(statements: Statements, cause: str) -> None:
             raise ModelError(f"'{name}' meets NaN{place}, at {factor.line}. {cause}")
 
 
-def check_swallowed_gaps(arrays: Mapping[str, HostArray], is_unchanged_by: Callable[[str, float], bool]) -> None:
-    """Refuse NaN that the body takes for a number, as `x > 1` does. Then some numbers in its place change nothing, and
-    others do. A body that looks for NaN tells it from all of them, and one that ignores the argument from none.
-    """
-    for name, array in arrays.items():
-        if np.isnan(array).any():
-            extremes = [is_unchanged_by(name, number) for number in _EXTREMES]
-            seen = np.unique(array[~np.isnan(array)])[:_MOST_LEVELS]
-            if any(extremes) and not (all(extremes) and all(is_unchanged_by(name, number) for number in seen)):
-                raise ModelError(
-                    f"The argument {gaps_in_words({name: array})}, and the model treats that as a number, for instance "
-                    f"in a comparison. {_GAP_MEND}"
-                )
-
-
 def _check_infinities(factor: Factor, statements: Statements, arrays: Mapping[str, HostArray]) -> None:
     for name, array in arrays.items():
         if np.isinf(array).any() and factor.role != "prior":
             roots = [factor.terms, *_filled([factor.terms], np.isinf, 1)]
-            terms, mended = evaluate_on_host(roots, _probe(statements))
+            terms, mended = evaluate_on_host(roots, probe(statements))
             if (spoilt := ~np.isfinite(terms) & np.isfinite(mended)).any():
                 raise ModelError(
                     f"'{factor.name}' has no finite density in {rows_in_words(spoilt)}, at {factor.line}. The argument "
@@ -214,42 +189,4 @@ def _check_data(factor: Factor) -> None:
         raise ModelError(
             f"'{factor.name}' is outside the support of {factor.family_name} in {rows_in_words(outside)}: {first} is "
             f"not {factor.support.must_be}. Mend the data or choose another distribution, at {factor.line}."
-        )
-
-
-def _check_labels(lookup: Lookup, candidates: Sequence[tuple[str, HostArray]]) -> None:
-    """JAX has wrapped negative labels by now, so the arguments are searched for the one that was used."""
-    used = lookup.labels.value.ravel()
-    labels, source = used, "an index"
-    for name, array in candidates:
-        flat = array.ravel()
-        if (
-            array.dtype.kind == "i"
-            and flat.size == labels.size
-            and np.array_equal(np.where(flat < 0, flat + lookup.size, flat), used)
-        ):
-            labels, source = flat, name
-            if (flat >= 0).all():
-                break
-    if (outside := (labels < 0) | (labels >= lookup.size)).any():
-        raise ModelError(
-            f"The label {labels[outside][0]} of {source}, in {rows_in_words(outside)}, is out of range for an array of "
-            f"{lookup.size}, at {lookup.line}. Labels count from 0 to {lookup.size - 1}: subtract 1 if yours start at "
-            f"1, and write % {lookup.size} if they are meant to wrap around."
-        )
-
-
-def _check_unknown_labels(lookup: Lookup, statements: Statements) -> None:
-    labels = lookup.labels
-    while labels.op in ("convert_element_type", "reshape"):
-        labels = labels.inputs[0]
-    if labels.op == "select_n" and labels.inputs[0].op == "lt":  # JAX's wrapping of negative labels
-        labels = labels.inputs[1]
-    if len(labels.reads) > 1 or any(node.op not in _RELABELLINGS for node in ordered([labels])):
-        return  # bounds would not be tight
-    low, high = bounds(labels, ranges(statements.sites))
-    if low.min() < 0 or high.max() >= lookup.size:
-        raise ModelError(
-            f"The unknown '{min(labels.reads)}' gives labels from {low.min():g} to {high.max():g} for an array of "
-            f"{lookup.size}, at {lookup.line}. Labels count from 0 to {lookup.size - 1}: mend its prior or the array."
         )

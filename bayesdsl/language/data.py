@@ -27,6 +27,12 @@ def noting_derived_integers() -> Iterator[list[HostArray]]:
         _derived.reset(token)
 
 
+def _noted(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind == "i" and (derived := _derived.get()) is not None:
+        derived.append(np.asarray(value))
+    return value
+
+
 def is_traced(value: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
@@ -71,7 +77,7 @@ class Data(np.ndarray[Any, Any]):
             if (outside := (part < 0) | (part >= size)).any():
                 row = int(np.argmax(outside))
                 raise IndexError(f"the label {part.flat[row]} in row {row} is out of bounds for shape {self.shape}")
-        return super().__getitem__(index)
+        return _noted(super().__getitem__(index))
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.columns:
@@ -81,9 +87,7 @@ class Data(np.ndarray[Any, Any]):
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         if array.ndim == 0:
             return np.asarray(array)[()]
-        if array.dtype.kind == "i" and (derived := _derived.get()) is not None:
-            derived.append(np.asarray(array))
-        return array.view(Data)
+        return _noted(array).view(Data)
 
     @property
     def at(self) -> Any:

@@ -11,12 +11,14 @@ import numpy as np
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.node import digest_of
 from bayesdsl.language.binding import bind
-from bayesdsl.language.checks import check, check_swallowed_gaps, without_hidden_gaps
+from bayesdsl.language.checks import check, without_hidden_gaps
 from bayesdsl.language.columns import to_array
 from bayesdsl.language.data import noting_derived_integers
+from bayesdsl.language.label_checks import check_labels
 from bayesdsl.language.running import Body, current_run
 from bayesdsl.language.statements import Statements
 from bayesdsl.language.tracing import trace
+from bayesdsl.language.trials import check_columns, check_swallowed_gaps
 from bayesdsl.numerics.arrays import float64
 
 P = ParamSpec("P")
@@ -32,18 +34,11 @@ class Model:
             with noting_derived_integers() as derived:
                 statements, lookups = trace(body)
             self.fingerprint = _fingerprint(statements)
-            check(statements, lookups, body.arguments.arrays, derived)
-            if all(factor.mask.equals(1) for factor in statements.factors.values()):
-                check_swallowed_gaps(body.arguments.arrays, self._is_unchanged_by)
+            check(statements, body.arguments.arrays)
+            check_labels(body, statements, lookups, derived)
+            check_swallowed_gaps(body, statements)
+            check_columns(body, statements)
             self.statements = without_hidden_gaps(statements)
-
-    def _is_unchanged_by(self, argument: str, number: float) -> bool:
-        """Whether this number in the argument's gaps gives the very same model."""
-        body = dataclasses.replace(self.body, arguments=self.body.arguments.with_gaps_filled(argument, number))
-        try:
-            return _fingerprint(trace(body)[0]) == self.fingerprint
-        except ModelError:
-            return False
 
     def unchanged_body(self) -> Body:
         """The body, for running again. It may read variables outside itself, which must not have changed since."""

@@ -5,7 +5,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -76,10 +76,12 @@ class Body:
         *,
         key: Array | None = None,
         axes: dict[str, Axis] | None = None,
+        folding: bool = True,
     ) -> dict[str, Message]:
         """Its statements by name, and into `axes` those that it defines.
 
-        `supply` gives a site its value, or None to leave it its data.
+        `supply` gives a site its value, or None to leave it its data. With `folding`, JAX computes at once whatever
+        reads no unknown, so that Python can use it.
         """
 
         def value_of(message: Message) -> Array | None:
@@ -100,12 +102,12 @@ class Body:
         with (
             _running(Run(Axes(dict(self.levels), {} if axes is None else axes), self.freed)),
             handlers.block(),
-            jax.ensure_compile_time_eval(),
+            jax.ensure_compile_time_eval() if folding else nullcontext(),
         ):
             try:
                 recorder()
             except ModelError as error:
-                if (line := _failing_line(error)) not in str(error):
+                if (line := failing_line(error)) not in str(error):
                     error.args = (f"{error} This is at {line}.",)
                 raise
             except (TypeError, ValueError, IndexError, AssertionError, AttributeError) as error:
@@ -177,12 +179,12 @@ def _users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     return "an unknown line"
 
 
-def _failing_line(error: Exception) -> str:
+def failing_line(error: BaseException) -> str:
     return _users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
 def _explained(error: Exception, declared: list[str], arrays: Mapping[str, HostArray]) -> ModelError:
-    line = _failing_line(error)
+    line = failing_line(error)
     culprits = ", ".join(f"'{name}'" for name in declared if f"[{name!r}]" in str(error))
     unknown = f"the unknown {culprits}" if culprits else "an unknown"
     if isinstance(error, jax.errors.TracerBoolConversionError):

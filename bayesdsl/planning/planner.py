@@ -6,7 +6,8 @@ from typing import Any
 from bayesdsl.compiler import interweaving, symmetry
 from bayesdsl.compiler.program import Program
 from bayesdsl.compiler.proposals import UserLaw
-from bayesdsl.compiler.starts import StartFinder, labelled_data
+from bayesdsl.compiler.propriety import refuse_if_improper
+from bayesdsl.compiler.starts import StartFinder
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements
@@ -51,6 +52,7 @@ def make_plan(
     program, starts = draft.program, draft.starts
     for name in program.sites:
         interweaving.refuse_if_improper(program, name, draft.points)
+    refuse_if_improper(program, draft.points)
     for names, request in requests.items():
         add_requested(draft, names, request, laws[names])
     for rule in RULES:
@@ -62,7 +64,7 @@ def make_plan(
     mixture = symmetry.find(program, draft.points)
     if mixture is not None:
         extra_moves.swap_components(draft, mixture, asked_for)
-    if labelled_data(program):
+    if starts.labelled:
         # Labels go last, so that the first sweep fits the components to the labels that the chain starts with.
         draft.steps.sort(key=lambda step: all(program.sites[name].support.is_discrete for name in step.sites))
     return with_rival(Plan((*draft.steps, *forward), symmetry=mixture), draft, asked_for), starts

@@ -20,6 +20,9 @@ _NAMED = 4
 _BY_CHANCE = 1e-3
 _LONG_CHAIN = 200  # among thousands of shorter ones, a few may refuse every move by chance
 
+Labels = Mapping[str, Sequence[Sequence[object]]]
+"""By quantity, the labels along each axis; empty for an axis that has none."""
+
 
 @dataclass(frozen=True)
 class Worst:
@@ -48,10 +51,16 @@ class Assessment:
     """Set if the components of a mixture changed places, and were sorted by this site for judging."""
 
     @classmethod
-    def of(cls, draws: Mapping[str, HostArray], continuous: Collection[str]) -> "Assessment":
+    def of(
+        cls, draws: Mapping[str, HostArray], continuous: Collection[str], labels: Labels | None = None
+    ) -> "Assessment":
         """`continuous` names the sites that have a density, and so cannot be certain."""
         scalars = sum(array[0, 0].size for array in draws.values())
-        worst = {name: _worst(name, array, name in continuous, scalars) for name, array in draws.items() if array.size}
+        worst = {
+            name: _worst(name, array, name in continuous, scalars, labels)
+            for name, array in draws.items()
+            if array.size
+        }
         chains, length = next((array.shape[:2] for array in draws.values()), (1, _LONG_CHAIN))
         return cls(worst, chains, length, scalars)
 
@@ -118,14 +127,14 @@ class Assessment:
         return found
 
 
-def _worst(name: str, draws: HostArray, is_continuous: bool, scalars: int) -> Worst:
+def _worst(name: str, draws: HostArray, is_continuous: bool, scalars: int, labels: Labels | None) -> Worst:
     found = diagnose(draws)
     bulk = np.nan_to_num(found.ess_bulk, nan=np.inf)
     ess, r_hat = np.fmin(bulk, found.ess_tail), np.nan_to_num(found.r_hat, nan=1.0, posinf=np.inf)
     clear_r_hat = np.where(found.agreement * scalars < _BY_CHANCE, r_hat, 1)
     frozen = _frozen(draws) if is_continuous and draws.shape[1] > 1 else np.array(False)
 
-    at = functools.partial(worst_element, name)
+    at = functools.partial(worst_element, name, labels=labels)
     is_finite = draws.dtype.kind != "f" or bool(np.isfinite(draws).all())
     return Worst(
         ess.min(),
@@ -144,8 +153,13 @@ def drift_in_words(names: Sequence[str]) -> str:
     return f"The chains have not forgotten their starts: {listed(names)} still drifts. {LONGER_WARMUP}"
 
 
-def worst_element(name: str, scores: HostArray) -> str:
-    return element_name(name, tuple(map(int, np.unravel_index(np.argmax(scores), scores.shape))))
+def worst_element(name: str, scores: HostArray, labels: Labels | None = None) -> str:
+    index = [int(at) for at in np.unravel_index(np.argmax(scores), scores.shape)]
+    axes = (labels or {}).get(name, ())
+    if len(axes) != len(index):
+        return element_name(name, tuple(index))
+    places = zip(index, axes, scores.shape, strict=True)
+    return element_name(name, tuple(str(levels[at]) if len(levels) == size else at for at, levels, size in places))
 
 
 def _frozen(draws: HostArray) -> HostArray:

@@ -45,7 +45,9 @@ class Judge:
     def assess(self, draws: Draws, largest: float = math.inf) -> Assessment:
         """Of the quantities with up to `largest` elements."""
         judged, by = self._comparable({name: each for name, each in draws.items() if each[0, 0].size <= largest})
-        return replace(Assessment.of(judged, continuous_sites(self.statements)), sorted_by=by)
+        coords = self.statements.coords
+        labels = {name: [coords.get(dim, ()) for dim in dims] for name, dims in self.statements.dims.items()}
+        return replace(Assessment.of(judged, continuous_sites(self.statements), labels), sorted_by=by)
 
     def remembered(self, landmarks: Draws, later: Draws, caution: float = 1.0) -> list[str]:
         """The scalars in which many chains keep their places, from the landmarks of warm-up to the later draws."""

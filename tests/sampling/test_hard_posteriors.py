@@ -186,9 +186,9 @@ def test_numpyro_obs_mask(is_count):
     assert_moments(fit["t"], *((2.5, 10**0.5 / 4) if is_count else (2.25, 0.5)))
 
 
-def test_a_runaway_site_is_named():
+def test_a_runaway_site_is_named_where_no_proof_refuses_it():
     with pytest.warns(bd.FitWarning, match=r"\bt\b"):
-        fit = bd.fit(bd.model(lambda: bd.factor("f", jax.nn.log_sigmoid(bd.sample("t", dist.Flat()))))(), seed=0)
+        fit = bd.fit(one_site(dist.HalfNormal(), lambda t: dist.Normal(0, t), [0.0, 0, 0]), seed=0)
     assert fit.problems
 
 

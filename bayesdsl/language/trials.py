@@ -1,0 +1,105 @@
+"""Mistakes that show when the body is traced again with one argument changed."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.evaluate import evaluate_on_host
+from bayesdsl.graph.node import Node, ordered
+from bayesdsl.language.checks import EXTREMES, GAP_MEND, gaps_in_words, probe
+from bayesdsl.language.running import Body
+from bayesdsl.language.statements import Factor, Statements
+from bayesdsl.language.tracing import trace
+from bayesdsl.numerics.arrays import HostArray
+
+_MOST_LEVELS = 5
+
+
+def with_argument(body: Body, name: str, array: HostArray) -> Body:
+    return dataclasses.replace(body, arguments=body.arguments.changed(lambda own, leaf: array if own == name else leaf))
+
+
+def statements_with(body: Body, name: str, array: HostArray) -> Statements | None:
+    """None if the body fails on it."""
+    try:
+        return trace(with_argument(body, name, array))[0]
+    except ModelError:
+        return None
+
+
+def is_same_model(first: Statements, second: Statements | None, *, in_rows_of_first: bool = False) -> bool:
+    """Exactly, or for a factor with a mask, at trial values. `in_rows_of_first` passes over cells that it hides."""
+    if second is None or first.factors.keys() != second.factors.keys():
+        return False
+    pairs = [(factor, second.factors[name]) for name, factor in first.factors.items()]
+    pairs = [(own, other) for own, other in pairs if own.terms is not other.terms]
+    if all(factor.mask.equals(1) for factor in first.factors.values()):
+        return not pairs and first.deterministics == second.deterministics
+    if any(site.variable is not second.sites[name].variable for name, site in first.sites.items()):
+        return False
+    for slope in (3, -3):
+        values = probe(first, slope, spread=0.1)
+        for own, other in pairs:
+            terms, others, mask = evaluate_on_host([own.terms, other.terms, own.mask], values)
+            if own.shape != other.shape or not (in_rows_of_first or own.mask is other.mask):
+                return False
+            if not np.allclose(terms[mask], others[mask], rtol=1e-12, atol=0, equal_nan=True):
+                return False
+    return True
+
+
+def check_swallowed_gaps(body: Body, statements: Statements) -> None:
+    """Refuse NaN that the body takes for a number, as `x > 1` does. Then some numbers in its place change nothing, and
+    others do. A body that looks for NaN tells it from all of them, and one that ignores the argument from none.
+    """
+    masks = [factor.mask.value for factor in statements.factors.values() if factor.mask.is_constant]
+    for name, array in body.arguments.arrays.items():
+        gaps = np.isnan(array)
+        if not gaps.any() or any(np.array_equal(mask, ~gaps) for mask in masks):
+            continue
+        extremes = [statements_with(body, name, np.where(gaps, number, array)) for number in EXTREMES]
+        if not any(is_same_model(statements, other) for other in extremes):
+            continue
+        seen = (statements_with(body, name, np.where(gaps, n, array)) for n in np.unique(array[~gaps])[:_MOST_LEVELS])
+        if not all(
+            is_same_model(statements, other, in_rows_of_first=True) for other in itertools.chain(extremes, seen)
+        ):
+            raise ModelError(
+                f"The argument {gaps_in_words({name: array})}, and the model treats that as a number, for instance "
+                f"in a comparison. {GAP_MEND}"
+            )
+
+
+def check_columns(body: Body, statements: Statements) -> None:
+    """Refuse a column of n that meets a row of n, so that n² terms are summed where n were meant."""
+    arrays = body.arguments.arrays
+    for name, array in arrays.items():
+        rows = len(array) if array.shape[1:] == (1,) else 0
+        if rows < 2 or any(other.shape == (rows, rows) for other in arrays.values()):
+            continue
+        if (rows,) not in [other.shape for other in arrays.values()] + [
+            site.shape for site in statements.sites.values()
+        ]:
+            continue
+        crossed = [factor for factor in statements.factors.values() if _sums_a_square(factor, rows)]
+        flat = statements_with(body, name, array.ravel()) if crossed else None
+        for factor in crossed:
+            if flat is not None and factor.name in flat.factors and not _sums_a_square(flat.factors[factor.name], rows):
+                raise ModelError(
+                    f"'{factor.name}' counts {rows} x {rows} terms, at {factor.line}: the argument '{name}' has shape "
+                    f"{array.shape}, and is broadcast against shape ({rows},). Use .ravel() on it; if all pairs are "
+                    "meant, pass it flat and write [:, None] in the model."
+                )
+
+
+def _sums_a_square(factor: Factor, rows: int) -> bool:
+    def is_summed(node: Node) -> bool:
+        return (
+            node.is_elementwise or node.op in ("reshape", "broadcast") or (node.op == "reduce_sum" and node.size == 1)
+        )
+
+    if factor.role != "factor":
+        return factor.role == "likelihood" and factor.shape == (rows, rows)
+    return any(node.shape == (rows, rows) for node in ordered([factor.terms], is_summed))
