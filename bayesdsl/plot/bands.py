@@ -13,7 +13,7 @@ _MOST_STEPS = 400
 _MOST_NAMED = 30
 _MOST_POOLS = 30
 _ROWS_POOLED = 20
-_ROUGH = 0.15  # a typical kink in a band, against its width
+_ROUGH = 0.05  # a typical kink in a band, against its width
 
 
 def quantiles(values: HostArray, prob: float, axis: int | None = None) -> HostArray:
@@ -26,9 +26,8 @@ def quantiles(values: HostArray, prob: float, axis: int | None = None) -> HostAr
 def against(ax: Axes, replicates: HostArray, data: HostArray, x: pd.Series, prob: float) -> None:
     places, are_labels = _places(ax, x)
     steps, table = _by_step(replicates, places, _pools(places, len(places) if are_labels else _MOST_STEPS), prob)
-    kinks = np.abs(np.diff((table[1] + table[2]) / 2, 2))
-    is_rough = not kinks.size or np.median(kinks) > _ROUGH * np.median(table[2] - table[1])
-    if are_labels or not kinks.size or (is_rough and len(places) <= 3 * _ROWS_POOLED):
+    is_rough = len(steps) > 2 and _zigzags(table)
+    if are_labels or len(steps) < 3 or (is_rough and len(places) <= 3 * _ROWS_POOLED):
         _bars(ax, steps, table, prob)
     else:
         if is_rough:  # other predictors matter too, and pooling neighbours averages over them
@@ -80,6 +79,15 @@ def _places(ax: Axes, x: pd.Series) -> tuple[HostArray, bool]:
     ax.set_xticks(named, texts, rotation=90 if sum(map(len, texts)) > 36 else 0, **style.PLAIN)
     ax.set_xlim(-0.6, len(labels) - 0.4)
     return codes.astype(float), True
+
+
+def _zigzags(table: HostArray) -> bool:
+    """A curve, however tight, bends the same way at neighbouring steps, and noise bends back."""
+    kinks = np.diff((table[1] + table[2]) / 2, 2)
+    return bool(
+        np.median(np.abs(kinks)) > _ROUGH * np.median(table[2] - table[1])
+        and kinks[1:] @ kinks[:-1] < -0.3 * kinks @ kinks
+    )
 
 
 def _pool_count(places: HostArray) -> int:

@@ -7,6 +7,9 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import Formatter
+
+from bayesdsl.decision.display import rounded
 
 INK, GREY, FAINT = "#22272e", "#6b7480", "#e3e6ea"
 BLUE, MID_BLUE, PALE_BLUE, ORANGE = "#1f5c99", "#8db4da", "#d3e2f1", "#d55e00"
@@ -33,6 +36,17 @@ class Picture(Figure):
             plt.close(self)
 
 
+class _InFull(Formatter):
+    """Each tick as its whole value: Matplotlib's common factor or offset would sit on the title."""
+
+    def __call__(self, x: float, pos: int | None = None) -> str:
+        assert self.axis is not None
+        low, high = self.axis.get_view_interval()
+        resolution = abs(high - low) / 10_000
+        text = rounded(x, resolution) if abs(x) > resolution else "0"
+        return self.fix_minus(f"{float(text):.15g}" if abs(x) < 1e7 else text)
+
+
 def panels(
     count: int = 1, columns: int = 1, size: tuple[float, float] = (6.4, 4), **grid: Any
 ) -> tuple[Figure, list[Axes]]:
@@ -47,6 +61,7 @@ def panels(
         unused.remove()
     for ax in axes[:count]:
         ax.grid(False)
+        ax.yaxis.set_major_formatter(_InFull())
         ax.set_axisbelow(True)
         ax.spines[["top", "right"]].set_visible(False)
         ax.spines[["left", "bottom"]].set_color(GREY)
@@ -79,7 +94,7 @@ def name_axes(ax: Axes, x: object = "", y: object = "") -> None:
 
 def name_rows(ax: Axes, rows: Iterable[int], labels: Iterable[object], size: float = 9) -> None:
     ax.set_yticks(list(rows), [short(label) for label in labels], size=size, **PLAIN)
-    ax.tick_params(axis="y", length=0)
+    ax.tick_params(axis="y", length=0, pad=7)
     ax.spines["left"].set_visible(False)
     ax.grid(axis="x", color=FAINT)
 

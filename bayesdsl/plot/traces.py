@@ -69,12 +69,14 @@ def _paths(ax: Axes, chains: HostArray) -> None:
 
 
 def _compress_tails(ax: Axes, chains: HostArray) -> None:
-    """A scale that is linear near 0 and logarithmic far from it, with ticks that keep clear of each other."""
-    typical = math.ceil(math.log10(np.median(np.abs(chains[chains != 0]))))
-    ax.set_yscale("asinh", linear_width=10.0 ** (typical - 1))
-    top = math.floor(math.log10(np.abs(chains).max()))
-    step = max(1, math.ceil((top - typical + 1) / 2))
-    powers = 10.0 ** np.arange(typical + step - 1, top + 1, step)
+    """A logarithmic scale; for draws that reach 0, one that turns linear there."""
+    if chains.min() > 0:
+        ax.set_yscale("log")
+        return
+    width = 3 * float(np.median(np.abs(chains[chains != 0])))
+    ax.set_yscale("asinh", linear_width=width)
+    first, top = math.ceil(math.log10(2 * width)), math.floor(math.log10(np.abs(chains).max()))
+    powers = 10.0 ** np.arange(top, first - 1, -max(1, math.ceil((top - first + 1) / 2)))
     ticks = [tick for tick in (*-powers, 0, *powers) if chains.min() <= tick <= chains.max()]
     ax.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
     ax.minorticks_off()
