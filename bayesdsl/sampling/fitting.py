@@ -73,17 +73,7 @@ def fit(
     machines, seconds = hardware[0].machines, math.inf if max_time is None else positive_number("max_time", max_time)
     lengths = {"chains": chains, "draws": draws, "warmup": warmup, "ess": ess, "thin": thin}
     call = Call.of(as_model(m), seed=seed, kernels=kernels, init=init, keep=keep, monitor=monitor, **lengths)
-    resumed = resume.state.values if isinstance(resume, Fit) and resume.state else None
-    others = (
-        repr(call.request),
-        seconds,
-        call.init,
-        checkpoint is None,
-        [(each.is_gpu, each.units) for each in hardware],
-    )
-    machines.require_the_same(
-        {"the model or its data": m.fingerprint, "seed=": seed, "resume=": resumed, "the other arguments": others}
-    )
+    _require_one_call(call, resume, hardware, seconds, checkpoint is None)
     file = Checkpoint(checkpoint, machines)
     call = file.continued(call if resume is None else call.resuming(resume))
     if call.earlier is not None and call.earlier is not resume and call.is_answered_by(call.earlier):
@@ -106,9 +96,23 @@ def fit(
     return _announced(result)
 
 
+def _require_one_call(call: Call, resume: Any, hardware: Sequence[Hardware], *others: Any) -> None:
+    """Of all the machines that share the fit."""
+    sizes = [(each.is_gpu, each.units) for each in hardware]
+    hardware[0].machines.require_the_same(
+        {
+            "the model or its data": call.model.fingerprint,
+            "seed=": call.seed,
+            "resume=": resume.state.values if isinstance(resume, Fit) and resume.state else None,
+            "the other arguments": (repr(call.request), call.init, sizes, others),
+        }
+    )
+
+
 def _warmed(
     call: Call, hardware: Sequence[Hardware], watch: Stopwatch, seconds: float, bar: Progress, pool: Executor
 ) -> Run:
+    """Chains that are ready to draw: fresh from warm-up, or where the earlier fit left them."""
     statements, request, machines = call.model.statements, call.request, hardware[0].machines
     fewest = plain_placement(hardware[0], request).chains
     mend = "Name what you need in keep=, or ask for fewer chains or draws."
