@@ -106,7 +106,7 @@ FAMILIES = {
     "Weibull": lambda s: nd.Weibull(s, 2.0),
     "Wishart": lambda s: nd.Wishart(5.0, s * COV),
     "WishartCholesky": lambda s: nd.WishartCholesky(5.0, s * COV),
-    "ZeroInflatedLogits": lambda s: nd.ZeroInflatedLogits(nd.Binomial(5, p(s)), -1.0),
+    "ZeroInflatedLogits": lambda s: nd.discrete.ZeroInflatedLogits(nd.Binomial(5, p(s)), -1.0),
     "ZeroInflatedPoisson": lambda s: nd.ZeroInflatedPoisson(0.3, s),
     "ZeroInflatedProbs": lambda s: nd.ZeroInflatedNegativeBinomial2(s, 2.0, gate=0.3),
     "ZeroSumNormal": lambda s: nd.ZeroSumNormal(s, (3,)),
