@@ -22,6 +22,7 @@ CANDIDATE, CHOSEN = "\0candidate", "\0chosen"
 candidate = variable(CANDIDATE, (), np.int32)
 
 MOST_VALUES = 2_000_000
+_MOST_SCORES = 200_000_000  # held at once, by each chain
 _ALWAYS_WORTH_IT = 16
 _MOST_JOINT_STATES = 4096
 _CHEAP = 3e5
@@ -91,6 +92,8 @@ def by_element(program: Program, name: str) -> tuple[list[Choice], str]:
             if len(found) == 1
             else f"{site.size} in {len(found)} colours"
         )
+    if any(choice.states * choice.density.size > _MOST_SCORES for choice in choices):
+        raise MissError(f"its elements have more than {_MOST_SCORES:,} values in all to score at once")
     is_label = "Categorical" in program.factors[name].family_name  # its values have no order for a slice to use
     budget = _MOST_WORK if site.size == 1 else _CHEAP
     if most > _ALWAYS_WORTH_IT and not is_label and sum(choice.work for choice in choices) > budget:

@@ -136,7 +136,9 @@ class Importer:
             line = source_info_util.summarize(equation.source_info)
         if self._lookups is not None and params.get("name") == "_one_hot":
             self._lookups.append(Lookup(inputs[0], result.size // max(inputs[0].size, 1), line, may_skip=True))
-        if name in CALLS or params.get("name") == "_softmax":  # opened, so that its logarithm can be taken exactly
+        if (
+            name in CALLS or _function_name(equation) == "_softmax"
+        ):  # opened, so that its logarithm can be taken exactly
             return self.run(params.get("jaxpr", params.get("call_jaxpr")), inputs, line)
         if name == "cond" and inputs[0].is_constant:
             return self.run(params["branches"][int(inputs[0].value)], inputs[1:], line)
@@ -205,6 +207,12 @@ class Importer:
         return at, in_range
 
 
+def _function_name(equation: Any) -> str | None:
+    """Of a function with a derivative rule of its own."""
+    is_custom = equation.primitive.name == "custom_jvp_call"
+    return opened(equation.params["call_jaxpr"])[0].debug_info.func_name if is_custom else None
+
+
 def _is_mapped_index(equation: Any) -> bool:
     """`vmap` turns `x[i]` into a gather that clips, which the user did not ask for."""
     return equation.params["mode"] == lax.GatherScatterMode.CLIP and "vmap" in str(equation.source_info.name_stack)
@@ -248,7 +256,8 @@ def _operation(equation: Any) -> Operation:
         def on_host(*arrays: Array) -> Array:
             return evaluate_on_host(body, {str(k): array for k, array in enumerate(arrays)})[0]
 
-        return Operation(name, identity, lambda *x: traced(*x)[0], on_host, {"pointwise": pointwise}, work=inner_work)
+        facts = {"pointwise": pointwise, "name": _function_name(equation)}
+        return Operation(name, identity, lambda *x: traced(*x)[0], on_host, facts, work=inner_work)
     if name == "dot_general":
         contracted = params["dimension_numbers"][0][0]
         inner_work = result.size * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted) / 2
@@ -260,7 +269,7 @@ def _operation(equation: Any) -> Operation:
 
 def _is_rule(name: str, value: Any) -> bool:
     """A derivative rule prints its address, and does not change what the call computes."""
-    return name in _CUSTOM_DERIVATIVES and not isinstance(value, bool | int | str)
+    return name in _CUSTOM_DERIVATIVES and not isinstance(value, bool | int)
 
 
 def _body(closed: Any) -> list[Node]:
