@@ -29,12 +29,6 @@ class Minimum(NamedTuple):
     """The function falls for ever, or towards a floor that it never reaches."""
 
 
-def minimise_between(function: Callable[[float], float], low: float, high: float, points: int = 65) -> float:
-    """The best point of one function on [low, high], the ends included."""
-    grid = np.linspace(low, high, points)[:, None]
-    return float(minimise(lambda point: np.array([function(float(point[0]))]), grid).point[0])
-
-
 def minimise(
     function: Objective, grid: ArrayLike, *, beyond: bool = False, valleys: int = 3, tolerance: float = 1e-9
 ) -> Minimum:

@@ -79,6 +79,12 @@ class Data(np.ndarray[Any, Any]):
                 raise IndexError(f"the label {part.flat[row]} in row {row} is out of bounds for shape {self.shape}")
         return _noted(super().__getitem__(index))
 
+    def __contains__(self, item: Any) -> bool:
+        return item in self.columns if self.columns else super().__contains__(item)
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        return Frame(self.columns, set()).get(name, default)
+
     def __getattr__(self, name: str) -> Any:
         if name not in self.columns:
             raise AttributeError(f"The data have no column or attribute {name!r}: the body sees them as NumPy arrays.")
@@ -148,6 +154,9 @@ class Frame:
 
     def __contains__(self, name: Any) -> bool:
         return name in self._columns
+
+    def get(self, name: Any, default: Any = None) -> Any:
+        return self[name] if name in self._columns else default
 
     def __getitem__(self, names: Any) -> Any:
         if isinstance(names, list):

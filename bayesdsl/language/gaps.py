@@ -36,7 +36,7 @@ class Gaps:
         """The distribution and value to observe, in which a NaN cell counts by the chance of its bounds."""
         low, high = self._bounds(bounds)
         law = Censored(self.law, self.cells, low, high)
-        return law, np.where(self.cells, self._stand_in(), self.data)
+        return law, np.where(self.cells, 0, self.data)
 
     def imputed(self, bounds: Any) -> tuple[Array, HostArray | None]:
         """Declare the NaN cells as a site. Gives the completed array, and the elements that are left to observe.
@@ -130,6 +130,3 @@ class Gaps:
                 "low < high, with np.inf for an open end; a value that is known exactly goes in the data."
             )
         return ends[0], ends[1]
-
-    def _stand_in(self) -> Array:
-        return support_of(unwrap(self.law).base).feasible_like(np.zeros(self.data.shape))

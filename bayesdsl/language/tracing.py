@@ -186,7 +186,7 @@ def _density(message: Message, d: Any, given: Array, facts: _Facts) -> dict[str,
         else given.astype(int if given.dtype == bool else given.dtype).reshape(d.shape())
     )
     if elements.mask is not None and facts.role == "likelihood":
-        value = jnp.where(mask.reshape(shape + (1,) * base.event_dim), value, base.support.feasible_like(value))
+        value = jnp.where(mask.reshape(shape + (1,) * base.event_dim), value, support_of(base).feasible_like(value))
     scored = base if elements.mask is None else _valid_where_masked(base, mask)
     needs = requirements(base)
     facts.requirements = tuple((need.parameter, need.must_be) for need in needs)
@@ -232,9 +232,7 @@ def _prior(elements: Elements, facts: _Facts) -> dict[str, Any]:
             NotImplementedError, TypeError, ValueError, ZeroDivisionError
         ):  # not every family has its moments
             guess = base.rough_moment(moment) if isinstance(base, Derived) else getattr(base, moment)
-            arrays[moment] = jnp.broadcast_to(
-                jnp.asarray(guess, float), elements.shape + base.event_shape
-            )
+            arrays[moment] = jnp.broadcast_to(jnp.asarray(guess, float), elements.shape + base.event_shape)
     leaves, structure = jax.tree.flatten(base)
     if all(map(_is_array, leaves)):
         facts.rebuild = functools.partial(_rebuilt, structure, elements.shape)

@@ -129,9 +129,10 @@ class Fit(Draws):
     def summary(self) -> pd.DataFrame:
         """A row for each scalar: mean, sd, quantiles, the Monte Carlo error of the mean, and diagnostics.
 
-        Of an imputed observation, only the cells that were missing have rows.
+        Of an imputed observation, only the cells that were missing have rows, and they come last.
         """
-        return pd.concat([_summary(name, draws, self._imputed_cells(name)) for name, draws in self.items()])
+        names = sorted(self, key=lambda name: name in self.observed)
+        return pd.concat([_summary(name, self[name], self._imputed_cells(name)) for name in names])
 
     def _imputed_cells(self, name: str) -> HostArray | slice:
         if name not in self.observed:

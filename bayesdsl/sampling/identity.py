@@ -41,6 +41,8 @@ def _sums(array: HostArray) -> list[float]:
 
 def require_same_model(m: Model, fit: Fit, needer: str) -> None:
     """Refuse, naming the change, unless the fit is of this model and data."""
+    if not isinstance(fit, Fit):
+        raise ModelError(f"{needer} needs a fit of this very model and data, and got a {type(fit).__name__}.")
     if fit.fingerprint != m.fingerprint:
         with float64():
             change = _change_of_data(m, fit) or _change_of_model(m.statements, fit.identity)

@@ -17,6 +17,7 @@ from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
 from bayesdsl.numerics.arrays import HostArray, float64, positions
 from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.fit import Fit
+from bayesdsl.sampling.identity import require_same_model
 from bayesdsl.sampling.options import refuse_if_too_large
 
 _NUMBERS_AT_ONCE = 2**21
@@ -29,8 +30,7 @@ def log_likelihood(m: Model, fit: Fit) -> Fit:
     positions.
     """
     statements = as_model(m).statements
-    if not isinstance(fit, Fit) or fit.fingerprint != m.fingerprint:
-        raise ModelError("log_likelihood needs a fit of this very model and data.")
+    require_same_model(m, fit, "log_likelihood")
     if not statements.observed:
         raise ModelError(f"'{m.name}' has no observed data, so it has no likelihood. A factor does not count as one.")
     chains, length = (fit.dataset.sizes[dim] for dim in SAMPLE_DIMS)

@@ -9,7 +9,7 @@ from decision.shapes import autoregression
 from scipy import optimize
 
 from bayesdsl.decision import estimate, loss
-from bayesdsl.decision.search import minimise_between
+from bayesdsl.decision.search import minimise
 from bayesdsl.errors import ModelError
 from bayesdsl.results.draws import as_draws
 
@@ -124,5 +124,7 @@ def test_bad_functions_are_refused(function, cause):
 
 
 def test_a_bounded_search_finds_kinks_and_ends():
-    assert minimise_between(lambda x: abs(x - 0.3123), 0, 1) == pytest.approx(0.3123, abs=1e-8)
-    assert minimise_between(lambda x: -x, 0, 1) == 1
+    assert minimise(lambda x: abs(x - 0.3123), np.linspace(0, 1, 9)[:, None]).point[0] == pytest.approx(
+        0.3123, abs=1e-8
+    )
+    assert minimise(lambda x: -x, np.linspace(0, 1, 9)[:, None]).point[0] == 1

@@ -1,6 +1,7 @@
 """Fits in ArviZ's own summary, plots and LOO."""
 
-import arviz_plots
+import contextlib
+
 import arviz_stats
 import matplotlib
 import matplotlib.pyplot as plt
@@ -50,6 +51,9 @@ def test_summary_and_plots(fit):
     )
     tree.update(bd.predict(two_means(Y), fit, seed=0).to_arviz())
     matplotlib.use("agg")
+    with contextlib.suppress(ImportError):
+        __import__("matplotlib.style.core")  # arviz-plots 0.8 expects Matplotlib to have loaded it
+    arviz_plots = __import__("arviz_plots")
     for plot in (arviz_plots.plot_trace, arviz_plots.plot_forest, arviz_plots.plot_ppc_dist):
         assert plot(tree, backend="matplotlib").viz["figure"].item().axes
     plt.close("all")

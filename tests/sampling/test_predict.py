@@ -72,7 +72,7 @@ def towns(sizes=lambda town: {"dims": "town"}):
         town = bd.index("town", frame["town"], levels=levels)
         effect = bd.sample("effect", dist.Normal(bd.sample("mu", dist.Normal(0, 5)), 4), **sizes(town))
         bd.deterministic("own", effect[town])
-        bd.observe("y", dist.Normal(effect[town], 0.5), frame.y if "y" in frame else None)
+        bd.observe("y", dist.Normal(effect[town], 0.5), frame.get("y"))
 
     return model
 
@@ -189,6 +189,19 @@ def test_an_imputed_predictor_keeps_its_data():
     new = bd.predict(model([np.nan, -4, 9], [0, 0, 0]), fit, seed=0)
     assert_mean(new["y"][..., 1:], [-4, 9])
     assert_moments(new["used"][..., 0] - fit["mu"], 0, 1)
+
+
+def test_new_data_that_bear_on_an_imputed_cell_are_not_ignored():
+    @bd.model
+    def model(z, x, y=None):
+        z = bd.observe("z", dist.Bernoulli(bd.sample("p", dist.Beta(1, 1))), z, missing="impute")
+        bd.observe("x", dist.Normal(10 * z, 1), x)
+        bd.observe("y", dist.Normal(z, 0.1), y)
+
+    fit = bd.fit(model([0, 1], [0, 10], [0, 1]), seed=0)
+    assert_mean(bd.predict(model([1], [10]), fit, seed=0)["y"], 1)
+    with pytest.raises(bd.ModelError, match=r"'x' bear on 'z \(missing\)'"):
+        bd.predict(model([np.nan], [10]), fit)
 
 
 def test_only_the_sites_that_are_needed_must_have_been_kept():

@@ -1,6 +1,6 @@
 """Which draws of a fit stand for which elements of a model's sites, and which elements must be drawn afresh."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -75,6 +75,7 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
         if (sources := matcher.sources(name, values.shape[1:]) if name not in hidden else []) is not None:
             _hold(found, name, values.astype(site.variable.dtype, copy=False), sources)
     _refuse_if_needed(found, draws.count)
+    _refuse_unused_evidence(found, m.statements.observed.keys())
     return found
 
 
@@ -134,6 +135,24 @@ def _refuse_if_needed(found: Matched, count: int) -> None:
     for name, factor in statements.factors.items():
         if name in statements.sites and name not in found.held and factor.terms.reads & found.lacking:
             found.lacking.add(name)
+
+
+def _refuse_unused_evidence(found: Matched, bound: Collection[str]) -> None:
+    """A site that is drawn afresh comes from its prior, which is wrong if data in the new rows bear on it.
+
+    Outcomes that are still bound count as such data only beside one that is `None`.
+    """
+    statements = found.statements
+    fresh = {name for name in statements.sites if name not in found.held or name in found.known} - {*found.outcomes}
+    asked = [name for name in found.outcomes if name not in bound]
+    wanted = fresh & frozenset[str]().union(*(statements.factors[name].terms.reads for name in asked))
+    for name in bound:
+        reads = statements.factors[name].terms.reads - {missing_cells_of(name)}
+        if informed := sorted(reads & (wanted if name in found.outcomes else fresh)):
+            raise ModelError(
+                f"The new data of '{name}' bear on '{informed[0]}', which predict would draw without them. Fit the new "
+                "rows with the old, with NaN outcomes under missing='impute', and read the predictions from that fit."
+            )
 
 
 @dataclass(frozen=True)
