@@ -75,9 +75,6 @@ class Arguments:
         """They tell later which arguments are the same, and give away no data. Other objects count by their type."""
         return {name: _digest(leaf) for name, leaf in self.leaves.items() if leaf is not None}
 
-    def with_gaps_filled(self, name: str, number: float) -> "Arguments":
-        return self.changed(lambda own, leaf: np.where(np.isnan(leaf), number, leaf) if own == name else leaf)
-
 
 def _digest(leaf: Any) -> str:
     array = np.asarray(

@@ -20,6 +20,7 @@ from bayesdsl.language.statements import Statements
 from bayesdsl.language.tracing import trace
 from bayesdsl.language.trials import check_columns, check_swallowed_gaps
 from bayesdsl.numerics.arrays import float64
+from bayesdsl.results.notebook import card
 
 P = ParamSpec("P")
 
@@ -63,6 +64,9 @@ class Model:
             law = "factor" if factor.role == "factor" else f"~ {factor.family_name}"
             lines.append(f"  {name}{shape} {law}" + " (observed)" * (factor.role == "likelihood"))
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return card([line.strip() for line in repr(self).splitlines()])
 
 
 def _fingerprint(statements: Statements) -> str:

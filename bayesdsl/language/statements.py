@@ -159,6 +159,10 @@ class Statements:
         nodes = {name: site.variable for name, site in self.sites.items()} | {**self.observed, **self.deterministics}
         return {name: nodes[name] for name in self.dims}
 
+    def scores_imputed_cells(self, name: str) -> bool:
+        """Whether an observation's own factor holds the density of its imputed cells, as in a series."""
+        return name in self.imputed and self.factors[missing_cells_of(name)].mask.equals(0)
+
     @property
     def coords(self) -> dict[str, pd.Index]:
         return {dim: axis.levels for dim, axis in self.axes.items()}

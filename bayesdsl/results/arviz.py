@@ -1,17 +1,25 @@
 """Draws in ArviZ's schema."""
 
+from collections.abc import Collection
 from typing import Any
 
 import xarray as xr
 
-GROUP = "arviz_group"
-"""An attribute of draws that are not the posterior's."""
+_GROUP = "arviz_group"
+
+
+def in_groups(draws: xr.Dataset, outcomes: Collection[str], theirs: str, others: str) -> xr.Dataset:
+    """Simulated draws, each marked with the group that it belongs in."""
+    return draws.assign(
+        {name: each.assign_attrs({_GROUP: theirs if name in outcomes else others}) for name, each in draws.items()}
+    )
 
 
 def to_datatree(draws: Any) -> xr.DataTree:
     """The groups of a `Fit` or `Draws`. They share its arrays."""
-    groups = {
-        draws.dataset.attrs.get(GROUP, "posterior"): draws.dataset,
+    group_of = {name: each.attrs.get(_GROUP, "posterior") for name, each in draws.items()}
+    groups = {group: draws.dataset[[name for name in draws if group_of[name] == group]] for group in group_of.values()}
+    groups |= {
         "observed_data": getattr(draws, "observed", None),
         "log_likelihood": getattr(draws, "log_likelihood", None),
     }

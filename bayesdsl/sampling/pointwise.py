@@ -56,7 +56,7 @@ def pointwise_terms(statements: Statements, name: str) -> tuple[Node, HostArray 
         in_time = positions((1 + steps.shape[0], *first.shape))
         terms, exists = build.take(build.join([terms, steps.terms]), np.moveaxis(in_time, 0, -1)), exists[..., None]
     exists = np.broadcast_to(exists, terms.shape)
-    if name in statements.imputed and not first.value.is_constant:
+    if statements.scores_imputed_cells(name):
         exists = exists & ~statements.imputed[name].reshape(*terms.shape, -1).all(axis=-1)
     return (terms, None) if exists.all() else (build.take(terms, np.flatnonzero(exists)), np.flatnonzero(exists))
 

@@ -20,7 +20,7 @@ from bayesdsl.language.statements import Statements, missing_cells_of
 from bayesdsl.language.tracing import IMPROPER
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.noise import Noise
-from bayesdsl.results.arviz import GROUP
+from bayesdsl.results.arviz import in_groups
 from bayesdsl.results.fit import Draws, labelled
 from bayesdsl.sampling.options import chosen_seed, refuse_if_too_large, whole_number
 
@@ -43,7 +43,8 @@ def simulate(m: Model, *, given: Mapping[str, Any] | None = None, draws: int = 1
         each = {name: np.broadcast_to(value, (draws, *value.shape)) for name, value in held.items()}
         values = Simulator(body, statements, seed).run(each, draws, nodes)
     shaped = {name: values[name].reshape(1, draws, *node.shape) for name, node in nodes.items()}
-    return Draws(labelled(shaped, statements).assign_attrs({GROUP: "prior"}), seed)
+    outcomes = [*statements.observed, *(name for name, site in statements.sites.items() if site.is_outcome)]
+    return Draws(in_groups(labelled(shaped, statements), outcomes, "prior_predictive", "prior"), seed)
 
 
 class Simulator:

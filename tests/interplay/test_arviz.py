@@ -54,7 +54,7 @@ def test_summary_and_plots(fit):
     with contextlib.suppress(ImportError):
         __import__("matplotlib.style.core")  # arviz-plots 0.8 expects Matplotlib to have loaded it
     arviz_plots = __import__("arviz_plots")
-    for plot in (arviz_plots.plot_trace, arviz_plots.plot_forest, arviz_plots.plot_ppc_dist):
+    for plot in (arviz_plots.plot_dist, arviz_plots.plot_forest, arviz_plots.plot_ppc_dist):
         assert plot(tree, backend="matplotlib").viz["figure"].item().axes
     plt.close("all")
 

@@ -5,7 +5,7 @@ from typing import Literal
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.results.arviz import GROUP
+from bayesdsl.results.arviz import in_groups
 from bayesdsl.results.fit import Draws, Fit, labelled
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.sampling.options import chosen_seed, refuse_if_too_large
@@ -36,4 +36,5 @@ def predict(m: Model, fit: Fit, *, new_levels: Literal["raise", "sample"] = "rai
         refuse_if_too_large(nodes, draws.count, "Predict fewer rows at a time, or fit with thin=.")
         values = Simulator(found.body, statements, seed, found.known).run(found.held, draws.count, nodes)
     shaped = {name: draws.in_chains(values[name].reshape(-1, *node.shape)) for name, node in nodes.items()}
-    return Draws(labelled(shaped, statements).assign_attrs({GROUP: "posterior_predictive"}), seed)
+    outcomes = [*found.outcomes, *statements.observed]
+    return Draws(in_groups(labelled(shaped, statements), outcomes, "posterior_predictive", "predictions"), seed)
