@@ -41,7 +41,7 @@ class Axes:
             found = given if given is not None else flat.unique().sort_values() if own is None else _levels(dim, own)
             if dim in self.preset:
                 found = self.preset[dim].append(found[found.isin(flat) & ~found.isin(self.preset[dim])])
-            self.defined[dim] = Axis(found, np.zeros(len(found), bool), given is not None, len(flat))
+            self.defined[dim] = Axis(found, np.zeros(len(found), bool), given is not None)
         elif given is not None and not given.equals(self.defined[dim].levels):
             raise ModelError(
                 f"The levels of '{dim}' were set by an earlier bd.index. Give levels= in the first call alone."

@@ -22,6 +22,17 @@ Change = Callable[[str, Any], Any]
 
 
 @dataclass(frozen=True)
+class ColumnOrder:
+    """Of a frame that may serve as a matrix."""
+
+    keys: tuple[Any, ...]
+
+
+def length_of(argument: str) -> str:
+    return f"len({argument})"
+
+
+@dataclass(frozen=True)
 class _Table:
     columns: dict[Any, HostArray]
     used: set[Any] = field(default_factory=set)
@@ -73,10 +84,13 @@ class Arguments:
     @property
     def digests(self) -> dict[str, str]:
         """They tell later which arguments are the same, and give away no data. Other objects count by their type."""
-        return {name: _digest(leaf) for name, leaf in self.leaves.items() if leaf is not None}
+        leaves = self.leaves.items()
+        lengths = {length_of(name): str(len(leaf)) for name, leaf in leaves if is_rows(leaf)}
+        return {name: digest(leaf) for name, leaf in leaves if leaf is not None} | lengths
 
 
-def _digest(leaf: Any) -> str:
+def digest(leaf: Any) -> str:
+    leaf = repr(leaf.keys) if isinstance(leaf, ColumnOrder) else leaf
     array = np.asarray(
         leaf if isinstance(leaf, np.ndarray) or np.isscalar(leaf) or is_text_list(leaf) else type(leaf).__name__
     )
@@ -85,7 +99,9 @@ def _digest(leaf: Any) -> str:
 
 def _changed(change: Change, name: str, value: Any) -> Any:
     if isinstance(value, _Table):
-        columns = value.columns.items()
+        order = ColumnOrder(tuple(value.columns))
+        order = change(f"{name}.columns", order) if is_numeric(value.columns) else order
+        columns = [(key, value.columns[key]) for key in order.keys]
         read = {key: change(f"{name}[{key!r}]", each) for key, each in columns if value.is_read(key)}
         rows = len(next(iter((read or value.columns).values())))
         return _Table(
@@ -110,6 +126,10 @@ def _viewed(value: Any) -> Any:
     if type(value) is dict:
         return {key: _viewed(item) for key, item in value.items()}
     return _refilled(value, [*map(_viewed, value)]) if _is_sequence(value) else value
+
+
+def is_rows(value: Any) -> bool:
+    return is_text_list(value) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def is_text_list(value: Any) -> bool:

@@ -138,7 +138,6 @@ class Axis:
     is_used: HostArray
     """By level: some row has it."""
     has_given_order: bool
-    rows: int
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -12,19 +13,18 @@ from bayesdsl.language.checks import EXTREMES, GAP_MEND, gaps_in_words, probe
 from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Factor, Statements
 from bayesdsl.language.tracing import trace
-from bayesdsl.numerics.arrays import HostArray
 
 _MOST_LEVELS = 5
 
 
-def with_argument(body: Body, name: str, array: HostArray) -> Body:
-    return dataclasses.replace(body, arguments=body.arguments.changed(lambda own, leaf: array if own == name else leaf))
+def with_argument(body: Body, name: str, value: Any) -> Body:
+    return dataclasses.replace(body, arguments=body.arguments.changed(lambda own, leaf: value if own == name else leaf))
 
 
-def statements_with(body: Body, name: str, array: HostArray) -> Statements | None:
+def statements_with(body: Body, name: str, value: Any) -> Statements | None:
     """None if the body fails on it."""
     try:
-        return trace(with_argument(body, name, array))[0]
+        return trace(with_argument(body, name, value))[0]
     except ModelError:
         return None
 

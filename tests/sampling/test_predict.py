@@ -54,6 +54,8 @@ def test_new_rows_with_outcomes_bound_or_not(y):
         lambda x: x - x.min(),
         lambda x: stats.rankdata(x),
         lambda x: x / len(x),
+        lambda x: x - x[0],
+        lambda x: x + np.arange(len(x)),
     ],
 )
 def test_centring_is_never_done_afresh(transform):
@@ -64,6 +66,65 @@ def test_centring_is_never_done_afresh(transform):
             bd.predict(model(new), fit)
     expected = fit["mean"].mean(("chain", "draw"))
     np.testing.assert_allclose(bd.predict(model(X), fit)["mean"].mean(("chain", "draw")), expected)
+
+
+def test_a_series_may_go_on_from_the_fitted_rows_but_not_start_again():
+    model = line(lambda day: (day - day.min()) / np.timedelta64(1, "D"))
+    days = pd.Series(pd.date_range("2020-01-01", periods=7))
+    with pytest.raises(bd.ModelError, match="depends on the other rows in 'x'"):
+        bd.predict(model(days[5:]), bd.fit(model(days[:5], 2 * X), seed=0))
+    model = line(lambda x: np.cumsum(x) - 3)
+    assert_mean(
+        bd.predict(model(np.ones(7)), bd.fit(model(np.ones(5), 2 * X), seed=0), seed=0)["y"][..., 5:],
+        [11.982, 13.980],
+        1e-3,
+    )
+
+
+def test_a_matrix_with_other_columns_is_refused_and_a_frame_read_by_name_is_not():
+    frame, as_matrix, by_name = (
+        pd.DataFrame({"u": X, "v": X % 2}),
+        line(lambda f: f @ np.array([1, 9])),
+        line(lambda f: f["u"] - 3),
+    )
+    with pytest.raises(bd.ModelError, match=r"x.columns is \['v', 'u'\]"):
+        bd.predict(as_matrix(frame[["v", "u"]]), bd.fit(as_matrix(frame, 2 * X), seed=0))
+    drawn = bd.predict(by_name(pd.DataFrame({"w": [0], "u": [6]})), bd.fit(by_name(frame, 2 * X), seed=0), seed=0)
+    assert_mean(drawn["y"], 11.982, 1e-3)
+
+
+def test_a_predictor_by_level_stays_with_its_level():
+    def by_level(transform):
+        @bd.model
+        def model(town, size, y=None):
+            town = bd.index("town", town)
+            effect = bd.sample("effect", dist.Normal(0, 1), dims="town")
+            bd.observe("y", dist.Normal(effect[town] + bd.deterministic("used", transform(size)[town]), 1), y)
+
+        return model, bd.fit(model(TRAIN["town"], [1.0, 5, 2], TRAIN["y"]), seed=0)
+
+    model, fit = by_level(lambda size: size)
+    for labels, sizes in ((["A", "a", "b"], [20.0, 1, 5]), (["b", "c"], [5.0, 2]), (["c"], [2.0])):
+        assert bd.predict(model(labels, sizes), fit, new_levels="sample")["used"][0, 0].values.tolist() == sizes
+    model, fit = by_level(lambda size: size - size.mean())
+    for labels, sizes in ((["b", "c", "c"], [5.0, 2]), (["c"], [2.0])):
+        with pytest.raises(bd.ModelError, match="other levels of 'town' in 'size'"):
+            bd.predict(model(labels, sizes), fit)
+
+
+def test_a_forecast_by_dates_needs_no_permission_and_may_skip_none():
+    @bd.model
+    def monthly(month, y=None):
+        month = bd.index("month", month)
+        level = bd.sample("level", dist.Markov(dist.Normal(), lambda x: dist.Normal(x, 1), len(month)), dims="month")
+        bd.observe("y", dist.Normal(level[month], 1), y)
+
+    months = pd.Series(pd.date_range("2020-01-01", periods=7, freq="MS"))
+    fit = bd.fit(monthly(months[:5], X), seed=0)
+    assert_moments(bd.predict(monthly(months), fit, seed=0)["level"][..., 6] - fit["level"][..., 4].values, 0, 2**0.5)
+    for wrong, words in ((months.drop(5), "skip steps"), (months[5:], "fitted ones followed by")):
+        with pytest.raises(bd.ModelError, match=words):
+            bd.predict(monthly(wrong), fit)
 
 
 def towns(sizes=lambda town: {"dims": "town"}):
@@ -132,6 +193,9 @@ def test_labels_that_the_body_numbers_itself_are_refused():
     fit = bd.fit(homemade(TRAIN["town"], TRAIN["y"]), seed=0)
     with pytest.raises(bd.ModelError, match="numbers the labels in 'town' itself"):
         bd.predict(homemade(pd.Series(["a", "b", "c"])), fit)
+    fit = bd.fit(homemade([11, 25, 37], [0, 1, 2]), seed=0)
+    with pytest.raises(bd.ModelError, match="numbers the labels in 'town' itself"):
+        bd.predict(homemade([25]), fit)
 
 
 def test_an_unknown_for_each_row_is_kept_for_the_same_rows_and_drawn_for_new_ones():

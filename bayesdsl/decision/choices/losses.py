@@ -61,7 +61,13 @@ class Losses:
         def loss(pick: Pick) -> Any:
             return self.function(self.posterior.draw(lambda array: pick(array[rows])), action(pick))
 
-        losses = each_draw(loss, len(range(self.posterior.count)[rows]), self.name)
+        try:
+            losses = each_draw(loss, len(range(self.posterior.count)[rows]), self.name)
+        except IndexError as error:
+            raise ModelError(
+                f"{self.name} fails on an index: {error}. A draw holds plain arrays, so give actions as "
+                f"{{label: position}}."
+            ) from error
         if losses.size != len(losses):
             raise ModelError(
                 f"{self.name} must return one number for a draw, and returned shape {losses.shape[1:]}. Sum it over "

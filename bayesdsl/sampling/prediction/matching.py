@@ -13,6 +13,7 @@ from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.results.posteriors import Posterior
+from bayesdsl.sampling.prediction.changes import Changes
 from bayesdsl.sampling.prediction.probes import Findings, Prober
 from bayesdsl.sampling.prediction.rebinding import parents, with_fitted_levels, with_outcomes_freed
 
@@ -34,12 +35,9 @@ class Matched:
 
 
 def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Matched:
-    before = getattr(fit, "arguments", {})
     is_fitted = getattr(fit, "fingerprint", None) == m.fingerprint
-    changed = (
-        [] if is_fitted else [name for name, digest in m.body.arguments.digests.items() if before.get(name) != digest]
-    )
-    m = with_fitted_levels(m, draws.coords, changed, may_add_levels)
+    changes = Changes.of(m, getattr(fit, "arguments", {}), draws.coords, is_fitted=is_fitted)
+    m, changed = with_fitted_levels(m, draws.coords, changes, may_add_levels), changes.names
     body, statements = with_outcomes_freed(m)
     fitted = {*draws.names, *(name for step in getattr(fit, "steps", ()) for name in step.sites)}
     if not fitted & m.statements.sites.keys():
@@ -48,8 +46,7 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
         )
     statements = _with_outcomes_marked(statements, fitted)
     found = Matched(body, statements, [name for name, site in statements.sites.items() if site.is_outcome])
-    has_new_levels = any(not each.isin(draws.coords.get(dim, each)).all() for dim, each in statements.coords.items())
-    findings = Prober(body, statements, changed, has_new_levels).findings()
+    findings = Prober(body, statements, changes, draws.coords).findings()
     matcher = _Matcher(statements, draws.coords, findings, may_add_levels)
     hidden = {missing_cells_of(name): name for name in statements.imputed}
     values: HostArray | None
@@ -198,12 +195,7 @@ class _Matcher:
         dim, length, known = self.statements.dims[name][axis], self.statements.sites[name].shape[axis], fitted[axis]
         levels, is_time = self.statements.coords.get(dim), axis == self._time_axis(name)
         if levels is not None and dim in self.fitted_levels:
-            source = np.asarray(self.fitted_levels[dim].get_indexer(levels))
-            if is_time and not np.array_equal(source[:known], np.arange(known)) and (source < 0).any():
-                raise ModelError(
-                    f"To forecast '{name}', the levels of '{dim}' must be the fitted ones followed by the new."
-                )
-            return source
+            return np.asarray(self.fitted_levels[dim].get_indexer(levels))
         self._refuse_if_reordered(name, known)
         if length < known and is_time:
             raise ModelError(

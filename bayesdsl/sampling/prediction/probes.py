@@ -7,11 +7,12 @@ something across rows, such as a mean to centre by, which on new rows would not 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bayesdsl.compiler.program import Program
 from bayesdsl.compiler.starts import StartFinder
@@ -19,14 +20,16 @@ from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
 from bayesdsl.graph.links import pattern
 from bayesdsl.graph.node import Node
-from bayesdsl.language.binding import is_text_list
+from bayesdsl.language.binding import is_rows, is_text_list
 from bayesdsl.language.data import Labels
 from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Statements, steps_of
 from bayesdsl.language.tracing import trace
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.sampling.prediction.changes import Changes
 
 _POINTS = 3
+_RISE = 2  # of the largest whole number, and so of a size that is taken from it
 _MOST_PROBED_ALONE = 4
 _NEW_LABEL = " new"  # it sorts first
 
@@ -46,27 +49,35 @@ class Findings:
 class Prober:
     body: Body
     statements: Statements
-    changed: Collection[str]
-    """The arguments that differ from the fit's."""
-    has_new_levels: bool
+    changes: Changes
+    fitted_levels: Mapping[str, pd.Index]
 
     def findings(self) -> Findings:
-        found, leaves = Findings(), self.body.arguments.leaves
+        found, leaves, changes = Findings(), self.body.arguments.leaves, self.changes
+        by_level = {name for names in changes.by_level.values() for name in names} - changes.once_by_row
+        arrays = [name for name in changes.names if is_rows(leaves[name]) and name not in by_level]
         outcomes = {length for name in self._outcomes for length in self.statements.quantities[name].shape}
-        lengths = {len(leaves[name]) for name in self.changed if _is_array(leaves[name])}
-        for length in sorted(lengths | outcomes & {leaves[name] for name in self.changed if type(leaves[name]) is int}):
-            own = [name for name in self.changed if _is_array(leaves[name]) and len(leaves[name]) == length]
-            kinds: dict[str, str] = {name: np.asarray(leaves[name]).dtype.kind for name in own}
-            reals = [name for name in own if kinds[name] == "f"]
+        sizes = outcomes & {leaves[name] for name in changes.names if type(leaves[name]) is int}
+        for length in sorted(sizes | {len(leaves[name]) for name in arrays}):
+            own = {name: np.asarray(leaves[name]) for name in arrays if len(leaves[name]) == length}
+            reals = [name for name, array in own.items() if array.dtype.kind in "fMm"]
+            # Rows that begin with the fitted ones may depend on those before them, as a series does.
+            lead = int(not own.keys() <= changes.appended)
             for reach in range(3):
-                extended = functools.partial(self._extended, length, reach)
+                extended = functools.partial(self._extended, length, reach, lead, own.keys())
                 if (longer := extended(reals)) is not None and self._growth(longer, self.statements):
-                    self._note_rows(found, longer, reals)
-                    self._note_labels(found, longer, extended, kinds)
+                    self._note_rows(found, longer, reals, lead)
+                    self._note_labels(found, longer, extended, own, lead)
                     break
             else:
                 if length in outcomes and length > 1:
-                    self._change_the_last_row(length, reals + [name for name in own if kinds[name] in "ib"])
+                    self._change_the_last_row(
+                        length, [name for name, array in own.items() if array.dtype.kind in "fMmib"]
+                    )
+        for dim, names in changes.by_level.items():
+            levels, fitted = self.statements.coords[dim], self.fitted_levels[dim]
+            if len(levels) != len(fitted) or not levels.isin(fitted).all():
+                self._add_a_level(dim, [name for name in names if np.asarray(leaves[name]).dtype.kind in "fi"])
         return found
 
     @property
@@ -75,40 +86,56 @@ class Prober:
             self.statements.observed
         )
 
-    def _note_rows(self, found: Findings, longer: Statements, altered: list[str]) -> None:
+    def _note_rows(self, found: Findings, longer: Statements, altered: list[str], lead: int) -> None:
         grown = self._growth(longer, self.statements)
         found.by_row |= grown
         for name in {name for name, _ in grown} & self.statements.sites.keys():
-            if (
-                _most_readers(longer, name) > _most_readers(self.statements, name)
-                or _most_readers(longer, name) == np.inf
-            ):
+            if (readers := _most_readers(longer, name)) == np.inf or readers > _most_readers(self.statements, name):
                 found.shared.add(name)
-        self._refuse_if_felt(longer, found, altered)
+        self._refuse_if_felt(longer, grown, altered, lead)
 
     def _note_labels(
         self,
         found: Findings,
         longer: Statements,
         extended: Callable[[list[str]], Statements | None],
-        kinds: dict[str, str],
+        own: Mapping[str, HostArray],
+        lead: int,
     ) -> None:
         """Whole numbers and text may be labels, which a change can put out of range or make new levels of."""
-        whole = [name for name, kind in kinds.items() if kind in "ib"]
-        texts = [[name] for name, kind in kinds.items() if kind in "UO"]
+        rows = self._growth(longer, self.statements)
+        whole = [name for name, array in own.items() if array.dtype.kind in "ib"]
+        texts = [[name] for name, array in own.items() if array.dtype.kind in "UO"]
         for altered in [[name] for name in whole] + texts if len(whole) <= _MOST_PROBED_ALONE else [whole, *texts]:
             if (other := extended(altered)) is None:
                 continue
             grown = self._growth(other, longer)
             has_new_level = any(len(axis.levels) > len(longer.axes[dim].levels) for dim, axis in other.axes.items())
-            if grown and altered in texts and not has_new_level:
-                raise ModelError(
-                    f"The body numbers the labels in {_quoted(altered)} itself, so new rows would give them other "
-                    f"numbers than the fit did. Use bd.index, and size '{min(grown)[0]}' with dims=."
-                )
-            found.by_code |= grown
-            if not grown or (has_new_level and self.has_new_levels):
-                self._refuse_if_felt(other, found, altered)
+            for name, axis in sorted(grown - rows):
+                growth = other.quantities[name].shape[axis] - longer.quantities[name].shape[axis]
+                if has_new_level or (growth == _RISE and altered not in texts):
+                    found.by_code.add((name, axis))
+                elif name in other.sites and not any(_counts_from_one(own[each]) for each in altered):
+                    raise ModelError(
+                        f"The body numbers the labels in {_quoted(altered)} itself, so new rows would give them other "
+                        f"numbers than the fit did. Use bd.index, and size '{name}' with dims=."
+                    )
+            if not grown:
+                self._refuse_if_felt(other, rows, altered, lead)
+
+    def _add_a_level(self, dim: str, by_level: list[str]) -> None:
+        """With other levels than the fit's, nothing may be computed across them."""
+        levels = self.statements.coords | {
+            dim: self.statements.coords[dim].astype(object).insert(len(self.statements.coords[dim]), _NEW_LABEL)
+        }
+
+        def change(name: str, leaf: Any) -> Any:
+            return np.concatenate([leaf, _altered(leaf[-1:])[0]]) if name in by_level else leaf
+
+        if (other := self._traced(change, levels)) is not None:
+            self._refuse_if_felt(
+                other, {(name, -1) for name in self._outcomes}, by_level, 0, across=f"levels of '{dim}'"
+            )
 
     def _change_the_last_row(self, length: int, names: list[str]) -> None:
         """For a body that takes no other number of rows."""
@@ -119,30 +146,38 @@ class Prober:
 
             if (other := self._traced(change)) is not None and not self._growth(other, self.statements):
                 rows = {(name, 0) for name in self._outcomes if self.statements.quantities[name].shape[:1] == (length,)}
-                self._refuse_if_felt(other, Findings(by_row=rows), [altered], last=length - 1)
+                self._refuse_if_felt(other, rows, [altered], 0, last=length - 1)
 
-    def _extended(self, length: int, reach: int, altered: list[str]) -> Statements | None:
-        """With the rows four times over. A greater `reach` takes in unchanged arguments, and then further axes."""
+    def _extended(
+        self, length: int, reach: int, lead: int, own: Collection[str], altered: list[str]
+    ) -> Statements | None:
+        """With three copies of the rows, of which `lead` go before them.
+
+        A greater `reach` takes in other arguments than the `own` ones, and then further axes.
+        """
 
         def change(name: str, leaf: Any) -> Any:
-            if name not in self.changed and not reach:
+            if name not in own and not reach:
                 return leaf
             if type(leaf) is int and leaf == length and reach:
                 return 4 * length
-            if not _is_array(leaf):
+            if not is_rows(leaf):
                 return leaf
             array = np.array(leaf, object) if is_text_list(leaf) else np.asarray(leaf)
             for axis in [axis for axis, size in enumerate(array.shape) if size == length and (reach > 1 or not axis)]:
-                array = np.concatenate([array, *(_altered(array) if name in altered else [array] * 3)], axis)
+                copies = _altered(array) if name in altered else [array] * 3
+                array = np.concatenate([*copies[:lead], array, *copies[lead:]], axis)
             return (
                 type(leaf)(array) if is_text_list(leaf) else array.view(Labels) if isinstance(leaf, Labels) else array
             )
 
         return self._traced(change)
 
-    def _traced(self, change: Callable[[str, Any], Any]) -> Statements | None:
+    def _traced(
+        self, change: Callable[[str, Any], Any], levels: Mapping[str, pd.Index] | None = None
+    ) -> Statements | None:
         body = dataclasses.replace(
-            self.body, arguments=self.body.arguments.changed(change), levels=self.statements.coords
+            self.body, arguments=self.body.arguments.changed(change), levels=levels or self.statements.coords
         )
         with contextlib.suppress(Exception):  # made-up rows may break any assumption of the body
             other = trace(body)[0]
@@ -165,24 +200,34 @@ class Prober:
         finder, rng = StartFinder(Program.of(self.statements), {}), np.random.default_rng(0)
         return [finder.find(rng) for _ in range(_POINTS)]
 
-    def _refuse_if_felt(self, other: Statements, found: Findings, altered: list[str], last: int | None = None) -> None:
-        for name in dict.fromkeys(name for name, _ in sorted(found.by_row)):
+    def _refuse_if_felt(
+        self,
+        other: Statements,
+        rows: set[SiteAxis],
+        altered: list[str],
+        lead: int,
+        *,
+        last: int | None = None,
+        across: str = "rows",
+    ) -> None:
+        """`rows` are the axes that have grown by copies of the rows, of which `lead` come first."""
+        for name in dict.fromkeys(name for name, _ in sorted(rows)):
             for old, new in zip(_nodes(self.statements, name), _nodes(other, name), strict=True):
+                starts = [lead * (longer - length) // 3 for length, longer in zip(old.shape, new.shape, strict=True)]
+                common = tuple(slice(start, start + length) for start, length in zip(starts, old.shape, strict=True))
                 for point in self._points:
-                    tiled = {
-                        site: _tiled(point.get(site, np.zeros(())), each.shape) for site, each in other.sites.items()
-                    }
-                    (before,), (after,) = evaluate_on_host([old], point), evaluate_on_host([new], tiled)
-                    common = tuple(
-                        slice(size if axis or last is None else last) for axis, size in enumerate(before.shape)
+                    (before,), (after,) = (
+                        evaluate_on_host([old], point),
+                        evaluate_on_host([new], _tiled(point, other, lead)),
                     )
-                    if not np.allclose(after[common], before[common], rtol=1e-9, atol=1e-12, equal_nan=True):
+                    is_same = np.isclose(after[common], before, rtol=1e-9, atol=1e-12, equal_nan=True)
+                    if not np.atleast_1d(is_same)[:last].all():
                         raise ModelError(
                             f"Each row of '{name}' depends on the other "
-                            f"rows{' of ' * bool(altered)}{_quoted(altered)}, as when the body centres or scales a "
-                            "predictor. On new rows that would be done afresh, unlike in the fit. Compute the mean, "
-                            "scale or knots of the fitted rows outside the model, and pass them in as arguments; for "
-                            "a series, use dist.Markov."
+                            f"{across}{' in ' * bool(altered)}{_quoted(altered)}, or on its place among them, as when "
+                            "the body centres or scales a predictor. That would be done afresh, unlike in the fit. "
+                            "Compute the mean, scale, origin or knots outside the model, and pass them in. For a "
+                            "series, bind the fitted rows followed by the new."
                         )
 
 
@@ -204,8 +249,8 @@ def _most_readers(statements: Statements, name: str) -> float:
     return float(np.max(counts))
 
 
-def _is_array(leaf: Any) -> bool:
-    return is_text_list(leaf) or (isinstance(leaf, np.ndarray) and leaf.ndim > 0)
+def _counts_from_one(labels: HostArray) -> bool:
+    return labels.dtype.kind == "i" and np.array_equal(np.unique(labels), 1 + np.arange(labels.max()))
 
 
 def _altered(array: HostArray) -> list[HostArray]:
@@ -214,14 +259,23 @@ def _altered(array: HostArray) -> list[HostArray]:
         step = 1 + np.abs(array) / 2
         return [array + 2.7 * step, array + step, array - step]
     if array.dtype.kind == "i":
-        return [array + 2, array + 1, np.where(array == 0, 0, array - 1)]
+        return [array + _RISE, array + 1, np.where(array == 0, 0, array - 1)]
+    if array.dtype.kind in "Mm":
+        return [array + np.timedelta64(days, "D") for days in (400, 35, -9)]
     return [~array] * 3 if array.dtype == bool else [np.full(array.shape, _NEW_LABEL, array.dtype), array, array]
 
 
-def _tiled(value: HostArray, shape: tuple[int, ...]) -> HostArray:
-    if value.ndim != len(shape) or not shape:
-        return np.broadcast_to(value, shape)
-    return np.asarray(value[np.ix_(*(np.arange(new) % old for new, old in zip(shape, value.shape, strict=True)))])
+def _tiled(point: Values, larger: Statements, lead: int) -> Values:
+    """The point with its elements where the old rows and levels now are, and other values beside them."""
+    tiled = {}
+    for name, site in larger.sites.items():
+        value = point.get(name, np.zeros(site.shape))
+        places = [np.arange(new) - lead * (new - old) // 3 for new, old in zip(site.shape, value.shape, strict=True)]
+        tiled[name] = value[np.ix_(*(each % old for each, old in zip(places, value.shape, strict=True)))].copy()
+        for axis, (each, old) in enumerate(zip(places, value.shape, strict=True)):
+            if site.support.is_whole_line:
+                np.moveaxis(tiled[name], axis, 0)[each >= old] += 0.3
+    return tiled
 
 
 def _quoted(names: list[str]) -> str:

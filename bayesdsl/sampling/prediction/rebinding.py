@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -12,23 +12,25 @@ from bayesdsl.language.model import Model
 from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
 from bayesdsl.language.tracing import trace
+from bayesdsl.sampling.prediction.changes import Changes
 
 _SHOWN = 5
 
 
-def with_fitted_levels(m: Model, fitted: Mapping[str, pd.Index], changed: Collection[str], may_add: bool) -> Model:
+def with_fitted_levels(m: Model, fitted: Mapping[str, pd.Index], changes: Changes, may_add: bool) -> Model:
     """With the fit's codes for its labels, so that the body works on whole sites as it did then.
 
     Where the user set the order of the levels, or passed an array by level, their order stays and the draws follow it.
     """
-    leaves, preset = m.body.arguments.leaves, {}
-    lengths = {len(leaves[name]) for name in changed if np.ndim(leaves[name])}
+    preset, times = {}, time_dims(m.statements)
     for dim, axis in m.statements.axes.items():
         if dim not in fitted or axis.levels.equals(fitted[dim]):
             continue
-        keeps_order = axis.has_given_order or len(axis.levels) in lengths - {axis.rows}
+        keeps_order = axis.has_given_order or bool(changes.by_level[dim]) or dim in times
         new = axis.levels[(axis.is_used | keeps_order) & ~axis.levels.isin(fitted[dim])].tolist()
-        if new and not may_add:
+        if new and dim in times:
+            _check_continuation(dim, fitted[dim], axis.levels)
+        elif new and not may_add:
             more = f" and {len(new) - _SHOWN} more" * (len(new) > _SHOWN)
             raise ModelError(
                 f"The fit has never seen {', '.join(map(repr, new[:_SHOWN]))}{more} on the axis '{dim}'. Check the "
@@ -43,6 +45,31 @@ def with_fitted_levels(m: Model, fitted: Mapping[str, pd.Index], changed: Collec
         raise ModelError(
             f"With the fit's levels, the model fails. Size each site by dims={min(preset)!r}. {error}"
         ) from None
+
+
+def time_dims(statements: Statements) -> set[str]:
+    """The axes along which a Markov chain runs."""
+    chains = [name for name in statements.dims if steps_of(name) in statements.factors]
+    return {statements.dims[name][len(statements.factors[name].shape)] for name in chains}
+
+
+def _check_continuation(dim: str, fitted: pd.Index, levels: pd.Index) -> None:
+    """A chain takes one step for each label, so labels that were evenly spaced must stay so."""
+    if not levels[: len(fitted)].equals(fitted):
+        raise ModelError(f"To forecast, the labels of '{dim}' must be all the fitted ones followed by the new.")
+
+    def is_even(labels: pd.Index) -> bool:
+        if isinstance(labels, pd.DatetimeIndex):
+            return len(labels) > 2 and labels.inferred_freq is not None
+        return (
+            labels.dtype.kind in "if" and len(labels) > 2 and bool(np.allclose(np.diff(labels), labels[1] - labels[0]))
+        )
+
+    if is_even(fitted) and not is_even(levels):
+        raise ModelError(
+            f"The fitted labels of '{dim}' are evenly spaced, and the new ones, from {levels[len(fitted)]}, skip "
+            "steps. List every step up to the last that you want."
+        )
 
 
 def with_outcomes_freed(m: Model) -> tuple[Body, Statements]:
