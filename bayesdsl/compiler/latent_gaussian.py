@@ -36,7 +36,11 @@ def derive(program: Program, name: str, points: Sequence[Values]) -> LatentGauss
     if first.value is site.variable or not has_normal_prior(program, name) or roughness(program, [name]):
         raise MissError("it is not a Gaussian chain with a smooth likelihood")
     prior = {name: first, steps_of(name): program.factors.get(steps_of(name), first)}
-    data, error, ones = variable(PSEUDO_DATA, site.shape), variable(PSEUDO_ERROR, ()), constant(np.ones(site.shape))
+    data, error, ones = (
+        variable(PSEUDO_DATA, site.shape),
+        variable(PSEUDO_ERROR, site.shape),
+        constant(np.ones(site.shape)),
+    )
     seen = dataclasses.replace(
         first,
         name=PSEUDO_DATA,
@@ -47,7 +51,7 @@ def derive(program: Program, name: str, points: Sequence[Values]) -> LatentGauss
         mask=build.broadcast(constant(True), site.shape),
         weight=ones,
     )
-    at = [{**point, PSEUDO_DATA: point[name], PSEUDO_ERROR: 1.0} for point in points]
+    at = [{**point, PSEUDO_DATA: point[name], PSEUDO_ERROR: ones.value} for point in points]
     block = gaussian.derive(Program(program.sites, prior | {PSEUDO_DATA: seen}), [name], at)
     likelihood = sum_of(total(factor.terms, [name]) for factor in program.blanket([name]) if factor.name not in prior)
     return LatentGaussian(site, likelihood, block)

@@ -1,7 +1,8 @@
 """The auxiliary gradient sampler for a latent Gaussian site (Titsias and Papaspiliopoulos, 2018).
 
 Pseudo-data are drawn a gradient step away, and the proposal is the exact Gaussian posterior given them. The prior is
-handled exactly, so one tuning suits every value of its parameters.
+handled exactly, so one tuning suits every value of its parameters. Each element's pseudo-data are the more precise, the
+more sharply the likelihood bends there.
 """
 
 from collections.abc import Sequence
@@ -18,11 +19,12 @@ from bayesdsl.compiler.latent_gaussian import PSEUDO_DATA, PSEUDO_ERROR, LatentG
 from bayesdsl.dist.scoring import finite_or_impossible
 from bayesdsl.graph.evaluate import Values, hoisted, work
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains
-from bayesdsl.numerics.arrays import Array
+from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.noise import Noise
 
 _TRIES = 3
 _BEST_RATE = 0.55
+_LEAST_BEND = 0.03  # of the mean, for elements with no data
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,14 @@ class AuxiliaryGradient(Kernel):
     warmup = 500
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
-        return [{} for _ in chains], for_chains(len(chains), error=0.3, accepted=0, tried=0)
+        return [{} for _ in chains], self._cleared(len(chains), 0.3, np.ones(self.latent.site.shape))
+
+    def _cleared(self, chains: int, error: float, by_element: HostArray) -> States:
+        blank = 0 * by_element
+        return for_chains(chains, error=error, by_element=by_element, turns=blank, jumps=blank, accepted=0, tried=0)
 
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        site, stream, error = self.latent.site, noise.fork(), state["error"]
+        site, stream, error = self.latent.site, noise.fork(), state["error"] * state["by_element"]
         likelihood = hoisted([self.latent.likelihood], values, [site.name])
         draw = hoisted(
             [self.latent.block.drawn[site.name]], {**values, PSEUDO_ERROR: error}, [site.name, PSEUDO_DATA, NOISE]
@@ -52,15 +58,22 @@ class AuxiliaryGradient(Kernel):
             accepted, chance = accepts(noise, weight(data, *proposed) - weight(data, *current))
             return jax.tree.map(lambda new, old: jnp.where(accepted, new, old), proposed, current), chances + chance
 
-        (x, *_), chances = lax.fori_loop(
-            0, _TRIES, attempt, ((values[site.name], *scored(values[site.name])), jnp.zeros(()))
-        )
+        first = (values[site.name], *scored(values[site.name]))
+        (x, _, slope), chances = lax.fori_loop(0, _TRIES, attempt, (first, jnp.zeros(())))
         rate = chances / _TRIES
-        error = jnp.minimum(error * jnp.exp(0.7 * gain * (rate - _BEST_RATE)), 1e6)
-        return {site.name: x}, {"error": error, "accepted": state["accepted"] + rate, "tried": state["tried"] + 1}
+        return {site.name: x}, state | {
+            "error": jnp.minimum(state["error"] * jnp.exp(0.7 * gain * (rate - _BEST_RATE)), 1e6),
+            "turns": state["turns"] + (slope - first[2]) ** 2,
+            "jumps": state["jumps"] + (x - first[0]) ** 2,
+            "accepted": state["accepted"] + rate,
+            "tried": state["tried"] + 1,
+        }
 
     def adapt(self, states: States, *, reshape: bool) -> States:
-        return for_chains(len(states["error"]), error=np.exp(np.log(states["error"]).mean()), accepted=0, tried=0)
+        by_element, bends = states["by_element"][0], np.sqrt(states["turns"].sum(axis=0) / states["jumps"].sum(axis=0))
+        if reshape and 0 < bends.mean() < np.inf:
+            by_element = (bends / bends.mean() + _LEAST_BEND) ** -0.5
+        return self._cleared(len(states["error"]), np.exp(np.log(states["error"]).mean()), by_element)
 
     def work(self, states: States) -> float:
         latent = self.latent
