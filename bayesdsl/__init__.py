@@ -2,6 +2,9 @@
 
 from bayesdsl import dist, kernels, plot
 from bayesdsl.approximate import importance, laplace, map_estimate, mle
+from bayesdsl.comparison.evidence import evidence
+from bayesdsl.comparison.factors import bayes_factor
+from bayesdsl.comparison.posteriors import posterior
 from bayesdsl.compiler.density import log_density
 from bayesdsl.decision import estimate, hpd, interval, loss
 from bayesdsl.decision.choices import decide, distance_test, hypothesis, value_of_information
@@ -28,12 +31,14 @@ __all__ = [
     "Model",
     "ModelError",
     "as_draws",
+    "bayes_factor",
     "bayes_set",
     "decide",
     "deterministic",
     "dist",
     "distance_test",
     "estimate",
+    "evidence",
     "factor",
     "fit",
     "fix",
@@ -55,6 +60,7 @@ __all__ = [
     "observe",
     "plan",
     "plot",
+    "posterior",
     "predict",
     "relabel",
     "sample",

@@ -23,6 +23,8 @@ class Family:
     """Of noise and the parameters."""
     log_density: Callable[..., Array]
     """Of a value in the support and the parameters, by element."""
+    power: float | None = None
+    """For a Gamma: the power of the site that has that law."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def powered_gamma(power: float, *, shape_above_one: bool) -> Family:
         return (shape * power - 1) * jnp.log(x) - rate * x**power + constant
 
     name = {1: "Gamma", -1: "inverse Gamma"}.get(power, f"Gamma (of its power {power:g})")  # type: ignore[call-overload]
-    return Family(name, draw, log_density)
+    return Family(name, draw, log_density, power)
 
 
 def _wishart_density(sign: int, x: Array, freedom: Array, squares: Array) -> Array:

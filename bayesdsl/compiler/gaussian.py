@@ -42,7 +42,7 @@ class GaussianBlock:
     drawn: dict[str, Node]
     """The sites' new values, given standard normal `NOISE`."""
     log_determinant: Node
-    """Of the precision, up to a constant."""
+    """Of the precision."""
     method: str
 
     @property
@@ -169,7 +169,7 @@ def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node, largest_co
         )
         matmul = lifted(jnp.matmul)
         step, log_determinant = gaussian_step(precision, matmul(rotation.T.copy(), gradient), noise, largest_core)
-        return matmul(rotation, step), log_determinant, _ROTATED
+        return matmul(rotation, step), _before_turning(log_determinant, rotation), _ROTATED
     basis = next((axes for axes in map(_steadier_basis, crowded) if axes is not None), None)
     if basis is not None:
         turn = Matrix(sparse.csr_array(basis))
@@ -181,7 +181,15 @@ def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node, largest_co
     )
     dense = [node.shape[0] for node in ordered([step]) if node.op == "triangular_solve" and NOISE in node.reads]
     method = "dense" if dense == [size] else "sparse" + "".join(f", with a dense core of {rows}" for rows in dense)
-    return step if basis is None else turn.times(step), log_determinant, method
+    return (
+        (step, log_determinant, method)
+        if basis is None
+        else (turn.times(step), _before_turning(log_determinant, basis), method)
+    )
+
+
+def _before_turning(log_determinant: Node, basis: HostArray) -> Node:
+    return add(log_determinant, constant(-2 * np.linalg.slogdet(basis).logabsdet))
 
 
 def _rotated(roots: dict[Node, sparse.csr_array]) -> tuple[HostArray, list[sparse.csr_array]] | None:

@@ -22,7 +22,7 @@ class ForwardBackward(Kernel):
     chain: StateChain
 
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        chain, (single, pair) = self.chain, self._scores(values)
+        chain, (single, pair) = self.chain, self.scores(values)
 
         def forward(filtered: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
             joint = filtered[:, None] + scores[0]
@@ -42,7 +42,7 @@ class ForwardBackward(Kernel):
         states = jnp.concatenate([earlier, end[None]]).T
         return {chain.site.name: chain.lowest + states.reshape(chain.site.shape).astype(np.int64)}, state
 
-    def _scores(self, values: Values) -> tuple[Array, Array]:
+    def scores(self, values: Values) -> tuple[Array, Array]:
         """As (time, state, chain) and (time, state, next state, chain)."""
         states = np.arange(self.chain.states, dtype=np.int32)
         single, pair = (hoisted([node], values, [EVEN, ODD]) for node in (self.chain.single, self.chain.pair))

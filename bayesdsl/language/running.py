@@ -69,6 +69,8 @@ class Body:
     """For axes whose levels are not to come from these data."""
     freed: frozenset[str] = frozenset()
     """Observations whose data give only their shape, as if they were `None`."""
+    power: float = 1.0
+    """Of the likelihood."""
 
     def run(
         self,
@@ -87,6 +89,8 @@ class Body:
         def value_of(message: Message) -> Array | None:
             if message["type"] != "sample" or is_factor(message["fn"]):
                 return None
+            if self.power != 1 and message["is_observed"]:
+                message["scale"] = self.power * (1 if message["scale"] is None else message["scale"])
             if message["name"] in self.freed and message["is_observed"]:
                 law = distribution_of(message)
                 message.update(fn=law, value=None, is_observed=False, infer={**message["infer"], "is_outcome": True})

@@ -39,6 +39,7 @@ class Factor:
     weight: Node
     requirements: tuple[Check, ...]
     support: Check
+    is_discrete: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -68,18 +69,15 @@ class Factor:
         value, terms, mask, weight = (next(nodes) for _ in own)
         parameters = {name: next(nodes) for name in self.parameters}
         support, *requirements = (replace(check, holds=next(nodes)) for check in checks)
-        return Factor(
-            self.name,
-            self.line,
-            self.role,
-            self.family,
-            value,
-            parameters,
-            terms,
-            mask,
-            weight,
-            tuple(requirements),
-            support,
+        return replace(
+            self,
+            value=value,
+            parameters=parameters,
+            terms=terms,
+            mask=mask,
+            weight=weight,
+            requirements=tuple(requirements),
+            support=support,
         )
 
 

@@ -177,6 +177,7 @@ def _density(message: Message, d: Any, given: Array, facts: _Facts) -> dict[str,
     base, shape = elements.base, elements.shape
     facts.role = "factor" if type(base) is nd.Unit else "likelihood" if message["is_observed"] else "prior"
     facts.family, facts.event_shape, facts.support = type(base), base.event_shape, describe(support_of(base))
+    facts.is_discrete = facts.role != "factor" and bool(base.is_discrete)
     mask = jnp.broadcast_to(True if elements.mask is None else elements.mask, shape)
     weight = jnp.asarray(1.0 if message["scale"] is None else message["scale"], float)
     weight = jnp.broadcast_to(weight.reshape(weight.shape + (1,) * (d.event_dim - base.event_dim)), shape)
@@ -254,6 +255,7 @@ def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any]) -> Factor:
         **{part: nodes[part] for part in ("value", "parameters", "terms", "mask", "weight")},
         requirements=tuple(Check(*words, holds) for words, holds in needs),
         support=Check("value", facts.support, nodes["inside"]),
+        is_discrete=facts.is_discrete,
     )
 
 

@@ -67,10 +67,10 @@ class Symmetry:
         elements = moved.reshape(*moved.shape[:3], -1)
         some = elements.reshape(-1, *elements.shape[2:])[:: 1 + elements[..., 0, 0].size // _DRAWS_TO_COMPARE]
         size = some.shape[-1]
-        if size == 1 or self._separation(some[..., 0]) > _WELL_SEPARATED:
+        if size == 1 or self.separation(some[..., 0]) > _WELL_SEPARATED:
             return elements[..., 0]
         mixed = np.random.default_rng(0).normal(size=(_DIRECTIONS, size)) / (some.std(axis=(0, 1)) + 1e-300)
-        best = max([*np.eye(size)[:_DIRECTIONS], *mixed], key=lambda direction: self._separation(some @ direction))
+        best = max([*np.eye(size)[:_DIRECTIONS], *mixed], key=lambda direction: self.separation(some @ direction))
         return np.asarray(elements @ best)
 
     def switched_by(self, draws: Mapping[str, HostArray]) -> str | None:
@@ -85,7 +85,7 @@ class Symmetry:
                 ).all():
                     spreads[name] = (
                         float((np.sort(keys, axis=-1).std(axis=0) / keys.std(axis=0)[usual]).min()),
-                        self._separation(keys),
+                        self.separation(keys),
                     )
                 else:
                     return None  # this site tells the components apart
@@ -95,7 +95,7 @@ class Symmetry:
         return best if not self.unequal_priors or spreads[best][0] < _SHARPER_WHEN_SORTED else None
 
     @staticmethod
-    def _separation(keys: HostArray) -> float:
+    def separation(keys: HostArray) -> float:
         ordered = np.sort(keys, axis=-1)
         return float(
             (np.diff(ordered.mean(axis=0)) / (ordered.std(axis=0)[1:] + ordered.std(axis=0)[:-1] + 1e-300)).min()

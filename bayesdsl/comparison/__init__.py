@@ -1,0 +1,1 @@
+"""Evidence, Bayes factors and the choice among models."""

@@ -1,0 +1,99 @@
+"""The integral of a density from draws of it: by bridge sampling (Meng and Wong, 1996), or by importance sampling."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import expit, logsumexp
+
+from bayesdsl.comparison.marginal import Marginal, Points, Scorer
+from bayesdsl.comparison.proposals import Proposal
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.results.diagnostics import effective_size, mcse_mean
+from bayesdsl.results.tails import pareto_k
+
+WANTED_ERROR = 0.02
+_FEWEST_DRAWS = 200
+_MOST_DRAWS = 100_000
+_FIRST_PROPOSALS = 8192
+_MOST_PROPOSALS = 2**20
+_MOST_WORK = 5e10
+_HIGHEST_K = 0.7
+
+
+class Integral(NamedTuple):
+    log: float
+    mcse: float
+    problems: tuple[str, ...] = ()
+
+
+def from_draws(
+    marginal: Marginal, draws: Mapping[str, HostArray], rng: np.random.Generator, *, bridges: bool
+) -> Integral:
+    """`draws` are (chain, draw, ...). A proposal is fitted to some of them, and a bridge is built to the others."""
+    chains, length = next(iter(draws.values())).shape[:2]
+    if chains * length < _FEWEST_DRAWS:
+        raise ModelError(f"The evidence needs at least {_FEWEST_DRAWS} draws, and the fit has {chains * length}.")
+    thinned = {name: each[:, :: 1 + chains * length // _MOST_DRAWS] for name, each in draws.items()}
+    points = marginal.points({name: each.reshape(-1, *each.shape[2:]) for name, each in thinned.items()}, rng)
+    places = np.arange(len(points)).reshape(chains, -1)
+    fitting, held_out = np.array_split(places, 2, axis=int(chains < places.shape[1])) if bridges else (places, places)
+    proposal = Proposal.fitted(points[fitting.ravel()], _label_ranges(marginal), covers=not bridges)
+    scorer = marginal.scorer()
+    at_draws = _log_ratios(scorer, proposal, points[held_out.ravel()]).reshape(held_out.shape) if bridges else None
+    most = min(_MOST_PROPOSALS, _MOST_WORK / (marginal.work * marginal.states + marginal.reals**2))
+    at_proposals = np.zeros(0)
+    while True:
+        more = proposal.sample(min(max(len(at_proposals), _FIRST_PROPOSALS), _MOST_DRAWS), rng)
+        at_proposals = np.r_[at_proposals, _log_ratios(scorer, proposal, more)]
+        if not np.isfinite(at_proposals).any():
+            raise ModelError("No proposal fell where the posterior is positive, so the evidence cannot be estimated.")
+        found, of_proposals = (by_weights(at_proposals), None) if at_draws is None else _bridged(at_draws, at_proposals)
+        if (found.mcse if of_proposals is None else 2 * of_proposals) <= WANTED_ERROR or len(at_proposals) >= most:
+            return found
+        if at_draws is not None and len(at_proposals) > 8 * at_draws.size:
+            return found
+
+
+def by_weights(log_weights: HostArray) -> Integral:
+    """The log of their mean."""
+    log_mean = float(logsumexp(log_weights) - np.log(len(log_weights)))
+    weights = np.exp(log_weights - log_mean)
+    mcse, k = float(weights.std() / np.sqrt(len(weights))), float(pareto_k(np.round(weights, 8)))
+    problem = (
+        f"A few draws carry the weight (Pareto k {k:.2f}), so the error may be larger than stated. Use method='auto'."
+    )
+    return Integral(log_mean, mcse, (problem,) * (k > _HIGHEST_K and mcse > WANTED_ERROR / 4))
+
+
+def _log_ratios(scorer: Scorer, proposal: Proposal, points: Points) -> HostArray:
+    logs = scorer(points)
+    return np.where(logs > -np.inf, logs - proposal.log_density(points), -np.inf)
+
+
+def _bridged(at_draws: HostArray, at_proposals: HostArray) -> tuple[Integral, float]:
+    """With the part of its error that more proposals would remove. Dependent draws count by their effective number."""
+    finite = np.r_[at_draws[np.isfinite(at_draws)], at_proposals[np.isfinite(at_proposals)]]
+    effective = np.fmin(effective_size(at_draws.clip(finite.min(), finite.max())), at_draws.size)
+    odds = np.log(effective / len(at_proposals))
+
+    def sides(log_mass: float) -> tuple[HostArray, HostArray]:
+        return expit(at_proposals - log_mass + odds) * np.exp(-odds), expit(log_mass - at_draws - odds)
+
+    def gap(log_mass: float) -> float:
+        return float(np.subtract(*(side.mean() for side in sides(log_mass))))
+
+    log_mass = float(brentq(gap, finite.min() - 50, finite.max() + 50, xtol=1e-10))
+    proposed, drawn = sides(log_mass)
+    of_proposals = float(proposed.std() / proposed.mean() / np.sqrt(len(proposed)))
+    return Integral(
+        log_mass, float(np.hypot(of_proposals, np.nan_to_num(mcse_mean(drawn)) / drawn.mean()))
+    ), of_proposals
+
+
+def _label_ranges(marginal: Marginal) -> HostArray:
+    sites, ranges = marginal.program.sites, marginal.program.ranges
+    ends = [[np.broadcast_to(end, sites[name].shape).ravel() for end in ranges[name]] for name in marginal.labelled]
+    return np.hstack([np.zeros((2, 0)), *ends])

@@ -1,0 +1,190 @@
+"""Sites that can be integrated out exactly, given the others.
+
+At any value x of them, p(rest) = p(x, rest) / p(x | rest) (Chib, 1995). So each needs only a likely x, and its
+conditional density there.
+"""
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.special import logsumexp
+
+from bayesdsl.compiler import conjugacy, enumeration, gaussian, state_chains
+from bayesdsl.compiler.closed_forms import Conditional
+from bayesdsl.compiler.enumeration import CANDIDATE, CHOSEN, Choice
+from bayesdsl.compiler.gaussian import NOISE, GaussianBlock
+from bayesdsl.compiler.program import MissError, Program
+from bayesdsl.compiler.residuals import has_normal_prior
+from bayesdsl.dist.scoring import finite_or_impossible
+from bayesdsl.graph.evaluate import Values, evaluate, hoisted, work
+from bayesdsl.graph.node import Node
+from bayesdsl.kernels.forward_backward import ForwardBackward
+from bayesdsl.kernels.protocol import Updates
+from bayesdsl.numerics.arrays import Array
+from bayesdsl.numerics.noise import Noise
+from bayesdsl.planning.exact_rules import _affine_blocks, _is_gaussian
+from bayesdsl.planning.steps import connected
+
+_NEWTON_STEPS = 3  # the later ones mend the rounding of the first
+
+
+class Elimination(ABC):
+    names: tuple[str, ...]
+
+    @property
+    @abstractmethod
+    def nodes(self) -> list[Node]:
+        """All that its conditional is computed from."""
+
+    @abstractmethod
+    def settled(self, values: Values) -> tuple[Updates, Array]:
+        """Likely values of its sites, and the log of their conditional density."""
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset[str]().union(*(node.reads for node in self.nodes))
+
+    @property
+    def work(self) -> float:
+        return work(self.nodes)
+
+
+@dataclass
+class Conjugate(Elimination):
+    names: tuple[str, ...]
+    conditional: Conditional
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(self.conditional.parameters)
+
+    def settled(self, values: Values) -> tuple[Updates, Array]:
+        family, parameters = self.conditional.family, evaluate(self.nodes, values)
+        value = family.draw(Noise(np.uint64(0)), *parameters)
+        return {self.names[0]: value}, family.log_density(value, *parameters).sum()
+
+
+@dataclass
+class Gaussian(Elimination):
+    names: tuple[str, ...]
+    block: GaussianBlock
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [*self.block.drawn.values(), self.block.log_determinant]
+
+    def settled(self, values: Values) -> tuple[Updates, Array]:
+        step = hoisted(self.nodes, {**values, NOISE: jnp.zeros(self.block.size)}, self.names)
+        means = {name: values[name] for name in self.names}
+        for _ in range(_NEWTON_STEPS):
+            *moved, log_determinant = step(means)
+            means = dict(zip(self.names, moved, strict=True))
+        return means, (log_determinant - self.block.size * math.log(2 * math.pi)) / 2
+
+
+@dataclass
+class Labels(Elimination):
+    """Finite sites whose elements fall into independent groups."""
+
+    names: tuple[str, ...]
+    choice: Choice
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.choice.density if self.choice.table is None else self.choice.table]
+
+    @property
+    def work(self) -> float:
+        return self.choice.work
+
+    def settled(self, values: Values) -> tuple[Updates, Array]:
+        if self.choice.table is not None:
+            scores = evaluate(self.nodes, values)[0][:, None]
+        else:
+            density = hoisted(self.nodes, values, [CANDIDATE])
+            scores = lax.map(
+                lambda state: density({CANDIDATE: state})[0], np.arange(self.choice.states, dtype=np.int32)
+            )
+        scores = finite_or_impossible(scores)
+        results = evaluate(list(self.choice.results.values()), {**values, CHOSEN: scores.argmax(axis=0)})
+        return dict(zip(self.choice.results, results, strict=True)), (
+            scores.max(axis=0) - logsumexp(scores, axis=0)
+        ).sum()
+
+
+@dataclass
+class HiddenStates(Elimination):
+    names: tuple[str, ...]
+    kernel: ForwardBackward
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.kernel.chain.single, self.kernel.chain.pair]
+
+    @property
+    def work(self) -> float:
+        return self.kernel.work(None)
+
+    def settled(self, values: Values) -> tuple[Updates, Array]:
+        chain, (single, pair) = self.kernel.chain, self.kernel.scores(values)
+        drawn = self.kernel.step(values, (), Noise(np.uint64(0)), 0.0)[0]
+        path = (
+            jax.nn.one_hot((drawn[chain.site.name] - chain.lowest).reshape(chain.single.shape).T, chain.states, axis=1)
+            > 0
+        )
+        score = jnp.where(path, single, 0).sum() + jnp.where(path[:-1, :, None] & path[1:, None], pair, 0).sum()
+
+        def forward(sums: Array, scores: tuple[Array, Array]) -> tuple[Array, None]:
+            return logsumexp(sums[:, None] + scores[0], axis=0) + scores[1], None
+
+        return drawn, score - logsumexp(lax.scan(forward, single[0], (pair, single[1:]))[0], axis=0).sum()
+
+
+def of_continuous_sites(program: Program, names: Sequence[str], points: Sequence[Values]) -> Iterator[Elimination]:
+    normal = [name for name in names if has_normal_prior(program, name) and _is_gaussian(program, [name])]
+    left = list(names)
+    for group in connected(normal, program.neighbours):
+        for block in _affine_blocks(program, group):
+            largest = [max(block, key=lambda name: program.sites[name].size)]
+            for tried in [block, largest][: 1 + (len(block) > 1)]:
+                with contextlib.suppress(MissError):
+                    yield Gaussian(tuple(tried), gaussian.derive(program, tried, points))
+                    left = [name for name in left if name not in tried]
+                    break
+    for name in left:
+        with contextlib.suppress(MissError):
+            conditional = conjugacy.derive(program, name)
+            conjugacy.confirm(program, conditional, points)
+            yield Conjugate((name,), conditional)
+
+
+def of_discrete_sites(program: Program, names: Sequence[str]) -> Iterator[Elimination]:
+    finite = [name for name in names if enumeration.value_counts(program, name).max() <= enumeration.MOST_VALUES]
+    for group in connected(finite, program.neighbours):
+        if (found := enumeration.jointly(program, group)) is not None:
+            yield Labels(tuple(group), found[0])
+            continue
+        for name in group:
+            if (chain := state_chains.derive(program, name)) is not None:
+                yield HiddenStates((name,), ForwardBackward(chain))
+                continue
+            with contextlib.suppress(MissError):
+                first, *others = enumeration.by_element(program, name)[0]
+                if not others and first.repeats == 1:
+                    yield Labels((name,), first)
+
+
+def compatible(eliminations: Sequence[Elimination]) -> list[Elimination]:
+    """In order, each that is independent of those before it, given the sites that are left."""
+    chosen: list[Elimination] = []
+    for each in eliminations:
+        if all(each.reads.isdisjoint(other.names) and other.reads.isdisjoint(each.names) for other in chosen):
+            chosen.append(each)
+    return chosen

@@ -1,0 +1,191 @@
+"""`evidence`: the probability of the data under a model, with its unknowns integrated out."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayesdsl.approximate import laplace
+from bayesdsl.comparison.bridge import WANTED_ERROR, Integral, by_weights, from_draws
+from bayesdsl.comparison.criteria import maximised
+from bayesdsl.comparison.exact import closed_form
+from bayesdsl.comparison.labellings import in_order
+from bayesdsl.comparison.marginal import Marginal, marginals
+from bayesdsl.comparison.validity import irregularity, refuse_if_improper, refuse_unknown_normalisers
+from bayesdsl.compiler import symmetry
+from bayesdsl.decision.display import rounded
+from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.graph.algebra import sum_of
+from bayesdsl.graph.evaluate import work
+from bayesdsl.graph.sums import total
+from bayesdsl.language.model import Model, as_model
+from bayesdsl.language.statements import missing_cells_of, steps_of
+from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.planning.planner import first_draft
+from bayesdsl.planning.steps import quoted
+from bayesdsl.results.fit import Fit
+from bayesdsl.sampling import fitting
+from bayesdsl.sampling.options import chosen_seed
+from bayesdsl.sampling.pointwise import in_each_draw, site_draws
+from bayesdsl.sampling.simulation import Simulator
+
+METHODS = ("auto", "exact", "bridge", "importance", "prior", "laplace", "bic")
+
+_CHAINS = 8  # twice the usual, to find more of any modes
+_FIRST_ESS = 2000
+_MOST_ESS = 32_000
+_ENUMERATED_WORK = 1e6
+_COST_OF_A_LABEL = 3  # in real coordinates; the proposal knows nothing of how labels depend on each other
+_PRIOR_DRAWS = 2**16
+_MOST_PRIOR_DRAWS = 2**22
+_MOST_PRIOR_WORK = 2e10
+_LARGE_ERROR = 0.1
+
+
+@dataclass(frozen=True, repr=False)
+class Evidence:
+    log: float
+    mcse: float
+    """Of the log. It is 0 for an approximation that draws nothing, whose own error is unknown."""
+    method: str
+    seed: int
+    problems: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        error = f", mcse {self.mcse:.2g}" if self.mcse else ""
+        lines = [f"Log evidence: {rounded(self.log, self.mcse or 1e-3)} ({self.method}{error})"]
+        return "\n".join(lines + [f"Problem: {problem}" for problem in self.problems])
+
+
+def evidence(m: Model, *, method: str = "auto", fit: Fit | None = None, seed: int | None = None) -> Evidence:
+    """The log of the marginal likelihood.
+
+    Args:
+        method: `"exact"`, `"bridge"`, `"importance"`, `"prior"`, `"laplace"` or `"bic"`. `"auto"` is exact where that
+            is possible, and otherwise draws until the error is about 0.02.
+        fit: Draws of `m` to use, in place of new ones.
+    """
+    m = as_model(m)
+    if method not in METHODS:
+        raise ModelError(f"method must be one of {list(METHODS)}; got {method!r}.")
+    if fit is not None and (not isinstance(fit, Fit) or fit.fingerprint != m.fingerprint):
+        raise ModelError("fit= must be a fit of this very model and data.")
+    refuse_unknown_normalisers(m)
+    refuse_if_improper(m)
+    found = Integrator(m, chosen_seed(seed)).evidence(method, fit)
+    for problem in found.problems:
+        warnings.warn(problem, FitWarning, stacklevel=2)
+    return found
+
+
+class Integrator:
+    """The integral of a model's joint density, whatever its normalisers."""
+
+    def __init__(self, m: Model, seed: int, *, keeps_sites: bool = False) -> None:
+        """Sites that no data depend on are left out, unless `keeps_sites`; outcomes without data always are."""
+        self.model, self.seed, statements = m, seed, m.statements
+        kept = [name for name, site in statements.sites.items() if name in statements.dims and not site.is_outcome]
+        with float64():
+            self.draft = first_draft(statements, {tuple(kept): None} if keeps_sites else {}, {})[0]
+
+    @functools.cached_property
+    def marginals(self) -> list[Marginal]:
+        with float64():
+            return marginals(self.draft.program, self.draft.points)
+
+    def evidence(self, method: str = "auto", fit: Fit | None = None) -> Evidence:
+        with float64():
+            if method in ("auto", "exact") and (exact := self._exact()) is not None:
+                return Evidence(exact, 0.0, "exact", self.seed)
+            if method == "exact":
+                raise ModelError(
+                    f"The evidence of '{self.model.name}' has no closed form: {quoted(self.marginals[0].left)} cannot "
+                    "be integrated out with the rest. Use method='auto'."
+                )
+            if method in ("laplace", "bic"):
+                return Evidence(self._approximate(method), 0.0, method, self.seed)
+            method, found = ("prior", self._from_the_prior()) if method == "prior" else self._sampled(method, fit)
+        large = (
+            f"The error of the log evidence is still {found.mcse:.2g}, and may be more, since the draws overlap little."
+        )
+        return Evidence(
+            found.log, found.mcse, method, self.seed, found.problems + (large,) * (found.mcse > _LARGE_ERROR)
+        )
+
+    def _exact(self) -> float | None:
+        found = closed_form(self.marginals[:2])
+        log = None if found is None else float(np.logaddexp.reduce(found[1].log_mass))
+        if log == math.inf:
+            raise ModelError(
+                f"The posterior of '{self.model.name}' is improper: the data are too few, or too alike, for its "
+                "improper prior."
+            )
+        return log
+
+    def _approximate(self, method: str) -> float:
+        if why := irregularity(self.model.statements):
+            raise ModelError(f"method={method!r} holds for regular models only, and {why}. Use method='auto'.")
+        return -maximised(self.model).bic / 2 if method == "bic" else float(laplace(self.model).log_evidence or 0.0)
+
+    def _sampled(self, method: str, fit: Fit | None) -> tuple[str, Integral]:
+        mixture = symmetry.find(self.draft.program, self.draft.points)
+        marginal = self.smallest([each.enumerating(_ENUMERATED_WORK) for each in self.marginals], mixture)
+        rng, ess = np.random.default_rng(self.seed), float(_FIRST_ESS)
+        while True:
+            fitted = self.fitted(marginal, ess) if fit is None else fit
+            problems = tuple(problem for problem in fitted.problems if not problem.startswith("Label switching"))
+            # Chains that disagree give their modes the wrong weights. That misleads a bridge, but not a proposal.
+            disagree = any(problem.startswith("The chains disagree") for problem in problems)
+            bridges = method == "bridge" or (method == "auto" and not disagree)
+            folded, draws = in_order(marginal, mixture, self.draws(marginal, fitted))
+            found = from_draws(folded, draws, rng, bridges=bridges)
+            if fit is not None or problems or found.mcse <= WANTED_ERROR or ess >= _MOST_ESS:
+                return "bridge" if bridges else "importance", found._replace(problems=problems + found.problems)
+            ess = min(ess * max(2, 1.5 * (found.mcse / WANTED_ERROR) ** 2), _MOST_ESS)
+
+    def smallest(self, candidates: list[Marginal], mixture: Any = None) -> Marginal:
+        """The one with the least left to draw, though not nothing. A mixture keeps components to sort its labels by."""
+        plain = dataclasses.replace(candidates[-1], enumerates=False)
+        if mixture is not None:
+            candidates = [each for each in candidates if mixture.renamings.keys().isdisjoint(each.labelled)] or [plain]
+        sizes = [each.reals + _COST_OF_A_LABEL * each.labels or math.inf for each in candidates]
+        return candidates[int(np.argmin(sizes))] if min(sizes) < math.inf else plain
+
+    def fitted(self, marginal: Marginal, ess: float) -> Fit:
+        sources = {missing_cells_of(name): name for name in self.model.statements.imputed}
+        keep = [sources.get(name, name) for name in self._drawn(marginal)]
+        with warnings.catch_warnings(action="ignore", category=FitWarning):
+            return fitting.fit(self.model, seed=self.seed, chains=_CHAINS, ess=ess, keep=keep, progress=False)
+
+    def draws(self, marginal: Marginal, fit: Fit) -> dict[str, HostArray]:
+        flat = site_draws(self.model.statements, fit, frozenset(self._drawn(marginal)))
+        return {name: each.reshape(fit.dataset.sizes["chain"], -1, *each.shape[1:]) for name, each in flat.items()}
+
+    @staticmethod
+    def _drawn(marginal: Marginal) -> list[str]:
+        return marginal.continuous + marginal.counts + marginal.labelled
+
+    def _from_the_prior(self) -> Integral:
+        statements = self.model.statements
+        likelihood = sum_of(
+            total(factor.terms)
+            for factor in statements.factors.values()
+            if factor.role == "likelihood" or factor.name in map(steps_of, statements.observed)
+        )
+        simulator, logs = Simulator(self.model.unchanged_body(), statements, self.seed), np.zeros(0)
+        size = sum(site.size for site in statements.sites.values())
+        count = int(np.clip(2**24 // max(size, 1), 256, _PRIOR_DRAWS))
+        most = min(_MOST_PRIOR_DRAWS, _MOST_PRIOR_WORK / (work([likelihood]) + 50 * size))
+        while True:
+            (more,) = in_each_draw([likelihood], simulator.run({}, count, likelihood.reads), count)
+            logs = np.r_[logs, np.where(more < np.inf, more, -np.inf)]
+            if not np.isfinite(logs).any():
+                raise ModelError(
+                    f"None of {count:,} draws from the prior could have given the data. Use method='auto'."
+                )
+            if (found := by_weights(logs)).mcse <= WANTED_ERROR or len(logs) >= most:
+                return found

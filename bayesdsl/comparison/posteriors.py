@@ -1,0 +1,172 @@
+"""`posterior`: the marginals of a conjugate model, as distributions."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as nd
+from numpyro.distributions.transforms import AffineTransform, ExpTransform, PowerTransform
+
+from bayesdsl.comparison.eliminations import Conjugate, Elimination, Gaussian, Labels
+from bayesdsl.comparison.evidence import Integrator
+from bayesdsl.comparison.exact import Gammas, closed_form
+from bayesdsl.comparison.marginal import Marginal
+from bayesdsl.compiler import closed_forms
+from bayesdsl.compiler.enumeration import CANDIDATE, value_counts
+from bayesdsl.compiler.gaussian import NOISE
+from bayesdsl.dist.scoring import unvalidated
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.compiled import compiled
+from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host
+from bayesdsl.language.model import Model, as_model
+from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.planning.steps import quoted
+
+_LARGEST_COVARIANCE = 4000
+
+
+def posterior(m: Model) -> dict[str, nd.Distribution]:
+    """The marginal posterior of each site in closed form. A model that has none is refused.
+
+    Outcomes left without data and imputed cells are not among them.
+    """
+    m = as_model(m)
+    integrator = Integrator(m, 0, keeps_sites=True)
+    with float64(), unvalidated():
+        found = closed_form(integrator.marginals[:2])
+        if found is None or found[0].marginal.discrete:
+            raise _no_closed_form((integrator.marginals[0] if found is None else found[0].marginal).left)
+        marginal, gammas = found[0].marginal, found[1]
+        if not np.isfinite(gammas.log_mass).all():
+            raise ModelError(
+                f"The posterior of {quoted(marginal.left)} is improper: the data are too few, or too alike."
+            )
+        laws = _scales(marginal, gammas)
+        for each in marginal.eliminated:
+            laws |= _marginals(each, marginal, gammas)
+        return {name: jax.tree.map(np.asarray, laws[name]) for name in m.statements.sites if name in laws}
+
+
+def _no_closed_form(names: Any) -> ModelError:
+    return ModelError(f"The posterior has no closed form, because of {quoted(names)}. Use bd.fit; bd.plan says why.")
+
+
+def _powered_gamma(shape: HostArray, rate: HostArray, power: float) -> nd.Distribution:
+    """The law of x where x^power is Gamma."""
+    if abs(power) == 1:
+        return (nd.Gamma if power > 0 else nd.InverseGamma)(shape, rate)
+    return nd.TransformedDistribution(nd.Gamma(shape, rate), PowerTransform(1 / power))
+
+
+def _scales(marginal: Marginal, gammas: Gammas) -> dict[str, nd.Distribution]:
+    laws, start = {}, 0
+    for name in marginal.continuous:
+        site = marginal.program.sites[name]
+        shape, log_rate = (
+            each[0, start : start + site.size].reshape(site.shape) for each in (gammas.shapes, gammas.log_rates)
+        )
+        power, start = float(gammas.powers[start]), start + site.size
+        laws[name] = _powered_gamma(shape, np.exp(log_rate), power)
+        if site.support.is_whole_line:
+            laws[name] = nd.TransformedDistribution(
+                nd.Gamma(shape, np.exp(log_rate)), [ExpTransform().inv, AffineTransform(0.0, 1 / power)]
+            )
+    return laws
+
+
+def _marginals(each: Elimination, marginal: Marginal, gammas: Gammas) -> dict[str, nd.Distribution]:
+    if isinstance(each, Gaussian):
+        return _gaussian(each, marginal, gammas)
+    if not each.reads.isdisjoint(marginal.left):
+        raise _no_closed_form(each.names)
+    if isinstance(each, Conjugate):
+        return {each.names[0]: _conjugate(each, evaluate_on_host(each.nodes, marginal.base))}
+    site, lowest = marginal.program.sites[each.names[0]], marginal.program.ranges[each.names[0]][0]
+    if (
+        not isinstance(each, Labels)
+        or each.choice.density.size != site.size
+        or len(each.names) > 1
+        or lowest.min() < 0
+        or np.ptp(lowest)
+    ):
+        raise _no_closed_form(each.names)
+    scores = np.array(
+        [evaluate_on_host([each.choice.density], {**marginal.base, CANDIDATE: k})[0] for k in range(each.choice.states)]
+    ).T
+    chances = np.pad(np.asarray(jax.nn.softmax(np.nan_to_num(scores, nan=-np.inf))), ((0, 0), (int(lowest.min()), 0)))
+    is_binary = value_counts(marginal.program, site.name).max() == 2 == chances.shape[1]
+    return {
+        site.name: nd.Bernoulli(chances[:, 1].reshape(site.shape))
+        if is_binary
+        else nd.Categorical(chances.reshape(*site.shape, -1))
+    }
+
+
+def _conjugate(each: Conjugate, parameters: list[HostArray]) -> nd.Distribution:
+    family = each.conditional.family
+    if family.power is not None:
+        return _powered_gamma(parameters[0], parameters[1], family.power)
+    builders = {
+        closed_forms.NORMAL: lambda precision, shift: nd.Normal(shift / precision, precision**-0.5),
+        closed_forms.BETA: nd.Beta,
+        closed_forms.DIRICHLET: nd.Dirichlet,
+        closed_forms.PARETO: nd.Pareto,
+        closed_forms.WISHART: lambda freedom, squares: nd.Wishart(freedom, rate_matrix=squares),
+        closed_forms.INVERSE_WISHART: nd.InverseWishart,
+    }
+    if family not in builders:
+        raise _no_closed_form(each.names)
+    return builders[family](*parameters)
+
+
+def _gaussian(each: Gaussian, marginal: Marginal, gammas: Gammas) -> dict[str, nd.Distribution]:
+    """Normal; or Student's t, where one Gamma variable scales the whole precision and leaves the mean alone."""
+    block = each.block
+    if block.size > _LARGEST_COVARIANCE:
+        raise ModelError(
+            f"{quoted(each.names)} have {block.size:,} elements, and the limit is {_LARGEST_COVARIANCE:,}. Use bd.fit."
+        )
+    modes = (np.log(gammas.shapes[0]) - gammas.log_rates[0]) / gammas.powers
+
+    def spread(values: Values) -> Any:
+        return jax.jacfwd(lambda noise: evaluate(list(block.drawn.values()), {**values, NOISE: noise}))(
+            np.zeros(block.size)
+        )
+
+    program = compiled(spread, dict(marginal.base))
+
+    def moments(free: HostArray) -> list[tuple[HostArray, HostArray]]:
+        values = {**marginal.base, **jax.tree.map(np.asarray, marginal.values(free, np.zeros(0, np.int64), 0)[0])}
+        roots = [np.asarray(root).reshape(-1, block.size) for root in program(values)]
+        return [(mean, root @ root.T) for mean, root in zip(block.means(values).values(), roots, strict=True)]
+
+    moved = [moments(modes + step) for step in np.diag(1 / gammas.powers)]
+    laws = {}
+    for k, (name, (mean, covariance)) in enumerate(zip(each.names, moments(modes), strict=True)):
+        sd, freedom = np.sqrt(np.diag(covariance)), np.full(mean.size, np.inf)
+        for shape, other in zip(gammas.shapes[0], moved, strict=True):
+            shrinkage = np.log(sd**2 / np.diag(other[k][1]))
+            is_scaled = np.abs(shrinkage - 1) < 1e-6
+            is_plain = (is_scaled | (np.abs(shrinkage) < 1e-6)) & (
+                np.abs(other[k][0] - mean).ravel() < 1e-6 * sd + 1e-14 * np.abs(mean).ravel()
+            )
+            if not is_plain.all():
+                raise _no_closed_form([name])
+            freedom[is_scaled] = 2 * shape
+        laws[name] = _elliptical(mean, covariance, freedom)
+    return laws
+
+
+def _elliptical(mean: HostArray, covariance: HostArray, freedom: HostArray) -> nd.Distribution:
+    """Joint for a vector whose elements depend on each other, and otherwise element by element."""
+    sd, is_normal = np.sqrt(np.diag(covariance)), np.isinf(freedom).all()
+    is_diagonal = np.allclose(covariance / np.outer(sd, sd), np.eye(mean.size), rtol=0, atol=1e-12)
+    if mean.ndim == 1 and mean.size > 1 and (freedom == freedom[0]).all() and not (is_normal and is_diagonal):
+        root = np.linalg.cholesky(covariance)
+        return (
+            nd.MultivariateNormal(mean, scale_tril=root)
+            if is_normal
+            else nd.MultivariateStudentT(freedom[0], mean, root)
+        )
+    sd, freedom = sd.reshape(mean.shape), freedom.reshape(mean.shape)
+    return nd.Normal(mean, sd) if is_normal else nd.StudentT(np.minimum(freedom, 1e15), mean, sd)

@@ -1,0 +1,140 @@
+"""The integral of a model over a few of its rows, for many such training sets at once."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from scipy.special import gammaln, logsumexp, softmax
+
+from bayesdsl.comparison.evidence import Integrator
+from bayesdsl.comparison.exact import closed_form
+from bayesdsl.comparison.marginal import Marginal, Points, marginals
+from bayesdsl.compiler.program import Program
+from bayesdsl.errors import ModelError
+from bayesdsl.graph import build
+from bayesdsl.graph.algebra import lifted
+from bayesdsl.graph.node import constant, variable
+from bayesdsl.language.statements import Site, Support, steps_of
+from bayesdsl.numerics.arrays import Array, HostArray, positions
+
+_WEIGHTS = "\0weights"
+_LEAKS = (1e-8, 1e-11)  # weights for the other rows: a proper integral does not care which
+_MOST_REALS = 20
+_ENUMERATED_WORK = 1e5
+_ROUNDS = 7
+_DRAWS_A_ROUND = 512
+_FREEDOM = 3.0
+_LEAST_ESS_SHARE = 0.03
+_RUNAWAY = 300.0  # times the spread that so few rows would give in a regular model
+
+
+class Training:
+    """Rows are numbered through all observations in the order declared. Those that do not exist are skipped."""
+
+    def __init__(self, integrator: Integrator) -> None:
+        self._integrator, program = integrator, integrator.draft.program
+        observed = integrator.model.statements.observed
+        if chains := [name for name in observed if steps_of(name) in program.factors]:
+            raise ModelError(
+                f"'{chains[0]}' is a Markov chain, so its rows cannot serve as training sets. Write it as a regression."
+            )
+        exists = np.concatenate([program.factors[name].mask.value for name in observed], axis=None)
+        self._cells, self._size = np.flatnonzero(exists), exists.size
+        self.rows = len(self._cells)
+        rng = np.random.default_rng(0)
+        points = [{**point, _WEIGHTS: rng.uniform(0.5, 1, self._size)} for point in integrator.draft.points]
+        self._marginals = marginals(_weighted(program, list(observed), self._size), points, (_WEIGHTS,))
+        found = closed_form(self._marginals[:2], self._context, np.ones(self.rows))
+        self._form = None if found is None else found[0]
+        if self._form is None:
+            self._marginal = integrator.smallest([each.enumerating(_ENUMERATED_WORK) for each in self._marginals])
+            self._centre, self._root = self._whole_posterior(self._marginal)
+            self._scorer = self._marginal.scorer(self._context)
+
+    @property
+    def is_exact(self) -> bool:
+        return self._form is not None
+
+    @property
+    def work_a_set(self) -> float:
+        marginal = self._marginal if self._form is None else self._form.marginal
+        points = 30 * (1 + marginal.reals) if self._form else (_ROUNDS + 4) * _DRAWS_A_ROUND
+        return points * marginal.states * (marginal.work + self.rows)
+
+    def _context(self, weights: Array) -> dict[str, Array]:
+        return {_WEIGHTS: jnp.zeros(self._size).at[self._cells].set(weights)}
+
+    def log_mass(self, sets: HostArray, rng: np.random.Generator) -> HostArray:
+        """For each row of (set, member). It is NaN where the integral is not finite."""
+        step = max(1, 2**24 // (self.rows * (30 if self._form else 4 * _DRAWS_A_ROUND)))
+        return np.concatenate([self._of_some(sets[start : start + step], rng) for start in range(0, len(sets), step)])
+
+    def _of_some(self, sets: HostArray, rng: np.random.Generator) -> HostArray:
+        weights = np.zeros((len(sets), self.rows))
+        np.put_along_axis(weights, sets, 1, axis=1)
+        if self._form is None:
+            return self._by_importance(weights, rng)
+        logs, *leaky = (self._form.log_mass(np.maximum(weights, leak / self.rows)) for leak in (0, *_LEAKS))
+        return np.where(np.isfinite(logs) & (np.abs(leaky[0] - leaky[1]) < 0.1), logs, np.nan)
+
+    def _whole_posterior(self, marginal: Marginal) -> tuple[HostArray, HostArray]:
+        if marginal.labels or marginal.reals > _MOST_REALS:
+            raise ModelError(
+                f"A training set's integral has no closed form, and over {_MOST_REALS} dimensions or many discrete "
+                "ones. Give proper priors, or use method='fractional' with a fraction of your own."
+            )
+        draws = self._integrator.draws(marginal, self._integrator.fitted(marginal, 400))
+        reals = marginal.points(
+            {name: each.reshape(-1, *each.shape[2:]) for name, each in draws.items()}, np.random.default_rng(0)
+        ).reals
+        return reals.mean(axis=0), np.linalg.cholesky(np.atleast_2d(np.cov(reals.T)))
+
+    def _by_importance(self, weights: HostArray, rng: np.random.Generator) -> HostArray:
+        """Each set adapts a Student t of its own, in units of the spread that it would have in a regular model."""
+        count, size = len(weights), len(self._centre)
+        unit = self._root * np.sqrt(self.rows / max(weights[0].sum(), 1))
+        means, roots = np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1))
+        constant = (
+            gammaln((_FREEDOM + size) / 2)
+            - gammaln(_FREEDOM / 2)
+            - size / 2 * np.log(np.pi * _FREEDOM)
+            - np.log(np.diag(unit)).sum()
+        )
+        for draws in [_DRAWS_A_ROUND] * _ROUNDS + [4 * _DRAWS_A_ROUND]:
+            white = rng.normal(size=(count, draws, size)) / np.sqrt(
+                rng.chisquare(_FREEDOM, (count, draws, 1)) / _FREEDOM
+            )
+            z = means[:, None] + white @ roots.mT
+            log_volumes = np.log(np.diagonal(roots, axis1=1, axis2=2)).sum(axis=1, keepdims=True)
+            proposed = constant - log_volumes - (_FREEDOM + size) / 2 * np.log1p((white**2).sum(axis=2) / _FREEDOM)
+            points = Points((self._centre + z @ unit.T).reshape(-1, size), np.zeros((count * draws, 0), np.int64))
+            logs = self._scorer(points, np.repeat(weights, draws, axis=0)).reshape(count, draws) - proposed
+            # Clipping the largest weights keeps a poor start from collapsing onto one draw.
+            shares = np.nan_to_num(
+                softmax(np.minimum(logs, np.sort(logs, axis=1)[:, [-4 * (size + 3)]]), axis=1), nan=1 / draws
+            )
+            means = np.einsum("sd,sdk->sk", shares, z)
+            offsets = z - means[:, None]
+            scatter = (shares[..., None] * offsets).mT @ offsets
+            roots = np.linalg.cholesky(
+                0.7 * scatter + 1e-9 * np.eye(size) * np.trace(scatter, axis1=1, axis2=2)[:, None, None]
+            )
+        ess = 1 / (softmax(logs, axis=1) ** 2).sum(axis=1)
+        is_proper = (ess > _LEAST_ESS_SHARE * draws / size) & (np.abs(roots).max(axis=(1, 2)) < _RUNAWAY)
+        return np.where(is_proper, logsumexp(logs, axis=1) - np.log(draws), np.nan)
+
+
+def _weighted(program: Program, observed: list[str], size: int) -> Program:
+    """With each term of the likelihood to the power of a variable."""
+    weights, factors, start = variable(_WEIGHTS, (size,)), dict(program.factors), 0
+    for name in observed:
+        factor = factors[name]
+        own, start = build.take(weights, start + positions(factor.shape)), start + factor.terms.size
+        factors[name] = dataclasses.replace(
+            factor,
+            terms=lifted(lambda terms, weight: jnp.where(weight > 0, weight * terms, 0))(factor.terms, own),
+            mask=lifted(lambda mask, weight: mask & (weight > 0))(factor.mask, own),
+            weight=own,
+        )
+    site = Site(_WEIGHTS, weights, (), Support(False, constant(-1.0), constant(2.0)), True, None, None, None)
+    return Program({**program.sites, _WEIGHTS: site}, factors)

@@ -1,0 +1,136 @@
+"""Bayes factors against worked answers and closed forms."""
+
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import LARGEST_Z
+from scipy import integrate, special, stats
+
+import bayesdsl as bd
+from bayesdsl import dist
+
+X = np.array([1.2, -0.4, 2.3, 0.9, 1.7, 0.1, 3.1, 1.4])
+
+
+@bd.model
+def mean_of(average, rows, prior=lambda: dist.Normal(0, 1)):
+    bd.observe("average", dist.Normal(bd.sample("t", prior()), rows**-0.5), average)
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(1, 0.5412757587), (100, 1.500469532), (10_000, 14.65251868)])
+def test_lindleys_paradox(rows, expected):
+    m = mean_of(1.96 / rows**0.5, rows)
+    found = bd.bayes_factor(bd.fix(m, t=0), against=m)
+    assert (found.method, found.mcse, found.value) == ("exact", 0, pytest.approx(expected, rel=1e-8))
+
+
+@pytest.mark.parametrize("z", [5, 37, 80])
+def test_extreme_factors_are_as_good_as_others(z):
+    m = mean_of(z / 10, 100, lambda: dist.Uniform(-100, 100))
+    found = bd.bayes_factor(bd.fix(m, t=0), against=m, seed=0)
+    assert abs(found.log - stats.norm.logpdf(z / 10, 0, 0.1) - np.log(200)) < LARGEST_Z * found.mcse < 0.1
+    assert "inf" not in repr(found)
+
+
+def test_a_binomial_point_null():
+    m = bd.model(lambda: bd.observe("x", dist.Binomial(20, bd.sample("p", dist.Beta(1, 1))), 15))()
+    assert bd.bayes_factor(bd.fix(m, p=0.5), against=m).value == pytest.approx(0.3105010986, rel=1e-8)
+
+
+@bd.model
+def vague(x, log_scale=False):
+    sd = jnp.exp(bd.sample("log_sd", dist.Flat())) if log_scale else bd.sample("sd", dist.LogFlat())
+    bd.observe("x", dist.Normal(bd.sample("mu", dist.Flat()), sd), x)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"method": "intrinsic"}, 6.051784372),
+        ({"method": "intrinsic", "average": "geometric"}, 3.545196591),
+        ({"method": "intrinsic", "average": "median"}, 2.818678386),
+        ({"method": "intrinsic", "training": [0, 1]}, 12.64762846),
+        ({"method": "fractional"}, 4.816114302),
+    ],
+)
+def test_factors_under_improper_priors(options, expected):
+    found = bd.bayes_factor(vague(X), against=bd.fix(vague(X), mu=0), **options)
+    assert (found.value, found.mcse, found.training_size) == (pytest.approx(expected, rel=1e-7), 0, 2)
+
+
+def test_the_larger_model_goes_on_top_in_any_parametrisation():
+    m = vague(X, log_scale=True)
+    assert bd.bayes_factor(bd.fix(m, mu=0), against=m, method="intrinsic").value == pytest.approx(
+        1 / 6.051784372, rel=1e-7
+    )
+
+
+@bd.model
+def regression(design, y):
+    bd.observe(
+        "y",
+        dist.Normal(design @ bd.sample("b", dist.Flat(), shape=design.shape[1]), bd.sample("sd", dist.LogFlat())),
+        y,
+    )
+
+
+def log_integral(design, y):
+    freedom, squares = len(y) - design.shape[1], ((y - design @ np.linalg.lstsq(design, y)[0]) ** 2).sum()
+    return (
+        special.gammaln(freedom / 2)
+        - np.linalg.slogdet(design.T @ design)[1] / 2
+        - freedom / 2 * np.log(np.pi * squares)
+    )
+
+
+def test_a_fraction_of_ones_own():
+    x, y = np.arange(-3.5, 4)[:, None], [-1.6, -1.9, 0.4, 0.2, 1.9, 1.7, 3.6, 3.5]
+    line, parabola = (regression(x ** np.arange(k), y) for k in (2, 3))
+    found = bd.bayes_factor(parabola, against=line, method="fractional", fraction=0.5)
+    assert found.log == pytest.approx(-5.612204759 + 4.648218148, rel=1e-7)
+    with pytest.raises(bd.ModelError, match="too little"):
+        bd.bayes_factor(parabola, against=line, method="fractional", fraction=0.3)
+
+
+@pytest.mark.parametrize(("rows", "unit"), [(12, 1), (12, 1e6), (60, 1e-4)])
+def test_singular_sets_are_skipped_many_are_sampled_and_units_do_not_matter(rows, unit):
+    rng = np.random.default_rng(0)
+    design = np.c_[np.ones(rows), rng.integers(3, size=rows)]
+    y = design @ [1, 0.5] + rng.normal(size=rows)
+    sets = [list(each) for each in itertools.combinations(range(rows), 3) if np.ptp(design[each, 1])]
+
+    def log_ratio(some):
+        return log_integral(design[some], y[some]) - log_integral(design[some, :1], y[some])
+
+    expected = log_ratio(slice(None)) + np.log(np.mean(np.exp([-log_ratio(each) for each in sets])))
+    found = bd.bayes_factor(
+        regression(design * [1, unit], y), against=regression(design[:, :1], y), method="intrinsic", seed=0
+    )
+    assert abs(found.log - expected) <= LARGEST_Z * found.mcse + 1e-7
+    assert found.training_size == 3
+    assert found.training_sets == len(sets) if rows == 12 else 0 < found.mcse <= 0.02
+
+
+def test_training_sets_with_no_closed_form():
+    m = bd.model(lambda: bd.observe("x", dist.Logistic(bd.sample("mu", dist.Flat()), 1), X))()
+    whole = integrate.quad(lambda mu: np.exp((stats.logistic.logpdf(X, mu) - stats.logistic.logpdf(X)).sum()), -9, 9)[0]
+    found = bd.bayes_factor(m, against=bd.fix(m, mu=0), method="intrinsic", seed=0)
+    assert found.training_size == 1
+    assert abs(found.log - np.log(whole * stats.logistic.pdf(X).mean())) < LARGEST_Z * found.mcse < 0.1
+
+
+@pytest.mark.parametrize(
+    ("other", "options", "words"),
+    [
+        (lambda: mean_of(2.5, 1), {}, "different data"),
+        (lambda: mean_of(2, 1, dist.Flat), {}, "'t'.*improper"),
+        (lambda: bd.model(lambda: bd.observe("k", dist.Poisson(1), 2))(), {}, "a probability and the other a density"),
+        (lambda: mean_of(2, 1), {"fraction": 0.5}, "goes with method='fractional'"),
+        (lambda: mean_of(2, 1), {"method": "intrinsic", "training": [3]}, "rows 0 to 0"),
+    ],
+)
+def test_refusals(other, options, words):
+    with pytest.raises(bd.ModelError, match=words):
+        bd.bayes_factor(mean_of(2, 1), against=other(), **options)
