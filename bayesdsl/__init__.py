@@ -2,8 +2,10 @@
 
 from bayesdsl import dist, kernels, plot
 from bayesdsl.approximate import importance, laplace, map_estimate, mle
+from bayesdsl.comparison.choosing import compare, model_average
 from bayesdsl.comparison.evidence import evidence
 from bayesdsl.comparison.factors import bayes_factor
+from bayesdsl.comparison.goodness import goodness_of_fit
 from bayesdsl.comparison.posteriors import posterior
 from bayesdsl.compiler.density import log_density
 from bayesdsl.decision import estimate, hpd, interval, loss
@@ -11,6 +13,7 @@ from bayesdsl.decision.choices import decide, distance_test, hypothesis, value_o
 from bayesdsl.decision.sets import bayes_set, joint_hpd
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.language.model import Model, fix, model
+from bayesdsl.language.variants import restrict
 from bayesdsl.language.words import deterministic, factor, index, observe, sample
 from bayesdsl.planning.planner import plan
 from bayesdsl.results.draws import as_draws
@@ -33,6 +36,7 @@ __all__ = [
     "as_draws",
     "bayes_factor",
     "bayes_set",
+    "compare",
     "decide",
     "deterministic",
     "dist",
@@ -42,6 +46,7 @@ __all__ = [
     "factor",
     "fit",
     "fix",
+    "goodness_of_fit",
     "hpd",
     "hypothesis",
     "importance",
@@ -57,12 +62,14 @@ __all__ = [
     "map_estimate",
     "mle",
     "model",
+    "model_average",
     "observe",
     "plan",
     "plot",
     "posterior",
     "predict",
     "relabel",
+    "restrict",
     "sample",
     "simulate",
     "value_of_information",

@@ -51,3 +51,11 @@ def test_the_code_of_a_page_runs_without_a_warning_and_its_links_lead_somewhere(
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script))
     assert [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()] == []
+
+
+def test_the_model_choice_example_agrees_with_the_student_t_evidence():
+    found = runpy.run_path(str(ROOT / "examples" / "model_choice.py"))
+    design, kg = found["measures"].to_numpy(), found["kg"]
+    law = stats.multivariate_t(np.full(len(kg), 4), 0.05 * (np.eye(len(kg)) + 9 + design @ design.T), 4)
+    assert found["table"].loc["all three", "log_evidence"] == pytest.approx(law.logpdf(kg))
+    assert found["factors"][1] < 0.01 < 10 < found["factors"][1e6]

@@ -32,14 +32,15 @@ def maximised(m: Model) -> Maximised:
     statements = m.statements
     if why := irregularity(statements):
         raise ModelError(f"BIC and AIC hold for regular models only, and {why}.")
+    with float64():
+        terms = [pointwise_terms(statements, name)[0] for name in statements.observed]
+    rows = sum(each.size for each in terms)
+    if not any(each.reads for each in terms):
+        return Maximised(float(sum(each.value.sum() for each in terms)), 0, rows)
     with warnings.catch_warnings(action="ignore", category=FitWarning):
         peak = mle(m)
     if peak.problems:
         raise ModelError(f"BIC and AIC hold for regular models only. {peak.problems[0]}")
     with float64():
         parameters = sum(chart(site).free.size for name, site in statements.sites.items() if name in peak.values)
-        return Maximised(
-            peak.log_likelihood,
-            parameters,
-            sum(pointwise_terms(statements, name)[0].size for name in statements.observed),
-        )
+    return Maximised(peak.log_likelihood, parameters, rows)

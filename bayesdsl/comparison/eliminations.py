@@ -29,7 +29,7 @@ from bayesdsl.kernels.forward_backward import ForwardBackward
 from bayesdsl.kernels.protocol import Updates
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.noise import Noise
-from bayesdsl.planning.exact_rules import _affine_blocks, _is_gaussian
+from bayesdsl.planning.exact_rules import affine_blocks, is_gaussian
 from bayesdsl.planning.steps import connected
 
 _NEWTON_STEPS = 3  # the later ones mend the rounding of the first
@@ -148,10 +148,10 @@ class HiddenStates(Elimination):
 
 
 def of_continuous_sites(program: Program, names: Sequence[str], points: Sequence[Values]) -> Iterator[Elimination]:
-    normal = [name for name in names if has_normal_prior(program, name) and _is_gaussian(program, [name])]
+    normal = [name for name in names if has_normal_prior(program, name) and is_gaussian(program, [name])]
     left = list(names)
     for group in connected(normal, program.neighbours):
-        for block in _affine_blocks(program, group):
+        for block in affine_blocks(program, group):
             largest = [max(block, key=lambda name: program.sites[name].size)]
             for tried in [block, largest][: 1 + (len(block) > 1)]:
                 with contextlib.suppress(MissError):

@@ -29,6 +29,7 @@ from bayesdsl.planning.planner import first_draft
 from bayesdsl.planning.steps import quoted
 from bayesdsl.results.fit import Fit
 from bayesdsl.sampling import fitting
+from bayesdsl.sampling.identity import require_same_model
 from bayesdsl.sampling.options import chosen_seed
 from bayesdsl.sampling.pointwise import in_each_draw, site_draws
 from bayesdsl.sampling.simulation import Simulator
@@ -36,7 +37,7 @@ from bayesdsl.sampling.simulation import Simulator
 METHODS = ("auto", "exact", "bridge", "importance", "prior", "laplace", "bic")
 
 _CHAINS = 8  # twice the usual, to find more of any modes
-_FIRST_ESS = 2000
+_FIRST_ESS = 1000
 _MOST_ESS = 32_000
 _ENUMERATED_WORK = 1e6
 _COST_OF_A_LABEL = 3  # in real coordinates; the proposal knows nothing of how labels depend on each other
@@ -72,8 +73,8 @@ def evidence(m: Model, *, method: str = "auto", fit: Fit | None = None, seed: in
     m = as_model(m)
     if method not in METHODS:
         raise ModelError(f"method must be one of {list(METHODS)}; got {method!r}.")
-    if fit is not None and (not isinstance(fit, Fit) or fit.fingerprint != m.fingerprint):
-        raise ModelError("fit= must be a fit of this very model and data.")
+    if fit is not None:
+        require_same_model(m, fit, "fit=")
     refuse_unknown_normalisers(m)
     refuse_if_improper(m)
     found = Integrator(m, chosen_seed(seed)).evidence(method, fit)

@@ -1,6 +1,7 @@
 """When evidence and its ratios are defined."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import numpyro.distributions as nd
@@ -53,20 +54,20 @@ def scored_data(statements: Statements) -> tuple[HostArray, HostArray]:
 
     Censored ones are NaN.
     """
-    cells, kinds = [], []
+    cells, kinds = [np.zeros(0)], [np.zeros(0, bool)]
     for name, node in statements.observed.items():
         factor = statements.factors[name]
         if not (node.is_constant and factor.mask.is_constant):
             raise ModelError(f"The data of '{name}' depend on an unknown, so its evidence is not that of fixed data.")
         exists = factor.mask.value.reshape(factor.shape + (1,) * (len(node.shape) - len(factor.shape)))
-        if name in statements.imputed and not factor.value.is_constant:
+        if statements.scores_imputed_cells(name):
             exists = exists & ~statements.imputed[name]
         cells.append(node.value[np.broadcast_to(exists, node.shape)].astype(float))
         kinds.append(np.full(len(cells[-1]), factor.is_discrete))
     return np.concatenate(cells), np.concatenate(kinds)
 
 
-def refuse_different_data(models: Mapping[str, Model]) -> None:
+def refuse_different_data(models: Mapping[Any, Model]) -> None:
     (first, m), *others = models.items()
     cells, kinds = scored_data(m.statements)
     for label, other in others:

@@ -82,9 +82,9 @@ def finite_sites(draft: Draft) -> None:
 def gaussian_blocks(draft: Draft) -> None:
     """As many Normal sites as are affine together, in one draw."""
     program = draft.program
-    candidates = [name for name in draft.open if has_normal_prior(program, name) and _is_gaussian(program, [name])]
+    candidates = [name for name in draft.open if has_normal_prior(program, name) and is_gaussian(program, [name])]
     for group in connected(candidates, program.neighbours):
-        for block in _affine_blocks(program, group):
+        for block in affine_blocks(program, group):
             if (
                 len(block) == 1
                 and not _has_a_moving_scale(program, block[0])
@@ -152,7 +152,7 @@ def _is_design(program: Program, name: str) -> bool:
     return turns(program, name) is None
 
 
-def _is_gaussian(program: Program, names: list[str]) -> bool:
+def is_gaussian(program: Program, names: list[str]) -> bool:
     try:
         residuals(program, names)
     except MissError:
@@ -160,13 +160,13 @@ def _is_gaussian(program: Program, names: list[str]) -> bool:
     return True
 
 
-def _affine_blocks(program: Program, names: list[str]) -> list[list[str]]:
+def affine_blocks(program: Program, names: list[str]) -> list[list[str]]:
     """Sites that multiply each other fall into different blocks."""
-    if _is_gaussian(program, names):
+    if is_gaussian(program, names):
         return [names]
     blocks: list[list[str]] = []
     for name in names:
-        block = next((block for block in blocks if _is_gaussian(program, [*block, name])), None)
+        block = next((block for block in blocks if is_gaussian(program, [*block, name])), None)
         blocks.append([name]) if block is None else block.append(name)
     return [part for block in blocks for part in connected(block, program.neighbours)]
 

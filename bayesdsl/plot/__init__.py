@@ -6,16 +6,18 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from bayesdsl.plot.checks import predictive
     from bayesdsl.plot.decisions import decision
+    from bayesdsl.plot.departures import goodness_of_fit
     from bayesdsl.plot.forests import forest
     from bayesdsl.plot.marginals import posterior
     from bayesdsl.plot.pairs import joint
     from bayesdsl.plot.traces import trace
 
-__all__ = ["decision", "forest", "joint", "posterior", "predictive", "trace"]
+__all__ = ["decision", "forest", "goodness_of_fit", "joint", "posterior", "predictive", "trace"]
 
 _MODULES = {
     "decision": "decisions",
     "forest": "forests",
+    "goodness_of_fit": "departures",
     "joint": "pairs",
     "posterior": "marginals",
     "predictive": "checks",

@@ -16,7 +16,7 @@ from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
 from bayesdsl.numerics.arrays import HostArray, float64, positions
 from bayesdsl.results.draws import SAMPLE_DIMS
-from bayesdsl.results.fit import Fit
+from bayesdsl.results.fit import Draws, Fit
 from bayesdsl.sampling.identity import require_same_model
 from bayesdsl.sampling.options import refuse_if_too_large
 
@@ -61,7 +61,7 @@ def pointwise_terms(statements: Statements, name: str) -> tuple[Node, HostArray 
     return (terms, None) if exists.all() else (build.take(terms, np.flatnonzero(exists)), np.flatnonzero(exists))
 
 
-def site_draws(statements: Statements, fit: Fit, names: frozenset[str]) -> dict[str, HostArray]:
+def site_draws(statements: Statements, fit: Draws, names: frozenset[str]) -> dict[str, HostArray]:
     """As (draw, ...), with the chains end to end. Imputed cells come from their completed arrays."""
     sources, found = {missing_cells_of(name): name for name in statements.imputed}, {}
     for name in sorted(names):

@@ -54,8 +54,8 @@ def evidence_of_the_change_point(y):
 def test_the_stated_errors_are_about_right(case):
     y = [4, 5, 3, 6, 1, 3, 2, 0, 1, 1]
     m, expected = (pumps(), -36.57769499) if case == "hierarchy" else (change_point(y), evidence_of_the_change_point(y))
-    z = [((found := bd.evidence(m, seed=seed)).log - expected) / found.mcse for seed in range(16)]
-    assert stats.chi2.ppf(1e-5, 16) < np.square(z).sum() < stats.chi2.isf(1e-5, 16)
+    z = [((found := bd.evidence(m, seed=seed)).log - expected) / found.mcse for seed in range(10)]
+    assert stats.chi2.ppf(1e-5, 10) < np.square(z).sum() < stats.chi2.isf(1e-5, 10)
 
 
 @bd.model

@@ -1,0 +1,113 @@
+"""`goodness_of_fit`: a model against smooth departures from it (Verdinelli and Wasserman, 1998)."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as nd
+import pandas as pd
+
+from bayesdsl.comparison.factors import BayesFactor, bayes_factor
+from bayesdsl.dist.embedding import SmoothEmbedding, tilt
+from bayesdsl.dist.masses import log_cdf
+from bayesdsl.dist.truncated import Censored
+from bayesdsl.errors import ModelError
+from bayesdsl.language import words
+from bayesdsl.language.model import Model, as_model
+from bayesdsl.language.statements import steps_of
+from bayesdsl.language.variants import Change, with_law
+from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.results.fit import Fit
+from bayesdsl.sampling.fitting import fit
+from bayesdsl.sampling.options import whole_number
+from bayesdsl.sampling.pointwise import in_each_draw, site_draws
+
+_ORDER = 4
+_HIGHEST_ORDER = 20
+_GRID = np.linspace(0, 1, 101)
+_AVERAGED_DRAWS = 200
+
+
+def _coefficients_of(site: str) -> str:
+    return f"{site} (departure)"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class GoodnessOfFit(BayesFactor):
+    """The Bayes factor of a model over its embedding. Below 1, the data favour a departure."""
+
+    site: str
+    embedding: Model
+    _model: Model
+
+    @functools.cached_property
+    def fit(self) -> Fit:
+        """Of the embedding. It is made when first read."""
+        return fit(self.embedding, seed=self.seed, progress=False)
+
+    @property
+    def departure(self) -> pd.DataFrame:
+        """By value of the cdf: the true density over the model's, with a 95% band."""
+        coefficients = self.fit[_coefficients_of(self.site)].to_numpy()
+        ratios = np.exp(tilt(coefficients.reshape(-1, 1, coefficients.shape[-1]), _GRID, np))
+        low, high = np.quantile(ratios, [0.025, 0.975], axis=0)
+        return pd.DataFrame({"mean": ratios.mean(axis=0), "low": low, "high": high}, pd.Index(_GRID, name="cdf"))
+
+    @property
+    def cdf_values(self) -> HostArray:
+        """Of the observations, averaged over the draws. They are uniform if the model is right."""
+        name = f"{self.site} (cdf)"
+
+        def recorded(d: Any, value: Any) -> Any:
+            words.deterministic(name, jnp.exp(log_cdf(d, jnp.nan_to_num(jnp.asarray(value, float), nan=0.5))))
+            return d
+
+        statements = with_law(self._model, self.site, lambda: recorded).statements
+        node, exists = statements.deterministics[name], statements.factors[self.site].mask.value
+        draws = site_draws(statements, self.fit, node.reads)
+        count = self.fit.dataset.sizes["chain"] * self.fit.dataset.sizes["draw"]
+        rows = np.linspace(0, count - 1, _AVERAGED_DRAWS).astype(int)
+        with float64():
+            (values,) = in_each_draw([node], {site: each[rows] for site, each in draws.items()}, len(rows))
+        return np.asarray(values.mean(axis=0).reshape(exists.shape)[exists])
+
+
+def goodness_of_fit(
+    m: Model, site: str, *, order: int | None = None, prior: Any = None, seed: int | None = None
+) -> GoodnessOfFit:
+    """The Bayes factor of `m` over a model in which the outcome `site` may depart smoothly from its distribution.
+
+    Args:
+        order: How many Legendre polynomials of the cdf make up the departure; 4 if left out.
+        prior: Of their coefficients. Left out, coefficient j is Normal(0, 1 / j).
+    """
+    m = as_model(m)
+    if site not in m.statements.observed:
+        raise ModelError(
+            f"goodness_of_fit needs an outcome with data, one of {list(m.statements.observed)}; got {site!r}."
+        )
+    factor = m.statements.factors[site]
+    is_scalar = len(factor.value.shape) == len(factor.shape) and steps_of(site) not in m.statements.factors
+    if factor.is_discrete or not is_scalar or factor.family is Censored:
+        raise ModelError(
+            f"'{site}' is discrete, multivariate or censored, so the values of its cdf are not uniform. Check it "
+            "against bd.predict, with bd.plot.predictive."
+        )
+    if prior is not None and not isinstance(prior, nd.Distribution):
+        raise ModelError(f"prior= is a distribution for the coefficients, such as dist.Normal(0, 0.5); got {prior!r}.")
+    sized = () if prior is None else prior.shape()
+    order = whole_number("order", (sized[0] if sized else _ORDER) if order is None else order, 1)
+    if order > _HIGHEST_ORDER or sized not in ((), (order,)):
+        raise ModelError(f"order is at most {_HIGHEST_ORDER}, and must match the prior; got {order} and shape {sized}.")
+
+    def embedded() -> Change:
+        law = nd.Normal(0, 1 / np.arange(1, order + 1)) if prior is None else prior
+        coefficients = words.sample(_coefficients_of(site), law, shape=None if law.event_shape else order)
+        return lambda d, _: SmoothEmbedding(d, coefficients)
+
+    embedding = with_law(m, site, embedded)
+    return GoodnessOfFit(
+        **vars(bayes_factor(m, against=embedding, seed=seed)), site=site, embedding=embedding, _model=m
+    )
