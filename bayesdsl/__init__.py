@@ -1,6 +1,6 @@
 """Bayesian models as Python functions, compiled to the sampler that an expert would write by hand."""
 
-from bayesdsl import dist, kernels, plot
+from bayesdsl import dist, kernels, plot, priors
 from bayesdsl.approximate import importance, laplace, map_estimate, mle
 from bayesdsl.comparison.choosing import compare, model_average
 from bayesdsl.comparison.evidence import evidence
@@ -12,6 +12,7 @@ from bayesdsl.decision import estimate, hpd, interval, loss
 from bayesdsl.decision.choices import decide, distance_test, hypothesis, value_of_information
 from bayesdsl.decision.sets import bayes_set, joint_hpd
 from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.information import *  # noqa: F403
 from bayesdsl.language.model import Model, fix, model
 from bayesdsl.language.variants import restrict
 from bayesdsl.language.words import deterministic, factor, index, observe, sample
@@ -24,6 +25,7 @@ from bayesdsl.sampling.pointwise import log_likelihood
 from bayesdsl.sampling.prediction import predict
 from bayesdsl.sampling.relabelling import relabel
 from bayesdsl.sampling.simulation import simulate
+from bayesdsl.studies.rules import *  # noqa: F403
 from bayesdsl.studies.sample_value import value_of_sample
 
 __version__ = "0.1.0"
@@ -68,6 +70,7 @@ __all__ = [
     "plot",
     "posterior",
     "predict",
+    "priors",
     "relabel",
     "restrict",
     "sample",

@@ -39,7 +39,7 @@ def frames():
         yield pl.DataFrame(clean | clutter, strict=False).cast({"town": town, "x": pl.UInt16, "y": pl.Decimal(5, 2)})
 
 
-@pytest.mark.parametrize("frame", frames())
+@pytest.mark.parametrize("frame", list(frames()))
 def test_frames_as_people_hold_them_are_one_model(frame):
     assert by_town(frame).fingerprint == by_town(pd.DataFrame({"town": TOWNS, "x": X, "y": Y})).fingerprint
 

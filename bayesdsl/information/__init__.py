@@ -1,0 +1,3 @@
+"""The score, Fisher information and what follows from them."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Elicited priors."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Objective priors."""
+
+__all__: list[str] = []
