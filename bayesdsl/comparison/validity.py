@@ -16,7 +16,7 @@ from bayesdsl.planning.steps import quoted
 
 
 def improper_sites(statements: Statements) -> list[str]:
-    return [name for name in statements.sites if statements.factors[name].family in IMPROPER]
+    return [name for name in statements.sites if issubclass(statements.factors[name].family, IMPROPER)]
 
 
 def refuse_if_improper(m: Model) -> None:

@@ -10,7 +10,11 @@ from bayesdsl.dist.supports import interval_of
 from bayesdsl.numerics.arrays import Array
 
 
-class ConstantDensity(Distribution):  # type: ignore[misc]
+class ImproperPrior(Distribution):  # type: ignore[misc]
+    """The base of every density with infinite mass. It cannot be drawn from, and leaves a model without evidence."""
+
+
+class ConstantDensity(ImproperPrior):
     """Density one on an unbounded support."""
 
     pytree_data_fields = ("_support",)
@@ -41,7 +45,7 @@ def Flat(support: Any = constraints.real) -> Distribution:
     return ConstantDensity(support, np.broadcast_shapes(*(np.shape(end) for end in interval if end is not None)))
 
 
-class LogFlat(Distribution):  # type: ignore[misc]
+class LogFlat(ImproperPrior):
     """The improper density 1/x on x > 0."""
 
     support = constraints.positive

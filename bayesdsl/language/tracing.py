@@ -14,7 +14,7 @@ import numpyro.distributions as nd
 from numpyro.distributions import constraints
 
 from bayesdsl.dist.derived import Derived
-from bayesdsl.dist.improper import ConstantDensity, LogFlat
+from bayesdsl.dist.improper import ImproperPrior
 from bayesdsl.dist.ordered import Ordered
 from bayesdsl.dist.scoring import Elements, log_terms, parameters, requirements, support_conditions, unvalidated, unwrap
 from bayesdsl.dist.supports import describe, elementary, interval_of, support_of
@@ -38,7 +38,7 @@ from bayesdsl.language.statements import (
 )
 from bayesdsl.numerics.arrays import Array, Shape
 
-IMPROPER = (ConstantDensity, LogFlat, nd.ImproperUniform)
+IMPROPER = (ImproperPrior, nd.ImproperUniform)
 _NOT_NEGATIVE = (type(constraints.simplex), constraints.multinomial, type(constraints.positive_ordered_vector))
 
 
@@ -267,7 +267,7 @@ def _site(name: str, unknown: Node, facts: _Facts, nodes: Mapping[str, Any], ear
 
     if facts.family is nd.Delta and nodes["value"] is unknown:
         raise ModelError(f"'{name}' has a Delta prior, so it is not unknown. Use bd.deterministic, at {facts.line}.")
-    is_proper = facts.family not in IMPROPER and nodes["mask"].equals(1) and nodes["weight"].equals(1)
+    is_proper = not issubclass(facts.family, IMPROPER) and nodes["mask"].equals(1) and nodes["weight"].equals(1)
     can_draw = is_proper and facts.rebuild is not None and all(leaf.reads <= earlier for leaf in nodes["leaves"])
     return Site(
         name,

@@ -117,7 +117,7 @@ def _refuse_what_has_no_draws(statements: Statements, held: set[str]) -> None:
             raise ModelError(
                 f"'{name}' cannot be drawn apart from the cells beside them. Fit these rows with the others."
             )
-        is_improper = factor.family in IMPROPER or (factor.role == "prior" and factor.mask.equals(0))
+        is_improper = issubclass(factor.family, IMPROPER) or (factor.role == "prior" and factor.mask.equals(0))
         if is_improper and name not in held:
             raise ModelError(
                 f"'{name}' has an improper prior, which cannot be drawn from. Give its value in given=, or a proper "

@@ -14,7 +14,7 @@ _JITTER = 1e-7
 
 def refuse_if_improper(program: Program, points: Sequence[Values]) -> None:
     """`points` are feasible."""
-    flat = [name for name in program.sites if program.factors[name].family in IMPROPER]
+    flat = [name for name in program.sites if issubclass(program.factors[name].family, IMPROPER)]
     if not flat:
         return
     points = [_in_general_position(program, point, seed) for seed, point in enumerate(points)]
