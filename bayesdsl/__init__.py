@@ -25,6 +25,7 @@ from bayesdsl.sampling.pointwise import log_likelihood
 from bayesdsl.sampling.prediction import predict
 from bayesdsl.sampling.relabelling import relabel
 from bayesdsl.sampling.simulation import simulate
+from bayesdsl.studies.calibration import calibrate, coverage
 from bayesdsl.studies.rules import *  # noqa: F403
 from bayesdsl.studies.sample_value import value_of_sample
 
@@ -38,7 +39,9 @@ __all__ = [
     "as_draws",
     "bayes_factor",
     "bayes_set",
+    "calibrate",
     "compare",
+    "coverage",
     "decide",
     "deterministic",
     "dist",

@@ -90,7 +90,7 @@ def goodness_of_fit(
         )
     factor = m.statements.factors[site]
     is_scalar = len(factor.value.shape) == len(factor.shape) and steps_of(site) not in m.statements.factors
-    if factor.is_discrete or not is_scalar or factor.family is Censored:
+    if factor.is_discrete or not is_scalar or issubclass(factor.family, Censored):
         raise ModelError(
             f"'{site}' is discrete, multivariate or censored, so the values of its cdf are not uniform. Check it "
             "against bd.predict, with bd.plot.predictive."

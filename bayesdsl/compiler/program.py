@@ -25,6 +25,8 @@ class Program:
     sites: Mapping[str, Site]
     factors: Mapping[str, Factor]
     """By name, in the order declared. A site's prior has the site's name."""
+    given: frozenset[str] = frozenset()
+    """Sites that never move: data that differ from one chain to another."""
 
     @classmethod
     def of(cls, statements: Statements) -> "Program":
@@ -59,7 +61,7 @@ class Program:
 
     def neighbours(self, name: str) -> set[str]:
         """The other sites that share a factor with this one."""
-        return {other for factor in self.blanket([name]) for other in factor.terms.reads} - {name}
+        return {other for factor in self.blanket([name]) for other in factor.terms.reads} - {name} - self.given
 
     def layout(self, names: Iterable[str]) -> Layout:
         return {name: self.sites[name].size for name in names}
@@ -70,6 +72,7 @@ class Program:
         return Program(
             {name: site for name, site in self.sites.items() if name not in gone},
             {name: factor for name, factor in self.factors.items() if name not in gone},
+            self.given,
         )
 
     def conditional(self, names: Iterable[str]) -> Node:

@@ -30,7 +30,7 @@ class StartFinder:
     """Each site is placed by an offset from its prior's centre, so a child follows when its parent moves."""
 
     def __init__(self, program: Program, given: Mapping[str, HostArray]) -> None:
-        self._program, self._given = program, given
+        self.program, self._given = program, given
         self._charts = {name: chart(site) for name, site in program.sites.items() if not site.support.is_discrete}
         self._patterns: dict[tuple[str, str], sparse.csr_array | None] = {}
         self.labelled = labelled_data(program)
@@ -51,7 +51,7 @@ class StartFinder:
     def find(self, rng: np.random.Generator) -> dict[str, HostArray]:
         shapes = {
             name: self._charts[name].free.shape if name in self._charts else site.shape
-            for name, site in self._program.sites.items()
+            for name, site in self.program.sites.items()
         }
         offsets = {name: rng.uniform(-1, 1, shape) for name, shape in shapes.items()}
         values = self._placed(offsets)
@@ -80,13 +80,13 @@ class StartFinder:
 
     def _chain(self, name: str) -> state_chains.StateChain | None:
         if name not in self._chains:
-            is_short = value_counts(self._program, name).max() <= _FEW_VALUES
-            self._chains[name] = state_chains.derive(self._program, name) if is_short else None
+            is_short = value_counts(self.program, name).max() <= _FEW_VALUES
+            self._chains[name] = state_chains.derive(self.program, name) if is_short else None
         return self._chains[name]
 
     def _placed(self, offsets: Mapping[str, HostArray]) -> dict[str, HostArray]:
         values: dict[str, HostArray] = {}
-        for name, site in self._program.sites.items():
+        for name, site in self.program.sites.items():
             if name in self._given:
                 values[name] = self._given[name]
             elif site.support.is_discrete:
@@ -97,7 +97,7 @@ class StartFinder:
 
     def _judged(self, values: Values) -> tuple[dict[str, HostArray], tuple[int, float]]:
         """The impossible rows by factor, and a score: their count, then how far the failed comparisons are off."""
-        rows = zip(self._program.factors, evaluate_on_host(self._terms, values), strict=True)
+        rows = zip(self.program.factors, evaluate_on_host(self._terms, values), strict=True)
         impossible = {name: ~np.isfinite(terms) for name, terms in rows if not np.isfinite(terms).all()}
         if not impossible:
             return {}, (0, 0.0)
@@ -115,9 +115,9 @@ class StartFinder:
         """The elements that the impossible rows read, and the sites that those are placed by."""
         found: dict[str, HostArray] = {}
         for factor, rows in impossible.items():
-            terms = self._program.factors[factor].terms
+            terms = self.program.factors[factor].terms
             for name in sorted(terms.reads - set(self._given)):
-                site = self._program.sites[name]
+                site = self.program.sites[name]
                 if (factor, name) not in self._patterns:
                     self._patterns[factor, name] = (
                         pattern(terms, {name: site.size}) if site.support.joint is None else None
@@ -126,7 +126,7 @@ class StartFinder:
                 touched = np.array(True) if reads is None else (reads.T @ rows.ravel() > 0).reshape(site.shape)
                 found[name] = found.get(name, np.False_) | touched
         for name in list(found):
-            support = self._program.sites[name].support
+            support = self.program.sites[name].support
             for parent in sorted(
                 set[str]().union(*(end.reads for end in (support.low, support.high) if end)) - set(self._given)
             ):
@@ -135,7 +135,7 @@ class StartFinder:
 
     def _refusal(self, impossible: Mapping[str, HostArray], values: Values) -> ModelError:
         name, rows = next(iter(impossible.items()))
-        factor = self._program.factors[name]
+        factor = self.program.factors[name]
         place = f" in {rows_in_words(rows)}" if rows.ndim else ""
         reads = ", ".join(f"'{site}'" for site in sorted(factor.terms.reads))
         mend = f" Check the data against the priors of {reads}, or give init=." if reads else ""

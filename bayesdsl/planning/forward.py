@@ -16,7 +16,7 @@ from bayesdsl.planning.steps import PlannedStep
 def forward_steps(program: Program, laws: Mapping[tuple[str, ...], UserLaw | None]) -> list[PlannedStep]:
     """In the order declared. A site that a user's kernel moves or reads stays in the sweep."""
     variables = {name: site.variable for name, site in program.sites.items()}
-    needed = {name for names in laws for name in names}
+    needed = {name for names in laws for name in names} | program.given
     for law in filter(None, laws.values()):
         drawn = apply(lambda values, law=law: jax.tree.leaves(law.function(values)), variables)
         needed = needed.union(*(node.reads for node in drawn))

@@ -1,6 +1,7 @@
 """`plan`: the rules, in order."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from bayesdsl.compiler import interweaving, symmetry
@@ -41,24 +42,29 @@ def plan(m: Model, kernels: Mapping[Any, Any] | None = None) -> Plan:
 
 
 def make_plan(
-    statements: Statements, kernels: Mapping[Any, Any] | None, init: Mapping[str, HostArray]
+    statements: Statements,
+    kernels: Mapping[Any, Any] | None,
+    init: Mapping[str, HostArray],
+    given: frozenset[str] = frozenset(),
 ) -> tuple[Plan, StartFinder]:
-    """The plan, and the finder of starts for the sites that it does not draw forward."""
+    """The plan, and the finder of starts for the sites that it does not draw forward. `given` sites get no step."""
     if not statements.sites:
         raise ModelError("The model has no unknowns, so there is nothing to sample. Declare one with bd.sample.")
     requests = checked_requests(statements, kernels)
     laws = {names: user_law(statements, names, request) for names, request in requests.items()}
-    draft, forward = first_draft(statements, laws, init)
+    draft, forward = first_draft(statements, laws, init, given)
     program, starts = draft.program, draft.starts
-    for name in program.sites:
-        interweaving.refuse_if_improper(program, name, draft.points)
-    refuse_if_improper(program, draft.points)
+    if not given:  # the proofs need the data
+        for name in program.sites:
+            interweaving.refuse_if_improper(program, name, draft.points)
+        refuse_if_improper(program, draft.points)
     for names, request in requests.items():
         add_requested(draft, names, request, laws[names])
     for rule in RULES:
         rule(draft)
-    asked_for = {name for names in requests for name in names}
-    extra_moves.shear_effects(draft, asked_for)
+    asked_for = {name for names in requests for name in names} | given
+    if not given:  # a shear seeks a mode for each chain, on the host
+        extra_moves.shear_effects(draft, asked_for)
     extra_moves.interweave(draft, asked_for)
     extra_moves.undo_drift(draft, asked_for)
     mixture = symmetry.find(program, draft.points)
@@ -71,10 +77,13 @@ def make_plan(
 
 
 def first_draft(
-    statements: Statements, laws: Mapping[tuple[str, ...], UserLaw | None], init: Mapping[str, HostArray]
+    statements: Statements,
+    laws: Mapping[tuple[str, ...], UserLaw | None],
+    init: Mapping[str, HostArray],
+    given: frozenset[str] = frozenset(),
 ) -> tuple[Draft, list[PlannedStep]]:
     """A draft with no steps yet, and the steps of the sites that are left out of it to be drawn forward."""
-    program = Program.of(statements)
+    program = replace(Program.of(statements), given=given)
     forward = forward_steps(program, laws)
     program = program.without(step.sites[0] for step in forward)
     starts = StartFinder(program, {name: value for name, value in init.items() if name in program.sites})

@@ -76,7 +76,7 @@ class Draft:
 
     def __init__(self, program: Program, starts: StartFinder) -> None:
         self.program, self.starts = program, starts
-        self.open = list(program.sites)
+        self.open = [name for name in program.sites if name not in program.given]
         self.steps: list[PlannedStep] = []
         self.conditionals: dict[str, Conditional] = {}
         """The closed forms of the sites that may yet be summed out."""

@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     from bayesdsl.plot.forests import forest
     from bayesdsl.plot.marginals import posterior
     from bayesdsl.plot.pairs import joint
+    from bayesdsl.plot.ranks import calibration
     from bayesdsl.plot.traces import trace
 
-__all__ = ["decision", "forest", "goodness_of_fit", "joint", "posterior", "predictive", "trace"]
+__all__ = ["calibration", "decision", "forest", "goodness_of_fit", "joint", "posterior", "predictive", "trace"]
 
 _MODULES = {
+    "calibration": "ranks",
     "decision": "decisions",
     "forest": "forests",
     "goodness_of_fit": "departures",

@@ -9,13 +9,13 @@ from bayesdsl.errors import ModelError
 
 
 class Progress:
-    def __init__(self, wanted: bool | Literal["auto"], *, is_silent: bool = False) -> None:
+    def __init__(self, wanted: bool | Literal["auto"], *, is_silent: bool = False, unit: str = "sweeps") -> None:
         if wanted not in ("auto", True, False):
             raise ModelError(f"progress must be 'auto', True or False; got {wanted!r}.")
         in_notebook = "ipykernel" in sys.modules and type(sys.stdout).__module__.startswith("ipykernel")
         stream = sys.stdout if in_notebook else sys.stderr
         shown = wanted is True or (wanted == "auto" and (in_notebook or (stream is not None and stream.isatty())))
-        layout = "{desc:<9} {percentage:3.0f}%|{bar}| {n:,}/{total:,} sweeps [{elapsed}]{postfix}"
+        layout = "{desc:<9} {percentage:3.0f}%|{bar}| {n:,}/{total:,} " + unit + " [{elapsed}]{postfix}"
         self._bar = (
             tqdm(total=1, desc="compiling", file=stream, bar_format=layout, dynamic_ncols=True)
             if shown and not is_silent
