@@ -117,7 +117,7 @@ def calibrate(
     device: Any = "auto",
     progress: bool | Literal["auto"] = "auto",
 ) -> Calibration:
-    """Simulation-based calibration (Talts and others, 2018): the truth's rank among the posterior draws must be uniform.
+    """Simulation-based calibration (Talts and others, 2018): the truth's rank among the draws must be uniform.
 
     `truth` is another model with the same sites to simulate from, to see how `m` fares where it is wrong.
     """

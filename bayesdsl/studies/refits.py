@@ -127,7 +127,7 @@ class Refitter:
     def _converged(self, runner: Runner, batch: int, data: Mapping[str, HostArray]) -> Block:
         count = len(next(iter(data.values())))
         values, states = self._first_values(data, count), of_chains(self._states, np.arange(_CHAINS * count) % _CHAINS)
-        left, results = np.arange(count), {}
+        left, results = np.arange(count), Block()
         for thin in _THINNINGS:
             chains = _CHAINS * len(left)
             filled = np.arange(_CHAINS * batch if isinstance(runner, Shards) else chains) % chains
