@@ -55,3 +55,17 @@ class LogFlat(ImproperPrior):
 
     def log_prob(self, value: Array) -> Array:
         return jnp.where(value > 0, -jnp.log(value), -jnp.inf)
+
+
+class PowerLaw(ImproperPrior):
+    """The improper density x ** power on x > 0."""
+
+    arg_constraints = {"power": constraints.real}  # noqa: RUF012
+    support = constraints.positive
+
+    def __init__(self, power: float) -> None:
+        self.power = power
+        super().__init__(validate_args=False)
+
+    def log_prob(self, value: Array) -> Array:
+        return jnp.where(value > 0, self.power * jnp.log(value), -jnp.inf)

@@ -1,3 +1,6 @@
 """The score, Fisher information and what follows from them."""
 
-__all__: list[str] = []
+from bayesdsl.information.fisher import cramer_rao, fisher_information, score
+from bayesdsl.information.normality import normality_gap
+
+__all__ = ["cramer_rao", "fisher_information", "normality_gap", "score"]

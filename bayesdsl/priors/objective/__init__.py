@@ -1,3 +1,5 @@
-"""Objective priors."""
+"""Priors that follow from the family alone."""
 
-__all__: list[str] = []
+from bayesdsl.priors.objective.rules import jeffreys, reference
+
+__all__ = ["jeffreys", "reference"]

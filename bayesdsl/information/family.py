@@ -1,0 +1,167 @@
+"""A user's function from theta to a distribution, made differentiable however it is written."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Distribution
+
+from bayesdsl.dist.scoring import Elements, log_terms, requirements, unwrap
+from bayesdsl.dist.supports import support_of
+from bayesdsl.dist.variates import sample
+from bayesdsl.errors import ModelError
+from bayesdsl.information.formulas import by_formula, has_formula
+from bayesdsl.numerics.arrays import TINY, Array, HostArray
+
+_STENCIL = {-2: 1 / 12, -1: -2 / 3, 1: 2 / 3, 2: -1 / 12}
+_STEPS = 0.1 ** np.arange(2, 14)
+
+
+def is_traceable(function: Callable[[Any], Any], theta: HostArray) -> bool:
+    try:
+        jax.eval_shape(lambda value: jax.tree.leaves(function(value)), theta)
+    except TypeError:  # written with NumPy, `math` or `if`
+        return False
+    return True
+
+
+def differences(function: Callable[[HostArray], list[Any]], theta: HostArray) -> list[HostArray]:
+    """The slopes of some arrays, with a last axis over the elements of theta."""
+    columns = [_along(function, theta, unit.reshape(theta.shape)) for unit in np.eye(theta.size)]
+    return [np.stack(slopes, -1) for slopes in zip(*columns, strict=True)]
+
+
+def _along(function: Callable[[HostArray], list[Any]], theta: HostArray, unit: HostArray) -> list[HostArray]:
+    """The step shrinks until two estimates agree, for neither the scale of theta nor its range is known."""
+    best, least, before = [np.full(np.shape(leaf), np.nan) for leaf in function(theta)], np.inf, None
+    for step in _STEPS * max(abs(np.sum(theta * unit)), 1):
+        try:
+            moved = [function(theta + count * step * unit) for count in _STENCIL]
+        except (ValueError, ArithmeticError):
+            continue
+        each = [np.stack(values, -1).astype(float) for values in zip(*moved, strict=True)]
+        slopes = [(values - values[..., :1]) @ list(_STENCIL.values()) / step for values in each]
+        flat = np.concatenate(slopes, axis=None)
+        gap = np.inf if before is None else np.abs(flat - before).max() / (np.abs(flat).max() + TINY)
+        if gap < least:
+            best, least = slopes, gap
+        if least < 1e-7 or (least < 1e-3 and gap > least):
+            break
+        before = flat
+    return best
+
+
+class Family:
+    """A regular family. Make it and use it in 64 bits, with NumPyro's validation off.
+
+    An *anchor* holds the arrays that fix the family to first order near one theta, so that one compilation serves every
+    theta.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], theta: HostArray) -> None:
+        if not callable(function) or isinstance(function, Distribution):
+            raise ModelError(
+                f"family must be a function from theta to a distribution, and is a {type(function).__name__}. "
+                "Write, say, lambda theta: dist.Poisson(theta)."
+            )
+        self.function, self.size = function, theta.size
+        self.member = self._member_at(theta)
+        self.elements = unwrap(self.member)
+        self.has_formula = has_formula(self.elements.base)
+        self._refuse_invalid(theta)
+        self._refuse_moving_support(theta)
+        self.is_traceable = is_traceable(function, theta)
+
+    def anchor(self, theta: HostArray) -> Any:
+        if self.is_traceable:
+            return theta
+        slopes = differences(lambda value: jax.tree.leaves(self.function(value)), theta)
+        return self.function(theta), [slope if slope.any() else None for slope in slopes]
+
+    def near(self, anchor: Any, step: Array) -> Elements:
+        """The member at theta + step, for a flat and small step."""
+        if self.is_traceable:
+            return unwrap(self.function(anchor + step.reshape(anchor.shape)))
+        leaves, structure = jax.tree.flatten(anchor[0])
+        moved = [leaf if slope is None else leaf + slope @ step for leaf, slope in zip(leaves, anchor[1], strict=True)]
+        return unwrap(jax.tree.unflatten(structure, moved))
+
+    def scored(self, anchor: Any, x: Array) -> tuple[Array, Array]:
+        """The score and the log density of each element. The score is 0 where the element is masked."""
+
+        def terms(step: Array) -> tuple[Array, Array]:
+            elements = self.near(anchor, step)
+            logs = log_terms(elements.base, x) + jnp.zeros(elements.shape)
+            return logs if elements.mask is None else jnp.where(elements.mask, logs, 0), logs
+
+        scores, logs = jax.jacfwd(terms, has_aux=True)(jnp.zeros(self.size))
+        return scores, logs
+
+    def formula(self, anchor: Any) -> Array:
+        return by_formula(lambda step: self.near(anchor, step), self.size)
+
+    @cached_property
+    def compiled_formula(self) -> Any:
+        return jax.jit(self.formula)
+
+    @cached_property
+    def compiled_scores(self) -> Any:
+        return jax.jit(self.scored)
+
+    @cached_property
+    def draws(self) -> Any:
+        """(anchor, key, count) -> values of every element, along a first axis."""
+
+        def drawn(anchor: Any, key: Array, count: int) -> Array:
+            elements = self.near(anchor, jnp.zeros(self.size))
+            return sample(key, elements.base.expand((count, *elements.shape)))
+
+        return jax.jit(drawn, static_argnums=2)
+
+    def _member_at(self, theta: HostArray) -> Any:
+        try:
+            try:
+                member = self.function(theta[()])
+            except AttributeError:  # written for JAX's arrays alone
+                member = self.function(jnp.asarray(theta))
+        except (TypeError, IndexError, ValueError, ZeroDivisionError) as error:
+            raise ModelError(
+                f"family raised {error!r} at theta = {theta}. It must take one number, or one vector, of that shape."
+            ) from error
+        if not isinstance(member, Distribution):
+            raise ModelError(
+                f"family must return a distribution, and returned a {type(member).__name__}. Use one from bd.dist."
+            )
+        return member
+
+    def _refuse_invalid(self, theta: HostArray) -> None:
+        base, mask = self.elements.base, self.elements.mask
+        for need in requirements(base):
+            if not np.all(need.holds if mask is None else need.holds | ~mask):
+                raise ModelError(
+                    f"At theta = {theta}, the {need.parameter} of the {type(base).__name__} is not {need.must_be}. "
+                    "Keep theta to the values that the family allows."
+                )
+
+    def _refuse_moving_support(self, theta: HostArray) -> None:
+        here = _edges(self.member)
+        for unit in np.eye(theta.size):
+            there = _edges(self._member_at(np.asarray(theta + 1e-6 * (abs(theta) + 1e-6) * unit.reshape(theta.shape))))
+            if len(here) != len(there) or not all(map(np.array_equal, here, there)):
+                raise ModelError(
+                    "The support of the data moves with theta, so the family is not regular: its score does not "
+                    "average 0, and neither Fisher information, the Cramér-Rao bound nor Jeffreys' rule applies. "
+                    "Judge an estimator with bd.risk; for a scale, the usual prior is dist.LogFlat()."
+                )
+
+
+def _edges(distribution: Any) -> list[Any]:
+    """The ends of the support, and of those of a mixture's parts."""
+    base = unwrap(distribution).base
+    held = vars(base)
+    parts = [held.get("_component_distribution"), *held.get("_component_distributions", [])]
+    inner = [edge for part in parts if part is not None for edge in _edges(part)]
+    return [*jax.tree.leaves(support_of(base)), *inner]

@@ -1,0 +1,89 @@
+"""Jeffreys' prior and Bernardo's reference prior. The first is the second with all of theta in one group."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesdsl.dist.scoring import unvalidated
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.priors.objective.joint import joint_prior
+from bayesdsl.priors.objective.metric import Metric
+from bayesdsl.priors.objective.nested import nested_log_density
+from bayesdsl.priors.objective.separate import product_prior
+from bayesdsl.priors.objective.space import read_space
+
+
+def jeffreys(family: Callable[[Any], Any], support: Any, *, size: int | None = None) -> Any:
+    """The prior proportional to the root of the determinant of the Fisher information of `family(theta)`.
+
+    `support` is a constraint, or a list with one for each element of a vector theta. `size` is that vector's length,
+    where neither the support nor the family tells it.
+    """
+    return _prior(family, support, size, [])
+
+
+def reference(
+    family: Callable[[Any], Any],
+    support: Any,
+    groups: Sequence[int | Sequence[int]] | None = None,
+    *,
+    size: int | None = None,
+) -> Any:
+    """Bernardo's reference prior. `groups` holds positions in theta, those of most interest first.
+
+    What it leaves out makes a last group; by default each element is a group, in theta's order.
+    """
+    try:
+        listed = None if groups is None else [list(map(operator.index, np.atleast_1d(group))) for group in groups]
+    except TypeError:
+        raise ModelError(f"groups must be a list of positions in theta, such as [[1], [0, 2]]; got {groups!r}.") from None
+    return _prior(family, support, size, listed)
+
+
+def _prior(family: Callable[[Any], Any], support: Any, size: int | None, groups: list[list[int]] | None) -> Any:
+    if size is not None and not (isinstance(size, int | np.integer) and size > 0):
+        raise ModelError(f"size must be the length of theta, a positive whole number, and is {size!r}.")
+    with jax.core.eval_context(), float64(), unvalidated():
+        metric = Metric(family, read_space(family, support, size, [j for group in groups or [] for j in group]))
+        sides = np.arange(len(metric.base))
+        labels = sides if groups is None else np.searchsorted(np.cumsum([len(g) for g in groups]), sides, "right")
+        return _for_groups(metric, [labels == label for label in np.unique(labels)])
+
+
+def _for_groups(metric: Metric, groups: list[HostArray]) -> Any:
+    """Where each group's volume factors, the prior is the product of the factors that read their own group."""
+    base = metric.base
+
+    def log_volume(group: HostArray, point: HostArray) -> float:
+        return float(metric.log_volumes(point)[group].sum())
+
+    def log_density(point: HostArray) -> float:
+        return sum(log_volume(group, np.where(group, point, base)) for group in groups)
+
+    def traced(point: Array) -> Array:
+        return sum(metric.traced_log_volumes(jnp.where(group, point, base))[group].sum() for group in groups)
+
+    if not all(_is_additive(functools.partial(log_volume, group), [group, ~group], metric) for group in groups):
+        return joint_prior(metric.space, nested_log_density(metric))
+    if _is_additive(log_density, list(np.eye(len(base), dtype=bool)), metric):
+        return product_prior(metric, log_density)
+    metric.refuse_unless_traceable()
+    return joint_prior(metric.space, traced)
+
+
+def _is_additive(function: Callable[[HostArray], float], parts: list[HostArray], metric: Metric) -> bool:
+    """Whether, at the probes, the function is a sum of terms that each read one part of the point."""
+    if sum(part.any() for part in parts) == 1:
+        return True
+    level = function(metric.base)
+    for probe in metric.probes:
+        apart = sum(function(np.where(part, probe, metric.base)) - level for part in parts)
+        if abs(function(probe) - level - apart) > metric.tolerance * len(parts):
+            return False
+    return True
