@@ -1,0 +1,125 @@
+"""The prior of greatest entropy among those with given means."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp
+
+from bayesdsl.decision.regions.exact_law import Curve
+from bayesdsl.dist.improper import Flat
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.priors.elicited.inputs import Domain, at_once, curve, number, read_density
+from bayesdsl.priors.elicited.mesh import Mesh
+from bayesdsl.priors.elicited.multipliers import solve
+from bayesdsl.priors.elicited.normalising import prior_from
+
+_MOST_MESHES = 8
+_MOST_CROSSINGS = 4  # of one function
+
+
+def max_entropy(support: Any, moments: Iterable[tuple[Callable[[Any], Any], float]] = (), reference: Any = None) -> Any:
+    """The density on `support` that is nearest to `reference` (flat by default) and has E g = mean for each pair.
+
+    It is proportional to the reference times exp(sum of multiplier * g). `.multipliers` holds those, in order.
+    """
+    with at_once():
+        domain, gaps = Domain.of(support), _read_gaps(moments)
+        log_reference: Curve = np.zeros_like
+        places: list[float] = []
+        if reference is not None:
+            log_reference, own, places = read_density(reference, "The reference")
+            domain &= own
+
+        def tilted(x: HostArray) -> HostArray:
+            terms = (each * gap(x) for each, gap in zip(multipliers, gaps, strict=True) if each)
+            return np.asarray(sum(terms, log_reference(x)))
+
+        crossings: list[float] = []
+        for _ in range(2):  # the second look finds what is narrow and far from 0
+            mesh = Mesh.around(domain, places + crossings)
+            crossings = [place for gap in gaps for place in _crossings(gap, mesh)]
+        mesh, multipliers = Mesh.around(domain, places + crossings), np.zeros(len(gaps))
+        if gaps and reference is not None:
+            mesh = mesh.refined(log_reference, is_proper=False)[0]
+        for _ in range(_MOST_MESHES if gaps else 0):
+            multipliers = _solved(mesh, log_reference, gaps, crossings, multipliers)
+            mesh, before = mesh.refined(tilted)[0], mesh
+            if len(mesh.left) == len(before.left):
+                break
+        prior = prior_from(tilted, mesh) if gaps or reference is not None else Flat(support)
+    prior.multipliers = multipliers
+    return prior
+
+
+def _read_gaps(moments: Any) -> list[Curve]:
+    """Each function less its mean."""
+
+    def gap(function: Curve, mean: float) -> Curve:
+        return lambda x: function(x) - mean
+
+    try:
+        pairs = [(g, mean) for g, mean in (moments.items() if isinstance(moments, dict) else moments)]
+    except (TypeError, ValueError):
+        raise ModelError(f"moments must be pairs, as in [(lambda t: t, 4.5)]; got {moments!r}.") from None
+    return [
+        gap(curve(g, f"The function of moment {k}"), number(mean, f"The mean of moment {k}"))
+        for k, (g, mean) in enumerate(pairs, 1)
+    ]
+
+
+def _crossings(gap: Curve, mesh: Mesh) -> list[float]:
+    """Places where a function passes its mean. They tell where the prior lies, and on what scale."""
+    x, values = mesh.nodes.ravel(), mesh.values(gap).ravel()
+    x, signs = x[np.abs(values) > 0], np.sign(values[np.abs(values) > 0])
+    found = np.flatnonzero(signs[1:] != signs[:-1])
+    if len(x) and not len(found):
+        return [_nearest_approach(gap, x, mesh.domain)]
+    found = found[np.argsort(np.abs(x[found]))[:_MOST_CROSSINGS]]
+    left, right = x[found], x[found + 1]
+    for _ in range(60 if len(found) else 0):
+        middle = (left + right) / 2
+        is_short = np.sign(gap(np.round(middle) if mesh.domain.discrete else middle)) == signs[found]
+        left, right = np.where(is_short, middle, left), np.where(is_short, right, middle)
+    return [float(place) for place in right]
+
+
+def _nearest_approach(gap: Curve, x: HostArray, domain: Domain) -> float:
+    """Where a function comes nearest to its mean. It may pass it there, between two of the points `x`."""
+    for _ in range(14):
+        at = int(np.nan_to_num(np.abs(gap(np.round(x) if domain.discrete else x)), nan=np.inf).argmin())
+        x = np.linspace(x[max(at - 1, 0)], x[min(at + 1, len(x) - 1)], 33)
+    return float(x[16])
+
+
+def _solved(mesh: Mesh, log_reference: Curve, gaps: list[Curve], places: list[float], start: HostArray) -> HostArray:
+    x, log_weights, table = mesh.quadrature([log_reference, *gaps])
+    base, values = log_weights + table[:, 0], table[:, 1:]
+    for k, column in enumerate(values[base > -np.inf].T, 1):
+        if np.isnan(column[np.abs(x[base > -np.inf] - np.clip(0, x.min(), x.max())) < 100]).mean() > 0.25:
+            raise ModelError(f"The function of moment {k} is undefined on part of the support. Narrow the support.")
+        if not ((column < 0).any() and (column > 0).any()) and column.any():
+            raise ModelError(
+                f"No prior has moment {k}: its mean must lie strictly between the least and the greatest value that "
+                "its function takes on the support."
+            )
+    kept = (base > -np.inf) & (np.abs(values) < 1e150).all(1)
+    x, base, values = x[kept], base[kept], values[kept]
+    found = solve(x, base, values, places, start)
+    is_bounded = np.isfinite(mesh.domain.high - mesh.domain.low)
+    if found is not None and not is_bounded:
+        logs = base + values @ found
+        sizes = np.exp(logs - logsumexp(logs))[:, None] * np.column_stack([np.abs(values), np.ones_like(x)])
+        if (sizes[np.abs(x) > np.abs(x).max() / 2].sum(0) > 1e-8 * sizes.sum(0)).any():
+            found = None
+    if found is None:
+        escape = (
+            ", or mass can escape to infinity so that entropy has no maximum (as with a mean alone on the real line). "
+            "Check the means, add a moment such as a variance, bound the support, or give a proper reference."
+        )
+        raise ModelError(
+            "No prior of greatest entropy exists: these moments contradict each other"
+            + (". Check the means." if is_bounded else escape)
+        )
+    return found
