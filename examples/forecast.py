@@ -30,4 +30,4 @@ ahead = predicted["flow"][..., len(nile) :]
 print(bd.interval(ahead, prob=0.9).to_frame().set_axis(years[len(nile) :]).round().to_string(), end="\n\n")
 print("The chance of a year below 600 among them:", bd.estimate((ahead < 600).any(ahead.dims[-1])), sep="\n")
 seen = nile.set_index("year")["flow"].reindex(years)
-bd.plot.predictive(predicted, seen.to_numpy(), "flow", x=years).savefig("forecast.png")
+bd.plot.predictive(predicted, seen.to_numpy(), "flow", x=seen.index.to_series()).savefig("forecast.png")

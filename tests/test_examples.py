@@ -7,20 +7,30 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from checks import assert_mean
-from scipy import stats
+from checks import LARGEST_Z, assert_mean, assert_moments
+from scipy import special, stats
+
+import bayesdsl as bd
 
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_first_example_shows_a_plan_a_summary_an_estimate_and_a_region(capsys):
-    runpy.run_path(str(ROOT / "examples" / "pumps.py"))
-    assert re.search(r"(?s)exact Gamma draw.*No problems.*r_hat.*Linear.*95%", capsys.readouterr().out)
-
-
-def test_the_penguins_go_from_a_frame_to_a_decision_that_least_squares_agrees_with(tmp_path, monkeypatch):
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs an example in an empty folder, and gives its variables."""
     monkeypatch.chdir(tmp_path)
-    example = runpy.run_path(str(ROOT / "examples" / "penguins.py"))
+    return lambda name: runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+
+
+def test_the_first_example_shows_a_plan_a_summary_an_estimate_and_a_region(run, capsys):
+    rates = run("pumps")["fit"]["rate"]
+    assert re.search(r"(?s)exact Gamma draw.*No problems.*r_hat.*Linear.*95%", capsys.readouterr().out)
+    assert_mean(rates[..., :5], [0.05981827284, 0.1018263508, 0.08924173904, 0.1157883663, 0.6013383883])  # quadrature
+    assert_mean(rates[..., 5:], [0.6093876127, 0.8925358697, 0.8925358697, 1.586311693, 1.989834914])
+
+
+def test_the_penguins_go_from_a_frame_to_a_decision_that_least_squares_agrees_with(run, tmp_path):
+    example = run("penguins")
     birds, fit, choice = example["birds"], example["fit"], example["choice"]
     assert {file.name for file in tmp_path.iterdir()} == {"penguins.nc", "penguins_check.png", "penguins_decision.png"}
     assert fit["base"]["species"].values.tolist() == ["Adelie", "Chinstrap", "Gentoo"]
@@ -44,6 +54,75 @@ def test_the_penguins_go_from_a_frame_to_a_decision_that_least_squares_agrees_wi
     assert choice.action == f"{min(costs, key=costs.get)} kg scale"
 
 
+def test_the_model_choice_example_agrees_with_the_student_t_evidence(run):
+    found = run("model_choice")
+    design, kg = found["measures"].to_numpy(), found["kg"]
+    law = stats.multivariate_t(np.full(len(kg), 4), 0.05 * (np.eye(len(kg)) + 9 + design @ design.T), 4)
+    assert found["table"].loc["all three", "log_evidence"] == pytest.approx(law.logpdf(kg))
+    assert found["factors"][1] < 0.01 < 10 < found["factors"][1e6]
+
+
+def test_the_year_of_change_has_the_posterior_that_gamma_integrals_give(run):
+    example = run("change_point")
+    counts, years = example["coal"]["disasters"].to_numpy(), np.arange(1852, 1962)
+    sums = np.array([counts.cumsum()[:-1], counts.sum() - counts.cumsum()[:-1]])
+    lengths = np.array([years - 1851, 1962 - years])
+    chances = special.softmax((special.gammaln(1 + sums) - (1 + sums) * np.log(0.5 + lengths)).sum(axis=0))
+    likely = chances > 0.01
+    assert_mean(example["fit"]["change"].values[..., None] == years[likely], chances[likely])
+
+
+def test_the_mixture_finds_the_gentoos_without_their_labels(run):
+    example = run("mixture")
+    fit, gentoos = example["fit"], (example["birds"]["species"] == "Gentoo").mean()
+    assert bd.estimate(fit["kinds"], bd.loss.ZeroOne()).value == 2  # Adelies and Chinstraps have like flippers
+    assert bd.hpd(fit["share of long kinds"], prob=0.8).contains(gentoos)
+
+
+def test_the_censored_remissions_agree_with_quadrature(run):
+    example = run("survival")
+    scale, shape = np.geomspace(2, 1000, 300)[:, None, None], np.geomspace(0.3, 4, 100)[:, None]
+    law = stats.weibull_min(shape, scale=scale)
+    prior = stats.norm.pdf(np.log(scale[..., 0]), 3, 1.5)
+    placebo = prior * law.pdf(example["placebo"]).prod(axis=-1)
+    treated = prior * law.pdf(example["treated"]).prod(axis=-1) * law.sf(example["still_well"]).prod(axis=-1)
+    weights = treated * placebo.sum(axis=0) * stats.norm.pdf(np.log(shape[:, 0]), 0, 0.5)
+    expected = (weights * law.sf(26)[..., 0]).sum() / weights.sum()
+    assert_mean(example["fit"]["well at half a year"].sel(arm="6-MP"), expected)
+
+
+def test_the_order_and_the_worth_of_a_week_agree_with_negative_binomial_sums(run):
+    example = run("stocking")
+    orders = np.array(example["orders"])
+
+    def losses(shape, rate):
+        sold = stats.nbinom.sf(np.arange(orders[-1]), shape, rate / (rate + 1)).cumsum(axis=-1)
+        return 100 * (2 * orders - 5 * sold[..., orders - 1])
+
+    totals = np.arange(400)
+    later = stats.nbinom.pmf(totals, 54, 3.1 / 10.1) @ losses(54 + totals[:, None], 10.1).min(axis=1)
+    now, week = losses(54, 3.1), example["week"]
+    assert example["choice"].action == orders[now.argmin()]
+    assert week.value == pytest.approx(now.min() - later, abs=LARGEST_Z * week.mcse)
+
+
+def test_the_forecast_agrees_with_a_kalman_filter_at_each_draw_of_the_scales(run):
+    example = run("forecast")
+    drift, scatter = (example["fit"][name].values ** 2 for name in ("drift", "scatter"))
+    mean, variance = 1000, 300**2
+    for flow in example["nile"]["flow"]:
+        gain = variance / (variance + scatter)
+        mean, variance = mean + gain * (flow - mean), (1 - gain) * variance + drift
+    variances = (variance + scatter)[..., None] + drift[..., None] * np.arange(10)
+    errors = (example["ahead"].values - mean[..., None]) / np.sqrt(variances)
+    assert_moments(errors, 0, 1)
+
+
+def test_every_example_is_listed():
+    listed = re.findall(r"\]\((\w+\.py)\)", (ROOT / "examples" / "README.md").read_text("utf-8"))
+    assert sorted(listed) == sorted(file.name for file in ROOT.glob("examples/*.py"))
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
 def test_the_code_of_a_page_runs_without_a_warning_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
     text, script = page.read_text("utf-8"), tmp_path / "page.py"
@@ -53,9 +132,8 @@ def test_the_code_of_a_page_runs_without_a_warning_and_its_links_lead_somewhere(
     assert [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()] == []
 
 
-def test_the_model_choice_example_agrees_with_the_student_t_evidence():
-    found = runpy.run_path(str(ROOT / "examples" / "model_choice.py"))
-    design, kg = found["measures"].to_numpy(), found["kg"]
-    law = stats.multivariate_t(np.full(len(kg), 4), 0.05 * (np.eye(len(kg)) + 9 + design @ design.T), 4)
-    assert found["table"].loc["all three", "log_evidence"] == pytest.approx(law.logpdf(kg))
-    assert found["factors"][1] < 0.01 < 10 < found["factors"][1e6]
+@pytest.mark.parametrize("module", ["", "priors", "plot", "loss", "kernels"])
+def test_the_reference_lists_every_public_name(module):
+    listed = set(re.findall(r"`bd\.([\w.]+)", (ROOT / "docs" / "reference.md").read_text("utf-8")))
+    names = (getattr(bd, module) if module else bd).__all__
+    assert {f"{module}.{name}".lstrip(".") for name in names} - listed == set()
