@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from bayesdsl.plot.marginals import posterior
     from bayesdsl.plot.pairs import joint
     from bayesdsl.plot.ranks import calibration
+    from bayesdsl.plot.risks import risk
     from bayesdsl.plot.traces import trace
 
-__all__ = ["calibration", "decision", "forest", "goodness_of_fit", "joint", "posterior", "predictive", "trace"]
+__all__ = ["calibration", "decision", "forest", "goodness_of_fit", "joint", "posterior", "predictive", "risk", "trace"]
 
 _MODULES = {
     "calibration": "ranks",
@@ -23,6 +24,7 @@ _MODULES = {
     "joint": "pairs",
     "posterior": "marginals",
     "predictive": "checks",
+    "risk": "risks",
     "trace": "traces",
 }
 

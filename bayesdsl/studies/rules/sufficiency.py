@@ -1,0 +1,77 @@
+"""A statistic is sufficient when likelihood ratios depend on the data only through it."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.studies.design import Design
+from bayesdsl.studies.rules.conditional_means import keys_of
+from bayesdsl.studies.rules.functions import ByRow, Data, as_table, in_words, rows_of
+from bayesdsl.studies.rules.lattice import Density
+
+_POINTS, _DATA_SETS, _SLOPES = 3, 1024, 8
+_TOLERANCE = 1e-6
+_MEND = "Its conditional mean would depend on the unknowns, and so be no estimator. Add what is missing to it."
+
+Statistic = Callable[[Mapping[str, Array]], Array]
+
+
+def require_sufficient(design: Design, density: Density, statistic: Statistic, plausible: Data, seed: int) -> None:
+    """Refuses a statistic that is seen not to be. To pass is no proof."""
+    if not plausible:
+        raise ModelError("The data depend on no unknown, so there is nothing to estimate. Declare one with bd.sample.")
+    rng, count, by_row = np.random.default_rng(seed), len(next(iter(plausible.values()))), ByRow(statistic)
+
+    def log_ratio(data: Data, point: Data, other: Data) -> Array:
+        return density.of_one({**data, **other}) - density.of_one({**data, **point})
+
+    slopes_of = jax.jit(
+        jax.vmap(lambda data, *pair: (jax.grad(log_ratio)(data, *pair), jax.jacrev(statistic)(data)), (0, None, None))
+    )
+    for _ in range(_POINTS):
+        point, other = (rows_of(plausible, row) for row in rng.integers(count, size=2))
+        data = design.simulated(point, _DATA_SETS, seed, design.outcomes)
+        moved = {name: _nudged(design, name, each, rng) for name, each in point.items()}
+        for rival in (other, moved):
+            _compare_ties(data, by_row(data), density(data, rival) - density(data, point))
+            with contextlib.suppress(
+                TypeError
+            ):  # whole numbers have no slope, nor has a function that JAX cannot trace
+                _compare_slopes(*slopes_of(rows_of(data, slice(_SLOPES)), point, rival))
+
+
+def _nudged(design: Design, name: str, value: HostArray, rng: np.random.Generator) -> HostArray:
+    support = design.statements.sites[name].support
+    if support.is_discrete or support.joint is not None:
+        return value
+    return np.asarray(np.where(value == 0, 1.0, value) * rng.uniform(0.7, 0.95, value.shape))
+
+
+def _compare_ties(data: Data, statistics: HostArray, ratios: HostArray) -> None:
+    _, first, group = np.unique(keys_of(statistics), return_index=True, return_inverse=True)
+    differs = ~np.isclose(ratios, ratios[first[group]], _TOLERANCE, _TOLERANCE, equal_nan=True)
+    if differs.any():
+        row = int(differs.argmax())
+        raise ModelError(
+            f"The statistic is not sufficient: it is {statistics[row]} both for {in_words(data, row)} and for "
+            f"{in_words(data, first[group[row]])}, whose likelihoods are not proportional. {_MEND}"
+        )
+
+
+def _compare_slopes(of_ratio: Any, of_statistic: Any) -> None:
+    """Along any change of the data that keeps the statistic, the ratio must stay as it is."""
+    for row, slope in enumerate(as_table(of_ratio)):
+        directions = as_table(rows_of(of_statistic, row)).T
+        if np.isfinite(slope).all() and np.isfinite(directions).all():
+            directions = directions / np.maximum(np.linalg.norm(directions, axis=0), 1e-300)
+            rest = slope - directions @ np.linalg.lstsq(directions, slope)[0]
+            if np.linalg.norm(rest) > _TOLERANCE * np.linalg.norm(slope):
+                raise ModelError(
+                    "The statistic is not sufficient: likelihood ratios change with the data while it stays the same. "
+                    f"{_MEND}"
+                )
