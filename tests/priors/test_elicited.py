@@ -31,22 +31,22 @@ def test_worked_elicitations():
 
 
 @pytest.mark.parametrize(
-    "name",
+    "family",
     [
-        "Normal",
-        "Laplace",
-        "Logistic",
-        "Gumbel",
-        "Uniform",
-        "InverseGamma",
-        "LogNormal",
-        "NegativeBinomial2",
-        "Weibull",
-        "Pareto",
+        dist.Normal,
+        dist.Laplace,
+        dist.Logistic,
+        dist.Gumbel,
+        dist.Uniform,
+        dist.InverseGamma,
+        dist.LogNormal,
+        dist.NegativeBinomial2,
+        dist.Weibull,
+        dist.Pareto,
     ],
 )
-def test_moments_are_met(name):
-    prior = from_moments(getattr(dist, name), mean=2e5, variance=1e9)
+def test_moments_are_met(family):
+    prior = from_moments(family, mean=2e5, variance=1e9)
     with float64():
         assert_allclose([prior.mean, prior.variance], [2e5, 1e9], 1e-9)
 

@@ -77,6 +77,7 @@ def test_a_reference_is_tilted():
         (C.positive, [(itself, 1), (np.square, 3)], "escape to infinity"),
         (C.unit_interval, [(itself, 0.5), (np.square, 0.2)], "contradict"),
         (C.integer_interval(1, 6), [(itself, 6)], "strictly between"),
+        (C.positive, [(itself, 0)], "strictly between"),
         (C.real, [(np.log, 1)], "undefined"),
         (C.simplex, [], "scalar constraint"),
         (C.real, [1.0], "pairs"),

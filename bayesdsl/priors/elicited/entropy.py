@@ -16,6 +16,7 @@ from bayesdsl.priors.elicited.multipliers import solve
 from bayesdsl.priors.elicited.normalising import prior_from
 
 _MOST_MESHES = 8
+_ZOOMS = 7  # each by a factor of at least 128
 _MOST_CROSSINGS = 4  # of one function
 
 
@@ -75,29 +76,28 @@ def _crossings(gap: Curve, mesh: Mesh) -> list[float]:
     x, signs = x[np.abs(values) > 0], np.sign(values[np.abs(values) > 0])
     found = np.flatnonzero(signs[1:] != signs[:-1])
     if len(x) and not len(found):
-        return [_nearest_approach(gap, x, mesh.domain)]
+        return [_narrowed(gap, x, mesh.domain)]
     found = found[np.argsort(np.abs(x[found]))[:_MOST_CROSSINGS]]
-    left, right = x[found], x[found + 1]
-    for _ in range(60 if len(found) else 0):
-        middle = (left + right) / 2
-        is_short = np.sign(gap(np.round(middle) if mesh.domain.discrete else middle)) == signs[found]
-        left, right = np.where(is_short, middle, left), np.where(is_short, right, middle)
-    return [float(place) for place in right]
+    return [_narrowed(gap, x[at : at + 2], mesh.domain) for at in found]
 
 
-def _nearest_approach(gap: Curve, x: HostArray, domain: Domain) -> float:
-    """Where a function comes nearest to its mean. It may pass it there, between two of the points `x`."""
-    for _ in range(14):
-        at = int(np.nan_to_num(np.abs(gap(np.round(x) if domain.discrete else x)), nan=np.inf).argmin())
-        x = np.linspace(x[max(at - 1, 0)], x[min(at + 1, len(x) - 1)], 33)
-    return float(x[16])
+def _narrowed(gap: Curve, x: HostArray, domain: Domain) -> float:
+    """Where a function passes its mean among the points `x` or between them, or else comes nearest to it."""
+    for _ in range(_ZOOMS):
+        values = gap(np.round(x) if domain.discrete else x)
+        passes = np.flatnonzero(np.sign(values[1:]) * np.sign(values[:-1]) < 0)
+        at = int(np.nan_to_num(np.abs(values), nan=np.inf).argmin())
+        ends = x[passes[0] + np.arange(2)] if len(passes) else x[np.clip([at - 1, at + 1], 0, len(x) - 1)]
+        x = np.linspace(ends[0], ends[1], 257)
+    return float(np.median(x))
 
 
 def _solved(mesh: Mesh, log_reference: Curve, gaps: list[Curve], places: list[float], start: HostArray) -> HostArray:
     x, log_weights, table = mesh.quadrature([log_reference, *gaps])
     base, values = log_weights + table[:, 0], table[:, 1:]
-    for k, column in enumerate(values[base > -np.inf].T, 1):
-        if np.isnan(column[np.abs(x[base > -np.inf] - np.clip(0, x.min(), x.max())) < 100]).mean() > 0.25:
+    inside = (base > -np.inf) & (mesh.domain.discrete | ((mesh.domain.low < x) & (x < mesh.domain.high)))
+    for k, column in enumerate(values[inside].T, 1):
+        if np.isnan(column[np.abs(x[inside] - np.clip(0, x.min(), x.max())) < 100]).mean() > 0.25:
             raise ModelError(f"The function of moment {k} is undefined on part of the support. Narrow the support.")
         if not ((column < 0).any() and (column > 0).any()) and column.any():
             raise ModelError(

@@ -72,7 +72,7 @@ class Mesh:
             return function(self.nodes.ravel()).reshape(self.nodes.shape)
         whole, where = np.unique([np.floor(self.nodes), np.ceil(self.nodes)], return_inverse=True)
         below, above = function(whole)[where].reshape(2, *self.nodes.shape)
-        return np.where(below == above, below, below + self.nodes % 1 * (above - below))
+        return np.asarray(np.where(below == above, below, below + self.nodes % 1 * (above - below)))
 
     def quadrature(self, functions: list[Curve]) -> tuple[HostArray, HostArray, HostArray]:
         """Points, their log weights, and a column of values for each function.
@@ -118,7 +118,7 @@ class Mesh:
 
     def _rough(self, logs: HostArray, is_proper: bool) -> HostArray:
         usable = _is_usable(logs)
-        whole, place = usable.all(1), np.maximum(np.abs(self.left), np.abs(self.right))
+        whole, place = np.asarray(usable.all(1)), np.maximum(np.abs(self.left), np.abs(self.right))
         coefficients = np.where(whole[:, None], logs, 0) @ TO_COEFFICIENTS
         probes, size = coefficients @ _TO_PROBES, np.abs(coefficients).max(1)
         error, rise = np.abs(coefficients[:, -2:]).sum(1) - 1e-14 * size, np.ptp(probes, axis=1)

@@ -19,7 +19,7 @@ def _forms(mesh: Mesh, centre: float) -> Iterator[Form]:
     domain, x = mesh.domain, mesh.nodes.ravel()
     low, high = np.float64(domain.low), np.float64(domain.high)
     if domain.discrete:
-        if (low, high) == (0, 1):
+        if low == 0 and high == 1:
             yield 0, [x], lambda a: nd.BernoulliProbs(1 / (1 + np.exp(-a)))
         elif np.isfinite(high - low):
             yield 0, [], lambda: nd.DiscreteUniform(int(low), int(high))
@@ -31,7 +31,7 @@ def _forms(mesh: Mesh, centre: float) -> Iterator[Form]:
             yield -mesh.values(lambda k: gammaln(k + 1)).ravel(), [x], lambda a: nd.Poisson(np.exp(a))
     elif np.isfinite(high - low):
         yield 0, [], lambda: nd.Uniform(low, high)
-        if (low, high) == (0, 1):
+        if low == 0 and high == 1:
             yield 0, [np.log(x), np.log1p(-x)], lambda a, b: nd.Beta(a + 1, b + 1)
     elif (low, high) == (-np.inf, np.inf):
         yield 0, [x - centre, (x - centre) ** 2], lambda a, b: nd.Normal(centre - a / (2 * b), (-2 * b) ** -0.5)

@@ -45,7 +45,7 @@ class _Table(Distribution):  # type: ignore[misc]
     def _locate(self, value: Array) -> tuple[Array, Array]:
         """The panel, and the place in it from -1 to 1."""
         edges = jnp.asarray(self.edges)
-        panel = jnp.searchsorted(edges[1:-1], value, side="right")
+        panel = jnp.searchsorted(edges[1:-1], value, side="right", method="scan_unrolled")  # the compiler sees into it
         return panel, 2 * (value - edges[panel]) / (edges[panel + 1] - edges[panel]) - 1
 
     def log_prob(self, value: Array) -> Array:
@@ -103,7 +103,7 @@ class Tabulated(_Table):
 
     def icdf(self, q: Array) -> Array:
         below, edges = jnp.asarray(self.below), jnp.asarray(self.edges)
-        q = jnp.clip(jnp.asarray(q, float) * below[-1], jnp.finfo(below.dtype).tiny)
+        q = jnp.clip(jnp.asarray(q, float) * below[-1], np.finfo(below.dtype).tiny)
         panel = jnp.searchsorted(below[1:-1], q)
 
         def closer(_: int, z: Array) -> Array:
