@@ -68,10 +68,10 @@ class Family:
                 "Write, say, lambda theta: dist.Poisson(theta)."
             )
         self.function, self.size = function, theta.size
-        self.member = self._member_at(theta)
+        self.member = self.member_at(theta)
         self.elements = unwrap(self.member)
         self.has_formula = has_formula(self.elements.base)
-        self._refuse_invalid(theta)
+        refuse_invalid(self.elements, theta)
         self._refuse_moving_support(theta)
         self.is_traceable = is_traceable(function, theta)
 
@@ -121,13 +121,13 @@ class Family:
 
         return jax.jit(drawn, static_argnums=2)
 
-    def _member_at(self, theta: HostArray) -> Any:
+    def member_at(self, theta: HostArray) -> Any:
         try:
             try:
                 member = self.function(theta[()])
             except AttributeError:  # written for JAX's arrays alone
                 member = self.function(jnp.asarray(theta))
-        except (TypeError, IndexError, ValueError, ZeroDivisionError) as error:
+        except (TypeError, IndexError, ValueError) as error:
             raise ModelError(
                 f"family raised {error!r} at theta = {theta}. It must take one number, or one vector, of that shape."
             ) from error
@@ -137,25 +137,25 @@ class Family:
             )
         return member
 
-    def _refuse_invalid(self, theta: HostArray) -> None:
-        base, mask = self.elements.base, self.elements.mask
-        for need in requirements(base):
-            if not np.all(need.holds if mask is None else need.holds | ~mask):
-                raise ModelError(
-                    f"At theta = {theta}, the {need.parameter} of the {type(base).__name__} is not {need.must_be}. "
-                    "Keep theta to the values that the family allows."
-                )
-
     def _refuse_moving_support(self, theta: HostArray) -> None:
         here = _edges(self.member)
         for unit in np.eye(theta.size):
-            there = _edges(self._member_at(np.asarray(theta + 1e-6 * (abs(theta) + 1e-6) * unit.reshape(theta.shape))))
+            there = _edges(self.member_at(np.asarray(theta + 1e-6 * (abs(theta) + 1e-6) * unit.reshape(theta.shape))))
             if len(here) != len(there) or not all(map(np.array_equal, here, there)):
                 raise ModelError(
                     "The support of the data moves with theta, so the family is not regular: its score does not "
                     "average 0, and neither Fisher information, the Cramér-Rao bound nor Jeffreys' rule applies. "
                     "Judge an estimator with bd.risk; for a scale, the usual prior is dist.LogFlat()."
                 )
+
+
+def refuse_invalid(elements: Elements, theta: HostArray) -> None:
+    for need in requirements(elements.base):
+        if not np.all(need.holds if elements.mask is None else need.holds | ~elements.mask):
+            raise ModelError(
+                f"At theta = {theta}, the {need.parameter} of the {type(elements.base).__name__} is not "
+                f"{need.must_be}. Keep theta to the values that the family allows."
+            )
 
 
 def _edges(distribution: Any) -> list[Any]:

@@ -84,7 +84,7 @@ def _estimates(family: Callable[[Any], Any], theta: HostArray, seed: int) -> Hos
         estimates = simulated_information(regular, theta, seed) if exact is None else exact[None]
     if not np.isfinite(estimates).all():
         raise ModelError(f"The information is not finite at theta = {theta}. Take a theta off the edge of its range.")
-    return (estimates + estimates.swapaxes(1, 2)) / 2
+    return np.asarray((estimates + estimates.swapaxes(1, 2)) / 2)
 
 
 def _slopes(target: Callable[[Any], Any] | None, theta: HostArray) -> HostArray:

@@ -36,13 +36,13 @@ def _centre_and_spread(base: Any) -> tuple[Array, Array]:
     inner = unwrap(base.base_dist).base if isinstance(base, Derived) else base
     centre, spread = getattr(inner, "loc", 1.0), getattr(inner, "scale", 1.0)
     with contextlib.suppress(NotImplementedError):
-        mean, variance = map(base.rough_moment if isinstance(base, Derived) else base.__getattribute__, _MOMENTS)
+        mean, variance = (
+            base.rough_moment(name) if isinstance(base, Derived) else getattr(base, name)
+            for name in ("mean", "variance")
+        )
         is_known = jnp.isfinite(mean) & jnp.isfinite(variance)
         return jnp.where(is_known, mean, centre), jnp.where(is_known, jnp.sqrt(variance), spread)
     return centre, spread
-
-
-_MOMENTS = ("mean", "variance")
 
 
 def _real_nodes(base: Any, spread: Any) -> tuple[Array, Array]:
@@ -54,7 +54,8 @@ def _real_nodes(base: Any, spread: Any) -> tuple[Array, Array]:
     if low is None and high is None:
         return centre + sd * u, sd * step
     if low is None or high is None:
-        end, sign = (high, -1) if low is None else (low, 1)
+        end: Array = high if low is None else low
+        sign = -1 if low is None else 1
         distance = jnp.maximum(sign * (centre - end), sd / 100)
         unit = jnp.minimum(sd / distance, 1)
         inset = distance * jnp.exp(unit * u)

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ def by_scipy(frozen, theta):
     if name == "logpmf":
         return terms(np.arange(law.ppf(1 - 1e-15) + 1)).sum(-1)
     cuts = law.ppf(stats.norm.cdf(np.linspace(-7, 7, 29)))
-    return sum(integrate.fixed_quad(terms, *ends, n=30)[0] for ends in zip(cuts, cuts[1:], strict=False))
+    return sum(integrate.fixed_quad(terms, *ends, n=30)[0] for ends in itertools.pairwise(cuts))
 
 
 @pytest.mark.parametrize(

@@ -21,12 +21,11 @@ _BLOCK = 256
 
 def joint_prior(space: Space, log_density: Callable[[Array], Array]) -> Any:
     """`log_density` is a JAX function of one point of the box."""
-    log = jnp.vectorize(log_density, signature="(k)->()")
-    compiled = jax.jit(log)
+    log = jax.jit(jnp.vectorize(log_density, signature="(k)->()"))
 
     def log_mass(u: HostArray) -> HostArray:
         blocks = np.pad(space.point(u), ((0, -len(u) % _BLOCK), (0, 0)), "edge").reshape(-1, _BLOCK, u.shape[1])
-        logs = np.concatenate([compiled(block) for block in blocks])[: len(u)]
+        logs = np.concatenate([log(block) for block in blocks])[: len(u)]
         logs += sum(side.log_slope(u[:, j]) for j, side in enumerate(space.ranges))
         return np.where(np.isfinite(logs) & (np.abs(u).max(1) < _REACH), logs, -np.inf)
 

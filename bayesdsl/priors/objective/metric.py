@@ -1,5 +1,6 @@
 """The Fisher information of a family over a whole space, as the volumes that it gives to ordered groups."""
 
+import contextlib
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -8,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesdsl.dist.scoring import unvalidated
+from bayesdsl.dist.scoring import parameters, unvalidated, unwrap
 from bayesdsl.errors import ModelError
 from bayesdsl.information.expectations import exact_information, simulated_information
-from bayesdsl.information.family import Family
+from bayesdsl.information.family import Family, refuse_invalid
 from bayesdsl.information.fixed_rule import traced_information
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.priors.objective.space import Space
@@ -28,7 +29,9 @@ class Metric:
         self.space = space
         noise = np.random.default_rng(0).normal(size=(len(_SPREADS), _PROBES, len(space.ranges)))
         points = space.point(noise * np.reshape(_SPREADS, (-1, 1, 1))).reshape(-1, len(space.ranges))
-        self.family = Family((lambda point: family(space.theta(point))) if callable(family) else family, points[0])
+        mild = space.point(noise[0, 0] * 1e-3)
+        self.family = Family((lambda point: family(space.theta(point))) if callable(family) else family, mild)
+        self._refuse_a_wider_support()
         self.is_simulated = bool(self.family.elements.base.event_dim) and not self.family.has_formula
         self.is_cheap = self.family.has_formula and self.family.is_traceable
         matrices = np.stack([self._information(point) for point in points])
@@ -72,6 +75,15 @@ class Metric:
                 why + f"the information of this {type(self.family.elements.base).__name__} cannot be integrated there. "
                 "Give each element a prior of its own, with the others held fixed."
             )
+
+    def _refuse_a_wider_support(self) -> None:
+        """Towards each end of each range, the family's parameters must be valid, unless they merely overflow."""
+        axes = np.eye(len(self.space.ranges))
+        for point in self.space.point(4 * np.r_[axes, -axes] + 1e-3):
+            with contextlib.suppress(ArithmeticError):
+                elements = unwrap(self.family.member_at(point))
+                if all(np.all(np.isfinite(value) & (value != 0)) for value in parameters(elements.base).values()):
+                    refuse_invalid(elements, self.space.theta(point))
 
     @cached_property
     def _mapped(self) -> Any:

@@ -42,7 +42,9 @@ def reference(
     try:
         listed = None if groups is None else [list(map(operator.index, np.atleast_1d(group))) for group in groups]
     except TypeError:
-        raise ModelError(f"groups must be a list of positions in theta, such as [[1], [0, 2]]; got {groups!r}.") from None
+        raise ModelError(
+            f"groups must be a list of positions in theta, such as [[1], [0, 2]]; got {groups!r}."
+        ) from None
     return _prior(family, support, size, listed)
 
 

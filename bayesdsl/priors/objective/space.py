@@ -126,8 +126,8 @@ def _ends(support: Any) -> HostArray:
     interval = interval_of(support) if isinstance(support, constraints.Constraint) else None
     if interval is None or support.is_discrete:
         raise ModelError(
-            f"support must be a continuous range from dist.constraints, a list of them, a simplex or an ordered vector, "
-            f"and is {support!r}. Fisher information needs a theta that can move smoothly."
+            "support must be a continuous range from dist.constraints, a list of them, a simplex or an ordered "
+            f"vector, and is {support!r}. Fisher information needs a theta that can move smoothly."
         )
     low, high = interval
     return np.array(np.broadcast_arrays(-np.inf if low is None else low, np.inf if high is None else high), float)
