@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import expit, logsumexp
+from scipy.special import expit, logsumexp, softmax
 
+from bayesdsl.comparison import scouting
 from bayesdsl.comparison.marginal import Marginal, Points, Scorer
 from bayesdsl.comparison.proposals import Proposal
 from bayesdsl.errors import ModelError
@@ -21,6 +22,9 @@ _FIRST_PROPOSALS = 8192
 _MOST_PROPOSALS = 2**20
 _MOST_WORK = 5e10
 _HIGHEST_K = 0.7
+_UNVISITED = 8.0  # the log of the posterior over the proposal, beyond which the chains' draws say nothing
+_WORK_OF_A_STEP = 2e7
+_NOTABLE_SHARE = 0.01
 
 
 class Integral(NamedTuple):
@@ -52,9 +56,51 @@ def from_draws(
             raise ModelError("No proposal fell where the posterior is positive, so the evidence cannot be estimated.")
         found, of_proposals = (by_weights(at_proposals), None) if at_draws is None else _bridged(at_draws, at_proposals)
         if (found.mcse if of_proposals is None else 2 * of_proposals) <= WANTED_ERROR or len(at_proposals) >= most:
-            return found
+            break
         if at_draws is not None and len(at_proposals) > 8 * at_draws.size:
-            return found
+            break
+    if marginal.labels or not 0 < marginal.reals <= scouting.MOST_REALS:
+        return found
+    edge = found.log + _UNVISITED
+    counted = softmax(at_proposals) @ (at_proposals > edge) if at_draws is None else np.mean(at_draws > edge)
+    unvisited = _beyond(edge, marginal, scorer, proposal, points.reals, rng)
+    return found if unvisited is None else _joined(found, float(counted), unvisited)
+
+
+def _beyond(
+    edge: float, marginal: Marginal, scorer: Scorer, proposal: Proposal, draws: HostArray, rng: np.random.Generator
+) -> Integral | None:
+    """The integral over where the density is more than exp(edge) times the proposal, as at a mode that was missed."""
+
+    def unlabelled(x: HostArray) -> Points:
+        return Points(x, np.zeros((len(x), 0), np.int64))
+
+    def is_unvisited(x: HostArray) -> HostArray:
+        return _log_ratios(scorer, proposal, unlabelled(x)) > edge
+
+    walkers = int(np.clip(_WORK_OF_A_STEP / (marginal.work * marginal.states), 32, 512))
+    strays = scouting.strays(lambda x: scorer(unlabelled(x)), is_unvisited, draws, walkers, rng)
+    if strays is None:
+        return None
+    own = Proposal.fitted(unlabelled(strays), _label_ranges(marginal), covers=True)
+    trials = own.sample(_FIRST_PROPOSALS * (1 + walkers // 128), rng)
+    logs = np.where(is_unvisited(trials.reals), _log_ratios(scorer, own, trials), -np.inf)
+    return by_weights(logs) if np.isfinite(logs).any() else None
+
+
+def _joined(found: Integral, counted: float, unvisited: Integral) -> Integral:
+    """`counted` is the share of `found` that lies in the region of `unvisited`."""
+    log = float(np.logaddexp(found.log + np.log1p(-counted), unvisited.log))
+    share = float(np.exp(unvisited.log - log))
+    missed = (
+        f"The chains missed a region with {share:.0%} of the posterior, such as a second mode. The evidence covers it, "
+        "but draws from bd.fit may not."
+    )
+    return Integral(
+        log,
+        float(np.hypot((1 - share) * found.mcse, share * unvisited.mcse)),
+        found.problems + (missed,) * (share - counted > _NOTABLE_SHARE),
+    )
 
 
 def by_weights(log_weights: HostArray) -> Integral:

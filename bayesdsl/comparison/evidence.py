@@ -20,13 +20,13 @@ from bayesdsl.compiler import symmetry
 from bayesdsl.decision.display import rounded
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.graph.algebra import sum_of
-from bayesdsl.graph.evaluate import work
+from bayesdsl.graph.evaluate import evaluate_on_host, work
 from bayesdsl.graph.sums import total
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import missing_cells_of, steps_of
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.planning.planner import first_draft
-from bayesdsl.planning.steps import quoted
+from bayesdsl.planning.steps import Draft, quoted
 from bayesdsl.results.fit import Fit
 from bayesdsl.sampling import fitting
 from bayesdsl.sampling.identity import require_same_model
@@ -88,10 +88,14 @@ class Integrator:
 
     def __init__(self, m: Model, seed: int, *, keeps_sites: bool = False) -> None:
         """Sites that no data depend on are left out, unless `keeps_sites`; outcomes without data always are."""
-        self.model, self.seed, statements = m, seed, m.statements
+        self.model, self.seed, self._keeps_sites = m, seed, keeps_sites
+
+    @functools.cached_property
+    def draft(self) -> Draft:
+        statements = self.model.statements
         kept = [name for name, site in statements.sites.items() if name in statements.dims and not site.is_outcome]
         with float64():
-            self.draft = first_draft(statements, {tuple(kept): None} if keeps_sites else {}, {})[0]
+            return first_draft(statements, {tuple(kept): None} if self._keeps_sites else {}, {})[0]
 
     @functools.cached_property
     def marginals(self) -> list[Marginal]:
@@ -100,8 +104,8 @@ class Integrator:
 
     def evidence(self, method: str = "auto", fit: Fit | None = None) -> Evidence:
         with float64():
-            if method in ("auto", "exact") and (exact := self._exact()) is not None:
-                return Evidence(exact, 0.0, "exact", self.seed)
+            if method in ("auto", "exact") and self.exact is not None:
+                return Evidence(self.exact, 0.0, "exact", self.seed)
             if method == "exact":
                 raise ModelError(
                     f"The evidence of '{self.model.name}' has no closed form: {quoted(self.marginals[0].left)} cannot "
@@ -117,7 +121,11 @@ class Integrator:
             found.log, found.mcse, method, self.seed, found.problems + (large,) * (found.mcse > _LARGE_ERROR)
         )
 
-    def _exact(self) -> float | None:
+    @functools.cached_property
+    def exact(self) -> float | None:
+        fixed = [factor.terms for factor in self.model.statements.factors.values() if not factor.terms.reads]
+        if any((terms == -np.inf).any() for terms in evaluate_on_host(fixed, {})):
+            return -math.inf
         found = closed_form(self.marginals[:2])
         log = None if found is None else float(np.logaddexp.reduce(found[1].log_mass))
         if log == math.inf:

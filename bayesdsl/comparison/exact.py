@@ -17,6 +17,7 @@ _POWERS = (-2.0, -1.0, 1.0, 2.0)  # a standard deviation, a variance, a precisio
 _MOST_CENTRINGS = 30
 _CHECKS = 6
 _LEAST_SHAPE = 1e-6
+STRICT = 1e-8
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class ClosedForm:
     scorer: Scorer
     powers: HostArray
     start: HostArray
+    slack: float
+    """How far the log density may be from the Gamma's."""
 
     def by_state(self, contexts: HostArray) -> Gammas:
         """A problem for each context and state."""
@@ -48,7 +51,7 @@ class ClosedForm:
                 repeats, -1
             )
 
-        return _gammas(density, self.powers, np.broadcast_to(self.start, (len(rows), len(self.start))))
+        return _gammas(density, self.powers, np.broadcast_to(self.start, (len(rows), len(self.start))), self.slack)
 
     def log_mass(self, contexts: HostArray) -> HostArray:
         return np.asarray(logsumexp(self.by_state(contexts).log_mass.reshape(len(contexts), -1), axis=1))
@@ -58,6 +61,7 @@ def closed_form(
     candidates: Sequence[Marginal],
     context: Callable[[Array], dict[str, Array]] | None = None,
     row: ArrayLike = (),
+    slack: float = STRICT,
 ) -> tuple[ClosedForm, Gammas] | None:
     """The first that has one, with its integrals in the context that `row` gives."""
     for candidate in candidates:
@@ -65,12 +69,12 @@ def closed_form(
         if marginal.enumerates and marginal.reals <= _MOST_SCALES:
             scorer = marginal.scorer(context)
             for powers in _trial_powers(marginal):
-                form = ClosedForm(marginal, scorer, powers, np.zeros(marginal.reals))
+                form = ClosedForm(marginal, scorer, powers, np.zeros(marginal.reals), slack)
                 if not np.isnan((found := form.by_state(np.array([row], float))).log_mass).any():
                     start = np.nan_to_num(
                         (np.log(found.shapes) - found.log_rates)[found.log_mass.argmax()] / powers, posinf=0, neginf=0
                     )
-                    return ClosedForm(marginal, scorer, powers, start), found
+                    return ClosedForm(marginal, scorer, powers, start, slack), found
     return None
 
 
@@ -91,7 +95,7 @@ def _trial_powers(marginal: Marginal) -> Iterator[HostArray]:
         yield np.nan_to_num(np.array(powers, float), nan=trial)
 
 
-def _gammas(density: Callable[[HostArray], HostArray], powers: HostArray, start: HostArray) -> Gammas:
+def _gammas(density: Callable[[HostArray], HostArray], powers: HostArray, start: HostArray, slack: float) -> Gammas:
     """Fit `shape * s - rate * exp(s)` in each s = power * coordinate from three points, and check it at others.
 
     `density` takes (point, problem, coordinate). The fit is made again near the mode, where no digits are lost.
@@ -112,7 +116,7 @@ def _gammas(density: Callable[[HostArray], HostArray], powers: HostArray, start:
         centre = centre - np.where(is_off[:, None], move, 0)
     trials = np.random.default_rng(0).uniform(-3, 3, (_CHECKS if size else 1, 1, size))
     expected = here + (shapes * trials - pull * np.expm1(trials)).sum(axis=2)
-    fits = (np.abs(density((centre + trials) / powers) - expected) <= 1e-8 + 30 * rounding).all(axis=0)
+    fits = (np.abs(density((centre + trials) / powers) - expected) <= slack + 30 * rounding).all(axis=0)
     log_mass = here + (pull + gammaln(shapes) - shapes * np.log(pull) - np.log(np.abs(powers))).sum(axis=1)
     log_mass = np.where(is_off | (shapes < _LEAST_SHAPE).any(axis=1), np.inf, log_mass)
     return Gammas(

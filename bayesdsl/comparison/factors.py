@@ -40,7 +40,11 @@ class BayesFactor:
 
     def __repr__(self) -> str:
         decades = self.log / math.log(10)
-        value = f"{self.value:.4g}" if abs(decades) < 300 else f"{10 ** (decades % 1):.3f}e{math.floor(decades):+d}"
+        value = (
+            f"{self.value:.4g}"
+            if not 300 <= abs(decades) < math.inf
+            else f"{10 ** (decades % 1):.3f}e{math.floor(decades):+d}"
+        )
         details = [f"log {self.log:.4f}", *[f"mcse {self.mcse:.2g}"] * bool(self.mcse), self.method]
         details += [f"fraction {self.fraction:.4g}"] if self.fraction is not None else []
         details += [f"training sets of {self.training_size} rows"] if self.training_size is not None else []
@@ -92,6 +96,8 @@ def bayes_factor(
         else:
             both = top.evidence(method), bottom.evidence(method)
             found, method = ratio(*both), " over ".join(dict.fromkeys(each.method for each in both))
+    if math.isnan(found.log):
+        raise ModelError("The data are impossible under both models, so there is no Bayes factor.")
     for problem in found.problems:
         warnings.warn(problem, FitWarning, stacklevel=2)
     return BayesFactor(found.log, found.mcse, method, seed, found.problems, **details)

@@ -1,6 +1,7 @@
 """`goodness_of_fit`: a model against smooth departures from it (Verdinelli and Wasserman, 1998)."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +16,10 @@ from bayesdsl.dist.masses import log_cdf
 from bayesdsl.dist.truncated import Censored
 from bayesdsl.errors import ModelError
 from bayesdsl.language import words
-from bayesdsl.language.model import Model, as_model
+from bayesdsl.language.model import Model, as_model, model
 from bayesdsl.language.statements import steps_of
 from bayesdsl.language.variants import Change, with_law
 from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.results.fit import Fit
 from bayesdsl.sampling.fitting import fit
 from bayesdsl.sampling.options import whole_number
 from bayesdsl.sampling.pointwise import in_each_draw, site_draws
@@ -41,23 +41,27 @@ class GoodnessOfFit(BayesFactor):
     site: str
     embedding: Model
     _model: Model
+    _embed: Callable[[], Change]
 
     @functools.cached_property
-    def fit(self) -> Fit:
-        """Of the embedding. It is made when first read."""
-        return fit(self.embedding, seed=self.seed, progress=False)
-
-    @property
     def departure(self) -> pd.DataFrame:
-        """By value of the cdf: the true density over the model's, with a 95% band."""
-        coefficients = self.fit[_coefficients_of(self.site)].to_numpy()
+        """By value of the fitted model's cdf: the true density over the model's, with a 95% band.
+
+        The model's own unknowns are held still, since in the embedding they can undo a departure.
+        """
+
+        def of_cdf_values(values: HostArray) -> None:
+            words.observe(self.site, self._embed()(nd.Uniform(), None), values)
+
+        fitted = fit(model(of_cdf_values)(self.cdf_values.clip(1e-9, 1 - 1e-9)), seed=self.seed, progress=False)
+        coefficients = fitted[_coefficients_of(self.site)].to_numpy()
         ratios = np.exp(tilt(coefficients.reshape(-1, 1, coefficients.shape[-1]), _GRID, np))
         low, high = np.quantile(ratios, [0.025, 0.975], axis=0)
         return pd.DataFrame({"mean": ratios.mean(axis=0), "low": low, "high": high}, pd.Index(_GRID, name="cdf"))
 
-    @property
+    @functools.cached_property
     def cdf_values(self) -> HostArray:
-        """Of the observations, averaged over the draws. They are uniform if the model is right."""
+        """Of the observations, averaged over the model's posterior. They are about uniform if the model is right."""
         name = f"{self.site} (cdf)"
 
         def recorded(d: Any, value: Any) -> Any:
@@ -66,9 +70,10 @@ class GoodnessOfFit(BayesFactor):
 
         statements = with_law(self._model, self.site, lambda: recorded).statements
         node, exists = statements.deterministics[name], statements.factors[self.site].mask.value
-        draws = site_draws(statements, self.fit, node.reads)
-        count = self.fit.dataset.sizes["chain"] * self.fit.dataset.sizes["draw"]
-        rows = np.linspace(0, count - 1, _AVERAGED_DRAWS).astype(int)
+        draws: dict[str, HostArray] = {}
+        if node.reads:
+            draws = site_draws(statements, fit(self._model, seed=self.seed, progress=False), node.reads)
+        rows = np.linspace(0, max(map(len, draws.values()), default=1) - 1, _AVERAGED_DRAWS).astype(int)
         with float64():
             (values,) = in_each_draw([node], {site: each[rows] for site, each in draws.items()}, len(rows))
         return np.asarray(values.mean(axis=0).reshape(exists.shape)[exists])
@@ -109,5 +114,5 @@ def goodness_of_fit(
 
     embedding = with_law(m, site, embedded)
     return GoodnessOfFit(
-        **vars(bayes_factor(m, against=embedding, seed=seed)), site=site, embedding=embedding, _model=m
+        **vars(bayes_factor(m, against=embedding, seed=seed)), site=site, embedding=embedding, _model=m, _embed=embedded
     )

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import gammaln, logsumexp, softmax
 
 from bayesdsl.comparison.evidence import Integrator
-from bayesdsl.comparison.exact import closed_form
+from bayesdsl.comparison.exact import STRICT, closed_form
 from bayesdsl.comparison.marginal import Marginal, Points, marginals
 from bayesdsl.compiler.program import Program
 from bayesdsl.errors import ModelError
@@ -19,6 +19,7 @@ from bayesdsl.numerics.arrays import Array, HostArray, positions
 
 _WEIGHTS = "\0weights"
 _LEAKS = (1e-8, 1e-11)  # weights for the other rows: a proper integral does not care which
+_ROUNDING = 0.01  # once the form is known: a few rows far from the origin lose many digits
 _MOST_REALS = 20
 _ENUMERATED_WORK = 1e5
 _ROUNDS = 7
@@ -44,7 +45,8 @@ class Training:
         rng = np.random.default_rng(0)
         points = [{**point, _WEIGHTS: rng.uniform(0.5, 1, self._size)} for point in integrator.draft.points]
         self._marginals = marginals(_weighted(program, list(observed), self._size), points, (_WEIGHTS,))
-        found = closed_form(self._marginals[:2], self._context, np.ones(self.rows))
+        slack = STRICT if integrator.exact is None else _ROUNDING
+        found = closed_form(self._marginals[:2], self._context, np.ones(self.rows), slack)
         self._form = None if found is None else found[0]
         if self._form is None:
             self._marginal = integrator.smallest([each.enumerating(_ENUMERATED_WORK) for each in self._marginals])

@@ -80,11 +80,20 @@ def refuse_different_data(models: Mapping[Any, Model]) -> None:
                 f"{first!r} and {label!r} observe different data ({how}), so their evidence cannot be compared. Bind "
                 "the same rows; and for a transformed outcome, transform the distribution, as LogNormal does."
             )
+        if _censoring(m.statements) != _censoring(other.statements):
+            raise ModelError(
+                f"{first!r} and {label!r} observe different data (their cells are censored at different bounds), so "
+                "their evidence cannot be compared."
+            )
         if kinds.sum() != own_kinds.sum():
             raise ModelError(
                 f"Of {first!r} and {label!r}, one gives the data a probability and the other a density, so their "
                 "evidence cannot be compared. Use a discrete distribution in both, or a continuous one."
             )
+
+
+def _censoring(statements: Statements) -> list[list[float]]:
+    return sorted(bounds for each in statements.censored.values() for bounds in each.tolist())
 
 
 def irregularity(statements: Statements) -> str | None:

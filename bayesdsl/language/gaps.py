@@ -38,6 +38,13 @@ class Gaps:
         law = Censored(self.law, self.cells, low, high)
         return law, np.where(self.cells, 0, self.data)
 
+    def known(self, *ends: Array | None) -> list[HostArray]:
+        """The low and high bounds at the shape of the data, open where they are absent or unknown."""
+        return [
+            np.broadcast_to(open_end if end is None or is_traced(end) else end, self.data.shape)
+            for end, open_end in zip(ends, (-np.inf, np.inf), strict=True)
+        ]
+
     def imputed(self, bounds: Any) -> tuple[Array, HostArray | None]:
         """Declare the NaN cells as a site. Gives the completed array, and the elements that are left to observe.
 
@@ -120,10 +127,7 @@ class Gaps:
                     f"{self.data.shape}."
                 )
             ends.append(None if end is None else jnp.where(self.cells, jnp.asarray(end, float), open_end))
-        low, high = (
-            np.asarray(open_end if end is None or is_traced(end) else end)
-            for end, open_end in zip(ends, (-np.inf, np.inf), strict=True)
-        )
+        low, high = self.known(*ends)
         if (bad := self.cells & ~(low <= high if self.law.is_discrete else low < high)).any():
             raise ModelError(
                 f"'{self.name}' is censored in {rows_in_words(bad)}, where the bounds are NaN or leave no room. Give "

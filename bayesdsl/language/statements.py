@@ -149,6 +149,8 @@ class Statements:
     axes: Mapping[str, Axis]
     imputed: Mapping[str, HostArray]
     """For an observation with unknown cells: which they are. Its completed array is among the deterministics."""
+    censored: Mapping[str, HostArray]
+    """For an observation with censored cells: (low, high) of each. A bound that is unknown counts as open."""
 
     @property
     def quantities(self) -> dict[str, Node]:

@@ -80,6 +80,7 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
         dims={name: _axis_names(name, facts[name], node.shape) for name, node in given.items() if name not in hidden},
         axes=axes,
         imputed=imputed,
+        censored={name: fact.notes["censored"] for name, fact in facts.items() if "censored" in fact.notes},
     )
     return statements, lookups
 

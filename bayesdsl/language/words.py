@@ -75,6 +75,7 @@ def _observe_with_gaps(gaps: Gaps, imputes: bool, bounds: Any, notes: dict[str, 
             deterministic(completed(gaps.name), whole)
         if bounds is not None:
             law, scored = gaps.censored(bounds)
+            notes["censored"] = np.stack([end[gaps.cells] for end in gaps.known(*law.bounds)], axis=-1)
         elif left is None:
             scored = whole
         else:

@@ -145,3 +145,48 @@ def test_training_sets_with_no_closed_form():
 def test_refusals(other, options, words):
     with pytest.raises(bd.ModelError, match=words):
         bd.bayes_factor(mean_of(2, 1), against=other(), **options)
+
+
+def test_a_null_that_the_data_rule_out_has_no_evidence():
+    @bd.model
+    def tosses():
+        bd.observe("heads", dist.Binomial(20, bd.sample("p", dist.Beta(1, 1))), 7)
+
+    never, always = bd.fix(tosses(), p=0.0), bd.fix(tosses(), p=1.0)
+    assert "-inf" in str(bd.evidence(never))
+    assert str(bd.bayes_factor(tosses(), against=never)).startswith("Bayes factor: inf")
+    with pytest.raises(bd.ModelError, match="impossible under both"):
+        bd.bayes_factor(always, against=never)
+
+
+def test_cells_censored_at_other_bounds_are_other_data():
+    @bd.model
+    def lives(last_seen):
+        law = dist.Exponential(bd.sample("rate", dist.Gamma(2, 2)))
+        bd.observe("life", law, [0.5, np.nan], censored=(last_seen, None))
+
+    with pytest.raises(bd.ModelError, match="censored at different bounds"):
+        bd.bayes_factor(lives(2.0), against=lives(3.0))
+
+
+@pytest.mark.parametrize(("origin", "unit", "level"), [(1e5, 1, 0), (1e9, 86_400, 1e8)])
+def test_an_intrinsic_factor_ignores_the_origin(origin, unit, level):
+    @bd.model
+    def line(t, y):
+        a, b = bd.sample("a", dist.Flat()), bd.sample("b", dist.Flat())
+        bd.observe("y", dist.Normal(a + b * t, bd.sample("s", dist.LogFlat())), y)
+
+    def log_mass(design, y):
+        half = (len(y) - design.shape[1]) / 2
+        squares = np.linalg.lstsq(design, y)[1][0]
+        return special.gammaln(half) - half * np.log(np.pi * squares) - np.linalg.slogdet(design.T @ design)[1] / 2
+
+    t, y = np.arange(8.0), X + 0.013 * np.arange(8) ** 2
+    design = np.c_[np.ones(8), t]
+    sets = [list(range(8)), *map(list, itertools.combinations(range(8), 3))]
+    whole, *trained = (log_mass(design[rows], y[rows]) - log_mass(design[rows, :1], y[rows]) for rows in sets)
+    m = line(origin + unit * t, y + level)
+    found = bd.bayes_factor(m, against=bd.fix(m, b=0), method="intrinsic", seed=0)
+    assert (found.training_size, found.training_sets) == (3, 56)
+    expected = whole + np.log(np.mean(np.exp(-np.array(trained))))
+    assert found.log == pytest.approx(expected, abs=1e-4 + LARGEST_Z * found.mcse)

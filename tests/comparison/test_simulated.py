@@ -142,3 +142,19 @@ def test_refusals():
         bd.evidence(pumps(), method="harmonic")
     with pytest.raises(bd.ModelError, match="this very model"):
         bd.evidence(located(dist.Cauchy), fit=bd.fit(pumps(), seed=0))
+
+
+@pytest.mark.parametrize("method", ["bridge", "importance"])
+def test_a_mode_that_the_chains_missed_is_counted(method):
+    @bd.model
+    def folded():
+        mu, nu = bd.sample("mu", dist.Normal(8, 10)), bd.sample("nu", dist.Logistic(0, 1))
+        bd.observe("x", dist.Normal((mu - 3) ** 2, 1), 30.0)
+        bd.observe("y", dist.Normal(nu, 1), 1.0)
+
+    grid = np.linspace(-20, 20, 400_001)
+    expected = np.log(np.trapezoid(stats.norm.pdf(grid, 8, 10) * stats.norm.pdf(30, (grid - 3) ** 2), grid))
+    expected += np.log(np.trapezoid(stats.logistic.pdf(grid) * stats.norm.pdf(1, grid), grid))
+    one_sided = bd.fit(folded(), seed=0, init={"mu": 8.5}, progress=False)
+    with pytest.warns(bd.FitWarning, match="missed a region with 3[67]%"):
+        assert_close(bd.evidence(folded(), method=method, fit=one_sided, seed=0), expected)
