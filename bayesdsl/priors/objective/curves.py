@@ -55,7 +55,7 @@ class Spline:
     def __call__(self, x: Array) -> Array:
         u = self.side.stretched(jnp.asarray(x, float))
         within = jnp.clip(u, self.knots[0], self.knots[-1])
-        piece = jnp.searchsorted(self.knots[1:-1], within, method="scan_unrolled")
+        piece = jnp.searchsorted(self.knots[1:-1], within, method="compare_all")  # a loop would blind the compiler
         a, b, c, d = jnp.asarray(self.cubic.c)[:, piece]
         t = within - jnp.asarray(self.knots)[piece]
         return ((a * t + b) * t + c) * t + d + jnp.where(u < within, *self.slopes) * (u - within)
