@@ -51,10 +51,10 @@ def test_a_loaded_die():
         (C.real, [(itself, 1), (np.square, 3)], [0.5, -0.25], dist.Normal),
         (C.real, [(itself, 1e-9), (np.square, 3e-18)], [0.5e9, -0.25e18], dist.Normal),
         (C.real, [(lambda t: (t - 1e6) ** 2, 1e-4)], [-5000], dist.Normal),
-        (C.real, [(lambda t: np.log1p(t**2), 2 * np.log(2))], [-1], None),
+        (C.real, [(lambda t: math.log1p(t**2), 2 * np.log(2))], [-1], None),
         (C.positive, [(itself, 1e9)], [-1e-9], dist.Exponential),
         (C.positive, [(itself, 1), (np.square, 2)], [-1, 0], dist.Exponential),
-        (C.positive, [(itself, 1.5), (math.log, special.digamma(3) - math.log(2))], [-2, 2], dist.Gamma),
+        (C.positive, [(itself, 1.5), (np.log, special.digamma(3) - math.log(2))], [-2, 2], dist.Gamma),
         (C.interval(0, 10), [(lambda t: 1 if t < 3 else 0, 0.5)], [math.log(7 / 3)], None),
     ],
 )

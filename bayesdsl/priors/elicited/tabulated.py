@@ -18,6 +18,7 @@ from bayesdsl.priors.elicited.mesh import NODES, TO_COEFFICIENTS, WEIGHTS, Mesh
 _NEWTON_STEPS = 10
 
 
+@jax.jit
 def _chebyshev(coefficients: Array, z: Array) -> Array:
     """By Clenshaw's recurrence."""
     latest = before = 0.0
@@ -96,11 +97,13 @@ class Tabulated(_Table):
         within = jnp.exp(_chebyshev(coefficients[..., None, :], reach[..., None] * (NODES + 1) - 1)) @ WEIGHTS
         return jnp.asarray(self.below)[panel] + half * reach * within, half * jnp.exp(_chebyshev(coefficients, z))
 
+    @jax.jit
     def cdf(self, value: Array) -> Array:
         value = jnp.asarray(value, float)
         panel, z = self._locate(jnp.floor(value) + 0.5 if self.domain.discrete else value)
         return jnp.minimum(self._mass_to(panel, jnp.clip(z, -1, 1))[0], 1)
 
+    @jax.jit
     def icdf(self, q: Array) -> Array:
         below, edges = jnp.asarray(self.below), jnp.asarray(self.edges)
         q = jnp.clip(jnp.asarray(q, float) * below[-1], np.finfo(below.dtype).tiny)
