@@ -118,6 +118,17 @@ def test_the_forecast_agrees_with_a_kalman_filter_at_each_draw_of_the_scales(run
     assert_moments(errors, 0, 1)
 
 
+def test_shrinking_ten_means_cuts_the_risk_at_the_origin_to_two(run):
+    result = run("james_stein")["result"]
+    assert np.all(abs(result.risk[:2, 0] - [10, 2]) <= LARGEST_Z * result.mcse[:2, 0])
+
+
+def test_the_variance_estimators_have_their_exact_risks(run):
+    result, divisors = run("variance_estimators")["result"], np.array([9, 10, 11])
+    exact = np.outer((18 + (9 - divisors) ** 2) / divisors**2, np.array([0.5, 1, 2, 3, 4]) ** 2)
+    assert np.all(abs(result.risk - exact) <= LARGEST_Z * result.mcse)
+
+
 def test_every_example_is_listed():
     listed = re.findall(r"\]\((\w+\.py)\)", (ROOT / "examples" / "README.md").read_text("utf-8"))
     assert sorted(listed) == sorted(file.name for file in ROOT.glob("examples/*.py"))
@@ -135,5 +146,8 @@ def test_the_code_of_a_page_runs_without_a_warning_and_its_links_lead_somewhere(
 @pytest.mark.parametrize("module", ["", "priors", "plot", "loss", "kernels"])
 def test_the_reference_lists_every_public_name(module):
     listed = set(re.findall(r"`bd\.([\w.]+)", (ROOT / "docs" / "reference.md").read_text("utf-8")))
-    names = (getattr(bd, module) if module else bd).__all__
+    members = vars(getattr(bd, module) if module else bd)
+    ours = [name for name, value in members.items() if getattr(value, "__module__", "").startswith("bayesdsl")]
+    names = {*members.get("__all__", []), *ours}
+    assert names
     assert {f"{module}.{name}".lstrip(".") for name in names} - listed == set()

@@ -196,8 +196,10 @@ def test_a_bayes_factor_grows_with_the_width_of_the_prior_and_a_flat_one_is_refu
         (100, 10.7981933, 13.53691182),
         (1000, 107.981933, 135.3356216),
     ]:
-        assert_log(null_factor(one_unknown(dist.Uniform(-width, width), dist.Normal, 2.0)), np.log(uniform))
+        joint = densities(one_unknown(dist.Uniform(-width, width), dist.Normal, 2.0), t=np.arange(-9.5, 10, 0.5))
+        assert stats.norm.pdf(2) / (joint.sum() * 0.5) == pytest.approx(uniform)
         assert_log(null_factor(one_unknown(dist.Normal(0, width), dist.Normal, 2.0)), np.log(normal))
+    assert_log(null_factor(one_unknown(dist.Uniform(-1000, 1000), dist.Normal, 2.0)), np.log(107.981933))
     with pytest.raises(bd.ModelError, match="improper"):
         null_factor(one_unknown(dist.Flat(), dist.Normal, 2.0))
 
