@@ -71,6 +71,29 @@ class _Fixed:
     root: sparse.csr_array
 
 
+@dataclass(frozen=True)
+class _ByRow:
+    """A share `design' diag(precisions) design`."""
+
+    design: Matrix
+    precisions: Node
+
+    @property
+    def matrix(self) -> Matrix:
+        return self.design.T @ (Matrix.diagonal(self.precisions) @ self.design)
+
+    def turned(self, basis: HostArray) -> Matrix:
+        """Turning the design, and not its cross-products, keeps their digits."""
+        if self.design.varying is not None:
+            return _turned(self.matrix, basis)
+        return _ByRow(Matrix(sparse.csr_array(self.design.layout @ basis)), self.precisions).matrix
+
+
+def _turned(share: Matrix, basis: HostArray) -> Matrix:
+    turn = Matrix(sparse.csr_array(basis))
+    return turn.T @ (share @ turn)
+
+
 def derive(
     program: Program, names: Sequence[str], points: Sequence[Values], largest_core: int = LARGEST_DENSE
 ) -> GaussianBlock:
@@ -104,7 +127,7 @@ def gradient(density: Node, variables: Sequence[Node]) -> Node:
     return build.join([found[name] for name in own])
 
 
-def _share(gaussian: Residuals, layout: Layout) -> _Fixed | Matrix:
+def _share(gaussian: Residuals, layout: Layout) -> _Fixed | _ByRow | Matrix:
     """One factor's share of the precision matrix."""
     factor, residual, precision = gaussian
     mask = build.reshape(factor.mask, factor.shape + (1,) * (len(residual.shape) - len(factor.shape)))
@@ -125,7 +148,7 @@ def _share(gaussian: Residuals, layout: Layout) -> _Fixed | Matrix:
     design, moving = _design(linear_form(residual), layout)
     design = sum((outer @ inner for outer, inner in moving), design)
     by_row = build.flatten(build.broadcast(where(mask, precision, 0.0), residual.shape))
-    return design.T @ (Matrix.diagonal(by_row) @ design)
+    return _ByRow(design, by_row)
 
 
 def _design(form: LinearForm, layout: Layout) -> tuple[Matrix, list[tuple[Matrix, Matrix]]]:
@@ -145,7 +168,9 @@ def _gram(root: sparse.csr_array) -> Matrix:
     return Matrix(root).T @ Matrix(root)
 
 
-def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node, largest_core: int) -> tuple[Node, Node, str]:
+def _step(
+    shares: list[_Fixed | _ByRow | Matrix], gradient: Node, noise: Node, largest_core: int
+) -> tuple[Node, Node, str]:
     size = noise.size
     groups: dict[Node, list[sparse.csr_array]] = {}
     for share in shares:
@@ -155,13 +180,14 @@ def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node, largest_co
             groups.setdefault(constant(1.0) if is_known else share.scalar, []).append(root)
     roots = {scalar: sparse.vstack(parts, format="csr") for scalar, parts in groups.items()}
     general = [share for share in shares if isinstance(share, Matrix)]
+    by_row = [share for share in shares if isinstance(share, _ByRow)]
     filled = max(size, size * size / 3)
     crowded = [
         root
-        for root in roots.values()
+        for root in [*roots.values(), *(each.design.layout for each in by_row if each.design.varying is None)]
         if size <= min(_LARGEST_ROTATION, largest_core) and _gram(root).layout.nnz > filled
     ]
-    if crowded and not general and (rotated := _rotated(roots)) is not None:
+    if crowded and not (general or by_row) and (rotated := _rotated(roots)) is not None:
         rotation, grams = rotated
         precision = sum(
             (Matrix(gram).scaled(scalar) for scalar, gram in zip(roots, grams, strict=True)),
@@ -174,7 +200,8 @@ def _step(shares: list[_Fixed | Matrix], gradient: Node, noise: Node, largest_co
     if basis is not None:
         turn = Matrix(sparse.csr_array(basis))
         roots = {scalar: sparse.csr_array(triangular_root([root]) @ basis) for scalar, root in roots.items()}
-        general, gradient = [turn.T @ (share @ turn) for share in general], turn.T.times(gradient)
+        general, gradient = [_turned(share, basis) for share in general], turn.T.times(gradient)
+    general += [share.matrix if basis is None else share.turned(basis) for share in by_row]
     parts = [*(_gram(root).scaled(scalar) for scalar, root in roots.items()), *general]
     step, log_determinant = gaussian_step(
         sum(parts, Matrix(sparse.csr_array((size, size)))), gradient, noise, largest_core

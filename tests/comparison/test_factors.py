@@ -169,7 +169,7 @@ def test_cells_censored_at_other_bounds_are_other_data():
         bd.bayes_factor(lives(2.0), against=lives(3.0))
 
 
-@pytest.mark.parametrize(("origin", "unit", "level"), [(1e5, 1, 0), (1e9, 86_400, 1e8)])
+@pytest.mark.parametrize(("origin", "unit", "level"), [(1e7, 1, 0), (1e9, 86_400, 1e8)])
 def test_an_intrinsic_factor_ignores_the_origin(origin, unit, level):
     @bd.model
     def line(t, y):
