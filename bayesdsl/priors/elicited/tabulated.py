@@ -46,7 +46,10 @@ class _Table(Distribution):  # type: ignore[misc]
     def _locate(self, value: Array) -> tuple[Array, Array]:
         """The panel, and the place in it from -1 to 1."""
         edges = jnp.asarray(self.edges)
-        panel = jnp.searchsorted(edges[1:-1], value, side="right", method="scan_unrolled")  # the compiler sees into it
+        panel, last = jnp.zeros(jnp.shape(value), int), len(edges) - 2
+        for bit in reversed(range(last.bit_length())):  # `searchsorted` loops, and the compiler cannot see into a loop
+            further = jnp.minimum(panel + 2**bit, last)
+            panel = jnp.where(edges[further] <= value, further, panel)
         return panel, 2 * (value - edges[panel]) / (edges[panel + 1] - edges[panel]) - 1
 
     def log_prob(self, value: Array) -> Array:
