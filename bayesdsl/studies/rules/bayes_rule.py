@@ -13,7 +13,7 @@ from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.results.draws import as_draws
 from bayesdsl.studies.design import Design
 from bayesdsl.studies.refits import Refitter
-from bayesdsl.studies.rules.functions import Data, as_table, rows_of
+from bayesdsl.studies.rules.functions import Data, Losses, as_table, rows_of
 
 _ESS = (1000, 20_000)
 _BUILT_IN = tuple(getattr(losses, name) for name in losses.__all__)
@@ -29,7 +29,7 @@ class BayesActions:
 
     def __init__(self, design: Design, target: str, loss: Any, replicates: int, **options: Any) -> None:
         self._design, self._target, self._loss = design, target, loss
-        self._replicates, self._options = replicates, options
+        self._losses, self._replicates, self._options = Losses(loss), replicates, options
         self._may_recur = all(design.statements.sites[name].support.is_discrete for name in design.outcomes)
         self._known: dict[bytes, HostArray] = {}
         self.refitter: Refitter | None = None
@@ -60,9 +60,13 @@ class BayesActions:
         if isinstance(loss, _BUILT_IN) and (is_scalar or not (is_intrinsic or getattr(loss, "weight", None))):
             return _estimated(draws, loss)
         if is_scalar:  # shown all replicates at once, a user's loss might sum over them
-            return _estimated(draws, lambda theta, action: loss(theta.reshape(())[()], action.reshape(())[()]))
+            return _estimated(draws, self._pair_by_pair)
         each = [_estimated(one, loss) for one in np.moveaxis(draws, 2, 0)]
         return tuple(map(np.stack, zip(*each, strict=True)))
+
+    def _pair_by_pair(self, theta: HostArray, action: HostArray) -> HostArray:
+        theta, action = np.broadcast_arrays(theta, action)
+        return self._losses(theta.ravel(), action.ravel()).reshape(theta.shape)
 
 
 def _estimated(draws: HostArray, loss: Any) -> tuple[HostArray, HostArray]:

@@ -20,7 +20,7 @@ def keys_of(statistics: HostArray) -> HostArray:
     """One for each row, equal for rows that differ only by rounding."""
     fraction, power = np.frexp(statistics)
     rounded = np.ascontiguousarray(np.ldexp(np.round(fraction * 2.0**36), power - 36) + 0.0)
-    return rounded.view(f"V{rounded[0].nbytes}").ravel()
+    return (rounded if rounded.shape[1] == 1 else rounded.view(f"V{rounded[0].nbytes}")).ravel()
 
 
 class Grouped:

@@ -13,7 +13,7 @@ from bayesdsl.language.model import Model
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.sampling.options import chosen_seed, whole_number
 from bayesdsl.studies.design import Design
-from bayesdsl.studies.rules.conditional_means import Grouped, Smoothed
+from bayesdsl.studies.rules.conditional_means import Grouped, Smoothed, keys_of
 from bayesdsl.studies.rules.functions import ByRow, Data, Estimator, called, one_data_set, real_numbers, rows_of
 from bayesdsl.studies.rules.lattice import DEPTHS, PILOT, Lattice
 from bayesdsl.studies.rules.sufficiency import require_sufficient
@@ -87,8 +87,9 @@ class Improved:
 
     @float64()
     def _with_errors(self, data: Data) -> HostArray:
-        values, first, group = np.unique(self._statistic(data), axis=0, return_index=True, return_inverse=True)
-        found, left = None, np.arange(len(values))
+        statistics = self._statistic(data)
+        _, first, group = np.unique(keys_of(statistics), return_index=True, return_inverse=True)
+        values, found, left = statistics[first], None, np.arange(len(first))
         for turn in range(_MOST_REFERENCES):
             if is_new := turn == len(self._references):
                 anchor = left[len(left) // 2]

@@ -47,12 +47,17 @@ class ByRow:
         size = int(np.clip(_NUMBERS_AT_ONCE // numbers, 1, _ROWS_AT_ONCE))
         if self._program is not None:
             with contextlib.suppress(Exception):  # a true fault is raised again below
-                blocks = (np.arange(first, first + size).clip(max=count - 1) for first in range(0, count, size))
+                blocks = (_block(first, size, count) for first in range(0, count, size))
                 parts = [self._program(*rows_of(arguments, block)) for block in blocks]
                 return jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
             self._program = None
         parts = [self._function(*jax.tree.map(_own_copy, rows_of(arguments, row))) for row in range(count)]
         return jax.tree.map(lambda *each: np.stack(each), *parts)
+
+
+def _block(first: int, size: int, count: int) -> slice | HostArray:
+    """The last is filled up with repeats, so that all have one shape."""
+    return slice(first, first + size) if first + size <= count else np.arange(first, first + size).clip(max=count - 1)
 
 
 def rows_of(arrays: Any, rows: Any) -> Any:

@@ -1,5 +1,6 @@
 """Listing the discrete data sets that have any chance worth counting."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
@@ -14,7 +15,8 @@ from bayesdsl.studies.rules.functions import ByRow, Data, as_table
 MOST_STATES = 2**20
 DEPTHS = (30, 60, 150, 600)
 """States are listed down to a chance of exp(-depth)."""
-PILOT = 256
+PILOT = 1024
+"""Every small simulation has this size, so that one compiled program serves them all."""
 _MOST_ELEMENTS = 20
 _STATES_A_ROUND = 2048
 _LOST_MASS = 1e-7
@@ -77,12 +79,21 @@ class Lattice:
         if not self.is_countable:
             return None
         pilot = {site.name: pilot[site.name] for site in self.sites}
-        if np.exp(-self.density(pilot, point).mean()) > most / 20:  # the typical ones alone
+        if self._foreseen(self.density(pilot, point), depth) > most:
             return None
         found = self.spread(pilot, lambda values: self.density(values, point), depth, most)
         if found is None or abs(np.exp(found[1]).sum() - 1) > _LOST_MASS:
             return None
         return States(found[0], np.exp(found[1]), found[1] <= -depth)
+
+    def _foreseen(self, logs: HostArray, depth: float) -> float:
+        """A low guess at how many states there are, from the log chances of simulated ones."""
+        entropy, half_rank = -logs.mean(), logs.var()
+        if any(site.support.high is not None for site in self.sites):
+            return float(np.exp(entropy))
+        # As for a normal distribution, whose log density has a variance of half its dimension.
+        growth = half_rank * (np.log(max(depth - entropy + half_rank, 1)) - 1) - math.lgamma(half_rank + 1)
+        return float(np.exp(entropy + max(growth, 0)))
 
     def _split(self, table: HostArray) -> dict[str, HostArray]:
         parts = np.split(table, np.cumsum([site.size for site in self.sites])[:-1], axis=1)

@@ -24,7 +24,7 @@ from bayesdsl.studies.rules.result import Risk
 
 _NUMBERS_AT_ONCE = 2**22
 _STATES_IN_ALL = 2**22
-_RIM_SHARE = 1e-6
+_RIM_SHARES = (1e-6, 1e-4)  # of the risk, from the rarest data listed: what is aimed for, and what will do
 
 
 def risk(
@@ -101,19 +101,18 @@ class _Study:
         most = min(most, max(self._replicates, PILOT)) if None in self._rules.values() else most
         for point in points:
             pilot = self._design.simulated(point, PILOT, self._seed, names)
+            averages, share = None, np.inf
             for depth in DEPTHS:
-                if (states := lattice.at(point, pilot, depth, most)) is None:
+                if share <= _RIM_SHARES[0] or (states := lattice.at(point, pilot, depth, most)) is None:
                     break
                 scores = self._scores(states.values, truth(with_point(states.values, point)), states.chances, 0)
-                if any(rule and rule.draws_actions for rule in self._rules.values()):
-                    return None
                 parts = states.chances[:, None] * np.abs(scores.figures[:, :, 0])
-                if is_whole := (parts[states.is_rim].sum(axis=0) <= _RIM_SHARE * parts.sum(axis=0)).all():
-                    found.append(summed(scores, states.chances))
-                    break
-            if states is None and depth == DEPTHS[0]:
+                share = np.nan_to_num(parts[states.is_rim].sum(axis=0) / parts.sum(axis=0)).max()
+                averages = summed(scores, states.chances)
+            if averages is None or any(rule and rule.draws_actions for rule in self._rules.values()):
                 return None
-            if not is_whole:
+            found.append(averages)
+            if share > _RIM_SHARES[1]:
                 self.problems.append(
                     "Very rare data carry much of the risk, and the sum over them did not settle. The risk may be "
                     "infinite, or well above this simulated figure."

@@ -12,9 +12,9 @@ from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.studies.design import Design
 from bayesdsl.studies.rules.conditional_means import keys_of
 from bayesdsl.studies.rules.functions import ByRow, Data, as_table, in_words, rows_of
-from bayesdsl.studies.rules.lattice import Density
+from bayesdsl.studies.rules.lattice import PILOT, Density
 
-_POINTS, _DATA_SETS, _SLOPES = 3, 1024, 8
+_POINTS, _SLOPES = 3, 8
 _TOLERANCE = 1e-6
 _MEND = "Its conditional mean would depend on the unknowns, and so be no estimator. Add what is missing to it."
 
@@ -35,7 +35,7 @@ def require_sufficient(design: Design, density: Density, statistic: Statistic, p
     )
     for _ in range(_POINTS):
         point, other = (rows_of(plausible, row) for row in rng.integers(count, size=2))
-        data = design.simulated(point, _DATA_SETS, seed, design.outcomes)
+        data = design.simulated(point, PILOT, seed, design.outcomes)
         moved = {name: _nudged(design, name, each, rng) for name, each in point.items()}
         for rival in (other, moved):
             _compare_ties(data, by_row(data), density(data, rival) - density(data, point))
