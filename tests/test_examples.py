@@ -148,6 +148,6 @@ def test_the_reference_lists_every_public_name(module):
     listed = set(re.findall(r"`bd\.([\w.]+)", (ROOT / "docs" / "reference.md").read_text("utf-8")))
     members = vars(getattr(bd, module) if module else bd)
     ours = [name for name, value in members.items() if getattr(value, "__module__", "").startswith("bayesdsl")]
-    names = {*members.get("__all__", []), *ours}
+    names = {name for name in [*members.get("__all__", []), *ours] if not name.startswith("_")}
     assert names
     assert {f"{module}.{name}".lstrip(".") for name in names} - listed == set()
