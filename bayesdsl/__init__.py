@@ -12,7 +12,7 @@ from bayesdsl.decision import estimate, hpd, interval, loss
 from bayesdsl.decision.choices import decide, distance_test, hypothesis, value_of_information
 from bayesdsl.decision.sets import bayes_set, joint_hpd
 from bayesdsl.errors import FitWarning, ModelError
-from bayesdsl.information import *  # noqa: F403
+from bayesdsl.information import cramer_rao, fisher_information, normality_gap, score
 from bayesdsl.language.model import Model, fix, model
 from bayesdsl.language.variants import restrict
 from bayesdsl.language.words import deterministic, factor, index, observe, sample
@@ -26,22 +26,25 @@ from bayesdsl.sampling.prediction import predict
 from bayesdsl.sampling.relabelling import relabel
 from bayesdsl.sampling.simulation import simulate
 from bayesdsl.studies.calibration import calibrate, coverage
-from bayesdsl.studies.rules import *  # noqa: F403
+from bayesdsl.studies.rules import BayesRule, Randomised, minimax, rao_blackwell, risk
 from bayesdsl.studies.sample_value import value_of_sample
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BayesRule",
     "Fit",
     "FitWarning",
     "Model",
     "ModelError",
+    "Randomised",
     "as_draws",
     "bayes_factor",
     "bayes_set",
     "calibrate",
     "compare",
     "coverage",
+    "cramer_rao",
     "decide",
     "deterministic",
     "dist",
@@ -49,6 +52,7 @@ __all__ = [
     "estimate",
     "evidence",
     "factor",
+    "fisher_information",
     "fit",
     "fix",
     "goodness_of_fit",
@@ -65,18 +69,23 @@ __all__ = [
     "log_likelihood",
     "loss",
     "map_estimate",
+    "minimax",
     "mle",
     "model",
     "model_average",
+    "normality_gap",
     "observe",
     "plan",
     "plot",
     "posterior",
     "predict",
     "priors",
+    "rao_blackwell",
     "relabel",
     "restrict",
+    "risk",
     "sample",
+    "score",
     "simulate",
     "value_of_information",
     "value_of_sample",

@@ -1,5 +1,7 @@
 """1,000 refits of eight schools, beside a loop over NumPyro: `python -m benchmarks.refits`."""
 
+import contextlib
+import io
 import time
 import warnings
 from collections.abc import Callable
@@ -59,10 +61,12 @@ def looped(refit: Callable[[Any, Any], dict[str, Any]], data: Any) -> tuple[floa
 
 
 def through_mcmc() -> Callable[[Any, Any], dict[str, Any]]:
-    mcmc = MCMC(NUTS(non_centred), num_warmup=WARMUP, num_samples=DRAWS, progress_bar=False, jit_model_args=True)
+    # Without its progress bar, MCMC compiles again in every run.
+    mcmc = MCMC(NUTS(non_centred), num_warmup=WARMUP, num_samples=DRAWS, progress_bar=True, jit_model_args=True)
 
     def refit(key: Any, y: Any) -> dict[str, Any]:
-        mcmc.run(key, y)
+        with contextlib.redirect_stderr(io.StringIO()):
+            mcmc.run(key, y)
         return mcmc.get_samples()
 
     return refit
@@ -86,7 +90,7 @@ def main() -> None:
     own = runs["bayesdsl"][0] / runs["bayesdsl"][1]
     print("| 1,000 refits | Seconds | Median least ESS | Time at equal ESS, over ours |\n|---|---|---|---|")
     for name, (seconds, ess) in runs.items():
-        print(f"| {name} | {seconds:.1f} | {ess:.0f} | {seconds / ess / own:.0f} |")
+        print(f"| {name} | {seconds:.1f} | {ess:.0f} | {seconds / ess / own:.2g} |")
 
 
 if __name__ == "__main__":

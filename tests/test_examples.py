@@ -151,3 +151,15 @@ def test_the_reference_lists_every_public_name(module):
     names = {name for name in [*members.get("__all__", []), *ours] if not name.startswith("_")}
     assert names
     assert {f"{module}.{name}".lstrip(".") for name in names} - listed == set()
+
+
+def test_the_risk_in_the_uniform_model_falls_as_the_square_of_n(run):
+    example = run("risk_against_n")
+    for n, found in zip(example["sizes"], example["risks"], strict=True):
+        exact = n**3 / (n - 1) ** 2 / (n + 2) - 2 * n**2 / (n**2 - 1) + 1
+        assert abs(found.risk.item() - exact) <= LARGEST_Z * found.mcse.item()
+
+
+def test_calibration_passes_the_right_prior_and_not_the_wrong_one(run):
+    example = run("calibration")
+    assert (example["right"].passed, example["wrong"].passed) == (True, False)

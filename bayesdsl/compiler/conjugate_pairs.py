@@ -11,7 +11,7 @@ from jax.scipy.linalg import cho_solve
 
 from bayesdsl.dist.densities import whiten
 from bayesdsl.dist.icar import ICAR, contrasts
-from bayesdsl.dist.improper import ConstantDensity, LogFlat
+from bayesdsl.dist.improper import ConstantDensity, LogFlat, PowerLaw
 from bayesdsl.numerics.arrays import Array
 
 Parameters = SimpleNamespace
@@ -67,6 +67,7 @@ GAMMA_PRIORS: dict[type, tuple[float | None, Callable[[Parameters, float], tuple
     nd.Exponential: (1, lambda d, q: (1.0, d.rate)),
     nd.InverseGamma: (-1, lambda d, q: (d.concentration, d.rate)),
     LogFlat: (None, lambda d, q: (0.0, 0.0)),
+    PowerLaw: (None, lambda d, q: ((d.power + 1) / q, 0.0)),
     ConstantDensity: (None, lambda d, q: (1 / q, 0.0)),
     nd.ImproperUniform: (None, lambda d, q: (1 / q, 0.0)),
 }
@@ -88,6 +89,7 @@ BETA_PRIORS: dict[type, Callable[[Parameters], tuple[Array, Array]]] = {
 PARETO_PRIORS: dict[type, Callable[[Parameters], tuple[Array, Array]]] = {
     nd.Pareto: lambda d: (d.scale, d.alpha),
     LogFlat: lambda d: (0.0, 0.0),
+    PowerLaw: lambda d: (0.0, -1 - d.power),
     ConstantDensity: lambda d: (0.0, -1.0),
 }
 """Conjugate to the upper end of a Uniform that starts at 0."""

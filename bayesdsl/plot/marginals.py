@@ -67,6 +67,7 @@ def _panel(ax: Axes, scalar: Scalar, region: Region, is_alone: bool) -> None:
         ax.set_xticks([k * TURN / 4 for k in quarters], [_quarter_turns(k) for k in quarters])
     if region.integer:
         _integers(ax, chains.ravel(), region, low, high)
+        low, high = ax.get_xlim()
     else:
         _reals(ax, chains, ends, low, high, circular=region.origin is not None)
     ax.hlines(np.zeros(len(ends)), *ends.T, color=style.BLUE, lw=3.5, zorder=4, clip_on=False, gid="hpd")

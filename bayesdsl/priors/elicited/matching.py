@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
+from numpyro.distributions import conjugate
 from scipy.special import expit, logit
 
 from bayesdsl.dist.masses import log_tails
@@ -50,7 +51,7 @@ _CONCRETE = {
     nd.Geometric: nd.GeometricProbs,
     nd.Bernoulli: nd.BernoulliProbs,
     nd.Binomial: nd.BinomialProbs,
-    nd.NegativeBinomial: nd.NegativeBinomialProbs,
+    conjugate.NegativeBinomial: nd.NegativeBinomialProbs,
 }
 
 
