@@ -165,3 +165,11 @@ def test_risks_that_cross_give_no_dominance():
 def test_bad_estimators_are_refused(rule, words):
     with pytest.raises(bd.ModelError, match=words):
         bd.risk(binomial(3), {"mine": rule}, QUADRATIC, target="p", at={"p": [0.3]})
+
+
+def test_the_bayes_rule_for_a_vector():
+    m = bd.model(lambda: bd.observe("x", dist.Normal(bd.sample("t", dist.Normal(), shape=3), 1)))()
+    rules = {"mle": lambda d: d["x"], "bayes": bd.BayesRule()}
+    found = bd.risk(m, rules, QUADRATIC, target="t", replicates=400, seed=0)
+    assert_close(found.risk, found.mcse, [3, 1.5])
+    assert found.bias.shape == (2, 1, 3)
