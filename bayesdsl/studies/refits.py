@@ -29,6 +29,7 @@ from bayesdsl.sampling.progress import Progress
 from bayesdsl.studies.design import Design
 
 _CHAINS = 2
+_STARTS = 16
 _DRAWS_AN_EFFECTIVE_ONE = 2.5
 _LARGEST_R_HAT = 1.05
 _THINNINGS = (1, 3, 10, 40)  # each round tunes and draws that many times longer, for the replicates that are left
@@ -94,8 +95,8 @@ class Refitter:
         plan, finder = make_plan(statements, None, example, given=frozenset(example))
         self._kernel = InOrder(tuple(step.transition for step in plan.steps))
         self._blank = {name: np.zeros(site.shape, site.variable.dtype) for name, site in statements.sites.items()}
-        starts = [self._blank | finder.find(self._rng) for _ in range(_CHAINS)]
-        self._states, self._starts = self._kernel.init(starts)[1], starts
+        starts = [self._blank | finder.find(self._rng) for _ in range(_STARTS)]
+        self._states, self._starts = self._kernel.init(starts[:_CHAINS])[1], starts
         self._program: Program = finder.program
         self._joint = sum_of(total(factor.terms) for factor in self._program.factors.values())
 
@@ -115,8 +116,9 @@ class Refitter:
         return batch, Threads(sweep, example, _CHAINS_A_CALL, pool)
 
     def _first_values(self, data: Mapping[str, HostArray], count: int) -> dict[str, HostArray]:
-        """The same two starts for all, but for the data sets that rule them out."""
-        values = {name: np.stack([start[name] for start in self._starts] * count) for name in self._blank}
+        """Pairs of starts vary, so that a second mode shows as disagreement. Data that rule one out get their own."""
+        picks = self._rng.permuted(np.tile(np.arange(_STARTS), (count, 1)), axis=1)[:, :_CHAINS].ravel()
+        values = {name: np.stack([start[name] for start in self._starts])[picks] for name in self._blank}
         values |= {name: np.repeat(each, _CHAINS, axis=0) for name, each in data.items()}
         (logs,) = in_each_draw([self._joint], values, _CHAINS * count)
         for chain in np.flatnonzero(~np.isfinite(logs)):

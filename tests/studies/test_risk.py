@@ -173,3 +173,10 @@ def test_the_bayes_rule_for_a_vector():
     found = bd.risk(m, rules, QUADRATIC, target="t", replicates=400, seed=0)
     assert_close(found.risk, found.mcse, [3, 1.5])
     assert found.bias.shape == (2, 1, 3)
+
+
+def test_refits_that_split_between_modes_are_reported():
+    m = bd.model(lambda: bd.observe("x", dist.Normal(bd.sample("t", dist.Normal()) ** 2, 0.001)))()
+    with pytest.warns(bd.FitWarning, match="of 20 refits did not reach"):
+        found = bd.risk(m, {"bayes": bd.BayesRule()}, QUADRATIC, target="t", at={"t": [1]}, replicates=20, seed=0)
+    assert found.unconverged > 0
