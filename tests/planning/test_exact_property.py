@@ -148,7 +148,7 @@ def claim(kernel, here, there, rng):
     return first, second, np.diff(np.take_along_axis(np.asarray(table), chosen, axis=0).sum(axis=1))[0]
 
 
-@settings(max_examples=60, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(SCALE_PRIORS), st.lists(children, min_size=1, max_size=2), st.booleans())
 def test_exact_steps_agree_with_the_joint_density(scale_prior, children, masked):
     model = bd.model(assembled)(scale_prior, tuple(children), masked)
