@@ -32,7 +32,7 @@ class SamplerState:
     """The states of the kernels, by their place in the plan, as (chain, ...)."""
     keys: HostArray
     position: int
-    """A chain's key and the number of the next sweep give its random numbers."""
+    """A chain's key and the number of the next sweep give its random numbers. At 0, the run starts again."""
     sweeps: int
     """Since warm-up. With thinning, some may have come after the last draw."""
     sentinels: Arrays

@@ -96,8 +96,10 @@ class Call:
         return dataclasses.replace(self, request=request, kernels=kernels, init=state.init).after(fit)
 
     def after(self, fit: Fit) -> "Call":
-        request = dataclasses.replace(self.request, chains=fit.dataset.sizes["chain"])
-        return dataclasses.replace(self, request=request, seed=fit.seed, earlier=fit)
+        """Going on from the fit; or, if its warm-up was cut short, starting again with its seed."""
+        request, state = dataclasses.replace(self.request, chains=fit.dataset.sizes["chain"]), fit.state
+        is_warm = state is not None and state.position > 0 and fit.warmup >= (state.warmup or 0)
+        return dataclasses.replace(self, request=request, seed=fit.seed, earlier=fit if is_warm else None)
 
     def is_answered_by(self, fit: Fit) -> bool:
         """Whether the fit is the end of the run that this call asks for."""
@@ -125,7 +127,7 @@ class Call:
         """In words, the first of these arguments that differs from the fit's."""
         request = self.request
         pairs: dict[str, tuple[Any, Any]] = {
-            "seed": (self.seed, fit.seed),
+            "seed": (fit.seed if self.seed is None else self.seed, fit.seed),
             "chains": (request.chains, len(state.keys)),
             "thin": (request.thin, state.thin),
             "keep": (sorted(request.stored), sorted(fit)),

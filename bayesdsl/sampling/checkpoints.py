@@ -17,7 +17,7 @@ from bayesdsl.sampling.devices.machines import Machines
 
 SECONDS_APART = 2.0
 _LARGEST_SHARE = 0.05  # of the time
-_MUST_MATCH = frozenset({"thin", "keep", "warmup", "init", "kernels"})
+_MUST_MATCH = frozenset({"seed", "thin", "keep", "warmup", "init", "kernels"})
 
 
 class Checkpoint:
@@ -81,8 +81,6 @@ def _joined(call: Call, saved: Fit) -> Call:
     if (resumed := call.earlier) is None:
         return call.after(saved)
     shared = min(length, resumed.dataset.sizes["draw"])
-    if saved.seed != resumed.seed or not all(
-        np.array_equal(saved[name][:, :shared], resumed[name][:, :shared], equal_nan=True) for name in saved
-    ):
+    if not all(np.array_equal(saved[name][:, :shared], resumed[name][:, :shared], equal_nan=True) for name in saved):
         raise ModelError("The checkpoint is of another run than the fit in resume=.")
     return call.after(saved) if length >= resumed.dataset.sizes["draw"] else call

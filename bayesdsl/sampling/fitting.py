@@ -3,9 +3,9 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Any, Literal
 
 from bayesdsl.errors import FitWarning
@@ -19,6 +19,7 @@ from bayesdsl.sampling.call import Call, Default
 from bayesdsl.sampling.checkpoints import Checkpoint
 from bayesdsl.sampling.devices.choice import plain_placement
 from bayesdsl.sampling.devices.hardware import Hardware, candidates, usable_cores
+from bayesdsl.sampling.interrupts import Interrupts
 from bayesdsl.sampling.judging import Judge
 from bayesdsl.sampling.launching import Launcher
 from bayesdsl.sampling.options import chosen_seed, positive_number, refuse_if_too_large
@@ -29,6 +30,8 @@ from bayesdsl.sampling.warmup import Warmup
 
 _PHASES = ("compile", "warmup", "sample", "diagnose")
 _EVERY_SWEEP = Default(1)
+_UNFINISHED = "Call bd.fit again with the same checkpoint= to finish it."
+_UNJUDGED = "Ctrl-C stopped the checks. Go on with resume=, or read the diagnostics in .summary()."
 
 
 def fit(
@@ -83,17 +86,31 @@ def fit(
         watch.switch("sample")
         return dataclasses.replace(result, timings={name: watch.seconds[name] for name in _PHASES})
 
-    with (
-        float64(),
-        watch.running(),
-        closing(Progress(progress, is_silent=machines.index > 0)) as bar,
-        ThreadPoolExecutor(usable_cores()) as pool,
-    ):
-        run = _warmed(call, hardware, watch, seconds, bar, pool)
-        run.draw(after_block=lambda: file.save_if_due(lambda: timed(run.so_far())))
-        result = run.judged()
-    file.save(result := timed(result))
-    return _announced(result)
+    with ExitStack() as after_warmup:
+        with (
+            float64(),
+            watch.running(),
+            closing(Progress(progress, is_silent=machines.index > 0)) as bar,
+            ThreadPoolExecutor(usable_cores()) as pool,
+        ):
+            run, interrupts = _warmed(call, hardware, watch, seconds, bar, pool), Interrupts()
+            after_warmup.enter_context(interrupts.held())
+            result = _finished(run, interrupts, lambda: file.save_if_due(lambda: timed(run.so_far(_UNFINISHED))))
+        file.save(result := timed(result))
+        return _announced(result)
+
+
+def _finished(run: Run, interrupts: Interrupts, after_block: Callable[[], None]) -> Fit:
+    """Ctrl-C ends the drawing, and the draws so far are judged. In that last diagnosis it gives them unjudged."""
+    try:
+        with interrupts.allowed():
+            run.draw(after_block)
+        with interrupts.allowed():
+            return run.judged()
+    except KeyboardInterrupt:
+        if not run.collector.length or run.collector.chains.machines.count > 1:
+            raise
+        return run.so_far(_UNJUDGED)
 
 
 def _require_one_call(call: Call, resume: Any, hardware: Sequence[Hardware], *others: Any) -> None:
@@ -127,8 +144,15 @@ def _warmed(
     watch.switch("warmup")
     launcher = Launcher(statements, finder, request, hardware, seed, frozenset(call.init), pool)
     judge = Judge(statements, plan.symmetry, request.monitored, launcher.starts(1)[0])
-    # Warm-up may take half of the time that compiling leaves.
-    schedule = Warmup(request, judge, bar, lambda: has_passed((seconds + watch.seconds["compile"]) / 2))
+    is_cut_short = False
+
+    def must_end_warmup() -> bool:
+        """It may take half of the time that compiling leaves."""
+        nonlocal is_cut_short
+        is_cut_short = is_cut_short or has_passed((seconds + watch.seconds["compile"]) / 2)
+        return is_cut_short
+
+    schedule = Warmup(request, judge, bar, must_end_warmup)
     if (earlier := call.earlier) is not None and (state := earlier.state) is not None:
         chains = launcher.relaunch(plan, schedule, earlier, state, same_kernels=call.described_kernels == state.kernels)
         sweeps, landmarks = earlier.warmup, state.landmarks
@@ -137,7 +161,7 @@ def _warmed(
         chains, sweeps, landmarks = warmed.chains, warmed.chains.sweeps, warmed.landmarks
     watch.switch("sample")
     collector = Collector(chains, request.thin, judge, bar, lambda: has_passed(seconds))
-    return Run(call, seed, collector, sweeps, landmarks)
+    return Run(call, seed, collector, sweeps, landmarks, is_warm=not is_cut_short)
 
 
 def _announced(result: Fit) -> Fit:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bayesdsl.kernels.protocol import of_chains
 from bayesdsl.numerics.stopwatch import phase
@@ -35,6 +35,8 @@ class Run:
     collector: Collector
     warmup: int
     landmarks: Arrays | None
+    is_warm: bool = True
+    """False if `max_time` cut the warm-up short."""
 
     def draw(self, after_block: Callable[[], None]) -> None:
         """To the end of the run, or until Ctrl-C."""
@@ -54,11 +56,11 @@ class Run:
                 raise
             collector.stop_at_last_block()
 
-    def so_far(self) -> Fit:
+    def so_far(self, mend: str) -> Fit:
         """The draws as they are, not judged."""
         problem = (
-            f"The run is unfinished: these are the {self.collector.length:,} draws a chain of a checkpoint, and they "
-            "have not been checked. Call bd.fit again with the same checkpoint= to finish it."
+            f"The run is unfinished: these are the {self.collector.length:,} draws a chain so far, and they have "
+            f"not been checked. {mend}"
         )
         return self._fit([problem], [], is_interrupted=True)
 
@@ -107,7 +109,7 @@ class Run:
 
     def _state(self, *, is_finished: bool) -> SamplerState:
         call, collector, chains = self.call, self.collector, self.collector.chains
-        return SamplerState(
+        state = SamplerState(
             values=chains.values(chains.count),
             tuning=chains.tuning,
             keys=chains.setting.keys,
@@ -124,6 +126,10 @@ class Run:
             init=call.init,
             kernels=call.described_kernels,
         )
+        if self.is_warm:
+            return state
+        # What goes on from here does the warm-up again: that of a new run, or the tuning of a resumed one.
+        return replace(state, is_finished=False, tuning={}, position=0 if call.earlier is None else state.position)
 
     @functools.cached_property
     def _digests(self) -> dict[str, str]:
