@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from bayesdsl.graph.build import remake
 from bayesdsl.graph.node import Node, ordered
@@ -13,6 +15,8 @@ from bayesdsl.numerics.arrays import Array, HostArray, compact
 Values = Mapping[str, Array]
 
 _COSTLY = {"exp": 4, "log": 6, "log1p": 10, "pow": 20, "lgamma": 20, "sqrt": 2, "rsqrt": 2, "logistic": 6, "take": 2}
+_INLINED = {0.0, 0.5, 1.0, 2.0, np.inf}  # XLA simplifies arithmetic on these, and data seldom give them
+_boxed: WeakKeyDictionary[Node, HostArray] = WeakKeyDictionary()
 
 
 def evaluate(roots: Sequence[Node], values: Values, known: Mapping[Node, Array] | None = None) -> list[Array]:
@@ -24,9 +28,16 @@ def evaluate(roots: Sequence[Node], values: Values, known: Mapping[Node, Array] 
         elif node.reads:
             results[node] = jnp.asarray(values[next(iter(node.reads))], node.dtype)
         else:
-            stored = compact(node.value)
-            results[node] = node.value if stored.size == node.size else jnp.broadcast_to(stored, node.shape)
+            results[node] = _constant(node)
     return [results[root] if root.dtype is None else jnp.asarray(results[root]) for root in roots]
+
+
+def _constant(node: Node) -> Array:
+    """JAX writes a scalar into the program's text, where new data would change it. An array stays an argument."""
+    if not node.shape and node.dtype.kind == "f" and abs(float(node.value)) not in _INLINED:
+        return lax.reshape(_boxed.setdefault(node, node.value.reshape(1).copy()), ())
+    stored = compact(node.value)
+    return node.value if stored.size == node.size else jnp.broadcast_to(stored, node.shape)
 
 
 def hoisted(roots: Sequence[Node], values: Values, moving: Iterable[str]) -> Callable[[Values], list[Array]]:
