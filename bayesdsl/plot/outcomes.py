@@ -10,8 +10,9 @@ import xarray as xr
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.plot import shapes
-from bayesdsl.plot.scalars import sites_of
+from bayesdsl.results.chain_order import columns_by_chain, is_reordering
 from bayesdsl.results.draws import read_draws
+from bayesdsl.results.posteriors import sites_of
 
 _MOST_REPLICATES, _FEWEST_REPLICATES = 4000, 100
 _MOST_VALUES = 4_000_000
@@ -26,7 +27,11 @@ class Outcome:
     """The shape and labels of one replicate."""
 
     def column(self, given: Any, what: str, exactly: bool = False) -> pd.Series:
-        """One value a cell. A DataArray is matched by its dims and labels."""
+        """One value a cell. A DataArray is matched by its dims and labels, and so is a Series indexed by level."""
+        levels = self.cells.indexes.get(self.cells.dims[0]) if self.cells.ndim == 1 else None
+        if isinstance(given, pd.Series) and levels is not None and is_reordering(given.index, levels):
+            # Whole numbers may be the row numbers of a sorted frame, which the model took in the order that it stood.
+            given = given.reindex(levels) if levels.dtype.kind != "i" or given.index.name == levels.name else given
         try:
             if isinstance(given, xr.DataArray) and set(given.dims) <= set(self.cells.dims):
                 given = _matched(given, self.cells)
@@ -81,6 +86,7 @@ def _observed_sites(observed: Any) -> Any:
 def read_outcome(predicted: Any, observed: Any, name: str | None) -> Outcome:
     sites = sites_of(getattr(predicted, "posterior_predictive", predicted))
     if sites is not None:
+        sites = columns_by_chain(sites)
         if name is None:
             named = _observed_sites(observed)
             fitting = [

@@ -12,6 +12,7 @@ from bayesdsl.decision.sets.joint import JointRegion, joint_hpd
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.plot import shapes, style
+from bayesdsl.results.chain_order import with_same_rows
 from bayesdsl.results.draws import Draws, as_draws, read_draws
 
 _MOST_POINTS = 4000
@@ -22,7 +23,7 @@ _THIN = 0.9  # a correlation past which the grid must lean with the cloud
 
 def joint(a: Any, b: Any, prob: float = 0.95) -> Figure:
     """Paired draws of two scalars, with the edge of `bd.joint_hpd` where they have a joint density."""
-    prob, sites = check_prob(prob), [read_draws(a), read_draws(b)]
+    prob, sites = check_prob(prob), [read_draws(each) for each in with_same_rows([a, b])]
     for site in sites:
         if np.prod(site.shape) != 1:
             raise ModelError(

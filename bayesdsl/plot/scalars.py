@@ -1,6 +1,6 @@
 """Anyone's draws as named scalars, and which of them to show when there are too many."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -11,7 +11,9 @@ import xarray as xr
 
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name
+from bayesdsl.results.chain_order import columns_by_chain
 from bayesdsl.results.draws import Draws, read_draws
+from bayesdsl.results.posteriors import sites_of
 
 Names = str | Iterable[str] | None
 
@@ -28,23 +30,14 @@ class Scalar:
         return element_name(self.site, self.labels)
 
 
-def sites_of(source: Any) -> Mapping[Any, Any] | None:
-    """The sites of a fit, an ArviZ object, a frame or a mapping; None for the draws of one site."""
-    if not isinstance(source, xr.Dataset | xr.DataArray | pd.DataFrame | pd.Series | dict):
-        source = getattr(source, "posterior", source)
-    if isinstance(source, xr.Dataset | xr.DataTree):
-        return source.data_vars
-    if hasattr(source, "columns"):
-        return {name: source[name] for name in source.columns}
-    return source if isinstance(source, Mapping) else None
-
-
 def read_scalars(source: Any, names: Names = None) -> list[Scalar]:
     """`names` picks sites, or elements such as "b[2]"."""
     sites = sites_of(source)
     if sites is None:
         site = read_draws(source, finite=False)
         sites = {site.name or "draws": source}
+    else:
+        sites = columns_by_chain(sites)
     wanted = list(sites) if names is None else [names] if isinstance(names, str) else list(names)
     observed = source.observed if isinstance(getattr(source, "observed", None), xr.Dataset) else {}
     found: list[Scalar] = []

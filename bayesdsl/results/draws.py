@@ -9,8 +9,9 @@ import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
 from bayesdsl.errors import ModelError
+from bayesdsl.results.chain_order import SAMPLE_DIMS as SAMPLE_DIMS
+from bayesdsl.results.chain_order import by_chain, columns_by_chain
 
-SAMPLE_DIMS = ("chain", "draw")
 NEEDS_WEIGHTS = "needs_weights"
 """An attribute of draws that come from a proposal, not from the posterior."""
 
@@ -54,9 +55,12 @@ def as_draws(array: ArrayLike, chains: bool) -> xr.DataArray:
     """Say which axes of a bare array hold the draws.
 
     With `chains=True` the array is (chain, draw, ...). With `chains=False` it is (draw, ...), and becomes one chain.
+    Labels of chain and draw, where it has them, count for more than its layout.
     """
     if not isinstance(chains, bool | np.bool_):
         raise ModelError(f"chains must be True for (chain, draw, ...) or False for (draw, ...), and is {chains!r}.")
+    if (labelled := _by_its_labels(array)) is not None:
+        return labelled
     values = _numbers(array)
     if values.ndim < 1 + chains:
         layout = "(chain, draw, ...)" if chains else "(draw, ...)"
@@ -73,20 +77,30 @@ def as_draws(array: ArrayLike, chains: bool) -> xr.DataArray:
     return xr.DataArray(values, dims=dims, coords=coords, name=_name(array))
 
 
+def _by_its_labels(array: Any) -> xr.DataArray | None:
+    if hasattr(array, "columns") and len(set(array.columns)) == len(array.columns):
+        sites = {name: by_chain(each) for name, each in columns_by_chain({k: array[k] for k in array.columns}).items()}
+        if not sites or not all(isinstance(each, xr.DataArray) and each.ndim == 2 for each in sites.values()):
+            return None
+        return as_draws(np.stack(list(sites.values()), axis=-1), chains=True).assign_coords(dim_0=np.asarray([*sites]))
+    labelled = by_chain(array)
+    return labelled if isinstance(labelled, xr.DataArray) and "draw" in labelled.dims else None
+
+
 def read_draws(draws: ArrayLike, *, name: Hashable | None = None, finite: bool = True) -> Draws:
-    """Check the `draws` argument of a verb: a DataArray with dims chain and draw, or anything 1-D."""
+    """Check the `draws` argument of a verb: anything labelled by chain and draw, or anything 1-D."""
     if NEEDS_WEIGHTS in getattr(draws, "attrs", ()):
         raise ModelError(
             f"{_title(_name(draws))} are a proposal's, and mean nothing without their weights. Use .resample() first."
         )
+    draws = by_chain(draws)
     if isinstance(draws, xr.DataArray) and "draw" in draws.dims:
-        labelled = (draws if "chain" in draws.dims else draws.expand_dims("chain")).transpose(*SAMPLE_DIMS, ...)
         coords = {
             key: coord.variable
-            for key, coord in labelled.coords.items()
+            for key, coord in draws.coords.items()
             if key not in SAMPLE_DIMS and set(coord.dims).isdisjoint(SAMPLE_DIMS)
         }
-        checked = Draws(_numbers(labelled), labelled.dims[2:], coords, name or draws.name)
+        checked = Draws(_numbers(draws), draws.dims[2:], coords, name or draws.name)
     else:
         checked = Draws(_one_chain(draws)[None], (), {}, name or _name(draws))
     _refuse_unusable(checked, finite)

@@ -1,7 +1,7 @@
 """The joint draws of any sampler: a `Fit`, an ArviZ object, or a mapping of names to draws."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,26 +10,52 @@ import xarray as xr
 
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.results.draws import read_draws
+from bayesdsl.results.chain_order import by_chain, columns_by_chain, is_reordering, with_same_rows
+from bayesdsl.results.draws import SAMPLE_DIMS, read_draws
+from bayesdsl.results.fit import Draws
+
+
+def sites_of(source: Any) -> Mapping[Any, Any] | None:
+    """The arrays of a fit, an ArviZ object, a frame or a mapping, by name; None for a single array."""
+    if _has_groups(source):
+        source = source.posterior
+    if isinstance(source, xr.Dataset | xr.DataTree):
+        return source.data_vars
+    if not isinstance(source, xr.DataArray | pd.Series) and hasattr(source, "columns"):
+        return {name: source[name] for name in source.columns}
+    return source if isinstance(source, Mapping) else None
+
+
+def _has_groups(source: Any) -> bool:
+    return not isinstance(source, xr.Dataset | xr.DataArray | pd.DataFrame | pd.Series | dict) and hasattr(
+        source, "posterior"
+    )
 
 
 class Posterior:
-    """Each site is checked when it is first read, so one that nothing reads may be of any form."""
+    """Each site is checked when it is first read, so one that nothing reads may be of any form.
+
+    Sites that were put together by hand follow the first that has the same axes, in the order of both axes and labels.
+    """
 
     def __init__(self, posterior: Any, most: float = math.inf) -> None:
         """Chains are thinned to about `most` draws in all."""
-        if not isinstance(posterior, xr.Dataset | dict) and hasattr(posterior, "posterior"):
-            posterior = posterior.posterior
-        if isinstance(posterior, pd.DataFrame):
-            posterior = dict(posterior.items())
-        self.coords: Mapping[str, pd.Index] = getattr(getattr(posterior, "dataset", posterior), "indexes", {})
-        self._sites: Any = posterior.data_vars if isinstance(posterior, xr.Dataset | xr.DataTree) else posterior
-        if not isinstance(self._sites, Mapping) or not self._sites:
+        if not (sites := sites_of(posterior)):
             raise ModelError(
                 "The posterior must be a fit, an ArviZ object with a posterior group, or a mapping of names to draws, "
-                f"as in {{'theta': draws}}; got {'an empty' if isinstance(self._sites, Mapping) else 'a'} "
-                f"{type(posterior).__name__}."
+                f"as in {{'theta': draws}}; got {'a' if sites is None else 'an empty'} {type(posterior).__name__}."
             )
+        sites = columns_by_chain(dict(zip(sites, with_same_rows(sites.values()), strict=True)))
+        self._sites = {name: by_chain(each) for name, each in sites.items()}
+        if not self._sites:
+            raise ModelError("The posterior has only the numbers of its chains and draws. Add a column for each site.")
+        # A model may give two sites their axes in opposite orders on purpose.
+        self._is_fit, self._has_groups = isinstance(posterior, Draws), _has_groups(posterior)
+        whole = posterior.dataset if self._is_fit else posterior.posterior if self._has_groups else posterior
+        self.coords: dict[Any, pd.Index] = {}
+        for each in (whole, *self._sites.values()):
+            if isinstance(each, xr.DataArray | xr.Dataset | xr.DataTree):
+                self.coords = {**each.indexes, **self.coords}
         self._read: dict[str, HostArray] = {}
         self._first = next(
             (name for name, draws in self._sites.items() if np.ndim(draws) == 1), next(iter(self._sites))
@@ -55,6 +81,7 @@ class Posterior:
         if name not in self._read:
             if name not in self._sites:
                 raise ModelError(f"The posterior has no draws of {name!r}; it has {self.names}.")
+            self._match(name)
             values = read_draws(self._sites[name], name=name).values
             if values.shape[:2] != (self.chains, self._full_length):
                 raise ModelError(
@@ -65,6 +92,25 @@ class Posterior:
             self._read[name] = flat.astype({"f": np.float64, "b": bool}.get(flat.dtype.kind, np.int64))
             self._read[name].flags.writeable = False
         return self._read[name]
+
+    def along(self, name: str, dims: Sequence[Hashable]) -> HostArray:
+        """The same with its axes in the order of `dims`, if those are their names."""
+        values, own = self[name], _axes(self._sites[name])
+        return values.transpose(0, *(1 + own.index(dim) for dim in dims)) if set(own) == set(dims) and own else values
+
+    def _match(self, name: str) -> None:
+        site = self._sites[name]
+        if self._is_fit or not (axes := _axes(site)):
+            return
+        if not self._has_groups:
+            first = next(each for each in map(_axes, self._sites.values()) if set(each) == set(axes))
+            site = site.transpose(*SAMPLE_DIMS, *first)
+        for dim in axes:
+            if dim in site.indexes and is_reordering(site.indexes[dim], self.coords[dim]):
+                site = site.isel({dim: site.indexes[dim].get_indexer(self.coords[dim])})
+        self._sites[name] = site
+        for other in self._read:
+            _refuse_unless_paired(name, site, other, self._sites[other])
 
     def in_chains(self, by_draw: HostArray) -> HostArray:
         """(draw, ...) as (chain, draw, ...)."""
@@ -80,6 +126,28 @@ class Posterior:
     def draw(self, pick: Callable[[HostArray], Array]) -> Mapping[str, Array]:
         """What a user's function is given."""
         return _Draw(self, pick)
+
+
+def _axes(site: Any) -> tuple[Hashable, ...]:
+    return site.dims[2:] if isinstance(site, xr.DataArray) and "draw" in site.dims else ()
+
+
+def _refuse_unless_paired(name: str, site: xr.DataArray, other_name: str, other: Any) -> None:
+    """A function of a draw pairs elements by position."""
+    axes, others = _axes(site), _axes(other)
+    if axes != others and set(axes) == set(others) and site.shape == other.shape:
+        raise ModelError(
+            f"{name!r} has the axes {axes} and {other_name!r} has {others}, so their elements would be paired "
+            "wrongly. Pass the sites as a mapping, in which all follow the axes of the first."
+        )
+    for dim in set(axes) & set(others):
+        if dim in site.indexes and dim in other.indexes:
+            short, long = sorted((site.indexes[dim], other.indexes[dim]), key=len)
+            if not long[: len(short)].equals(short) and set(short) & set(long):
+                raise ModelError(
+                    f"{name!r} and {other_name!r} have different labels on the axis {dim!r}, so their elements would "
+                    "be paired wrongly. Select the same labels of both with .sel, or rename the axis of one."
+                )
 
 
 class _Draw(Mapping[str, Array]):

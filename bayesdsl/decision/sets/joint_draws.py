@@ -10,6 +10,7 @@ from bayesdsl.decision.regions.tally import Tally
 from bayesdsl.decision.sets.warps import Chart, linear_warp
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name
+from bayesdsl.results.chain_order import with_same_rows
 from bayesdsl.results.diagnostics import effective_size
 from bayesdsl.results.draws import read_draws
 
@@ -24,7 +25,7 @@ def read_points(draws: tuple[ArrayLike, ...], prob: float) -> tuple[HostArray, t
     """Points of shape (draw, k), with the chains end to end, and the name of each coordinate."""
     if len(draws) > 1 and isinstance(last := draws[-1], float | np.floating):
         raise ModelError(f"The last argument is the single number {last}, not draws. For the mass, write prob={last}.")
-    sites = [read_draws(each) for each in draws]
+    sites = [read_draws(each) for each in with_same_rows(draws)]
     count = sum(math.prod(site.shape) for site in sites)
     if not 2 <= count <= _MOST_SCALARS:
         raise ModelError(
