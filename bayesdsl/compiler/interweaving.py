@@ -123,11 +123,7 @@ def _placing(program: Program, site: Site) -> tuple[Node, Node, int]:
 
 def refuse_if_improper(program: Program, name: str, points: Sequence[Values]) -> None:
     """As a scale of effects goes to zero the likelihood levels off, so its prior must have finite mass there."""
-    move = (
-        None
-        if program.sites[name].is_proper
-        else _with_standardised_effects(program, name, effects_of(program, name, "scale"))
-    )
+    move = _with_standardised_effects(program, name, effects_of(program, name, "scale"))
     if move is None:
         return
     for direction in (-1, 1):

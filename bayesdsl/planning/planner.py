@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from bayesdsl.compiler import interweaving, symmetry
+from bayesdsl.compiler import symmetry
 from bayesdsl.compiler.program import Program
 from bayesdsl.compiler.proposals import UserLaw
 from bayesdsl.compiler.propriety import refuse_if_improper
@@ -55,8 +55,6 @@ def make_plan(
     draft, forward = first_draft(statements, laws, init, given)
     program, starts = draft.program, draft.starts
     if not given:  # the proofs need the data
-        for name in program.sites:
-            interweaving.refuse_if_improper(program, name, draft.points)
         refuse_if_improper(program, draft.points)
     for names, request in requests.items():
         add_requested(draft, names, request, laws[names])

@@ -55,8 +55,44 @@ def poisson(design, y):
     bd.observe("y", dist.Poisson(jnp.exp(design @ flat(shape=design.shape[1]))), np.array(y))
 
 
+def slopes(scales, groups=3):
+    u = bd.sample("u", dist.Normal(0, scales()), shape=(groups, 2))[np.arange(6) % groups]
+    bd.observe("y", dist.Normal(u[:, 0] + u[:, 1] * X, 1), Y)
+
+
+def spreads(sizes):
+    """A mean and a standard deviation for each group."""
+    group = np.repeat(np.arange(len(sizes)), sizes)
+    sd = bd.sample("b", dist.LogFlat(), shape=len(sizes))
+    bd.observe("y", dist.Normal(flat("mu", shape=len(sizes))[group], sd[group]), np.sin(np.arange(len(group))))
+
+
+def mean_and_log_sd(y):
+    both = flat(shape=2)
+    bd.observe("y", dist.Normal(both[0], jnp.exp(both[1])), y)
+
+
+def jeffreys(y):
+    def family(theta):
+        return dist.Normal(theta[0], theta[1])
+
+    prior = bd.priors.jeffreys(family, [dist.constraints.real, dist.constraints.positive])
+    bd.observe("y", family(bd.sample("b", prior)), y)
+
+
+def logits(successes):
+    bd.observe("y", dist.Binomial(5, logits=flat(shape=len(successes))), np.array(successes))
+
+
 DUMMIES = np.column_stack([np.ones(6), X < 0, X > 0])
 IMPROPER = {
+    "a vector of 1/sd": lambda: slopes(lambda: bd.sample("b", dist.LogFlat(), shape=2)),
+    "a vector of log sd": lambda: slopes(lambda: jnp.exp(flat(shape=2))),
+    "a vector of 1/precision": lambda: slopes(lambda: bd.sample("b", dist.LogFlat(), shape=2) ** -0.5),
+    "one group of many has one row": lambda: spreads([3] * 40 + [1, 3]),
+    "mean and log sd in one site": lambda: mean_and_log_sd(Y[:1]),
+    "Jeffreys, tied rows": lambda: jeffreys(np.ones(3)),
+    "Haldane, one of many": lambda: logits([2] * 70 + [0, 3]),
     "one row": lambda: sample([1.2]),
     "tied rows": lambda: sample([2.0, 2, 2]),
     "two rows, flat sd": lambda: sample(Y[:2], POSITIVE),
@@ -83,6 +119,11 @@ IMPROPER = {
     "collinear, heavy tails": lambda: bd.observe("y", dist.StudentT(4, DUMMIES @ flat(shape=3), 1), Y),
 }
 PROPER = {
+    "a vector of flat sd": lambda: slopes(lambda: bd.sample("b", POSITIVE, shape=2)),
+    "groups of two rows": lambda: spreads([3] * 40 + [2, 3]),
+    "mean and log sd in one site": lambda: mean_and_log_sd(Y[:2]),
+    "Jeffreys, two rows": lambda: jeffreys(Y[:2]),
+    "Haldane, many": lambda: logits([2] * 70 + [1, 3]),
     "two rows": lambda: sample(Y[:2]),
     "rows far from zero": lambda: sample(1e9 + Y / 1000),
     "three rows, flat sd": lambda: sample(Y[:3], POSITIVE),

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bayesdsl.compiler import interweaving
 from bayesdsl.compiler.program import Program
-from bayesdsl.compiler.propriety import directions, rays, scales
+from bayesdsl.compiler.propriety import directions, elements, rays, scales
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.language.tracing import IMPROPER
 
@@ -14,13 +15,21 @@ _JITTER = 1e-7
 
 def refuse_if_improper(program: Program, points: Sequence[Values]) -> None:
     """`points` are feasible."""
-    flat = [name for name in program.sites if issubclass(program.factors[name].family, IMPROPER)]
-    if not flat:
+    improper = [name for name, site in program.sites.items() if not site.is_proper]
+    if not improper:
         return
+    flat = [name for name in improper if issubclass(program.factors[name].family, IMPROPER)]
     points = [_in_general_position(program, point, seed) for seed, point in enumerate(points)]
     with np.errstate(all="ignore"):
+        for name in improper:
+            split, values = program, {name: points[0][name]}
+            if elements.is_vector_of_scales(program, name):
+                split, values = elements.as_scalars(program, name, points[0])
+            for each in values:
+                interweaving.refuse_if_improper(split, each, [{**point, **values} for point in points])
+                if name in flat:
+                    scales.check(split, each, {**points[0], **values}, scales.MOST_WORK / len(values))
         for name in flat:
-            scales.check(program, name, points[0])
             rays.check(program, name, points)
         directions.check(program, [name for name in flat if program.sites[name].support.is_whole_line], points[0])
 

@@ -15,8 +15,7 @@ from bayesdsl.graph.node import Node, constant, reading
 from bayesdsl.language.statements import Factor
 from bayesdsl.numerics.arrays import HostArray
 
-MOST_WORK = 2e9
-"""Rows times columns squared."""
+_MOST_WORK = 2e9  # rows times columns squared
 _MOST_COLUMNS = 300
 _ROUNDS = 20
 _SLACK = 1e-9
@@ -26,7 +25,7 @@ def check(program: Program, names: Sequence[str], point: Values) -> None:
     layout = program.layout(names)
     columns = sum(layout.values())
     factors = [factor for factor in program.blanket(names) if factor.name not in names]
-    if not 1 < columns <= _MOST_COLUMNS or sum(factor.terms.size for factor in factors) * columns**2 > MOST_WORK:
+    if not 1 < columns <= _MOST_COLUMNS or sum(factor.terms.size for factor in factors) * columns**2 > _MOST_WORK:
         return
     try:
         residuals(program, names)

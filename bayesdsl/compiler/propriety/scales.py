@@ -6,7 +6,6 @@ import numpy as np
 import numpyro.distributions as nd
 
 from bayesdsl.compiler.program import MissError, Program
-from bayesdsl.compiler.propriety.directions import MOST_WORK
 from bayesdsl.compiler.residuals import Residuals, has_normal_prior, residuals, standard_form
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
@@ -16,10 +15,12 @@ from bayesdsl.graph.node import constant
 from bayesdsl.language.statements import Factor
 from bayesdsl.numerics.arrays import HostArray
 
+MOST_WORK = 2e8
+"""Rows times columns squared."""
 _FAR = np.array([30.0, 60.0])
 
 
-def check(program: Program, name: str, point: Values) -> None:
+def check(program: Program, name: str, point: Values, most_work: float) -> None:
     site, children = program.sites[name], program.children(name)
     is_positive = site.support.low is not None and site.support.low.equals(0)
     if site.size > 1 or site.support.is_discrete or not (is_positive or site.support.is_whole_line):
@@ -30,7 +31,7 @@ def check(program: Program, name: str, point: Values) -> None:
     try:
         parts = residuals(program, means) if means else []
         parts += [_unexplained(child) for child in children if all(part.factor is not child for part in parts)]
-        if sum(part.residual.size for part in parts) * sum(program.layout(means).values()) ** 2 > MOST_WORK / 10:
+        if sum(part.residual.size for part in parts) * sum(program.layout(means).values()) ** 2 > most_work:
             return
         design, offsets = _linear_system(program, parts, means, point)
     except (MissError, TooLargeError):
