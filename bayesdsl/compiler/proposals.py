@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Distribution
 
+from bayesdsl.compiler.program import Program
 from bayesdsl.dist.scoring import finite_or_impossible, log_prob, log_terms, unwrap
 from bayesdsl.dist.variates import draw
 from bayesdsl.errors import ModelError
+from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import variable
@@ -18,6 +21,8 @@ from bayesdsl.graph.owners import read
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import Array, positions
 from bayesdsl.numerics.noise import Noise
+
+_TRIAL_DRAWS = 4
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,14 @@ class UserLaw:
         joined = [jnp.concatenate([of[site.name].ravel() for site in sites]).reshape(d.shape()) for sites, d in parts]
         return sum(log_prob(distribution, value) for (_, distribution), value in zip(parts, joined, strict=True))
 
+    def stays_put(self, sites: Mapping[str, Site]) -> bool:
+        """Whether it is a point mass at the current values, which is how a user holds sites still."""
+        drawn = apply(
+            lambda values: [getattr(unwrap(d).base, "v", None) for _, d in self._parts(values)],
+            {name: site.variable for name, site in sites.items()},
+        )
+        return bool(drawn == [site.variable for site in self.sites])
+
     def is_elementwise(self) -> bool:
         """Whether it proposes each element of its one site from that element alone."""
         site = self.sites[0]
@@ -72,6 +85,39 @@ class UserLaw:
             and found.owner.is_constant
             and bool(((found.owner.value == own) | (found.owner.value < 0)).all())
         )
+
+
+def require_full_conditional(program: Program, law: UserLaw, points: Sequence[Values]) -> None:
+    """Hold a Gibbs step against the joint density, between the feasible points and between its own draws."""
+    names = [site.name for site in law.sites]
+    if law.stays_put(program.sites):
+        return
+
+    def trial(here: Values, there: Values, key: Array) -> tuple[Values, Array, Array]:
+        """A draw, or for key 0 the sites as they are `there`; and the log densities of going there and back."""
+        drawn = law.draw(here, Noise(key))
+        new = {name: jnp.where(key == 0, there[name], drawn[name]) for name in names}
+        return new, law.log_density(here, new), law.log_density({**here, **new}, here)
+
+    run = compiled(trial, points[0], points[0], np.uint64(0))
+    for number, (start, there) in enumerate(zip(points, [*points[1:], points[0]], strict=True)):
+        here = start
+        for key in [*range(1 + number * _TRIAL_DRAWS, 1 + (number + 1) * _TRIAL_DRAWS), 0]:
+            new, forth, back = jax.tree.map(np.asarray, run(here, there, np.uint64(key)))
+            change, rounding = program.change(here, new)
+            if any(
+                ((new[name] < program.ranges[name][0]) | (new[name] > program.ranges[name][1])).any() for name in names
+            ):
+                change = -np.inf
+            slack = rounding + 1e-6 * (1 + abs(change)) + 1e-11 * abs(forth)
+            if not (abs(forth - back - change) <= slack if np.isfinite(change) else forth == -np.inf):
+                raise ModelError(
+                    f"The Gibbs kernel for {', '.join(map(repr, names))} is not the full conditional. Between two "
+                    f"values, its log density changes by {forth - back:.6g} and the model's by {change:.6g}. Check its "
+                    "parameters (a Gamma takes a rate, and a Normal a standard deviation), and that it counts every "
+                    f"term of {[factor.name for factor in program.blanket(names)]}."
+                )
+            here = {**here, **new} if np.isfinite(change) else here
 
 
 def _fitted(distribution: Any, sites: Sequence[Site]) -> Distribution:

@@ -193,7 +193,7 @@ def draw(noise: Noise, distribution: Any) -> Array:
     """One value of any distribution that can be drawn from: int64 if it is discrete, else float64."""
     elements = unwrap(distribution)
     value = _VARIATES.get(type(elements.base), _by_numpyro)(noise, elements.base, elements.shape)
-    return value.astype(int if support_of(elements.base).is_discrete else float)
+    return jnp.asarray(value).astype(int if support_of(elements.base).is_discrete else float)
 
 
 def sample(key: Array, distribution: Any) -> Array:

@@ -39,7 +39,10 @@ class Metropolis:
 
 @dataclass(frozen=True)
 class Gibbs:
-    """A draw from `conditional(values)`, which is taken on trust. `values` holds every site, and the data by site."""
+    """A draw from `conditional(values)`, which is checked against the joint density.
+
+    `values` holds every site, and the data by site.
+    """
 
     conditional: Callable[[Mapping[str, Any]], Any]
 

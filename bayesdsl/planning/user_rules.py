@@ -9,7 +9,7 @@ import numpy as np
 from bayesdsl.compiler import moves
 from bayesdsl.compiler.independence import all_at_once, turns
 from bayesdsl.compiler.program import Program
-from bayesdsl.compiler.proposals import UserLaw
+from bayesdsl.compiler.proposals import UserLaw, require_full_conditional
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import Values, evaluate
 from bayesdsl.graph.node import Node
@@ -91,6 +91,8 @@ def user_law(statements: Statements, names: tuple[str, ...], request: Request) -
 
 
 def add_requested(draft: Draft, names: tuple[str, ...], request: Request, law: UserLaw | None) -> None:
+    if law is not None and isinstance(request, requests.Gibbs):
+        require_full_conditional(draft.program, law, draft.points)
     transition, words = _requested(draft.program, names, request, law)
     draft.add(names, words, transition, "asked for in kernels=", exact=isinstance(request, requests.Gibbs))
 

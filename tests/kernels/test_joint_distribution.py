@@ -346,11 +346,10 @@ def test_kernels_for_many_chains(function, kernels):
     assert largest_z(model, [faulty])[0] > LARGEST_Z
 
 
-@pytest.mark.parametrize(("extra", "is_right"), [(0.0, True), (0.5, False)])
-def test_own_gibbs_step(extra, is_right):
+def test_own_gibbs_step():
     model = bd.model(rate)()
-    (step,) = plan_given_data(model, {"t": Gibbs(lambda values: dist.Gamma(2 + extra + values["y"], 2.0))})
-    assert (largest_z(model, [step.transition])[0] < LARGEST_Z) == is_right
+    (step,) = plan_given_data(model, {"t": Gibbs(lambda values: dist.Gamma(2 + values["y"], 2.0))})
+    assert largest_z(model, [step.transition])[0] < LARGEST_Z
 
 
 def test_a_dropped_proposal_ratio_is_caught(monkeypatch):
