@@ -14,7 +14,7 @@ def roughness(program: Program, names: Sequence[str]) -> str | None:
     """Why the conditional of these sites may jump or have no gradient; None if nothing shows that it does."""
     for factor in program.blanket(names):
         for node in reading([factor.terms], names):
-            if node.op in _NO_GRADIENT:
+            if node.ops & _NO_GRADIENT:
                 return f"'{factor.name}' has no gradient"
         if _may_jump(reading(factor.parameters.values(), names), frozenset(names)):
             return f"'{factor.name}' may jump"

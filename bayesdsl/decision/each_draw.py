@@ -25,7 +25,7 @@ def each_draw(function: OfADraw, count: int, what: str) -> HostArray:
     It may be written with operators, NumPy, `jax.numpy`, `math` or `if`. A way to do all draws at once is used only if
     it agrees with calls on single draws.
     """
-    with float64():
+    with float64(needs_jax=False):
         spots = np.linspace(0, count - 1, min(count, _SPOT_CHECKS)).astype(int)
         expected = _one_by_one(function, spots, what)
         for at_once in (_broadcast, _mapped):

@@ -13,6 +13,7 @@ from jax.extend import core as jax_core
 from jax.extend import source_info_util
 
 from bayesdsl.graph import build
+from bayesdsl.graph.code import digest_of_code
 from bayesdsl.graph.evaluate import evaluate_on_host, work
 from bayesdsl.graph.indexing import Lookup, Window
 from bayesdsl.graph.node import Node, Operation, constant, digest_of, ordered, variable
@@ -233,6 +234,8 @@ def _rearranged(rearrange: Callable[..., Any], inputs: list[Node]) -> list[Node]
 def _operation(equation: Any) -> Operation:
     primitive, params, result = equation.primitive, dict(equation.params), equation.outvars[0].aval
     name, bind_params = primitive.name, primitive.get_bind_params(equation.params)
+    if name == "pure_callback":  # many draws and chains are computed under `vmap`
+        bind_params = {**bind_params, "vmap_method": params["vmap_method"] or "sequential"}
 
     def traced(*arrays: Array) -> Any:
         return primitive.bind(*arrays, **bind_params)
@@ -247,7 +250,8 @@ def _operation(equation: Any) -> Operation:
 
     bodies = [_body(jaxpr) for value in params.values() for jaxpr in jaxprs_in(value)]
     plain = {key: value for key, value in params.items() if not any(jaxprs_in(value)) and not _is_rule(name, value)}
-    identity = digest_of(name, plain, *(node.digest for body in bodies for node in body))
+    stable = {key: digest_of_code(value) if " at 0x" in repr(value) else value for key, value in plain.items()}
+    identity = digest_of(name, stable, *(node.digest for body in bodies for node in body))
     inner_work = sum(work(body) for body in bodies) * (params.get("length") or 1) if bodies else None
     if name in _CUSTOM_DERIVATIVES and len(equation.outvars) == 1:
         (body,) = bodies
@@ -264,7 +268,8 @@ def _operation(equation: Any) -> Operation:
     elif name in ("cholesky", "lu", "eigh", "triangular_solve"):
         inner_work = result.size * equation.invars[0].aval.shape[-1] / 4
     host = host_version(name, params, result.shape) or functools.partial(_eagerly, traced)
-    return Operation(name, identity, traced, host, plain, work=inner_work)
+    within = {op for body in bodies for node in ordered(body) for op in node.ops}
+    return Operation(name, identity, traced, host, plain, work=inner_work, within=frozenset(within))
 
 
 def _is_rule(name: str, value: Any) -> bool:

@@ -5,11 +5,12 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray, Shape, compact
 
 
@@ -28,6 +29,8 @@ class Operation:
     """It broadcasts its inputs as NumPy does, and works at any shape."""
     work: float | None = None
     """Arithmetic operations in one run, where the node's size does not tell."""
+    within: frozenset[str] = frozenset()
+    """The names of the operations in the body of a loop or a branch."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +54,11 @@ class Node:
         return "variable" if self.reads else "constant"
 
     @property
+    def ops(self) -> frozenset[str]:
+        """Its own, and those within it."""
+        return frozenset([self.op, *(self.operation.within if self.operation else ())])
+
+    @property
     def params(self) -> Mapping[str, Any]:
         return {} if self.operation is None else self.operation.params
 
@@ -69,6 +77,16 @@ class Node:
     def equals(self, number: float) -> bool:
         """Whether every element is known to be this number."""
         return self.is_constant and compact(self.value).size == 1 and bool(compact(self.value).item() == number)
+
+    def __copy__(self) -> "Node":
+        return self
+
+    def __deepcopy__(self, _: Any) -> "Node":
+        """A twin would share the digest of this node, and be mixed up with it in every graph that is made later."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise ModelError("A traced graph cannot be sent to another process. Send the model, and use it there.")
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.dtype}{list(self.shape)} of {sorted(self.reads)}>"

@@ -9,17 +9,18 @@ import jax
 import numpy as np
 
 from bayesdsl.errors import ModelError
-from bayesdsl.graph.node import digest_of
 from bayesdsl.language.binding import bind
 from bayesdsl.language.checks import check, without_hidden_gaps
 from bayesdsl.language.columns import to_array
 from bayesdsl.language.data import noting_derived_integers
+from bayesdsl.language.fingerprints import Fingerprint, exact_digest
 from bayesdsl.language.label_checks import check_labels
 from bayesdsl.language.running import Body, current_run
 from bayesdsl.language.statements import Statements
 from bayesdsl.language.tracing import trace
 from bayesdsl.language.trials import check_columns, check_swallowed_gaps
 from bayesdsl.numerics.arrays import float64
+from bayesdsl.numerics.forks import refuse_if_forked
 from bayesdsl.results.notebook import card
 
 P = ParamSpec("P")
@@ -34,22 +35,50 @@ class Model:
         with float64():
             with noting_derived_integers() as derived:
                 statements, lookups = trace(body)
-            self.fingerprint = _fingerprint(statements)
             check(statements, body.arguments.arrays)
             check_labels(body, statements, lookups, derived)
             check_swallowed_gaps(body, statements)
             check_columns(body, statements)
             self.statements = without_hidden_gaps(statements)
 
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return str(Fingerprint.of(self.statements))
+
+    @functools.cached_property
+    def statements(self) -> Statements:
+        """A model from another process is traced on first use, since a pool hangs if its worker fails on receipt."""
+        sent, statements = Fingerprint.read(self.fingerprint), self._traced_again()
+        found = Fingerprint.of(statements)
+        if found.tracer == sent.tracer and found.rounded != sent.rounded:
+            raise self._changed()
+        return statements
+
     def unchanged_body(self) -> Body:
         """The body, for running again. It may read variables outside itself, which must not have changed since."""
-        with float64():
-            if _fingerprint(trace(self.body)[0]) != self.fingerprint:
-                raise ModelError(
-                    f"'{self.name}' reads something that has changed since its data were bound: an outer variable, or "
-                    "a random number generator. Call it again to bind it afresh, or pass that value as an argument."
-                )
+        if exact_digest(self.statements) != exact_digest(self._traced_again()):
+            raise self._changed()
         return self.body
+
+    def _traced_again(self) -> Statements:
+        with float64():
+            return without_hidden_gaps(trace(self.body)[0])
+
+    def _changed(self) -> ModelError:
+        return ModelError(
+            f"'{self.name}' reads something that has changed since its data were bound: an outer variable, or a random "
+            "number generator. Call it again to bind it afresh, or pass that value as an argument."
+        )
+
+    def __copy__(self) -> "Model":
+        return self
+
+    def __deepcopy__(self, _: Any) -> "Model":
+        """A model never changes, so it is its own copy."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"body": self.body, "name": self.name, "fingerprint": self.fingerprint}
 
     @functools.cached_property
     def statements_in_32_bits(self) -> Statements:
@@ -67,12 +96,6 @@ class Model:
 
     def _repr_html_(self) -> str:
         return card([line.strip() for line in repr(self).splitlines()])
-
-
-def _fingerprint(statements: Statements) -> str:
-    nodes = {name: factor.terms for name, factor in statements.factors.items()} | dict(statements.deterministics)
-    levels = [(dim, each.tolist()) for dim, each in statements.coords.items()]
-    return digest_of(*(part for name, node in nodes.items() for part in (name, node.digest)), *levels).hex()
 
 
 def model(function: Callable[P, Any]) -> Callable[P, Model]:
@@ -97,6 +120,7 @@ def as_model(m: Any) -> Model:
         raise ModelError(
             f"A model with its data is needed, as in {name}(data) for a function under @bd.model; got {m!r}."
         )
+    refuse_if_forked()
     return m
 
 

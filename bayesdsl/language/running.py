@@ -1,11 +1,13 @@
 """Running a model's body under NumPyro's handlers, with JAX's failures put in the user's terms."""
 
+import functools
 import linecache
+import pkgutil
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -71,6 +73,17 @@ class Body:
     """Observations whose data give only their shape, as if they were `None`."""
     power: float = 1.0
     """Of the likelihood."""
+    edits: tuple[Callable[[], Messenger], ...] = ()
+    """Each makes a handler to run the function under, and may declare sites of its own. The first is innermost."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle finds a function by its name, which `@model` may have given to its wrapper."""
+        function, rest = self.function, {name: each for name, each in vars(self).items() if name != "function"}
+        with suppress(ImportError, AttributeError, ValueError):
+            named = pkgutil.resolve_name(f"{function.__module__}:{function.__qualname__}")
+            if named.__wrapped__ is function:
+                return _of_wrapper, (named, rest)
+        return functools.partial(Body, **rest), (function,)
 
     def run(
         self,
@@ -98,7 +111,10 @@ class Body:
             return self.fixed[message["name"]].view(Data) if message["name"] in self.fixed else supply(message)
 
         def call() -> None:
-            self.arguments.call(self.function)
+            with ExitStack() as stack:
+                for edit in reversed(self.edits):
+                    stack.enter_context(edit())
+                self.arguments.call(self.function)
 
         recorder = _Recorder(
             handlers.substitute(call if key is None else handlers.seed(call, key), substitute_fn=value_of)
@@ -117,6 +133,10 @@ class Body:
             except (TypeError, ValueError, IndexError, AssertionError, AttributeError) as error:
                 raise _explained(error, list(recorder.messages), self.arguments.arrays) from error
         return {name: message for name, message in recorder.messages.items() if name not in self.fixed}
+
+
+def _of_wrapper(wrapper: Any, fields: dict[str, Any]) -> Body:
+    return Body(wrapper.__wrapped__, **fields)
 
 
 @contextmanager

@@ -20,19 +20,13 @@ Change = Callable[[Any, Any], Any]
 def with_law(m: Model, name: str, prepare: Callable[[], Change]) -> Model:
     """`prepare` runs before the body, and may declare sites of its own."""
     body = m.unchanged_body()
-
-    @functools.wraps(body.function)
-    def function(*positional: Any, **keywords: Any) -> Any:
-        with _Changer(name, prepare()):
-            return body.function(*positional, **keywords)
-
-    return Model(dataclasses.replace(body, function=function))
+    return Model(dataclasses.replace(body, edits=(*body.edits, functools.partial(_Changer, name, prepare))))
 
 
 class _Changer(Messenger):  # type: ignore[misc]
-    def __init__(self, name: str, change: Change) -> None:
+    def __init__(self, name: str, prepare: Callable[[], Change]) -> None:
         super().__init__()
-        self._name, self._change = name, change
+        self._name, self._change = name, prepare()
 
     def process_message(self, message: Message) -> None:
         if message["type"] == "sample" and message["name"] == self._name:
@@ -57,5 +51,9 @@ def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
                 f"restrict needs a proper scalar prior that reads no other unknown, and '{name}' has none. Write the "
                 "hypothesis as a model of its own, with dist.Truncated."
             )
-        m = with_law(m, name, lambda ends=ends: lambda d, _: Truncated(d, *ends))  # type: ignore[misc]
+        m = with_law(m, name, functools.partial(_truncating, *ends))
     return m
+
+
+def _truncating(low: Any, high: Any) -> Change:
+    return lambda d, _: Truncated(d, low, high)

@@ -8,6 +8,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from bayesdsl.numerics.callbacks import keep_precision_in_callbacks
+from bayesdsl.numerics.forks import refuse_if_forked, refusing_compilation_if_forked
+
 Array: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer."""
 HostArray: TypeAlias = NDArray[Any]
@@ -26,12 +29,21 @@ def host_device() -> Any:
 
 
 @contextmanager
-def float64() -> Iterator[None]:
+def float64(*, needs_jax: bool = True) -> Iterator[None]:
     """Work in 64 bits on this thread alone. Infinities and NaN are values here, not NumPy warnings.
 
-    Work that is not sent to a device stays on the CPU, where small operations are quickest.
+    Work that is not sent to a device stays on the CPU, where small operations are quickest. A forked process that
+    cannot run JAX is refused here; or, without `needs_jax`, only if the work turns out to compile something.
     """
-    with jax.enable_x64(True), jax.default_device(host_device()), np.errstate(all="ignore"):
+    if needs_jax:
+        refuse_if_forked()
+    keep_precision_in_callbacks()
+    with (
+        refusing_compilation_if_forked(),
+        jax.enable_x64(True),
+        jax.default_device(host_device()),
+        np.errstate(all="ignore"),
+    ):
         yield
 
 

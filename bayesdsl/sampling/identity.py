@@ -1,5 +1,6 @@
 """Whether a fit is of this model and data, even if another version or machine made it."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,14 +8,18 @@ import numpy as np
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
-from bayesdsl.graph.node import constant
+from bayesdsl.graph.jaxprs import apply
+from bayesdsl.graph.node import constant, ordered
+from bayesdsl.language.fingerprints import Fingerprint
 from bayesdsl.language.model import Model
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.fit import Fit
 from bayesdsl.results.records import Identity
 
 _TOLERANCE = 1e-9
+_TOLERANCE_OF_DRAWS = 1e-6  # of thousands, some are badly conditioned
 _ROUNDING = 1e-13
 
 
@@ -43,14 +48,56 @@ def require_same_model(m: Model, fit: Fit, needer: str) -> None:
     """Refuse, naming the change, unless the fit is of this model and data."""
     if not isinstance(fit, Fit):
         raise ModelError(f"{needer} needs a fit of this very model and data, and got a {type(fit).__name__}.")
-    if fit.fingerprint != m.fingerprint:
+    if fit.fingerprint != m.fingerprint or _calls_python(m.statements):
         with float64():
-            change = _change_of_data(m, fit) or _change_of_model(m.statements, fit.identity)
+            change = (
+                _change_of_data(m, fit) or _change_of_model(m.statements, fit.identity) or _change_elsewhere(m, fit)
+            )
         if change:
             raise ModelError(
                 f"{needer} needs a fit of this very model and data, and {change} changed. Bind the model as it was, or "
                 "fit it afresh."
             )
+
+
+def _calls_python(statements: Statements) -> bool:
+    """A callback may call into other modules, which no fingerprint covers."""
+    roots = [*(factor.terms for factor in statements.factors.values()), *statements.deterministics.values()]
+    return any("pure_callback" in node.ops for node in ordered(roots))
+
+
+def _change_elsewhere(m: Model, fit: Fit) -> str | None:
+    """One that shows at no saved point, as a distant cut-off does not."""
+    old, new = Fingerprint.read(fit.fingerprint), Fingerprint.read(m.fingerprint)
+    if old.tracer == new.tracer:
+        return None if old.rounded == new.rounded else "a formula or a constant of the model"
+    return _change_in_draws(m.statements, fit) if fit.dataset.sizes["draw"] else None
+
+
+def _change_in_draws(statements: Statements, fit: Fit) -> str | None:
+    """Whatever version made them, the draws must be possible, and must give the quantities that are stored."""
+    from bayesdsl.sampling.pointwise import in_each_draw, site_draws
+
+    stored, count = frozenset(statements.sites) & frozenset(fit), math.prod(fit.dataset.sizes[d] for d in SAMPLE_DIMS)
+    quantities = {
+        name: node for name, node in statements.deterministics.items() if name in fit and node.reads <= stored
+    }
+    possible = {
+        name: apply(lambda terms: (terms > -np.inf).all(), factor.terms)
+        for name, factor in statements.factors.items()
+        if factor.role == "factor" and factor.terms.reads <= stored
+    }
+    if not (nodes := quantities | possible):
+        return None
+    found = in_each_draw(list(nodes.values()), site_draws(statements, fit, stored), count)
+    for name, values in zip(nodes, found, strict=True):
+        if name in possible and not values.all():
+            return f"the log density of '{name}'"
+        if name in quantities:
+            saved = fit[name].to_numpy().reshape(values.shape).astype(float)
+            if not np.isclose(values, saved, _TOLERANCE_OF_DRAWS, _TOLERANCE_OF_DRAWS, equal_nan=True).all():
+                return f"the quantity '{name}'"
+    return None
 
 
 def _change_of_data(m: Model, fit: Fit) -> str | None:

@@ -96,7 +96,10 @@ def _tests_a_point(draws: Posterior, null: Null) -> bool:
         def __getitem__(self, index: Any) -> Any:
             return np.asarray(super().__getitem__(index)).view(Watched)
 
-    with float64(), contextlib.suppress(TypeError, ValueError):  # as from a function that will not take a subclass
+    with (
+        float64(needs_jax=False),
+        contextlib.suppress(TypeError, ValueError),
+    ):  # as from a function that will not take a subclass
         null(draws.draw(lambda array: np.asarray(array[0]).view(Watched)))
     return any(found)
 

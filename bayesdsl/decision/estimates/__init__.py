@@ -33,7 +33,7 @@ def estimate(draws: ArrayLike, loss: Loss = _QUADRATIC) -> Estimate:
         known = ", ".join(f"bd.loss.{name}" for name in losses.__all__)
         raise ModelError(f"loss must be a function (theta, action), and is {loss!r}. Write one, or use {known}.")
     site = read_draws(draws)
-    with float64():
+    with float64(needs_jax=False):
         action = _RULES.get(type(loss), under_function)(site, loss)
         expected, problems = _expected_loss(site, action)
     for problem in problems:
