@@ -14,6 +14,7 @@ _FALSE_ALARMS = 0.004  # over all elements together, for the heaviest tail that 
 _LOG_NORMAL_HILL = 0.42  # what a few thousand draws of a log-normal with sd 1 show
 _SQUARED_LOG_NORMAL_K = 0.75
 _SQUARED_T3_HILL = 0.72
+_POLE_HILL = 1.4  # between a small log-normal component and a squared Cauchy one
 _EXTREMES = 12
 _STEEPEST_POWER = 3  # anything steeper may be an exponential or a pole, which needs no power tail in the draws
 _MOST_UNEVEN = 9  # a power tail passes this about once in 300 runs
@@ -59,6 +60,19 @@ def mean_looks_infinite(values: ArrayLike, source: ArrayLike | None = None) -> N
             verdict[row] = not fades and _stays_heavy(top[row], k[row])
         verdict[row] |= _is_power_tail(logs, max(_SQUARED_T3_HILL * margin, least), above.sum(), visits)
     return np.asarray(verdict.reshape(array.shape[1:]))
+
+
+def outgrows_a_log_normal(values: ArrayLike) -> NDArray[np.bool_]:
+    """Whether the far tail of (draw, ...) is too heavy for a mean, and grows no lighter as a log-normal's would.
+
+    This finds a power tail in a small component, and takes some 100,000 independent draws.
+    """
+    array = np.asarray(values, dtype=np.float64)
+    verdict = mean_looks_infinite(array).ravel()
+    for row in np.flatnonzero(verdict):
+        logs = _log_distances(_rows(array)[row])
+        verdict[row] = _spacings(logs)[: 4 * _EXTREMES].mean() > _POLE_HILL and not _bends_like_log_normal(logs)
+    return verdict.reshape(array.shape[1:])
 
 
 def _is_power_tail(logs: Floats, least: float, size: int, visits: int) -> bool:

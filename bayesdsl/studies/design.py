@@ -1,7 +1,8 @@
 """A model as the design of a study: its data give only the shapes, and its outcomes are simulated."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,16 @@ class Design:
         self, point: Mapping[str, HostArray], count: int, seed: int, names: Collection[str]
     ) -> dict[str, HostArray]:
         """As (replicate, ...). One seed gives the same random numbers at every point."""
-        held = {name: np.broadcast_to(value, (count, *value.shape)) for name, value in point.items()}
         with float64():
-            return Simulator(self.body, self.statements, seed).run(held, count, names)
+            return Simulator(self.body, self.statements, seed).run(_repeated(point, count), count, names)
+
+    def in_batches(
+        self, point: Mapping[str, HostArray], count: int, seed: int, names: Collection[str], size: int
+    ) -> Iterator[dict[str, HostArray]]:
+        """The same, made only as they are asked for, in the precision that is then in force."""
+        count = math.ceil(count / size) * size
+        return Simulator(self.body, self.statements, seed).batches(_repeated(point, count), count, names, size)
+
+
+def _repeated(point: Mapping[str, HostArray], count: int) -> dict[str, HostArray]:
+    return {name: np.broadcast_to(value, (count, *value.shape)) for name, value in point.items()}

@@ -1,7 +1,7 @@
 """The mean of estimates given a statistic, from data sets at one value of the unknowns.
 
 Each is called with values of the statistic. It returns which of them it covers, and for those the means and their
-Monte Carlo errors, as (2, value, ...).
+Monte Carlo errors, as (2, value, ...). `sources` numbers the values alike whose means come from the same data sets.
 """
 
 import numpy as np
@@ -13,6 +13,7 @@ _LEAST_HITS = 500
 _RIM_SHARE = 1e-5
 _NEIGHBOURS = 0.02
 _REACH = 4
+_MOST_CURVED = 6
 _NUMBERS_AT_ONCE = 2**22
 
 
@@ -53,9 +54,12 @@ class Grouped:
         is_covered = np.isin(keys, self._keys)
         return is_covered, self._figures[:, np.searchsorted(self._keys, keys[is_covered])]
 
+    def sources(self, values: HostArray) -> HostArray:
+        return np.arange(len(values))
+
 
 class Smoothed:
-    """By a straight-line fit to the nearest simulated data sets. It covers values about as crowded as the `anchor`."""
+    """By a polynomial fit to the nearest simulated data sets. It covers values about as crowded as the `anchor`."""
 
     def __init__(self, statistics: HostArray, estimates: HostArray, anchor: HostArray) -> None:
         spread = statistics.std(axis=0)
@@ -67,15 +71,22 @@ class Smoothed:
     def __call__(self, values: HostArray) -> tuple[HostArray, HostArray]:
         values = values / self._scale
         is_covered = self._tree.query_ball_point(values, self._reach, return_length=True) >= self._count
-        near, numbers = values[is_covered], self._count * (values.shape[1] + self._estimates.shape[1])
+        near, numbers = values[is_covered], self._count * (values.shape[1] ** 2 + self._estimates.shape[1])
         size = max(_NUMBERS_AT_ONCE // numbers, 1)
         parts = [self._fitted(near[first : first + size]) for first in range(0, len(near), size)]
         return is_covered, np.concatenate([np.empty((2, 0, *self._shape)), *parts], axis=1)
+
+    def sources(self, values: HostArray) -> HostArray:
+        """The nearest of a few centres, whose cells hold about as many data sets as one fit uses."""
+        return np.asarray(KDTree(self._tree.data[: round(1 / _NEIGHBOURS)]).query(values / self._scale)[1])
 
     def _fitted(self, values: HostArray) -> HostArray:
         rows = self._tree.query(values, self._count)[1]
         offsets, estimates = self._tree.data[rows] - values[:, None], self._estimates[rows]
         design = np.concatenate([np.ones((*rows.shape, 1)), offsets / (self._reach or 1.0)], axis=2)
+        if 1 < values.shape[1] <= _MOST_CURVED:  # the neighbours then reach far enough for a plane to be biased
+            first, second = np.triu_indices(design.shape[2])
+            design = design[..., first] * design[..., second]
         inverse = np.linalg.pinv(design.mT @ design, hermitian=True)
         lines = inverse @ (design.mT @ estimates)
         errors = np.sqrt(((estimates - design @ lines) ** 2).mean(axis=1) * inverse[:, 0, :1])

@@ -77,19 +77,21 @@ class Improved:
 
     def for_each(self, data: Data) -> HostArray:
         """The estimates for many data sets, given as `{observed site: (data set, ...)}`."""
-        return np.asarray(self._with_errors(data)[0])
+        return self.with_errors(data)[0]
 
     def __repr__(self) -> str:
         return f"Rao-Blackwell estimator: a function of {self._design.outcomes}"
 
-    def _of_one(self, data: Mapping[str, Any]) -> HostArray:
-        return self._with_errors(rows_of(one_data_set(self._design, data), None))[:, 0]
+    def _of_one(self, data: Mapping[str, Any]) -> list[HostArray]:
+        return [each[0] for each in self.with_errors(rows_of(one_data_set(self._design, data), None))]
 
     @float64()
-    def _with_errors(self, data: Data) -> HostArray:
+    def with_errors(self, data: Data) -> tuple[HostArray, HostArray, HostArray]:
+        """The estimates, their Monte Carlo errors, and a number that is the same for rows that share an error."""
         statistics = self._statistic(data)
         _, first, group = np.unique(keys_of(statistics), return_index=True, return_inverse=True)
         values, found, left = statistics[first], None, np.arange(len(first))
+        sources = np.zeros(len(first), int)
         for turn in range(_MOST_REFERENCES):
             if is_new := turn == len(self._references):
                 anchor = left[len(left) // 2]
@@ -100,8 +102,9 @@ class Improved:
                 break
             found = np.empty((2, len(values), *figures.shape[2:])) if found is None else found
             found[:, left[is_covered]] = figures
+            sources[left[is_covered]] = sources.max() + 1 + self._references[turn].sources(values[left[is_covered]])
             if not (left := left[~is_covered]).size:
-                return np.asarray(found[:, group.ravel()])
+                return found[0, group.ravel()], found[1, group.ravel()], sources[group.ravel()]
         raise ModelError(
             f"Too few simulated data sets have a statistic near {values[left[len(left) // 2]]}. Give a statistic with "
             "fewer elements, or more replicates=."

@@ -50,8 +50,8 @@ class ByRow:
                 blocks = (_block(first, size, count) for first in range(0, count, size))
                 parts = [self._program(*rows_of(arguments, block)) for block in blocks]
                 return jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
-            self._program = None
         parts = [self._function(*jax.tree.map(_own_copy, rows_of(arguments, row))) for row in range(count)]
+        self._program = None
         return jax.tree.map(lambda *each: np.stack(each), *parts)
 
 
@@ -124,15 +124,17 @@ class Estimator:
         self.draws_actions = False
         """Whether it has returned a distribution whose values cannot be listed."""
 
-    def __call__(self, data: Data, seed: int) -> Randomised:
+    def unchecked(self, data: Data, seed: int) -> Randomised:
         keys = np.random.default_rng([seed, 2]).integers(2**64, size=len(next(iter(data.values()))), dtype=np.uint64)
         if each := getattr(self._function, "for_each", None):
             found = each(data)
-            self._shaped(found[:1])
-            actions, chances = found[:, None], np.ones((len(keys), 1))
-        else:
-            actions, chances = self._by_row(data, keys)
-        if (is_nan := np.isnan(actions).reshape(len(keys), -1).any(axis=1)).any():
+            self.shaped(found[:1])
+            return Randomised(found[:, None], np.ones((len(keys), 1)))
+        return Randomised(*self._by_row(data, keys))
+
+    def __call__(self, data: Data, seed: int) -> Randomised:
+        actions, chances = self.unchecked(data, seed)
+        if (is_nan := np.isnan(actions).reshape(len(actions), -1).any(axis=1)).any():
             raise ModelError(
                 f"{self._what} gives NaN for {in_words(data, int(is_nan.argmax()))}. Give it a value for all data that "
                 "the model can produce, with jnp.where if need be."
@@ -155,16 +157,16 @@ class Estimator:
             if isinstance(result, Distribution):
                 self.draws_actions, result = True, draw(Noise(key), result)
         if not isinstance(result, Randomised):
-            return self._shaped(real_numbers(result, self._what)[None]), np.ones(1)
+            return self.shaped(real_numbers(result, self._what)[None]), np.ones(1)
         actions, chances = (real_numbers(each, self._what) for each in result)
         if chances.ndim != 1 or actions.shape[:1] != chances.shape:
             raise ModelError(
                 f"{self._what} gives actions of shape {actions.shape} and probabilities of shape {chances.shape}. List "
                 "one probability for each action."
             )
-        return self._shaped(actions), chances
+        return self.shaped(actions), chances
 
-    def _shaped(self, actions: Array) -> Array:
+    def shaped(self, actions: Array) -> Array:
         shape = actions.shape[1:]
         if self._shape is None or shape == self._shape:
             return actions

@@ -1,9 +1,10 @@
 """`risk`: the expected loss of estimators over the data that a model can give."""
 
+import contextlib
 import math
 import warnings
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,14 +18,27 @@ from bayesdsl.results.fit import labelled
 from bayesdsl.sampling.options import chosen_seed, whole_number
 from bayesdsl.studies.design import Design
 from bayesdsl.studies.rules.averages import Averages, Running, Scores, summed
-from bayesdsl.studies.rules.bayes_rule import BayesActions, BayesRule
-from bayesdsl.studies.rules.functions import ByRow, Data, Estimator, Losses, rows_of
-from bayesdsl.studies.rules.lattice import DEPTHS, MOST_STATES, PILOT, Lattice, ancestry, with_point
+from bayesdsl.studies.rules.bayes_rule import BayesActions
+from bayesdsl.studies.rules.functions import ByRow, Data, Losses, in_words, rows_of
+from bayesdsl.studies.rules.infinities import PLENTY, at_the_ends, infinite_means
+from bayesdsl.studies.rules.lattice import DEPTHS, MOST_STATES, PILOT, Density, Lattice, States, ancestry, with_point
 from bayesdsl.studies.rules.result import Risk
+from bayesdsl.studies.rules.scoring import Scorer
 
 _NUMBERS_AT_ONCE = 2**22
 _STATES_IN_ALL = 2**22
 _RIM_SHARES = (1e-6, 1e-4)  # of the risk, from the rarest data listed: what is aimed for, and what will do
+_FURTHER_NUMBERS = 2**25
+_INFINITE_VALUE = (
+    "some data that the model can produce, however rarely, make the estimate or its loss infinite. Give the estimator "
+    "a finite value for all data, as by adding 1/2 to each count."
+)
+_DIVERGES = "the sum over ever rarer data keeps growing. Use a loss that grows more slowly, or bound the estimator."
+_UNSETTLED = (
+    "Very rare data carry much of a risk or a bias, and the sum over them did not settle. It may be infinite, or far "
+    "from the simulated figure."
+)
+_HEAVY_TAIL = "its tail looks too heavy for a mean. Use a loss that grows more slowly, or bound the estimator."
 
 
 def risk(
@@ -53,7 +67,8 @@ def risk(
         )
     with float64():
         bayes = BayesActions(design, target, loss, replicates, seed=seed, device=device, progress=progress)
-        study = _Study(design, estimators, Losses(loss), target, bayes, replicates, seed)
+        scorer = Scorer(estimators, design.outcomes, design.statements.quantities[target].shape, Losses(loss), bayes)
+        study = _Study(design, scorer, target, replicates, seed)
         exact = study.by_summation(points)
         found = exact or [study.by_simulation(point) for point in points]
     problems = (*study.problems, *(bayes.refitter.problems if bayes.refitter else ()))
@@ -71,94 +86,133 @@ def risk(
     )
 
 
+class _Infinity(NamedTuple):
+    estimator: int
+    figure: int
+    point: Data
+    cause: str
+
+
 class _Study:
-    def __init__(
-        self,
-        design: Design,
-        estimators: Mapping[Any, Any],
-        losses: Losses,
-        target: str,
-        bayes: BayesActions,
-        replicates: int,
-        seed: int,
-    ) -> None:
-        self._design, self._losses, self._target, self._bayes = design, losses, target, bayes
+    def __init__(self, design: Design, scorer: Scorer, target: str, replicates: int, seed: int) -> None:
+        self._design, self._scorer, self._target = design, scorer, target
         self._replicates, self._seed, self._node = replicates, seed, design.statements.quantities[target]
-        self._rules = {
-            label: None if isinstance(rule, BayesRule) else Estimator(rule, self._node.shape, f"Estimator {label!r}")
-            for label, rule in estimators.items()
-        }
-        self.problems: list[str] = []
+        self._figures = len(scorer.labels) * scorer.width
+        self._are_discrete = [design.statements.sites[name].support.is_discrete for name in design.outcomes]
+        self._truth = ByRow(lambda values: evaluate([self._node], values)[0])
+        self._density = Density(design.statements, design.outcomes)
+        self._is_unsettled = False
+        self._infinite: list[_Infinity] = []
+
+    @property
+    def problems(self) -> list[str]:
+        """One for each estimator, about the first of its figures that is infinite anywhere."""
+        found = []
+        for k, label in enumerate(self._scorer.labels):
+            if own := [each for each in self._infinite if each.estimator == k]:
+                first = min(own, key=lambda each: each.figure)
+                what = ("risk", "mean squared error", "bias")[min(first.figure, 2)]
+                where = in_words(rows_of(first.point, None), 0)
+                where += " and elsewhere" * any(each.point is not first.point for each in own)
+                found.append(f"The {what} of {label!r} is not finite{' at ' * bool(where)}{where}: {first.cause}")
+        return found + [_UNSETTLED] * self._is_unsettled
 
     def by_summation(self, points: list[dict[str, HostArray]]) -> list[Averages] | None:
         """None unless every point can be summed."""
-        statements, found = self._design.statements, []
-        names = ancestry(statements, [*self._design.outcomes, *self._node.reads], points[0])
-        lattice, truth = Lattice(statements, names), ByRow(lambda values: evaluate([self._node], values)[0])
+        lattice, found = Lattice(self._design.statements, self._unfixed(points[0])), []
         if not lattice.is_countable:
             return None
         most = min(MOST_STATES, _STATES_IN_ALL // len(points), 8 * _NUMBERS_AT_ONCE // self._figures)
-        most = min(most, max(self._replicates, PILOT)) if None in self._rules.values() else most
+        most = min(most, max(self._replicates, PILOT)) if self._scorer.refits else most
         for point in points:
-            pilot = self._design.simulated(point, PILOT, self._seed, names)
-            averages, share = None, np.inf
-            for depth in DEPTHS:
-                if share <= _RIM_SHARES[0] or (states := lattice.at(point, pilot, depth, most)) is None:
-                    break
-                scores = self._scores(states.values, truth(with_point(states.values, point)), states.chances, 0)
-                parts = states.chances[:, None] * np.abs(scores.figures[:, :, 0])
-                share = np.nan_to_num(parts[states.is_rim].sum(axis=0) / parts.sum(axis=0)).max()
-                averages = summed(scores, states.chances)
-            if averages is None or any(rule and rule.draws_actions for rule in self._rules.values()):
+            if (averages := self._summed(lattice, point, most)) is None:
+                self._infinite.clear()
                 return None
             found.append(averages)
-            if share > _RIM_SHARES[1]:
-                self.problems.append(
-                    "Very rare data carry much of the risk, and the sum over them did not settle. The risk may be "
-                    "infinite, or well above this simulated figure."
-                )
-                return None
         return found
 
     def by_simulation(self, point: Data) -> Averages:
-        design, running = self._design, Running()
-        numbers = self._figures + len(self._rules) ** 2
+        design, scorer, names = self._design, self._scorer, [*self._design.outcomes, self._target]
+        running, numbers = Running(scorer.errs_alike(all(self._are_discrete))), self._figures + len(scorer.labels) ** 2
         numbers += sum(design.statements.sites[name].size for name in design.outcomes)
         size = math.ceil(self._replicates / math.ceil(self._replicates * numbers / _NUMBERS_AT_ONCE))
         firsts = range(0, self._replicates, size)
-        for first, seed in zip(firsts, np.random.SeedSequence(self._seed).generate_state(len(firsts)), strict=True):
+        seeds = np.random.SeedSequence(self._seed).generate_state(len(firsts) + 1).tolist()
+        for first, seed in zip(firsts, seeds, strict=False):
             count = min(size, self._replicates - first)
-            values = rows_of(design.simulated(point, size, int(seed), [*design.outcomes, self._target]), slice(count))
-            running.add(self._scores(values, values[self._target], np.full(count, 1 / self._replicates), int(seed)))
-        return running.averages()
+            values = rows_of(design.simulated(point, size, seed, names), slice(count))
+            running.add(scorer(values, values[self._target], np.full(count, 1 / self._replicates), seed))
 
-    @property
-    def _figures(self) -> int:
-        return len(self._rules) * (2 + self._node.size)
+        def more_figures(k: int) -> Iterator[HostArray]:
+            count = min(PLENTY, _FURTHER_NUMBERS // numbers) * (k in scorer.plain)
+            batches = design.in_batches(point, count, seeds[-1], names, size)
+            for seed, values in enumerate(batches):
+                figures = scorer.of_plain(k, values, values[self._target], seed, checks=False)
+                yield figures[~np.isnan(figures).any(axis=1)]
 
-    def _scores(self, values: Data, truth: HostArray, weights: HostArray, seed: int) -> Scores:
-        data = {name: values[name] for name in self._design.outcomes}
-        figures = np.zeros((len(truth), len(self._rules), 2 + self._node.size))
-        variance = np.zeros(figures.shape[1:])
-        for k, (label, rule) in enumerate(self._rules.items()):
-            if rule is None:
-                actions, errors, group = self._bayes(data)
-                figures[:, k] = self._of_actions(truth, actions, label)
-                # Rows that share a fit share its error.
-                shifts = np.zeros((group.max() + 1, figures.shape[2]))
-                moved = self._of_actions(truth, actions + errors, label) if errors.any() else figures[:, k]
-                np.add.at(shifts, group, np.nan_to_num(moved - figures[:, k], posinf=0, neginf=0) * weights[:, None])
-                variance[k] = (shifts**2).sum(axis=0)
-                continue
-            for actions, chances in zip(*(np.moveaxis(each, 1, 0) for each in rule(data, seed)), strict=True):
-                if (rows := np.flatnonzero(chances)).size:
-                    figures[rows, k] += chances[rows, None] * self._of_actions(truth[rows], actions[rows], label)
-        return Scores(figures, variance)
+        averages = running.averages()
+        for k, means in enumerate(averages.mean.copy()):
+            self._mark(averages, k, means, point, _INFINITE_VALUE)
+            tails = infinite_means(running.first_figures(k), more_figures(k))
+            self._mark(averages, k, np.where(np.isfinite(means), tails, 0), point, _HEAVY_TAIL)
+        if scorer.plain and any(self._are_discrete):
+            self._try_the_ends(averages, point, self._pilot(point))
+        return averages
 
-    def _of_actions(self, truth: HostArray, actions: HostArray, label: Any) -> HostArray:
-        errors = (1.0 * actions - truth).reshape(len(truth), -1)
-        losses = self._losses.checked(truth, actions, f"the action of {label!r}")
-        return np.column_stack([losses, (errors**2).sum(axis=1), errors])
+    def _unfixed(self, point: Data) -> list[str]:
+        return ancestry(self._design.statements, [*self._design.outcomes, *self._node.reads], point)
+
+    def _pilot(self, point: Data) -> Data:
+        return self._design.simulated(point, PILOT, self._seed, self._unfixed(point))
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def _summed(self, lattice: Lattice, point: Data, most: int) -> Averages | None:
+        pilot, averages, shares, reached = self._pilot(point), None, np.array(np.inf), 0
+        for depth in DEPTHS:
+            if shares.max() <= _RIM_SHARES[0] or (states := lattice.at(point, pilot, depth, most)) is None:
+                break
+            scores = self._of_states(states, point, is_far=depth > DEPTHS[0])
+            parts = states.chances[:, None, None] * scores.figures
+            rim = np.abs(parts[states.is_rim]).sum(axis=0)
+            shares, ways = np.nan_to_num(rim / np.abs(parts).sum(axis=0)), parts[states.is_rim].sum(axis=0) / rim
+            averages, reached = summed(scores, states.chances), depth
+        if averages is None or self._scorer.draws_actions:
+            return None
+        if (diverges := shares > _RIM_SHARES[1]).any() and reached < DEPTHS[-1]:
+            self._is_unsettled = True
+            return None
+        limits = np.where(np.isclose(abs(ways), 1), ways * np.inf, np.nan)  # terms of both signs have no sum
+        for k, means in enumerate(averages.mean.copy()):
+            self._mark(averages, k, means, point, _INFINITE_VALUE)
+            self._mark(averages, k, np.where(diverges[k], limits[k], 0), point, _DIVERGES)
+        self._try_the_ends(averages, point, pilot)
+        return averages
+
+    def _of_states(self, states: States, point: Data, *, is_far: bool) -> Scores:
+        truth = self._truth(with_point(states.values, point))
+        if is_far and len(self._scorer.plain) == len(self._scorer.labels):
+            # A power of a large count wraps round as an integer. An estimator that indexes by counts needs integers.
+            with contextlib.suppress(TypeError, IndexError, ModelError):
+                return self._scorer(
+                    {name: 1.0 * each for name, each in states.values.items()}, truth, states.chances, 0
+                )
+        return self._scorer(states.values, truth, states.chances, 0)
+
+    def _try_the_ends(self, averages: Averages, point: Data, pilot: Data) -> None:
+        values = at_the_ends(self._design.statements, self._design.outcomes, {**point, **rows_of(pilot, 0)})
+        for k in self._scorer.plain if values else ():
+            # An estimator need not be defined for data that will never be seen.
+            with contextlib.suppress(ArithmeticError, LookupError, ValueError), np.errstate(all="ignore"):
+                figures = self._scorer.of_plain(k, values, self._truth(values), 0, checks=False)
+                if np.isinf(figures).any():
+                    is_possible = np.isfinite(self._density.of_rows(values))
+                    means = np.where(np.isinf(figures), figures, 0)[is_possible].sum(axis=0)
+                    self._mark(averages, k, np.where(means == 0, 0, means + averages.mean[k]), point, _INFINITE_VALUE)
+
+    def _mark(self, averages: Averages, k: int, means: HostArray, point: Data, cause: str) -> None:
+        if (is_infinite := ~np.isfinite(means)).any():
+            self._infinite.append(_Infinity(k, int(is_infinite.argmax()), point, cause))
+            averages.mark_infinite(k, means)
 
 
 def _labelled(
