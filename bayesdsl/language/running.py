@@ -29,6 +29,7 @@ from bayesdsl.language.binding import Arguments
 from bayesdsl.language.checks import gaps_in_words
 from bayesdsl.language.data import Data
 from bayesdsl.language.statements import Axis
+from bayesdsl.language.widening import widening
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 
 Message = dict[str, Any]
@@ -122,6 +123,7 @@ class Body:
         with (
             _running(Run(Axes(dict(self.levels), {} if axes is None else axes), self.freed)),
             handlers.block(),
+            widening(self.function),
             jax.ensure_compile_time_eval() if folding else nullcontext(),
         ):
             try:
