@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,12 @@ import numpy as np
 
 from bayesdsl.approximate.diagnosis import in_words
 from bayesdsl.approximate.peaks import element_names, quadratic, reported
-from bayesdsl.approximate.search import Survey, survey
+from bayesdsl.approximate.search import Survey, search
 from bayesdsl.approximate.target import Target
+from bayesdsl.compiler.program import Program
 from bayesdsl.errors import FitWarning
 from bayesdsl.language.model import Model, as_model
+from bayesdsl.language.statements import steps_of
 from bayesdsl.numerics.arrays import HostArray, float64
 
 
@@ -62,18 +64,18 @@ class MaximumLikelihood(Mode):
 def map_estimate(m: Model) -> MapEstimate:
     """The mode of the posterior density, in the coordinates that the model is written in."""
     with float64():
-        target = Target(as_model(m), priors=True)
-        found = survey(target)
+        target, found = search(as_model(m), priors=True)
         return MapEstimate(**_fields(target, found, []), log_density=found.best.height)
 
 
 def mle(m: Model) -> MaximumLikelihood:
-    """The mode of the likelihood: observations and factors count, and of the priors only their supports."""
+    """The mode of the likelihood: observations and factors count, and of the priors only their supports.
+
+    Missing data are integrated out.
+    """
     with float64():
-        target = Target(as_model(m), priors=False)
-        found = survey(target)
-        parents = {name for site in target.sites for name in target.program.factors[site].terms.reads}
-        unread = [name for name in target.program.sites if name in parents - set(target.sites)]
+        target, found = search(as_model(m), priors=False)
+        unread = hyperparameters(target.program, target.sites)
         problems = [
             f"{in_words(unread)} enter only through priors, which are dropped, so they have no estimate and nothing "
             "is pooled. Use bd.fit for a hierarchy."
@@ -84,6 +86,13 @@ def mle(m: Model) -> MaximumLikelihood:
             names=element_names(target),
             _information=functools.partial(_information, target, found),
         )
+
+
+def hyperparameters(program: Program, parameters: Collection[str]) -> list[str]:
+    """The other sites that the priors of the likelihood's parameters read."""
+    priors = [program.factors.get(each) for name in parameters for each in (name, steps_of(name))]
+    parents = {name for prior in priors if prior is not None for name in prior.terms.reads}
+    return [name for name in program.sites if name in parents and name not in parameters]
 
 
 def _information(target: Target, found: Survey) -> HostArray:

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special, stats
 
+from bayesdsl.approximate.accuracy import Accuracy, accuracy
 from bayesdsl.approximate.estimates import described, warned
 from bayesdsl.approximate.peaks import Quadratic, element_names, quadratic, refuse_if_too_wide, reported
-from bayesdsl.approximate.search import survey
-from bayesdsl.approximate.target import Target
+from bayesdsl.approximate.search import search
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import HostArray, float64
@@ -19,6 +19,9 @@ from bayesdsl.numerics.arrays import HostArray, float64
 _WHAT = "The Laplace approximation"
 _RIVAL = 5.0
 """A second mode within this of the first, in log density, may hold real mass."""
+_LEAST_COVERAGE = 0.6
+LARGEST_ERROR = 1.0
+"""In a log evidence or a log Bayes factor. Less than a factor of e changes no verdict."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -83,25 +86,63 @@ class Laplace:
 
 
 def laplace(m: Model) -> Laplace:
-    """The normal distribution with the posterior's mode and curvature, in the coordinates that the user wrote."""
+    """The normal distribution with the posterior's mode and curvature, in the coordinates that the user wrote.
+
+    It is checked against the posterior, and what it gets wrong is among its `problems`.
+    """
+    found = checked_laplace(as_model(m)).approximation
+    warned(found.problems)
+    return found
+
+
+class Checked(NamedTuple):
+    approximation: Laplace
+    log_evidence: float | None
+    """As the check estimates it, to a few tenths. None where it cannot tell."""
+
+
+def checked_laplace(m: Model) -> Checked:
     with float64():
-        target = Target(as_model(m), priors=True)
-        refuse_if_too_wide(target, _WHAT)
-        found = survey(target)
+        target, found = search(m, priors=True, check=lambda target: refuse_if_too_wide(target, _WHAT))
         peak = quadratic(target, found.best, _WHAT)
+        centre, names = np.concatenate(list(found.best.contact.values.values()), axis=None), element_names(target)
+        is_proper = all(site.is_proper for site in target.sites.values())
         problems = list(found.problems) + [
             f"There is another mode, with log density {other.height:.6g} against {peak.height:.6g}, and the "
             "approximation leaves it out. Use bd.fit."
             for other in found.others[:1]
             if other.height > peak.height - _RIVAL
         ]
-        return Laplace(
+        check = accuracy(target, found.best, peak)
+        approximation = Laplace(
             mode=reported(target, found.best),
             covariance=peak.root @ peak.root.T,
-            names=element_names(target),
+            names=names,
             log_density=peak.height,
-            log_evidence=peak.log_mass if all(site.is_proper for site in target.sites.values()) else None,
-            problems=warned(problems),
-            _centre=np.concatenate(list(found.best.contact.values.values()), axis=None),
+            log_evidence=peak.log_mass if is_proper else None,
+            problems=problems + _inaccuracies(check, peak, centre, names),
+            _centre=centre,
             _peak=peak,
         )
+        return Checked(approximation, None if check is None or problems else peak.log_mass + check.log_ratio)
+
+
+def _inaccuracies(check: Accuracy | None, peak: Quadratic, centre: HostArray, names: tuple[str, ...]) -> list[str]:
+    if check is None:
+        faults = ["draws of the approximation could not be reweighted to it"]
+    else:
+        faults = []
+        is_inside = np.abs(check.draws - centre) <= 2 * np.linalg.norm(peak.root, axis=1) + 1e-9 * np.abs(centre)
+        shares = is_inside.mean(axis=0)
+        if shares[worst := shares.argmin()] < _LEAST_COVERAGE:
+            faults.append(
+                f"about {shares[worst]:.0%} of it lies within two standard deviations of the mode of {names[worst]}, "
+                "not 95%"
+            )
+        if abs(check.log_ratio) > LARGEST_ERROR:
+            way = "low" if check.log_ratio > 0 else "high"
+            faults.append(
+                f"the log of its mass, which is the evidence, is too {way} by about {abs(check.log_ratio):.1f}"
+            )
+    advice = "Use bd.fit, and bd.evidence with method='auto'."
+    return [f"The posterior is far from normal: {'; '.join(faults)}. {advice}"] if faults else []

@@ -25,6 +25,8 @@ class Quadratic:
     """(elements, dimensions): the covariance is `root @ root.T`. A simplex has one dimension less than elements."""
     log_determinant: float
     """Of the curvature, in the coordinates that the density is written for."""
+    free_root: HostArray
+    """The same as `root`, for the free coordinates."""
 
     @property
     def log_mass(self) -> float:
@@ -71,7 +73,8 @@ def quadratic(target: Target, summit: Summit, what: str) -> Quadratic:
         )
     log_jacobian = sum(each.sum() for each in target.at(list(target.log_jacobians.values()), summit.place))
     log_determinant = np.log(values).sum() + np.log(np.diag(curvature)).sum() - 2 * log_jacobian
-    return Quadratic(summit.height, target.jacobian(summit.place) @ (axes / np.sqrt(values)), float(log_determinant))
+    root = axes / np.sqrt(values)
+    return Quadratic(summit.height, target.jacobian(summit.place) @ root, float(log_determinant), root)
 
 
 def reported(target: Target, summit: Summit) -> dict[str, HostArray]:

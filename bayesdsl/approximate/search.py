@@ -1,11 +1,13 @@
 """The highest summit from several starts, and all that should be said of it."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bayesdsl.approximate.climbing import Escape, Summit, approach, climb
+from bayesdsl.approximate.density import Density
 from bayesdsl.approximate.diagnosis import in_words, moved_by
 from bayesdsl.approximate.newton import LARGEST_DENSE, Ascent
 from bayesdsl.approximate.poles import pole
@@ -14,6 +16,7 @@ from bayesdsl.compiler.enumeration import value_counts
 from bayesdsl.compiler.starts import StartFinder
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import evaluate_on_host, work
+from bayesdsl.language.model import Model
 
 MOST_STATES = 1000
 _FEWEST_STARTS, _MOST_STARTS = 2, 24
@@ -32,6 +35,31 @@ class Survey:
     problems: tuple[str, ...]
 
 
+class NoModeError(ModelError):
+    """The density is unbounded, or highest at infinity."""
+
+    @property
+    def cause(self) -> str:
+        return str(self.args[0])
+
+    def __str__(self) -> str:
+        return ". So it has no mode to give. ".join(self.args)
+
+
+def search(m: Model, *, priors: bool, check: Callable[[Target], None] = lambda _: None) -> tuple[Target, Survey]:
+    """The search is made again if the integral over the gaps proves too coarse at the mode. `check` may refuse."""
+    density = Density(m.statements, priors=priors)
+    while True:
+        target = Target(density)
+        if not target.sites:
+            raise ModelError(f"The {target.noun} of '{m.name}' depends on no unknown, so there is nothing to estimate.")
+        check(target)
+        found = survey(target)
+        if (finer := density.accurate_at(target.values(found.best.place))) is density:
+            return target, found
+        density = finer
+
+
 def survey(target: Target) -> Survey:
     states, starts = _states(target), _starts(target)
     by_state = [_ends(target, [Place(start.free, labels) for start in starts], len(states)) for labels in states]
@@ -45,7 +73,7 @@ def survey(target: Target) -> Survey:
     escapes = [end for end in escapes if not summits or end.height > summits[0].height - _SAME_HEIGHT]
     if not summits or any(end.is_bounded for end in escapes):
         worst = next((end for end in escapes if end.is_bounded), escapes[0])
-        raise ModelError(f"{worst.cause}. So it has no mode to give. {worst.mend}")
+        raise NoModeError(worst.cause, worst.mend)
     best, others = summits[0], list[Summit]()
     for summit in summits[1:]:
         if _same_labels(best, summit) and not any(_are_joined(summit, known) for known in (best, *others)):
@@ -63,9 +91,11 @@ def survey(target: Target) -> Survey:
             "the curvature do not apply."
         )
     if best.ridge:
+        are_proper = all(target.sites[name].is_proper for name in best.ridge)
+        advice = "use bd.fit" if are_proper else "give them proper priors and use bd.fit"
         problems.append(
-            f"The {target.noun} is flat along a ridge in {in_words(best.ridge)}: they are not identified, and this is "
-            "one mode of many. Fix one with bd.fix, or give them proper priors."
+            f"The {target.noun} is flat along a ridge in {in_words(best.ridge)}, and this is one mode of many. Fix one "
+            f"with bd.fix, or {advice}."
         )
     return Survey(best, tuple(others), tuple(problems))
 

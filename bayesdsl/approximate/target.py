@@ -9,16 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesdsl.approximate import edges
+from bayesdsl.approximate.density import Density
 from bayesdsl.approximate.newton import Surface
 from bayesdsl.compiler.coordinates import Block, chart
-from bayesdsl.compiler.program import Program
 from bayesdsl.dist.densities import barrier
-from bayesdsl.errors import ModelError
 from bayesdsl.graph.algebra import lifted, simplify, sum_of
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import evaluate, evaluate_on_host, substitute
 from bayesdsl.graph.node import Node, variable
-from bayesdsl.language.model import Model
 from bayesdsl.language.statements import steps_of
 from bayesdsl.numerics.arrays import Array, HostArray
 
@@ -35,22 +33,16 @@ class Place:
 class Target:
     """Walls are padded by a barrier and corners rounded, both in proportion to a `softness` that is taken to zero."""
 
-    def __init__(self, m: Model, *, priors: bool) -> None:
-        self.statements, self.noun = m.statements, "posterior density" if priors else "likelihood"
-        self.program = Program.of(m.statements)
-        self.sites = {name: self.program.sites[name] for name in _needed(self.program, priors)}
-        if not self.sites:
-            raise ModelError(f"The {self.noun} of '{m.name}' depends on no unknown, so there is nothing to estimate.")
+    def __init__(self, density: Density) -> None:
+        self.statements, self.program, self.sites = density.statements, density.program, density.sites
+        self.noun = "posterior density" if density.priors else "likelihood"
         self.continuous = {name: site for name, site in self.sites.items() if not site.support.is_discrete}
         self.discrete = [name for name in self.sites if name not in self.continuous]
-        idle = {each for name in self.program.sites.keys() - self.sites.keys() for each in (name, steps_of(name))}
-        factors = [each for each in self.program.factors.values() if each.name not in idle]
-        scored = [each for each in factors if (priors or each.role != "prior") and each.terms.reads <= set(self.sites)]
-        supports = [each.support.holds for each in factors if not priors and each.role == "prior"]
-        terms = [each.terms for each in scored]
-        terms += [lifted(barrier)(holds) for holds in supports if holds.reads <= set(self.sites)]
-        self.density = sum_of(map(lifted(jnp.sum), terms))
-        self.walls = edges.walls(scored, set(self.continuous))
+        dropped = [] if density.priors else [self.program.factors[name] for name in self.sites]
+        dropped += [self.program.factors.get(steps_of(each.name), each) for each in dropped]
+        supports = dict.fromkeys(each.support.holds for each in dropped if each.support.holds.reads <= set(self.sites))
+        self.density = sum_of([density.log, *(lifted(jnp.sum)(lifted(barrier)(holds)) for holds in supports)])
+        self.walls = edges.walls(density.factors, set(self.continuous))
         self.kinks = edges.kinks(self.density, set(self.continuous))
         self.block = Block.of(list(self.continuous.values())) if self.continuous else None
         sizes = [chart(site).free.size for site in self.continuous.values()]
@@ -88,11 +80,14 @@ class Target:
 
         return np.asarray(compiled(jax.jacfwd(flat), place.free)(place.free))
 
-    def surface(self, near: Place, softness: float, widths: list[HostArray]) -> Surface:
-        """The barriers level off beyond `near`, so that they push nothing to infinity."""
+    def surface(self, near: Place, softness: float, widths: list[HostArray], *, jacobian: bool = False) -> Surface:
+        """The barriers level off beyond `near`, so that they push nothing to infinity.
+
+        With `jacobian`, it is the density of the free coordinates, which draws follow.
+        """
         volumes, gaps = self.at(list(self.log_jacobians.values()), near), self.at(self._wall_gaps, near)
         rounding = [np.asarray(max(softness, 1e-12) * width) for width in widths]
-        setting = jax.device_put((near.labels, np.asarray(softness), volumes, gaps, rounding))
+        setting = jax.device_put((near.labels, np.asarray(softness), volumes, gaps, rounding, np.asarray(jacobian)))
         slope, bend = self._compiled(near.free, setting)
 
         def on_host(free: HostArray) -> tuple[float, HostArray]:
@@ -132,7 +127,7 @@ class Target:
         return self._freed(substitute([self.density], smooth))[0]
 
     def _height(self, free: Array, setting: Array) -> Array:
-        labels, softness, usual_volumes, usual_gaps, rounding = setting
+        labels, softness, usual_volumes, usual_gaps, rounding, jacobian = setting
         inputs = self._inputs(free, labels) | {f"\0{k}": width for k, width in enumerate(rounding)}
         density, *rest = evaluate([self._rounded, *self.log_jacobians.values(), *self._wall_gaps], inputs)
         shrinkages = [jnp.maximum(usual - now, 0) for usual, now in zip(usual_volumes, rest, strict=False)]
@@ -140,20 +135,5 @@ class Target:
         for usual, gap in zip(usual_gaps, rest[len(usual_volumes) :], strict=True):
             counts = (usual > 0) & (usual < jnp.inf) & (softness > 0)
             padding += jnp.log1p(jnp.where(counts, usual, 0) / jnp.where(counts, gap, 1)).sum()
-        return density - softness * padding
-
-
-def _needed(program: Program, priors: bool) -> list[str]:
-    """The sites that matter. A prediction, which no data depend on, integrates to one and is left out."""
-    data = [each for each in program.factors.values() if each.role != "prior"]
-    has_data = any(each.role == "likelihood" for each in data)
-    needed = {name for each in data for name in each.terms.reads}
-    for name, site in reversed(list(program.sites.items())):
-        own = [program.factors[each] for each in (name, steps_of(name)) if each in program.factors]
-        parents = {parent for each in own for parent in each.terms.reads} - {name}
-        is_prediction = has_data and site.is_proper and (bool(parents) or site.support.is_discrete)
-        if priors and (name in needed or not is_prediction):
-            needed |= {name, *parents}
-        if name in needed:
-            needed = needed.union(*(end.reads for end in (site.support.low, site.support.high) if end))
-    return [name for name in program.sites if name in needed]
+        log_jacobian = sum(each.sum() for each in rest[: len(usual_volumes)])
+        return density - softness * padding + jnp.where(jacobian, log_jacobian, 0.0)

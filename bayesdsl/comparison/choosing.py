@@ -14,6 +14,7 @@ from scipy.special import softmax
 from bayesdsl.comparison.criteria import maximised
 from bayesdsl.comparison.evidence import evidence
 from bayesdsl.comparison.predictive import deviance_criterion, leave_one_out
+from bayesdsl.comparison.rows import split_vectors
 from bayesdsl.comparison.validity import refuse_different_data
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.language.model import Model, as_model
@@ -55,7 +56,10 @@ def compare(
     """
     seed, fits = chosen_seed(seed), _checked(models, fits)
     weights = _shares("prior", models, prior)
-    rows = [_row(m, fits.get(label), len(models) * seed + k) for k, (label, m) in enumerate(models.items())]
+    rows = [
+        _row(m, fits.get(label), len(models) * seed + k, [other for other in models.values() if other is not m])
+        for k, (label, m) in enumerate(models.items())
+    ]
     table = pd.DataFrame(rows, pd.Index(list(models), name="model", tupleize_cols=False), _COLUMNS)
     if table["log_evidence"].isna().any():
         table["note"] = (table["note"] + " No probabilities, since not every model has an evidence.").str.strip()
@@ -89,7 +93,7 @@ def _shares(argument: str, models: Mapping[Any, Model], given: Any) -> HostArray
     return np.asarray(shares / shares.sum())
 
 
-def _row(m: Model, given: Fit | None, seed: int) -> dict[str, Any]:
+def _row(m: Model, given: Fit | None, seed: int, rivals: list[Model]) -> dict[str, Any]:
     row: dict[str, Any] = {}
     notes: list[str] = []
 
@@ -108,14 +112,17 @@ def _row(m: Model, given: Fit | None, seed: int) -> dict[str, Any]:
         problems += found.problems
     with noting():
         peak = maximised(m)
-        row |= {"bic": peak.bic, "aic": peak.aic}
+        row["aic"] = peak.aic
+        row["bic"] = peak.bic
     with noting():
         draws = _drawn(m, seed) if given is None else given
         problems += [each for each in getattr(draws, "problems", ()) if not each.startswith("Label switching")]
-        left_out = leave_one_out(m.statements, draws)
-        row |= {"elpd_loo": left_out.elpd, "elpd_se": left_out.se}
-        if left_out.unreliable_rows:
-            notes.append(f"LOO is unreliable in {left_out.unreliable_rows:,} rows, whose Pareto k is above 0.7.")
+        with noting():
+            left_out = leave_one_out(
+                m.statements, draws, split_vectors(m.statements, [each.statements for each in rivals])
+            )
+            row |= {"elpd_loo": left_out.elpd, "elpd_se": left_out.se}
+            notes += left_out.notes
         row["dic"] = deviance_criterion(m.statements, draws)
     for problem in dict.fromkeys(problems):
         warnings.warn(f"{m.name}: {problem}", FitWarning, stacklevel=4)

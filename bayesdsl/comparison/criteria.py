@@ -1,26 +1,38 @@
 """Criteria from the maximum of the likelihood."""
 
 import math
-import warnings
 from typing import NamedTuple
 
-from bayesdsl.approximate import mle
-from bayesdsl.comparison.validity import irregularity
-from bayesdsl.compiler.coordinates import chart
-from bayesdsl.errors import FitWarning, ModelError
+import numpy as np
+import numpyro.distributions as nd
+
+from bayesdsl.approximate.density import Density
+from bayesdsl.approximate.estimates import hyperparameters
+from bayesdsl.approximate.search import NoModeError, search
+from bayesdsl.comparison.validity import ambiguous, frequencies, irregularity
+from bayesdsl.dist.supports import describe
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.evaluate import Values, evaluate_on_host
+from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.model import Model
+from bayesdsl.language.statements import Factor, Statements
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.sampling.pointwise import pointwise_terms
+from bayesdsl.planning.steps import quoted
+from bayesdsl.sampling.pointwise import by_element, seen_cells
+
+_IRREGULAR = "BIC and AIC hold for regular models only"
 
 
 class Maximised(NamedTuple):
     log_likelihood: float
     parameters: int
-    rows: int
+    observations: float
 
     @property
     def bic(self) -> float:
-        return -2 * self.log_likelihood + self.parameters * math.log(self.rows)
+        if self.parameters and self.observations < 2:
+            raise ModelError("BIC is undefined for a single observation, where it has no penalty.")
+        return -2 * self.log_likelihood + self.parameters * math.log(max(self.observations, 1))
 
     @property
     def aic(self) -> float:
@@ -28,19 +40,62 @@ class Maximised(NamedTuple):
 
 
 def maximised(m: Model) -> Maximised:
-    """Refused where the model is not regular."""
+    """With missing data integrated out. Refused where the model is not regular."""
     statements = m.statements
-    if why := irregularity(statements):
-        raise ModelError(f"BIC and AIC hold for regular models only, and {why}.")
     with float64():
-        terms = [pointwise_terms(statements, name)[0] for name in statements.observed]
-    rows = sum(each.size for each in terms)
-    if not any(each.reads for each in terms):
-        return Maximised(float(sum(each.value.sum() for each in terms)), 0, rows)
-    with warnings.catch_warnings(action="ignore", category=FitWarning):
-        peak = mle(m)
-    if peak.problems:
-        raise ModelError(f"BIC and AIC hold for regular models only. {peak.problems[0]}")
-    with float64():
-        parameters = sum(chart(site).free.size for name, site in statements.sites.items() if name in peak.values)
-    return Maximised(peak.log_likelihood, parameters, rows)
+        likelihood, observations = Density(statements, priors=False), _observations(statements)
+        if why := irregularity(likelihood):
+            raise ModelError(f"{_IRREGULAR}, and {why}.")
+        if above := hyperparameters(likelihood.program, [*likelihood.sites, *likelihood.gaps]):
+            raise ModelError(
+                f"{_IRREGULAR}, and this is a hierarchy: the effects are pooled through {quoted(above)}, so they "
+                "cannot be counted as free parameters."
+            )
+        if not likelihood.sites:
+            _refuse_factors(likelihood, {})
+            return Maximised(float(evaluate_on_host([likelihood.accurate_at({}).log], {})[0]), 0, observations)
+        try:
+            target, found = search(m, priors=False)
+        except NoModeError as error:
+            raise ModelError(f"{_IRREGULAR}. {error.cause}.") from None
+        _refuse_factors(likelihood, target.values(found.best.place))
+    if found.best.ridge:
+        raise ModelError(
+            f"{_IRREGULAR}, and the likelihood alone does not determine {quoted(found.best.ridge)}, as in a hierarchy "
+            "or with a redundant predictor."
+        )
+    if found.best.boundary:
+        raise ModelError(f"{_IRREGULAR}, and the maximum is on the boundary for {quoted(found.best.boundary)}.")
+    if found.problems:
+        raise ModelError(f"{_IRREGULAR}. {found.problems[0]}")
+    return Maximised(found.best.height, target.owners.size, observations)
+
+
+def _refuse_factors(likelihood: Density, maximum: Values) -> None:
+    """All but a constraint, which is 0 where it holds."""
+    for factor in likelihood.statements.factors.values():
+        is_known = factor.terms.reads <= maximum.keys()
+        if factor.role == "factor" and (not is_known or evaluate_on_host([factor.terms], maximum)[0].any()):
+            raise ambiguous(factor, "BIC and AIC")
+
+
+def _observations(statements: Statements) -> float:
+    """As many as the data would be if they were written one number, or one trial, to a row."""
+
+    def counts(factor: Factor) -> Node:
+        cells = seen_cells(statements, factor).reshape(*factor.shape, -1).sum(axis=-1)
+        if (trials := _trials(factor)) is not None:
+            cells = (cells > 0) * trials.value
+        elif factor.family is nd.Dirichlet:
+            cells = np.maximum(cells - 1, 0)
+        return constant(np.broadcast_to(cells * frequencies(factor), factor.shape).astype(float))
+
+    return float(sum(by_element(statements, name, counts).value.sum() for name in statements.observed))
+
+
+def _trials(factor: Factor) -> Node | None:
+    """Of a Binomial or Multinomial, however it is wrapped. Those of an overdispersed count are not independent."""
+    whole = describe(nd.constraints.nonnegative_integer)
+    is_whole = any((each.subject, each.must_be) == ("total_count", whole) for each in factor.requirements)
+    trials = factor.parameters.get("total_count")
+    return trials if trials and is_whole and trials.is_constant and {"probs", "logits"} & {*factor.parameters} else None

@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -133,18 +132,8 @@ class HiddenStates(Elimination):
         return self.kernel.work(None)
 
     def settled(self, values: Values) -> tuple[Updates, Array]:
-        chain, (single, pair) = self.kernel.chain, self.kernel.scores(values)
         drawn = self.kernel.step(values, (), Noise(np.uint64(0)), 0.0)[0]
-        path = (
-            jax.nn.one_hot((drawn[chain.site.name] - chain.lowest).reshape(chain.single.shape).T, chain.states, axis=1)
-            > 0
-        )
-        score = jnp.where(path, single, 0).sum() + jnp.where(path[:-1, :, None] & path[1:, None], pair, 0).sum()
-
-        def forward(sums: Array, scores: tuple[Array, Array]) -> tuple[Array, None]:
-            return logsumexp(sums[:, None] + scores[0], axis=0) + scores[1], None
-
-        return drawn, score - logsumexp(lax.scan(forward, single[0], (pair, single[1:]))[0], axis=0).sum()
+        return drawn, self.kernel.log_conditional({**values, **drawn})
 
 
 def of_continuous_sites(program: Program, names: Sequence[str], points: Sequence[Values]) -> Iterator[Elimination]:

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from bayesdsl.approximate import laplace
+from bayesdsl.comparison.approximations import Approximation, approximated
 from bayesdsl.comparison.bridge import WANTED_ERROR, Integral, by_weights, from_draws
-from bayesdsl.comparison.criteria import maximised
 from bayesdsl.comparison.exact import closed_form
 from bayesdsl.comparison.labellings import in_order
 from bayesdsl.comparison.marginal import Marginal, marginals
-from bayesdsl.comparison.validity import irregularity, refuse_if_improper, refuse_unknown_normalisers
+from bayesdsl.comparison.validity import refuse_if_improper, refuse_unknown_normalisers
 from bayesdsl.compiler import symmetry
 from bayesdsl.decision.display import rounded
 from bayesdsl.errors import FitWarning, ModelError
@@ -34,7 +33,8 @@ from bayesdsl.sampling.options import chosen_seed
 from bayesdsl.sampling.pointwise import in_each_draw, site_draws
 from bayesdsl.sampling.simulation import Simulator
 
-METHODS = ("auto", "exact", "bridge", "importance", "prior", "laplace", "bic")
+APPROXIMATIONS = ("laplace", "bic")
+METHODS = ("auto", "exact", "bridge", "importance", "prior", *APPROXIMATIONS)
 
 _CHAINS = 8  # twice the usual, to find more of any modes
 _FIRST_ESS = 1000
@@ -51,7 +51,7 @@ _LARGE_ERROR = 0.1
 class Evidence:
     log: float
     mcse: float
-    """Of the log. It is 0 for an approximation that draws nothing, whose own error is unknown."""
+    """Of the log. It is 0 for an approximation, whose own error is a problem if it is above 1."""
     method: str
     seed: int
     problems: tuple[str, ...] = ()
@@ -111,8 +111,9 @@ class Integrator:
                     f"The evidence of '{self.model.name}' has no closed form: {quoted(self.marginals[0].left)} cannot "
                     "be integrated out with the rest. Use method='auto'."
                 )
-            if method in ("laplace", "bic"):
-                return Evidence(self._approximate(method), 0.0, method, self.seed)
+            if method in APPROXIMATIONS:
+                rough = self.approximation(method)
+                return Evidence(rough.log, 0.0, method, self.seed, rough.problems("log evidence"))
             method, found = ("prior", self._from_the_prior()) if method == "prior" else self._sampled(method, fit)
         large = (
             f"The error of the log evidence is still {found.mcse:.2g}, and may be more, since the draws overlap little."
@@ -135,10 +136,9 @@ class Integrator:
             )
         return log
 
-    def _approximate(self, method: str) -> float:
-        if why := irregularity(self.model.statements):
-            raise ModelError(f"method={method!r} holds for regular models only, and {why}. Use method='auto'.")
-        return -maximised(self.model).bic / 2 if method == "bic" else float(laplace(self.model).log_evidence or 0.0)
+    def approximation(self, method: str) -> Approximation:
+        """The check takes no seed, so that an approximation always has the same problems."""
+        return approximated(self.model, method, lambda: Integrator(self.model, 0).evidence().log)
 
     def _sampled(self, method: str, fit: Fit | None) -> tuple[str, Integral]:
         mixture = symmetry.find(self.draft.program, self.draft.points)

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from bayesdsl.comparison.bridge import Integral
 from bayesdsl.comparison.default_factors import AVERAGES, Pair, ratio
-from bayesdsl.comparison.evidence import METHODS, Integrator
+from bayesdsl.comparison.evidence import APPROXIMATIONS, METHODS, Integrator
 from bayesdsl.comparison.validity import refuse_different_data, refuse_if_improper, refuse_unknown_normalisers
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.language.model import Model, as_model
@@ -93,6 +94,9 @@ def bayes_factor(
             sets = None if training is None else _training_sets(training, pair.rows)
             found, count = pair.intrinsic(average, sets)
             details = {"training_size": pair.minimal_size if sets is None else sets.shape[1], "training_sets": count}
+        elif method in APPROXIMATIONS:
+            rough = top.approximation(method).over(bottom.approximation(method))
+            found = Integral(rough.log, 0.0, rough.problems("log Bayes factor"))
         else:
             both = top.evidence(method), bottom.evidence(method)
             found, method = ratio(*both), " over ".join(dict.fromkeys(each.method for each in both))

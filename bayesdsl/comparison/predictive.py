@@ -1,96 +1,101 @@
 """Criteria from posterior draws: leave-one-out prediction, and the deviance information criterion."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp
 
-from bayesdsl.comparison.validity import irregularity
-from bayesdsl.compiler.enumeration import value_counts
-from bayesdsl.compiler.program import Program
+from bayesdsl.approximate.density import Density
+from bayesdsl.comparison.rows import rows_of
+from bayesdsl.comparison.validity import ambiguous, frequencies, irregularity
 from bayesdsl.errors import ModelError
-from bayesdsl.graph import build
-from bayesdsl.graph.algebra import add, lifted
-from bayesdsl.graph.evaluate import evaluate_on_host, substitute
-from bayesdsl.graph.links import pattern
-from bayesdsl.graph.node import Node, constant
+from bayesdsl.graph.evaluate import evaluate_on_host, work
+from bayesdsl.graph.node import Node
 from bayesdsl.language.statements import Statements
-from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.planning.steps import quoted
 from bayesdsl.results.fit import Draws
-from bayesdsl.sampling.pointwise import in_each_draw, pointwise_terms, site_draws
+from bayesdsl.sampling.pointwise import in_each_draw, site_draws
 
 _MOST_TERMS = 2**27
+_MOST_WORK = 1e10
 _FEWEST_DRAWS = 400
-_MOST_LABELS = 64
+_FEWEST_FOR_A_TAIL = 25
 _HIGHEST_K = 0.7
+_LEAST_PARAMETERS = -1.0
 
 
 class LeftOut(NamedTuple):
     elpd: float
     se: float
     """From the finite number of rows, not of draws."""
-    unreliable_rows: int
+    notes: list[str]
 
 
-def leave_one_out(statements: Statements, fit: Draws) -> LeftOut:
-    """By Pareto-smoothed importance sampling (Vehtari, Gelman and Gabry, 2017)."""
+def leave_one_out(statements: Statements, fit: Draws, split: list[str]) -> LeftOut:
+    """By Pareto-smoothed importance sampling (Vehtari, Gelman and Gabry, 2017). `split` vectors go cell by cell."""
     from arviz_stats.base import array_stats  # it takes a second to import
 
-    logs = _by_row(statements, fit, [_without_own_labels(statements, name) for name in statements.observed])[1]
+    notes = [f"LOO leaves out single cells of {quoted(split)}, each predicted from all others."] if split else []
+    if apart := _refuse_factors(statements, fit, "LOO"):
+        notes.append(f"LOO takes the factor {quoted(apart)} as part of the prior.")
+    stored = site_draws(statements, fit, frozenset(name for name in statements.sites if name in fit))
+    rows = rows_of(statements, split, {name: each[-1] for name, each in stored.items()})
+    if rows.frequencies.sum() < 2:
+        raise ModelError("LOO needs two rows or more, and the data are a single one.")
+    logs = _in_draws(statements, fit, rows.terms)
     varies = np.ptp(logs, axis=0) > 1e-12
-    by_row, k = logs[0].copy(), np.zeros(0)
+    by_row = logs[0].copy()
     if varies.any():
+        if len(logs) < _FEWEST_FOR_A_TAIL:
+            raise ModelError(f"LOO needs at least {_FEWEST_FOR_A_TAIL} draws, and the fit has {len(logs)}.")
         log_weights, k = array_stats.psislw(logs[:, varies].T, axis=-1)  # it negates the terms itself
         by_row[varies] = logsumexp(log_weights + logs[:, varies].T, axis=1)
-    return LeftOut(float(by_row.sum()), float(by_row.std() * np.sqrt(len(by_row))), int((k > _HIGHEST_K).sum()))
+        if unreliable := int(rows.frequencies[varies] @ (k > _HIGHEST_K)):
+            notes.append(f"LOO is unreliable in {unreliable:,} rows, whose Pareto k is above 0.7.")
+    elpd = float(rows.frequencies @ by_row)
+    return LeftOut(elpd, float(np.sqrt(rows.frequencies @ (by_row - elpd / rows.frequencies.sum()) ** 2)), notes)
 
 
 def deviance_criterion(statements: Statements, fit: Draws) -> float:
-    """Twice the mean deviance, less the deviance at the posterior mean."""
-    if why := irregularity(statements):
+    """Twice the mean deviance, less the deviance at the posterior mean. Missing data are integrated out."""
+    likelihood = Density(statements, priors=False)
+    if why := irregularity(likelihood):
         raise ModelError(f"DIC needs a posterior mean that stands for the draws, and {why}.")
-    nodes = [pointwise_terms(statements, name)[0] for name in statements.observed]
-    draws, logs = _by_row(statements, fit, nodes)
-    at_the_mean = sum(
-        each.sum() for each in evaluate_on_host(nodes, {name: each.mean(axis=0) for name, each in draws.items()})
-    )
+    for name in statements.observed:
+        frequencies(statements.factors[name])
+    if _refuse_factors(statements, fit, "DIC"):
+        observed = {name: each for name, each in statements.factors.items() if each.role != "factor"}
+        likelihood = Density(replace(statements, factors=observed), priors=False)
+    means = {name: each.mean(axis=0) for name, each in site_draws(statements, fit, frozenset(likelihood.sites)).items()}
+    log_likelihood = likelihood.accurate_at(means).log
+    at_the_mean, on_average = evaluate_on_host([log_likelihood], means)[0], _in_draws(statements, fit, log_likelihood)
     if not np.isfinite(at_the_mean):
         raise ModelError("DIC needs the data to be possible at the posterior mean, and they are not.")
-    return float(-4 * logs.sum(axis=1).mean() + 2 * at_the_mean)
+    if (parameters := 2 * (at_the_mean - on_average.mean())) < _LEAST_PARAMETERS:
+        raise ModelError("DIC needs a posterior mean that stands for the draws, and it fits far worse than they do.")
+    return float(2 * (parameters - at_the_mean))
 
 
-def _by_row(statements: Statements, fit: Draws, nodes: list[Node]) -> tuple[dict[str, HostArray], HostArray]:
-    """The draws that the terms read, thinned if the rows are many; and the terms as (draw, row)."""
+def _refuse_factors(statements: Statements, fit: Draws, what: str) -> list[str]:
+    """Gives the factors that cannot be part of a row's density, since they read a site that no row does."""
+    in_rows = frozenset[str]().union(
+        *(each.terms.reads for each in statements.factors.values() if each.role == "likelihood")
+    )
+    apart = []
+    for name, factor in statements.factors.items():
+        if factor.role == "factor" and _in_draws(statements, fit, factor.terms).any():
+            if factor.terms.reads <= in_rows or not statements.observed:
+                raise ambiguous(factor, what)
+            apart.append(name)
+    return apart
+
+
+def _in_draws(statements: Statements, fit: Draws, node: Node) -> HostArray:
+    """As (draw, ...), thinned if it is large or costly."""
     count = fit.dataset.sizes["chain"] * fit.dataset.sizes["draw"]
-    stride = max(1, min(1 + count * sum(node.size for node in nodes) // _MOST_TERMS, count // _FEWEST_DRAWS))
-    draws = site_draws(statements, fit, frozenset[str]().union(*(node.reads for node in nodes)))
-    draws, count = {name: each[::stride] for name, each in draws.items()}, len(range(0, count, stride))
-    return draws, np.hstack([each.reshape(count, -1) for each in in_each_draw(nodes, draws, count)])
-
-
-def _without_own_labels(statements: Statements, name: str) -> Node:
-    """An observation's terms, with a label that belongs to its row alone summed out. A new row would not know it."""
-    (terms, cells), program = pointwise_terms(statements, name), Program.of(statements)
-    likelihood = statements.factors[name].terms
-    for label in sorted(likelihood.reads):
-        site, prior, counts = statements.sites[label], statements.factors[label].terms, value_counts(program, label)
-        is_alone = [child.name for child in program.children(label)] == [name] and counts.max() <= _MOST_LABELS
-        if is_alone and site.shape == likelihood.shape and _is_by_row(likelihood, label) and _is_by_row(prior, label):
-            lowest = np.broadcast_to(program.ranges[label][0], site.shape).astype(np.int64)
-            joint = add(prior, likelihood)
-            summed = constant(np.array(-np.inf))
-            for step in range(int(counts.max())):
-                (term,) = substitute([joint], {site.variable: constant(lowest + step)})
-                summed = lifted(_log_sum)(summed, term)
-            return summed if cells is None else build.take(summed, cells)
-    return terms
-
-
-def _log_sum(first: Array, second: Array) -> Array:
-    return jnp.logaddexp(first, jnp.where(second < jnp.inf, second, -jnp.inf))
-
-
-def _is_by_row(terms: Node, label: str) -> bool:
-    reads = pattern(terms, {label: terms.size})
-    return reads is not None and not np.subtract(*reads.nonzero()).any()
+    excess = count * max(node.size / _MOST_TERMS, work([node]) / _MOST_WORK)
+    stride = max(1, min(1 + int(excess), count // _FEWEST_DRAWS))
+    draws = {name: each[::stride] for name, each in site_draws(statements, fit, node.reads).items()}
+    return in_each_draw([node], draws, len(range(0, count, stride)))[0]

@@ -1,15 +1,16 @@
 """When evidence and its ratios are defined."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpyro.distributions as nd
 
+from bayesdsl.approximate.density import Density
 from bayesdsl.compiler.program import Program
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model
-from bayesdsl.language.statements import Statements, missing_cells_of
+from bayesdsl.language.statements import Factor, Statements, missing_cells_of
 from bayesdsl.language.tracing import IMPROPER
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.planning.steps import quoted
@@ -49,33 +50,45 @@ def refuse_unknown_normalisers(m: Model) -> None:
         )
 
 
-def scored_data(statements: Statements) -> tuple[HostArray, HostArray]:
-    """Every cell that has a density, in the order declared, and whether that is a probability.
+class Scored(NamedTuple):
+    """Every cell that has a density, in the order declared."""
 
-    Censored ones are NaN.
-    """
-    cells, kinds = [np.zeros(0)], [np.zeros(0, bool)]
+    values: HostArray
+    """Censored ones are NaN."""
+    is_discrete: HostArray
+    frequencies: HostArray
+
+    @property
+    def tally(self) -> HostArray:
+        """The different values, over how often each occurs."""
+        values, index = np.unique(self.values, return_inverse=True)
+        return np.stack([values, np.bincount(index, self.frequencies)])
+
+
+def scored_data(statements: Statements) -> Scored:
+    parts = [np.zeros((3, 0))]
     for name, node in statements.observed.items():
         factor = statements.factors[name]
         if not (node.is_constant and factor.mask.is_constant):
             raise ModelError(f"The data of '{name}' depend on an unknown, so its evidence is not that of fixed data.")
-        exists = factor.mask.value.reshape(factor.shape + (1,) * (len(node.shape) - len(factor.shape)))
+        by_cell = factor.shape + (1,) * (len(node.shape) - len(factor.shape))
+        exists = factor.mask.value.reshape(by_cell)
         if statements.scores_imputed_cells(name):
             exists = exists & ~statements.imputed[name]
-        cells.append(node.value[np.broadcast_to(exists, node.shape)].astype(float))
-        kinds.append(np.full(len(cells[-1]), factor.is_discrete))
-    return np.concatenate(cells), np.concatenate(kinds)
+        counts = frequencies(factor).reshape(by_cell) if _has_frequencies(factor) else 1
+        columns = np.array(np.broadcast_arrays(node.value, factor.is_discrete, counts), float)
+        parts.append(columns[:, np.broadcast_to(exists, node.shape)])
+    return Scored(*np.hstack(parts))
 
 
 def refuse_different_data(models: Mapping[Any, Model]) -> None:
     (first, m), *others = models.items()
-    cells, kinds = scored_data(m.statements)
+    data = scored_data(m.statements)
     for label, other in others:
-        own_cells, own_kinds = scored_data(other.statements)
-        if not np.array_equal(np.sort(cells), np.sort(own_cells), equal_nan=True):
-            how = (
-                f"{len(cells):,} and {len(own_cells):,} numbers" if len(cells) != len(own_cells) else "different values"
-            )
+        own = scored_data(other.statements)
+        if not np.array_equal(data.tally, own.tally, equal_nan=True):
+            sizes = int(data.frequencies.sum()), int(own.frequencies.sum())
+            how = f"{sizes[0]:,} and {sizes[1]:,} numbers" if sizes[0] != sizes[1] else "different values"
             raise ModelError(
                 f"{first!r} and {label!r} observe different data ({how}), so their evidence cannot be compared. Bind "
                 "the same rows; and for a transformed outcome, transform the distribution, as LogNormal does."
@@ -85,7 +98,7 @@ def refuse_different_data(models: Mapping[Any, Model]) -> None:
                 f"{first!r} and {label!r} observe different data (their cells are censored at different bounds), so "
                 "their evidence cannot be compared."
             )
-        if kinds.sum() != own_kinds.sum():
+        if data.is_discrete @ data.frequencies != own.is_discrete @ own.frequencies:
             raise ModelError(
                 f"Of {first!r} and {label!r}, one gives the data a probability and the other a density, so their "
                 "evidence cannot be compared. Use a discrete distribution in both, or a continuous one."
@@ -96,16 +109,33 @@ def _censoring(statements: Statements) -> list[list[float]]:
     return sorted(bounds for each in statements.censored.values() for bounds in each.tolist())
 
 
-def irregularity(statements: Statements) -> str | None:
-    """Why counting parameters, as BIC and AIC do, means nothing for this model."""
-    for name, factor in statements.factors.items():
-        if factor.family in (nd.MixtureSameFamily, nd.MixtureGeneral):
+def irregularity(density: Density) -> str | None:
+    """Why the parameters have no one round peak. A mixture prior or a discrete gap is no such reason."""
+    for name, factor in density.statements.factors.items():
+        is_of_data = factor.role == "likelihood" or name in density.gaps
+        if is_of_data and factor.family in (nd.MixtureSameFamily, nd.MixtureGeneral):
             return f"'{name}' is a mixture"
-    for name, site in statements.sites.items():
-        if name in map(missing_cells_of, statements.imputed) and not any(
-            name in factor.terms.reads for other, factor in statements.factors.items() if other != name
-        ):
-            continue
-        if site.support.is_discrete and not site.is_outcome:
+    for name, site in density.sites.items():
+        if site.support.is_discrete:
             return f"'{name}' is discrete, as in a mixture or a change point"
     return None
+
+
+def ambiguous(factor: Factor, what: str) -> ModelError:
+    return ModelError(
+        f"{what} cannot tell whether the factor '{factor.name}' is a prior, more data or part of the rows' density. "
+        "Write it as a distribution, such as dist.Truncated."
+    )
+
+
+def frequencies(factor: Factor) -> HostArray:
+    """How many rows each term of an observation stands for."""
+    if not _has_frequencies(factor):
+        raise ModelError(
+            f"The weights of '{factor.name}' are not whole numbers of rows, so BIC, AIC, DIC and LOO are undefined."
+        )
+    return np.asarray(factor.weight.value)
+
+
+def _has_frequencies(factor: Factor) -> bool:
+    return factor.weight.is_constant and not (factor.weight.value % 1).any()

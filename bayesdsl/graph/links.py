@@ -113,6 +113,8 @@ def _links(node: Node, position: int) -> sparse.csr_array | None:
         return indicator(np.broadcast_to(target, source.shape), positions(source.shape), shape)
     if node.op in ("cholesky", "triangular_solve"):  # each matrix of a batch stands alone
         outputs, inputs = (positions(each.shape).reshape(-1, math.prod(each.shape[-2:])) for each in (node, source))
+        if position == 1 and node.params["left_side"]:  # and so does each right-hand side
+            outputs = inputs = positions(node.shape).swapaxes(-1, -2).reshape(-1, node.shape[-2])
         if node.size * inputs.shape[1] > MOST_ENTRIES // 10:
             return None
         outputs, inputs = np.broadcast_arrays(outputs[:, :, None], inputs[:, None])

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.special import logsumexp
 
 from bayesdsl.compiler.state_chains import EVEN, ODD, StateChain
 from bayesdsl.dist.scoring import finite_or_impossible
@@ -41,6 +42,18 @@ class ForwardBackward(Kernel):
         _, earlier = lax.scan(backward, end, (filtered + gumbel[:-1], pair), reverse=True)
         states = jnp.concatenate([earlier, end[None]]).T
         return {chain.site.name: chain.lowest + states.reshape(chain.site.shape).astype(np.int64)}, state
+
+    def log_conditional(self, values: Values) -> Array:
+        """The log probability of the site's path in `values`, given the other sites."""
+        chain, (single, pair) = self.chain, self.scores(values)
+        states = (values[chain.site.name] - chain.lowest).reshape(chain.single.shape).T
+        path = jax.nn.one_hot(states, chain.states, axis=1) > 0
+        score = jnp.where(path, single, 0).sum() + jnp.where(path[:-1, :, None] & path[1:, None], pair, 0).sum()
+
+        def forward(sums: Array, scores: tuple[Array, Array]) -> tuple[Array, None]:
+            return logsumexp(sums[:, None] + scores[0], axis=0) + scores[1], None
+
+        return score - logsumexp(lax.scan(forward, single[0], (pair, single[1:]))[0], axis=0).sum()
 
     def scores(self, values: Values) -> tuple[Array, Array]:
         """As (time, state, chain) and (time, state, next state, chain)."""

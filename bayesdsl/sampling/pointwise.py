@@ -1,7 +1,8 @@
 """`log_likelihood`: the term of each observation in each draw."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -9,25 +10,29 @@ import xarray as xr
 
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
+from bayesdsl.graph.algebra import multiply, where
 from bayesdsl.graph.compiled import compiled
-from bayesdsl.graph.evaluate import evaluate
-from bayesdsl.graph.node import Node
+from bayesdsl.graph.evaluate import evaluate, work
+from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.model import Model, as_model
-from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
+from bayesdsl.language.statements import Factor, Statements, missing_cells_of, steps_of
 from bayesdsl.numerics.arrays import HostArray, float64, positions
 from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.fit import Draws, Fit
 from bayesdsl.sampling.identity import require_same_model
 from bayesdsl.sampling.options import refuse_if_too_large
+from bayesdsl.sampling.vectors import ELLIPTICAL, marginal_terms
 
 _NUMBERS_AT_ONCE = 2**21
+_WORK_A_NUMBER = 16
+"""Work stands for the size of the arrays along the way."""
 
 
 def log_likelihood(m: Model, fit: Fit) -> Fit:
     """The fit, with the log density of each observed element in each draw as `.log_likelihood`.
 
     Cells that are missing or do not exist have no term. Where there are any, the rest lie along one axis, by their flat
-    positions.
+    positions. A vector that is partly missing has the density of its other cells.
     """
     statements = as_model(m).statements
     require_same_model(m, fit, "log_likelihood")
@@ -50,15 +55,58 @@ def log_likelihood(m: Model, fit: Fit) -> Fit:
 
 def pointwise_terms(statements: Statements, name: str) -> tuple[Node, HostArray | None]:
     """An observation's terms in the order of its data; and their flat positions, if some elements have none."""
-    first = statements.factors[name]
-    terms, exists = first.terms, np.asarray(first.mask.value if first.mask.is_constant else True)
-    if (steps := statements.factors.get(steps_of(name))) is not None:
-        in_time = positions((1 + steps.shape[0], *first.shape))
-        terms, exists = build.take(build.join([terms, steps.terms]), np.moveaxis(in_time, 0, -1)), exists[..., None]
-    exists = np.broadcast_to(exists, terms.shape)
+    exists = _exists(statements, name)
+    terms = by_element(statements, name, functools.partial(_terms_of_seen_cells, statements))
+    return terms, None if exists.all() else np.flatnonzero(exists)
+
+
+def by_element(statements: Statements, name: str, of: Callable[[Factor], Node]) -> Node:
+    """Something that each term of a factor has, laid out as the observation's `pointwise_terms` are."""
+    node, exists = _in_order(statements, name, of), _exists(statements, name)
+    return node if exists.all() else build.take(node, np.flatnonzero(exists))
+
+
+def seen_cells(statements: Statements, factor: Factor) -> HostArray:
+    """Which cells of the value of an observation, or of its steps, are data. A censored cell is."""
+    name = next(name for name in statements.observed if factor.name in (name, steps_of(name)))
+    first, shape = statements.factors[name], statements.observed[name].shape
+    mask = first.mask.value if first.mask.is_constant else np.ones(first.shape, bool)
+    seen = np.broadcast_to(mask.reshape(first.shape + (1,) * (len(shape) - len(first.shape))), shape)
     if statements.scores_imputed_cells(name):
-        exists = exists & ~statements.imputed[name].reshape(*terms.shape, -1).all(axis=-1)
-    return (terms, None) if exists.all() else (build.take(terms, np.flatnonzero(exists)), np.flatnonzero(exists))
+        seen = seen & ~statements.imputed[name]
+    if steps_of(name) in statements.factors:
+        seen = np.moveaxis(seen, len(first.shape), 0)[0 if factor is first else slice(1, None)]
+    return np.asarray(seen).reshape(factor.value.shape)
+
+
+def _exists(statements: Statements, name: str) -> HostArray:
+    def has_data(factor: Factor) -> Node:
+        seen = seen_cells(statements, factor)
+        return constant(seen.any(axis=tuple(range(len(factor.shape), seen.ndim))))
+
+    return np.asarray(_in_order(statements, name, has_data).value)
+
+
+def _in_order(statements: Statements, name: str, of: Callable[[Factor], Node]) -> Node:
+    first = statements.factors[name]
+    if (steps := statements.factors.get(steps_of(name))) is None:
+        return of(first)
+    in_time = positions((1 + steps.shape[0], *first.shape))
+    return build.take(build.join([of(first), of(steps)]), np.moveaxis(in_time, 0, -1))
+
+
+def _terms_of_seen_cells(statements: Statements, factor: Factor) -> Node:
+    """The term of a vector that is partly missing would otherwise hold the density of its imputed cells."""
+    seen = seen_cells(statements, factor)
+    event = tuple(range(len(factor.shape), seen.ndim))
+    if not (is_partial := seen.any(axis=event) & ~seen.all(axis=event)).any():
+        return factor.terms
+    if factor.family not in ELLIPTICAL:
+        raise ModelError(
+            f"'{factor.name}' is partly missing within a {factor.family_name}, and the density of the cells that were "
+            "seen has no formula. Write it as a dist.MultivariateNormal or a dist.Markov."
+        )
+    return where(is_partial, multiply(factor.weight, marginal_terms(factor, seen)), factor.terms)
 
 
 def site_draws(statements: Statements, fit: Draws, names: frozenset[str]) -> dict[str, HostArray]:
@@ -76,7 +124,7 @@ def site_draws(statements: Statements, fit: Draws, names: frozenset[str]) -> dic
 def in_each_draw(nodes: Sequence[Node], draws: Mapping[str, HostArray], count: int) -> list[HostArray]:
     """The nodes as (draw, ...), computed in batches of bounded memory."""
     size = sum(node.size for node in nodes) + sum(each[0].size for each in draws.values())
-    batch = int(np.clip(_NUMBERS_AT_ONCE // max(size, 1), 1, count))
+    batch = int(np.clip(_NUMBERS_AT_ONCE // max(size, work(nodes) / _WORK_A_NUMBER, 1), 1, count))
     results, program = [np.empty((count, *node.shape), node.dtype) for node in nodes], None
     for start in range(0, count, batch):
         rows = np.minimum(start + np.arange(batch), count - 1)
