@@ -3,7 +3,6 @@
 A point is an array (integral, coordinate), and an integrand gives the log density of each of its rows.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -84,7 +83,7 @@ def _modes(integrand: Integrand, start: Array) -> tuple[Array, Array, Array]:
 
     def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
         point, height, _, length, _, count = state
-        gradient, curvature = map(functools.partial(jnp.nan_to_num, posinf=0, neginf=0), _derivatives(integrand, point))
+        gradient, curvature = (jnp.where(jnp.isfinite(each), each, 0) for each in _derivatives(integrand, point))
         root = _inverse_root(curvature)
         pull = (gradient[:, None] @ root)[:, 0] * length[:, None]
         trial = point + (root @ pull[..., None])[..., 0]
