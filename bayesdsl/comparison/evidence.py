@@ -71,6 +71,7 @@ def evidence(m: Model, *, method: str = "auto", fit: Fit | None = None, seed: in
         fit: Draws of `m` to use, in place of new ones.
     """
     m = as_model(m)
+    m.require_sought_labels()
     if method not in METHODS:
         raise ModelError(f"method must be one of {list(METHODS)}; got {method!r}.")
     if fit is not None:

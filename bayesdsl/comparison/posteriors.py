@@ -31,6 +31,7 @@ def posterior(m: Model) -> dict[str, nd.Distribution]:
     Outcomes left without data and imputed cells are not among them.
     """
     m = as_model(m)
+    m.require_sought_labels()
     integrator = Integrator(m, 0, keeps_sites=True)
     with float64(), unvalidated():
         found = closed_form(integrator.marginals[:2])

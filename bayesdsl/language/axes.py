@@ -1,5 +1,8 @@
 """Labels as codes, and the named axes that they define."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +11,24 @@ import pandas as pd
 
 from bayesdsl.errors import ModelError
 from bayesdsl.language.checks import rows_in_words
-from bayesdsl.language.columns import to_column
+from bayesdsl.language.columns import as_spelt, to_column
 from bayesdsl.language.statements import Axis
+from bayesdsl.language.text import case_variants, cleaned, text_among_numbers
 from bayesdsl.numerics.arrays import HostArray, Shape
 
 _KINDS = ("string", "integer", "floating", "mixed-integer-float", "boolean", "datetime64", "timedelta64", "empty")
+
+_shifted: ContextVar[str | None] = ContextVar("shifted", default=None)
+
+
+@contextmanager
+def shifting_the_list_of(dim: str) -> Iterator[None]:
+    """A `bd.index` that names each level once gives wrong codes, so as to show whether the body uses them."""
+    token = _shifted.set(dim)
+    try:
+        yield
+    finally:
+        _shifted.reset(token)
 
 
 @dataclass
@@ -29,7 +45,8 @@ class Axes:
                 f"bd.index takes the name of an axis first, as in bd.index('county', labels); got {dim!r}."
             )
         column = _column(dim, labels)
-        flat = _as_index(dim, column)
+        spelt = _as_index(dim, column)
+        flat = cleaned(spelt)
         if flat.hasnans:
             raise ModelError(
                 f"The labels of '{dim}' are missing in {rows_in_words(flat.isna().reshape(column.shape))}. Drop those "
@@ -37,11 +54,7 @@ class Axes:
             )
         given = None if levels is None else _levels(dim, levels)
         if dim not in self.defined:
-            own = getattr(column, "levels", None)
-            found = given if given is not None else flat.unique().sort_values() if own is None else _levels(dim, own)
-            if dim in self.preset:
-                found = self.preset[dim].append(found[found.isin(flat) & ~found.isin(self.preset[dim])])
-            self.defined[dim] = Axis(found, np.zeros(len(found), bool), given is not None)
+            self.defined[dim] = self._axis(dim, column, spelt, given)
         elif given is not None and not given.equals(self.defined[dim].levels):
             raise ModelError(
                 f"The levels of '{dim}' were set by an earlier bd.index. Give levels= in the first call alone."
@@ -55,7 +68,29 @@ class Axes:
                 "or list them all in levels= of the first bd.index."
             )
         axis.is_used[codes] = True
-        return np.asarray(codes.reshape(column.shape), np.int64)
+        axis.codes.append(codes := np.asarray(codes.reshape(column.shape), np.int64))
+        return np.roll(codes, 1) if _shifted.get() == dim and axis.is_listed_by(codes) else codes.copy()
+
+    def _axis(self, dim: str, column: HostArray, spelt: pd.Index, given: pd.Index | None) -> Axis:
+        distinct, own = spelt.unique(), getattr(column, "levels", None)
+        used = cleaned(distinct)
+        if given is None and (pair := case_variants(used, used)):
+            rows = (cleaned(spelt) == pair[1]).reshape(column.shape)
+            raise ModelError(
+                f"The labels of '{dim}' have both {pair[0]!r} and, in {rows_in_words(rows)}, {pair[1]!r}, which differ "
+                "only in case. Mend the spelling, as with .str.lower(); or if both are meant, list them in levels=."
+            )
+        if given is not None:
+            levels = given
+        else:
+            levels = _merged(distinct.sort_values() if own is None else _as_index(dim, _column(dim, own)))
+        is_chosen = given is not None or getattr(column, "is_ordered", False) or dim in self.preset
+        # The categories that pandas makes by itself are sorted too.
+        is_sorted = own is None or (pd.Index(own).inferred_type == "string" and own == sorted(own))
+        is_alphabetical = levels.inferred_type == "string" and is_sorted and not is_chosen
+        if dim in self.preset:
+            levels = self.preset[dim].append(levels[levels.isin(used) & ~levels.isin(self.preset[dim])])
+        return Axis(levels, np.zeros(len(levels), bool), given is not None, is_alphabetical, [])
 
     def batch_shape(self, dims: tuple[str, ...], batch: Shape, event: Shape) -> Shape:
         """The batch shape of a distribution whose first axes are `dims`, with those that it lacks put in front."""
@@ -87,25 +122,24 @@ def _column(dim: str, labels: Any) -> HostArray:
 def _levels(dim: str, levels: Any) -> pd.Index:
     if isinstance(levels, set | frozenset | str):
         raise ModelError(f"The levels of '{dim}' must be a list, in the order wanted; got {levels!r}.")
-    found = _as_index(dim, _column(dim, levels if hasattr(levels, "__array__") else list(levels)))
+    found = cleaned(_as_index(dim, _column(dim, levels if hasattr(levels, "__array__") else list(levels))))
     if found.hasnans or not found.is_unique:
         odd = found[found.isna() | found.duplicated()].tolist()[0]
         raise ModelError(f"The levels of '{dim}' must each come once, with none missing, and have {odd!r}.")
     return found
 
 
+def _merged(spellings: pd.Index) -> pd.Index:
+    """One level for each label, in the place of its clean spelling if that is among them."""
+    labels = cleaned(spellings)
+    return labels[(labels == spellings) | ~labels.isin(spellings)].unique()
+
+
 def _as_index(dim: str, column: HostArray) -> pd.Index:
-    """In a type that survives saving."""
-    index = pd.Index(np.asarray(column).ravel(), tupleize_cols=False).infer_objects()
-    kind = pd.api.types.infer_dtype(index, skipna=True)
-    if kind in ("interval", "period"):
-        return pd.Index(index.astype(str).where(index.notna()), object)
-    if kind == "date":
-        return pd.to_datetime(index)
-    if kind not in _KINDS or getattr(index, "tz", None) is not None:
+    index = as_spelt(column)
+    if pd.api.types.infer_dtype(index, skipna=True) not in _KINDS or getattr(index, "tz", None) is not None:
         raise ModelError(
             f"The labels of '{dim}' must be all text, all numbers, or all dates without a time zone, and begin "
-            f"{index[:4].tolist()}. Convert them, for instance with .astype(str)."
+            f"{index[:4].tolist()}. Convert them, for instance with .astype(str).{text_among_numbers({dim: column})}"
         )
-    is_whole = kind == "floating" and not index.hasnans and not (index % 1).any() and np.abs(index).max() < 2**53
-    return index.astype(np.int64) if is_whole else index.astype(object) if kind == "string" else index
+    return index

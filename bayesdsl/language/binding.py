@@ -1,6 +1,5 @@
 """A model's arguments as arrays of its own."""
 
-import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -14,18 +13,11 @@ import pandas as pd
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.node import digest_of
 from bayesdsl.language.columns import to_column
-from bayesdsl.language.data import Data, Frame, Labels, fresh_view, is_numeric, matrix_of
+from bayesdsl.language.data import fresh_view
+from bayesdsl.language.frames import Change, ColumnOrder, Table, is_frame, is_series, note_codes
+from bayesdsl.language.labels import Labels, TextList
+from bayesdsl.language.outer import Replace, with_outer_data
 from bayesdsl.numerics.arrays import HostArray
-
-Change = Callable[[str, Any], Any]
-"""Given the name that an error calls an array or a scalar, and its value."""
-
-
-@dataclass(frozen=True)
-class ColumnOrder:
-    """Of a frame that may serve as a matrix."""
-
-    keys: tuple[Any, ...]
 
 
 def length_of(argument: str) -> str:
@@ -33,38 +25,49 @@ def length_of(argument: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Table:
-    columns: dict[Any, HostArray]
-    used: set[Any] = field(default_factory=set)
-    """The columns that the body has asked for by name."""
+class _List:
+    """Of numbers, in an outer variable. It stays a list, since `+` and `*` mean something else for an array."""
 
-    @functools.cached_property
-    def _matrix(self) -> Data:
-        return matrix_of(self.columns)
-
-    def view(self) -> Data | Frame:
-        if not is_numeric(self.columns):
-            return Frame(self.columns, self.used)
-        matrix = self._matrix.view()
-        matrix.columns = self.columns
-        return matrix
-
-    def is_read(self, key: Any) -> bool:
-        return key in self.used or is_numeric(self.columns)
+    array: HostArray
 
 
 @dataclass(frozen=True)
 class Arguments:
     signature: inspect.Signature
     values: dict[str, Any]
+    outer: dict[str, Any] = field(default_factory=dict)
+    """The data that the body reaches in other ways, as they were when it was bound."""
 
     def call(self, function: Callable[..., Any]) -> Any:
-        bound = inspect.BoundArguments(self.signature, _viewed(self.values))
+        def as_bound(name: str, value: Any, _: Any) -> Any:
+            return _viewed(self.outer[name]) if name in self.outer else value
+
+        function, values = _reaching(function, self.values, as_bound) if self.outer else (function, self.values)
+        bound = inspect.BoundArguments(self.signature, _viewed(values))
         return function(*bound.args, **bound.kwargs)
 
     def changed(self, change: Change) -> "Arguments":
         """With each array and scalar that the body reads put through `change`."""
-        return Arguments(self.signature, {name: _changed(change, name, value) for name, value in self.values.items()})
+
+        def change_part(name: str, part: Any) -> Any:
+            if isinstance(part, _List):
+                return _List(change(name, part.array))
+            return part.changed(name, change) if isinstance(part, Table) else change(name, part)
+
+        return self.with_parts(change_part)
+
+    def with_parts(self, change: Change) -> "Arguments":
+        """The same, where a Series or a frame is one `Table`."""
+        values, outer = (
+            {name: _changed(change, name, part[name]) for name in part} for part in (self.values, self.outer)
+        )
+        return Arguments(self.signature, values, outer)
+
+    @property
+    def tables(self) -> dict[str, Table]:
+        parts: dict[str, Any] = {}
+        self.with_parts(parts.setdefault)
+        return {name: part for name, part in parts.items() if isinstance(part, Table)}
 
     @property
     def leaves(self) -> dict[str, Any]:
@@ -98,19 +101,6 @@ def digest(leaf: Any) -> str:
 
 
 def _changed(change: Change, name: str, value: Any) -> Any:
-    if isinstance(value, _Table):
-        order = ColumnOrder(tuple(value.columns))
-        order = change(f"{name}.columns", order) if is_numeric(value.columns) else order
-        columns = [(key, value.columns[key]) for key in order.keys]
-        read = {key: change(f"{name}[{key!r}]", each) for key, each in columns if value.is_read(key)}
-        rows = len(next(iter((read or value.columns).values())))
-        return _Table(
-            {
-                key: read.get(key, each if len(each) == rows else each[np.arange(rows) % len(each)])
-                for key, each in columns
-            },
-            set(value.used),
-        )
     if type(value) is dict:
         return {key: _changed(change, f"{name}[{key!r}]", item) for key, item in value.items()}
     if _is_sequence(value) and not is_text_list(value):
@@ -119,10 +109,15 @@ def _changed(change: Change, name: str, value: Any) -> Any:
 
 
 def _viewed(value: Any) -> Any:
-    if isinstance(value, _Table):
+    if isinstance(value, Table):
         return value.view()
-    if isinstance(value, Labels) or (isinstance(value, np.ndarray) and value.dtype.kind in "bif"):
-        return fresh_view(value)
+    if isinstance(value, _List):
+        return value.array.tolist()
+    if isinstance(value, np.ndarray):
+        return fresh_view(value if value.dtype.kind in "bif" or not value.ndim else value.view(Labels))
+    note_codes(value)
+    if is_text_list(value):
+        return TextList(value) if type(value) is list else value
     if type(value) is dict:
         return {key: _viewed(item) for key, item in value.items()}
     return _refilled(value, [*map(_viewed, value)]) if _is_sequence(value) else value
@@ -152,17 +147,31 @@ def bind(function: Callable[..., Any], positional: tuple[Any, ...], keywords: di
     for name, value in bound.arguments.items():
         is_starred = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
         values[name] = (binder.convert_each if is_starred else binder.convert)(name, value)
-    for name in binder.rounded:
-        advice = (
-            f"'{name}' is a float32 JAX array, so it is already rounded to 7 digits. Pass NumPy data to keep all 16."
-        )
+    _reaching(function, values, binder.note_outer)
+    for advice in binder.warnings:
         warnings.warn(advice, stacklevel=3)
-    return Arguments(signature, values)
+    return Arguments(signature, values, binder.outer)
+
+
+def _reaching(function: Callable[..., Any], values: dict[str, Any], change: Replace) -> tuple[Any, dict[str, Any]]:
+    """The function and its arguments, with the data that they lead to put through `change`."""
+    others = {name: value for name, value in values.items() if _is_opaque(value)}
+
+    def apart_from_arguments(name: str, value: Any, words: frozenset[str]) -> Any:
+        return change(f"outer {name}" if name in values else name, value, words)
+
+    function, *copies = with_outer_data((function, *others.values()), ("", *others), apart_from_arguments)
+    return function, values | dict(zip(others, copies, strict=True))
+
+
+def _is_opaque(value: Any) -> bool:
+    return hasattr(value, "__dict__") and not isinstance(value, Table | np.ndarray) and not _is_sequence(value)
 
 
 class _Binder:
     def __init__(self) -> None:
-        self.rounded: list[str] = []
+        self.warnings: list[str] = []
+        self.outer: dict[str, Any] = {}
         self._indexes: dict[str, pd.Index] = {}
 
     def convert_each(self, name: str, sequence: Any) -> Any:
@@ -173,24 +182,59 @@ class _Binder:
             self._check_order(name, value.index)
         if type(value) is dict:
             return {key: self.convert(f"{name}[{key!r}]", item) for key, item in value.items()}
-        if is_text_list(value):
-            return type(value)(value)
+        if is_text_list(value) or isinstance(value, TextList):
+            return value if type(value) is tuple else list(value)
         if _is_sequence(value) and not _is_block_of_numbers(value):
             return self.convert_each(name, value)
-        if hasattr(value, "columns") and hasattr(value, "__array__"):
-            if len(set(value.columns)) < len(value.columns) or not len(value.columns):
-                raise ModelError(
-                    f"The data frame '{name}' needs columns with a name of their own, and has {list(value.columns)}."
-                )
-            return _Table({key: to_column(value[key]) for key in value.columns})
+        if is_series(value) or is_frame(value):
+            return self._table(name, value)
         if not isinstance(value, list | tuple | range) and not hasattr(value, "__array__"):
             return value
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "US":
             return value.copy()
+        self._check_digits(name, value)
         array = to_column(value)
-        if isinstance(value, jax.Array) and value.dtype == np.float32 and (array * 1024 % 1).any():
-            self.rounded.append(name)
         return array if array.ndim else value if isinstance(array, Labels) else array.item()
+
+    def note_outer(self, name: str, value: Any, words: frozenset[str]) -> Any:
+        if is_series(value) or is_frame(value):
+            keys = () if is_series(value) else list(value.columns)
+            if len(set(keys)) == len(keys) and min(value.shape):
+                if name not in self.outer:
+                    self.outer[name] = self._table(name, value).as_itself(value)
+                named = [key for key in keys if key in words]
+                self.outer[name].used.update(keys if not named or self.outer[name].is_numeric else named)
+        elif name not in self.outer:
+            is_array = isinstance(value, np.ndarray | jax.Array)
+            own = self.convert(name, value) if is_array or isinstance(value, list) else value
+            is_numbers = isinstance(value, list) and isinstance(own, np.ndarray)
+            self.outer[name] = _List(own) if is_numbers else np.asarray(own) if is_array and not value.ndim else own
+        return value
+
+    def _table(self, name: str, value: Any) -> Table:
+        table = Table.of(name, value)
+        for key in table.columns:
+            self._check_digits(*((name, value) if table.is_series else (f"{name}[{key!r}]", value[key])))
+        return table
+
+    def _check_digits(self, name: str, value: Any) -> None:
+        """JAX rounds to float32 unasked. In other data that was a choice, unless it has blurred their differences."""
+        if str(getattr(value, "dtype", "")).lower() != "float32":
+            return
+        array = np.asarray(value, np.float32)
+        array = array[np.isfinite(array)]
+        # Whole numbers up to 2**24 are exact, and other numbers that end in a run of 0 bits are likely to be.
+        rounded = array[(np.abs(array) > 2**24) | ((array % 1 != 0) & (array.view(np.uint32) % 256 != 0))]
+        shown = name if "[" in name else repr(name)
+        if rounded.size and isinstance(value, jax.Array):
+            self.warnings.append(
+                f"{shown} is a float32 JAX array, so it is already rounded to 7 digits. Pass NumPy data to keep all 16."
+            )
+        elif rounded.size and 0 < np.ptp(array) < 1000 * (step := np.spacing(np.abs(rounded).max())):
+            self.warnings.append(
+                f"{shown} is in float32, so it is already rounded to steps of {step:g}, and spans only "
+                f"{np.ptp(array):g}. Read it as float64 to keep its differences."
+            )
 
     def _check_order(self, name: str, index: pd.Index) -> None:
         for other_name, other in self._indexes.items():

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from bayesdsl.errors import ModelError
-from bayesdsl.language.data import Categories, Labels
+from bayesdsl.language.labels import categories
+from bayesdsl.language.text import cleaned, text_among_numbers
 from bayesdsl.numerics.arrays import HostArray
 
 
@@ -20,10 +21,24 @@ def to_column(value: Any) -> HostArray:
     levels = levels.to_list() if isinstance(levels, pd.Index) or type(dtype).__name__ == "Enum" else None  # type: ignore[union-attr]
     if numbers is not None and levels is None:
         return numbers
-    column = np.array(array).view(Labels) if numbers is None else numbers.view(Categories)
-    column.flags.writeable = False
-    column.levels = levels
-    return column
+    is_ordered = levels is not None and bool(getattr(dtype, "ordered", True))
+    return categories(np.array(array) if numbers is None else numbers, levels, is_ordered)
+
+
+def as_labels(column: Any) -> pd.Index:
+    """Flat, with one spelling and one type for each label. The types are those that survive saving."""
+    return cleaned(as_spelt(column))
+
+
+def as_spelt(column: Any) -> pd.Index:
+    index = pd.Index(np.asarray(column).ravel(), tupleize_cols=False).infer_objects()
+    kind = pd.api.types.infer_dtype(index, skipna=True)
+    if kind in ("interval", "period"):
+        return pd.Index(index.astype(str).where(index.notna()), object)
+    if kind == "date":
+        return pd.to_datetime(index)
+    is_whole = kind == "floating" and not index.hasnans and not (index % 1).any() and np.abs(index).max() < 2**53
+    return index.astype(np.int64) if is_whole else index.astype(object) if kind == "string" else index
 
 
 def to_array(name: str, value: Any) -> HostArray:
@@ -31,8 +46,8 @@ def to_array(name: str, value: Any) -> HostArray:
     array = np.asarray(value)
     if (numbers := _numbers(value, array)) is None:
         raise ModelError(
-            f"'{name}' holds {'text' if array.dtype.kind in 'USO' else array.dtype}, not real numbers. Convert it "
-            "first; bd.index turns labels into codes."
+            f"'{name}' holds {'text' if array.dtype.kind in 'USO' else array.dtype}, not real numbers."
+            + (text_among_numbers({name: array}) or " Convert it first; bd.index turns labels into codes.")
         )
     return numbers
 

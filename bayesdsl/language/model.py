@@ -9,12 +9,15 @@ import jax
 import numpy as np
 
 from bayesdsl.errors import ModelError
+from bayesdsl.language.alignment import aligned
 from bayesdsl.language.binding import bind
 from bayesdsl.language.checks import check, without_hidden_gaps
 from bayesdsl.language.columns import to_array
 from bayesdsl.language.data import noting_derived_integers
 from bayesdsl.language.fingerprints import Fingerprint, exact_digest
 from bayesdsl.language.label_checks import check_labels
+from bayesdsl.language.labels import noting_comparisons
+from bayesdsl.language.order_checks import check_order
 from bayesdsl.language.running import Body, current_run
 from bayesdsl.language.statements import Statements
 from bayesdsl.language.tracing import trace
@@ -30,15 +33,19 @@ class Model:
     """A model with its data, traced and checked. Call a function decorated with `@model` to get one."""
 
     def __init__(self, body: Body) -> None:
-        self.body = body
         self.name: str = getattr(body.function, "__name__", "model")
         with float64():
-            with noting_derived_integers() as derived:
+            with noting_derived_integers() as derived, noting_comparisons() as sought:
                 statements, lookups = trace(body)
+            if (other := aligned(body, statements, lookups)) is not body:
+                with noting_derived_integers() as derived:
+                    statements, lookups = trace(body := other)
+            self.body, self._unmatched = body, next(filter(None, sought.values()), None)
             check(statements, body.arguments.arrays)
             check_labels(body, statements, lookups, derived)
             check_swallowed_gaps(body, statements)
             check_columns(body, statements)
+            check_order(body, statements)
             self.statements = without_hidden_gaps(statements)
 
     @functools.cached_property
@@ -53,6 +60,11 @@ class Model:
         if found.tracer == sent.tracer and found.rounded != sent.rounded:
             raise self._changed()
         return statements
+
+    def require_sought_labels(self) -> None:
+        """Refuse a comparison with a label that no row has. Rows to predict may lack it; rows to fit may not."""
+        if self._unmatched:
+            raise ModelError(self._unmatched)
 
     def unchanged_body(self) -> Body:
         """The body, for running again. It may read variables outside itself, which must not have changed since."""
@@ -78,7 +90,7 @@ class Model:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"body": self.body, "name": self.name, "fingerprint": self.fingerprint}
+        return {"body": self.body, "name": self.name, "fingerprint": self.fingerprint, "_unmatched": self._unmatched}
 
     @functools.cached_property
     def statements_in_32_bits(self) -> Statements:

@@ -3,6 +3,7 @@
 import functools
 import linecache
 import pkgutil
+import re
 import sys
 import threading
 import traceback
@@ -29,6 +30,7 @@ from bayesdsl.language.binding import Arguments
 from bayesdsl.language.checks import gaps_in_words
 from bayesdsl.language.data import Data
 from bayesdsl.language.statements import Axis
+from bayesdsl.language.text import text_among_numbers
 from bayesdsl.language.widening import widening
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 
@@ -47,6 +49,7 @@ _MENDS = {
     "read-only": "Arguments cannot be changed in place: use x = x.at[index].set(value).",
     "subsample": "Every row is used here: remove subsample_size.",
 }
+_MEETS_TEXT = re.compile(r"\b(str|string|object|ufunc|Labels|TextList|list)\b|<U|sequence")
 
 _thread = threading.local()
 
@@ -133,7 +136,7 @@ class Body:
                     error.args = (f"{error} This is at {line}.",)
                 raise
             except (TypeError, ValueError, IndexError, AssertionError, AttributeError) as error:
-                raise _explained(error, list(recorder.messages), self.arguments.arrays) from error
+                raise _explained(error, list(recorder.messages), self.arguments) from error
         return {name: message for name, message in recorder.messages.items() if name not in self.fixed}
 
 
@@ -209,7 +212,7 @@ def failing_line(error: BaseException) -> str:
     return _users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
-def _explained(error: Exception, declared: list[str], arrays: Mapping[str, HostArray]) -> ModelError:
+def _explained(error: Exception, declared: list[str], arguments: Arguments) -> ModelError:
     line = failing_line(error)
     culprits = ", ".join(f"'{name}'" for name in declared if f"[{name!r}]" in str(error))
     unknown = f"the unknown {culprits}" if culprits else "an unknown"
@@ -236,6 +239,8 @@ def _explained(error: Exception, declared: list[str], arrays: Mapping[str, HostA
     after = f", after the site '{declared[-1]}'" if declared else ""
     cause = str(error).strip().rstrip(".") or type(error).__name__
     mend = next((f" {mend}" for words, mend in _MENDS.items() if words in cause), "")
-    if "integer or boolean type" in cause and (gaps := gaps_in_words(arrays)):
+    if "integer or boolean type" in cause and (gaps := gaps_in_words(arguments.arrays)):
         mend += f" The argument {gaps}."
+    if _MEETS_TEXT.search(cause):
+        mend = text_among_numbers(arguments.values | arguments.leaves) or mend
     return ModelError(f"The model fails at {line}{after}: {cause}.{mend}")

@@ -136,6 +136,14 @@ class Axis:
     is_used: HostArray
     """By level: some row has it."""
     has_given_order: bool
+    is_alphabetical: bool
+    """Its levels are text, and nobody chose their order."""
+    codes: list[HostArray]
+    """What each call of `index` gave."""
+
+    def is_listed_by(self, codes: HostArray) -> bool:
+        """Whether these name each level once."""
+        return codes.shape == self.levels.shape and len(np.unique(codes)) == len(codes)
 
 
 @dataclass(frozen=True)

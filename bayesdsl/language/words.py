@@ -11,8 +11,9 @@ from numpyro.primitives import apply_stack
 
 from bayesdsl.errors import ModelError
 from bayesdsl.language.columns import to_array
-from bayesdsl.language.data import Data, Labels, is_traced
+from bayesdsl.language.data import Codes, Data, is_traced
 from bayesdsl.language.gaps import Gaps
+from bayesdsl.language.labels import Labels
 from bayesdsl.language.running import Run, current_run, expand_to_data
 from bayesdsl.language.statements import completed
 from bayesdsl.numerics.arrays import Array, Shape
@@ -104,8 +105,10 @@ def index(dim: str, labels: Any, *, levels: Any = None) -> Array:
     """
     if is_traced(labels):
         raise ModelError(f"The labels of {dim!r} must be data, and these depend on an unknown.")
-    codes = _run(dim).axes.codes(dim, labels, levels)
-    return codes.view(Data) if codes.ndim else int(codes)
+    axes = _run(dim).axes
+    codes = axes.codes(dim, labels, levels).view(Codes)
+    codes.levels = axes.defined[dim].levels
+    return codes if codes.ndim else int(codes)
 
 
 def _run(name: str) -> Run:

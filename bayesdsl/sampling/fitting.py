@@ -75,7 +75,8 @@ def fit(
     watch, hardware = Stopwatch("compile"), candidates(device)
     machines, seconds = hardware[0].machines, math.inf if max_time is None else positive_number("max_time", max_time)
     lengths = {"chains": chains, "draws": draws, "warmup": warmup, "ess": ess, "thin": thin}
-    call = Call.of(as_model(m), seed=seed, kernels=kernels, init=init, keep=keep, monitor=monitor, **lengths)
+    as_model(m).require_sought_labels()
+    call = Call.of(m, seed=seed, kernels=kernels, init=init, keep=keep, monitor=monitor, **lengths)
     _require_one_call(call, resume, hardware, seconds, checkpoint is None)
     file = Checkpoint(checkpoint, machines)
     call = file.continued(call if resume is None else call.resuming(resume))

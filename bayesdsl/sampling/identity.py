@@ -13,6 +13,7 @@ from bayesdsl.graph.node import constant, ordered
 from bayesdsl.language.fingerprints import Fingerprint
 from bayesdsl.language.model import Model
 from bayesdsl.language.statements import Statements
+from bayesdsl.language.text import cleaned
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.fit import Fit
@@ -106,7 +107,7 @@ def _change_of_data(m: Model, fit: Fit) -> str | None:
         if fit.arguments.get(name, digest) != digest:
             return f"the argument {name}"
     for dim, levels in statements.coords.items():
-        if dim not in indexes or indexes[dim].tolist() != levels.tolist():
+        if dim not in indexes or cleaned(indexes[dim]).tolist() != levels.tolist():
             return f"the labels of '{dim}'"
     for name, draws in fit.items():
         if statements.dims.get(name) != draws.dims[2:]:

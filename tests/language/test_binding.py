@@ -103,8 +103,14 @@ def test_later_changes_do_not_reach_a_bound_model():
     y += 5
     assert density_at(first, a=0.0) == pytest.approx(stats.norm.logpdf([1, 2]).sum())
     assert density_at(m(y), a=0.0) == pytest.approx(stats.norm.logpdf([5, 6]).sum())
+    assert abs(bd.simulate(first, given={"a": 0.0}, seed=0)["y"].mean()) < 0.1
+
+
+def test_a_body_that_gives_another_model_each_time_is_not_run_again():
+    rng = np.random.default_rng(0)
+    m = bd.model(lambda: bd.sample("a", dist.Normal(rng.normal(), 1)))()
     with pytest.raises(bd.ModelError, match="changed since"):
-        bd.simulate(first, given={"a": 0.0})
+        bd.simulate(m)
 
 
 def test_binding_in_threads_leaves_global_settings_alone():

@@ -104,7 +104,7 @@ def test_a_predictor_by_level_stays_with_its_level():
         return model, bd.fit(model(TRAIN["town"], [1.0, 5, 2], TRAIN["y"]), seed=0)
 
     model, fit = by_level(lambda size: size)
-    for labels, sizes in ((["A", "a", "b"], [20.0, 1, 5]), (["b", "c"], [5.0, 2]), (["c"], [2.0])):
+    for labels, sizes in ((["Z", "a", "b"], [20.0, 1, 5]), (["b", "c"], [5.0, 2]), (["c"], [2.0])):
         assert bd.predict(model(labels, sizes), fit, new_levels="sample")["used"][0, 0].values.tolist() == sizes
     model, fit = by_level(lambda size: size - size.mean())
     for labels, sizes in ((["b", "c", "c"], [5.0, 2]), (["c"], [2.0])):

@@ -1,12 +1,13 @@
 """How a model's arguments differ from those that were fitted, as far as digests can tell."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
 from bayesdsl.errors import ModelError
-from bayesdsl.language.binding import ColumnOrder, digest, is_rows, length_of
+from bayesdsl.language.binding import digest, is_rows, length_of
+from bayesdsl.language.frames import ColumnOrder
 from bayesdsl.language.model import Model
 from bayesdsl.language.trials import is_same_model, statements_with
 
@@ -25,7 +26,9 @@ class Changes:
     def of(
         cls, m: Model, before: Mapping[str, str], fitted_levels: Mapping[str, pd.Index], *, is_fitted: bool
     ) -> "Changes":
-        leaves = m.body.arguments.leaves
+        leaves, passed = m.body.arguments.leaves, replace(m.body.arguments, outer={}).leaves
+        # Older fits have no digests of outer data, which then count as unchanged.
+        leaves = {name: leaf for name, leaf in leaves.items() if name in passed or name in before}
         names = [
             name
             for name, leaf in leaves.items()

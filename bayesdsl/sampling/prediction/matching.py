@@ -11,6 +11,7 @@ from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model
 from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
+from bayesdsl.language.text import cleaned
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.sampling.prediction.changes import Changes
@@ -35,9 +36,10 @@ class Matched:
 
 
 def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Matched:
+    levels = _fitted_levels(draws)
     is_fitted = getattr(fit, "fingerprint", None) == m.fingerprint
-    changes = Changes.of(m, getattr(fit, "arguments", {}), draws.coords, is_fitted=is_fitted)
-    m, changed = with_fitted_levels(m, draws.coords, changes, may_add_levels), changes.names
+    changes = Changes.of(m, getattr(fit, "arguments", {}), levels, is_fitted=is_fitted)
+    m, changed = with_fitted_levels(m, levels, changes, may_add_levels), changes.names
     body, statements = with_outcomes_freed(m)
     fitted = {*draws.names, *(name for step in getattr(fit, "steps", ()) for name in step.sites)}
     if not fitted & m.statements.sites.keys():
@@ -46,8 +48,8 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
         )
     statements = _with_outcomes_marked(statements, fitted)
     found = Matched(body, statements, [name for name, site in statements.sites.items() if site.is_outcome])
-    findings = Prober(body, statements, changes, draws.coords).findings()
-    matcher = _Matcher(statements, draws.coords, findings, may_add_levels)
+    findings = Prober(body, statements, changes, levels).findings()
+    matcher = _Matcher(statements, levels, findings, may_add_levels)
     hidden = {missing_cells_of(name): name for name in statements.imputed}
     values: HostArray | None
     for name, site in statements.sites.items():
@@ -74,6 +76,18 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
     _refuse_if_needed(found, draws.count)
     _refuse_unused_evidence(found, m.statements.observed.keys())
     return found
+
+
+def _fitted_levels(draws: Posterior) -> dict[str, pd.Index]:
+    """Older fits kept the spaces around a label."""
+    levels = {dim: cleaned(labels) for dim, labels in draws.coords.items()}
+    for dim, labels in levels.items():
+        if not labels.is_unique:
+            raise ModelError(
+                f"The fit has several levels for {labels[labels.duplicated()][0]!r} on the axis '{dim}', which differ "
+                "only in spaces or Unicode form, and are one label now. Fit the model again."
+            )
+    return levels
 
 
 def _with_outcomes_marked(statements: Statements, fitted: set[str]) -> Statements:

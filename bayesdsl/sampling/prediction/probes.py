@@ -21,7 +21,7 @@ from bayesdsl.graph.evaluate import Values, evaluate_on_host
 from bayesdsl.graph.links import pattern
 from bayesdsl.graph.node import Node
 from bayesdsl.language.binding import is_rows, is_text_list
-from bayesdsl.language.data import Labels
+from bayesdsl.language.labels import Labels
 from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Statements, steps_of
 from bayesdsl.language.tracing import trace
@@ -31,7 +31,7 @@ from bayesdsl.sampling.prediction.changes import Changes
 _POINTS = 3
 _RISE = 2  # of the largest whole number, and so of a size that is taken from it
 _MOST_PROBED_ALONE = 4
-_NEW_LABEL = " new"  # it sorts first
+_NEW_LABEL = "!new"  # it sorts first
 
 SiteAxis = tuple[str, int]
 

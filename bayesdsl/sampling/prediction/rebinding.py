@@ -11,6 +11,7 @@ from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model
 from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
+from bayesdsl.language.text import case_variants
 from bayesdsl.language.tracing import trace
 from bayesdsl.sampling.prediction.changes import Changes
 
@@ -26,8 +27,13 @@ def with_fitted_levels(m: Model, fitted: Mapping[str, pd.Index], changes: Change
     for dim, axis in m.statements.axes.items():
         if dim not in fitted or axis.levels.equals(fitted[dim]):
             continue
-        keeps_order = axis.has_given_order or bool(changes.by_level[dim]) or dim in times
+        keeps_order = axis.has_given_order or dim in m.body.levels or bool(changes.by_level[dim]) or dim in times
         new = axis.levels[(axis.is_used | keeps_order) & ~axis.levels.isin(fitted[dim])].tolist()
+        if not axis.has_given_order and (pair := case_variants(new, fitted[dim])):
+            raise ModelError(
+                f"The new rows have {pair[0]!r} on the axis '{dim}', and the fit has {pair[1]!r}, which differs only "
+                "in case. Mend the spelling; or if it is a new level, list it in levels= of bd.index."
+            )
         if new and dim in times:
             _check_continuation(dim, fitted[dim], axis.levels)
         elif new and not may_add:
@@ -40,7 +46,7 @@ def with_fitted_levels(m: Model, fitted: Mapping[str, pd.Index], changes: Change
             preset[dim] = fitted[dim]
     body = m.unchanged_body()
     try:
-        return Model(dataclasses.replace(body, levels=preset)) if preset else m
+        return Model(dataclasses.replace(body, levels={**body.levels, **preset})) if preset else m
     except ModelError as error:
         raise ModelError(
             f"With the fit's levels, the model fails. Size each site by dims={min(preset)!r}. {error}"

@@ -1,0 +1,202 @@
+"""Data with a value for each level of an axis keep each value with its label, though the body matches by position."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.evaluate import evaluate_on_host
+from bayesdsl.graph.indexing import Lookup
+from bayesdsl.language.axes import shifting_the_list_of
+from bayesdsl.language.binding import is_rows
+from bayesdsl.language.checks import probe
+from bayesdsl.language.columns import as_labels
+from bayesdsl.language.frames import Table
+from bayesdsl.language.running import Body
+from bayesdsl.language.series import is_row_numbers
+from bayesdsl.language.statements import Axis, Statements
+from bayesdsl.language.tracing import trace
+from bayesdsl.language.trials import is_same_model
+from bayesdsl.numerics.arrays import HostArray
+
+
+def aligned(body: Body, statements: Statements, lookups: Sequence[Lookup]) -> Body:
+    """The same body, unless its data or its levels must take another order."""
+    for dim in statements.axes:
+        _refuse_other_labels(body, dim, statements.axes[dim], lookups)
+        for step in (_Alignment.with_tables_in_order, _Alignment.with_levels_in_order):
+            if (other := step(_Alignment(body, statements, dim))) is not body:
+                body, statements = other, trace(other)[0]
+    return body
+
+
+def _refuse_other_labels(body: Body, dim: str, axis: Axis, lookups: Sequence[Lookup]) -> None:
+    """A table that is about the levels, and has other labels too, cannot be read by their codes."""
+    for name, table in body.arguments.tables.items():
+        index = table.index
+        if index is None or index.nlevels > 1 or is_row_numbers(index) or not index.is_unique:
+            continue
+        has, is_text = axis.levels.isin(index), index.inferred_type == "string"
+        if len(index) == len(has) and is_text and 0.5 <= has.mean() < 1:
+            raise ModelError(
+                f"'{name}' is indexed by the levels of '{dim}', but has {index[~index.isin(axis.levels)][0]!r} and "
+                f"lacks {axis.levels[~has][0]!r}. Mend its index."
+            )
+        if len(index) > len(has) and has.all() and not index[: len(has)].equals(axis.levels):
+            uses = [each for each in lookups if each.size == len(index) and each.labels.is_constant]
+            if uses := [u for u in uses if any(np.array_equal(u.labels.value.ravel(), c.ravel()) for c in axis.codes)]:
+                raise ModelError(
+                    f"'{name}' has {len(index):,} labels, and the codes of the {len(has):,} levels of '{dim}' are used "
+                    f"as its positions, at {uses[0].line}. Give levels={name}.index in bd.index."
+                )
+
+
+@dataclass(frozen=True)
+class _Alignment:
+    body: Body
+    statements: Statements
+    dim: str
+
+    @property
+    def axis(self) -> Axis:
+        return self.statements.axes[self.dim]
+
+    @functools.cached_property
+    def listing(self) -> HostArray | None:
+        """The codes of labels that name each level once, if in another order than the axis has."""
+        lists = [codes for codes in self.axis.codes if self.axis.is_listed_by(codes)]
+        return next((codes for codes in lists if (np.diff(codes) < 0).any()), None)
+
+    @functools.cached_property
+    def uses_listing(self) -> bool:
+        with contextlib.suppress(ModelError), shifting_the_list_of(self.dim):
+            return not is_same_model(self.statements, trace(self.body)[0])
+        return True
+
+    def with_tables_in_order(self) -> Body:
+        """A Series or a frame that is indexed by the levels follows them, and so do columns that are named for them."""
+        levels, tables = self.axis.levels, {}
+        for name, table in self.body.arguments.tables.items():
+            index, columns = table.index, _column_labels(table)
+            if index is not None and self._is_by_level(name, index) and not index.equals(self._order):
+                table = tables[name] = table.in_rows(index.get_indexer(self._order))
+            if self.listing is None and self._has_levels(columns) and not columns.equals(levels):
+                tables[name] = table.in_columns(columns.get_indexer(levels))
+        if not tables:
+            return self.body
+        if others := [name for name in self._unlabelled(with_series=True) if name not in tables]:
+            raise ModelError(
+                f"'{next(iter(tables))}' has the levels of '{self.dim}' in another order than the axis, and "
+                f"'{others[0]}' is as long and has no labels, so it could be in either order. Give both the same "
+                f"index, or put both in the order of the levels, which begin {levels[:4].tolist()}."
+            )
+        return replace(self.body, arguments=self.body.arguments.with_parts(tables.get))
+
+    @property
+    def _order(self) -> pd.Index:
+        """Where each level has one row, and the body goes by those rows, so must a table."""
+        return self.axis.levels[self.listing] if self.listing is not None and self.uses_listing else self.axis.levels
+
+    def _has_levels(self, labels: pd.Index) -> bool:
+        """Each once, and not in the order of another axis that has them too."""
+        others = (axis.levels for dim, axis in self.statements.axes.items() if dim != self.dim)
+        is_as_many = len(labels) == len(self.axis.levels) and labels.nlevels == 1 and labels.is_unique
+        return is_as_many and labels.isin(self.axis.levels).all() and not any(map(labels.equals, others))
+
+    def _is_by_level(self, name: str, index: pd.Index) -> bool:
+        if not self._has_levels(index) or not is_row_numbers(index):
+            return self._has_levels(index)
+        if any(codes.shape[:1] == index.shape for axis in self.statements.axes.values() for codes in axis.codes):
+            return False
+        if index.min() == 0 and not index.equals(self.axis.levels):
+            raise ModelError(
+                f"The index of '{name}' begins {index[:4].tolist()}, which could be the levels of '{self.dim}', or row "
+                f"numbers that sorting has left. Write .rename_axis({self.dim!r}) for the first, and "
+                ".reset_index(drop=True) for the second."
+            )
+        return True
+
+    def with_levels_in_order(self) -> Body:
+        """With one row for each level, a body may take row k for level k. Then the levels must follow the rows."""
+        if self.listing is None:
+            return self.body
+        labels, is_given = self.axis.levels[self.listing], self.axis.has_given_order
+        if plain := self._unlabelled(with_series=False):  # they may be in the order of the levels already
+            if is_given or self.uses_listing:
+                return self.body
+            raise self._refusal(labels, plain[0])
+        if not (tables := self._sorted_tables(labels)) or self._is_unmoved_by(tables):
+            return self.body
+        is_text = labels.inferred_type == "string"
+        if not is_given and (is_text or not self.uses_listing):
+            return replace(self.body, levels={**self.body.levels, self.dim: labels})
+        if self.uses_listing and (is_text or labels.is_monotonic_decreasing):  # the rows may be a series
+            return self.body
+        raise self._refusal(labels, next(iter(tables)))
+
+    def _refusal(self, labels: pd.Index, name: str) -> ModelError:
+        return ModelError(
+            f"The labels of '{self.dim}' begin {labels[:4].tolist()}, and its levels {self.axis.levels[:4].tolist()}. "
+            f"'{name}' has a value for each, and is matched with the levels by position. Give levels= in bd.index, in "
+            f"the order that '{name}' has."
+        )
+
+    def _unlabelled(self, *, with_series: bool) -> list[str]:
+        """The arrays that could have a value for each level, and have no index to tell in which order."""
+
+        def kept(_: str, part: Any) -> Any:
+            is_kept = not isinstance(part, Table) or (with_series and part.is_series and _is_by_position(part))
+            return part if is_kept else None
+
+        labels = self.axis.levels if self.listing is None else self.axis.levels[self.listing]
+        return [
+            name
+            for name, array in self.body.arguments.with_parts(kept).arrays.items()
+            if len(labels) in array.shape and not (array.ndim == 1 and as_labels(array).equals(labels))
+        ]
+
+    def _sorted_tables(self, labels: pd.Index) -> dict[str, Table]:
+        """Those whose rows or columns go with these labels, put in the order of the levels."""
+        order, found = labels.get_indexer(self.axis.levels), {}
+        for name, table in self.body.arguments.tables.items():
+            if len(table) == len(labels) and (_is_by_position(table) or not self.axis.levels.equals(table.index)):
+                table = found[name] = table.in_rows(order)
+            if _column_labels(table).equals(labels):
+                found[name] = table.in_columns(order)
+        return found
+
+    def _is_unmoved_by(self, tables: dict[str, Table]) -> bool:
+        """Whether the model is the same with these tables, and with its lists of labels sorted too."""
+        order = np.argsort(np.asarray(self.listing))
+
+        def change(name: str, part: Any) -> Any:
+            if not is_rows(part) or np.shape(part) != order.shape:
+                return tables.get(name, part)
+            return part[order] if isinstance(part, np.ndarray) else type(part)(part[k] for k in order)
+
+        with contextlib.suppress(ModelError):
+            other = trace(replace(self.body, arguments=self.body.arguments.with_parts(change)))[0]
+            return bool(np.allclose(self._sums(self.statements), self._sums(other), 1e-9, 1e-12, equal_nan=True))
+        return True
+
+    def _sums(self, statements: Statements) -> list[float]:
+        """Of each factor, at a point where the sites on the axis differ by level, and no others differ by row."""
+        values, spread = probe(statements, -1), probe(statements, -1, spread=0.01)
+        values |= {name: spread[name] for name in values if self.dim in statements.dims.get(name, ())}
+        terms = evaluate_on_host([factor.terms for factor in statements.factors.values()], values)
+        return [float(each[np.isfinite(each)].sum()) for each in terms]
+
+
+def _is_by_position(table: Table) -> bool:
+    return table.index is None or is_row_numbers(table.index)
+
+
+def _column_labels(table: Table) -> pd.Index:
+    """Of a frame that may serve as a matrix. Mere numbers from 0 are none."""
+    labels = pd.Index(list(table.columns) if table.is_numeric and not table.is_series else [], tupleize_cols=False)
+    return labels[:0] if labels.equals(pd.RangeIndex(len(labels))) else as_labels(labels)
