@@ -1,5 +1,6 @@
 """Observations with NaN cells that are unknown or censored."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,16 @@ from bayesdsl.errors import ModelError
 from bayesdsl.language.checks import rows_in_words
 from bayesdsl.language.data import is_traced
 from bayesdsl.language.statements import missing_cells_of
-from bayesdsl.numerics.arrays import Array, HostArray, positions
+from bayesdsl.numerics.arrays import Array, HostArray, Shape, positions
+
+
+def limits(bounds: Any, shape: Shape) -> HostArray:
+    """The low and high bounds of every cell, censored or not. They are NaN where they are unknown or unreadable."""
+    found = np.full((2, *shape), np.nan)
+    for k, open_end in enumerate((-np.inf, np.inf)):
+        with contextlib.suppress(TypeError, ValueError, LookupError):  # they are checked only if some cell needs them
+            found[k] = open_end if bounds[k] is None else bounds[k]
+    return found
 
 
 @dataclass(frozen=True)

@@ -159,6 +159,8 @@ class Statements:
     """For an observation with unknown cells: which they are. Its completed array is among the deterministics."""
     censored: Mapping[str, HostArray]
     """For an observation with censored cells: (low, high) of each. A bound that is unknown counts as open."""
+    limits: Mapping[str, HostArray]
+    """For an outcome with `censored=`, even one without data: the bounds of all its cells, as (2, ...)."""
 
     @property
     def quantities(self) -> dict[str, Node]:

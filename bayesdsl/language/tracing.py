@@ -81,6 +81,7 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
         axes=axes,
         imputed=imputed,
         censored={name: fact.notes["censored"] for name, fact in facts.items() if "censored" in fact.notes},
+        limits={name: each for name, fact in facts.items() if (each := fact.notes.get("limits")) is not None},
     )
     return statements, lookups
 

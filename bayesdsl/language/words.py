@@ -12,7 +12,7 @@ from numpyro.primitives import apply_stack
 from bayesdsl.errors import ModelError
 from bayesdsl.language.columns import to_array
 from bayesdsl.language.data import Codes, Data, is_traced
-from bayesdsl.language.gaps import Gaps
+from bayesdsl.language.gaps import Gaps, limits
 from bayesdsl.language.labels import Labels
 from bayesdsl.language.running import Run, current_run, expand_to_data
 from bayesdsl.language.statements import completed
@@ -58,6 +58,8 @@ def observe(
     if exists is not None and not _expands(exists.shape, d.batch_shape):
         raise ModelError(f"'{name}': where= has shape {exists.shape}, and the observations have {d.batch_shape}.")
     notes = {"dims": dims, "is_outcome": True}
+    if censored is not None:
+        notes["limits"] = limits(censored, d.shape())
     if value is None or name in _run(name).freed or (missing == "raise" and censored is None):
         return numpyro.sample(name, d if exists is None else d.mask(exists), obs=value, infer=notes)
     if is_traced((value, exists)):

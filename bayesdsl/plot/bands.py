@@ -1,5 +1,7 @@
 """Predictions as bands or bars along a predictor, with the data on top."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -7,6 +9,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.plot import shapes, style
+from bayesdsl.plot.censoring import Sample
 
 _MOST_POINTS = 5000
 _MOST_STEPS = 400
@@ -14,6 +17,11 @@ _MOST_NAMED = 30
 _MOST_POOLS = 30
 _ROWS_POOLED = 20
 _ROUGH = 0.05  # a typical kink in a band, against its width
+_MARKS = {
+    0: ("observed", "o", style.INK),
+    1: ("right-censored", "^", style.ORANGE),
+    -1: ("left-censored", "v", style.ORANGE),
+}
 
 
 def quantiles(values: HostArray, prob: float, axis: int | None = None) -> HostArray:
@@ -23,7 +31,7 @@ def quantiles(values: HostArray, prob: float, axis: int | None = None) -> HostAr
     )
 
 
-def against(ax: Axes, replicates: HostArray, data: HostArray, x: pd.Series, prob: float) -> None:
+def against(ax: Axes, replicates: HostArray, data: Sample, x: pd.Series, prob: float) -> None:
     places, are_labels = _places(ax, x)
     steps, table = _by_step(replicates, places, _pools(places, len(places) if are_labels else _MOST_STEPS), prob)
     is_rough = len(steps) > 2 and _zigzags(table)
@@ -33,12 +41,21 @@ def against(ax: Axes, replicates: HostArray, data: HostArray, x: pd.Series, prob
         if is_rough:  # other predictors matter too, and pooling neighbours averages over them
             steps, table = _by_step(replicates, places, _pools(places, _pool_count(places)), prob)
         bands(ax, np.r_[places.min(), steps, places.max()], np.pad(table, ((0, 0), (1, 1)), "edge"), prob)
-    across, up = shapes.thinned(np.column_stack([places, data])[np.isfinite(data)], _MOST_POINTS).T
+    points = np.column_stack([places, data.values, data.sides])[np.isfinite(data.values)]
+    across, up, sides = shapes.thinned(points, _MOST_POINTS).T
     if are_labels and len(across) > len(steps):
         across = across + np.random.default_rng(0).uniform(-0.2, 0.2, len(across))
-    if len(across):
-        size, alpha = (12, 0.75) if len(across) < 500 else (4, 0.35)
-        ax.scatter(across, up, s=size, color=style.INK, alpha=alpha, lw=0, zorder=4, label="observed", gid="observed")
+    size, alpha = (12, 0.75) if len(across) < 500 else (4, 0.35)
+    for side, (label, marker, colour) in _MARKS.items():
+        if (own := sides == side).any():
+            look: dict[str, Any] = {
+                "s": size * (1 + abs(side)),
+                "marker": marker,
+                "color": colour,
+                "alpha": alpha,
+                "lw": 0,
+            }
+            ax.scatter(across[own], up[own], zorder=4, label=label, gid=label, **look)
 
 
 def shares_against(ax: Axes, replicates: HostArray, data: HostArray, x: pd.Series, prob: float) -> None:

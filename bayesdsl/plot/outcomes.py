@@ -13,6 +13,7 @@ from bayesdsl.plot import shapes
 from bayesdsl.results.chain_order import columns_by_chain, is_reordering
 from bayesdsl.results.draws import read_draws
 from bayesdsl.results.posteriors import sites_of
+from bayesdsl.sampling.prediction.cells import bounds_of, existence_of
 
 _MOST_REPLICATES, _FEWEST_REPLICATES = 4000, 100
 _MOST_VALUES = 4_000_000
@@ -25,6 +26,13 @@ class Outcome:
     """(replicate, cell)"""
     cells: xr.DataArray
     """The shape and labels of one replicate."""
+
+    @property
+    def bounds(self) -> HostArray | None:
+        """As (2, cell), if the model censors it."""
+        if not set(names := bounds_of(self.name)) <= set(self.cells.coords):
+            return None
+        return np.stack([self.cells[name].broadcast_like(self.cells).to_numpy().ravel() for name in names])
 
     def column(self, given: Any, what: str, exactly: bool = False) -> pd.Series:
         """One value a cell. A DataArray is matched by its dims and labels, and so is a Series indexed by level."""
@@ -115,4 +123,6 @@ def read_outcome(predicted: Any, observed: Any, name: str | None) -> Outcome:
     if absent.all() or not np.isfinite(replicates[:, ~absent]).all():
         read_draws(predicted, name=name)  # refuses, and names the cell
     cells = xr.DataArray(np.zeros(site.shape), dims=site.dims, coords=site.coords)
+    if (exists := cells.coords.get(existence_of(str(site.name)))) is not None:
+        replicates[:, ~exists.broadcast_like(cells).to_numpy().ravel()] = np.nan
     return Outcome(str(site.name or "outcome"), replicates, cells)

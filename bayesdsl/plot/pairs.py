@@ -14,6 +14,7 @@ from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.plot import shapes, style
 from bayesdsl.results.chain_order import with_same_rows
 from bayesdsl.results.draws import Draws, as_draws, read_draws
+from bayesdsl.sampling.prediction.cells import bounds_of, existence_of
 
 _MOST_POINTS = 4000
 _MOST_FITTED = 100_000
@@ -67,7 +68,8 @@ def joint(a: Any, b: Any, prob: float = 0.95) -> Figure:
 
 def _name(site: Draws, otherwise: str) -> str:
     """With the labels that `.sel` leaves behind."""
-    labels = ",".join(str(coord.values.ravel()[0]) for coord in site.coords.values())
+    notes = (*bounds_of(str(site.name)), existence_of(str(site.name)))
+    labels = ",".join(str(coord.values.ravel()[0]) for key, coord in site.coords.items() if key not in notes)
     return f"{site.name or otherwise}{f'[{labels}]' if labels else ''}"
 
 

@@ -82,7 +82,8 @@ def percent(share: float) -> str:
 
 def title(ax: Axes, name: object, remark: str = "", most: int = 32) -> None:
     """The name in bold, with the remark on a line of its own beneath."""
-    ax.set_title(short(name, most), loc="left", size=10.5, weight="bold", color=INK, pad=17 if remark else 6, **PLAIN)
+    pad = 6 + 11 * len(remark.splitlines())
+    ax.set_title(short(name, most), loc="left", size=10.5, weight="bold", color=INK, pad=pad, **PLAIN)
     if remark:
         ax.annotate(remark, (0, 1), (0, 5), "axes fraction", "offset points", size=8.5, color=GREY, **PLAIN)
 

@@ -9,6 +9,7 @@ from bayesdsl.results.arviz import in_groups
 from bayesdsl.results.fit import Draws, Fit, labelled
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.sampling.options import chosen_seed, refuse_if_too_large
+from bayesdsl.sampling.prediction.cells import cell_coords
 from bayesdsl.sampling.prediction.matching import Matched, matched
 from bayesdsl.sampling.simulation import Simulator
 
@@ -37,4 +38,5 @@ def predict(m: Model, fit: Fit, *, new_levels: Literal["raise", "sample"] = "rai
         values = Simulator(found.body, statements, seed, found.known).run(found.held, draws.count, nodes)
     shaped = {name: draws.in_chains(values[name].reshape(-1, *node.shape)) for name, node in nodes.items()}
     outcomes = [*found.outcomes, *statements.observed]
-    return Draws(in_groups(labelled(shaped, statements), outcomes, "posterior_predictive", "predictions"), seed)
+    dataset = labelled(shaped, statements).assign_coords(cell_coords(statements, outcomes))
+    return Draws(in_groups(dataset, outcomes, "posterior_predictive", "predictions"), seed)
