@@ -10,6 +10,7 @@ import numpy as np
 from numpyro.distributions import biject_to, constraints
 
 from bayesdsl.dist.densities import log_sigmoid, log_sigmoid_of_negative
+from bayesdsl.dist.sticks import remaining
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted, simplify
@@ -42,6 +43,9 @@ def free_name(name: str) -> str:
 
 def chart(site: Site) -> Chart:
     support, dtype = site.support, site.variable.dtype
+    if isinstance(support.joint, type(constraints.simplex)):
+        free = variable(free_name(site.name), (*site.shape[:-1], site.shape[-1] - 1), dtype)
+        return Chart(free, *apply(_on_simplex, free, site.variable))
     if support.joint is not None:
         transform = _bijection(site)
         free = variable(free_name(site.name), transform.inverse_shape(site.shape), dtype)
@@ -68,6 +72,15 @@ def _bijection(site: Site) -> Any:
             f"'{site.name}' lies on {site.support.joint}, which has no free coordinates. Write it as a function of "
             "other sites, or give it a kernel of your own."
         ) from None
+
+
+def _on_simplex(free: Array, site: Array) -> tuple[Array, ...]:
+    """Stick-breaking, in logs so that tiny weights keep their digits. The origin is the centre."""
+    offset, ends = np.log(np.arange(free.shape[-1], 0, -1)), [(0, 0)] * (free.ndim - 1)
+    taken, left = log_sigmoid(free - offset), log_sigmoid_of_negative(free - offset)
+    logs = jnp.pad(taken, [*ends, (0, 1)]) + jnp.pad(jnp.cumsum(left, axis=-1), [*ends, (1, 0)])
+    inverse = jnp.log(site[..., :-1]) - jnp.log(remaining(site)[..., 1:]) + offset
+    return jnp.exp(logs), jnp.maximum(jnp.exp(logs), TINY), logs.sum(-1), jnp.clip(inverse, -1000, 1000)
 
 
 def _on_interval(free: Array, site: Array, low: Array | None, high: Array | None) -> tuple[Array, ...]:

@@ -27,6 +27,8 @@ class Program:
     """By name, in the order declared. A site's prior has the site's name."""
     given: frozenset[str] = frozenset()
     """Sites that never move: data that differ from one chain to another."""
+    lumped: frozenset[str] = frozenset()
+    """Sites whose priors `underflow.py` has changed at the ends of their ranges."""
 
     @classmethod
     def of(cls, statements: Statements) -> "Program":
@@ -73,6 +75,7 @@ class Program:
             {name: site for name, site in self.sites.items() if name not in gone},
             {name: factor for name, factor in self.factors.items() if name not in gone},
             self.given,
+            self.lumped - gone,
         )
 
     def conditional(self, names: Iterable[str]) -> Node:

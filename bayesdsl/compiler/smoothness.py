@@ -12,6 +12,8 @@ _ENDS = ("low", "high")
 
 def roughness(program: Program, names: Sequence[str]) -> str | None:
     """Why the conditional of these sites may jump or have no gradient; None if nothing shows that it does."""
+    if lumped := sorted(program.lumped.intersection(names)):
+        return f"'{lumped[0]}' has mass nearer to an end of its range than a float can be"
     for factor in program.blanket(names):
         for node in reading([factor.terms], names):
             if node.ops & _NO_GRADIENT:

@@ -41,6 +41,7 @@ def worth_summing(program: Program, names: Sequence[str], conditionals: Sequence
     if sum(program.sites[name].size for name in names) > LARGEST_HYPERPARAMETERS:
         return None
     usable = [each for each in conditionals if each.family not in (closed_forms.PARETO, closed_forms.NORMAL)]
+    usable = [each for each in usable if each.site.name not in program.lumped]
     blanket = program.blanket(names)
     for each in usable:  # the other parameter of one population, as its rate is to its shape
         shared = [factor for factor in blanket if each.site.name in factor.terms.reads and factor.terms.size > 1]

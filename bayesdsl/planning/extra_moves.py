@@ -1,14 +1,20 @@
 """Moves of several sites together, added to their steps where separate updates would crawl."""
 
-from bayesdsl.compiler import drift, interweaving
+from dataclasses import replace
+
+from bayesdsl.compiler import drift, interweaving, underflow
 from bayesdsl.compiler.coordinates import chart
+from bayesdsl.compiler.independence import all_at_once
+from bayesdsl.compiler.moves import grouped_conditional
 from bayesdsl.dist.sticks import StickBreaking
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.sums import total
 from bayesdsl.kernels.block_metropolis import BlockMetropolis
+from bayesdsl.kernels.exact import ForwardDraw
 from bayesdsl.kernels.fitted_elements import FittedElements
 from bayesdsl.kernels.interweaved import Interweaved
 from bayesdsl.kernels.nuts import NoUTurn
+from bayesdsl.kernels.prior_proposal import PriorProposal
 from bayesdsl.kernels.protocol import InOrder
 from bayesdsl.kernels.sheared import Sheared
 from bayesdsl.kernels.slice import SliceSampler
@@ -71,6 +77,20 @@ def undo_drift(draft: Draft, asked_for: set[str]) -> None:
                 if is_apart and is_smaller and (moves := drift.against_effects(program, name, effects)):
                     both = InOrder((*map(SliceSampler, moves), draft.steps[index].transition))
                     draft.steps[index] = draft.steps[index].extended(both, f"'{effects}' also moves against '{name}'")
+
+
+def leap_between_tails(draft: Draft, asked_for: set[str]) -> None:
+    """A lumped tail is a narrow spike, which a slice is slow to enter or leave."""
+    program = draft.program
+    for index, step in enumerate(draft.steps):
+        for name in sorted(program.lumped.intersection(step.sites) - asked_for):
+            site, turn = program.sites[name], all_at_once(program, name)
+            if not step.exact and site.law is not None and turn is not None:
+                children = replace(turn, owners={key: owner for key, owner in turn.owners.items() if key != name})
+                ends = tuple(underflow.tail_powers(program, name))
+                leap = PriorProposal(ForwardDraw(name, site.law), grouped_conditional(program, [name], children), ends)
+                both = InOrder((leap, draft.steps[index].transition))
+                draft.steps[index] = draft.steps[index].extended(both, f"'{name}' is also proposed from its prior")
 
 
 def swap_components(draft: Draft, symmetry: Symmetry, asked_for: set[str]) -> None:

@@ -1,10 +1,11 @@
 """`plan`: the rules, in order."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bayesdsl.compiler import symmetry
+from bayesdsl.compiler import symmetry, underflow
 from bayesdsl.compiler.program import Program
 from bayesdsl.compiler.proposals import UserLaw
 from bayesdsl.compiler.propriety import refuse_if_improper
@@ -16,8 +17,8 @@ from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.planning import exact_rules, extra_moves, generic_rules
 from bayesdsl.planning.forward import forward_steps
 from bayesdsl.planning.rivals import with_rival
-from bayesdsl.planning.steps import Draft, Plan, PlannedStep
-from bayesdsl.planning.user_rules import add_requested, checked_requests, user_law
+from bayesdsl.planning.steps import Draft, Plan, PlannedStep, Underflow
+from bayesdsl.planning.user_rules import Requests, add_requested, checked_requests, user_law
 
 RULES = (
     exact_rules.switches,
@@ -53,9 +54,21 @@ def make_plan(
     requests = checked_requests(statements, kernels)
     laws = {names: user_law(statements, names, request) for names, request in requests.items()}
     draft, forward = first_draft(statements, laws, init, given)
-    program, starts = draft.program, draft.starts
     if not given:  # the proofs need the data
-        refuse_if_improper(program, draft.points)
+        refuse_if_improper(draft.program, draft.points)
+    completed = functools.partial(_completed, requests=requests, laws=laws, forward=forward)
+    return completed(draft, again=completed), draft.starts
+
+
+def _completed(
+    draft: Draft,
+    requests: Requests,
+    laws: Mapping[tuple[str, ...], UserLaw | None],
+    forward: Sequence[PlannedStep],
+    again: Callable[[Draft], Plan] | None = None,
+) -> Plan:
+    """The plan from a draft with no steps. `again` plans a second draft, should draws underflow."""
+    program, starts, given = draft.program, draft.starts, draft.program.given
     for names, request in requests.items():
         add_requested(draft, names, request, laws[names])
     for rule in RULES:
@@ -65,13 +78,30 @@ def make_plan(
         extra_moves.shear_effects(draft, asked_for)
     extra_moves.interweave(draft, asked_for)
     extra_moves.undo_drift(draft, asked_for)
+    extra_moves.leap_between_tails(draft, asked_for)
     mixture = symmetry.find(program, draft.points)
     if mixture is not None:
         extra_moves.swap_components(draft, mixture, asked_for)
     if starts.labelled:
         # Labels go last, so that the first sweep fits the components to the labels that the chain starts with.
         draft.steps.sort(key=lambda step: all(program.sites[name].support.is_discrete for name in step.sites))
-    return with_rival(Plan((*draft.steps, *forward), symmetry=mixture), draft, asked_for), starts
+    fallback = None if again is None else _against_underflow(draft, again)
+    return with_rival(Plan((*draft.steps, *forward), symmetry=mixture, underflow=fallback), draft, asked_for)
+
+
+def _against_underflow(draft: Draft, planned: Callable[[Draft], Plan]) -> Underflow | None:
+    program = draft.program
+    powers = {name: found for name in program.sites if (found := underflow.tail_powers(program, name))}
+    parents = {name: set[str]().union(*(power.reads for power in found.values())) for name, found in powers.items()}
+
+    def build() -> Plan:
+        plan = planned(Draft(underflow.with_lumped_tails(program, powers), draft.starts))
+        words = "its mass beyond the floats is lumped at their end"
+        steps = (step.extended(step.transition, words) if powers.keys() & step.sites else step for step in plan.steps)
+        return replace(plan, steps=tuple(steps), rival=None)
+
+    read = frozenset(name for name in powers if parents[name] and not {name, *parents[name]} <= draft.in_a_sum)
+    return Underflow({name: tuple(found) for name, found in powers.items()}, read, build) if powers else None
 
 
 def first_draft(

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -47,6 +47,15 @@ class Plan:
     rival: "Rival | None" = None
     symmetry: Symmetry | None = None
     """How the components of a mixture can change places."""
+    underflow: "Underflow | None" = None
+
+    @property
+    def harmed_by_underflow(self) -> dict[str, tuple[int, ...]]:
+        """The sites whose clipped draws would bias these steps, each with the ends at which that can happen."""
+        if self.underflow is None:
+            return {}
+        exposed = self.underflow.read_by_parents.union(*(step.sites for step in self.steps if not step.exact))
+        return {name: ends for name, ends in self.underflow.ends.items() if name in exposed}
 
     def for_many_chains(self) -> "Plan":
         """The plan that 64 chains or more run: no step lets one chain hold the others up."""
@@ -69,6 +78,16 @@ class Rival:
 
     adds: str
     build: Callable[[], Plan | None]
+
+
+@dataclass(frozen=True)
+class Underflow:
+    """Sites that may come nearer to 0 or 1 than a float can, and the slower plan that is right even then."""
+
+    ends: Mapping[str, tuple[int, ...]]
+    read_by_parents: frozenset[str]
+    """Those of them that the step of a concentration reads, and does not sum out."""
+    build: Callable[[], Plan]
 
 
 class Draft:

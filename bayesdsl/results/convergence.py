@@ -15,7 +15,8 @@ LARGEST_R_HAT = 1.01
 LEAST_ESS = 400.0  # below this, R-hat and the ESS itself are unreliable
 LONGER_WARMUP = "Give a longer warmup=. If that does not help, the posterior may have several modes or be improper."
 _FAR_APART = 1.1
-_TOLERATED_DIVERGENCES = 0.005
+_DIVERGENCES_AN_EFFECTIVE_DRAW = 0.002  # in a funnel, 5 in 1,000 hid 6% of the mass
+_CHANCE_DIVERGENCES = 2
 _NAMED = 4
 _BY_CHANCE = 1e-3
 _LONG_CHAIN = 200  # among thousands of shorter ones, a few may refuse every move by chance
@@ -170,8 +171,13 @@ def _frozen(draws: HostArray) -> HostArray:
     return np.asarray(is_still.any(axis=0))
 
 
-def step_problems(steps: Sequence[StepReport], sweeps: int) -> list[str]:
-    """What the kernels themselves saw, over this many sweeps of all chains."""
+def diverged_too_often(step: StepReport, ess: float) -> bool:
+    """Each divergence may be a refused visit that would have been worth an effective draw, however long the run."""
+    return (step.divergences or 0) > max(_DIVERGENCES_AN_EFFECTIVE_DRAW * ess, _CHANCE_DIVERGENCES)
+
+
+def step_problems(steps: Sequence[StepReport], sweeps: int, ess: float) -> list[str]:
+    """What the kernels themselves saw, over this many sweeps of all chains, which gave this many effective draws."""
     found = []
     for step in steps:
         if step.acceptance_rate == 0:
@@ -179,7 +185,7 @@ def step_problems(steps: Sequence[StepReport], sweeps: int) -> list[str]:
                 f"The step for {listed(step.sites)} never accepted a move. Mend its proposal, or leave the kernel to "
                 "the planner."
             )
-        if step.divergences and step.divergences > _TOLERATED_DIVERGENCES * sweeps:
+        if diverged_too_often(step, ess):
             found.append(
                 f"{step.kernel.partition(' on ')[0]} diverged in {step.divergences:,} of {sweeps:,} steps for "
                 f"{listed(step.sites)}, so it may miss part of the posterior. Look for a funnel or a hard boundary, "

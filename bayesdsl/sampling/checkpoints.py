@@ -80,7 +80,9 @@ def _joined(call: Call, saved: Fit) -> Call:
         raise ModelError(f"The checkpoint holds {length:,} draws a chain, and draws= asks for {call.request.draws:,}.")
     if (resumed := call.earlier) is None:
         return call.after(saved)
-    shared = min(length, resumed.dataset.sizes["draw"])
-    if not all(np.array_equal(saved[name][:, :shared], resumed[name][:, :shared], equal_nan=True) for name in saved):
+    dropped = max(saved.warmup - resumed.warmup, 0) // state.thin  # as burn-in, since it was resumed
+    kept = resumed.dataset.isel(draw=slice(dropped, dropped + length))
+    shared = kept.sizes["draw"]
+    if not all(np.array_equal(saved[name][:, :shared], kept[name], equal_nan=True) for name in saved):
         raise ModelError("The checkpoint is of another run than the fit in resume=.")
-    return call.after(saved) if length >= resumed.dataset.sizes["draw"] else call
+    return call.after(saved) if dropped + length >= resumed.dataset.sizes["draw"] else call

@@ -144,7 +144,7 @@ def _warmed(
     machines.require_the_same({"kernels=": [(step.sites, step.kernel) for step in plan.steps]})
     watch.switch("warmup")
     launcher = Launcher(statements, finder, request, hardware, seed, frozenset(call.init), pool)
-    judge = Judge(statements, plan.symmetry, request.monitored, launcher.starts(1)[0])
+    judge = Judge(statements, finder.program, plan.symmetry, request.monitored, launcher.starts(1)[0])
     is_cut_short = False
 
     def must_end_warmup() -> bool:

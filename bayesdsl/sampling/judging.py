@@ -1,24 +1,31 @@
 """Judging a run's draws with what is known of the model: its continuous sites, its mixture, its truncations."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bayesdsl.compiler.frozen import frozen_element
+from bayesdsl.compiler.program import Program
+from bayesdsl.compiler.underflow import at_an_end
 from bayesdsl.dist.sticks import StickBreaking
 from bayesdsl.graph import build
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import Node
-from bayesdsl.language.statements import Statements
+from bayesdsl.language.statements import Statements, ranges
 from bayesdsl.numerics.arrays import HostArray, positions
-from bayesdsl.results.convergence import LONGER_WARMUP, Assessment, drift_in_words, listed, worst_element
+from bayesdsl.results.burn_in import burn_in
+from bayesdsl.results.convergence import LONGER_WARMUP, Assessment, Labels, drift_in_words, listed, worst_element
 from bayesdsl.results.groups import drifts, remembers
 from bayesdsl.results.labels import Symmetry
 from bayesdsl.sampling.relabelling import changed_by, continuous_sites, without_data
 
+MANY_ELEMENTS = 200
 _LAST_WEIGHT = "\0last weight of "
 _TOLERATED_USE = 0.05
+_TOLERATED_CLIPPING = 0.05  # from here it shows in the quantiles of a summary
+_HARMFUL_CLIPPING = 0.005
 _DRAWS_TO_SHOW_DRIFT = 8
 
 Draws = Mapping[str, HostArray]
@@ -27,6 +34,7 @@ Draws = Mapping[str, HostArray]
 @dataclass(frozen=True)
 class Judge:
     statements: Statements
+    program: Program
     symmetry: Symmetry | None
     monitored: Mapping[str, Node]
     point: Values
@@ -45,9 +53,17 @@ class Judge:
     def assess(self, draws: Draws, largest: float = math.inf) -> Assessment:
         """Of the quantities with up to `largest` elements."""
         judged, by = self._comparable({name: each for name, each in draws.items() if each[0, 0].size <= largest})
+        return replace(Assessment.of(judged, continuous_sites(self.statements), self._labels), sorted_by=by)
+
+    @property
+    def _labels(self) -> Labels:
         coords = self.statements.coords
-        labels = {name: [coords.get(dim, ()) for dim in dims] for name, dims in self.statements.dims.items()}
-        return replace(Assessment.of(judged, continuous_sites(self.statements), labels), sorted_by=by)
+        return {name: [coords.get(dim, ()) for dim in dims] for name, dims in self.statements.dims.items()}
+
+    def burn_in(self, draws: Draws) -> dict[str, int]:
+        """By quantity, how many of the first draws are burn-in, where any are. Many labels are not looked at."""
+        few = {name: each for name, each in draws.items() if each.dtype.kind == "f" or each[0, 0].size <= MANY_ELEMENTS}
+        return {name: count for name, each in self._comparable(few)[0].items() if (count := burn_in(each))}
 
     def remembered(self, landmarks: Draws, later: Draws, caution: float = 1.0) -> list[str]:
         """The scalars in which many chains keep their places, from the landmarks of warm-up to the later draws."""
@@ -91,6 +107,43 @@ class Judge:
             draws, changed = symmetry.sorted_by(draws, by), changed_by(symmetry, derived, self.point)
             names = [name for name in names if name not in changed]
         return {name: without_data(self.statements, name, draws[name]) for name in names}, by
+
+    def frozen(self, draws: Draws, states: Sequence[Values]) -> list[str]:
+        """The problem of discrete sites that have one value in all draws, and are not certain."""
+        found = []
+        for name, site in self.program.sites.items():
+            if name in self.monitored and site.support.is_discrete:
+                still = draws[name].min(axis=(0, 1)) == draws[name].max(axis=(0, 1))
+                count = math.prod(draws[name].shape[:2])
+                if still.any() and (k := frozen_element(self.program, name, still, states, count)) is not None:
+                    found.append(worst_element(name, positions(site.shape) == k, self._labels))
+        words = (
+            f"{listed(found)} never moved, yet other values are about as probable: it can change only together with "
+            "the unknowns that it is tied to. Write one of them as a function of the others, such as a total as a sum."
+        )
+        return [words] if found else []
+
+    def clipped(self, draws: Draws, harmful: Collection[str]) -> list[str]:
+        """The problem of draws at the end of the floats. Those of the `harmful` sites also bias the other sites."""
+        found, is_biased = [], False
+        for name, (low, high) in ranges(self.statements.sites).items():
+            is_sticks = self.statements.factors[name].family is StickBreaking  # its last weights are meant to vanish
+            if name not in self.monitored or draws[name].dtype.kind != "f" or is_sticks or not draws[name].size:
+                continue
+            extremes = np.stack([draws[name].min(axis=(0, 1)), draws[name].max(axis=(0, 1))])
+            high = np.array(np.inf) if self.statements.sites[name].event_shape and (high == 1).all() else high
+            if at_an_end(extremes, low, high).any():
+                share = at_an_end(draws[name], low, high).mean(axis=(0, 1))
+                if share.max() > (_HARMFUL_CLIPPING if name in harmful else _TOLERATED_CLIPPING):
+                    found.append(f"{worst_element(name, share, self._labels)} ({share.max():.0%} of draws)")
+                    is_biased |= name in harmful
+        harm = "may bias the other sites" if is_biased else "makes logs, ratios and comparisons of such draws wrong"
+        words = (
+            f"The posterior of {listed(found)} goes nearer to an end of its range than a float can. It is stored at "
+            f"that end, which {harm}. Use a prior with less mass there, such as one with a larger concentration, or "
+            "sample the log or the logit."
+        )
+        return [words] if found else []
 
     def truncations(self, draws: Draws) -> list[str]:
         problems = []

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import numpy as np
@@ -116,10 +116,13 @@ class Launcher:
 
 
 def _plan_with(steps: Sequence[Step], plan: Plan, chains: int) -> Plan | None:
-    """The plan or its rival, whichever has these steps."""
+    """The plan or one that warm-up may put in its place, whichever has these steps."""
     own = (plan.for_many_chains() if are_many(chains) else plan).steps
     if [(step.sites, step.kernel) for step in own] == [(step.sites, step.kernel) for step in steps]:
         return plan
-    with phase("compile"):
-        rival = None if plan.rival is None else plan.rival.build()
-    return None if rival is None else _plan_with(steps, rival, chains)
+    for other in (plan.rival, plan.underflow):
+        with phase("compile"):
+            built = None if other is None else other.build()
+        if built is not None and (found := _plan_with(steps, replace(built, underflow=None), chains)) is not None:
+            return replace(found, underflow=built.underflow)
+    return None

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from bayesdsl.graph.evaluate import Values
 from bayesdsl.kernels.protocol import of_chains
 from bayesdsl.numerics.stopwatch import phase
-from bayesdsl.results.convergence import LEAST_ESS, step_problems
+from bayesdsl.results.convergence import LEAST_ESS, LONGER_WARMUP, listed, step_problems
 from bayesdsl.results.fit import Fit, labelled
 from bayesdsl.results.groups import are_many
 from bayesdsl.results.records import Arrays, Identity, SamplerState
@@ -15,6 +16,7 @@ from bayesdsl.sampling.identity import identity_of
 from bayesdsl.sampling.stopping import Collector
 
 _POINTS_OF_THE_POSTERIOR = 2
+_POINTS_FOR_FREEZING = 3
 _MORE_DRAWS = {
     None: "Ask for more draws, or leave draws= out to run until they are enough.",
     "max_time": "The run stopped at max_time: allow it more.",
@@ -50,7 +52,12 @@ class Run:
                 first = max(first, collector.length, state.goal * (ess == state.ess))
         collector.after_block = after_block
         try:
-            collector.collect(first) if ess is None else collector.collect_until(ess, first)
+            if ess is not None:
+                collector.collect_until(ess, first)
+            elif self.call.request.warmup is None:
+                collector.collect_warm(first)
+            else:
+                collector.collect(first)
         except KeyboardInterrupt:
             if not collector.length or collector.chains.machines.count > 1:
                 raise
@@ -85,8 +92,21 @@ class Run:
             )
         if are_many(collector.chains.count):
             found += collector.judge.unforgotten(self.landmarks, collector.draws)
-        sweeps = collector.sweeps * collector.chains.count
-        return found + step_problems(collector.chains.reports(), sweeps) + collector.judge.truncations(collector.draws)
+        elif early := collector.judge.burn_in(collector.draws):
+            found.append(
+                f"The first {max(early.values()):,} draws of a chain are still burn-in: {listed(list(early))} began "
+                f"far from all later draws. {LONGER_WARMUP}"
+            )
+        sweeps, ess = collector.sweeps * collector.chains.count, collector.assessment.ess
+        found += step_problems(collector.chains.reports(), sweeps, min(max(ess, self.call.ess or 0), sweeps))
+        found += collector.judge.frozen(collector.draws, self._last_points(_POINTS_FOR_FREEZING))
+        found += collector.judge.clipped(collector.draws, collector.chains.plan.harmed_by_underflow)
+        return found + collector.judge.truncations(collector.draws)
+
+    def _last_points(self, chains: int) -> list[Values]:
+        count = min(chains, self.collector.chains.count)
+        values = self.collector.chains.values(count)
+        return [of_chains(values, k) for k in range(count)]
 
     def _fit(self, of_run: list[str], of_draws: list[str], *, is_interrupted: bool) -> Fit:
         m, chains, draws = self.call.model, self.collector.chains, self.collector.draws
@@ -98,7 +118,7 @@ class Run:
             m.fingerprint,
             chains.reports(),
             of_run + of_draws,
-            self.warmup,
+            self.warmup + self.collector.dropped,
             tuple(of_run),
             interrupted=is_interrupted,
             device=str(chains.setting.hardware),
@@ -138,8 +158,5 @@ class Run:
     @functools.cached_property
     def _identity(self) -> Identity:
         """A start is far from the posterior, so it shows changes in the tails."""
-        count = min(_POINTS_OF_THE_POSTERIOR, self.collector.chains.count)
-        values = self.collector.chains.values(count)
-        return identity_of(
-            self.call.model.statements, [self.collector.judge.point, *(of_chains(values, k) for k in range(count))]
-        )
+        points = [self.collector.judge.point, *self._last_points(_POINTS_OF_THE_POSTERIOR)]
+        return identity_of(self.call.model.statements, points)

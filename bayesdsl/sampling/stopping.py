@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from bayesdsl.numerics.stopwatch import phase
-from bayesdsl.results.convergence import LARGEST_R_HAT, Assessment
+from bayesdsl.results.convergence import LARGEST_R_HAT, Assessment, diverged_too_often
 from bayesdsl.results.groups import are_many
 from bayesdsl.sampling.chains import Chains, joined
 from bayesdsl.sampling.devices.blocks import Block
-from bayesdsl.sampling.judging import Judge
+from bayesdsl.sampling.judging import MANY_ELEMENTS, Judge
 from bayesdsl.sampling.options import MOST_STORED_BYTES
 from bayesdsl.sampling.progress import Progress
 
@@ -18,7 +18,6 @@ MOST_SWEEPS = 200_000
 
 _SHARED_AS = 16
 _SPARE = 1.25
-_MANY_ELEMENTS = 200
 _HOPELESS_R_HAT = 1.2
 _HOPELESS_AFTER = 10_000
 
@@ -40,6 +39,7 @@ class Collector:
     _assessment: Assessment | None = None
 
     def __post_init__(self) -> None:
+        self._began_at = self.chains.sweeps
         self._reach(0)
 
     def _reach(self, sweeps: int) -> None:
@@ -47,7 +47,7 @@ class Collector:
         self._reached = sweeps, self.chains.bookmark()
 
     def begin_with(self, draws: Block, sweeps: int) -> None:
-        self._blocks = [draws]
+        self._blocks, self._began_at = [draws], self.chains.sweeps - sweeps
         self._reach(sweeps)
 
     def stop_at_last_block(self) -> None:
@@ -59,6 +59,11 @@ class Collector:
     @property
     def sweeps(self) -> int:
         return self._reached[0]
+
+    @property
+    def dropped(self) -> int:
+        """The sweeps that this call has turned from draws into warm-up."""
+        return self.chains.sweeps - self._began_at - self.sweeps
 
     @property
     def length(self) -> int:
@@ -79,10 +84,10 @@ class Collector:
 
     def _worst_so_far(self, ess: float) -> Assessment:
         """Small quantities tend to be the slowest, so thousands of labels are not judged until those pass."""
-        if any(node.size > _MANY_ELEMENTS for node in self.judge.monitored.values()):
+        if any(node.size > MANY_ELEMENTS for node in self.judge.monitored.values()):
             draws = self.draws
             with phase("diagnose"):
-                small = self.judge.assess(draws, _MANY_ELEMENTS)
+                small = self.judge.assess(draws, MANY_ELEMENTS)
             if not small.meets(ess):
                 return small
         return self.assessment
@@ -100,12 +105,41 @@ class Collector:
                 self.cut_short_by = "max_time"
                 break
 
+    def collect_warm(self, wanted: int, ess: float | None = None, note: str = "") -> None:
+        """The same, but draws that show warm-up to have ended too soon join it, and others take their place."""
+        self.collect(wanted, note)
+        while self.cut_short_by is None and self.chains.sweeps < MOST_SWEEPS and not self.is_out_of_time():
+            count = self.length if self._shortened_steps(ess) else self._burn_in()
+            if not count:
+                break
+            left = {name: each[:, count:] for name, each in self.draws.items()}
+            reached = self.sweeps - count * self.thin, self.chains.bookmark()
+            self._blocks, self._assessment, self._reached = [left], None, reached
+            self.collect(wanted, note)
+
+    def _shortened_steps(self, ess: float | None) -> bool:
+        """Retune after too many divergences, and say whether the kernels could."""
+        chains = self.chains
+        careful = chains.kernel.with_more_care(chains.states)
+        if careful is None or not chains.machines.agreed(
+            any(diverged_too_often(step, ess or self.assessment.ess) for step in chains.reports())
+        ):
+            return False
+        chains.states = chains.kernel.adapt(careful, reshape=False)
+        return True
+
+    def _burn_in(self) -> int:
+        draws = self.draws
+        with phase("diagnose"):
+            count: int = self.chains.machines.agreed(max(self.judge.burn_in(draws).values(), default=0))
+        return math.ceil(_SPARE * count)
+
     def collect_until(self, ess: float, first: int) -> None:
         chains = self.chains.count
         share = _SHARED_AS / chains if are_many(chains) else 1
         by_sweeps = max(int(share * MOST_SWEEPS * max(ess / 1000, 1)) // self.thin, first)
         by_memory = MOST_STORED_BYTES // (chains * self.chains.sweep.bytes_a_draw)
-        self.collect(first)
+        self.collect_warm(first, ess)
         while self.cut_short_by is None:
             found = self._worst_so_far(ess)
             figures = (
@@ -126,4 +160,4 @@ class Collector:
                 # ESS grows with the draws, and R-hat - 1 falls with them.
                 growth = max(ess / max(reached, 1), min((r_hat - 1) / (LARGEST_R_HAT - 1), 2), 1.05 + is_stuck)
                 wanted = min(math.ceil(self.length * min(_SPARE * growth, 4)), by_sweeps, by_memory)
-                self.collect(wanted, f"ESS {reached:,.0f} of {ess:,.0f}, R-hat {r_hat:.3f}")
+                self.collect_warm(wanted, ess, f"ESS {reached:,.0f} of {ess:,.0f}, R-hat {r_hat:.3f}")

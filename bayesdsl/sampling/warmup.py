@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bayesdsl.compiler.underflow import would_underflow
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.results.diagnostics import diagnose
-from bayesdsl.results.groups import are_many, largest_z_by_chance
+from bayesdsl.results.groups import are_many, largest_z_by_chance, start_count
 from bayesdsl.sampling.chains import Chains, joined
 from bayesdsl.sampling.devices.blocks import Block
 from bayesdsl.sampling.judging import Judge
@@ -23,6 +24,7 @@ _FIRST_WINDOWS = ((0.05, True), (0.05, True), (0.1, True), (0.2, True), (0.25, T
 _LATER_WINDOWS = ((0.4, True), (0.1, False))
 """Each window's share of the sweeps, and whether covariances are learnt after it. What is left runs without tuning."""
 
+_LATE_WINDOWS = 3  # those on which a round is judged
 _MOST_WATCHED = 2**21  # numbers, beyond which the draws of many chains are thinned for judging
 _CAUTION = 50.0  # so that a memory that warm-up lets pass is no problem afterwards
 _LANDMARKS = (3 / 6, 4 / 6, 5 / 6, 1)
@@ -43,10 +45,15 @@ class Warmed:
     has_settled: bool
     landmarks: Block | None
     """Where many chains were at four times, from halfway through to the end."""
+    underflows: bool
+    """Draws came so near to 0 or 1 that clipping them would bias this plan."""
 
     @property
     def cost(self) -> float:
         return self.sweeps_a_draw * self.work_a_sweep
+
+    def is_better_than(self, other: "Warmed") -> bool:
+        return (not self.has_settled, self.cost) < (not other.has_settled, other.cost)
 
 
 @dataclass(frozen=True)
@@ -58,10 +65,10 @@ class Warmup:
 
     def run(self, chains: Chains) -> Warmed:
         warmed, longest = self._first_round(chains), self.request.longest_warmup
-        if chains.plan.rival is not None and self.request.warmup != 0:
+        if chains.plan.rival is not None and self.request.warmup != 0 and not warmed.underflows:
             affordable = int(_PATIENCE / warmed.work_a_sweep)
             warmed = self._try_rival(self._settle(warmed, min(longest, 4 * chains.sweeps, affordable)))
-        warmed = self._settle(warmed, longest)
+        warmed = self._against_underflow(self._settle(warmed, longest), longest)
         warmed.chains.states = warmed.chains.kernel.adapt(warmed.chains.states, reshape=False)
         return warmed
 
@@ -70,7 +77,9 @@ class Warmup:
 
     def _settle(self, warmed: Warmed, longest: int) -> Warmed:
         chains, may_go_on = warmed.chains, self.request.warmup is None
-        while may_go_on and not warmed.has_settled and 2 * chains.sweeps <= longest and not self.is_out_of_time():
+        while may_go_on and 2 * chains.sweeps <= longest:
+            if warmed.has_settled or warmed.underflows or self.is_out_of_time():
+                break
             warmed = self._round(chains, chains.sweeps, _LATER_WINDOWS)
         return warmed
 
@@ -85,7 +94,19 @@ class Warmup:
         if plan is None or (own.has_settled and own.cost < _RIVAL_ADVANTAGE * plan.steps[0].transition.work(None)):
             return own
         rival = self._first_round(chains.under(plan))
-        return rival if (not rival.has_settled, rival.cost) < (not own.has_settled, own.cost) else own
+        return rival if rival.is_better_than(own) else own
+
+    def _against_underflow(self, own: Warmed, longest: int) -> Warmed:
+        """A small concentration also makes a funnel, which can keep chains from ever reaching the end of the floats."""
+        underflow = own.chains.plan.underflow
+        if underflow is None or self.is_out_of_time():
+            return own
+        if not own.underflows and (own.has_settled or not underflow.read_by_parents or self.request.warmup is not None):
+            return own
+        with phase("compile"):
+            plan = underflow.build()
+        other = self._settle(self._first_round(own.chains.under(plan)), longest + own.chains.sweeps)
+        return other if own.underflows or other.is_better_than(own) else own
 
     def _round(self, chains: Chains, sweeps: int, windows: tuple[tuple[float, bool], ...]) -> Warmed:
         self.progress.expect("warm-up", sweeps)
@@ -93,9 +114,10 @@ class Warmup:
         marks = {begun + int(share * (chains.sweeps + sweeps - begun)) for share in _LANDMARKS}
         chains.landmarks = {mark: draw for mark, draw in chains.landmarks.items() if mark in marks}
         window = functools.partial(self._window, chains, marks if are_many(chains.count) else ())
-        seen = []
+        seen, points = [], []
         for share, reshape in windows:
             seen.append(window(int(share * sweeps), tuning=True))
+            points += [chains.values(start_count(chains.count))] if chains.plan.harmed_by_underflow else []
             chains.states = chains.kernel.adapt(chains.states, reshape=reshape)
         untuned = sweeps - sum(int(share * sweeps) for share, _ in windows)
         seen.append(window(untuned, tuning=False))
@@ -106,8 +128,12 @@ class Warmup:
             chains.states = chains.kernel.adapt(careful, reshape=False)
             self.progress.expect("warm-up", untuned)
             seen.append(window(untuned, tuning=False))
-        blocks = [block for each in seen[-min(3, len(windows)) :] for block in each]
-        return self._measured(chains, np.concatenate(blocks or [np.zeros((1, 0, 0))], axis=1))
+        blocks = [block for each in seen[-min(_LATE_WINDOWS, len(windows)) :] for block in each]
+        underflows = any(
+            would_underflow(np.concatenate([values[name] for values in points[-_LATE_WINDOWS:]]), ends)
+            for name, ends in chains.plan.harmed_by_underflow.items()
+        )
+        return self._measured(chains, np.concatenate(blocks or [np.zeros((1, 0, 0))], axis=1), underflows)
 
     def _window(self, chains: Chains, marks: Collection[int], sweeps: int, *, tuning: bool) -> list[HostArray]:
         blocks = []
@@ -118,7 +144,7 @@ class Warmup:
                 break
         return blocks
 
-    def _measured(self, chains: Chains, draws: HostArray) -> Warmed:
+    def _measured(self, chains: Chains, draws: HostArray, underflows: bool) -> Warmed:
         count, length = draws.shape[:2]
         stride = 1 + draws.size // _MOST_WATCHED if are_many(count) else 1
         stride = min(stride, 1 + length // (4 * _SETTLED_ESS_A_CHAIN))
@@ -129,7 +155,7 @@ class Warmup:
         if has_settled and landmarks is not None:
             has_settled = not self.judge.remembered(landmarks, marked[-1], _CAUTION)
         figures = chains.machines.agreed((count * length / ess, float(chains.kernel.work(chains.states)), has_settled))
-        return Warmed(chains, *figures, landmarks)
+        return Warmed(chains, *figures, landmarks, underflows)
 
 
 def _mixing(draws: HostArray, *, each_alone: bool) -> tuple[float, bool]:

@@ -68,9 +68,9 @@ def test_known_posterior(case):
 
 @pytest.mark.parametrize("kernels", [None, {"t": Slice()}])
 def test_a_vague_gamma_prior_with_no_events(kernels):
-    draws = bd.fit(one_site(dist.Gamma(0.001, 0.001), dist.Poisson, [0] * 5), seed=0, draws=50_000, kernels=kernels)[
-        "t"
-    ]
+    m = one_site(dist.Gamma(0.001, 0.001), dist.Poisson, [0] * 5)
+    with pytest.warns(bd.FitWarning, match="than a float can"):
+        draws = bd.fit(m, seed=0, draws=50_000, kernels=kernels)["t"]
     assert (draws > 0).all()
     assert_mean(draws, 0.001 / 5.001)
 
