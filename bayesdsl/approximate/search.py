@@ -48,6 +48,7 @@ class NoModeError(ModelError):
 
 def search(m: Model, *, priors: bool, check: Callable[[Target], None] = lambda _: None) -> tuple[Target, Survey]:
     """The search is made again if the integral over the gaps proves too coarse at the mode. `check` may refuse."""
+    m.require_sought_labels()
     density = Density(m.statements, priors=priors)
     while True:
         target = Target(density)

@@ -103,6 +103,7 @@ class WeightedDraws:
 def importance(m: Model, proposal: Mapping[str, Any], *, draws: int, seed: int | None = None) -> WeightedDraws:
     """Draws from `{site: distribution}`, weighted to the posterior. Sites left out are drawn from their priors."""
     statements = as_model(m).statements
+    m.require_sought_labels()
     seed, draws = chosen_seed(seed), whole_number("draws", draws, 2)
     if not statements.sites:
         raise ModelError(f"'{m.name}' has no unknowns, so there is nothing to draw.")

@@ -13,7 +13,7 @@ from bayesdsl.errors import ModelError
 from bayesdsl.language.checks import rows_in_words
 from bayesdsl.language.columns import as_spelt, to_column
 from bayesdsl.language.statements import Axis
-from bayesdsl.language.text import case_variants, cleaned, text_among_numbers
+from bayesdsl.language.text import case_variants, cleaned
 from bayesdsl.numerics.arrays import HostArray, Shape
 
 _KINDS = ("string", "integer", "floating", "mixed-integer-float", "boolean", "datetime64", "timedelta64", "empty")
@@ -45,37 +45,38 @@ class Axes:
                 f"bd.index takes the name of an axis first, as in bd.index('county', labels); got {dim!r}."
             )
         column = _column(dim, labels)
-        spelt = _as_index(dim, column)
-        flat = cleaned(spelt)
-        if flat.hasnans:
+        places, spellings = pd.factorize(np.asarray(column).ravel())
+        places, spellings = places.reshape(column.shape), _as_index(dim, spellings)
+        if (places < 0).any():
             raise ModelError(
-                f"The labels of '{dim}' are missing in {rows_in_words(flat.isna().reshape(column.shape))}. Drop those "
+                f"The labels of '{dim}' are missing in {rows_in_words(places < 0)}. Drop those "
                 "rows, or give them a label of their own."
             )
         given = None if levels is None else _levels(dim, levels)
         if dim not in self.defined:
-            self.defined[dim] = self._axis(dim, column, spelt, given)
+            self.defined[dim] = self._axis(dim, column, spellings, places, given)
         elif given is not None and not given.equals(self.defined[dim].levels):
             raise ModelError(
                 f"The levels of '{dim}' were set by an earlier bd.index. Give levels= in the first call alone."
             )
         axis = self.defined[dim]
-        codes = axis.levels.get_indexer(flat)
+        codes = np.asarray(axis.levels.get_indexer(cleaned(spellings))[places], np.int64)
         if (unknown := codes < 0).any():
             raise ModelError(
-                f"The label {flat[unknown].tolist()[0]!r}, in {rows_in_words(unknown.reshape(column.shape))}, is not "
+                f"The label {spellings[places[unknown]].tolist()[0]!r}, in {rows_in_words(unknown)}, is not "
                 f"one of the {len(axis.levels):,} levels of '{dim}', which begin {axis.levels[:4].tolist()}. Mend it, "
                 "or list them all in levels= of the first bd.index."
             )
         axis.is_used[codes] = True
-        axis.codes.append(codes := np.asarray(codes.reshape(column.shape), np.int64))
+        axis.codes.append(codes)
         return np.roll(codes, 1) if _shifted.get() == dim and axis.is_listed_by(codes) else codes.copy()
 
-    def _axis(self, dim: str, column: HostArray, spelt: pd.Index, given: pd.Index | None) -> Axis:
-        distinct, own = spelt.unique(), getattr(column, "levels", None)
-        used = cleaned(distinct)
+    def _axis(
+        self, dim: str, column: HostArray, spellings: pd.Index, places: HostArray, given: pd.Index | None
+    ) -> Axis:
+        used, own = cleaned(spellings), getattr(column, "levels", None)
         if given is None and (pair := case_variants(used, used)):
-            rows = (cleaned(spelt) == pair[1]).reshape(column.shape)
+            rows = (used == pair[1])[places]
             raise ModelError(
                 f"The labels of '{dim}' have both {pair[0]!r} and, in {rows_in_words(rows)}, {pair[1]!r}, which differ "
                 "only in case. Mend the spelling, as with .str.lower(); or if both are meant, list them in levels=."
@@ -83,7 +84,7 @@ class Axes:
         if given is not None:
             levels = given
         else:
-            levels = _merged(distinct.sort_values() if own is None else _as_index(dim, _column(dim, own)))
+            levels = _merged(spellings.sort_values() if own is None else _as_index(dim, _column(dim, own)))
         is_chosen = given is not None or getattr(column, "is_ordered", False) or dim in self.preset
         # The categories that pandas makes by itself are sorted too.
         is_sorted = own is None or (pd.Index(own).inferred_type == "string" and own == sorted(own))
@@ -140,6 +141,6 @@ def _as_index(dim: str, column: HostArray) -> pd.Index:
     if pd.api.types.infer_dtype(index, skipna=True) not in _KINDS or getattr(index, "tz", None) is not None:
         raise ModelError(
             f"The labels of '{dim}' must be all text, all numbers, or all dates without a time zone, and begin "
-            f"{index[:4].tolist()}. Convert them, for instance with .astype(str).{text_among_numbers({dim: column})}"
+            f"{index[:4].tolist()}. Convert them, for instance with .astype(str)."
         )
     return index

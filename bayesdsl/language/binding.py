@@ -19,6 +19,9 @@ from bayesdsl.language.labels import Labels, TextList
 from bayesdsl.language.outer import Replace, with_outer_data
 from bayesdsl.numerics.arrays import HostArray
 
+_FEW_CONSTANTS = 8
+_ALIGNING = {"align", "reindex", "loc", "map", "merge", "join", "concat", "sort_index"}
+
 
 def length_of(argument: str) -> str:
     return f"len({argument})"
@@ -198,17 +201,24 @@ class _Binder:
 
     def note_outer(self, name: str, value: Any, words: frozenset[str]) -> Any:
         if is_series(value) or is_frame(value):
+            if isinstance(value, pd.Series | pd.DataFrame) and words.isdisjoint(_ALIGNING):
+                self._check_order(name, value.index)
             keys = () if is_series(value) else list(value.columns)
             if len(set(keys)) == len(keys) and min(value.shape):
                 if name not in self.outer:
                     self.outer[name] = self._table(name, value).as_itself(value)
                 named = [key for key in keys if key in words]
                 self.outer[name].used.update(keys if not named or self.outer[name].is_numeric else named)
-        elif name not in self.outer:
-            is_array = isinstance(value, np.ndarray | jax.Array)
-            own = self.convert(name, value) if is_array or isinstance(value, list) else value
-            is_numbers = isinstance(value, list) and isinstance(own, np.ndarray)
-            self.outer[name] = _List(own) if is_numbers else np.asarray(own) if is_array and not value.ndim else own
+        elif name in self.outer:
+            return value
+        elif isinstance(value, np.ndarray | jax.Array):
+            # A few constants, such as a prior's, lose nothing of note in float32.
+            self._check_digits(name, value if value.size > _FEW_CONSTANTS else np.asarray(value))
+            self.outer[name] = value.copy() if value.dtype.kind == "U" else to_column(value)
+        elif isinstance(value, list):
+            self.outer[name] = list(value) if is_text_list(value) else _List(to_column(value))
+        else:
+            self.outer[name] = value
         return value
 
     def _table(self, name: str, value: Any) -> Table:
@@ -247,6 +257,17 @@ class _Binder:
                 raise ModelError(
                     f"'{name}' and '{other_name}' have the same index labels in different orders, and rows are matched "
                     f"by position. Align them first, as in {name}.reindex({other_name}.index)."
+                )
+            if (
+                index.inferred_type == other.inferred_type == "string"
+                and len(other) == len(index)
+                and (index.isin(other) & (index != other)).any()
+            ):
+                label = index[index.isin(other) & (index != other)][0]
+                raise ModelError(
+                    f"'{name}' and '{other_name}' have the index label {label!r} in different rows, and rows are "
+                    f"matched by position. Align them first, as in {name}.reindex({other_name}.index); or if a lag is "
+                    "meant, pass .to_numpy()."
                 )
         self._indexes[name] = index
 

@@ -116,7 +116,7 @@ class Table:
         whole = self if lengths[0] == len(self) else self.in_rows(np.arange(lengths[0]) % len(self))
         return replace(
             whole,
-            columns={key: read.get(key, whole.columns[key]) for key in order.keys},
+            columns={key: fresh.get(key, whole.columns[key]) for key in order.keys},
             index=index if index is not None and len(index) == lengths[0] else None,
             used=set(self.used),
             source=whole.source if whole.source is None or not fresh else _assigned(whole.source, fresh),

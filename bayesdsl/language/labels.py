@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from bayesdsl.errors import ModelError
-from bayesdsl.language.data import Data
+from bayesdsl.language.data import Data, is_traced
 from bayesdsl.language.series import Series
 from bayesdsl.language.text import case_variants, clean, cleaned, sorts_by_meaning, text_among_numbers
 
@@ -39,7 +39,7 @@ def noting_comparisons() -> Iterator[dict[tuple[Any, ...], str]]:
 
 def _in_order(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def method(self: "Categories", other: Any) -> Any:
-        if self.is_ordered and self.levels is not None:
+        if self.is_ordered and not is_traced(other):
             ranks = cleaned(pd.Index(self.levels)).unique()
             own, others = (ranks.get_indexer(_without_gaps(each)) for each in (self, other))
             if (others >= 0).all():
@@ -76,6 +76,19 @@ class Categories(Series):
     def __reduce__(self) -> Any:
         return categories, (np.asarray(self), self.levels, self.is_ordered)
 
+    def min(self, *positional: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        return self._in_pandas().min() if self.is_ordered else super().min(*positional, **keywords)
+
+    def max(self, *positional: Any, **keywords: Any) -> Any:  # type: ignore[override]
+        return self._in_pandas().max() if self.is_ordered else super().max(*positional, **keywords)
+
+    def argsort(self, *positional: Any, **keywords: Any) -> Any:
+        ranks = self._in_pandas().codes if self.is_ordered else np.asarray(self)
+        return ranks.argsort(*positional, **keywords).view(Data)
+
+    def _in_pandas(self) -> pd.Categorical:
+        return pd.Categorical(np.asarray(self), self.levels, ordered=True)
+
     def astype(self, *positional: Any, **keywords: Any) -> Any:
         array = np.asarray(self).astype(*positional, **keywords)
         return self._like(array.view(Data if array.dtype.kind in "biuf" else Labels))
@@ -92,10 +105,10 @@ class Labels(Categories):
             return super().__array_wrap__(array)
         return np.asarray(array).view(Labels) if array.ndim else np.asarray(array)[()]
 
-    def __eq__(self, other: object) -> Any:
+    def __eq__(self, other: Any) -> Any:
+        if not np.ndim(other):
+            return self._is_among(other)
         own, others = _comparable(self, other)
-        if not np.ndim(other):  # type: ignore[arg-type]
-            self._note_search(own, others)
         return self._flags(_shaped(own, self) == _shaped(others, other))
 
     def __ne__(self, other: object) -> Any:
@@ -104,13 +117,17 @@ class Labels(Categories):
     def isin(self, values: Any) -> Any:
         if isinstance(values, str):
             raise ModelError(f"isin takes a list of labels, as in .isin([{values!r}]).")
-        own, others = _comparable(self, list(values))
-        self._note_search(own, others)
-        return self._flags(own.isin(others).reshape(self.shape))
+        return self._is_among(list(values))
 
-    def _note_search(self, own: pd.Index, wanted: pd.Index) -> None:
+    def _is_among(self, values: Any) -> Any:
+        places, distinct = pd.factorize(np.asarray(self).ravel())
+        present, wanted = _comparable(self if (places < 0).any() else distinct, values)
+        self._note_search(present, wanted)
+        return self._flags(present.isin(wanted)[places].reshape(self.shape))
+
+    def _note_search(self, present: pd.Index, wanted: pd.Index) -> None:
         """New rows may rightly lack a label, so that is only noted here. A fit refuses it."""
-        present, listed = own.unique(), wanted.isin([clean(level) for level in self.levels or ()])
+        listed = wanted.isin([clean(level) for level in self.levels or ()])
         if pair := case_variants(wanted[~listed], present):
             raise ModelError(
                 f"A column is compared with {pair[0]!r}, and has {pair[1]!r}, which differs only in case. Mend the "
@@ -157,7 +174,7 @@ def _without_gaps(labels: Any) -> pd.Index:
     return cleaned(index)
 
 
-def _comparable(column: Labels, other: Any) -> tuple[pd.Index, pd.Index]:
+def _comparable(column: Any, other: Any) -> tuple[pd.Index, pd.Index]:
     """Both as one kind. Text is read as a date, a duration or a period where the column holds those."""
     own, others = _without_gaps(column), _without_gaps(other)
     if others.empty or own.empty:
@@ -186,7 +203,6 @@ def _comparable(column: Labels, other: Any) -> tuple[pd.Index, pd.Index]:
     raise ModelError(
         f"A column of {kind}, which begins {own[:3].astype(str).tolist()}, is compared with {other_kind}, "
         f"{others[:1].tolist()[0]!r}, so that no row can match. Convert one of them."
-        + text_among_numbers({"the column": column})
     )
 
 

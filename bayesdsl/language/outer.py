@@ -24,6 +24,7 @@ _INSTALLED = tuple(f"{sysconfig.get_path(kind)}/" for kind in ("stdlib", "pureli
 _OURS = f"{Path(__file__).parent.parent}/"
 _WRITES = {"STORE_SUBSCR", "STORE_SLICE", "STORE_ATTR", "DELETE_SUBSCR"}
 _WRITING_METHODS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "setdefault", "sort", "fill"}
+_JITTED: Any = type(jax.jit(abs))
 _MOST_ITEMS = 200
 _DEEPEST = 12
 
@@ -69,6 +70,9 @@ class _Walk:
 
         if isinstance(value, types.FunctionType):
             return self._function(value, depth)
+        if isinstance(value, _JITTED):  # it would keep the arrays of its first call, as they were rounded then
+            inner = self.copied(name, value.__wrapped__, words, depth)
+            return value if inner is value.__wrapped__ else inner
         if isinstance(value, types.MethodType):
             words |= _usage(value.__code__).words if hasattr(value, "__code__") else frozenset()
             parts = (self.copied(name or "self", part, words, depth) for part in (value.__func__, value.__self__))
@@ -84,6 +88,8 @@ class _Walk:
             new = changed(enumerate(value), "{}[{}]")
             return getattr(value, "_make", type(value))((dict(enumerate(value)) | new).values()) if new else value
         if new := changed(self._attributes(value, words), "{}.{}"):
+            if isinstance(value, type):
+                return type(value.__name__, (value,), new)
             is_module = isinstance(value, types.ModuleType)
             other = types.ModuleType(value.__name__) if is_module else copy.copy(value)
             vars(other).update(vars(value) | new)
@@ -93,8 +99,9 @@ class _Walk:
     def _attributes(self, value: Any, words: frozenset[str]) -> list[tuple[str, Any]]:
         if isinstance(value, Messenger):
             return [("fn", value.fn)]
-        if isinstance(value, types.ModuleType):
-            return [pair for pair in vars(value).items() if pair[0] in words] if self._is_users(value) else []
+        if isinstance(value, types.ModuleType) or type(value) is type:
+            is_users = self._is_users(inspect.getmodule(value))
+            return [pair for pair in vars(value).items() if pair[0] in words] if is_users else []
         is_record = type(value) is types.SimpleNamespace or self._is_users(inspect.getmodule(type(value)))
         return list(getattr(value, "__dict__", {}).items()) if is_record and not isinstance(value, type) else []
 

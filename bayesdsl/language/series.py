@@ -37,7 +37,7 @@ def _reduction(name: str, **defaults: Any) -> Callable[..., Any]:
             if name in ("any", "all"):
                 array = np.where(gaps, name == "all", array).view(Data)
             else:
-                function = getattr(np, f"nan{name}")
+                array, function = np.asarray(array), getattr(np, f"nan{name}")
         result = function(array, axis=axis, **defaults | keywords)
         return named(result, (self.names[1 - axis % 2],)) if np.ndim(result) == 1 < self.ndim else result
 
@@ -181,8 +181,13 @@ class Series(Data):
         return super().dot(other) if self.names is None or np.ndim(other) not in (1, 2) else self @ other
 
     def take(self, indices: Any, *positional: Any, **keywords: Any) -> Any:
-        by_row = self.names is not None and not positional
-        return super().take(indices, *positional, **({"axis": 0} if by_row else {}) | keywords)
+        if self.names is not None and not positional and not keywords and np.ndim(indices) == 1:
+            return named(super().take(indices, axis=0), (None, *self.names[1:]))
+        return super().take(indices, *positional, **keywords)
+
+    def squeeze(self, axis: Any = None) -> Any:
+        result = super().squeeze(axis)
+        return named(result, (None,)) if self.names is not None and result.ndim == 1 else result
 
     def transpose(self, *axes: Any) -> Any:
         result = super().transpose(*axes)

@@ -27,12 +27,13 @@ class Changes:
         cls, m: Model, before: Mapping[str, str], fitted_levels: Mapping[str, pd.Index], *, is_fitted: bool
     ) -> "Changes":
         leaves, passed = m.body.arguments.leaves, replace(m.body.arguments, outer={}).leaves
-        # Older fits have no digests of outer data, which then count as unchanged.
-        leaves = {name: leaf for name, leaf in leaves.items() if name in passed or name in before}
+        # Older fits have no digests of outer data, which then count as unchanged. The very same graph does not show
+        # that the data are the same: `x - x.mean()` gives it for `x + 1` too.
         names = [
             name
             for name, leaf in leaves.items()
-            if not is_fitted and leaf is not None and before.get(name) != digest(leaf)
+            if leaf is not None
+            and (before[name] != digest(leaf) if name in before else name in passed and not is_fitted)
         ]
         for name in [name for name in names if isinstance(leaves[name], ColumnOrder)]:
             names.remove(name)
