@@ -17,6 +17,7 @@ from bayesdsl.language.binding import is_rows
 from bayesdsl.language.checks import probe
 from bayesdsl.language.columns import as_labels
 from bayesdsl.language.frames import Table
+from bayesdsl.language.order_checks import is_accidental, use_of_order
 from bayesdsl.language.running import Body
 from bayesdsl.language.series import is_row_numbers
 from bayesdsl.language.statements import Axis, Statements
@@ -99,8 +100,14 @@ class _Alignment:
 
     @property
     def _order(self) -> pd.Index:
-        """Where each level has one row, and the body goes by those rows, so must a table."""
-        return self.axis.levels[self.listing] if self.listing is not None and self.uses_listing else self.axis.levels
+        """Where each level has one row, a table follows those rows if the body does, or if the levels can."""
+        follows_rows = self.listing is not None and (self._may_move_levels or self.uses_listing)
+        return self.axis.levels[self.listing] if follows_rows else self.axis.levels
+
+    @functools.cached_property
+    def _may_move_levels(self) -> bool:
+        axis = self.axis
+        return not axis.has_given_order and (is_accidental(axis) or not use_of_order(self.statements, self.dim))
 
     def _has_levels(self, labels: pd.Index) -> bool:
         """Each once, and not in the order of another axis that has them too."""
@@ -130,14 +137,27 @@ class _Alignment:
             if is_given or self.uses_listing:
                 return self.body
             raise self._refusal(labels, plain[0])
-        if not (tables := self._sorted_tables(labels)) or self._is_unmoved_by(tables):
+        tables, by_rows = self._sorted_tables(labels), replace(self.body, levels={**self.body.levels, self.dim: labels})
+        if self._may_move_levels and self._has_unlabelled_outcome and not self.uses_listing:
+            return by_rows
+        if not tables or self._is_unmoved_by(tables):
             return self.body
         is_text = labels.inferred_type == "string"
-        if not is_given and (is_text or not self.uses_listing):
-            return replace(self.body, levels={**self.body.levels, self.dim: labels})
-        if self.uses_listing and (is_text or labels.is_monotonic_decreasing):  # the rows may be a series
+        if self.uses_listing and (is_given if is_text else labels.is_monotonic_decreasing):  # the rows may be a series
             return self.body
-        raise self._refusal(labels, next(iter(tables)))
+        if self._may_move_levels:
+            return by_rows
+        if is_given or self.uses_listing:
+            raise self._refusal(labels, next(iter(tables)))
+        return replace(self.body, arguments=self.body.arguments.with_parts(tables.get))
+
+    @property
+    def _has_unlabelled_outcome(self) -> bool:
+        """Whoever reads its draws takes them to be in the order of the rows."""
+        outcomes = [(name, site.shape) for name, site in self.statements.sites.items() if site.is_outcome]
+        return any(
+            len(self.axis.levels) in shape and self.dim not in self.statements.dims[name] for name, shape in outcomes
+        )
 
     def _refusal(self, labels: pd.Index, name: str) -> ModelError:
         return ModelError(

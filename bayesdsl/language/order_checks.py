@@ -37,12 +37,12 @@ class _Series(NamedTuple):
 
 def check_order(body: Body, statements: Statements) -> None:
     for dim, axis in statements.axes.items():
-        if axis.is_alphabetical and not sorts_by_meaning(axis.levels) and (use := _use_of_order(statements, dim)):
+        if is_accidental(axis) and (use := use_of_order(statements, dim)):
             # Other data may equal the codes by chance. They do not follow them into another order.
             levels = axis.levels[np.r_[1, 0, np.arange(len(axis.levels))[:1:-1]]]
             with contextlib.suppress(ModelError):
                 other = trace(dataclasses.replace(body, levels={**body.levels, dim: levels}))[0]
-                if not _use_of_order(other, dim):
+                if not use_of_order(other, dim):
                     continue
             raise ModelError(
                 f"The levels of '{dim}' are text, so they are in the order of the alphabet, "
@@ -51,7 +51,12 @@ def check_order(body: Body, statements: Statements) -> None:
             )
 
 
-def _use_of_order(statements: Statements, dim: str) -> str | None:
+def is_accidental(axis: Axis) -> bool:
+    return axis.is_alphabetical and not sorts_by_meaning(axis.levels)
+
+
+def use_of_order(statements: Statements, dim: str) -> str | None:
+    """In words, how the model depends on the order of the levels as on time or a scale."""
     axis = statements.axes[dim]
     roots = [factor.terms for factor in statements.factors.values()]
     nodes = ordered([*roots, *statements.deterministics.values()])

@@ -99,9 +99,10 @@ class _Walk:
     def _attributes(self, value: Any, words: frozenset[str]) -> list[tuple[str, Any]]:
         if isinstance(value, Messenger):
             return [("fn", value.fn)]
-        if isinstance(value, types.ModuleType) or type(value) is type:
-            is_users = self._is_users(inspect.getmodule(value))
-            return [pair for pair in vars(value).items() if pair[0] in words] if is_users else []
+        if isinstance(value, types.ModuleType):
+            return [pair for pair in vars(value).items() if pair[0] in words] if self._is_users(value) else []
+        if type(value) is type and self._is_users(inspect.getmodule(value)):
+            return [(name, each) for name, each in vars(value).items() if name[0] != "_" and hasattr(each, "shape")]
         is_record = type(value) is types.SimpleNamespace or self._is_users(inspect.getmodule(type(value)))
         return list(getattr(value, "__dict__", {}).items()) if is_record and not isinstance(value, type) else []
 

@@ -232,6 +232,17 @@ def test_which_text_is_in_order(labels, is_in_order):
                 m(data)
 
 
+def test_a_series_by_date_runs_forward_whatever_the_order_of_its_rows():
+    @bd.model
+    def m(frame):
+        bd.index("t", frame["day"])
+        bd.observe("y", dist.Normal(markov(dims="t"), 1), frame["y"], dims="t")
+
+    frame = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=4), "y": [0.0, 1, 3, 9]})
+    for other in (frame[::-1], frame.iloc[[2, 0, 3, 1]].set_index("day", drop=False)):
+        assert m(other).fingerprint == m(frame).fingerprint
+
+
 RATINGS = ["poor", "good", "fair", "good"]
 
 

@@ -47,7 +47,9 @@ PLACES = {
     "a list": holding(np.ndarray.tolist, np.array),
     "a dict": holding(lambda x: {"x": x, "note": "unused"}, lambda data: data["x"]),
     "a namespace": holding(lambda x: types.SimpleNamespace(x=x), lambda data: data.x),
+    "a class": holding(lambda x: type("Study", (), {"x": x}), lambda study: study.x),
     "a method": lambda x: Study(x).read,
+    "a jitted helper": lambda x: jax.jit(lambda: x),
     "a partial": lambda x: functools.partial(lambda x: x, x=x),
     "a Series": holding(pd.Series, lambda series: series.to_numpy()),
     "a frame": holding(lambda x: pd.DataFrame({"x": x, "town": "Oslo"}), lambda frame: frame.loc[:, "x"].values),
@@ -98,9 +100,23 @@ def test_a_float32_jit_elsewhere_rounds_nothing(place):
 
 
 def test_an_outer_jax_array_warns_as_an_argument_does():
-    x = jnp.array([0.1, 0.2, 0.3])
+    x, y = jnp.linspace(0.1, 0.3, 20), np.zeros(20)
     with pytest.warns(UserWarning, match="'x' is a float32 JAX array"):
-        bd.model(lambda: bd.observe("y", dist.Normal(bd.sample("b", dist.Normal()) * x), Y))()
+        bd.model(lambda: bd.observe("y", dist.Normal(bd.sample("b", dist.Normal()) * x), y))()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_few_constants_in_float32_give_no_warning():
+    shares = jnp.array([0.1, 0.9])
+    assert bd.model(lambda: bd.sample("z", dist.Categorical(shares)))().statements.sites
+
+
+def test_series_that_are_out_of_step():
+    x = pd.Series([1.0, 2, 3], ["a", "b", "c"])
+    m = bd.model(lambda y: bd.observe("y", dist.Normal(bd.sample("b", dist.Normal()) * x.values), y))
+    for y in (x[::-1], pd.Series([1.0, 2, 3], ["b", "c", "d"])):
+        with pytest.raises(bd.ModelError, match="Align them first"):
+            m(y)
 
 
 def test_wrapped_and_derived_models_and_objects_as_arguments():

@@ -1,8 +1,10 @@
 """A Series or a frame means in the body what it means in pandas, which gives the right values here."""
 
 import datetime
+import pickle
 import unicodedata
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -15,6 +17,7 @@ from bayesdsl import dist
 
 FRAME = pd.DataFrame({"age": [31.0, 58, 44, 70], "dose": [0.5, 2.5, 1, 2], "n": [3, 1, 4, 1]}, list("dbca"))
 GAPPY = FRAME.assign(dose=[0.5, np.nan, 1, 2])
+DOSES = np.array([1.0, 2, 3])
 DAYS = pd.Series(pd.to_datetime(["2024-01-01", "2024-01-02", "2024-02-01"]))
 
 
@@ -51,7 +54,7 @@ USES = {
     "aligned by name": lambda f: (f[["age", "n"]] - f[["n", "age"]].mean(), f[["age", "n"]] / f[["n", "age"]]),
     "a product by name": lambda f: f[["age", "n"]].dot(f[["n", "age"]].max()),
     "over its names": lambda f: [f[name].sum() for name in f],
-    "rows taken": lambda f: f.take([2, 0]),
+    "rows taken": lambda f: f.take([2, 0]).mean() + f[["age"]].squeeze().std(),
     "by label": lambda f: [f["age"]["c"], *f["age"][["a", "d"]], "c" in f["age"]],
     "converted": lambda f: f[["age", "n"]].astype(int).copy().mean(),
     "SciPy": lambda f: stats.zscore(f["age"]),
@@ -122,6 +125,8 @@ COMPARISONS = [
     (DAYS.dt.to_period("M"), lambda d: d == "2024-01"),
     (DAYS.astype(str), lambda d: d >= "2024-01-02"),
     (GRADES, lambda g: g >= "mid"),
+    (GRADES, lambda g: g == g.max()),
+    (DAYS, lambda d: d > d[d.argsort()[1]]),
     (pd.Series(pd.Categorical([1, 3, 2], [3, 2, 1], ordered=True)), lambda g: g > 2),
 ]
 
@@ -197,6 +202,21 @@ def test_a_label_that_no_row_has_is_refused_for_fitting_and_not_for_prediction()
 def test_text_among_numbers_is_named_by_row(kind, body):
     with pytest.raises(bd.ModelError, match="'<0,5' in row 1"):
         bd.model(body)(kind([1.5, "<0,5", 2.0]))
+
+
+@bd.model
+def graded(frame):
+    grade = bd.index("grade", frame["grade"])
+    mean = bd.sample("u", dist.Normal(), dims="grade")[grade] * (frame["grade"] > "low")
+    bd.observe("y", dist.Normal(mean + frame["y"].std(), DOSES), frame["y"])
+
+
+def test_the_meaning_survives_the_way_to_a_worker():
+    m = graded(pd.DataFrame({"grade": GRADES, "y": [1.0, 2, 6]}))
+    with jax.enable_x64():
+        got = bd.log_density(pickle.loads(pickle.dumps(m)))({"u": np.array([1.0, 2, 3])})
+    means = np.array([0, 3, 2]) + 7**0.5
+    assert got == pytest.approx(stats.norm.logpdf([1, 2, 3]).sum() + stats.norm.logpdf([1, 2, 6], means, DOSES).sum())
 
 
 def test_text_in_a_frame_that_serves_as_a_matrix():

@@ -278,3 +278,34 @@ def test_only_the_sites_that_are_needed_must_have_been_kept():
 def test_another_models_fit_is_refused(by_town):
     with pytest.raises(bd.ModelError, match="none of them"):
         bd.predict(line(np.sqrt)([1.0]), by_town)
+
+
+@pytest.mark.slow
+def test_shifted_rows_are_not_taken_for_the_fitted_ones_because_centring_hides_the_shift():
+    by_value = line(lambda x: x - x.mean())
+    by_index = line(lambda x: (x.index - x.index.min()) / np.timedelta64(1, "D"))
+    days = pd.Series(1.0, pd.date_range("2020-01-01", periods=5))
+    for model, old, new in ((by_value, X, X + 10), (by_index, days, days.shift(10, freq="D"))):
+        with pytest.raises(bd.ModelError, match="depends on the other rows"):
+            bd.predict(model(new, 2 * X), bd.fit(model(old, 2 * X), seed=0))
+
+
+def test_new_rows_may_differ_from_the_fit_in_spaces_but_not_in_case(by_town):
+    drawn = bd.predict(towns()(pd.DataFrame({"town": ["c ", " a"]})), by_town, seed=0)
+    np.testing.assert_array_equal(drawn["own"], by_town["effect"].sel(town=["c", "a"]))
+    with pytest.raises(bd.ModelError, match="only in case"):
+        bd.predict(towns()(pd.DataFrame({"town": ["C"]})), by_town, new_levels="sample")
+
+
+@pytest.mark.slow
+def test_a_table_with_a_row_for_each_level_keeps_its_labels():
+    @bd.model
+    def model(frame):
+        bd.index("town", frame["town"])
+        bd.observe("y", dist.Normal(bd.sample("effect", dist.Flat(), dims="town"), frame["se"]), frame.get("y"))
+
+    frame = pd.DataFrame({"town": ["c", "a", "b"], "se": 0.1, "y": [3.0, 1, 2]})
+    fit = bd.fit(model(frame), seed=0)
+    assert_mean(fit["effect"].sel(town=["a", "b", "c"]), [1, 2, 3])
+    for rows in ([2, 0], [1, 2, 0], [2, 1, 0]):
+        assert_mean(bd.predict(model(frame.iloc[rows, :2]), fit, seed=0)["y"], frame["y"][rows].to_numpy())
