@@ -76,10 +76,10 @@ class Categories(Series):
     def __reduce__(self) -> Any:
         return categories, (np.asarray(self), self.levels, self.is_ordered)
 
-    def min(self, *positional: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def min(self, *positional: Any, **keywords: Any) -> Any:
         return self._in_pandas().min() if self.is_ordered else super().min(*positional, **keywords)
 
-    def max(self, *positional: Any, **keywords: Any) -> Any:  # type: ignore[override]
+    def max(self, *positional: Any, **keywords: Any) -> Any:
         return self._in_pandas().max() if self.is_ordered else super().max(*positional, **keywords)
 
     def argsort(self, *positional: Any, **keywords: Any) -> Any:

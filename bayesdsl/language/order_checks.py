@@ -134,7 +134,7 @@ def _use_as_numbers(statements: Statements, axis: Axis, nodes: list[Node]) -> st
             if is_ordinal or (len(axis.levels) > 2 and not issubclass(factor.family, _UNORDERED)):
                 return f"'{name}' takes that for the order of its outcomes"
             return None
-    follows = _is_linear_in if all(map(_TIME.search, axis.levels)) else np.array_equal
+    follows = _is_linear_in if all(map(_TIME.search, axis.levels.astype(str))) else np.array_equal
     constants = [compact(node.value).ravel() for node in nodes if node.is_constant and node.dtype == np.float64]
     if len(axis.levels) > 2 and any(follows(values, each) for values in constants for each in codes):
         return "their codes are used as numbers"

@@ -32,7 +32,8 @@ def _reduction(name: str, **defaults: Any) -> Callable[..., Any]:
         axis = positional[0] if positional else keywords.pop("axis", 0)
         axis = {"index": 0, "columns": 1}.get(axis, axis)
         keywords.pop("numeric_only", None)
-        array, function = self.view(Data), getattr(np, name)
+        array: HostArray = self.view(Data)
+        function = getattr(np, name)
         if skipna and (gaps := pd.isna(np.asarray(self))).any():
             if name in ("any", "all"):
                 array = np.where(gaps, name == "all", array).view(Data)
