@@ -1,18 +1,56 @@
-"""Python functions within a graph, known by their code and by what they read, since an address means nothing later."""
+"""The user's Python code: where it is, and what a function within a graph computes."""
 
+import contextlib
+import dis
+import functools
 import io
+import linecache
 import pickle
 import sysconfig
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Iterable
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
+
+import jax
+import numpy as np
+import numpyro
 
 from bayesdsl.graph.node import digest_of
 
+LIBRARIES = (
+    *(f"{Path(path).parent}/" for path in (jax.__file__, numpyro.__file__, np.__file__, Path(__file__).parent)),
+    contextlib.__file__,
+)
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
+def line_in_words(file: str, number: int) -> str:
+    """As `file:line (source)`."""
+    source = linecache.getline(file, number).strip()
+    return f"{Path(file).name}:{number}" + (f" ({source})" if source else "")
+
+
+def users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The first frame that is the user's own code."""
+    own = ((frame.f_code.co_filename, number) for frame, number in frames)
+    return next((line_in_words(*each) for each in own if not each[0].startswith(LIBRARIES)), "an unknown line")
+
+
+@functools.lru_cache(256)
+def keywords_of_call(code: CodeType, offset: int) -> tuple[Any, ...]:
+    """Python loads their names, as a tuple, just before the call."""
+    *before, call = (step for step in dis.get_instructions(code) if step.offset <= offset)
+    names = next((step for step in reversed(before) if step.opname not in ("PRECALL", "EXTENDED_ARG")), call)
+    is_named = names.opname == "KW_NAMES" or call.opname == "CALL_KW"
+    return code.co_consts[names.arg] if is_named and names.arg is not None else ()
+
+
 def digest_of_code(value: Any) -> bytes:
-    """Of a function, or of anything that holds one. What cannot be looked into is equal only to itself."""
+    """By its code and by what it reads, since an address means nothing later.
+
+    Of a function, or of anything that holds one. What cannot be looked into is equal only to itself.
+    """
     describer = _Describer(written := io.BytesIO())
     try:
         describer.dump(value)

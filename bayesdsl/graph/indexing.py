@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesdsl.graph.node import Node
-from bayesdsl.numerics.arrays import Array, Shape
+from bayesdsl.numerics.arrays import Array, HostArray, Shape
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,12 @@ class Lookup:
     line: str
     may_skip: bool = False
     """Labels out of range may be meant, as for the reference level of `one_hot(g - 1, k - 1)`."""
-    step: int | None = None
-    """The turn of a `scan` that it belongs to."""
+    is_write: bool = False
+
+    @property
+    def strays(self) -> HostArray:
+        """Which labels are out of range, if they are known."""
+        return np.asarray((self.labels.value < 0) | (self.labels.value >= self.size))
 
 
 @dataclass(frozen=True)

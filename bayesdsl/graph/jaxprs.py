@@ -3,22 +3,22 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from types import CodeType
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core as jax_core
-from jax.extend import source_info_util
 
 from bayesdsl.graph import build
-from bayesdsl.graph.code import digest_of_code
+from bayesdsl.graph.code import LIBRARIES, digest_of_code, keywords_of_call, line_in_words
 from bayesdsl.graph.evaluate import evaluate_on_host, work
 from bayesdsl.graph.indexing import Lookup, Window
 from bayesdsl.graph.node import Node, Operation, constant, digest_of, ordered, variable
 from bayesdsl.graph.operations import HOST_ELEMENTWISE, host_version, output
-from bayesdsl.numerics.arrays import Array, positions
+from bayesdsl.numerics.arrays import Array, Shape, positions
 from bayesdsl.numerics.sparse import indicator
 
 _TYPICAL_TURNS = 5
@@ -134,7 +134,7 @@ class Importer:
     def _equation(self, equation: Any, inputs: list[Node], line: str) -> list[Node]:
         name, params, result = equation.primitive.name, equation.params, equation.outvars[0].aval
         if self._lookups is not None and not line and name in CALLS | INDEXING:
-            line = source_info_util.summarize(equation.source_info)
+            line = line_of(equation)
         if self._lookups is not None and params.get("name") == "_one_hot":
             self._lookups.append(Lookup(inputs[0], result.size // max(inputs[0].size, 1), line, may_skip=True))
         if (
@@ -157,9 +157,8 @@ class Importer:
             return [build.broadcast(build.reshape(inputs[0], aligned), result.shape)]
         if name in _REARRANGING:
             return _rearranged(functools.partial(_REARRANGING[name], params), inputs)
-        if name == "gather" and self._lookups is not None and _is_mapped_index(equation):
-            params = {**params, "mode": lax.GatherScatterMode.PROMISE_IN_BOUNDS}
-        indexed = self._indexed(name, params, inputs, result.shape, line)
+        is_checked = self._lookups is not None and name in INDEXING and not chosen_mode(equation)
+        indexed = self._indexed(name, params, inputs, result.shape, line if is_checked else None)
         if indexed is not None:
             return [indexed]
         operation = _operation(equation)
@@ -169,12 +168,12 @@ class Importer:
         avals = [var.aval for var in equation.outvars]
         return [build.make(output(k), [together], aval.shape, aval.dtype) for k, aval in enumerate(avals)]
 
-    def _indexed(self, name: str, params: Any, inputs: list[Node], shape: tuple[int, ...], line: str) -> Node | None:
+    def _indexed(self, name: str, params: Any, inputs: list[Node], shape: Shape, line: str | None) -> Node | None:
+        """With a `line`, its labels are noted."""
         if name == "gather":
             window = Window.of_gather(inputs[0].shape, params["slice_sizes"], params["dimension_numbers"])
             fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP and _is_chosen(params["fill_value"])
-            deliberate = fills or params["mode"] == lax.GatherScatterMode.CLIP
-            at, in_range = self._locate(window, inputs[1], None if deliberate else line)
+            at, in_range = self._locate(window, inputs[1], line)
             taken = build.broadcast(build.take(inputs[0], at), shape)
             return apply(lambda ok, x: jnp.where(ok, x, params["fill_value"]), in_range, taken) if fills else taken
         if name == "dynamic_slice":
@@ -184,7 +183,7 @@ class Importer:
             array, starts, updates = inputs
             window = Window.of_scatter(array.shape, updates.shape, params["dimension_numbers"])
             clips = params["mode"] == lax.GatherScatterMode.CLIP
-            at, in_range = self._locate(window, starts, None if clips else line)
+            at, in_range = self._locate(window, starts, line)
             if not starts.is_constant:
                 return None
             kept = np.broadcast_to(in_range.value | clips, updates.shape)
@@ -214,9 +213,58 @@ def _function_name(equation: Any) -> str | None:
     return opened(equation.params["call_jaxpr"])[0].debug_info.func_name if is_custom else None
 
 
-def _is_mapped_index(equation: Any) -> bool:
-    """`vmap` turns `x[i]` into a gather that clips, which the user did not ask for."""
-    return equation.params["mode"] == lax.GatherScatterMode.CLIP and "vmap" in str(equation.source_info.name_stack)
+def frames_of(equation: Any) -> Iterator[tuple[CodeType, int]]:
+    """The code that made an equation, innermost first, and the offset of the call in each."""
+    traceback = equation.source_info.traceback
+    return zip(*traceback.raw_frames(), strict=True) if traceback else iter(())
+
+
+def _users_call(equation: Any) -> tuple[CodeType, int] | None:
+    return next((frame for frame in frames_of(equation) if not frame[0].co_filename.startswith(LIBRARIES)), None)
+
+
+def line_of(equation: Any) -> str:
+    if (call := _users_call(equation)) is None:
+        return "an unknown line"
+    return line_in_words(call[0].co_filename, equation.source_info.traceback.code_addr2line(*call))
+
+
+def chosen_mode(equation: Any) -> Literal["clip", "skip"] | None:
+    """What the user asked indexing to do with labels out of range.
+
+    The jaxpr does not tell: a write drops them by default, and `vmap` turns `x[i]` into a gather that clips.
+    """
+    mode, is_read = equation.params.get("mode"), equation.primitive.name == "gather"
+    if mode == lax.GatherScatterMode.FILL_OR_DROP and is_read:
+        return "skip" if _is_chosen(equation.params["fill_value"]) else None
+    if mode == lax.GatherScatterMode.CLIP and "vmap" not in str(equation.source_info.name_stack):
+        return "clip"
+    if mode in (None, lax.GatherScatterMode.PROMISE_IN_BOUNDS) or (call := _users_call(equation)) is None:
+        return None
+    return None if "mode" not in keywords_of_call(*call) else "clip" if mode == lax.GatherScatterMode.CLIP else "skip"
+
+
+class Loop(NamedTuple):
+    """A `scan`. Its inputs are those that stay fixed, then the first carries, then those with a row for each turn."""
+
+    body: list[Node]
+    """The next carries and then the outputs, from variables that are numbered as the inputs."""
+    fixed: int
+    carried: int
+    length: int
+    reverse: bool
+
+    @property
+    def steps(self) -> dict[str, Node]:
+        """The next value of each carry, by its variable."""
+        return {str(self.fixed + k): node for k, node in enumerate(self.body[: self.carried])}
+
+
+def loop_of(equation: Any, body: list[Node] | None = None) -> Loop:
+    inner, params = opened(equation.params["jaxpr"])[0], equation.params
+    carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, inner.outvars, strict=True))
+    whole = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.invars, inner.invars, strict=True))
+    return Loop(body or _body(params["jaxpr"]), whole - carried, carried, params["length"], params["reverse"])
 
 
 def _is_chosen(fill: Any) -> bool:
@@ -268,6 +316,7 @@ def _operation(equation: Any) -> Operation:
     elif name in ("cholesky", "lu", "eigh", "triangular_solve"):
         inner_work = result.size * equation.invars[0].aval.shape[-1] / 4
     host = host_version(name, params, result.shape) or functools.partial(_eagerly, traced)
+    plain |= {"loop": loop_of(equation, bodies[0])} if name == "scan" else {}
     within = {op for body in bodies for node in ordered(body) for op in node.ops}
     return Operation(name, identity, traced, host, plain, work=inner_work, within=frozenset(within))
 

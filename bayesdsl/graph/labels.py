@@ -1,29 +1,89 @@
-"""Every use of data as labels in a JAX function, before JAX wraps the negative ones and clamps the rest."""
+"""Labels as a JAX function uses them, before JAX wraps the negative ones and clamps the rest; and what they reach."""
 
-import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.extend import core as jax_core
 
-from bayesdsl.graph import build
-from bayesdsl.graph.evaluate import evaluate_on_host
-from bayesdsl.graph.indexing import Lookup
-from bayesdsl.graph.jaxprs import CALLS, INDEXING, Importer, jaxprs_in, opened
+from bayesdsl.graph import build, loops
+from bayesdsl.graph.bounds import bounds
+from bayesdsl.graph.evaluate import substitute
+from bayesdsl.graph.indexing import Lookup, Window
+from bayesdsl.graph.jaxprs import CALLS, Importer, apply, chosen_mode, frames_of, jaxprs_in, line_of, loop_of, opened
 from bayesdsl.graph.node import Node, constant, variable
-from bayesdsl.numerics.arrays import HostArray, positions
+from bayesdsl.graph.spread import spread
+from bayesdsl.numerics.arrays import Array, HostArray, Shape, positions
+
+Reached = dict[str, HostArray]
+"""For each result of the function, the elements that may depend on something."""
+AsWritten = Callable[[HostArray, int], HostArray]
+"""From labels for an array of some size to those that were written, where they were wrapped before tracing."""
+
+_WRAPPED = -(2**30)  # added to a negative label in place of the length, so that it can be told later
 
 
-def lookups_of_data(function: Callable[..., Any], example: Any, data: Mapping[str, HostArray]) -> list[Lookup]:
-    """The lookups whose labels are known. Where they come from `data`, they read variables with those names."""
-    closed = jax.make_jaxpr(function)(example)
-    found: list[Lookup] = []
-    if _looks_up(closed):
-        finder = _Finder(found, data)
-        finder.run(closed, [finder.unknown(var) for var in closed.jaxpr.invars])
-    return [lookup for lookup in found if lookup.labels.reads <= data.keys()]
+class Traced:
+    """A function from named arrays to named arrays, with its loops and branches opened."""
+
+    def __init__(self, function: Callable[..., Mapping[str, Any]], variables: Mapping[str, Node]) -> None:
+        self._variables = dict(sorted(variables.items()))
+        shapes = {name: jax.ShapeDtypeStruct(node.shape, node.dtype) for name, node in variables.items()}
+        self._closed, results = jax.make_jaxpr(function, return_shape=True)(shapes)
+        self._names = sorted(results)
+
+    def lookups(
+        self, as_written: AsWritten | None = None, held: Mapping[str, HostArray] | None = None
+    ) -> Iterator[tuple[Lookup, Callable[[], Reached]]]:
+        """Those with labels out of range, each with what these reach; and those whose labels read variables.
+
+        `held` fixes some variables.
+        """
+        if _looks_up(self._closed):
+            finder, given = _Finder(as_written), {name: constant(each) for name, each in (held or {}).items()}
+            results = finder.run(self._closed, list((self._variables | given).values()))
+            for lookup, doubt in finder.found:
+                yield lookup, functools.partial(self._reached, results, doubt, finder.cycles)
+
+    def changes(self, others: Iterable["Traced"]) -> Reached | None:
+        """What is reached by the constants in which the others differ; None if more than constants differ."""
+        finder, text = _Finder(None), str(self._closed.jaxpr)
+        own = [np.asarray(value) for value in self._closed.consts]
+        differ = [np.zeros(each.shape, bool) for each in own]
+        for other in others:
+            if str(other._closed.jaxpr) != text:
+                return None
+            for cells, first, second in zip(differ, own, map(np.asarray, other._closed.consts), strict=True):
+                cells |= (first != second) & ~(np.isnan(first) & np.isnan(second))
+        doubt = finder.doubt()
+        for value, array, cells in zip(self._closed.consts, own, differ, strict=True):
+            finder.stand_ins[id(value)] = finder.doubted(constant(array), cells, doubt)
+        return self._reached(finder.run(self._closed, list(self._variables.values())), doubt, finder.cycles)
+
+    def tests_for_nan(self, gaps: HostArray) -> bool:
+        """Whether it asks which elements are NaN, of a constant that has NaN in just these."""
+        jaxpr, constants = opened(self._closed)
+        pairs = zip(jaxpr.constvars, constants, strict=True)
+        gappy = {var for var, value in pairs if var.aval.shape == gaps.shape and (np.isnan(value) == gaps).all()}
+        for equation in jaxpr.eqns:
+            name, inputs = equation.params.get("name", equation.primitive.name), _variables_in(equation.invars)
+            if not gappy.isdisjoint(inputs):
+                if "nan" in name or "finite" in name or (name in ("ne", "eq") and inputs[1:] == inputs[:1]):
+                    return True
+                gappy.update(var for var in equation.outvars if var.aval.dtype.kind == "f")
+        return False
+
+    def _reached(self, results: Sequence[Node], doubt: Node, cycles: Mapping[Node, Node]) -> Reached:
+        return dict(zip(self._names, spread(results, doubt, cycles), strict=True))
+
+
+def _variables_in(atoms: Iterable[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, jax_core.Literal)]
 
 
 def _looks_up(jaxpr: Any) -> bool:
@@ -31,65 +91,210 @@ def _looks_up(jaxpr: Any) -> bool:
 
 
 def _is_lookup(equation: Any) -> bool:
-    if equation.primitive.name in INDEXING or equation.params.get("name") == "_one_hot":
-        return True
+    """NumPyro's `scan` takes each turn's value of a site by its own counter, which is always in range."""
+    if _starts(equation) is not None or equation.params.get("name") == "_one_hot":
+        return not any(code.co_name == "_subs_wrapper" for code, _ in frames_of(equation))
     return any(_looks_up(body) for value in equation.params.values() for body in jaxprs_in(value))
 
 
+def _starts(equation: Any) -> slice | None:
+    """Where the labels are among the inputs of an equation that indexes."""
+    name = equation.primitive.name
+    if name == "gather" or name.startswith("scatter"):
+        return slice(1, 2)
+    return {"dynamic_slice": slice(1, None), "dynamic_update_slice": slice(2, None)}.get(name)
+
+
 class _Finder(Importer):
-    """Imports only what can lead to a label."""
+    """Imports only what leads to a label or a result. What a label out of range touches is put in doubt."""
 
-    def __init__(self, found: list[Lookup], data: Mapping[str, HostArray]) -> None:
-        super().__init__(found)
-        self._found, self._data = found, data
-        self._names = {constant(array): name for name, array in reversed(list(data.items()))}
+    def __init__(self, as_written: AsWritten | None) -> None:
+        super().__init__(None)
+        self.found: list[tuple[Lookup, Node]] = []
+        self.cycles: dict[Node, Node] = {}
+        self.stand_ins: dict[int, Node] = {}
+        self._as_written, self._count = as_written, itertools.count()
+        self._doubts: dict[Node, Node] = {}
+        self._needed: set[Any] = set()
         self._sums: set[tuple[Node, Node]] = set()
-        self._count = itertools.count()
+        self._callers = [""]
 
-    def unknown(self, var: Any) -> Node:
-        return variable(f"\0{next(self._count)}", var.aval.shape, var.aval.dtype)
+    def doubt(self) -> Node:
+        """A flag that is in truth false."""
+        flag = self._unknown((), np.bool_)
+        self._doubts[flag] = constant(False)
+        return flag
+
+    def doubted(self, node: Node, cells: HostArray, doubt: Node) -> Node:
+        if not cells.any():
+            return node
+        found: Node = apply(
+            lambda flag, x, y: jnp.where(flag & cells, x, y), doubt, self._unknown((), node.dtype), node
+        )
+        return found
+
+    def _undoubted(self, node: Node) -> Node:
+        return substitute([node], self._doubts)[0] if self._doubts else node
+
+    def _unknown(self, shape: Shape, dtype: Any) -> Node:
+        return variable(f"\0{next(self._count)}", shape, dtype)
+
+    def run(self, closed: Any, arguments: Sequence[Node], line: str = "") -> list[Node]:
+        jaxpr = opened(closed)[0]
+        self._needed.update(_variables_in(jaxpr.outvars))
+        for equation in reversed(jaxpr.eqns):
+            if not self._needed.isdisjoint(equation.outvars):
+                self._needed.update(_variables_in(equation.invars))
+            elif _is_lookup(equation):
+                self._needed.update(_variables_in(equation.invars[_starts(equation) or slice(None)]))
+        return super().run(closed, arguments, line)
 
     def _constant(self, value: Any, dtype: Any) -> Node:
-        node = super()._constant(value, dtype)
-        return variable(self._names[node], node.shape, node.dtype) if node in self._names else node
+        return self.stand_ins.get(id(value)) or super()._constant(value, dtype)
 
     def _equation(self, equation: Any, inputs: list[Node], line: str) -> list[Node]:
-        name, is_lookup = equation.primitive.name, _is_lookup(equation)
-        if name == "scan" and is_lookup:
-            self._turns(equation, inputs, line)
-        elif (
-            equation.params.get("name") == "_where"
-            and line
-            and inputs[2].reads
-            and (inputs[2], inputs[1]) in self._sums
-        ):
-            return [inputs[2]]  # the wrapping of negative labels within jnp.take
-        elif name in INDEXING or (name in CALLS and is_lookup):
-            return super()._equation(equation, inputs, line)
-        elif name == "select_n" and inputs[1].reads and (inputs[1], inputs[-1]) in self._sums:
-            return [inputs[1]]  # JAX would add the length to negative labels here
-        elif all(node.reads <= self._data.keys() for node in inputs) and name not in ("scan", "while", "dot_general"):
-            results = Importer(None)._equation(equation, inputs, line)
-            if name == "add" and results[0].dtype.kind == "i":
-                self._sums.add((inputs[0], results[0]))
+        name, called = equation.primitive.name, equation.params.get("name")
+        is_lookup, is_needed = _is_lookup(equation), not self._needed.isdisjoint(equation.outvars)
+        line = line or (line_of(equation) if is_lookup else "")
+        if not is_lookup and not is_needed:
+            return self._unknowns(equation)
+        if name == "scan":
+            return self._scan(equation, inputs)
+        if name == "cond" and not inputs[0].is_constant:
+            branches = [self.run(branch, inputs[1:]) for branch in equation.params["branches"]]
+            return [apply(lax.select_n, inputs[0], *cases) for cases in zip(*branches, strict=True)]
+        if _starts(equation) is not None and is_lookup:
+            return [self._indexing(equation, inputs, line, is_needed)]
+        if name == "select_n" and (inputs[1], inputs[-1]) in self._sums:
+            return [self._marked(inputs[1])]  # JAX would add the length to negative labels here
+        if called == "_where" and self._callers[-1] == "_take" and (inputs[2], inputs[1]) in self._sums:
+            return [self._marked(inputs[2])]
+        if is_lookup and called != "_one_hot" and (name in CALLS or name == "cond"):
+            self._callers.append(called)
+            results = super()._equation(equation, inputs, "" if name == "cond" else line)
+            self._callers.pop()
             return results
-        return [self.unknown(var) for var in equation.outvars]
+        results = Importer(None)._equation(equation, inputs, line)
+        if name == "add" and results[0].dtype.kind == "i":
+            self._sums.add((inputs[0], results[0]))
+        if called == "_one_hot":
+            (result,), labels = results, self._undoubted(inputs[0])
+            lookup = Lookup(labels, result.size // max(labels.size, 1), line, may_skip=True)
+            if (doubt := self._note(lookup)) is not None:
+                is_last = result.shape[:-1] == labels.shape
+                return [self.doubted(result, lookup.strays[..., None] if is_last else np.array(True), doubt)]
+        return results
 
-    def _turns(self, equation: Any, inputs: list[Node], line: str) -> None:
-        """Go through those turns of a scan that meet its least and its greatest labels."""
-        body = equation.params["jaxpr"]
-        inner = opened(body)[0]
-        carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, inner.outvars, strict=True))
-        whole = sum(len(node.shape) == var.aval.ndim for node, var in zip(inputs, inner.invars, strict=True))
-        known = [node for node in inputs[whole:] if node.dtype.kind == "i" and node.reads <= self._data.keys()]
-        steps = {
-            int(np.unravel_index(extreme(labels), labels.shape)[0])
-            for labels in evaluate_on_host(known, self._data)
-            for extreme in (np.argmin, np.argmax)
-        }
-        for step in sorted(steps):
-            state = [self.unknown(var) for var in inner.invars[whole - carried : whole]]
-            rows = [build.take(node, np.asarray(positions(node.shape)[step])) for node in inputs[whole:]]
-            start = len(self._found)
-            self.run(body, [*inputs[: whole - carried], *state, *rows], line)
-            self._found[start:] = [dataclasses.replace(lookup, step=step) for lookup in self._found[start:]]
+    def _unknowns(self, equation: Any) -> list[Node]:
+        return [self._unknown(var.aval.shape, _plain(var.aval.dtype)) for var in equation.outvars]
+
+    def _marked(self, labels: Node) -> Node:
+        known = self._undoubted(labels)
+        if not known.is_constant or labels.dtype.itemsize < 4:
+            return labels
+        marked: Node = apply(jnp.add, labels, np.where(known.value < 0, _WRAPPED, 0).astype(labels.dtype))
+        return marked
+
+    def _note(self, lookup: Lookup) -> Node | None:
+        """The doubt that it casts, if any label is out of range."""
+        if lookup.labels.is_constant and not lookup.strays.any():
+            return None
+        self.found.append((lookup, doubt := self.doubt()))
+        return doubt if lookup.labels.is_constant else None
+
+    def _indexing(self, equation: Any, inputs: list[Node], line: str, is_needed: bool) -> Node:
+        name, where = equation.primitive.name, _starts(equation)
+        assert where is not None
+        window, is_read = _window(equation), name in ("gather", "dynamic_slice")
+        starts = self._undoubted(build.join(inputs[where]) if name.startswith("dynamic") else inputs[1])
+        columns, mode = positions(starts.shape), chosen_mode(equation)
+        used, doubts = [], []
+        for k, (axis, choices) in enumerate(zip(window.indexed_axes, window.choices, strict=True)):
+            labels = build.take(starts, columns[..., k])
+            if labels.is_constant:
+                is_wrapped = (marked := labels.value.astype(np.int64)) <= _WRAPPED
+                written = marked - is_wrapped * _WRAPPED
+                used.append(written + is_wrapped * window.array_shape[axis])
+                if self._as_written is not None and not is_wrapped.any():
+                    written = self._as_written(written, choices)
+                labels = constant(np.where(is_wrapped, written, 0) if mode == "skip" else written)
+            lookup = Lookup(labels, choices, line, is_write=name in ("scatter", "dynamic_update_slice"))
+            if mode != "clip" and (labels.is_constant or not mode) and (doubt := self._note(lookup)) is not None:
+                doubts.append((np.expand_dims(lookup.strays, window.window_axes), doubt))
+        if not is_needed:
+            return self._unknowns(equation)[0]
+        inputs = [*inputs]
+        if (
+            is_known := len(used) == starts.shape[-1]
+        ):  # with the labels that JAX would use, and the doubts of those given
+            change = (np.stack(used, -1) - starts.value).astype(starts.dtype)
+            parts = change if name.startswith("dynamic") else [change]
+            inputs[where] = [apply(jnp.add, each, part) for each, part in zip(inputs[where], parts, strict=True)]
+        (result,) = Importer(None)._equation(equation, inputs, line)
+        for cells, doubt in doubts:
+            if not is_read:
+                places = apply(functools.partial(window.locate, starts.shape[:-1]), used) if is_known else None
+                cells = _overwritten(name, cells, inputs[1 if name.startswith("dynamic") else 2], places, result.shape)
+            result = self.doubted(result, cells, doubt)
+        return result
+
+    def _scan(self, equation: Any, inputs: list[Node]) -> list[Node]:
+        """All turns side by side. A carry that cannot be had beforehand is a variable, tied to what is handed on."""
+        loop = loop_of(equation)
+        known = loops.known_by_turn(loop, [*map(self._undoubted, inputs)])
+        by_turn = {str(k): node for k, node in enumerate(inputs) if str(k) not in loop.steps}
+        is_sure = all(self._undoubted(inputs[int(name)]) is inputs[int(name)] for name in known)
+        by_turn |= {name: known[name] for name in loop.steps if name in known and is_sure}
+        for name, step in loop.steps.items():
+            if name not in by_turn and step.dtype.kind != "f" and step.reads <= by_turn.keys() and loop.length:
+                by_turn[name] = loops.handed_on(loop, inputs[int(name)], loops.mapped(loop, step, by_turn))
+        left = {name: step for name, step in loop.steps.items() if name not in by_turn}
+        by_turn |= {name: self._unknown((loop.length, *step.shape), step.dtype) for name, step in left.items()}
+        nodes = [by_turn[str(k)] for k in range(len(inputs))]
+        is_needed = not self._needed.isdisjoint(equation.outvars)
+
+        def turn(*arrays: Array) -> list[Array]:
+            results: list[Array] = jax_core.jaxpr_as_fun(jax_core.ClosedJaxpr(*opened(equation.params["jaxpr"])))(
+                *arrays
+            )
+            return results * is_needed
+
+        each = jax.vmap(turn, tuple(None if k < loop.fixed else 0 for k in range(len(nodes))), axis_size=loop.length)
+        try:
+            closed = jax.make_jaxpr(each)(*(jax.ShapeDtypeStruct(node.shape, node.dtype) for node in nodes))
+        except NotImplementedError:  # as for a callback with no rule for `vmap`
+            return Importer(None)._equation(equation, inputs, "")
+        results = self.run(closed, nodes)
+        if not is_needed or not loop.length:
+            return self._unknowns(equation)
+        for name in left:
+            self.cycles[by_turn[name]] = loops.handed_on(loop, inputs[int(name)], results[int(name) - loop.fixed])
+        last = [apply(lambda x: x[0 if loop.reverse else -1], each) for each in results[: loop.carried]]
+        return [*last, *results[loop.carried :]]
+
+
+def _plain(dtype: Any) -> Any:
+    """A random key has no dtype in NumPy."""
+    return dtype if isinstance(dtype, np.dtype) else np.uint32
+
+
+def _window(equation: Any) -> Window:
+    name, params, shapes = equation.primitive.name, equation.params, [var.aval.shape for var in equation.invars]
+    if name == "gather":
+        return Window.of_gather(shapes[0], params["slice_sizes"], params["dimension_numbers"])
+    if name.startswith("scatter"):
+        return Window.of_scatter(shapes[0], shapes[2], params["dimension_numbers"])
+    return Window.of_slice(shapes[0], params["slice_sizes"] if name == "dynamic_slice" else shapes[1])
+
+
+def _overwritten(name: str, strays: HostArray, updates: Node, places: Sequence[Node] | None, shape: Shape) -> HostArray:
+    """The cells that stray updates spoil: none if they add 0, and all if they are lost."""
+    if name == "scatter-add":
+        low, high = bounds(updates, {})
+        strays = strays & ((low != 0) | (high != 0))
+    if places is None or (strays & ~places[1].value).any():
+        return np.asarray(strays.any())
+    spoilt = np.zeros(shape, bool)
+    at, strays = np.broadcast_arrays(places[0].value, strays)
+    spoilt.flat[at[strays]] = True
+    return spoilt

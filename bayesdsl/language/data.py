@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from bayesdsl.errors import ModelError
+from bayesdsl.language.watching import in_range, note_test_for_nan
 from bayesdsl.numerics.arrays import HostArray
 
 _derived: ContextVar[list[HostArray] | None] = ContextVar("derived", default=None)
@@ -76,12 +77,7 @@ class Data(np.ndarray[Any, Any]):
         parts = index if isinstance(index, tuple) else (index,)
         if is_traced(parts):
             return jnp.asarray(self)[index]
-        labels = [np.asarray(part) for part in parts if isinstance(part, Data) and part.dtype.kind == "i"]
-        for part in labels:
-            size = self.shape[0] if len(parts) == 1 else np.inf
-            if (outside := (part < 0) | (part >= size)).any():
-                row = int(np.argmax(outside))
-                raise IndexError(f"the label {part.flat[row]} in row {row} is out of bounds for shape {self.shape}")
+        index = in_range(np.asarray(self), parts)
         return noted(super().__getitem__(index))
 
     def __eq__(self, other: object) -> Any:
@@ -97,6 +93,7 @@ class Data(np.ndarray[Any, Any]):
         )
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        note_test_for_nan(*(context or (None, ()))[:2])
         if array.ndim == 0:
             return np.asarray(array)[()]
         return noted(array).view(Data)

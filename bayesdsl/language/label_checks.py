@@ -1,9 +1,12 @@
-"""Labels out of range, which JAX would clamp, wrap or drop without a word."""
+"""Labels out of range, which JAX would clamp, wrap or drop without a word. They may stand where nothing reads them."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import dataclasses
+import functools
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
-import jax
 import numpy as np
 
 from bayesdsl.errors import ModelError
@@ -11,128 +14,233 @@ from bayesdsl.graph import build
 from bayesdsl.graph.bounds import bounds
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.graph.indexing import Lookup
-from bayesdsl.graph.labels import lookups_of_data
 from bayesdsl.graph.node import Node, ordered
+from bayesdsl.language.binding import is_rows
 from bayesdsl.language.checks import rows_in_words
 from bayesdsl.language.running import Body, failing_line
 from bayesdsl.language.statements import Statements, ranges
 from bayesdsl.language.tracing import trace
-from bayesdsl.language.trials import is_same_model, statements_with, with_argument
-from bayesdsl.numerics.arrays import Array, HostArray, compact
+from bayesdsl.language.trials import Written, as_written, change_matters, matters, with_argument
+from bayesdsl.language.watching import STAND_INS
+from bayesdsl.numerics.arrays import HostArray
 
-_KEEP_BOUNDS_TIGHT = {"reshape", "broadcast", "add", "sub", "neg", "mul", "div", "floor", "convert_element_type"}
+_KEEP_BOUNDS_TIGHT = {
+    "reshape",
+    "broadcast",
+    "join",
+    "add",
+    "sub",
+    "neg",
+    "mul",
+    "div",
+    "floor",
+    "convert_element_type",
+}
 _FAR_BELOW = -1_000_000_007
-_DERIVED = "\0derived "
+_TRIES, _MOST_CASES = 200, 8
 
 
 def check_labels(body: Body, statements: Statements, lookups: Sequence[Lookup], derived: Sequence[HostArray]) -> None:
-    """`derived` are the integer arrays that the body computed from its arguments with NumPy."""
-    data = {name: array for name, array in body.arguments.arrays.items() if array.dtype.kind != "b"}
-    data |= {_name_of(array, data, k): array for k, array in enumerate(derived) if array.size}
-    # The trace has wrapped negative labels already. Where the body can run without folding, that run shows them.
-    written = _lookups_as_written(body, statements, data)
-    uses = [(each, evaluate_on_host([each.labels], data)[0], sorted(each.labels.reads)) for each in written or ()]
-    uses += [(each, *_unwrapped(each, data if written is None else {})) for each in lookups if each.labels.is_constant]
-    for lookup, labels, sources in uses:
-        outside = (labels < 0) | (labels >= lookup.size)
-        if (
-            outside.any()
-            and not _is_meant(lookup, labels, sources, data)
-            and not _is_padding(body, statements, lookup, labels, sources)
-        ):
-            raise _refusal(lookup, labels, sources)
-    for lookup in lookups:
-        if not lookup.labels.is_constant:
-            _check_unknown_labels(lookup, statements)
+    """`lookups` are those of the trace, and `derived` the integer arrays that NumPy computed from the arguments."""
+    checker = _Checker(body, statements, derived)
+    for lookup in dict.fromkeys([*checker.lookups(body), *lookups]):
+        if lookup.labels.is_constant:
+            checker.check_known(lookup)
+        else:
+            checker.check_unknown(lookup)
     for name, array in body.arguments.arrays.items():
-        if array.dtype.kind == "i" and np.unique(array[array < 0]).size == 1:  # such as -1 for "none"
-            _check_python_indexing(body, name, array)
+        for rows in _negative_rows(array, derived):
+            _check_python_indexing(body, statements, name, rows)
 
 
-def _name_of(derived: HostArray, arguments: Mapping[str, HostArray], number: int) -> str:
-    """A name of its own, which ends in that of the argument if it is only a view of one."""
-    views = (name for name, array in arguments.items() if np.may_share_memory(array, derived))
-    return f"{_DERIVED}{number}\0{next(views, '')}"
+class _Checker:
+    def __init__(self, body: Body, statements: Statements, derived: Sequence[HostArray]) -> None:
+        self._body, self._statements, self._derived = body, statements, derived
+        self._without = functools.cache(self._lookups_with_changed)
+
+    def lookups(self, body: Body) -> list[Lookup]:
+        """As they were written. A trace has wrapped the negative labels, and does not look into loops and branches."""
+        run = as_written(body, self._statements, is_scored=False)
+        return [*(lookup for lookup, _ in self._of_jax(run)), *run.watch.strays]
+
+    def _of_jax(self, run: Written, held: dict[str, HostArray] | None = None) -> list[tuple[Lookup, Any]]:
+        with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # unfolded, it may hold a random key
+            return list(run.traced.lookups(self._unwrapped if run.is_folded else None, held))
+        return []
+
+    def _unwrapped(self, used: HostArray, size: int) -> HostArray:
+        """Where JAX has wrapped negative labels already, the data are searched for the array that was used."""
+        matches = [
+            array.reshape(used.shape)
+            for array in (*self._body.arguments.arrays.values(), *self._derived)
+            if array.dtype.kind == "i"
+            and array.size == used.size
+            and np.array_equal(np.where(array < 0, array + size, array).ravel(), used.ravel())
+        ]
+        return min(matches, key=lambda match: bool((match < 0).any()), default=used)
+
+    @functools.cached_property
+    def _scored(self) -> Written:
+        return as_written(self._body, self._statements, is_scored=True)
+
+    @functools.cached_property
+    def _strays_of_jax(self) -> list[tuple[Lookup, Any]]:
+        return [pair for pair in self._of_jax(self._scored) if pair[0].labels.is_constant]
+
+    @functools.cached_property
+    def _strays_of_numpy_matter(self) -> bool:
+        runs = (as_written(self._body, self._statements, is_scored=True, stand_in=k) for k in range(STAND_INS))
+        try:
+            return matters(self._scored.traced.changes(run.traced for run in runs), self._statements)
+        except ModelError:
+            return True
+
+    def check_known(self, lookup: Lookup) -> None:
+        if not lookup.strays.any() or self._is_meant(lookup):
+            return
+        if lookup in self._scored.watch.strays:
+            is_harmful = self._strays_of_numpy_matter
+        else:
+            same = [reached for each, reached in self._strays_of_jax if _are_alike(each, lookup)]
+            is_harmful = not same or any(matters(reached(), self._statements) for reached in same)
+        if is_harmful:
+            raise _refusal(lookup, self._sources(lookup))
+
+    def _is_meant(self, lookup: Lookup) -> bool:
+        labels, leaves = lookup.labels.value, self._body.arguments.leaves
+        if lookup.may_skip:  # `one_hot` may leave out the first level or the last, but then no other column is empty
+            is_raw = any(np.array_equal(array, labels) for array in self._body.arguments.arrays.values())
+            return bool((labels == 0).any()) and not (is_raw and labels.min() < 0)
+        # The code itself may count from the end, as in x[jnp.arange(n) - 1], or write past it in a loop's last turn.
+        is_idiom = labels.min() >= -lookup.size and (labels.max() < lookup.size or lookup.is_write)
+        return is_idiom and not self._moves_with(lookup, frozenset(leaves))
+
+    def _sources(self, lookup: Lookup) -> list[str]:
+        arguments = self._body.arguments
+        same = [name for name, array in arguments.arrays.items() if np.array_equal(array, lookup.labels.value)]
+        return same[:1] or [name for name in arguments.leaves if self._moves_with(lookup, frozenset([name]))]
+
+    def _moves_with(self, lookup: Lookup, names: frozenset[str]) -> bool:
+        """Whether the labels come from these arguments, through whatever code. Their number may."""
+
+        def stays(other: Lookup) -> bool:
+            is_resized = (other.size, other.labels.shape) != (lookup.size, lookup.labels.shape)
+            return other.line == lookup.line and (is_resized or other.labels is lookup.labels)
+
+        trials = (self._without(names, change) for change in (_rolled, _raised))
+        return any(found is not None and not any(map(stays, found)) for found in trials)
+
+    def _lookups_with_changed(self, names: Collection[str], change: Any) -> list[Lookup] | None:
+        arguments = self._body.arguments.changed(
+            lambda name, leaf: change(leaf) if name in names and is_rows(leaf) else leaf
+        )
+        with contextlib.suppress(Exception):  # these data may not suit the body
+            return self.lookups(dataclasses.replace(self._body, arguments=arguments))
+        return None
+
+    def check_unknown(self, lookup: Lookup) -> None:
+        labels, statements = _before_wrapping(lookup.labels), self._statements
+        if not labels.reads <= statements.sites.keys() or not _has_tight_bounds(labels, statements):
+            return
+        reach = ranges(statements.sites)
+        for name in labels.reads:
+            if not statements.sites[name].support.is_discrete:  # its ends have no mass
+                low, high = reach[name]
+                margin = np.nan_to_num(1e-9 * (high - low), posinf=0)
+                reach[name] = low + margin, high - margin
+        low, high = bounds(labels, reach)
+        is_outside = (low.min() < 0 or high.max() >= lookup.size) and not (lookup.may_skip and low.min() <= 0)
+        if is_outside and not self._is_guarded(dataclasses.replace(lookup, labels=labels)):
+            raise ModelError(
+                f"The unknown {' with '.join(map(repr, sorted(labels.reads)))} gives labels from {low.min():g} to "
+                f"{high.max():g} for an array of {lookup.size}, at {lookup.line}. Labels count from 0 to "
+                f"{lookup.size - 1}: mend its prior or the array."
+            )
+
+    def _is_guarded(self, lookup: Lookup) -> bool:
+        """As in `where(z > 0, a[z - 1], 0)`. The sites are held at values that give labels out of range."""
+        cases = _stray_cases(lookup, self._statements)
+        for held in cases:
+            found = self._of_jax(self._scored, held)
+            same = [reached for each, reached in found if each.labels.is_constant and each.line == lookup.line]
+            if not same or any(matters(reached(), self._statements) for reached in same):
+                return False
+        return bool(cases)
 
 
-def _lookups_as_written(body: Body, statements: Statements, data: Mapping[str, HostArray]) -> list[Lookup] | None:
-    """A trace computes at once all that reads no unknown, and hides it. This run of the body computes nothing."""
-
-    def run(values: Mapping[str, Array]) -> None:
-        body.run(lambda message: values.get(message["name"]), folding=False)
-
-    suspects = {name: array for name, array in data.items() if not name.endswith("\0") or array.min() < 0}
-    shapes = {name: jax.ShapeDtypeStruct(site.shape, site.variable.dtype) for name, site in statements.sites.items()}
-    with contextlib.suppress(Exception):  # the body is known to run; here it may need a value, as in int(jnp.max(g))
-        return lookups_of_data(run, shapes, suspects)
-    return None
+def _are_alike(first: Lookup, second: Lookup) -> bool:
+    return first.size == second.size and first.line == second.line
 
 
-def _unwrapped(lookup: Lookup, data: Mapping[str, HostArray]) -> tuple[HostArray, list[str]]:
-    """JAX has wrapped negative labels by now, so the data are searched for the array that was used."""
-    used = compact(lookup.labels.value)
-    matches = [
-        (array, [name])
-        for name, array in data.items()
-        if array.dtype.kind == "i"
-        and array.size == used.size
-        and np.array_equal(np.where(array < 0, array + lookup.size, array).ravel(), used.ravel())
-    ]
-    return min(matches, key=lambda match: bool((match[0] < 0).any()), default=(used, []))
+def _rolled(rows: Any) -> Any:
+    return np.roll(rows, 1, axis=0) if isinstance(rows, np.ndarray) else rows[1:] + rows[:1]
 
 
-def _is_meant(lookup: Lookup, labels: HostArray, sources: Sequence[str], data: Mapping[str, HostArray]) -> bool:
-    """`one_hot` may leave out the first level or the last, but then no other column is empty."""
-    is_raw = any(not name.startswith(_DERIVED) and np.array_equal(data[name], labels) for name in sources)
-    return lookup.may_skip and (labels == 0).any() and not (is_raw and labels.min() < 0)
+def _raised(rows: Any) -> Any:
+    return rows + 1 if isinstance(rows, np.ndarray) and rows.dtype.kind in "if" else rows
 
 
-def _is_padding(body: Body, statements: Statements, lookup: Lookup, labels: HostArray, sources: Sequence[str]) -> bool:
-    """Negative labels in cells that a mask hides: other negative labels there give the same density."""
-    arrays = body.arguments.arrays
-    if len(sources) != 1 or sources[0] not in arrays or labels.max() >= lookup.size or (arrays[sources[0]] >= 0).all():
-        return False
-    array = arrays[sources[0]]
-    if not any(
-        factor.mask.is_constant
-        and factor.mask.size == array.size
-        and not factor.mask.value.ravel()[array.ravel() < 0].any()
-        for factor in statements.factors.values()
-    ):
-        return False
-    others = (statements_with(body, sources[0], np.where(array < 0, label, array)) for label in (-1, -lookup.size))
-    return all(is_same_model(statements, other) for other in others)
+def _stray_cases(lookup: Lookup, statements: Statements) -> list[dict[str, HostArray]]:
+    """Values of discrete sites, nearest to the range first: alike in all elements, and mixed."""
+    sites, reach = {name: statements.sites[name] for name in sorted(lookup.labels.reads)}, ranges(statements.sites)
+    if not all(site.support.is_discrete for site in sites.values()):
+        return []
+    rng, cases = np.random.default_rng(0), {}
+    for turn in range(_TRIES):
+        held = {}
+        for name, site in sites.items():
+            low, high = reach[name]
+            ends = [end for end in (0, lookup.size, low.min(), high.max()) if np.isfinite(end)]
+            values = rng.choice(np.add.outer(ends, np.arange(-2, 3)).ravel(), site.shape if turn % 2 else ())
+            held[name] = np.broadcast_to(np.clip(values, low, high), site.shape).astype(site.variable.dtype)
+        (labels,) = evaluate_on_host([lookup.labels], held)
+        if (excess := np.maximum(-labels, labels + 1 - lookup.size).max()) > 0:
+            cases[excess, labels.min() < 0, turn % 2 and 1 + turn % 6] = held
+    return [cases[key] for key in sorted(cases)[:_MOST_CASES]]
 
 
-def _refusal(lookup: Lookup, labels: HostArray, sources: Sequence[str]) -> ModelError:
+def _refusal(lookup: Lookup, names: Sequence[str]) -> ModelError:
+    labels = lookup.labels.value
     for axis in range(labels.ndim if labels.ndim > 1 else 0):  # undo broadcasting
         first = labels.take([0], axis)
         labels = first if (labels == first).all() else labels
     labels = np.squeeze(labels)
     outside = (labels < 0) | (labels >= lookup.size)
-    names = filter(None, (source.rpartition("\0")[2] for source in sources))
     named = " and ".join(name if "[" in name else repr(name) for name in names)
     rows = f", in {rows_in_words(outside)}," if labels.ndim else ""
     return ModelError(
-        f"The label {labels[outside][0]} of {named or 'an index'}"
-        f"{rows if lookup.step is None else f', in row {lookup.step},'} is out of range for an array of {lookup.size}, "
+        f"The label {labels[outside][0]} of {named or 'an index'}{rows} is out of range for an array of {lookup.size}, "
         f"at {lookup.line}. Labels count from 0 to {lookup.size - 1}: subtract 1 if yours start at 1, and write "
         f"% {lookup.size} if they are meant to wrap around."
     )
 
 
-def _check_python_indexing(body: Body, name: str, array: HostArray) -> None:
+def _negative_rows(array: HostArray, derived: Sequence[HostArray]) -> Iterator[HostArray]:
+    """The argument, or the argument less a number, where that has one negative value, such as -1 for "none"."""
+    if array.dtype.kind == "i" and array.size:
+        shifts = {0} | {int((each - array).max()) for each in derived if _is_shift(each, array) and each.min() == -1}
+        yield from (each for each in (array + shift for shift in shifts) if np.unique(each[each < 0]).size == 1)
+
+
+def _is_shift(first: HostArray, second: HostArray) -> bool:
+    return first.shape == second.shape and not np.ptp(first - second)
+
+
+def _check_python_indexing(body: Body, statements: Statements, name: str, labels: HostArray) -> None:
     """NumPy and Python wrap negative labels unseen, as in `np.eye(3)[g]`, but complain of one that is far too low."""
+    array, rows = body.arguments.arrays[name], labels < 0
     try:
-        _, lookups = trace(with_argument(body, name, np.where(array < 0, _FAR_BELOW, array)))
+        _, lookups = trace(with_argument(body, name, array + rows * (_FAR_BELOW - labels)))
     except ModelError as error:
-        is_used = isinstance(error.__cause__, IndexError) and f"index {_FAR_BELOW} " in str(error.__cause__)
-        lines = [failing_line(error.__cause__)] if is_used and error.__cause__ else []
+        cause = error.__cause__
+        found = re.search(rf"index {_FAR_BELOW} .* size (\d+)", str(cause)) if isinstance(cause, IndexError) else None
+        others = (array - rows * (labels + k) for k in range(1, min(int(found[1]), STAND_INS) + 1)) if found else ()
+        lines = [failing_line(cause)] if found and cause and change_matters(body, statements, name, others) else []
     else:
         lines = [each.line for each in lookups if each.labels.size == 1 and each.labels.equals(_FAR_BELOW + each.size)]
     if lines:
         raise ModelError(
-            f"The label {array[array < 0][0]} of '{name}', in {rows_in_words(array < 0)}, is negative, at {lines[0]}. "
+            f"The label {labels[rows][0]} of '{name}', in {rows_in_words(rows)}, is negative, at {lines[0]}. "
             "Labels count from 0: mend or drop those rows, and write % the length if they are meant to wrap around."
         )
 
@@ -148,26 +256,11 @@ def _has_tight_bounds(labels: Node, statements: Statements) -> bool:
     return len(labels.reads) == 1 or all(statements.factors[name].terms.reads <= {name} for name in labels.reads)
 
 
-def _check_unknown_labels(lookup: Lookup, statements: Statements) -> None:
-    labels = lookup.labels
+def _before_wrapping(labels: Node) -> Node:
     while build.sources(labels) is not None and labels.inputs[0].size <= labels.size:
         labels = labels.inputs[0]
     while labels.op == "reshape" or (labels.op == "convert_element_type" and labels.inputs[0].dtype.kind == "i"):
         labels = labels.inputs[0]
     if labels.op == "select_n" and labels.inputs[0].op == "lt" and labels.inputs[-1].op == "add":
-        labels = labels.inputs[1]  # JAX's wrapping of negative labels
-    if not labels.reads <= statements.sites.keys() or not _has_tight_bounds(labels, statements):
-        return
-    reach = ranges(statements.sites)
-    for name in labels.reads:
-        if not statements.sites[name].support.is_discrete:  # its ends have no mass
-            low, high = reach[name]
-            margin = np.nan_to_num(1e-9 * (high - low), posinf=0)
-            reach[name] = low + margin, high - margin
-    low, high = bounds(labels, reach)
-    if (low.min() < 0 or high.max() >= lookup.size) and not (lookup.may_skip and low.min() <= 0):
-        raise ModelError(
-            f"The unknown {' with '.join(map(repr, sorted(labels.reads)))} gives labels from {low.min():g} to "
-            f"{high.max():g} for an array of {lookup.size}, at {lookup.line}. Labels count from 0 to "
-            f"{lookup.size - 1}: mend its prior or the array."
-        )
+        return labels.inputs[1]
+    return labels

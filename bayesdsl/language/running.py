@@ -1,22 +1,18 @@
 """Running a model's body under NumPyro's handlers, with JAX's failures put in the user's terms."""
 
 import functools
-import linecache
 import pkgutil
 import re
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import jax
 import numpy as np
-import numpyro
 import pandas as pd
 from numpyro import handlers
 from numpyro.distributions import Distribution
@@ -25,6 +21,7 @@ from numpyro.primitives import Messenger
 from bayesdsl.dist.markov import Markov
 from bayesdsl.dist.scoring import is_factor, unvalidated
 from bayesdsl.errors import ModelError
+from bayesdsl.graph.code import users_line
 from bayesdsl.language.axes import Axes
 from bayesdsl.language.binding import Arguments
 from bayesdsl.language.checks import gaps_in_words
@@ -36,8 +33,6 @@ from bayesdsl.numerics.arrays import Array, HostArray, Shape
 
 Message = dict[str, Any]
 
-_LIBRARIES = tuple(str(Path(path).parent) + "/" for path in (jax.__file__, numpyro.__file__, np.__file__))
-_LIBRARIES += (str(Path(__file__).parent.parent) + "/", contextmanager.__code__.co_filename)
 _NEEDS_A_VALUE = (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError)
 _MENDS = {
     "dtype object": "Turn labels into codes with bd.index.",
@@ -195,21 +190,11 @@ def expand_to_data(name: str, d: Distribution, shape: Shape) -> Distribution:
 
 
 def _current_line() -> str:
-    return _users_line(traceback.walk_stack(sys._getframe()))
-
-
-def _users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """The first frame that is the user's own code, as `file:line (source)`."""
-    for frame, number in frames:
-        file = frame.f_code.co_filename
-        if not file.startswith(_LIBRARIES):
-            source = linecache.getline(file, number).strip()
-            return f"{Path(file).name}:{number}" + (f" ({source})" if source else "")
-    return "an unknown line"
+    return users_line(traceback.walk_stack(sys._getframe()))
 
 
 def failing_line(error: BaseException) -> str:
-    return _users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    return users_line(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
 def _explained(error: Exception, declared: list[str], arguments: Arguments) -> ModelError:

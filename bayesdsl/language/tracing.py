@@ -22,6 +22,7 @@ from bayesdsl.errors import ModelError
 from bayesdsl.graph.algebra import simplify
 from bayesdsl.graph.indexing import Lookup
 from bayesdsl.graph.jaxprs import apply
+from bayesdsl.graph.loops import with_known_outputs
 from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.language.running import Body, Message, distribution_of
 from bayesdsl.language.statements import (
@@ -59,7 +60,7 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
 
     nodes = apply(arrays_of_statements, variables, variable("", (), np.bool_), lookups=lookups)
     leaves, structure = jax.tree.flatten(nodes)
-    nodes = jax.tree.unflatten(structure, simplify(leaves))
+    nodes = jax.tree.unflatten(structure, simplify(with_known_outputs(leaves)))
     sites: dict[str, Site] = {}
     for name in (name for name in facts if name in variables):
         sites[name] = _site(name, variables[name], facts[name], nodes[name], frozenset(sites))
@@ -84,6 +85,18 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
         limits={name: each for name, fact in facts.items() if (each := fact.notes.get("limits")) is not None},
     )
     return statements, lookups
+
+
+def scores(body: Body, values: Mapping[str, Array], *, folding: bool) -> dict[str, Array]:
+    """The terms of each factor, and each deterministic quantity, at these values of all the sites."""
+    found = {}
+    for name, message in body.run(lambda message: values.get(message["name"]), folding=folding).items():
+        arrays = _describe(message, values.get(name))[1]
+        found[name] = arrays.get("terms", arrays["given"])
+        found |= {
+            steps_of(name): _describe_steps(message, *steps)[1]["terms"] for steps in message.get("pieces", ())[1:]
+        }
+    return found
 
 
 def _axis_names(name: str, facts: "_Facts", shape: Shape) -> tuple[str, ...]:

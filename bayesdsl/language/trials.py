@@ -1,18 +1,21 @@
 """Mistakes that show when the body is traced again with one argument changed."""
 
 import dataclasses
-import itertools
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import evaluate_on_host
+from bayesdsl.graph.labels import Reached, Traced
 from bayesdsl.graph.node import Node, ordered
 from bayesdsl.language.checks import EXTREMES, GAP_MEND, gaps_in_words, probe
 from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Factor, Statements
-from bayesdsl.language.tracing import trace
+from bayesdsl.language.tracing import scores, trace
+from bayesdsl.language.watching import Watch, watching
+from bayesdsl.numerics.arrays import Array, HostArray
 
 _MOST_LEVELS = 5
 
@@ -27,6 +30,56 @@ def statements_with(body: Body, name: str, value: Any) -> Statements | None:
         return trace(with_argument(body, name, value))[0]
     except ModelError:
         return None
+
+
+class Written(NamedTuple):
+    """A run of the body that is kept as it was written."""
+
+    traced: Traced
+    watch: Watch
+    is_folded: bool
+
+
+def as_written(
+    body: Body, statements: Statements, *, is_scored: bool, folding: bool = False, stand_in: int | None = None
+) -> Written:
+    """Without `folding` if the body can run so, since folding hides all that reads no unknown."""
+
+    def run(values: Mapping[str, Array]) -> dict[str, Array]:
+        if is_scored:
+            return scores(body, values, folding=folding)
+        body.run(lambda message: values.get(message["name"]), folding=folding)
+        return {}
+
+    try:
+        with watching(stand_in) as watch:
+            return Written(
+                Traced(run, {name: site.variable for name, site in statements.sites.items()}), watch, folding
+            )
+    except Exception:  # it may need a value, as in int(jnp.max(g))
+        if folding:
+            raise
+    return as_written(body, statements, is_scored=is_scored, folding=True, stand_in=stand_in)
+
+
+def matters(reached: Reached | None, statements: Statements) -> bool:
+    """Whether the density is reached; or a deterministic quantity, other than in cells that a mask leaves out."""
+    masks = [factor.mask.value.ravel() for factor in statements.factors.values() if factor.mask.is_constant]
+    return reached is None or any(
+        name in statements.factors or all(mask.size != cells.size or mask[cells.ravel()].any() for mask in masks)
+        for name, cells in reached.items()
+        if cells.any()
+    )
+
+
+def change_matters(body: Body, statements: Statements, name: str, values: Iterable[HostArray]) -> bool:
+    """Whether any of these in place of an argument can change the model, at any value of the unknowns."""
+    bodies = (body, *(with_argument(body, name, value) for value in values))
+    try:
+        first, *others = (as_written(each, statements, is_scored=True, folding=True).traced for each in bodies)
+    except ModelError:
+        return True
+    return matters(first.changes(others), statements)
 
 
 def is_same_model(first: Statements, second: Statements | None, *, in_rows_of_first: bool = False) -> bool:
@@ -52,19 +105,21 @@ def is_same_model(first: Statements, second: Statements | None, *, in_rows_of_fi
 
 def check_swallowed_gaps(body: Body, statements: Statements) -> None:
     """Refuse NaN that the body takes for a number, as `x > 1` does. Then some numbers in its place change nothing, and
-    others do. A body that looks for NaN tells it from all of them, and one that ignores the argument from none.
+    others do. A body that tests for NaN is trusted, and one that ignores the argument tells it from no number.
     """
     masks = [factor.mask.value for factor in statements.factors.values() if factor.mask.is_constant]
     for name, array in body.arguments.arrays.items():
         gaps = np.isnan(array)
         if not gaps.any() or any(np.array_equal(mask, ~gaps) for mask in masks):
             continue
-        extremes = [statements_with(body, name, np.where(gaps, number, array)) for number in EXTREMES]
-        if not any(is_same_model(statements, other) for other in extremes):
+        run = as_written(body, statements, is_scored=False)
+        if run.traced.tests_for_nan(gaps) or any(np.array_equal(each, gaps) for each in run.watch.tested):
             continue
-        seen = (statements_with(body, name, np.where(gaps, n, array)) for n in np.unique(array[~gaps])[:_MOST_LEVELS])
-        if not all(
-            is_same_model(statements, other, in_rows_of_first=True) for other in itertools.chain(extremes, seen)
+        filled = [np.where(gaps, number, array) for number in (*EXTREMES, *np.unique(array[~gaps])[:_MOST_LEVELS])]
+        if all(change_matters(body, statements, name, [each]) for each in filled[: len(EXTREMES)]):
+            continue
+        if change_matters(body, statements, name, filled) and not all(
+            is_same_model(statements, statements_with(body, name, each), in_rows_of_first=True) for each in filled
         ):
             raise ModelError(
                 f"The argument {gaps_in_words({name: array})}, and the model treats that as a number, for instance "

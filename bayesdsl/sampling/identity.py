@@ -129,14 +129,21 @@ def _change_of_model(statements: Statements, old: Identity | None) -> str | None
         return f"the site '{changed[0]}'"
     points = [dict(zip(old.points, at, strict=True)) for at in zip(*old.points.values(), strict=True)]
     new = identity_of(statements, points)
+    # Version 0.1.0 did not see the bounds of a site that is declared in a scan.
+    unseen = {key for key, sums in old.bounds.items() if not sums.any() and _is_scanned(statements, key)}
     for words, saved, found in (
         ("the log density of", old.densities, new.densities),
         ("the quantity", old.deterministics, new.deterministics),
-        ("the bound", old.bounds, new.bounds),
+        ("the bound", old.bounds, {**new.bounds, **{key: old.bounds[key] for key in unseen}}),
     ):
         if changed := [name for name in {**saved, **found} if not _agree(name, saved, found)]:
             return f"{words} '{changed[0]}'"
     return None
+
+
+def _is_scanned(statements: Statements, bound: str) -> bool:
+    factor = statements.factors.get(bound.rpartition(" (")[0])
+    return factor is not None and any(node.op == "scan" for node in ordered([factor.terms]))
 
 
 def _agree(name: str, saved: Mapping[str, HostArray], found: Mapping[str, HostArray]) -> bool:
