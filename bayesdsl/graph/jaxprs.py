@@ -1,6 +1,7 @@
 """From JAX functions to graphs. Only this file and `labels.py` touch a jaxpr."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
@@ -317,8 +318,7 @@ def _operation(equation: Any) -> Operation:
         inner_work = result.size * equation.invars[0].aval.shape[-1] / 4
     host = host_version(name, params, result.shape) or functools.partial(_eagerly, traced)
     plain |= {"loop": loop_of(equation, bodies[0])} if name == "scan" else {}
-    within = {op for body in bodies for node in ordered(body) for op in node.ops}
-    return Operation(name, identity, traced, host, plain, work=inner_work, within=frozenset(within))
+    return Operation(name, identity, traced, host, plain, work=inner_work, bodies=tuple(itertools.chain(*bodies)))
 
 
 def _is_rule(name: str, value: Any) -> bool:

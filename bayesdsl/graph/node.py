@@ -29,8 +29,8 @@ class Operation:
     """It broadcasts its inputs as NumPy does, and works at any shape."""
     work: float | None = None
     """Arithmetic operations in one run, where the node's size does not tell."""
-    within: frozenset[str] = frozenset()
-    """The names of the operations in the body of a loop or a branch."""
+    bodies: tuple["Node", ...] = ()
+    """The results of the body of a loop, or of the branches of a choice, from variables of their own."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,9 +54,13 @@ class Node:
         return "variable" if self.reads else "constant"
 
     @property
+    def bodies(self) -> tuple["Node", ...]:
+        return () if self.operation is None else self.operation.bodies
+
+    @property
     def ops(self) -> frozenset[str]:
         """Its own, and those within it."""
-        return frozenset([self.op, *(self.operation.within if self.operation else ())])
+        return frozenset([self.op]).union(*(node.ops for node in ordered(self.bodies)))
 
     @property
     def params(self) -> Mapping[str, Any]:

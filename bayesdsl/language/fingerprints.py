@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,18 +21,14 @@ class Fingerprint(NamedTuple):
     exact: str
     tracer: str = ""
     """Of the code that traced the model. Other code may give other graphs for the same model."""
-    rounded: str = ""
-    """With 8 digits of the constants, whose last bits depend on the machine and its threads."""
+    outline: str = ""
+    """Of the operations and their constants. It is the same on any machine and in any process, as `exact` is not."""
 
     @classmethod
     def of(cls, statements: Statements) -> "Fingerprint":
-        digests: dict[Node, bytes] = {}
-        for node in ordered(_roots(statements).values()):
-            if node.operation is None:
-                digests[node] = _rounded(node) if node.is_constant and node.dtype == np.float64 else node.digest
-            else:
-                digests[node] = digest_of(node.operation.identity, node.shape, *(digests[each] for each in node.inputs))
-        return cls(exact_digest(statements), _tracer(), _digest(statements, digests.__getitem__))
+        rounded = functools.cache(_rounded)
+        outline = _digest(statements, lambda root: digest_of(*sorted(set(_features([root], rounded, is_outer=True)))))
+        return cls(exact_digest(statements), _tracer(), outline)
 
     @classmethod
     def read(cls, text: str) -> "Fingerprint":
@@ -56,14 +52,28 @@ def _roots(statements: Statements) -> dict[tuple[str, str], Node]:
 
 
 def _digest(statements: Statements, digest: Callable[[Node], bytes]) -> str:
-    levels = [(dim, each.tolist()) for dim, each in statements.coords.items()]
-    ties = [type(site.support.joint).__name__ for site in statements.sites.values()]
-    nodes = [(name, digest(node)) for name, node in _roots(statements).items()]
-    return digest_of(nodes, levels, ties, dict(statements.dims)).hex()
+    levels = {dim: each.tolist() for dim, each in statements.coords.items()}
+    ties = {name: type(site.support.joint).__name__ for name, site in statements.sites.items()}
+    nodes = {name: digest(node) for name, node in _roots(statements).items()}
+    return digest_of(*(sorted(each.items()) for each in (nodes, levels, ties, statements.dims))).hex()
+
+
+def _features(roots: Sequence[Node], rounded: Callable[[Node], bytes], *, is_outer: bool) -> Iterator[bytes]:
+    """In no order, since the terms of a sum and the results of a `scan` may come in that of a Python set."""
+    yield from (rounded(root) for root in roots if root.is_constant)
+    for node in ordered(roots):
+        constants = [(k, rounded(each)) for k, each in enumerate(node.inputs) if each.is_constant]
+        if node.bodies or node.op in ("add", "output"):
+            yield from (digest_of(node.op, each) for _, each in constants)
+            yield from _features(node.bodies, rounded, is_outer=False)
+        elif node.operation is not None:
+            yield digest_of(node.operation.identity, constants, sorted(node.reads) * is_outer)
 
 
 def _rounded(constant: Node) -> bytes:
-    """Sums of one sign lose no digits, and their weights show the order. No element is so large as to hide the rest."""
+    """To 8 digits. Sums of one sign lose none, their weights show the order, and no element can hide the rest."""
+    if constant.dtype != np.float64:
+        return constant.digest
     sizes = np.arcsinh(np.clip(compact(constant.value).ravel(), -HUGE, HUGE))
     sizes *= np.linspace(1, 2, sizes.size)
     return digest_of(constant.shape, f"{np.fmax(sizes, 0).sum() + 0:.7e}", f"{np.fmin(sizes, 0).sum() + 0:.7e}")

@@ -113,7 +113,8 @@ class _Checker:
             return bool((labels == 0).any()) and not (is_raw and labels.min() < 0)
         # The code itself may count from the end, as in x[jnp.arange(n) - 1], or write past it in a loop's last turn.
         is_idiom = labels.min() >= -lookup.size and (labels.max() < lookup.size or lookup.is_write)
-        return is_idiom and not self._moves_with(lookup, frozenset(leaves))
+        is_data = any(np.array_equal(each, labels) for each in (*self._body.arguments.arrays.values(), *self._derived))
+        return is_idiom and not is_data and not self._moves_with(lookup, frozenset(leaves))
 
     def _sources(self, lookup: Lookup) -> list[str]:
         arguments = self._body.arguments

@@ -57,7 +57,7 @@ class Model:
         """A model from another process is traced on first use, since a pool hangs if its worker fails on receipt."""
         sent, statements = Fingerprint.read(self.fingerprint), self._traced_again()
         found = Fingerprint.of(statements)
-        if found.tracer == sent.tracer and found.rounded != sent.rounded:
+        if found.tracer == sent.tracer and found.outline != sent.outline:
             raise self._changed()
         return statements
 

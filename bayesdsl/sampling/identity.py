@@ -71,7 +71,7 @@ def _change_elsewhere(m: Model, fit: Fit) -> str | None:
     """One that shows at no saved point, as a distant cut-off does not."""
     old, new = Fingerprint.read(fit.fingerprint), Fingerprint.read(m.fingerprint)
     if old.tracer == new.tracer:
-        return None if old.rounded == new.rounded else "a formula or a constant of the model"
+        return None if old.outline == new.outline else "a formula or a constant of the model"
     return _change_in_draws(m.statements, fit) if fit.dataset.sizes["draw"] else None
 
 
