@@ -10,11 +10,10 @@ import numpy as np
 import pandas as pd
 
 from bayesdsl.errors import ModelError
-from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.graph.indexing import Lookup
 from bayesdsl.language.axes import shifting_the_list_of
 from bayesdsl.language.binding import is_rows
-from bayesdsl.language.checks import probe
+from bayesdsl.language.checks import probe, sums_of_factors
 from bayesdsl.language.columns import as_labels
 from bayesdsl.language.frames import Table
 from bayesdsl.language.order_checks import is_accidental, use_of_order
@@ -208,8 +207,7 @@ class _Alignment:
         """Of each factor, at a point where the sites on the axis differ by level, and no others differ by row."""
         values, spread = probe(statements, -1), probe(statements, -1, spread=0.01)
         values |= {name: spread[name] for name in values if self.dim in statements.dims.get(name, ())}
-        terms = evaluate_on_host([factor.terms for factor in statements.factors.values()], values)
-        return [float(each[np.isfinite(each)].sum()) for each in terms]
+        return sums_of_factors(statements, values)
 
 
 def _is_by_position(table: Table) -> bool:

@@ -105,6 +105,12 @@ def probe(statements: Statements, slope: float = 0, spread: float = 0) -> dict[s
     return values
 
 
+def sums_of_factors(statements: Statements, values: Mapping[str, HostArray]) -> list[float]:
+    """Of their finite terms, since a trial value may lie outside a support."""
+    terms = evaluate_on_host([factor.terms for factor in statements.factors.values()], values)
+    return [float(each[np.isfinite(each)].sum()) for each in terms]
+
+
 def _rows_with_gaps(factor: Factor, statements: Statements) -> HostArray:
     """The rows that no mask hides, and whose terms depend on what stands in a gap or are NaN at every trial."""
     if _filled([factor.terms, factor.value], np.isnan, 1) == [factor.terms, factor.value]:

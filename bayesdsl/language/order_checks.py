@@ -2,18 +2,21 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import numpyro.distributions as nd
+import pandas as pd
 from numpyro.distributions import constraints
 
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.node import Node, ordered
 from bayesdsl.graph.operations import RUNNING
+from bayesdsl.language.checks import probe, sums_of_factors
 from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Axis, Site, Statements, steps_of
 from bayesdsl.language.text import sorts_by_meaning
@@ -23,8 +26,17 @@ from bayesdsl.numerics.arrays import HostArray, compact, positions
 _WALKS = (nd.GaussianRandomWalk, nd.GaussianStateSpace, nd.EulerMaruyama)
 _SORTED = (type(constraints.ordered_vector), type(constraints.positive_ordered_vector))
 _UNORDERED = (nd.CategoricalProbs, nd.CategoricalLogits, nd.MixtureSameFamily)
-_TIME = re.compile(r"\d|^(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|mon|tue|wed|thu|fri|sat|sun)", re.IGNORECASE)
+_MONTH_OR_DAY = (
+    "jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|nov(ember)?|"
+    "dec(ember)?|(mon|tues?|wed(nes)?|thu(rs?)?|fri|sat(ur)?|sun)(day)?"
+)
+_PERIOD = "year|quarter|month|week|wk|day|hour|time|period|wave|visit|[qtw]"
+_CALENDAR = re.compile(
+    rf"[\d\W]*({_MONTH_OR_DAY})[\d\W]*|[\d\W]*({_PERIOD})s?[\d\W_]*|\d+([/.-]\d+){{2}}[\d :]*|\d+[/.-]\d{{4}}",
+    re.IGNORECASE,
+)
 _MOST_LAG = 2
+_MOST_TRIES = 64
 
 
 class _Series(NamedTuple):
@@ -37,18 +49,63 @@ class _Series(NamedTuple):
 
 def check_order(body: Body, statements: Statements) -> None:
     for dim, axis in statements.axes.items():
-        if is_accidental(axis) and (use := use_of_order(statements, dim)):
-            # Other data may equal the codes by chance. They do not follow them into another order.
-            levels = axis.levels[np.r_[1, 0, np.arange(len(axis.levels))[:1:-1]]]
-            with contextlib.suppress(ModelError):
-                other = trace(dataclasses.replace(body, levels={**body.levels, dim: levels}))[0]
-                if not use_of_order(other, dim):
-                    continue
+        if is_accidental(axis) and (use := _sure_use(body, statements, dim) or _use_of_calendar(body, statements, dim)):
             raise ModelError(
                 f"The levels of '{dim}' are text, so they are in the order of the alphabet, "
                 f"{axis.levels[:4].tolist()}, and {use}. Convert the labels to dates or numbers, or give their order "
                 "in levels= of bd.index."
             )
+
+
+def _reordered(body: Body, dim: str, levels: pd.Index) -> Statements | None:
+    with contextlib.suppress(ModelError):
+        return trace(dataclasses.replace(body, levels={**body.levels, dim: levels}))[0]
+    return None
+
+
+def _sure_use(body: Body, statements: Statements, dim: str) -> str | None:
+    """Other data may equal the codes by chance. They do not follow them into another order."""
+    if use := use_of_order(statements, dim):
+        levels = statements.axes[dim].levels
+        other = _reordered(body, dim, levels[np.r_[1, 0, np.arange(len(levels))[:1:-1]]])
+        return use if other is None or use_of_order(other, dim) else None
+    return None
+
+
+def _use_of_calendar(body: Body, statements: Statements, dim: str) -> str | None:
+    """Labels that plainly tell time may only be groups, however the model is written. So it must stay the same with
+    its inner levels reversed. The first and the last stay, since either may be a reference.
+    """
+    axis = statements.axes[dim]
+    size = len(axis.levels)
+    is_by_row = any(map(axis.is_listed_by, axis.codes))
+    has_values_by_level = not is_by_row and any(size in array.shape for array in body.arguments.arrays.values())
+    if size < 4 or has_values_by_level or not all(map(_CALENDAR.fullmatch, axis.levels)):
+        return None
+    order = np.r_[0, np.arange(size - 2, 0, -1), size - 1]
+    if (other := _reordered(body, dim, axis.levels[order])) is None:
+        return None
+    values = probe(statements, -1, spread=0.3)
+    values |= {
+        name: np.array(2) for name, site in statements.sites.items() if site.support.is_discrete and not site.shape
+    }
+    ways = [_rearrangements(value, statements.dims.get(name, ()), dim, order) for name, value in values.items()]
+    own = sums_of_factors(statements, values)
+    for tried, moved in enumerate(itertools.product(*ways)):
+        sums = sums_of_factors(other, dict(zip(values, moved, strict=True)))
+        if tried == _MOST_TRIES or np.allclose(own, sums, 1e-9, 1e-12, equal_nan=True):
+            return None
+    return "the model depends on that order"
+
+
+def _rearrangements(value: HostArray, dims: tuple[str, ...], dim: str, order: HostArray) -> list[HostArray]:
+    """What the value of a site may become when the levels take this order."""
+    if dim in dims:
+        return [value.take(order, dims.index(dim))]
+    orders = (order, order[1:] - 1, order[:-1])
+    return [value.take(each, k) for k, length in enumerate(value.shape) for each in orders if len(each) == length] + [
+        value
+    ]
 
 
 def is_accidental(axis: Axis) -> bool:
@@ -127,14 +184,17 @@ def _use_as_numbers(statements: Statements, axis: Axis, nodes: list[Node]) -> st
     for name, node in statements.observed.items():
         if node.is_constant and any(np.array_equal(node.value.ravel(), each) for each in codes):
             factor = statements.factors[name]
+            cuts = [
+                each for each in _series(statements, ordered([factor.terms])) if each.node.reads & factor.terms.reads
+            ]
             is_ordinal = "Ordered" in factor.family.__name__ or any(
-                _is_sorted(statements.sites[parent]) and statements.sites[parent].shape[-1] == len(axis.levels) - 1
-                for parent in factor.terms.reads
+                abs(each.node.shape[each.axis] - len(axis.levels)) == 1 for each in cuts
             )
             if is_ordinal or (len(axis.levels) > 2 and not issubclass(factor.family, _UNORDERED)):
                 return f"'{name}' takes that for the order of its outcomes"
             return None
-    follows = _is_linear_in if all(map(_TIME.search, axis.levels.astype(str))) else np.array_equal
+    may_be_counted = all(_CALENDAR.fullmatch(label) or re.search(r"\d", label) for label in axis.levels.astype(str))
+    follows = _is_linear_in if may_be_counted else np.array_equal
     constants = [compact(node.value).ravel() for node in nodes if node.is_constant and node.dtype == np.float64]
     if len(axis.levels) > 2 and any(follows(values, each) for values in constants for each in codes):
         return "their codes are used as numbers"

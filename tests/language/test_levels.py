@@ -186,6 +186,9 @@ SERIES = {
     "a scan": lambda t: jax.lax.scan(lambda x, z: (x / 2 + z,) * 2, 0.0, noise(dims="t"))[1][t],
     "differences": lambda t: differences(noise(dims="t"))[t],
     "rising effects": lambda t: bd.sample("x", dist.Ordered(dist.Normal(), 4), dims="t")[t],
+    "a matrix of sums": lambda t: (np.tril(np.ones((4, 4))) @ noise(dims="t"))[t],
+    "a lag by codes": lambda t: (z := noise(shape=4))[t] + z[np.maximum(t - 1, 0)] / 2,
+    "a change point": lambda t: 1.0 * (t >= bd.sample("k", dist.DiscreteUniform(0, 3))),
     "a trend": lambda t: noise() * (t - t.mean()),
 }
 TIMES = np.array([0, 1, 2, 3, 1, 3])
@@ -277,6 +280,6 @@ def test_ordered_outcomes_need_their_order(law):
         lambda g: bd.observe("y", dist.Normal((z := noise(dims="g"))[g] - z[g[::-1]]), TIMES),
     ],
 )
-def test_groups_have_no_order_to_get_wrong(body):
-    m = bd.model(lambda towns: body(bd.index("g", towns)))(["Oslo", "Turku", "Bonn", "Pisa", "Turku", "Oslo"])
-    assert levels(m) == ["Bonn", "Oslo", "Pisa", "Turku"]
+@pytest.mark.parametrize("names", [["Bonn", "Oslo", "Pisa", "Turku"], ["Apr", "Feb", "Jan", "Mar"]])
+def test_groups_have_no_order_to_get_wrong(body, names):
+    assert levels(bd.model(lambda groups: body(bd.index("g", groups)))(np.array(names)[[1, 3, 0, 2, 3, 1]])) == names
