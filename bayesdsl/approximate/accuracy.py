@@ -4,6 +4,7 @@ Where the two are close this is one round of importance sampling. It reuses the 
 numbers, and works in free coordinates that are whitened by the curvature.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -22,6 +23,9 @@ _NEARLY_EVEN = 0.95
 _LAST_MOVES = 3
 _LEAPFROG_STEPS = 3
 _WIDEST_TURN = np.pi / 6
+_DISTANCES = 4 * 2.0 ** np.arange(24)
+"""In standard deviations. Each stands for a stretch from 0.71 to 1.41 times as far."""
+_NO_TAIL = -25.0
 
 
 class Particles(NamedTuple):
@@ -39,6 +43,8 @@ class Accuracy(NamedTuple):
     """Of the posterior's mass to the approximation's."""
     draws: HostArray
     """Of the posterior, with the sites flattened end to end."""
+    tails: HostArray
+    """By free coordinate, the share of the mass that lies beyond about three standard deviations."""
 
 
 def accuracy(target: Target, summit: Summit, peak: Quadratic) -> Accuracy | None:
@@ -69,8 +75,21 @@ def accuracy(target: Target, summit: Summit, peak: Quadratic) -> Accuracy | None
             turn = min(turn * (0.4 + accepted), _WIDEST_TURN)
         if is_last:
             values = (target.values(Place(free, {})) for free in centre + particles.points @ peak.free_root.T)
-            return Accuracy(log_ratio, np.array([np.concatenate(list(each.values()), axis=None) for each in values]))
+            draws = np.array([np.concatenate(list(each.values()), axis=None) for each in values])
+            tails = _tails(lambda offset: density(centre + offset)[0] - height, peak.free_root)
+            return Accuracy(log_ratio + float(np.log1p(tails.max())), draws, tails / (1 + tails))
     return None
+
+
+def _tails(fall: Callable[[HostArray], float], root: HostArray) -> HostArray:
+    """The far mass along the axis of each coordinate, over the normal's whole mass. No particle gets out there."""
+    axes = root @ root.T / np.linalg.norm(root, axis=1, keepdims=True)
+
+    def mass(axis: HostArray) -> float:
+        logs = itertools.takewhile(lambda log: _NO_TAIL < log < np.inf, (fall(far * axis) for far in _DISTANCES))
+        return float(sum(np.exp(log) * far for log, far in zip(logs, _DISTANCES, strict=False)))
+
+    return np.array([mass(axis) + mass(-axis) for axis in axes]) * float(np.log(2) / np.sqrt(2 * np.pi))
 
 
 def _share_effective(log_weights: HostArray) -> float:

@@ -74,7 +74,15 @@ def climb(target: Target, start: Place, top: Ascent) -> Summit | Escape:
         return _after_stalling(target, surface, start, top)
     top = Ascent(top.point, surface.slope(top.point)[0], True, top.step)
     pinned = np.isin(target.owners, contact.bounds) & (np.abs(place.free - padded.free) > 1)
-    endless, ridge = ((), ()) if is_held else diagnosis.level_directions(target, surface, top, pinned)
+    endless: tuple[str, ...]
+    if is_held:  # a ridge is still level where the walls are padded and the corners rounded
+        rounded = target.surface(padded, _SOFTNESS[1], widths)
+        endless, ridge = (
+            (),
+            diagnosis.level_directions(target, rounded, ascend(rounded, padded.free, _TOLERANCE), pinned)[1],
+        )
+    else:
+        endless, ridge = diagnosis.level_directions(target, surface, top, pinned)
     if endless:
         cause = f"The {target.noun} keeps rising as {in_words(endless)} goes to infinity, as with separated data"
         return Escape(top.height, cause, "Give it a proper prior and use bd.map_estimate or bd.fit.", is_bounded=True)

@@ -11,14 +11,16 @@ from scipy import special, stats
 from bayesdsl.approximate.accuracy import Accuracy, accuracy
 from bayesdsl.approximate.estimates import described, warned
 from bayesdsl.approximate.peaks import Quadratic, element_names, quadratic, refuse_if_too_wide, reported
-from bayesdsl.approximate.search import search
+from bayesdsl.approximate.search import Survey, search
+from bayesdsl.approximate.target import Target
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import HostArray, float64
 
 _WHAT = "The Laplace approximation"
-_RIVAL = 5.0
-"""A second mode within this of the first, in log density, may hold real mass."""
+_RIVAL = 3.0
+"""A second mode within this of the first, in log mass, holds a twentieth of the posterior."""
+_HEAVIEST_TAIL = 0.25
 _LEAST_COVERAGE = 0.6
 LARGEST_ERROR = 1.0
 """In a log evidence or a log Bayes factor. Less than a factor of e changes no verdict."""
@@ -107,12 +109,7 @@ def checked_laplace(m: Model) -> Checked:
         peak = quadratic(target, found.best, _WHAT)
         centre, names = np.concatenate(list(found.best.contact.values.values()), axis=None), element_names(target)
         is_proper = all(site.is_proper for site in target.sites.values())
-        problems = list(found.problems) + [
-            f"There is another mode, with log density {other.height:.6g} against {peak.height:.6g}, and the "
-            "approximation leaves it out. Use bd.fit."
-            for other in found.others[:1]
-            if other.height > peak.height - _RIVAL
-        ]
+        problems = [*found.problems, *_other_modes(target, found, peak)]
         check = accuracy(target, found.best, peak)
         approximation = Laplace(
             mode=reported(target, found.best),
@@ -120,14 +117,29 @@ def checked_laplace(m: Model) -> Checked:
             names=names,
             log_density=peak.height,
             log_evidence=peak.log_mass if is_proper else None,
-            problems=problems + _inaccuracies(check, peak, centre, names),
+            problems=problems + _inaccuracies(check, target, peak, centre),
             _centre=centre,
             _peak=peak,
         )
         return Checked(approximation, None if check is None or problems else peak.log_mass + check.log_ratio)
 
 
-def _inaccuracies(check: Accuracy | None, peak: Quadratic, centre: HostArray, names: tuple[str, ...]) -> list[str]:
+def _other_modes(target: Target, found: Survey, peak: Quadratic) -> list[str]:
+    """They are weighed by their mass, since a low one may be wide."""
+    for other in found.others:
+        try:
+            shortfall = peak.log_mass - quadratic(target, other, _WHAT).log_mass
+        except ModelError:
+            shortfall = peak.height - other.height
+        if shortfall < _RIVAL:
+            return [
+                f"There is another mode, with log density {other.height:.6g} against {peak.height:.6g}, and the "
+                "approximation leaves its mass out. Use bd.fit."
+            ]
+    return []
+
+
+def _inaccuracies(check: Accuracy | None, target: Target, peak: Quadratic, centre: HostArray) -> list[str]:
     if check is None:
         faults = ["draws of the approximation could not be reweighted to it"]
     else:
@@ -136,9 +148,11 @@ def _inaccuracies(check: Accuracy | None, peak: Quadratic, centre: HostArray, na
         shares = is_inside.mean(axis=0)
         if shares[worst := shares.argmin()] < _LEAST_COVERAGE:
             faults.append(
-                f"about {shares[worst]:.0%} of it lies within two standard deviations of the mode of {names[worst]}, "
-                "not 95%"
+                f"about {shares[worst]:.0%} of it lies within two standard deviations of the mode of "
+                f"{element_names(target)[worst]}, not 95%"
             )
+        elif check.tails[worst := check.tails.argmax()] > _HEAVIEST_TAIL:
+            faults.append(f"about {check.tails[worst]:.0%} of it lies in the far tails of '{target.owners[worst]}'")
         if abs(check.log_ratio) > LARGEST_ERROR:
             way = "low" if check.log_ratio > 0 else "high"
             faults.append(

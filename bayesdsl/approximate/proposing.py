@@ -28,7 +28,7 @@ from bayesdsl.numerics.noise import Noise
 Batch = dict[str, HostArray]
 
 _NUMBERS_AT_ONCE = 2**22
-_DRAWS_PROBED, _ELEMENTS_PROBED = 4, 50
+_DRAWS_PROBED, _ELEMENTS_PROBED, _SPACES_PROBED = 4, 50, 5
 _REACHES = np.array([1e-6, 1e-2, 0.1, 0.3, 1, 3, 10])
 """How far past an end of the proposal to look, in its standard deviations."""
 _NEGLIGIBLE = -12.0
@@ -82,11 +82,17 @@ class Proposer:
         """Elements, with values that may be outside the proposal's support."""
         site, flat = self._statements.sites[name], draws.reshape(len(draws), -1)
         ends = interval_of(support_of(unwrap(self._proposal[name]).base)) or (None, None)
-        for element in np.unique(np.linspace(0, site.size - 1, _ELEMENTS_PROBED).astype(int)):
-            column = flat[:1000, element]
+        edges = np.array([np.broadcast_to(0 if end is None else end, site.shape).ravel() for end in ends])
+        distinct = np.unique(edges, axis=1, return_index=True)[1]
+        chosen = [each[:: 1 + len(each) // _ELEMENTS_PROBED] for each in (distinct, np.arange(site.size))]
+        for element in np.union1d(*chosen):
+            column = np.sort(flat[:1000, element])
             if site.support.is_discrete:  # any value may have no mass
                 nearby = np.unique(np.add.outer(np.unique(column)[:20], np.arange(-3, 4)))
                 yield from ((element, value) for value in nearby)
+            elif site.support.joint is None:  # a hole shows as a wide space between draws
+                widest = np.argsort(np.diff(column))[-_SPACES_PROBED:]
+                yield from ((element, value) for value in (column[widest] + column[widest + 1]) / 2)
             distances = np.ceil(_REACHES * (1 + column.std())) if site.support.is_discrete else _REACHES * column.std()
             for way, end in zip((-1, 1), ends, strict=True):
                 if end is not None and np.isfinite(edge := np.broadcast_to(end, site.shape).flat[element]):

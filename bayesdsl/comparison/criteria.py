@@ -15,7 +15,7 @@ from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.model import Model
-from bayesdsl.language.statements import Factor, Statements
+from bayesdsl.language.statements import Factor, Statements, steps_of
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.planning.steps import quoted
 from bayesdsl.sampling.pointwise import by_element, seen_cells
@@ -43,7 +43,8 @@ def maximised(m: Model) -> Maximised:
     """With missing data integrated out. Refused where the model is not regular."""
     statements = m.statements
     with float64():
-        likelihood, observations = Density(statements, priors=False), _observations(statements)
+        likelihood, counts = Density(statements, priors=False), _observations(statements)
+        observations = sum(counts.values())
         if why := irregularity(likelihood):
             raise ModelError(f"{_IRREGULAR}, and {why}.")
         if above := hyperparameters(likelihood.program, [*likelihood.sites, *likelihood.gaps]):
@@ -51,6 +52,8 @@ def maximised(m: Model) -> Maximised:
                 f"{_IRREGULAR}, and this is a hierarchy: the effects are pooled through {quoted(above)}, so they "
                 "cannot be counted as free parameters."
             )
+        if incidental := _incidental(likelihood, counts):
+            raise ModelError(f"{_IRREGULAR}, and {quoted(incidental)} has a value for every observation.")
         if not likelihood.sites:
             _refuse_factors(likelihood, {})
             return Maximised(float(evaluate_on_host([likelihood.accurate_at({}).log], {})[0]), 0, observations)
@@ -79,7 +82,20 @@ def _refuse_factors(likelihood: Density, maximum: Values) -> None:
             raise ambiguous(factor, "BIC and AIC")
 
 
-def _observations(statements: Statements) -> float:
+def _incidental(likelihood: Density, counts: dict[str, float]) -> list[str]:
+    """The sites that more data would lengthen, and not settle."""
+    factors = likelihood.statements.factors
+
+    def rows(site: str) -> float:
+        readers = (
+            name for name in counts for each in {name, steps_of(name)} & {*factors} if site in factors[each].terms.reads
+        )
+        return max(map(counts.__getitem__, readers), default=math.inf)
+
+    return [name for name, site in likelihood.sites.items() if 1 < rows(name) <= site.size]
+
+
+def _observations(statements: Statements) -> dict[str, float]:
     """As many as the data would be if they were written one number, or one trial, to a row."""
 
     def counts(factor: Factor) -> Node:
@@ -90,7 +106,7 @@ def _observations(statements: Statements) -> float:
             cells = np.maximum(cells - 1, 0)
         return constant(np.broadcast_to(cells * frequencies(factor), factor.shape).astype(float))
 
-    return float(sum(by_element(statements, name, counts).value.sum() for name in statements.observed))
+    return {name: float(by_element(statements, name, counts).value.sum()) for name in statements.observed}
 
 
 def _trials(factor: Factor) -> Node | None:

@@ -14,6 +14,7 @@ from bayesdsl.comparison.marginal import Marginal
 from bayesdsl.compiler import closed_forms
 from bayesdsl.compiler.enumeration import CANDIDATE, value_counts
 from bayesdsl.compiler.gaussian import NOISE
+from bayesdsl.dist.precise import precise
 from bayesdsl.dist.scoring import unvalidated
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.compiled import compiled
@@ -45,7 +46,7 @@ def posterior(m: Model) -> dict[str, nd.Distribution]:
         laws = _scales(marginal, gammas)
         for each in marginal.eliminated:
             laws |= _marginals(each, marginal, gammas)
-        return {name: jax.tree.map(np.asarray, laws[name]) for name in m.statements.sites if name in laws}
+        return {name: precise(jax.tree.map(np.asarray, laws[name])) for name in m.statements.sites if name in laws}
 
 
 def _no_closed_form(names: Any) -> ModelError:

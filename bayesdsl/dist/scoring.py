@@ -16,6 +16,7 @@ from numpyro.distributions.distribution import validation_enabled
 
 from bayesdsl.dist.densities import DENSITIES, barrier, label_weights
 from bayesdsl.dist.derived import Derived
+from bayesdsl.dist.precise import plain
 from bayesdsl.dist.supports import conditions, describe, ends_of, support_of
 from bayesdsl.numerics.arrays import Array, Shape
 
@@ -67,6 +68,7 @@ def unwrap(distribution: Any) -> Elements:
         if type(distribution) is nd.MaskedDistribution:
             masks.append((jnp.asarray(distribution._mask), distribution.event_dim))
         distribution = distribution.base_dist
+    distribution = plain(distribution)
     aligned = [mask.reshape(mask.shape + (1,) * (event_dim - distribution.event_dim)) for mask, event_dim in masks]
     mask = functools.reduce(jnp.logical_and, aligned) if aligned else None
     return Elements(distribution, whole[: len(whole) - distribution.event_dim], mask)

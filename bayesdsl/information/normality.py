@@ -42,8 +42,8 @@ def normality_gap(draws_or_distribution: Any, *, normal: Any = None) -> Normalit
 
 
 def _parameters_of(normal: Any) -> tuple[float, float]:
-    if type(normal) is nd.Normal or getattr(getattr(normal, "dist", None), "name", None) == "norm":
-        mean, sd = (normal.loc, normal.scale) if type(normal) is nd.Normal else (normal.mean(), normal.std())
+    if isinstance(normal, nd.Normal) or getattr(getattr(normal, "dist", None), "name", None) == "norm":
+        mean, sd = (normal.loc, normal.scale) if isinstance(normal, nd.Normal) else (normal.mean(), normal.std())
         if np.size(mean) == np.size(sd) == 1 and np.isfinite([mean, sd]).all() and sd > 0:
             return float(np.ravel(mean)[0]), float(np.ravel(sd)[0])
     raise ModelError(f"normal must be one Normal with a positive scale, such as dist.Normal(0, 1), and is {normal!r}.")

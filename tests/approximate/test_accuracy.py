@@ -97,3 +97,14 @@ def test_an_error_that_both_models_share_is_no_problem_for_their_ratio():
     found = bd.bayes_factor(means(), against=bd.fix(means(), effect=0), method="bic")
     assert found.log == pytest.approx(20 * y[:, 1].mean() ** 2 - np.log(80) / 2)
     assert abs(found.log - exact) < 1
+
+
+@pytest.mark.parametrize("slab", [0.0, 400.0], ids=["about the spike", "a low second mode"])
+def test_mass_that_is_spread_thin_is_said(slab):
+    prior = dist.MixtureSameFamily(
+        dist.Categorical(np.array([0.1, 0.9])), dist.Normal(np.array([0, slab]), np.array([0.01, 100]))
+    )
+    m = bd.model(lambda: bd.observe("y", dist.Normal(bd.sample("x", prior), 1000), 0.0))()
+    with pytest.warns(bd.FitWarning, match="far from normal|another mode"):
+        found = bd.evidence(m, method="laplace")
+    assert found.log < np.log(0.9 * stats.norm.pdf(slab, 0, np.hypot(100, 1000))) - 1

@@ -168,7 +168,7 @@ def test_a_discrete_series_with_a_long_gap():
 def test_vectors_that_are_partly_missing():
     rng = np.random.default_rng(0)
     shape = np.eye(10) + 1
-    y = with_gaps(rng.multivariate_normal(np.ones(10), shape, 30), rng)
+    y = with_gaps(rng.multivariate_normal(np.ones(10), shape, 8), rng)
 
     @bd.model
     def vectors(y):

@@ -119,3 +119,14 @@ def test_unweighted_draws_are_not_taken_for_the_posterior():
     with pytest.raises(bd.ModelError, match="resample"):
         bd.hpd(weighted["x"])
     assert bd.hpd(weighted.resample(seed=0)["x"]).contains(1.0)
+
+
+def test_a_hole_in_the_proposal_is_refused():
+    proposal = dist.MixtureGeneral(
+        dist.Categorical(np.ones(2) / 2),
+        [dist.Uniform(-9, 0), dist.Uniform(0.3, 9)],
+        support=dist.constraints.real,
+    )
+    weighted = bd.importance(bd.model(lambda: bd.sample("x", dist.Normal()))(), {"x": proposal}, draws=2000, seed=0)
+    with pytest.raises(bd.ModelError, match="does not cover"):
+        weighted.mean(lambda draw: draw["x"])

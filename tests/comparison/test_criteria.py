@@ -166,3 +166,18 @@ def test_the_reasons_in_the_notes():
     row = bd.compare({"m": mean_of(dist.Normal, 0.3)}, seed=0).iloc[0]
     assert row[["bic", "elpd_loo", "elpd_se"]].isna().all()
     assert "single observation" in row["note"]
+
+
+def test_parameters_that_cannot_be_counted():
+    @bd.model
+    def own_means():
+        bd.observe("y", dist.Normal(bd.sample("true", dist.Normal(0, 1), shape=24), 1), Y)
+
+    @bd.model
+    def redundant():
+        bd.observe("y", dist.Laplace(bd.sample("b", dist.Normal(0, 1), shape=2).sum(), 1), Y[:23])
+
+    with pytest.raises(bd.ModelError, match="'true' has a value for every observation"):
+        bd.evidence(own_means(), method="bic")
+    with pytest.raises(bd.ModelError, match="likelihood alone does not determine 'b'"):
+        bd.evidence(redundant(), method="bic")

@@ -29,7 +29,7 @@ def test_a_normal_mean():
     m = one_site(lambda: dist.Normal(0, 2), lambda t: dist.Normal(t, 1.5), X)
     assert exact(m) == -14.12992442
     law = bd.posterior(m)["t"]
-    assert type(law) is dist.Normal
+    assert isinstance(law, dist.Normal)
     assert [float(law.loc), float(law.scale) ** 2] == pytest.approx([1.202919708, 0.2627737226], rel=1e-8)
 
 

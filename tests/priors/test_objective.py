@@ -159,3 +159,10 @@ def test_a_reference_prior_that_does_not_factor():
 def test_refusals(call, words):
     with pytest.raises(bd.ModelError, match=words):
         call()
+
+
+def test_a_form_that_changes_at_a_vast_scale():
+    """The information about an excess variance t, over one of 1e16, is 1 / (2 (t + 1e16)²)."""
+    prior = bd.priors.jeffreys(lambda t: dist.Normal(0, jnp.sqrt(t + 1e16)), dist.constraints.positive)
+    at = np.array([1.0, 1e16, 1e19])
+    np.testing.assert_allclose(np.diff(prior.log_prob(at)), -np.diff(np.log(at + 1e16)), atol=1e-3)

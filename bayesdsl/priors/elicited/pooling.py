@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
 
+from bayesdsl.dist.precise import plain
 from bayesdsl.dist.scoring import parameters, requirements, unvalidated
 from bayesdsl.dist.supports import Between, ends_of, support_of
 from bayesdsl.errors import ModelError
@@ -32,6 +33,7 @@ def pool(priors: Sequence[Any], weights: Any = None, method: str = "linear") -> 
         raise ModelError("pool takes a list of distributions, as in pool([dist.Beta(2, 6), dist.Beta(8, 3)]).")
     if len({(prior.batch_shape, prior.event_shape, bool(prior.is_discrete)) for prior in priors}) > 1:
         raise ModelError("Priors that are pooled must have one shape, and be all discrete or all continuous.")
+    priors = list(map(plain, priors))
     weights = _shares(np.ones(len(priors)) if weights is None else weights, len(priors))
     if not is_traced(weights):
         priors, weights = [prior for prior, w in zip(priors, weights, strict=True) if w], weights[weights > 0]

@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution
 from scipy.special import logsumexp
 
 from bayesdsl.dist.improper import ImproperPrior
+from bayesdsl.dist.precise import in_float64
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.priors.elicited.mesh import NODES, TO_COEFFICIENTS, WEIGHTS, Mesh
 
@@ -52,6 +53,7 @@ class _Table(Distribution):  # type: ignore[misc]
             panel = jnp.where(edges[further] <= value, further, panel)
         return panel, 2 * (value - edges[panel]) / (edges[panel + 1] - edges[panel]) - 1
 
+    @in_float64
     def log_prob(self, value: Array) -> Array:
         value = jnp.asarray(value, float)
         inside = self.support(value) & (value >= self.edges[0]) & (value <= self.edges[-1])
@@ -100,12 +102,14 @@ class Tabulated(_Table):
         within = jnp.exp(_chebyshev(coefficients[..., None, :], reach[..., None] * (NODES + 1) - 1)) @ WEIGHTS
         return jnp.asarray(self.below)[panel] + half * reach * within, half * jnp.exp(_chebyshev(coefficients, z))
 
+    @in_float64
     @jax.jit
     def cdf(self, value: Array) -> Array:
         value = jnp.asarray(value, float)
         panel, z = self._locate(jnp.floor(value) + 0.5 if self.domain.discrete else value)
         return jnp.minimum(self._mass_to(panel, jnp.clip(z, -1, 1))[0], 1)
 
+    @in_float64
     @jax.jit
     def icdf(self, q: Array) -> Array:
         below, edges = jnp.asarray(self.below), jnp.asarray(self.edges)
@@ -122,5 +126,6 @@ class Tabulated(_Table):
             return value
         return jnp.clip(jnp.ceil(value - 0.5), edges[panel] + 0.5, edges[panel + 1] - 0.5).astype(int)
 
+    @in_float64
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
         return self.icdf(jax.random.uniform(key, sample_shape))

@@ -1,5 +1,6 @@
 """A function of one element, known point by point: a product of powers if it is one, else a spline."""
 
+import itertools
 from collections.abc import Callable
 from fractions import Fraction
 
@@ -12,6 +13,7 @@ from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.priors.objective.space import Range
 
 _KNOTS, _ROUNDS, _MOST_KNOTS = 32, 20, 1000
+_FURTHER, _BEND = np.array([1.3, 1.6, 2.0, 2.5, 3.0]), 0.1
 
 
 class Samples:
@@ -20,10 +22,32 @@ class Samples:
     def __init__(self, function: Callable[[float], float], side: Range, reach: float, anchor: float) -> None:
         self.function, self.side = function, side
         u = np.sinh(np.linspace(-1, 1, _KNOTS) * np.arcsinh(reach))
-        u = np.union1d(u, side.stretched(np.array([anchor])))
-        for end in side.ends:  # too near an end, a float no longer tells the distance
-            u = u[np.abs(side.at(u) - end) > 1e-7 * abs(end)]
-        self.u, self.logs = u, self.at(u)
+        self.u = self._told_apart(np.union1d(u, side.stretched(np.array([anchor]))))
+        self.logs = self.at(self.u)
+
+    def extend(self) -> None:
+        """Goes on past an end where the density is yet to leave its power law, as it does if theta's scale is vast."""
+        for end, inner in ((0, 1), (-1, -2)):
+            if not np.isfinite(self.logs[[end, inner]]).all():
+                continue
+            start, slope = self.u[end], (self.logs[end] - self.logs[inner]) / (self.u[end] - self.u[inner])
+            further = self._told_apart(start * _FURTHER)
+            logs = self.at(further)
+            bends = np.abs(logs - self.logs[end] - slope * (further - start)) > _BEND
+            sound = len(list(itertools.takewhile(bool, map(self._is_smooth, further, logs)))) if bends.any() else 0
+            if bends[:sound].any():
+                order = np.argsort(u := np.r_[self.u, further[:sound]])
+                self.u, self.logs = u[order], np.r_[self.logs, logs[:sound]][order]
+
+    def _is_smooth(self, u: float, log: float) -> bool:
+        """Rounding errors are not."""
+        return bool(abs(self.at(u + np.array([-1e-3, 1e-3])).mean() - log) < 1e-6)
+
+    def _told_apart(self, u: HostArray) -> HostArray:
+        """Too near an end, a float no longer tells the distance."""
+        for end in self.side.ends:
+            u = u[np.abs(self.side.at(u) - end) > 1e-7 * abs(end)]
+        return u
 
     def at(self, u: HostArray) -> HostArray:
         return np.array([self.function(x) for x in self.side.at(u)])

@@ -26,6 +26,8 @@ def product_prior(metric: Metric, log_density: Callable[[HostArray], float]) -> 
             return log_density(np.where(np.arange(len(base)) == j, x, base))
 
         samples = Samples(along, side, 30 if metric.is_cheap else 12, base[j])
+        if not metric.is_simulated:
+            samples.extend()
         powers.append(samples.powers(metric.tolerance))
         standard = None if powers[-1] is None else _standard(side, powers[-1])
         factors.append(standard or _tabulated(Spline(samples, 0.02 if metric.is_simulated else metric.tolerance)))
