@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core as jax_core
 
+from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.code import LIBRARIES, digest_of_code, keywords_of_call, line_in_words
 from bayesdsl.graph.evaluate import evaluate_on_host, work
@@ -54,7 +55,15 @@ def with_constants_lifted(function: Callable[..., Any], *example: Any) -> tuple[
 
     XLA would otherwise copy them into the program and fold them, slowly.
     """
-    closed, results = jax.make_jaxpr(function, return_shape=True)(*example)
+    try:
+        closed, results = jax.make_jaxpr(function, return_shape=True)(*example)
+    except ValueError as error:
+        if "callbacks do not support JVP" not in str(error):
+            raise
+        raise ModelError(
+            "This needs a gradient, and a jax.pure_callback has none. Give it one with jax.custom_jvp, or use bd.fit "
+            "with its own choice of kernels."
+        ) from error
     jaxpr, structure = closed.jaxpr, jax.tree.structure(results)
 
     def lifted(constants: Sequence[Array], *arguments: Any) -> Any:
@@ -283,8 +292,6 @@ def _rearranged(rearrange: Callable[..., Any], inputs: list[Node]) -> list[Node]
 def _operation(equation: Any) -> Operation:
     primitive, params, result = equation.primitive, dict(equation.params), equation.outvars[0].aval
     name, bind_params = primitive.name, primitive.get_bind_params(equation.params)
-    if name == "pure_callback":  # many draws and chains are computed under `vmap`
-        bind_params = {**bind_params, "vmap_method": params["vmap_method"] or "sequential"}
 
     def traced(*arrays: Array) -> Any:
         return primitive.bind(*arrays, **bind_params)

@@ -59,12 +59,14 @@ def _lenient(strict: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _LENIENT = {id(getattr(lax, name)): _lenient(getattr(lax, name)) for name in _STRICT}
+# Many draws are computed under `vmap`, which a callback refuses unless it is told how.
+_LENIENT[id(jax.pure_callback)] = functools.partial(jax.pure_callback, vmap_method="sequential")
 
 
 @contextmanager
 def widening(function: Callable[..., Any]) -> Iterator[None]:
-    """JAX has no hook for this, so lenient forms stand in for a while: in `lax`, and where the model imported them."""
-    spaces = vars(lax), getattr(inspect.unwrap(function), "__globals__", {})
+    """JAX has no hook for this, so lenient forms stand in for a while: in JAX, and where the model imported them."""
+    spaces = vars(jax), vars(lax), getattr(inspect.unwrap(function), "__globals__", {})
     with _lock:
         found = [(space, name, each) for space in spaces for name, each in list(space.items()) if id(each) in _LENIENT]
         try:
