@@ -17,6 +17,7 @@ from bayesdsl.errors import FitWarning
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import steps_of
 from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.numerics.remade import Remade
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,7 +85,7 @@ def mle(m: Model) -> MaximumLikelihood:
             **_fields(target, found, problems),
             log_likelihood=found.best.height,
             names=element_names(target),
-            _information=functools.partial(_information, target, found),
+            _information=Remade(functools.partial(_information, target, found), functools.partial(_searched_again, m)),
         )
 
 
@@ -93,6 +94,11 @@ def hyperparameters(program: Program, parameters: Collection[str]) -> list[str]:
     priors = [program.factors.get(each) for name in parameters for each in (name, steps_of(name))]
     parents = {name for prior in priors if prior is not None for name in prior.terms.reads}
     return [name for name in program.sites if name in parents and name not in parameters]
+
+
+def _searched_again(m: Model) -> Callable[[], HostArray]:
+    with float64():
+        return functools.partial(_information, *search(m, priors=False))
 
 
 def _information(target: Target, found: Survey) -> HostArray:

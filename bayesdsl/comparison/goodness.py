@@ -107,12 +107,14 @@ def goodness_of_fit(
     if order > _HIGHEST_ORDER or sized not in ((), (order,)):
         raise ModelError(f"order is at most {_HIGHEST_ORDER}, and must match the prior; got {order} and shape {sized}.")
 
-    def embedded() -> Change:
-        law = nd.Normal(0, 1 / np.arange(1, order + 1)) if prior is None else prior
-        coefficients = words.sample(_coefficients_of(site), law, shape=None if law.event_shape else order)
-        return lambda d, _: SmoothEmbedding(d, coefficients)
-
+    embedded = functools.partial(_embedded, site, order, prior)
     embedding = with_law(m, site, embedded)
     return GoodnessOfFit(
         **vars(bayes_factor(m, against=embedding, seed=seed)), site=site, embedding=embedding, _model=m, _embed=embedded
     )
+
+
+def _embedded(site: str, order: int, prior: Any) -> Change:
+    law = nd.Normal(0, 1 / np.arange(1, order + 1)) if prior is None else prior
+    coefficients = words.sample(_coefficients_of(site), law, shape=None if law.event_shape else order)
+    return lambda d, _: SmoothEmbedding(d, coefficients)

@@ -15,6 +15,7 @@ from bayesdsl.graph.node import Node
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import Array
+from bayesdsl.numerics.remade import Remade
 
 
 @overload
@@ -42,7 +43,9 @@ def log_density(m: Model, *, unconstrained: bool = False) -> Callable[[Mapping[s
         return function({name: _value(name, site.variable, values) for name, site in statements.sites.items()})
 
     joint(_in_64_bits())
-    return UnconstrainedDensity(m, density, lambda: joint(_in_64_bits())[0]) if unconstrained else density
+    if unconstrained:
+        return UnconstrainedDensity(m, density, lambda: joint(_in_64_bits())[0])
+    return Remade(density, functools.partial(log_density, m))
 
 
 def _in_64_bits() -> bool:

@@ -32,6 +32,11 @@ class UnconstrainedDensity:
         self._model, self._density, self._statements = m, density, statements
         self._charts: dict[int, dict[str, Chart]] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        from bayesdsl.compiler.density import log_density
+
+        return functools.partial(log_density, unconstrained=True), (self._model,)
+
     def __call__(self, position: Position) -> Array:
         values, log_jacobian = self._mapped(position)
         density = self._density(values)

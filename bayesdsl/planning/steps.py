@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -60,6 +61,11 @@ class Plan:
     def for_many_chains(self) -> "Plan":
         """The plan that 64 chains or more run: no step lets one chain hold the others up."""
         return replace(self, steps=tuple(step.for_many_chains() for step in self.steps))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is for reading: kernels cannot leave the process."""
+        steps = tuple(Step(step.sites, step.kernel, step.exact, step.reason) for step in self.steps)
+        return Plan, (steps, self.rival and Rival(self.rival.adds, type(None)))
 
     @property
     def _notes(self) -> list[str]:

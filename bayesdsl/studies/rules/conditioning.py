@@ -38,11 +38,7 @@ def rao_blackwell(
     """
     if not callable(statistic):
         raise ModelError(f"statistic must be a function, as in lambda data: data['x'].sum(); got {statistic!r}.")
-    design, replicates = Design(m), whole_number("replicates", replicates, 10_000)
-    with float64():
-        return Improved(
-            design, Estimator(estimator, None, "The estimator"), statistic, at, replicates, chosen_seed(seed)
-        )
+    return Improved(m, estimator, statistic, at, whole_number("replicates", replicates, 10_000), chosen_seed(seed))
 
 
 class Improved:
@@ -51,10 +47,10 @@ class Improved:
     The conditional mean is the same at any value of the unknowns, so it is found at one that makes the data likely.
     """
 
-    def __init__(
-        self, design: Design, estimator: Estimator, statistic: Any, at: Any, replicates: int, seed: int
-    ) -> None:
-        self._design, self._estimator, self.seed = design, estimator, seed
+    @float64()
+    def __init__(self, m: Model, estimator: Any, statistic: Any, at: Any, replicates: int, seed: int) -> None:
+        self._arguments, design = (m, estimator, statistic, at, replicates, seed), Design(m)
+        self._design, self._estimator, self.seed = design, Estimator(estimator, None, "The estimator"), seed
         self._lattice = lattice = Lattice(design.statements, design.outcomes)
         self._replicates = min(replicates, max(_NUMBERS_AT_ONCE // sum(site.size for site in lattice.sites), 10_000))
         self._unknowns = [name for name in design.unknowns if name in lattice.density.reads]
@@ -67,6 +63,9 @@ class Improved:
         self._plausible = self._plausible_values(at)
         self._references: list[Grouped | Smoothed] = []
         require_sufficient(design, lattice.density, flat, self._plausible, seed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Improved, self._arguments
 
     def __call__(self, data: Mapping[str, Any]) -> Any:
         return self._of_one(data)[0]

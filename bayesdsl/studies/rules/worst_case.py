@@ -1,5 +1,6 @@
 """`minimax`: the rule whose worst risk over a grid is least."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from bayesdsl.graph.evaluate import evaluate
 from bayesdsl.language.columns import to_array
 from bayesdsl.language.model import Model
 from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.numerics.remade import Remade
 from bayesdsl.sampling.options import chosen_seed
 from bayesdsl.studies.design import Design
 from bayesdsl.studies.rules.functions import ByRow, Losses, one_data_set
@@ -73,8 +75,13 @@ def minimax(m: Model, loss: Any, *, target: str, grid: Any, actions: Any = None,
     mcse = float(np.linalg.norm(parts)) * (found.method == "simulation")
     slack = found.lost_mass * abs(risks).max()
     lower, upper = solution.prior @ bayes - _ERRORS * mcse - slack, (risks + _ERRORS * errors).max() + slack
-    rule = _rule(design, found, solution)
+    again = functools.partial(_minimax_rule, m, loss, target=target, grid=grid, actions=actions, seed=seed)
+    rule = Remade(_rule(design, found, solution), again)
     return Minimax(float(lower), float(upper), mcse, solution.prior, risks, rule, found.method, seed)
+
+
+def _minimax_rule(m: Model, loss: Any, **arguments: Any) -> Callable[[Mapping[str, Any]], Any]:
+    return minimax(m, loss, **arguments).rule
 
 
 def _points(design: Design, target: str, grid: Any) -> dict[str, HostArray]:
