@@ -32,6 +32,7 @@ class _List:
     """Of numbers, in an outer variable. It stays a list, since `+` and `*` mean something else for an array."""
 
     array: HostArray
+    items: list[Any]
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Arguments:
 
         def change_part(name: str, part: Any) -> Any:
             if isinstance(part, _List):
-                return _List(change(name, part.array))
+                return part if (array := change(name, part.array)) is part.array else _List(array, array.tolist())
             return part.changed(name, change) if isinstance(part, Table) else change(name, part)
 
         return self.with_parts(change_part)
@@ -65,6 +66,11 @@ class Arguments:
             {name: _changed(change, name, part[name]) for name in part} for part in (self.values, self.outer)
         )
         return Arguments(self.signature, values, outer)
+
+    @property
+    def passed(self) -> "Arguments":
+        """Without the outer data."""
+        return Arguments(self.signature, self.values)
 
     @property
     def tables(self) -> dict[str, Table]:
@@ -115,7 +121,7 @@ def _viewed(value: Any) -> Any:
     if isinstance(value, Table):
         return value.view()
     if isinstance(value, _List):
-        return value.array.tolist()
+        return list(value.items)
     if isinstance(value, np.ndarray):
         return fresh_view(value if value.dtype.kind in "bif" or not value.ndim else value.view(Labels))
     note_codes(value)
@@ -216,7 +222,7 @@ class _Binder:
             self._check_digits(name, value if value.size > _FEW_CONSTANTS else np.asarray(value))
             self.outer[name] = value.copy() if value.dtype.kind == "U" else to_column(value)
         elif isinstance(value, list):
-            self.outer[name] = list(value) if is_text_list(value) else _List(to_column(value))
+            self.outer[name] = list(value) if is_text_list(value) else _List(to_column(value), list(value))
         else:
             self.outer[name] = value
         return value

@@ -134,10 +134,13 @@ class _Walk:
             if name not in usage.written and (is_users or isinstance(value, types.FunctionType | Messenger)):
                 own = self.copied(self._unique(name, owner) if is_users else name, value, words, depth)
                 new |= {} if own is value else {name: own}
-        if not new:
+        defaults = function.__defaults__
+        if is_users and depth > 1:  # those of the model itself are arguments
+            defaults = self.copied(f"the defaults of {function.__name__}", defaults, words, depth)
+        if not new and defaults is function.__defaults__:
             return function
         closure = tuple(types.CellType(new.pop(name)) if name in new else cell for name, cell in cells.items())
-        other = types.FunctionType(code, scope | new if new else scope, None, function.__defaults__, closure)
+        other = types.FunctionType(code, scope | new if new else scope, None, defaults, closure)
         other.__kwdefaults__ = function.__kwdefaults__
         for attribute in (*functools.WRAPPER_ASSIGNMENTS, "__dict__"):
             setattr(other, attribute, getattr(function, attribute))

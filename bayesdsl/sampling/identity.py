@@ -103,7 +103,7 @@ def _change_in_draws(statements: Statements, fit: Fit) -> str | None:
 
 def _change_of_data(m: Model, fit: Fit) -> str | None:
     statements, indexes = m.statements, fit.dataset.indexes
-    for name, digest in m.body.arguments.digests.items():
+    for name, digest in m.body.arguments.passed.digests.items():
         if fit.arguments.get(name, digest) != digest:
             return f"the argument {name}"
     for dim, levels in statements.coords.items():

@@ -44,6 +44,7 @@ def holding(make, read):
 PLACES = {
     "a global": in_a_global,
     "a closure": lambda x: lambda: x,
+    "a default": lambda x: lambda x=x: x,
     "a list": holding(np.ndarray.tolist, np.array),
     "a dict": holding(lambda x: {"x": x, "note": "unused"}, lambda data: data["x"]),
     "a namespace": holding(lambda x: types.SimpleNamespace(x=x), lambda data: data.x),
@@ -136,7 +137,7 @@ def test_wrapped_and_derived_models_and_objects_as_arguments():
 
 
 def test_the_body_may_still_keep_notes_and_use_keys_and_lists():
-    calls, seen, key, shape, count = [0], {"x": Y}, jax.random.PRNGKey(0), [2], 0
+    calls, seen, key, shape, count = [0], {"x": Y}, jax.random.PRNGKey(0), [2, 0.5], 0
 
     @bd.model
     def m(x):
@@ -144,7 +145,7 @@ def test_the_body_may_still_keep_notes_and_use_keys_and_lists():
         count += 1
         calls[0] += 1
         seen["x"] = x
-        bd.sample("a", dist.Normal(jax.random.normal(key)), shape=shape + [3])  # noqa: RUF005
+        bd.sample("a", dist.Normal(jax.random.normal(key)), shape=shape[:1] + [3])  # noqa: RUF005
 
     assert m([7.0]).statements.sites["a"].shape == (2, 3)
     assert calls[0] == count > 0

@@ -1,7 +1,7 @@
 """How a model's arguments differ from those that were fitted, as far as digests can tell."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pandas as pd
 
@@ -26,7 +26,7 @@ class Changes:
     def of(
         cls, m: Model, before: Mapping[str, str], fitted_levels: Mapping[str, pd.Index], *, is_fitted: bool
     ) -> "Changes":
-        leaves, passed = m.body.arguments.leaves, replace(m.body.arguments, outer={}).leaves
+        leaves, passed = m.body.arguments.leaves, m.body.arguments.passed.leaves
         # Older fits have no digests of outer data, which then count as unchanged. The very same graph does not show
         # that the data are the same: `x - x.mean()` gives it for `x + 1` too.
         names = [
