@@ -49,7 +49,8 @@ def require_same_model(m: Model, fit: Fit, needer: str) -> None:
     """Refuse, naming the change, unless the fit is of this model and data."""
     if not isinstance(fit, Fit):
         raise ModelError(f"{needer} needs a fit of this very model and data, and got a {type(fit).__name__}.")
-    if fit.fingerprint != m.fingerprint or _calls_python(m.statements):
+    # A callback may call into other modules, which no fingerprint covers.
+    if fit.fingerprint != m.fingerprint or _uses(m.statements, "pure_callback"):
         with float64():
             change = (
                 _change_of_data(m, fit) or _change_of_model(m.statements, fit.identity) or _change_elsewhere(m, fit)
@@ -61,10 +62,9 @@ def require_same_model(m: Model, fit: Fit, needer: str) -> None:
             )
 
 
-def _calls_python(statements: Statements) -> bool:
-    """A callback may call into other modules, which no fingerprint covers."""
+def _uses(statements: Statements, op: str) -> bool:
     roots = [*(factor.terms for factor in statements.factors.values()), *statements.deterministics.values()]
-    return any("pure_callback" in node.ops for node in ordered(roots))
+    return any(op in node.ops for node in ordered(roots))
 
 
 def _change_elsewhere(m: Model, fit: Fit) -> str | None:
@@ -130,7 +130,7 @@ def _change_of_model(statements: Statements, old: Identity | None) -> str | None
     points = [dict(zip(old.points, at, strict=True)) for at in zip(*old.points.values(), strict=True)]
     new = identity_of(statements, points)
     # Version 0.1.0 did not see the bounds of a site that is declared in a scan.
-    unseen = {key for key, sums in old.bounds.items() if not sums.any() and _is_scanned(statements, key)}
+    unseen = {key for key, sums in old.bounds.items() if not sums.any() and _uses(statements, "scan")}
     for words, saved, found in (
         ("the log density of", old.densities, new.densities),
         ("the quantity", old.deterministics, new.deterministics),
@@ -139,11 +139,6 @@ def _change_of_model(statements: Statements, old: Identity | None) -> str | None
         if changed := [name for name in {**saved, **found} if not _agree(name, saved, found)]:
             return f"{words} '{changed[0]}'"
     return None
-
-
-def _is_scanned(statements: Statements, bound: str) -> bool:
-    factor = statements.factors.get(bound.rpartition(" (")[0])
-    return factor is not None and any(node.op == "scan" for node in ordered([factor.terms]))
 
 
 def _agree(name: str, saved: Mapping[str, HostArray], found: Mapping[str, HostArray]) -> bool:
