@@ -89,7 +89,7 @@ def _tails(fall: Callable[[HostArray], float], root: HostArray) -> HostArray:
         logs = itertools.takewhile(lambda log: _NO_TAIL < log < np.inf, (fall(far * axis) for far in _DISTANCES))
         return float(sum(np.exp(log) * far for log, far in zip(logs, _DISTANCES, strict=False)))
 
-    return np.array([mass(axis) + mass(-axis) for axis in axes]) * float(np.log(2) / np.sqrt(2 * np.pi))
+    return np.array([(mass(axis) + mass(-axis)) * np.log(2) / np.sqrt(2 * np.pi) for axis in axes])
 
 
 def _share_effective(log_weights: HostArray) -> float:

@@ -75,7 +75,7 @@ def _derivatives(integrand: Integrand, point: Array) -> tuple[Array, Array]:
     """The gradient and minus the Hessian of each. No row reads another, so one product gives a column of them all."""
     gradient, product = jax.linearize(jax.grad(lambda point: integrand(point).sum()), point)
     column = jax.vmap(lambda axis: product(jnp.broadcast_to(axis, point.shape)), out_axes=2)
-    return gradient, -column(jnp.eye(point.shape[1]))
+    return gradient, -column(jnp.eye(point.shape[1]))  # type: ignore[no-untyped-call]
 
 
 def _modes(integrand: Integrand, start: Array) -> tuple[Array, Array, Array]:

@@ -16,7 +16,7 @@ from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.planning.steps import quoted
 from bayesdsl.results.fit import Draws
-from bayesdsl.sampling.pointwise import in_each_draw, site_draws
+from bayesdsl.sampling.pointwise import active_factors, in_each_draw, site_draws
 
 _MOST_TERMS = 2**27
 _MOST_WORK = 1e10
@@ -80,15 +80,9 @@ def deviance_criterion(statements: Statements, fit: Draws) -> float:
 
 def _refuse_factors(statements: Statements, fit: Draws, what: str) -> list[str]:
     """Gives the factors that cannot be part of a row's density, since they read a site that no row does."""
-    in_rows = frozenset[str]().union(
-        *(each.terms.reads for each in statements.factors.values() if each.role == "likelihood")
-    )
-    apart = []
-    for name, factor in statements.factors.items():
-        if factor.role == "factor" and _in_draws(statements, fit, factor.terms).any():
-            if factor.terms.reads <= in_rows or not statements.observed:
-                raise ambiguous(factor, what)
-            apart.append(name)
+    doubtful, apart = active_factors(statements, fit)
+    if doubtful:
+        raise ambiguous(statements.factors[doubtful[0]], what)
     return apart
 
 

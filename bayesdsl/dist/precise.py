@@ -37,7 +37,8 @@ def _is_float32(value: Any) -> bool:
 
 def precise(distribution: Any) -> Any:
     """The same distribution, as a subclass whose methods are `in_float64`."""
-    return _recast(distribution, _precise_family(type(distribution)))
+    family: type = type(distribution)
+    return _recast(distribution, _precise_family(family))
 
 
 def plain(distribution: Any) -> Any:

@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import multiply, where
+from bayesdsl.graph.algebra import lifted, multiply, where
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import evaluate, work
 from bayesdsl.graph.node import Node, constant
@@ -45,12 +47,37 @@ def log_likelihood(m: Model, fit: Fit) -> Fit:
         refuse_if_too_large(nodes, chains * length, "Fit with thin=, or with fewer draws.")
         reads = frozenset[str]().union(*(node.reads for node in nodes.values()))
         found = in_each_draw(list(nodes.values()), site_draws(statements, fit, reads), chains * length)
+        for name in active_factors(statements, fit)[0]:
+            message = (
+                f"The factor '{name}' is in no row's term, so LOO from these terms is right only if it is a prior."
+            )
+            warnings.warn(message, FitWarning, stacklevel=2)
     arrays = {}
     for (name, (node, cells)), values in zip(terms.items(), found, strict=True):
         dims = statements.dims[name][: len(node.shape)] if cells is None else (f"{name}_cell",)
         coords = {dim: fit.observed.indexes[dim] if cells is None else cells for dim in dims}
         arrays[name] = xr.DataArray(values.reshape(chains, length, *node.shape), coords, (*SAMPLE_DIMS, *dims))
     return dataclasses.replace(fit, log_likelihood=xr.Dataset(arrays, {dim: fit.dataset[dim] for dim in SAMPLE_DIMS}))
+
+
+def active_factors(statements: Statements, fit: Draws) -> tuple[list[str], list[str]]:
+    """The factors that may be part of the rows' density; and those that read a site that no row does.
+
+    A constraint, which is 0 in every draw, is not among the first.
+    """
+    rows = [each.terms.reads for each in statements.factors.values() if each.role == "likelihood"]
+    doubtful, apart = list[str](), list[str]()
+    for name, factor in statements.factors.items():
+        if factor.role != "factor":
+            continue
+        if rows and not factor.terms.reads <= frozenset[str]().union(*rows):
+            apart.append(name)
+            continue
+        draws = site_draws(statements, fit, factor.terms.reads)
+        count = fit.dataset.sizes["chain"] * fit.dataset.sizes["draw"]
+        if in_each_draw([lifted(jnp.any)(factor.terms)], draws, count)[0].any():
+            doubtful.append(name)
+    return doubtful, apart
 
 
 def pointwise_terms(statements: Statements, name: str) -> tuple[Node, HostArray | None]:

@@ -145,6 +145,9 @@ def test_a_factor_is_never_left_out_in_silence():
     )
     assert table.loc["normaliser", ["bic", "aic", "dic", "elpd_loo"]].isna().all()
     assert "LOO cannot tell whether the factor 'extra'" in table.loc["normaliser", "note"]
+    m = with_factor(lambda mu: -(mu**2))
+    with pytest.warns(bd.FitWarning, match="'extra' is in no row's term"):
+        bd.log_likelihood(m, bd.fit(m, seed=0, progress=False))
     assert table.loc["constraint", "bic"] == pytest.approx(np.log(24) - 2 * PEAK)
     assert table.loc["constraint", "elpd_loo"] == pytest.approx(exact_loo(Y, np.eye(24) + 1), abs=MONTE_CARLO)
 
