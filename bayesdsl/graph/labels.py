@@ -17,7 +17,7 @@ from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.indexing import Lookup, Window
 from bayesdsl.graph.jaxprs import CALLS, Importer, apply, chosen_mode, frames_of, jaxprs_in, line_of, loop_of, opened
 from bayesdsl.graph.node import Node, constant, variable
-from bayesdsl.graph.spread import spread
+from bayesdsl.graph.spread import Cycles, spread
 from bayesdsl.numerics.arrays import Array, HostArray, Shape, positions
 
 Reached = dict[str, HostArray]
@@ -78,7 +78,7 @@ class Traced:
                 gappy.update(var for var in equation.outvars if var.aval.dtype.kind == "f")
         return False
 
-    def _reached(self, results: Sequence[Node], doubt: Node, cycles: Mapping[Node, Node]) -> Reached:
+    def _reached(self, results: Sequence[Node], doubt: Node, cycles: Cycles) -> Reached:
         return dict(zip(self._names, spread(results, doubt, cycles), strict=True))
 
 
@@ -111,7 +111,7 @@ class _Finder(Importer):
     def __init__(self, as_written: AsWritten | None) -> None:
         super().__init__(None)
         self.found: list[tuple[Lookup, Node]] = []
-        self.cycles: dict[Node, Node] = {}
+        self.cycles: dict[Node, list[Node]] = {}
         self.stand_ins: dict[int, Node] = {}
         self._as_written, self._count = as_written, itertools.count()
         self._doubts: dict[Node, Node] = {}
@@ -160,6 +160,8 @@ class _Finder(Importer):
             return self._unknowns(equation)
         if name == "scan":
             return self._scan(equation, inputs)
+        if name == "while" and is_lookup:
+            return self._while(equation, inputs)
         if name == "cond" and not inputs[0].is_constant:
             branches = [self.run(branch, inputs[1:]) for branch in equation.params["branches"]]
             return [apply(lax.select_n, inputs[0], *cases) for cases in zip(*branches, strict=True)]
@@ -238,6 +240,14 @@ class _Finder(Importer):
             result = self.doubted(result, cells, doubt)
         return result
 
+    def _while(self, equation: Any, inputs: list[Node]) -> list[Node]:
+        params, carries = equation.params, self._unknowns(equation)
+        tested, fixed = params["cond_nconsts"], len(inputs) - len(carries)
+        goes_on = self.run(params["cond_jaxpr"], [*inputs[:tested], *carries])
+        results = self.run(params["body_jaxpr"], [*inputs[tested:fixed], *carries])
+        self.cycles |= {each: [*pair, *goes_on] for each, *pair in zip(carries, inputs[fixed:], results, strict=True)}
+        return carries
+
     def _scan(self, equation: Any, inputs: list[Node]) -> list[Node]:
         """All turns side by side. A carry that cannot be had beforehand is a variable, tied to what is handed on."""
         loop = loop_of(equation)
@@ -268,7 +278,7 @@ class _Finder(Importer):
         if not is_needed or not loop.length:
             return self._unknowns(equation)
         for name in left:
-            self.cycles[by_turn[name]] = loops.handed_on(loop, inputs[int(name)], results[int(name) - loop.fixed])
+            self.cycles[by_turn[name]] = [loops.handed_on(loop, inputs[int(name)], results[int(name) - loop.fixed])]
         last = [apply(lambda x: x[0 if loop.reverse else -1], each) for each in results[: loop.carried]]
         return [*last, *results[loop.carried :]]
 

@@ -14,9 +14,9 @@ from bayesdsl.graph import build
 from bayesdsl.graph.bounds import bounds
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.graph.indexing import Lookup
-from bayesdsl.graph.node import Node, ordered
+from bayesdsl.graph.node import Node, constant, ordered
 from bayesdsl.language.binding import is_rows
-from bayesdsl.language.checks import rows_in_words
+from bayesdsl.language.checks import probe, rows_in_words
 from bayesdsl.language.running import Body, failing_line
 from bayesdsl.language.statements import Statements, ranges
 from bayesdsl.language.tracing import trace
@@ -37,13 +37,14 @@ _KEEP_BOUNDS_TIGHT = {
     "convert_element_type",
 }
 _FAR_BELOW = -1_000_000_007
-_TRIES, _MOST_CASES = 200, 8
+_NUMBERS_TO_TRY, _FEWEST_TRIES, _MOST_TRIES = 100_000, 24, 100
+_MOST_CASES = 8
 
 
 def check_labels(body: Body, statements: Statements, lookups: Sequence[Lookup], derived: Sequence[HostArray]) -> None:
     """`lookups` are those of the trace, and `derived` the integer arrays that NumPy computed from the arguments."""
     checker = _Checker(body, statements, derived)
-    for lookup in dict.fromkeys([*checker.lookups(body), *lookups]):
+    for lookup in dict.fromkeys([*checker.written, *map(_in_64_bits, lookups)]):
         if lookup.labels.is_constant:
             checker.check_known(lookup)
         else:
@@ -53,20 +54,26 @@ def check_labels(body: Body, statements: Statements, lookups: Sequence[Lookup], 
             _check_python_indexing(body, statements, name, rows)
 
 
+def _in_64_bits(lookup: Lookup) -> Lookup:
+    labels = lookup.labels
+    return dataclasses.replace(lookup, labels=constant(labels.value.astype(np.int64))) if labels.is_constant else lookup
+
+
 class _Checker:
     def __init__(self, body: Body, statements: Statements, derived: Sequence[HostArray]) -> None:
         self._body, self._statements, self._derived = body, statements, derived
         self._without = functools.cache(self._lookups_with_changed)
+        self.written = self._lookups(body)
 
-    def lookups(self, body: Body) -> list[Lookup]:
+    def _lookups(self, body: Body) -> list[Lookup]:
         """As they were written. A trace has wrapped the negative labels, and does not look into loops and branches."""
         run = as_written(body, self._statements, is_scored=False)
-        return [*(lookup for lookup, _ in self._of_jax(run)), *run.watch.strays]
+        return [*(lookup for lookup, _ in self._of_jax(run) or ()), *run.watch.strays]
 
-    def _of_jax(self, run: Written, held: dict[str, HostArray] | None = None) -> list[tuple[Lookup, Any]]:
+    def _of_jax(self, run: Written, held: dict[str, HostArray] | None = None) -> list[tuple[Lookup, Any]] | None:
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # unfolded, it may hold a random key
             return list(run.traced.lookups(self._unwrapped if run.is_folded else None, held))
-        return []
+        return None
 
     def _unwrapped(self, used: HostArray, size: int) -> HostArray:
         """Where JAX has wrapped negative labels already, the data are searched for the array that was used."""
@@ -85,7 +92,7 @@ class _Checker:
 
     @functools.cached_property
     def _strays_of_jax(self) -> list[tuple[Lookup, Any]]:
-        return [pair for pair in self._of_jax(self._scored) if pair[0].labels.is_constant]
+        return [pair for pair in self._of_jax(self._scored) or () if pair[0].labels.is_constant]
 
     @functools.cached_property
     def _strays_of_numpy_matter(self) -> bool:
@@ -101,7 +108,8 @@ class _Checker:
         if lookup in self._scored.watch.strays:
             is_harmful = self._strays_of_numpy_matter
         else:
-            same = [reached for each, reached in self._strays_of_jax if _are_alike(each, lookup)]
+            same = [reached for each, reached in self._strays_of_jax if each == lookup]
+            same = same or [reached for each, reached in self._strays_of_jax if _are_alike(each, lookup)]
             is_harmful = not same or any(matters(reached(), self._statements) for reached in same)
         if is_harmful:
             raise _refusal(lookup, self._sources(lookup))
@@ -119,7 +127,9 @@ class _Checker:
     def _sources(self, lookup: Lookup) -> list[str]:
         arguments = self._body.arguments
         same = [name for name, array in arguments.arrays.items() if np.array_equal(array, lookup.labels.value)]
-        return same[:1] or [name for name in arguments.leaves if self._moves_with(lookup, frozenset([name]))]
+        if same or lookup not in self.written:
+            return same[:1]
+        return [name for name in arguments.leaves if self._moves_with(lookup, frozenset([name]))]
 
     def _moves_with(self, lookup: Lookup, names: frozenset[str]) -> bool:
         """Whether the labels come from these arguments, through whatever code. Their number may."""
@@ -136,37 +146,57 @@ class _Checker:
             lambda name, leaf: change(leaf) if name in names and is_rows(leaf) else leaf
         )
         with contextlib.suppress(Exception):  # these data may not suit the body
-            return self.lookups(dataclasses.replace(self._body, arguments=arguments))
+            return self._lookups(dataclasses.replace(self._body, arguments=arguments))
         return None
 
     def check_unknown(self, lookup: Lookup) -> None:
-        labels, statements = _before_wrapping(lookup.labels), self._statements
-        if not labels.reads <= statements.sites.keys() or not _has_tight_bounds(labels, statements):
+        lookup, statements = dataclasses.replace(lookup, labels=_before_wrapping(lookup.labels)), self._statements
+        if not lookup.labels.reads <= statements.sites.keys():
             return
-        reach = ranges(statements.sites)
-        for name in labels.reads:
-            if not statements.sites[name].support.is_discrete:  # its ends have no mass
-                low, high = reach[name]
-                margin = np.nan_to_num(1e-9 * (high - low), posinf=0)
-                reach[name] = low + margin, high - margin
-        low, high = bounds(labels, reach)
-        is_outside = (low.min() < 0 or high.max() >= lookup.size) and not (lookup.may_skip and low.min() <= 0)
-        if is_outside and not self._is_guarded(dataclasses.replace(lookup, labels=labels)):
+        low, high = _ends(lookup.labels, statements)
+        if (low >= 0 and high < lookup.size) or (lookup.may_skip and low <= 0):
+            return
+        cases = _stray_cases(lookup, statements)
+        if _has_tight_bounds(lookup.labels, statements):
+            is_harmful = not cases or any(self._is_unguarded(lookup, held) is not False for held in cases)
+        else:  # the bounds may never be reached, so it takes a case that the priors allow
+            harmful = (held for held in cases if _is_possible(held, statements) and self._is_unguarded(lookup, held))
+            case = next(harmful, {})
+            if is_harmful := bool(case):
+                (labels,) = evaluate_on_host([lookup.labels], case)
+                low, high = labels.min(), labels.max()
+        if is_harmful:
             raise ModelError(
-                f"The unknown {' with '.join(map(repr, sorted(labels.reads)))} gives labels from {low.min():g} to "
-                f"{high.max():g} for an array of {lookup.size}, at {lookup.line}. Labels count from 0 to "
+                f"The unknown {' with '.join(map(repr, sorted(lookup.labels.reads)))} gives labels from {low:g} to "
+                f"{high:g} for an array of {lookup.size}, at {lookup.line}. Labels count from 0 to "
                 f"{lookup.size - 1}: mend its prior or the array."
             )
 
-    def _is_guarded(self, lookup: Lookup) -> bool:
-        """As in `where(z > 0, a[z - 1], 0)`. The sites are held at values that give labels out of range."""
-        cases = _stray_cases(lookup, self._statements)
-        for held in cases:
-            found = self._of_jax(self._scored, held)
-            same = [reached for each, reached in found if each.labels.is_constant and each.line == lookup.line]
-            if not same or any(matters(reached(), self._statements) for reached in same):
-                return False
-        return bool(cases)
+    def _is_unguarded(self, lookup: Lookup, held: dict[str, HostArray]) -> bool | None:
+        """With some sites held. `where(z > 0, a[z - 1], 0)` is guarded. None if that cannot be told."""
+        if (found := self._of_jax(self._scored, held)) is None:
+            return None
+        same = [(each, reached) for each, reached in found if _are_alike(each, lookup)]
+        if any(matters(reached(), self._statements) for each, reached in same if each.labels.is_constant):
+            return True
+        return False if any(each.labels.is_constant for each, _ in same) or not same else None
+
+
+def _ends(labels: Node, statements: Statements) -> tuple[float, float]:
+    reach = ranges(statements.sites)
+    for name in labels.reads:
+        if not statements.sites[name].support.is_discrete:  # its ends have no mass
+            low, high = reach[name]
+            margin = np.nan_to_num(1e-9 * (high - low), posinf=0)
+            reach[name] = low + margin, high - margin
+    low, high = bounds(labels, reach)
+    return low.min(), high.max()
+
+
+def _is_possible(held: dict[str, HostArray], statements: Statements) -> bool:
+    factors = [each for each in statements.factors.values() if each.role != "likelihood"]
+    terms = [each.terms for each in factors if not each.terms.reads.isdisjoint(held)]
+    return all(np.isfinite(each).all() for each in evaluate_on_host(terms, probe(statements) | held))
 
 
 def _are_alike(first: Lookup, second: Lookup) -> bool:
@@ -187,7 +217,7 @@ def _stray_cases(lookup: Lookup, statements: Statements) -> list[dict[str, HostA
     if not all(site.support.is_discrete for site in sites.values()):
         return []
     rng, cases = np.random.default_rng(0), {}
-    for turn in range(_TRIES):
+    for turn in range(int(np.clip(_NUMBERS_TO_TRY // max(lookup.labels.size, 1), _FEWEST_TRIES, _MOST_TRIES))):
         held = {}
         for name, site in sites.items():
             low, high = reach[name]

@@ -1,7 +1,9 @@
 """Mistakes that show when the body is traced again with one argument changed."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.graph.labels import Reached, Traced
 from bayesdsl.graph.node import Node, ordered
+from bayesdsl.graph.recording import recorded
 from bayesdsl.language.checks import EXTREMES, GAP_MEND, gaps_in_words, probe
 from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Factor, Statements
@@ -45,21 +48,21 @@ def as_written(
 ) -> Written:
     """Without `folding` if the body can run so, since folding hides all that reads no unknown."""
 
-    def run(values: Mapping[str, Array]) -> dict[str, Array]:
+    def run(values: Mapping[str, Array], folding: bool = False) -> dict[str, Array]:
         if is_scored:
             return scores(body, values, folding=folding)
         body.run(lambda message: values.get(message["name"]), folding=folding)
         return {}
 
-    try:
+    def written(function: Callable[..., dict[str, Array]], is_folded: bool) -> Written:
+        variables = {name: site.variable for name, site in statements.sites.items()}
         with watching(stand_in) as watch:
-            return Written(
-                Traced(run, {name: site.variable for name, site in statements.sites.items()}), watch, folding
-            )
-    except Exception:  # it may need a value, as in int(jnp.max(g))
-        if folding:
-            raise
-    return as_written(body, statements, is_scored=is_scored, folding=True, stand_in=stand_in)
+            return Written(Traced(function, variables), watch, is_folded)
+
+    for function in () if folding else (run, recorded(run)):
+        with contextlib.suppress(Exception):  # it may need a value, as in int(jnp.max(g))
+            return written(function, is_folded=False)
+    return written(functools.partial(run, folding=True), is_folded=True)
 
 
 def matters(reached: Reached | None, statements: Statements) -> bool:

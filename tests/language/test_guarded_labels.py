@@ -38,6 +38,10 @@ def summed(rows, function):
     return lax.scan(lambda total, row: (total + function(row),) * 2, 0.0, rows)[1]
 
 
+def once(function):
+    return lax.while_loop(lambda state: state[0], lambda _: (False, function()), (True, jnp.zeros(4)))[1]
+
+
 def counted(function):
     return lax.fori_loop(0, 4, lambda i, out: out.at[i].set(function(i)), jnp.zeros(4))
 
@@ -46,6 +50,7 @@ def counted(function):
 LAGS = {
     "where": (lambda a, t, x, ok: jnp.where(ok(t), a[t - 1], 0), LAG),
     "product": (lambda a, t, x, ok: a[t - 1] * ok(t), LAG),
+    "product with an unknown": (lambda a, t, x, ok: ok(t) * a * a[t - 1], A * LAG),
     "through a function": (lambda a, t, x, ok: jnp.where(ok(t), jnp.arcsinh(jnp.sinh(a[t - 1])), 0), LAG),
     "guard in JAX": (lambda a, t, x, ok: jnp.where(ok(jnp.asarray(t)), jnp.take(a, t - 1), 0), LAG),
     "asarray": (lambda a, t, x, ok: jnp.where(ok(t), a[np.asarray(t) - 1], 0), LAG),
@@ -63,6 +68,7 @@ LAGS = {
     "after a scan": (lambda a, t, x, ok: over(t, lambda i: a[i - 1]) * ok(t), LAG),
     "carry": (lambda a, t, x, ok: summed(t, lambda i: jnp.where(ok(i), a[i - 1], 0)), LAG.cumsum()),
     "cond": (lambda a, t, x, ok: over(t, lambda i: lax.cond(ok(i), lambda: a[i - 1], lambda: 0.0)), LAG),
+    "while": (lambda a, t, x, ok: once(lambda: ok(t) * a[t - 1]), LAG),
     "counter": (lambda a, t, x, ok: counted(lambda i: jnp.where(ok(i), a[t[i] - 1], 0)), LAG),
     "lead by a counter": (lambda a, t, x, ok: counted(lambda i: jnp.where(ok(3 - i), a[i + 1], 0)), LEAD),
     "adding zero": (lambda a, t, x, ok: jnp.zeros(4).at[t + 1].add(jnp.where(ok(3 - t), a, 0)), LAG),
@@ -93,6 +99,7 @@ def test_a_guard_on_the_wrong_row_is_refused(name):
         (lambda a, t, x: a.at[t + 1].get(mode="fill", fill_value=0), LEAD),
         (lambda a, t, x: jnp.zeros(5).at[t - 1].add(a)[:-1], LEAD),
         (lambda a, t, x: a[np.arange(t.max() + 1) - 1], np.roll(A, 1)),
+        (lambda a, t, x: a[t + 1] * (t < 3) + a[jnp.arange(4) - 1], LEAD + np.roll(A, 1)),
         (lambda a, t, x: a * x[np.arange(4) - 1], A * np.roll(X, 1)),
         (lambda a, t, x: counted(lambda i: a[i - 1]), np.roll(A, 1)),
         (lambda a, t, x: lax.fori_loop(0, 4, lambda i, out: out.at[i + 1].set(a[i]), jnp.zeros(4)), LAG),
@@ -152,11 +159,41 @@ def test_an_unknown_label_may_be_guarded():
         (lambda a, z: jnp.where(z[::-1] > 0, a[z - 1], 0), None),
         (lambda a, z: jnp.where(z <= 4, a[z], 0), dist.Poisson(2.0)),
         (lambda a, z: over(z, lambda k: a[k]), None),
+        (lambda a, z: a[z.sum()], dist.Bernoulli(0.5)),
+        (lambda a, z: a[z * z], dist.DiscreteUniform(0, 2)),
+        (lambda a, z: a[jnp.where(z > 2, z, 0)], None),
     ],
 )
 def test_an_unknown_label_with_a_faulty_guard_is_refused(mean, law):
     with pytest.raises(bd.ModelError, match="'z' gives labels"):
         with_label(mean, law)
+
+
+@pytest.mark.parametrize(
+    ("mean", "law"),
+    [
+        (lambda a, z: a[z % 4], None),
+        (lambda a, z: lax.cond(z[0] < 4, lambda: a[z[0]], lambda: 0.0), None),
+        (lambda a, z: a[z * (z - 1) // 4], None),
+        (lambda a, z: a[z * z], dist.Categorical(np.array([0.5, 0.5, 0]))),
+        (lambda a, z: a[jnp.argsort(z)], None),
+    ],
+)
+def test_unknown_labels_that_stay_in_range_bind(mean, law):
+    assert "z" in with_label(mean, law).statements.sites
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, g, size: jnp.log(x**2)[g],
+        lambda x, g, size: jax.nn.softplus(jax.ops.segment_sum(x, g, size)),
+        lambda x, g, size: jax.nn.relu(x)[jnp.asarray(g) - 2],
+    ],
+)
+def test_constants_are_checked_where_python_needs_a_value_from_jax(use):
+    with pytest.raises(bd.ModelError, match=r"The label (-1|4) of 't'"):
+        bound(lambda a, t, x: a * use(x, t, int(jnp.asarray(t).max())), T + 1)
 
 
 def chain(y, states=2, first=0, scale=1.0, family=dist.Normal, lag=0):
