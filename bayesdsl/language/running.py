@@ -42,6 +42,7 @@ _MENDS = {
     "Shapes must be": "A shape cannot depend on an unknown: take the largest, and mask with jnp.arange.",
     "'list'": "Write jnp.array([...]) in place of a list.",
     "read-only": "Arguments cannot be changed in place: use x = x.at[index].set(value).",
+    "must have equal types": "Give a loop's first state the shape and type of the later ones, as in 0.0 for 0.",
     "subsample": "Every row is used here: remove subsample_size.",
 }
 _MEETS_TEXT = re.compile(r"\b(str|string|object|ufunc|Labels|TextList|list)\b|<U|sequence")

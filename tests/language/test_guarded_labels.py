@@ -82,6 +82,7 @@ def test_a_guarded_lag_binds(name):
     assert_density(bound(lambda a, t, x: mean(a, t, x, lambda t: t > 0)), wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAGS)
 def test_a_guard_on_the_wrong_row_is_refused(name):
     with pytest.raises(bd.ModelError, match=r"The label (-1|4) of .* row [03].*test_guarded_labels.py"):

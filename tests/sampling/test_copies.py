@@ -28,9 +28,6 @@ def sent(value):
     return pickle.loads(pickle.dumps(value))
 
 
-COPIES = pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy, sent])
-
-
 @pytest.mark.slow
 def test_fitting_a_copy_leaves_the_original_sound():
     m = pumps()
@@ -40,7 +37,8 @@ def test_fitting_a_copy_leaves_the_original_sound():
             assert_mean(fit[name], mean)
 
 
-@COPIES
+@pytest.mark.slow
+@pytest.mark.parametrize("copied", [copy.copy, copy.deepcopy, sent])
 def test_a_model_with_labels_and_edits_is_copied(copied):
     m = copied(copied(bd.restrict(bd.fix(doses(FRAME), base=0.1), scale=(0.5, None))))
     wanted = stats.norm.logpdf(AT["effect"]).sum() + stats.expon.logpdf(0.7, loc=0.5)
