@@ -119,7 +119,7 @@ def _row(m: Model, given: Fit | None, seed: int, rivals: list[Model]) -> dict[st
         problems += [each for each in getattr(draws, "problems", ()) if not each.startswith("Label switching")]
         with noting():
             left_out = leave_one_out(
-                m.statements, draws, split_vectors(m.statements, [each.statements for each in rivals])
+                m.declared.statements, draws, split_vectors(m.statements, [each.statements for each in rivals])
             )
             row |= {"elpd_loo": left_out.elpd, "elpd_se": left_out.se}
             notes += left_out.notes

@@ -76,6 +76,7 @@ def evidence(m: Model, *, method: str = "auto", fit: Fit | None = None, seed: in
         raise ModelError(f"method must be one of {list(METHODS)}; got {method!r}.")
     if fit is not None:
         require_same_model(m, fit, "fit=")
+        fit = fit if all(part in fit for part in m.statements.parts) else None  # it lacks what the sampler moved
     refuse_unknown_normalisers(m)
     refuse_if_improper(m)
     found = Integrator(m, chosen_seed(seed)).evidence(method, fit)

@@ -68,7 +68,7 @@ class GoodnessOfFit(BayesFactor):
             words.deterministic(name, jnp.exp(log_cdf(d, jnp.nan_to_num(jnp.asarray(value, float), nan=0.5))))
             return d
 
-        statements = with_law(self._model, self.site, lambda: recorded).statements
+        statements = with_law(self._model, self.site, lambda: recorded).declared.statements
         node, exists = statements.deterministics[name], statements.factors[self.site].mask.value
         draws: dict[str, HostArray] = {}
         if node.reads:

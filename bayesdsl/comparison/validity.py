@@ -76,7 +76,10 @@ def scored_data(statements: Statements) -> Scored:
         if statements.scores_imputed_cells(name):
             exists = exists & ~statements.imputed[name]
         counts = frequencies(factor).reshape(by_cell) if _has_frequencies(factor) else 1
-        columns = np.array(np.broadcast_arrays(node.value, factor.is_discrete, counts), float)
+        has_mass = np.asarray(factor.is_discrete)
+        if factor.atoms is not None and factor.atoms.is_constant:
+            has_mass = np.broadcast_to(factor.atoms.value, factor.shape).reshape(by_cell) & ~np.isnan(node.value)
+        columns = np.array(np.broadcast_arrays(node.value, has_mass, counts), float)
         parts.append(columns[:, np.broadcast_to(exists, node.shape)])
     return Scored(*np.hstack(parts))
 

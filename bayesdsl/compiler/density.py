@@ -29,7 +29,7 @@ def log_density(m: Model, *, unconstrained: bool = False) -> Callable[[Mapping[s
     and `vmap`, in the precision that is in force when it is called. With `unconstrained`, it takes free coordinates,
     as BlackJAX needs, and has `.initial` and `.constrain`.
     """
-    m = as_model(m)
+    m = as_model(m) if unconstrained else as_model(m).declared
 
     @functools.cache
     def joint(in_64_bits: bool) -> tuple[Statements, Callable[..., Array]]:

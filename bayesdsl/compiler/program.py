@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesdsl.compiler.tidying import in_parts, tidied, with_idle_cells_unmasked
+from bayesdsl.errors import ModelError
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.bounds import Bounds, Range
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
@@ -77,6 +78,17 @@ class Program:
             self.given,
             self.lumped - gone,
         )
+
+    def refuse_unreachable_atoms(self) -> None:
+        """A continuous unknown never lands on a point mass, nor puts one on a given value."""
+        moving = {name for name, site in self.sites.items() if not site.support.is_discrete} - self.given
+        for name, factor in self.factors.items():
+            if factor.atoms is not None and (culprits := sorted(factor.atoms.reads & moving)):
+                raise ModelError(
+                    f"'{name}' has a point mass, at {factor.line}, and whether it is at that point depends on the "
+                    f"continuous unknown '{culprits[0]}', which no sampler would move onto it. Declare a Bernoulli "
+                    "switch and a continuous site, and combine them with jnp.where."
+                )
 
     def conditional(self, names: Iterable[str]) -> Node:
         """The log density of these sites given the rest, up to a constant."""

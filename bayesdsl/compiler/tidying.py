@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
+from bayesdsl.dist.saddle_points import UNKNOWN_SIZE
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted, multiply, where
 from bayesdsl.graph.bounds import Bounds
@@ -21,7 +22,13 @@ _MOST_PARTS = 32
 
 def tidied(bounds: Bounds, roots: Sequence[Node]) -> list[Node]:
     """Less what the bounds decide, and with `z * a + (1 - z) * b` as a choice between a and b."""
-    return rewrite(bounds.settled(roots), functools.partial(_as_choice, bounds))
+    return rewrite(bounds.settled(rewrite(roots, _as_small)), functools.partial(_as_choice, bounds))
+
+
+def _as_small(node: Node) -> Node | None:
+    """An unknown concentration is taken to be small, so that its density stays a sum of products."""
+    is_size = node.op == "custom_jvp_call" and node.params.get("name") == UNKNOWN_SIZE
+    return constant(np.zeros(node.shape, node.dtype)) if is_size else None
 
 
 def _as_choice(bounds: Bounds, node: Node) -> Node | None:

@@ -9,20 +9,30 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as nd
 from jax import lax
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import gammaln, log_ndtr, logsumexp
+from jax.scipy.special import gammaln, logsumexp
 
 from bayesdsl.numerics.arrays import Array
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
-_FAR = 1e9  # standard deviations: as good as infinite, and its square fits a float32
+
+
+def families(*names: str) -> tuple[Any, ...]:
+    """Those of these that this version of NumPyro has."""
+    return tuple(getattr(nd, name) for name in names if hasattr(nd, name))
 
 
 def barrier(holds: Array) -> Array:
     """0 where the condition holds, and -inf elsewhere."""
     return jnp.where(holds, 0.0, -jnp.inf)
+
+
+def at_most_zero(x: Array) -> Array:
+    """For a difference that cannot be positive. It also keeps the compiler from summing the two sides apart."""
+    return jnp.where(x > 0, 0, x)
 
 
 def log_sigmoid(x: Array) -> Array:
@@ -38,35 +48,48 @@ def _softplus_remainder(x: Array) -> Array:
     return jnp.log1p(jnp.exp(jnp.where(x < 0, x, -x)))
 
 
-def _real(x: Array) -> Array:
+def real(x: Array) -> Array:
     return jnp.asarray(x, float)
+
+
+def side_by_side(*terms: Array) -> Array:
+    return jnp.stack(jnp.broadcast_arrays(*terms), axis=-1)
+
+
+def log_complement(log_p: Array) -> Array:
+    """log(1 - p), with a finite gradient at both ends."""
+    is_small, is_one = log_p < -1, log_p > -np.finfo(log_p.dtype).tiny
+    of_small = jnp.log1p(-jnp.exp(jnp.where(is_small, log_p, -1)))
+    of_large = jnp.log(-jnp.expm1(jnp.where(is_small | is_one, -1, log_p)))
+    return jnp.where(is_small, of_small, jnp.where(is_one, -jnp.inf, of_large))
 
 
 def _log_power(base: Array, exponent: Array) -> Array:
     """log(base ** exponent), with 0 ** 0 = 1 and a finite gradient there. A pole counts as impossible."""
-    base = _real(base)
+    base = real(base)
     return exponent * jnp.log(jnp.where(base > 0, base, 1)) + barrier((base > 0) | (exponent == 0))
 
 
 def _log_power_of_complement(p: Array, exponent: Array) -> Array:
-    p = _real(p)
+    p = real(p)
     return exponent * jnp.log1p(-jnp.where(p < 1, p, 0)) + barrier((p < 1) | (exponent == 0))
 
 
 def _log_choose(n: Array, k: Array) -> Array:
-    return gammaln(_real(n) + 1) - gammaln(k + 1) - gammaln(n - k + 1)
+    return gammaln(real(n) + 1) - gammaln(k + 1) - gammaln(n - k + 1)
 
 
 def log_rising(start: Array, steps: Array) -> Array:
     """log Γ(start + steps) - log Γ(start), by Stirling's series where the two would cancel."""
-    start = _real(start)
-    end = start + steps
-    series = (start - 0.5) * jnp.log1p(steps / start) + steps * (jnp.log(end) - 1) + (1 / end - 1 / start) / 12
-    return jnp.where(start > 1000, series, gammaln(end) - gammaln(start))
+    start = real(start)
+    large = jnp.where(start > 1000, start, 1000)  # a small one would spoil the gradient
+    end = large + steps
+    series = (large - 0.5) * jnp.log1p(steps / large) + steps * (jnp.log(end) - 1) + (1 / end - 1 / large) / 12
+    return jnp.where(start > 1000, series, gammaln(start + steps) - gammaln(start))
 
 
 def _normal(d: Any, x: Array) -> Array:
-    scale = _real(d.scale)
+    scale = real(d.scale)
     return -0.5 * lax.integer_pow(scale, -2) * jnp.square(x - d.loc) - jnp.log(scale) - _LOG_ROOT_TWO_PI
 
 
@@ -81,7 +104,7 @@ def whiten(scale_tril: Array, deviation: Array) -> Array:
 
 
 def _multivariate_normal(d: Any, x: Array) -> Array:
-    tril, deviation = _real(d.scale_tril), x - d.loc
+    tril, deviation = real(d.scale_tril), x - d.loc
     size = tril.shape[-1]
     if size <= 8:
         white = whiten(tril, deviation)
@@ -94,29 +117,104 @@ def _multivariate_normal(d: Any, x: Array) -> Array:
     return -0.5 * jnp.square(white).sum(-1) - half_log_det - size * _LOG_ROOT_TWO_PI
 
 
+def _low_rank_normal(d: Any, x: Array) -> Array:
+    """As least squares for the factors. Woodbury's identity cancels where the factors explain all of a variance."""
+    loadings, deviation, rank = real(d.cov_factor), x - d.loc, d.cov_factor.shape[-1]
+    least = float(np.finfo(loadings.dtype).eps) ** 0.7 * jnp.square(loadings).sum(-1)  # a smaller one changes nothing
+    weights = lax.rsqrt(jnp.maximum(d.cov_diag, least))
+    design = loadings * weights[..., None]
+    q, r = jnp.linalg.qr(
+        jnp.concatenate([design, jnp.broadcast_to(jnp.eye(rank), (*design.shape[:-2], rank, rank))], -2)
+    )
+    white = deviation * weights
+    fitted = jnp.einsum("...ik,...k->...i", q, jnp.einsum("...ik,...i->...k", q[..., :-rank, :], white))
+    squares = jnp.square(white - fitted[..., :-rank]).sum(-1) + jnp.square(fitted[..., -rank:]).sum(-1)
+    half_log_det = jnp.log(jnp.abs(jnp.diagonal(r, axis1=-2, axis2=-1))).sum(-1) - jnp.log(weights).sum(-1)
+    return -0.5 * squares - half_log_det - x.shape[-1] * _LOG_ROOT_TWO_PI
+
+
+def _standard_student(df: Array, squares: Array, size: int) -> Array:
+    df = real(df)
+    return (
+        -0.5 * (df + size) * jnp.log1p(squares / df) + log_rising(df / 2, size / 2) - size / 2 * jnp.log(math.pi * df)
+    )
+
+
+def _student(d: Any, x: Array) -> Array:
+    return _standard_student(d.df, jnp.square((x - d.loc) / d.scale), 1) - jnp.log(real(d.scale))
+
+
+def _multivariate_student(d: Any, x: Array) -> Array:
+    tril = real(d.scale_tril)
+    half_log_det = jnp.log(jnp.diagonal(tril, axis1=-2, axis2=-1)).sum(-1)
+    return _standard_student(d.df, jnp.square(whiten(tril, x - d.loc)).sum(-1), tril.shape[-1]) - half_log_det
+
+
+def _lkj(concentration: Array, tril: Array, jacobian_powers: Array) -> Array:
+    """Each row's share of the determinant comes from the row's smaller part, which has the digits."""
+    concentration, halves = real(concentration)[..., None], np.arange(1, tril.shape[-1]) / 2
+    explained = jnp.square(jnp.tril(tril, -1)).sum(-1)[..., 1:]
+    diagonal = jnp.diagonal(tril, axis1=-2, axis2=-1)[..., 1:]
+    logs = jnp.where(explained < 0.5, jnp.log1p(-jnp.minimum(explained, 0.75)), 2 * jnp.log(diagonal))
+    normaliser = log_rising(concentration + (halves[::-1] - 0.5), halves) - halves * math.log(math.pi)
+    return ((concentration - 1 + jacobian_powers) * logs + normaliser).sum(-1)
+
+
 def _gamma(d: Any, x: Array) -> Array:
-    shape, rate = _real(d.concentration), _real(d.rate)
+    shape, rate = real(d.concentration), real(d.rate)
     return _log_power(x, shape - 1) - rate * x + shape * jnp.log(rate) - gammaln(shape)
 
 
 def _inverse_gamma(d: Any, x: Array) -> Array:
-    shape, scale = _real(d.concentration), _real(d.rate)
+    shape, scale = real(d.concentration), real(d.rate)
     return _log_power(x, -shape - 1) - scale * (1 / x) + shape * jnp.log(scale) - gammaln(shape)
 
 
 def _weibull(d: Any, x: Array) -> Array:
-    shape, scale = _real(d.concentration), _real(d.scale)
+    shape, scale = real(d.concentration), real(d.scale)
     hazard = jnp.where(x > 0, jnp.exp(shape * (jnp.log(jnp.where(x > 0, x, 1)) - jnp.log(scale))), 0)
     return _log_power(x, shape - 1) + jnp.log(shape) - shape * jnp.log(scale) - hazard
 
 
+def _dagum(d: Any, x: Array) -> Array:
+    shape, sharpness = real(d.concentration), real(d.sharpness)
+    z = sharpness * (jnp.log(x) - jnp.log(real(d.scale)))
+    return shape * log_sigmoid(z) + log_sigmoid_of_negative(z) + jnp.log(shape) + jnp.log(sharpness) - jnp.log(x)
+
+
+def _kumaraswamy(d: Any, x: Array) -> Array:
+    a, b = real(d.concentration1), real(d.concentration0)
+    rest = jnp.where(x > 0, log_complement(a * jnp.log(jnp.where((x > 0) & (x < 1), x, 0.5))), 0)
+    rest = (b - 1) * jnp.where(x < 1, rest, 0) + barrier((x < 1) | (b == 1))
+    return _log_power(x, a - 1) + rest + jnp.log(a) + jnp.log(b)
+
+
+def _relaxed_bernoulli(d: Any, x: Array) -> Array:
+    log_x, log_rest = jnp.log(x), jnp.log1p(-x)
+    z = d.temperature * (log_x - log_rest) - d.logits
+    return log_sigmoid(z) + log_sigmoid_of_negative(z) + jnp.log(real(d.temperature)) - log_x - log_rest
+
+
+def _power_law(alpha: Array, low: Array, high: Array, x: Array) -> Array:
+    """log x is exponential, from the end that has the most mass."""
+    slope, low, high = real(alpha) + 1, real(low), real(high)
+    is_bounded = (low > 0) & (high < jnp.inf)
+    width = jnp.log(jnp.where(is_bounded, high, 2)) - jnp.log(jnp.where(is_bounded, low, 1))
+    rate, start = jnp.where(slope > 0, slope, -slope), jnp.where(slope > 0, high, low)
+    is_flat = is_bounded & (rate * width < 1e-5)
+    steep = jnp.where(is_flat, 1, rate)
+    log_area = jnp.where(is_bounded, log_complement(-steep * width), 0) - jnp.log(steep)
+    log_area = jnp.where(is_flat, jnp.log(width) - rate * width / 2, log_area)
+    return slope * jnp.log(x / start) - jnp.log(x) - log_area
+
+
 def _beta(d: Any, x: Array) -> Array:
-    a, b = _real(d.concentration1), _real(d.concentration0)
+    a, b = real(d.concentration1), real(d.concentration0)
     return _log_power(x, a - 1) + _log_power_of_complement(x, b - 1) + gammaln(a + b) - gammaln(a) - gammaln(b)
 
 
 def _dirichlet(d: Any, x: Array) -> Array:
-    weights = _real(d.concentration)
+    weights = real(d.concentration)
     return _log_power(x, weights - 1).sum(-1) + gammaln(weights.sum(-1)) - gammaln(weights).sum(-1)
 
 
@@ -129,7 +227,7 @@ def _trials_by_probs(probs: Array, successes: Array, failures: Array) -> Array:
 
 
 def _trials_by_logits(logits: Array, successes: Array, failures: Array) -> Array:
-    logits = _real(logits)
+    logits = real(logits)
     negative = logits < 0
     misses = jnp.where(negative, successes, -failures)  # chosen first, so that an infinite logit meets no zero
     return jnp.where(misses == 0, 0, misses * logits) - (successes + failures) * _softplus_remainder(logits)
@@ -143,24 +241,28 @@ def _pick(table: Array, label: Array) -> Array:
 
 
 def _categorical_by_probs(d: Any, x: Array) -> Array:
-    probs = _real(d.probs)
+    probs = real(d.probs)
     return _log_power(_pick(probs, x), 1.0) - jnp.log(probs.sum(-1))
 
 
+def _log_softmax(logits: Array) -> Array:
+    return at_most_zero(real(logits) - logsumexp(real(logits), axis=-1, keepdims=True))
+
+
 def _categorical_by_logits(d: Any, x: Array) -> Array:
-    return _pick(_real(d.logits), x) - logsumexp(_real(d.logits), axis=-1)
+    return _pick(_log_softmax(d.logits), x)
 
 
 def label_weights(d: Any) -> Array:
     """The log probability of each label of a Categorical."""
     if type(d) is nd.CategoricalLogits:
-        return _real(d.logits) - logsumexp(_real(d.logits), axis=-1, keepdims=True)
-    return _log_power(d.probs, 1.0) - jnp.log(_real(d.probs).sum(-1, keepdims=True))
+        return _log_softmax(d.logits)
+    return _log_power(d.probs, 1.0) - jnp.log(real(d.probs).sum(-1, keepdims=True))
 
 
 def _ordered_logistic(d: Any, x: Array) -> Array:
     """A difference of two sigmoids, as a product, which keeps its digits in both tails."""
-    cutpoints = _real(d.cutpoints)
+    cutpoints = real(d.cutpoints)
     has_low, has_high = x > 0, x < cutpoints.shape[-1]
     low, high = _pick(cutpoints, x - 1), _pick(cutpoints, x)
     between = jnp.log(-jnp.expm1(jnp.where(has_low & has_high, low - high, -1)))
@@ -169,15 +271,15 @@ def _ordered_logistic(d: Any, x: Array) -> Array:
 
 
 def _multinomial_by_logits(d: Any, x: Array) -> Array:
-    logits, total = _real(d.logits), _real(d.total_count)
-    arrangements = gammaln(total + 1) - gammaln(x + 1).sum(-1)
-    return (x * jnp.where(x > 0, logits, 0)).sum(-1) - total * logsumexp(logits, axis=-1) + arrangements
+    arrangements = gammaln(real(d.total_count) + 1) - gammaln(x + 1).sum(-1)
+    return (x * jnp.where(x > 0, _log_softmax(d.logits), 0)).sum(-1) + arrangements
 
 
 def _gamma_poisson(d: Any, x: Array) -> Array:
-    shape = _real(d.concentration)
+    shape = real(d.concentration)
     mean = shape / d.rate
-    return _log_power(mean, x) - x * jnp.log(shape + mean) - shape * jnp.log1p(mean / shape) + _log_multisets(shape, x)
+    odds = mean * (1 / shape)  # XLA would turn a second division into one by shape * rate, which can overflow
+    return _log_power(mean, x) - x * jnp.log(shape + mean) - shape * jnp.log1p(odds) + _log_multisets(shape, x)
 
 
 def _log_multisets(kinds: Array, x: Array) -> Array:
@@ -189,54 +291,57 @@ def _beta_binomial(d: Any, x: Array) -> Array:
     return log_rising(a, x) + log_rising(b, total - x) - log_rising(a + b, total) + _log_choose(total, x)
 
 
+def _dirichlet_multinomial(d: Any, x: Array) -> Array:
+    weights = real(d.concentration)
+    return _log_multisets(weights, x).sum(-1) - _log_multisets(weights.sum(-1), real(d.total_count))
+
+
 def _multinomial_by_probs(d: Any, x: Array) -> Array:
-    probs, total = _real(d.probs), _real(d.total_count)
+    probs, total = real(d.probs), real(d.total_count)
     arrangements = gammaln(total + 1) - gammaln(x + 1).sum(-1)
     return _log_power(probs, x).sum(-1) - total * jnp.log(probs.sum(-1)) + arrangements
 
 
 def _negative_binomial_by_probs(d: Any, x: Array) -> Array:
-    return _trials_by_probs(d.probs, x, _real(d.total_count)) + _log_multisets(d.total_count, x)
+    return _trials_by_probs(d.probs, x, real(d.total_count)) + _log_multisets(d.total_count, x)
 
 
-def _standard_ends(d: Any) -> tuple[Array | None, Array | None]:
-    """The ends of a truncated location-scale distribution, in its base's standard units."""
-    base, ends = d.base_dist, (getattr(d, "low", None), getattr(d, "high", None))
-
-    def standard(end: Array) -> Array:
-        is_finite = jnp.isfinite(end)  # an infinite end is kept from the parameters, whose gradient it would spoil
-        return jnp.where(is_finite, (jnp.where(is_finite, end, 0) - base.loc) / base.scale, jnp.sign(end) * _FAR)
-
-    low, high = (None if end is None else standard(_real(end)) for end in ends)
-    return low, high
+def _negative_binomial_by_logits(d: Any, x: Array) -> Array:
+    return _trials_by_logits(d.logits, x, real(d.total_count)) + _log_multisets(d.total_count, x)
 
 
-def _log_normal_mass(low: Array | None, high: Array | None) -> Array:
-    """log P(low < Z < high) for a standard normal, taken in whichever tail keeps its digits."""
-    if low is None or high is None:
-        return log_ndtr(high if low is None else -low)
-    mirrored = low > -high
-    near, far = jnp.where(mirrored, -low, high), jnp.where(mirrored, -high, low)
-    return log_ndtr(near) + jnp.log(-jnp.expm1(log_ndtr(jnp.maximum(far, -_FAR)) - log_ndtr(near)))
-
-
-def _truncated(d: Any, x: Array) -> Array:
-    if type(d.base_dist) is not nd.Normal:
-        return d.log_prob(x)
-    return _normal(d.base_dist, x) - _log_normal_mass(*_standard_ends(d))
-
-
-TRUNCATED = (nd.LeftTruncatedDistribution, nd.RightTruncatedDistribution, nd.TwoSidedTruncatedDistribution)
+TRUNCATED = (
+    nd.LeftTruncatedDistribution,
+    nd.RightTruncatedDistribution,
+    nd.TwoSidedTruncatedDistribution,
+    *families("LeftTruncatedGamma", "RightTruncatedGamma", "TwoSidedTruncatedGamma"),
+)
+GAMMA_POISSON = (
+    nd.GammaPoisson,
+    nd.NegativeBinomial2,
+    *(each for each in nd.NegativeBinomial2.__subclasses__() if each.__module__.startswith("numpyro")),  # a hurdle's
+)
 
 DENSITIES: dict[type, Callable[[Any, Array], Array]] = {
     nd.Normal: _normal,
     nd.LogNormal: _log_normal,
     nd.MultivariateNormal: _multivariate_normal,
+    nd.LowRankMultivariateNormal: _low_rank_normal,
+    nd.StudentT: _student,
+    nd.MultivariateStudentT: _multivariate_student,
+    nd.LKJ: lambda d, x: _lkj(d.concentration, jnp.linalg.cholesky(x), 0),
+    nd.LKJCholesky: lambda d, x: _lkj(d.concentration, x, np.arange(x.shape[-1] - 1)[::-1] / 2),
     nd.Gamma: _gamma,
     nd.Chi2: _gamma,
     nd.InverseGamma: _inverse_gamma,
     nd.Weibull: _weibull,
+    nd.Dagum: _dagum,
+    nd.LowerTruncatedPowerLaw: lambda d, x: _power_law(d.alpha, d.low, np.inf, x),
+    nd.DoublyTruncatedPowerLaw: lambda d, x: _power_law(d.alpha, d.low, d.high, x),
     nd.Beta: _beta,
+    nd.BetaProportion: _beta,
+    nd.Kumaraswamy: _kumaraswamy,
+    nd.RelaxedBernoulliLogits: _relaxed_bernoulli,
     nd.Dirichlet: _dirichlet,
     nd.Poisson: _poisson,
     nd.BernoulliProbs: lambda d, x: _trials_by_probs(d.probs, x, 1 - x),
@@ -245,14 +350,15 @@ DENSITIES: dict[type, Callable[[Any, Array], Array]] = {
     nd.BinomialLogits: lambda d, x: _trials_by_logits(d.logits, x, d.total_count - x) + _log_choose(d.total_count, x),
     nd.GeometricProbs: lambda d, x: _trials_by_probs(d.probs, 1.0, x),
     nd.NegativeBinomialProbs: _negative_binomial_by_probs,
-    nd.GammaPoisson: _gamma_poisson,
-    nd.NegativeBinomial2: _gamma_poisson,
+    nd.NegativeBinomialLogits: _negative_binomial_by_logits,
+    nd.GeometricLogits: lambda d, x: _trials_by_logits(d.logits, 1.0, x),
+    **dict.fromkeys(GAMMA_POISSON, _gamma_poisson),
+    nd.DirichletMultinomial: _dirichlet_multinomial,
     nd.BetaBinomial: _beta_binomial,
     nd.OrderedLogistic: _ordered_logistic,
     nd.MultinomialLogits: _multinomial_by_logits,
     nd.CategoricalProbs: _categorical_by_probs,
     nd.CategoricalLogits: _categorical_by_logits,
     nd.MultinomialProbs: _multinomial_by_probs,
-    **dict.fromkeys(TRUNCATED, _truncated),
 }
 """By exact type: a subclass may mean something else."""

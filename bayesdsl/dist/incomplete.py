@@ -11,53 +11,68 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import gammaln
 
-from bayesdsl.dist.densities import log_rising, log_sigmoid, log_sigmoid_of_negative
+from bayesdsl.dist.densities import log_complement
+from bayesdsl.dist.saddle_points import by_logits, log_beta_kernel, log_gamma_kernel
 from bayesdsl.numerics.arrays import Array
 
-_MOST_TURNS = 100_000  # the need grows no faster than the root of a parameter
+_MOST_TURNS = 100_000  # the need is greatest at the mean, where it grows as a root of the parameters
+_SWITCH = 0.75  # how far past the mean the lower tail's fraction is used; at 1 its first term vanishes
 
 Terms = Callable[..., tuple[Array, Array]]
 """From n and the arguments to the nth numerator and denominator of b0 + a1 / (b1 + a2 / (b2 + ...))."""
 
 
-def log_complement(log_p: Array) -> Array:
-    """log(1 - p), with a finite gradient at both ends."""
-    is_small, is_one = log_p < -1, log_p > -np.finfo(log_p.dtype).tiny
-    of_small = jnp.log1p(-jnp.exp(jnp.where(is_small, log_p, -1)))
-    of_large = jnp.log(-jnp.expm1(jnp.where(is_small | is_one, -1, log_p)))
-    return jnp.where(is_small, of_small, jnp.where(is_one, -jnp.inf, of_large))
-
-
 @jax.jit
-def gamma_log_odds(a: Array, x: Array) -> Array:
-    """The log odds that a Gamma(a, 1) variate is below x."""
-    a, x = jnp.broadcast_arrays(_positive(a), jnp.clip(x, *_limits()))
-    log_tail = a * jnp.log(x) - x - gammaln(a) - _log_fraction(_gamma_terms, (a, x))
-    return jnp.where(x < a + 1, 1, -1) * _log_odds(log_tail)
+def gamma_log_odds(a: Array, x: Array, log_x: Array) -> Array:
+    """The log odds that a Gamma(a, 1) variate is below x. Its log is given too, since x may have underflowed."""
+    (a, shift), x, log_x = (
+        _at_least_slight(a, 0.0),
+        jnp.clip(x, 0, _largest()),
+        jnp.clip(log_x, -_largest(), _largest()),
+    )
+    a, x = jnp.broadcast_arrays(a, x)
+    is_central, central = _as_normal(x - a, a)
+    log_tail = log_gamma_kernel(a, x, log_x) - _log_fraction(_gamma_terms, (a, jnp.where(is_central, 0, x)))
+    return jnp.where(is_central, central, jnp.where(x < a + _SWITCH, 1, -1) * _log_odds(log_tail)) - shift
 
 
 @jax.jit
 def beta_log_odds(a: Array, b: Array, logit: Array) -> Array:
     """The log odds that the logit of a Beta(a, b) variate is below `logit`."""
-    a, b, logit = _positive(a), _positive(b), jnp.clip(logit, -_limits()[1], _limits()[1])
-    is_low = logit < jnp.log((a + 1) / (b + 1))
+    (a, shift_of_a), (b, shift_of_b) = (_at_least_slight(each, logit) for each in (a, b))
+    logit = jnp.clip(logit, -_largest(), _largest())
+    is_low = logit < jnp.log(a + _SWITCH) - jnp.log(b + _SWITCH)
     a, b, logit = jnp.where(is_low, a, b), jnp.where(is_low, b, a), jnp.where(is_low, logit, -logit)
-    small, large = jnp.where(a < b, a, b), jnp.where(a < b, b, a)
-    front = a * log_sigmoid(logit) + b * log_sigmoid_of_negative(logit) + log_rising(large, small) - gammaln(small)
-    log_tail = front - jnp.log(a) - _log_fraction(_beta_terms, (a, b, jax.nn.sigmoid(logit)))
-    return jnp.where(is_low, 1, -1) * _log_odds(log_tail)
+    logs = by_logits(logit)
+    x, rest = map(jnp.exp, logs)
+    gap = b * x - a * rest
+    is_central, central = _as_normal(gap, a * rest)
+    arguments = (a, b, jnp.where(is_central, 0, x), jnp.where(is_central, -a, gap))
+    log_tail = log_beta_kernel(a, b, logs, gap) - _log_fraction(_beta_terms, arguments)
+    return jnp.where(is_low, 1, -1) * jnp.where(is_central, central, _log_odds(log_tail)) - shift_of_a + shift_of_b
 
 
-def _limits() -> tuple[float, float]:
-    kind = np.finfo(jnp.result_type(float))
-    return float(kind.tiny) * 1e6, float(kind.max) ** 0.5
+def _largest() -> float:
+    return float(np.finfo(jnp.result_type(float)).max) / 1e3
 
 
-def _positive(parameter: Array) -> Array:
-    """An invalid parameter is refused elsewhere, and must not keep the loop running."""
-    return jnp.where(parameter > 0, jnp.asarray(parameter, float), 1)
+def _at_least_slight(parameter: Array, logit: Array) -> tuple[Array, Array]:
+    """Near zero the odds are in proportion to a parameter, so it is raised to where 1 less a tail still has digits.
+
+    Gives the raised one, and the log of the ratio. An invalid one is refused elsewhere, and must not keep the loop
+    running.
+    """
+    valid = jnp.where(parameter > 0, jnp.asarray(parameter, float), 1)
+    slight = float(np.finfo(valid.dtype).eps) ** 0.5 / lax.stop_gradient(jnp.clip(jnp.abs(logit) / 200, 1, 1e30))
+    return jnp.maximum(valid, slight), jnp.log(jnp.minimum(valid, slight) / slight)
+
+
+def _as_normal(gap: Array, variance: Array) -> tuple[Array, Array]:
+    """Where the fraction would be too slow and the distribution is as good as normal; and the log odds there."""
+    is_central = (variance > 1e12) & (jnp.abs(gap) < jnp.sqrt(jnp.maximum(variance, 1)))
+    z = jnp.where(is_central, gap, 0) * lax.rsqrt(2 * jnp.maximum(variance, 1))
+    return is_central, 2 * jnp.arctanh(lax.erf(z))
 
 
 def _log_odds(log_p: Array) -> Array:
@@ -66,16 +81,22 @@ def _log_odds(log_p: Array) -> Array:
 
 
 def _gamma_terms(n: Array, a: Array, x: Array) -> tuple[Array, Array]:
-    """Of the lower tail below a + 1, and of the upper one above (DLMF 8.9)."""
-    is_low, m = x < a + 1, n // 2
-    of_lower = jnp.where(n % 2 == 1, -(a + m), m) * x
-    return jnp.where(is_low, of_lower, n * (a - n)), jnp.where(is_low, a + n, x - a + 2 * n + 1)
+    """Of the lower tail, as the limit of the beta function's; or of the upper one (DLMF 8.9.2)."""
+    is_low = x < a + _SWITCH
+    low = jnp.where(is_low, x, 0)
+    numerator, denominator = _contracted(n, a, low, low, a - low + 1 + 2 * n)
+    return jnp.where(is_low, numerator, n * (a - n)), jnp.where(is_low, denominator, x - a + 2 * n + 1)
 
 
-def _beta_terms(n: Array, a: Array, b: Array, x: Array) -> tuple[Array, Array]:
-    """DLMF 8.17.22."""
-    m = n // 2
-    return jnp.where(n % 2 == 1, -(a + m) * (a + b + m), m * (b - m)) * x / ((a + (n - 1)) * (a + n)), jnp.ones_like(x)
+def _beta_terms(n: Array, a: Array, b: Array, x: Array, gap: Array) -> tuple[Array, Array]:
+    return _contracted(n, a, (a + b + (n - 1)) * x, (b - n) * x, 1 - gap + n * (2 - x))
+
+
+def _contracted(n: Array, a: Array, rising: Array, falling: Array, distance: Array) -> tuple[Array, Array]:
+    """The even part of DLMF 8.17.22, in which x near 1 loses no digits (DiDonato and Morris, 1992)."""
+    width = a + jnp.maximum(2 * n - 1, 1)
+    numerator = (a + (n - 1)) / width * (rising / width) * n * falling
+    return numerator, n + n * (falling / width) + (a + n) / (a + (2 * n + 1)) * distance
 
 
 def _lentz(terms: Terms, arguments: tuple[Array, ...], varied: int) -> tuple[Array, Array]:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
 
-from bayesdsl.dist.densities import DENSITIES, TRUNCATED, barrier, label_weights
+from bayesdsl.dist.atoms import HURDLES, MIXTURES, ZERO_INFLATED, hides_atoms, is_atom
+from bayesdsl.dist.densities import DENSITIES, TRUNCATED, barrier, label_weights, log_complement, side_by_side
 from bayesdsl.dist.derived import Derived
-from bayesdsl.dist.incomplete import log_complement
-from bayesdsl.dist.scoring import ZERO_INFLATED, log_part, log_sum, side_by_side, unvalidated, unwrap, zero_gate
+from bayesdsl.dist.scoring import log_chance_of_nonzero, log_part, log_sum, unvalidated, unwrap, zero_gate
 from bayesdsl.dist.supports import End, ends_of, is_known, overlap, point_within, support_of
 from bayesdsl.dist.tails import TAILS, Tails, by_own_cdf
 from bayesdsl.errors import ModelError
@@ -28,7 +28,24 @@ def log_cdf(d: Any, x: Array) -> Array:
 
 def log_sf(d: Any, x: Array) -> Array:
     """log P(X > x), by element."""
-    return log_mass(d, jnp.floor(jnp.asarray(x, float)) + 1 if _is_discrete(d) else x, None)
+    x = jnp.asarray(x, float)
+    if hides_atoms(d):
+        x = jnp.where(is_atom(d, x), _just_above(x), x)
+    return log_mass(d, jnp.floor(x) + 1 if _is_discrete(d) else x, None)
+
+
+def log_below(d: Any, x: Array) -> Array:
+    """log P(X < x), by element."""
+    x = jnp.asarray(x, float)
+    if hides_atoms(d):
+        x = jnp.where(is_atom(d, x), -_just_above(-x), x)
+    return log_cdf(d, jnp.ceil(x) - 1 if _is_discrete(d) else x)
+
+
+def _just_above(x: Array) -> Array:
+    """A subnormal number would count as zero."""
+    kind = np.finfo(x.dtype)
+    return x + jnp.maximum(kind.eps * jnp.abs(x), kind.tiny)
 
 
 @unvalidated()
@@ -102,20 +119,40 @@ def _plain(d: Any, low: End, high: End) -> Array:
     log_ratio = jnp.where(is_empty, -1, cut - whole)
     if _is_discrete(d):
         return whole + log_complement(log_ratio) + barrier(~is_empty)
-    is_narrow = (log_ratio > -(np.finfo(log_ratio.dtype).eps ** (1 / 3))) & jnp.isfinite(high - low)
-    ends = ends_of(support_of(d))
-    for end in ends:  # near an end, the density may change fast though the mass is small
-        is_narrow &= True if end is None else high - low < 1e-2 * jnp.abs(low - end)
-    middle = jnp.where(is_narrow, (low + high) / 2, point_within(*ends))
-    by_midpoint = log_part(d, middle) + jnp.log(jnp.where(is_narrow, high - low, 1))
+    is_narrow = (log_ratio > -(np.finfo(log_ratio.dtype).eps ** (1 / 3))) & jnp.isfinite(high - low) & ~is_empty
+    first, last = ends = ends_of(support_of(d))
+    is_narrow &= (True if first is None else low > first) & (True if last is None else high < last)
+    inside = point_within(*ends)
+    by_midpoint = _by_midpoint(d, jnp.where(is_narrow, low, inside), jnp.where(is_narrow, high, _just_above(inside)))
     by_difference = whole + log_complement(jnp.where(is_narrow, -1, log_ratio))
     return jnp.where(is_narrow, by_midpoint, by_difference) + barrier(~is_empty)
 
 
+def _by_midpoint(d: Any, low: Array, high: Array) -> Array:
+    """For an interval that holds little of its tail. The density is then flat in the site's unconstrained value."""
+    first, last = ends_of(support_of(d))
+    if first is None and last is None:
+        return log_part(d, (low + high) / 2) + jnp.log(high - low)
+    width = high - low
+    # The distances of the interval's ends from each end of the support; and their geometric means.
+    pairs = [*([] if first is None else [low - first]), *([] if last is None else [last - high])]
+    means = [jnp.sqrt(near) * jnp.sqrt(near + width) for near in pairs]
+    log_span = jnp.log(sum(jnp.log1p(width / near) for near in pairs))
+    if first is None or last is None:
+        middle = high - (means[0] - pairs[0]) if first is None else first + means[0]
+        return log_part(d, middle) + log_span + jnp.log(means[0])
+    share, rest = (mean / sum(means) for mean in means)
+    return log_part(d, first + (last - first) * share) + log_span + jnp.log((last - first) * share * rest)
+
+
 def given_bounds(d: Any, log_p: Array) -> Array:
-    """A log density or mass of a truncated distribution's base, as one of the distribution itself."""
+    """A log density or mass of a truncated distribution's base, as one of the distribution itself.
+
+    Far in a tail the two logs cancel. A bound on their rounding is taken off, so that no chain is drawn there.
+    """
     kept = log_mass(d.base_dist, getattr(d, "low", None), getattr(d, "high", None))
-    return log_p - jnp.where(kept == -jnp.inf, 0, kept) + barrier(kept > -jnp.inf)
+    finite = jnp.where(kept == -jnp.inf, 0, kept)
+    return log_p - finite + 100 * np.finfo(kept.dtype).eps * jnp.minimum(finite + 1e4, 0) + barrier(kept > -jnp.inf)
 
 
 def truncated_mass(d: Any, low: End, high: End) -> Array:
@@ -163,10 +200,22 @@ def _mixture(d: Any, low: End, high: End) -> Array:
     return log_sum(label_weights(d.mixing_distribution) + parts)
 
 
+def _point(at: Array, low: End, high: End) -> Array:
+    first, last = _closed(low, high)
+    return barrier((first <= at) & (last >= at))
+
+
 def _zero_inflated(d: Any, low: End, high: End) -> Array:
     forced, free = zero_gate(d)
-    first, last = _closed(low, high)
-    return log_sum(side_by_side(forced + barrier((first <= 0) & (last >= 0)), free + log_mass(d.base_dist, low, high)))
+    return log_sum(side_by_side(forced + _point(0, low, high), free + log_mass(d.base_dist, low, high)))
+
+
+def _hurdle(d: Any, low: End, high: End) -> Array:
+    if not _is_discrete(d.base_dist):
+        return _zero_inflated(d, low, high)
+    forced, free = zero_gate(d)
+    above = log_mass(d.base_dist, 1 if low is None else jnp.maximum(low, 1), high) - log_chance_of_nonzero(d.base_dist)
+    return log_sum(side_by_side(forced + _point(0, low, high), free + above))
 
 
 def _summed(d: Any, low: End, high: End) -> Array:
@@ -185,7 +234,9 @@ def _summed(d: Any, low: End, high: End) -> Array:
 _COMPOUNDS: dict[type, Rule] = {
     nd.FoldedDistribution: _folded,
     **dict.fromkeys(TRUNCATED, truncated_mass),
-    **dict.fromkeys((nd.MixtureSameFamily, nd.MixtureGeneral), _mixture),
+    **dict.fromkeys(MIXTURES, _mixture),
+    **dict.fromkeys(HURDLES, _hurdle),
+    nd.Delta: lambda d, low, high: _point(d.v, low, high),
     **dict.fromkeys(ZERO_INFLATED, _zero_inflated),
     **dict.fromkeys((nd.CategoricalProbs, nd.CategoricalLogits, nd.OrderedLogistic, nd.BetaBinomial), _summed),
 }

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
 from jax import lax
 from jax.scipy.special import log_ndtr, ndtri
 
-from bayesdsl.dist.masses import log_cdf, log_mass, log_sf, log_tails
+from bayesdsl.dist.masses import log_below, log_mass, log_sf, log_tails
 from bayesdsl.dist.supports import support_of
+from bayesdsl.dist.tails import Tails
 from bayesdsl.numerics.arrays import Array
 
 
@@ -22,13 +24,22 @@ def quantile(d: Any, below: Array, above: Array) -> Array:
     return _CLOSED_FORMS.get(type(d), _bisected)(d, below, above)
 
 
-def _standard_normal(below: Array, above: Array) -> Array:
+@jax.custom_jvp
+def standard_normal(below: Array, above: Array) -> Array:
     tail = jnp.minimum(below, above)
     is_near = tail > 0.8 * np.log(np.finfo(tail.dtype).tiny)
     z = jnp.where(is_near, ndtri(jnp.exp(tail)), -jnp.sqrt(-2 * tail))
     for _ in range(4):  # Newton steps on the log of the distribution function, where its value would underflow
         z = jnp.where(is_near, z, z - (log_ndtr(z) - tail) / (-z - 1 / z))
     return jnp.where(below < above, z, -z)
+
+
+@standard_normal.defjvp
+def _slope_of_standard_normal(tails: Tails, tangents: Tails) -> tuple[Array, Array]:
+    z = standard_normal(*tails)
+    mills = jnp.exp(jnp.minimum(*tails) + (z**2 + np.log(2 * np.pi)) / 2)
+    mills = jnp.where(jnp.abs(z) < 1e3, mills, 1 / jnp.abs(z + 1 / z))
+    return z, mills * jnp.where(tails[0] < tails[1], tangents[0], -tangents[1])
 
 
 def _log_hazard(below: Array, above: Array) -> Array:
@@ -61,8 +72,8 @@ def _bisected(d: Any, below: Array, above: Array) -> Array:
 
 
 _CLOSED_FORMS: dict[type, Callable[[Any, Array, Array], Array]] = {
-    nd.Normal: lambda d, *tails: d.loc + d.scale * _standard_normal(*tails),
-    nd.LogNormal: lambda d, *tails: jnp.exp(d.loc + d.scale * _standard_normal(*tails)),
+    nd.Normal: lambda d, *tails: d.loc + d.scale * standard_normal(*tails),
+    nd.LogNormal: lambda d, *tails: jnp.exp(d.loc + d.scale * standard_normal(*tails)),
     nd.Cauchy: lambda d, below, above: (
         d.loc + d.scale * jnp.where(below < above, -1, 1) / jnp.tan(np.pi * jnp.exp(jnp.minimum(below, above)))
     ),
@@ -74,8 +85,8 @@ _CLOSED_FORMS: dict[type, Callable[[Any, Array, Array], Array]] = {
 
 def between(d: Any, low: Array | None, high: Array | None, share: Array) -> Array:
     """The point with this share of the mass from `low` to `high` below it."""
-    is_discrete, log_kept = support_of(d).is_discrete, log_mass(d, low, high)
-    under = -jnp.inf if low is None else log_cdf(d, jnp.ceil(low) - 1 if is_discrete else low)
+    log_kept = log_mass(d, low, high)
+    under = -jnp.inf if low is None else log_below(d, low)
     over = -jnp.inf if high is None else log_sf(d, high)
     below, above = jnp.logaddexp(under, jnp.log(share) + log_kept), jnp.logaddexp(over, jnp.log1p(-share) + log_kept)
     return quantile(d, below, above)

@@ -9,19 +9,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as nd
 from jax.scipy.special import logsumexp
 from numpyro.distributions import constraints
 from numpyro.distributions.distribution import validation_enabled
 
-from bayesdsl.dist.densities import DENSITIES, barrier, label_weights
+from bayesdsl.dist.atoms import HURDLES, WRAPPERS, ZERO_INFLATED, has_atoms, hides_atoms, is_atom
+from bayesdsl.dist.densities import DENSITIES, barrier, label_weights, log_complement, side_by_side
 from bayesdsl.dist.derived import Derived
+from bayesdsl.dist.directions import DIRECTIONS
 from bayesdsl.dist.precise import plain
-from bayesdsl.dist.supports import conditions, describe, ends_of, support_of
+from bayesdsl.dist.saddle_points import beta_negative_binomial, where_terms_cancel
+from bayesdsl.dist.supports import conditions, describe, ends_of, is_known, support_of
 from bayesdsl.numerics.arrays import Array, Shape
 
-ZERO_INFLATED = (nd.discrete.ZeroInflatedProbs, nd.discrete.ZeroInflatedLogits, nd.ZeroInflatedPoisson)
-_WRAPPERS = (nd.ExpandedDistribution, nd.Independent, nd.MaskedDistribution)
+_PLAIN = DENSITIES | DIRECTIONS | {nd.BetaNegativeBinomial: beta_negative_binomial}
 _NEED_LABELS = (nd.CategoricalProbs, nd.CategoricalLogits, nd.OrderedLogistic)
 _NEVER_ZERO = (nd.LogNormal, nd.InverseGamma)
 _WISHARTS = (nd.Wishart, nd.InverseWishart)
@@ -64,7 +67,7 @@ class Requirement:
 def unwrap(distribution: Any) -> Elements:
     whole = distribution.shape()
     masks = []
-    while type(distribution) in _WRAPPERS:
+    while type(distribution) in WRAPPERS:
         if type(distribution) is nd.MaskedDistribution:
             masks.append((jnp.asarray(distribution._mask), distribution.event_dim))
         distribution = distribution.base_dist
@@ -109,7 +112,7 @@ def requirements(distribution: Any) -> list[Requirement]:
     elif "low" in given and "high" in given:
         low, high = jnp.asarray(given["low"]), given["high"]
         found.append(Requirement("low", "below high", low <= high if distribution.is_discrete else low < high))
-    if not given or type(distribution) not in (*DENSITIES, nd.Pareto) or "low" in given or "high" in given:
+    if not given or type(distribution) not in (*_PLAIN, nd.Pareto) or "low" in given or "high" in given:
         for inner in _inner_distributions(distribution):
             found += [_on_batch(need, inner, distribution) for need in requirements(inner.base)]
     return found
@@ -117,7 +120,7 @@ def requirements(distribution: Any) -> list[Requirement]:
 
 def support_conditions(distribution: Any, value: Array) -> list[Array]:
     """Tests that all hold where the value is in the support, ends included."""
-    if type(distribution) is nd.Unit:
+    if type(distribution) in (nd.Unit, nd.IntervalCensoredDistribution):  # the second's value is a pair of bounds
         return []
     if isinstance(distribution, Derived):
         return distribution.support_conditions(value)
@@ -134,17 +137,28 @@ def support_conditions(distribution: Any, value: Array) -> list[Array]:
 
 
 @unvalidated()
-def log_terms(distribution: Any, value: Array) -> Array:
-    """The log density of each element of an unwrapped distribution. NaN, where it arises, also means impossible."""
+def log_terms(distribution: Any, value: Array, data: Array | None = None) -> Array:
+    """The log density of each element of an unwrapped distribution. NaN, where it arises, also means impossible.
+
+    `data` is the value as it was given. If that is known, it shows whether the density needs a costlier form.
+    """
     value = jnp.asarray(value)
     value = value.astype(int) if value.dtype == bool else value
     tests = [need.holds for need in requirements(distribution)] + support_conditions(distribution, value)
-    density = DENSITIES.get(type(distribution)) or _COMPOUNDS.get(type(distribution))
+    return sum(map(barrier, tests), _within_support(distribution, value, data))
+
+
+def _within_support(distribution: Any, value: Array, data: Array | None = None) -> Array:
+    density = _PLAIN.get(type(distribution)) or COMPOUNDS.get(type(distribution))
     as_labels = type(distribution) in _NEED_LABELS or (density is None and _is_discrete(distribution))
     value = value.astype(int if as_labels else float)
     distribution = _made_valid(distribution) if isinstance(distribution, Derived) else distribution
-    terms = distribution.log_prob(value) if density is None else density(distribution, value)
-    return sum(map(barrier, tests), jnp.asarray(terms, float))
+    terms = jnp.asarray(distribution.log_prob(value) if density is None else density(distribution, value), float)
+    return where_terms_cancel(distribution, value, terms, np.asarray(data) if _is_data(data) else None)
+
+
+def _is_data(value: Array | None) -> bool:
+    return value is not None and is_known(value)
 
 
 def _made_valid(distribution: Any) -> Any:
@@ -153,7 +167,7 @@ def _made_valid(distribution: Any) -> Any:
     A barrier or a mask rules it out, and no NaN reaches a gradient.
     """
     valid = copy.copy(distribution)
-    if isinstance(distribution, (Derived, *_WRAPPERS)):
+    if isinstance(distribution, (Derived, *WRAPPERS)):
         valid.base_dist = _made_valid(distribution.base_dist)
     elif not distribution.is_discrete:
         for name, value in parameters(distribution).items():
@@ -193,23 +207,32 @@ def log_sum(terms: Array) -> Array:
     return logsumexp(jnp.where(is_empty[..., None], 0, terms), axis=-1) + barrier(~is_empty)
 
 
-def side_by_side(*terms: Array) -> Array:
-    return jnp.stack(jnp.broadcast_arrays(*terms), axis=-1)
+def _log_component(d: Any, part: Any, x: Array, is_at_atom: Array) -> Array:
+    """Of a part of the mixture `d`. At an atom of any part, a density counts for nothing."""
+    terms = log_part(part, x)
+    return jnp.where(is_at_atom & ~is_atom(part, x), -jnp.inf, terms) if hides_atoms(d) else terms
 
 
 def _mixture_of_one_family(d: Any, x: Array) -> Array:
-    parts = log_part(d.component_distribution, jnp.expand_dims(x, -d.event_dim - 1))
+    each = jnp.expand_dims(x, -d.event_dim - 1)
+    parts = _log_component(d, d.component_distribution, each, is_atom(d, x)[..., None])
     return log_sum(label_weights(d.mixing_distribution) + parts)
 
 
 def _mixture(d: Any, x: Array) -> Array:
-    parts = side_by_side(*(log_part(component, x) for component in d.component_distributions))
+    is_at_atom = is_atom(d, x)
+    parts = side_by_side(*(_log_component(d, part, x, is_at_atom) for part in d.component_distributions))
     return log_sum(label_weights(d.mixing_distribution) + parts)
 
 
+def gate_of(d: Any) -> Any:
+    """For a hurdle or a zero-inflated family: the Bernoulli that is 1 where the value is forced to be zero."""
+    return nd.BernoulliLogits(d.gate_logits) if "gate_logits" in d.arg_constraints else nd.BernoulliProbs(d.gate)
+
+
 def zero_gate(d: Any) -> tuple[Array, Array]:
-    """The log chances that a zero-inflated value is forced to be zero, and that it is left to the base."""
-    gate = nd.BernoulliLogits(d.gate_logits) if type(d) is nd.discrete.ZeroInflatedLogits else nd.BernoulliProbs(d.gate)
+    """The log chances that the value is forced to be zero, and that it is left to the base."""
+    gate = gate_of(d)
     return DENSITIES[type(gate)](gate, 1.0), DENSITIES[type(gate)](gate, 0.0)
 
 
@@ -218,12 +241,47 @@ def _zero_inflated(d: Any, x: Array) -> Array:
     return log_sum(side_by_side(forced + barrier(x == 0), free + log_part(d.base_dist, x)))
 
 
-_COMPOUNDS: dict[type, Callable[[Any, Array], Array]] = {
+def log_chance_of_nonzero(d: Any) -> Array:
+    if not has_atoms(d):
+        return jnp.zeros(())
+    zero = jnp.zeros(())
+    return log_complement(jnp.where(is_atom(d, zero), log_part(d, zero), -jnp.inf))
+
+
+def _hurdle(d: Any, x: Array) -> Array:
+    (forced, free), kept = zero_gate(d), log_chance_of_nonzero(d.base_dist)
+    elsewhere = log_part(d.base_dist, jnp.where(x == 0, support_of(unwrap(d.base_dist).base).feasible_like(x), x))
+    return jnp.where(x == 0, forced, free + elsewhere - kept)
+
+
+def _transformed(d: Any, x: Array) -> Array:
+    """A change of variable stretches a density, and leaves a probability as it is."""
+    elements, stretch = unwrap(d.base_dist), jnp.zeros(())
+    if elements.mask is not None:
+        return d.log_prob(x)
+    event_dim = d.event_dim
+    for step in reversed(d.transforms):
+        before, joined = step.inv(x), event_dim - step.codomain.event_dim
+        stretch += jnp.sum(step.log_abs_det_jacobian(before, x), tuple(range(-joined, 0)))
+        x, event_dim = before, step.domain.event_dim + joined
+    terms = _within_support(elements.base, x).sum(tuple(range(elements.base.event_dim - event_dim, 0)))
+    return terms - (jnp.where(is_atom(d.base_dist, x), 0, stretch) if hides_atoms(d.base_dist) else stretch)
+
+
+def _sine_skewed(d: Any, x: Array) -> Array:
+    return log_part(d.base_dist, x) + jnp.log1p((d.skewness * jnp.sin(x - d.base_dist.mean)).sum(-1))
+
+
+COMPOUNDS: dict[type, Callable[[Any, Array], Array]] = {
     nd.MixtureSameFamily: _mixture_of_one_family,
     nd.MixtureGeneral: _mixture,
     nd.FoldedDistribution: lambda d, x: log_sum(side_by_side(log_part(d.base_dist, x), log_part(d.base_dist, -x))),
+    nd.TransformedDistribution: _transformed,
+    nd.SineSkewed: _sine_skewed,
     **dict.fromkeys(ZERO_INFLATED, _zero_inflated),
+    **dict.fromkeys(HURDLES, _hurdle),
 }
+"""Families that are made of others. `by_tails.py` adds those that need a distribution function."""
 
 
 def is_factor(distribution: Any) -> bool:

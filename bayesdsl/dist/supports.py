@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import (
+    ExpandedDistribution,
     Levy,
     MixtureGeneral,
     MixtureSameFamily,
@@ -117,6 +118,8 @@ def support_of(distribution: Any) -> Any:
         supports = [part.support for part in distribution.component_distributions]
         if all(any(end is not None for end in ends_of(each)) for each in supports):  # NumPyro gives the first one's
             return _spanning(supports)
+    if {"gate", "gate_logits"} & distribution.arg_constraints.keys() and hasattr(distribution, "base_dist"):
+        return with_zero(distribution.base_dist)  # a hurdle or a zero-inflated family
     if type(distribution) is not TransformedDistribution or distribution.event_dim:
         return distribution.support
     interval = interval_of(distribution.base_dist.support)
@@ -131,6 +134,14 @@ def support_of(distribution: Any) -> Any:
     if np.isfinite(low).all():
         return constraints.interval(low, high) if np.isfinite(high).all() else constraints.greater_than(low)
     return constraints.less_than(high) if np.isfinite(high).all() else distribution.support
+
+
+def with_zero(distribution: Any) -> Any:
+    """Its support, widened to reach zero if it does not."""
+    support = support_of(distribution.base_dist if type(distribution) is ExpandedDistribution else distribution)
+    ends = zip(ends_of(support), (1, -1), strict=True)
+    has_zero = all(end is None or (is_known(end) and (sign * np.asarray(end) <= 0).all()) for end, sign in ends)
+    return support if has_zero else _spanning([support, constraints.interval(0, 0)])
 
 
 def _spanning(supports: list[Any], *, over_last_axis: bool = False) -> Between:

@@ -9,8 +9,8 @@ import numpy as np
 import numpyro.distributions as nd
 from jax.scipy.special import erf, log_ndtr
 
-from bayesdsl.dist.densities import log_rising, log_sigmoid, log_sigmoid_of_negative
-from bayesdsl.dist.incomplete import beta_log_odds, gamma_log_odds, log_complement
+from bayesdsl.dist.densities import GAMMA_POISSON, log_complement, log_rising, log_sigmoid, log_sigmoid_of_negative
+from bayesdsl.dist.incomplete import beta_log_odds, gamma_log_odds
 from bayesdsl.numerics.arrays import Array
 
 Tails = tuple[Array, Array]
@@ -31,9 +31,16 @@ def _by_survival(log_above: Array) -> Tails:
 
 def _by_hazard(log_hazard: Array) -> Tails:
     """From the log of the cumulative hazard, which may itself underflow or overflow."""
-    above = -jnp.exp(jnp.minimum(log_hazard, 0.9 * math.log(np.finfo(log_hazard.dtype).max)))
+    above = -jnp.exp(jnp.minimum(log_hazard, 0.999 * math.log(np.finfo(log_hazard.dtype).max)))
     is_slight = log_hazard < -40
     return jnp.where(is_slight, log_hazard, log_complement(jnp.where(is_slight, -1, above))), above
+
+
+def _by_power(exponent: Array, log_odds: Array) -> Tails:
+    """Where the chance of lying above is (1 - p) ** exponent, and p has these log odds."""
+    is_slight = log_odds < -40
+    log_rate = jnp.log(-log_sigmoid_of_negative(jnp.where(is_slight, 0, log_odds)))
+    return _by_hazard(jnp.log(jnp.asarray(exponent, float)) + jnp.where(is_slight, log_odds, log_rate))
 
 
 def _by_side(is_left: Array, log_outer: Array) -> Tails:
@@ -50,7 +57,10 @@ def _standard(d: Any, x: Array) -> Array:
 
 
 def _normal_beyond(z: Array) -> Array:
-    return log_ndtr(-z, series_order=7)
+    """JAX's derivative is the exponential of a difference of squares, which cancels far out."""
+    far = jnp.maximum(z, 1e4)
+    of_far = -far * far / 2 - jnp.log(far + 1 / far) - math.log(2 * math.pi) / 2
+    return jnp.where(z > 1e4, of_far, log_ndtr(-jnp.minimum(z, 2e4), series_order=7))
 
 
 def _cauchy_beyond(z: Array) -> Array:
@@ -66,7 +76,7 @@ def _student(d: Any, x: Array) -> Tails:
     df = jnp.asarray(d.df, float)
 
     def beyond(z: Array) -> Array:
-        is_central = z < 1e-6
+        is_central = z < 1e-6 * jnp.sqrt(jnp.minimum(df, 1))
         odds = beta_log_odds(df / 2, 0.5, jnp.log(df) - 2 * jnp.log(jnp.where(is_central, 1, z)))
         slope = 2 * jnp.exp(log_rising(df / 2, 0.5)) / jnp.sqrt(df * math.pi)
         return jnp.where(is_central, jnp.log1p(-slope * jnp.where(is_central, z, 0)), log_sigmoid(odds)) - math.log(2)
@@ -82,7 +92,8 @@ def _half_normal(z: Array) -> Tails:
 
 def _asymmetric_laplace(d: Any, x: Array) -> Tails:
     z, k = _standard(d, x), d.asymmetry
-    return _by_side(z < 0, jnp.where(z < 0, z / k + 2 * jnp.log(k), -z * k) - jnp.log1p(k**2))
+    left, right = _by_odds(2 * jnp.log(k))
+    return _by_side(z < 0, jnp.where(z < 0, z / k + left, right - z * k))
 
 
 def _gompertz(d: Any, x: Array) -> Tails:
@@ -90,11 +101,20 @@ def _gompertz(d: Any, x: Array) -> Tails:
 
 
 def _logit(p: Array) -> Array:
-    return safe_log(p) - safe_log(1 - p)
+    return safe_log(p) - jnp.where(p < 1, jnp.log1p(-jnp.where(p < 1, p, 0.0)), -jnp.inf)
 
 
 def _gamma(d: Any, x: Array) -> Tails:
-    return _by_odds(gamma_log_odds(d.concentration, d.rate * x))
+    return _by_odds(gamma_log_odds(d.concentration, d.rate * x, jnp.log(d.rate) + jnp.log(x)))
+
+
+def _inverse_gamma(d: Any, x: Array) -> Tails:
+    return _by_odds(-gamma_log_odds(d.concentration, d.rate / x, jnp.log(d.rate) - jnp.log(x)))
+
+
+def _kumaraswamy(d: Any, x: Array) -> Tails:
+    log_power = d.concentration1 * jnp.log(x)
+    return _by_power(d.concentration0, log_power - log_complement(log_power))
 
 
 def _beta(d: Any, x: Array) -> Tails:
@@ -136,22 +156,22 @@ TAILS: dict[type, Callable[[Any, Array], Tails]] = {
     nd.Weibull: lambda d, x: _by_hazard(d.concentration * (jnp.log(x) - jnp.log(d.scale))),
     nd.Gompertz: _gompertz,
     nd.Pareto: lambda d, x: _by_survival(-d.alpha * jnp.log1p((x - d.scale) / d.scale)),
-    nd.Dagum: lambda d, x: _by_survival(d.concentration * log_sigmoid(d.sharpness * jnp.log(x / d.scale)))[::-1],
-    nd.Kumaraswamy: lambda d, x: _by_survival(d.concentration0 * log_complement(d.concentration1 * jnp.log(x))),
+    nd.Dagum: lambda d, x: _by_power(d.concentration, d.sharpness * (jnp.log(d.scale) - jnp.log(x)))[::-1],
+    nd.Kumaraswamy: _kumaraswamy,
     nd.Uniform: lambda d, x: _shares(x - d.low, d.high - x),
-    nd.InverseGamma: lambda d, x: _by_odds(-gamma_log_odds(d.concentration, d.rate / x)),
+    nd.InverseGamma: _inverse_gamma,
     **dict.fromkeys((nd.Gamma, nd.Chi2), _gamma),
     **dict.fromkeys((nd.Beta, nd.BetaProportion), _beta),
-    nd.Poisson: lambda d, x: _by_odds(-gamma_log_odds(x + 1, d.rate)),
+    nd.Poisson: lambda d, x: _by_odds(-gamma_log_odds(x + 1, d.rate, safe_log(d.rate))),
     nd.BernoulliProbs: lambda d, x: (safe_log(1 - d.probs), safe_log(d.probs)),
     nd.BernoulliLogits: lambda d, x: _by_odds(-jnp.asarray(d.logits, float)),
     nd.BinomialProbs: lambda d, x: _binomial(d.total_count, _logit(d.probs), x),
     nd.BinomialLogits: lambda d, x: _binomial(d.total_count, d.logits, x),
     nd.GeometricProbs: lambda d, x: _by_survival((x + 1) * log_sigmoid_of_negative(_logit(d.probs))),
-    nd.GeometricLogits: lambda d, x: _by_survival((x + 1) * log_sigmoid_of_negative(jnp.asarray(d.logits, float))),
+    nd.GeometricLogits: lambda d, x: _by_power(x + 1, jnp.asarray(d.logits, float)),
     nd.DiscreteUniform: lambda d, x: _shares(x - d.low + 1, jnp.maximum(d.high - x, 1)),
-    **dict.fromkeys(
-        (nd.GammaPoisson, nd.NegativeBinomial2, nd.NegativeBinomialProbs, nd.NegativeBinomialLogits), _gamma_poisson
-    ),
+    **dict.fromkeys(GAMMA_POISSON, _gamma_poisson),
+    nd.NegativeBinomialProbs: lambda d, x: _by_odds(beta_log_odds(d.total_count, x + 1, -_logit(d.probs))),
+    nd.NegativeBinomialLogits: lambda d, x: _by_odds(beta_log_odds(d.total_count, x + 1, -d.logits)),
 }
 """By exact type: a subclass may mean something else."""

@@ -11,9 +11,10 @@ import numpy as np
 import numpyro.distributions as nd
 from jax import lax
 
+from bayesdsl.dist.atoms import HURDLES, ZERO_INFLATED
 from bayesdsl.dist.densities import TRUNCATED, label_weights
 from bayesdsl.dist.quantiles import between
-from bayesdsl.dist.scoring import ZERO_INFLATED, unvalidated, unwrap
+from bayesdsl.dist.scoring import unvalidated, unwrap
 from bayesdsl.dist.supports import support_of
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array, Shape
@@ -168,6 +169,14 @@ def _zero_inflated(noise: Noise, d: Any, shape: Shape) -> Array:
     return jnp.where(noise.uniform(shape) < d.gate, 0, draw(noise, d.base_dist.expand(shape)))
 
 
+def _hurdle(noise: Noise, d: Any, shape: Shape) -> Array:
+    if not d.is_discrete:
+        return _zero_inflated(noise, d, shape)
+    return jnp.where(
+        noise.uniform(shape) < d.gate, 0, between(unwrap(d.base_dist).base, 1.0, None, noise.uniform(shape))
+    )
+
+
 _GAMMA_POISSON = (nd.GammaPoisson, nd.NegativeBinomial2, nd.NegativeBinomialProbs, nd.NegativeBinomialLogits)
 _VARIATES: dict[type, Callable[[Noise, Any, Shape], Array]] = {
     nd.Normal: lambda noise, d, shape: d.loc + d.scale * noise.normal(shape),
@@ -184,6 +193,7 @@ _VARIATES: dict[type, Callable[[Noise, Any, Shape], Array]] = {
     **dict.fromkeys(_GAMMA_POISSON, lambda noise, d, shape: poisson(noise, _gamma(noise, d, shape))),
     **dict.fromkeys((nd.MixtureSameFamily, nd.MixtureGeneral), _mixture),
     **dict.fromkeys(ZERO_INFLATED, _zero_inflated),
+    **dict.fromkeys(HURDLES, _hurdle),
     **dict.fromkeys(TRUNCATED, _truncated),
 }
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from bayesdsl.graph.build import broadcast, core, make
+from bayesdsl.graph.complements import Complements
 from bayesdsl.graph.evaluate import rewrite
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, variable
@@ -51,13 +52,14 @@ def product_of(nodes: Iterable[Node]) -> Node:
 
 def simplify(roots: Sequence[Node]) -> list[Node]:
     """Undo `log(exp(x))` and `log(sigmoid(x))`, so that a density stays exact where a probability would round."""
-    return rewrite(roots, _identity)
+    return rewrite(roots, functools.partial(_identity, Complements()))
 
 
-def _identity(node: Node) -> Node | None:
+def _identity(complements: Complements, node: Node) -> Node | None:
     simpler = (
         exact_comparison(node)
         or exact_logarithm(node)
+        or complements.exact(node)
         or _sigmoid(node)
         or _power(node)
         or _data_last(node)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.special import logsumexp
 
 from bayesdsl.dist.densities import log_sigmoid, log_sigmoid_of_negative
 from bayesdsl.graph import build
@@ -14,7 +15,8 @@ from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, ordered
 from bayesdsl.numerics.arrays import Array
 
-_MOVES = ("take", "reshape", "broadcast")
+MOVES = ("take", "reshape", "broadcast")
+_STEPS_TO_A_TOTAL = ("reshape", "broadcast", "add", "log", "abs", "reduce_sum")
 _COMPARISONS = {"gt": (1, jnp.less), "ge": (1, jnp.less_equal), "lt": (-1, jnp.less), "le": (-1, jnp.less_equal)}
 
 
@@ -41,9 +43,15 @@ _LOGARITHMS: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]
     "tanh": (lambda x: log_sigmoid(2 * x), lambda x: log_sigmoid_of_negative(2 * x)),
     "erfc": (lambda x: _log_half_erfc(x, 1), lambda x: _log_half_erfc(x, -1)),
     "exp": (lambda x: x, _log_one_minus_exp),
-    "share": (lambda x: x, lambda x: _log_one_minus_exp(jnp.minimum(x, 0))),  # of a softmax
 }
 """Of each link's probability q, and of 1 - q."""
+_VALUES: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
+    "logistic": (lax.logistic, lambda x: lax.logistic(-x)),
+    "tanh": (lambda x: lax.logistic(2 * x), lambda x: lax.logistic(-2 * x)),
+    "erfc": (lambda x: lax.erfc(x) / 2, lambda x: lax.erfc(-x) / 2),
+    "exp": (lax.exp, lambda x: -lax.expm1(x)),
+}
+"""Each link's q and 1 - q themselves."""
 _SPELLINGS = {
     "logistic": ("logistic", 1.0, 0.0),
     "tanh": ("tanh", 2.0, -1.0),
@@ -56,7 +64,7 @@ _SPELLINGS = {
 
 
 @dataclass(frozen=True)
-class _Linked:
+class Linked:
     """`slope * q + offset`, where q is the link's probability at `argument`."""
 
     link: str
@@ -64,7 +72,7 @@ class _Linked:
     slope: float
     offset: float
 
-    def then(self, slope: float, offset: float) -> "_Linked":
+    def then(self, slope: float, offset: float) -> "Linked":
         return replace(self, slope=slope * self.slope, offset=slope * self.offset + offset)
 
     @property
@@ -75,12 +83,20 @@ class _Linked:
     def is_multiple_of_complement(self) -> bool:
         return self.offset == -self.slope > 0
 
+    def exactly(self) -> Node | None:
+        """Its value without the offset, if it is a multiple of q or of 1 - q; an exponential needs no help."""
+        if not (self.is_multiple_of_complement or (self.is_multiple and self.link != "exp")):
+            return None
+        value: Node = apply(lambda x: abs(self.slope) * _VALUES[self.link][not self.is_multiple](x), self.argument)
+        return value
+
 
 def _number(node: Node) -> float | None:
     return float(node.value.item()) if node.is_constant and node.size == 1 else None
 
 
-def _linked(node: Node) -> _Linked | None:
+def linked(node: Node, *, for_complement: bool = False) -> Linked | None:
+    """`for_complement` says that 1 less the node is wanted, which for a softmax takes more work."""
     slope, offset = 1.0, 0.0
     while node.op in ("add", "sub", "mul", "div", "neg"):
         numbers = [_number(source) for source in node.inputs]
@@ -95,25 +111,62 @@ def _linked(node: Node) -> _Linked | None:
         else:
             slope = slope / number if node.op == "div" else slope * number
         node = node.inputs[not is_first]
-    found = _link_of(node)
+    found = _link_of(node, for_complement != (slope < 0))
     return None if found is None else found.then(slope, offset)
 
 
-def _link_of(node: Node) -> _Linked | None:
+def _link_of(node: Node, for_complement: bool) -> Linked | None:
+    if for_complement and (softmax := softmax_of(node)) is not None:
+        return Linked("logistic", apply(lambda x: _log_odds_of_shares(x, softmax[1]), softmax[0]), 1.0, 0.0)
     if node.op in _SPELLINGS:
         link, slope, offset = _SPELLINGS[node.op]
-        return _Linked(link, node.inputs[0], slope, offset)
-    if node.op in _MOVES and (inner := _linked(node.inputs[0])) is not None:
+        return Linked(link, node.inputs[0], slope, offset)
+    if node.op in MOVES and (inner := linked(node.inputs[0], for_complement=for_complement)) is not None:
         argument = build.broadcast(inner.argument, node.inputs[0].shape)
         return replace(inner, argument=build.remake(node, [argument, *node.inputs[1:]]))
     if node.params.get("name") == "_ndtr":
-        return _Linked("erfc", apply(lambda x: x * math.sqrt(0.5), node.inputs[0]), -1.0, 1.0)
+        return Linked("erfc", apply(lambda x: x * math.sqrt(0.5), node.inputs[0]), -1.0, 1.0)
     if node.op == "select_n" and _is_twice_ndtr(node):
-        return _Linked("erfc", node.inputs[0].inputs[0].inputs[0], -2.0, 2.0)
-    if node.op == "div" and node.inputs[0].op == "exp" and _is_sum_of(node.inputs[1], node.inputs[0]):
-        share = apply(lambda x, total: x - jnp.log(total), node.inputs[0].inputs[0], node.inputs[1])
-        return _Linked("share", share, 1.0, 0.0)
+        return Linked("erfc", node.inputs[0].inputs[0].inputs[0], -2.0, 2.0)
+    if node.op == "div" and softmax_of(node) is not None:
+        return Linked("exp", apply(lambda x, total: x - jnp.log(total), node.inputs[0].inputs[0], node.inputs[1]), 1, 0)
     return None
+
+
+def softmax_of(node: Node) -> tuple[Node, int] | None:
+    """The logits and the axis, for `exp(x) / sum(exp(x))`, `exp(x - log(sum(exp(x))))` or `exp(x - logsumexp(x))`."""
+    if node.op == "div" and node.inputs[0].op == "exp":
+        logits, total, has_log = node.inputs[0].inputs[0], node.inputs[1], False
+    elif node.op == "exp" and node.inputs[0].op == "sub":
+        (logits, total), has_log = node.inputs[0].inputs, True
+    else:
+        return None
+    steps = ordered([total], lambda part: part.op in _STEPS_TO_A_TOTAL and part is not logits)
+    summed = next((part for part in reversed(steps) if part.op == "reduce_sum"), None)
+    if summed is None or len(summed.params["axes"]) != 1 or logits.shape != node.shape:
+        return None
+    shape, (axis,) = summed.inputs[0].shape, summed.params["axes"]
+    leading = len(shape) - len(logits.shape)
+    if shape != (1,) * leading + logits.shape or axis < leading:
+        return None
+
+    def spellings(x: Array) -> list[Array]:
+        plain = jnp.exp(x).sum(axis, keepdims=True)
+        if has_log:
+            return [jnp.log(plain), logsumexp(x, axis, keepdims=True), jnp.expand_dims(logsumexp(x, axis), axis)]
+        return [plain]
+
+    return (
+        (logits, axis - leading) if total in map(build.core, apply(spellings, build.reshape(logits, shape))) else None
+    )
+
+
+def _log_odds_of_shares(x: Array, axis: int) -> Array:
+    """A share that stands alone at the top may be nearly all of the total, so its rivals are summed apart."""
+    x = x - lax.stop_gradient(x.max(axis, keepdims=True))
+    is_alone = (x == 0) & ((x == 0).sum(axis, keepdims=True) == 1)
+    others = jnp.where(is_alone, 1, jnp.exp(x).sum(axis, keepdims=True) - jnp.exp(x))
+    return x - jnp.where(is_alone, logsumexp(jnp.where(is_alone, -jnp.inf, x), axis, keepdims=True), jnp.log(others))
 
 
 def _is_twice_ndtr(node: Node) -> bool:
@@ -127,12 +180,6 @@ def _is_twice_ndtr(node: Node) -> bool:
     if near.op != "lt" or near.inputs[0].op != "abs" or near.shape != near.inputs[0].shape or node.dtype.kind != "f":
         return False
     return near.inputs[0].dtype.kind == "f" and apply(spelt, near.inputs[0].inputs[0], near) is node
-
-
-def _is_sum_of(total: Node, terms: Node) -> bool:
-    while total.op in ("reshape", "broadcast"):
-        total = total.inputs[0]
-    return total.op == "reduce_sum" and total.inputs[0] is terms
 
 
 def exact_logarithm(node: Node) -> Node | None:
@@ -151,12 +198,12 @@ def exact_logarithm(node: Node) -> Node | None:
 
 
 def _logarithm(node: Node, slope: float, offset: float) -> Node | None:
-    found = _linked(node)
+    found = linked(node, for_complement=slope < 0)
     if found is None or not ((found := found.then(slope, offset)).is_multiple or found.is_multiple_of_complement):
         return None
     logarithm, shift = _LOGARITHMS[found.link][not found.is_multiple], math.log(abs(found.slope))
     result: Node = apply(lambda x: logarithm(x) + shift, found.argument)
-    if found.link == "exp" and found.is_multiple and _linked(found.argument) is not None:
+    if found.link == "exp" and found.is_multiple and linked(found.argument) is not None:
         result = apply(lambda x: jnp.maximum(x, -(np.finfo(x.dtype).max ** 0.9)), result)  # 0 * -inf would be NaN
     return result
 
@@ -165,10 +212,11 @@ def exact_comparison(node: Node) -> Node | None:
     """For a link's probability against 0 or 1, which it reaches only by rounding."""
     if node.op not in _COMPARISONS or (end := _number(node.inputs[1])) is None:
         return None
-    (sign, below), found = _COMPARISONS[node.op], _linked(node.inputs[0])
+    sign, below = _COMPARISONS[node.op]
+    found = linked(node.inputs[0], for_complement=sign < 0)
     if found is None or not ((found := found.then(sign, -sign * end)).is_multiple or found.is_multiple_of_complement):
         return None
-    if found.is_multiple_of_complement and (found.link == "exp" or (found.link == "share" and below is jnp.less)):
+    if found.is_multiple_of_complement and found.link == "exp":
         result: Node = apply(lambda x: below(x, 0), found.argument)
         return exact_comparison(result) or result
     return constant(True) if below is jnp.less_equal or _is_finite(found.argument) else None
@@ -176,6 +224,6 @@ def exact_comparison(node: Node) -> Node | None:
 
 def _is_finite(node: Node) -> bool:
     """Whether it holds no infinite constant, as `log(hours)` does where the hours are 0."""
-    through = ("add", "sub", "neg", "mul", "select_n", "join", *_MOVES)
+    through = ("add", "sub", "neg", "mul", "select_n", "join", *MOVES)
     parts = ordered([node], lambda part: part.is_constant or part.op in through)
     return not any(part.is_constant and np.isinf(part.value).any() for part in parts)

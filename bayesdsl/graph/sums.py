@@ -21,6 +21,7 @@ from bayesdsl.numerics.arrays import HostArray, Shape, compact, positions
 from bayesdsl.numerics.elementary import sum_of_log1p
 
 _MANY_ROWS = 128
+_HEAVIEST_ROW = 1e6  # `sum_of_log1p` errs by 1e-16 a row, however small its terms
 _ROWS_A_GROUP = 3  # below this, grouping the rows saves nothing
 
 
@@ -161,7 +162,8 @@ class _Summation:
             sign = -1.0 if (weights <= 0).all() else 1.0
             squares = sum_of_squares(build.broadcast(node.inputs[0], self.shape), sign * rows.value)
             return None if squares is None else multiply(sign, squares)
-        if _is_softplus_remainder(node) and node.size == rows.size >= _MANY_ROWS and build.core(rows).size == 1:
+        is_light = not piece.outside and build.core(rows).size == 1 and abs(weights.flat[0]) <= _HEAVIEST_ROW
+        if is_light and _is_softplus_remainder(node) and node.size == rows.size >= _MANY_ROWS:
             return multiply(build.core(rows), lifted(sum_of_log1p)(node.inputs[0]))
         reading = None if self._matters(*piece.outside) else self.reading
         if node.op == "reduce_sum" and node.size == rows.size:

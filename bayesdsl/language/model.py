@@ -18,6 +18,7 @@ from bayesdsl.language.fingerprints import Fingerprint, exact_digest
 from bayesdsl.language.label_checks import check_labels
 from bayesdsl.language.labels import noting_comparisons
 from bayesdsl.language.order_checks import check_order
+from bayesdsl.language.point_masses import as_parts, to_expand
 from bayesdsl.language.running import Body, current_run
 from bayesdsl.language.statements import Statements
 from bayesdsl.language.tracing import trace
@@ -32,7 +33,8 @@ P = ParamSpec("P")
 class Model:
     """A model with its data, traced and checked. Call a function decorated with `@model` to get one."""
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, *, expands: bool = True) -> None:
+        body = dataclasses.replace(body, expanded=frozenset())
         self.name: str = getattr(body.function, "__name__", "model")
         with float64():
             with noting_derived_integers() as derived, noting_comparisons() as sought:
@@ -46,7 +48,19 @@ class Model:
             check_swallowed_gaps(body, statements)
             check_columns(body, statements)
             check_order(body, statements)
+            if expands and (expanded := to_expand(statements)):
+                self.body = dataclasses.replace(body, expanded=expanded)
+                statements = trace(self.body)[0]
             self.statements = without_hidden_gaps(statements)
+
+    @property
+    def declared(self) -> "Model":
+        """With each site as the user declared it. A sampler takes one that has point masses in parts."""
+        return self._unexpanded if self.body.expanded else self
+
+    @functools.cached_property
+    def _unexpanded(self) -> "Model":
+        return Model(self.unchanged_body(), expands=False)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -154,7 +168,17 @@ def site_values(m: Model, values: Any, argument: str) -> dict[str, Any]:
     return found
 
 
+def starting_values(m: Model, values: Any) -> dict[str, Any]:
+    """`init=`, for the sites that the sampler moves."""
+    parts = {name: each for name, each in values.items() if name in m.statements.parts}
+    found = site_values(m.declared, {name: each for name, each in values.items() if name not in parts}, "init")
+    with float64():
+        for name in [name for name in found if name not in m.statements.sites]:
+            found |= as_parts(m.statements, name, found.pop(name), found)
+    return found | site_values(m, parts, "init")
+
+
 def fix(m: Model, /, **values: Any) -> Model:
     """The model with these sites held at constants, and their priors dropped."""
     body = as_model(m).unchanged_body()
-    return Model(dataclasses.replace(body, fixed={**body.fixed, **site_values(m, values, "fix")}))
+    return Model(dataclasses.replace(body, fixed={**body.fixed, **site_values(m.declared, values, "fix")}))

@@ -26,6 +26,7 @@ from bayesdsl.language.axes import Axes
 from bayesdsl.language.binding import Arguments
 from bayesdsl.language.checks import gaps_in_words
 from bayesdsl.language.data import Data
+from bayesdsl.language.point_masses import Expander
 from bayesdsl.language.statements import Axis
 from bayesdsl.language.text import text_among_numbers
 from bayesdsl.language.widening import widening
@@ -43,6 +44,7 @@ _MENDS = {
     "'list'": "Write jnp.array([...]) in place of a list.",
     "read-only": "Arguments cannot be changed in place: use x = x.at[index].set(value).",
     "must have equal types": "Give a loop's first state the shape and type of the later ones, as in 0.0 for 0.",
+    "must have the same support": "Give the mixture one that holds them all, as in support=dist.constraints.real.",
     "subsample": "Every row is used here: remove subsample_size.",
 }
 _MEETS_TEXT = re.compile(r"\b(str|string|object|ufunc|Labels|TextList|list)\b|<U|sequence")
@@ -75,6 +77,8 @@ class Body:
     """Of the likelihood."""
     edits: tuple[Callable[[], Messenger], ...] = ()
     """Each makes a handler to run the function under, and may declare sites of its own. The first is innermost."""
+    expanded: frozenset[str] = frozenset()
+    """Sites with point masses that run as a label and parts."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle finds a function by its name, which `@model` may have given to its wrapper."""
@@ -116,9 +120,9 @@ class Body:
                     stack.enter_context(edit())
                 self.arguments.call(self.function)
 
-        recorder = _Recorder(
-            handlers.substitute(call if key is None else handlers.seed(call, key), substitute_fn=value_of)
-        )
+        expander = Expander(call if key is None else handlers.seed(call, key), self.expanded)
+        recorder = _Recorder(supplier := handlers.substitute(expander, substitute_fn=value_of))
+        expander.outer = supplier, recorder
         with (
             _running(Run(Axes(dict(self.levels), {} if axes is None else axes), self.freed)),
             handlers.block(),

@@ -40,6 +40,8 @@ class Factor:
     requirements: tuple[Check, ...]
     support: Check
     is_discrete: bool = False
+    atoms: Node | None = None
+    """For a distribution with point masses on a continuous support: whether each element is at one."""
 
     @property
     def shape(self) -> Shape:
@@ -161,6 +163,8 @@ class Statements:
     """For an observation with censored cells: (low, high) of each. A bound that is unknown counts as open."""
     limits: Mapping[str, HostArray]
     """For an outcome with `censored=`, even one without data: the bounds of all its cells, as (2, ...)."""
+    parts: Mapping[str, str]
+    """For each site that a site with point masses was expanded into: the name of that one, now a deterministic."""
 
     @property
     def quantities(self) -> dict[str, Node]:
@@ -170,7 +174,7 @@ class Statements:
 
     def scores_imputed_cells(self, name: str) -> bool:
         """Whether an observation's own factor holds the density of its imputed cells, as in a series."""
-        return name in self.imputed and self.factors[missing_cells_of(name)].mask.equals(0)
+        return (cells := self.factors.get(missing_cells_of(name))) is not None and cells.mask.equals(0)
 
     @property
     def coords(self) -> dict[str, pd.Index]:

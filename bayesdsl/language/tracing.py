@@ -13,6 +13,7 @@ import numpy as np
 import numpyro.distributions as nd
 from numpyro.distributions import constraints
 
+from bayesdsl.dist.atoms import hides_atoms, is_atom
 from bayesdsl.dist.derived import Derived
 from bayesdsl.dist.improper import ImproperPrior
 from bayesdsl.dist.ordered import Ordered
@@ -83,6 +84,7 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
         imputed=imputed,
         censored={name: fact.notes["censored"] for name, fact in facts.items() if "censored" in fact.notes},
         limits={name: each for name, fact in facts.items() if (each := fact.notes.get("limits")) is not None},
+        parts={name: fact.notes["part_of"] for name, fact in facts.items() if "part_of" in fact.notes},
     )
     return statements, lookups
 
@@ -209,10 +211,11 @@ def _density(message: Message, d: Any, given: Array, facts: _Facts) -> dict[str,
     return {
         "value": value,
         "parameters": {name: jnp.asarray(array, float) for name, array in parameters(base).items() if _is_array(array)},
-        "terms": jnp.where(mask, weight * log_terms(scored, value), 0),
+        "terms": jnp.where(mask, weight * log_terms(scored, value, message["value"]), 0),
         "mask": mask,
         "weight": weight,
         "requirements": [jnp.asarray(need.holds) for need in needs],
+        "atoms": is_atom(base, value) if hides_atoms(base) else None,
         "inside": functools.reduce(jnp.logical_and, support_conditions(base, value), jnp.ones(shape, bool)),
     }
 
@@ -267,7 +270,7 @@ def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any]) -> Factor:
         facts.line,
         facts.role,
         facts.family,
-        **{part: nodes[part] for part in ("value", "parameters", "terms", "mask", "weight")},
+        **{part: nodes[part] for part in ("value", "parameters", "terms", "mask", "weight", "atoms")},
         requirements=tuple(Check(*words, holds) for words, holds in needs),
         support=Check("value", facts.support, nodes["inside"]),
         is_discrete=facts.is_discrete,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from bayesdsl.numerics.arrays import Array
 
-_SHIFT = 8
+STIRLING_FROM = 8
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 _SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(11))
 _FACTORS_A_LOG = 8
@@ -18,16 +18,20 @@ def _polynomial(x: Array, coefficients: tuple[float, ...]) -> Array:
     return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
 
 
+def stirling_remainder(x: Array) -> Array:
+    """What log Γ(x) has beyond Stirling's formula, for x of at least `STIRLING_FROM`."""
+    inverse = 1 / x
+    return _polynomial(inverse * inverse, _STIRLING) * inverse
+
+
 def log_gamma_above_zero(x: Array) -> Array:
     """log Γ(x) to about 1e-14, by Stirling's series at x + 8 or beyond."""
-    is_small = x < _SHIFT
+    is_small = x < STIRLING_FROM
     small = jnp.where(is_small, x, 1)
     base = small * (small + 7)
     rising = jnp.where(is_small, base * (base + 6) * (base + 10) * (base + 12), 1)  # x (x + 1) ... (x + 7)
-    z = jnp.where(is_small, x + _SHIFT, x)
-    inverse = 1 / z
-    series = _polynomial(inverse * inverse, _STIRLING)
-    return (z - 0.5) * jnp.log(z) - z + math.log(2 * math.pi) / 2 + series * inverse - jnp.log(rising)
+    z = jnp.where(is_small, x + STIRLING_FROM, x)
+    return (z - 0.5) * jnp.log(z) - z + math.log(2 * math.pi) / 2 + stirling_remainder(z) - jnp.log(rising)
 
 
 def cos_pi(u: Array) -> Array:

@@ -114,5 +114,6 @@ def first_draft(
     program = replace(Program.of(statements), given=given)
     forward = forward_steps(program, laws)
     program = program.without(step.sites[0] for step in forward)
+    program.refuse_unreachable_atoms()
     starts = StartFinder(program, {name: value for name, value in init.items() if name in program.sites})
     return Draft(program, starts), forward

@@ -9,7 +9,7 @@ import numpy as np
 
 from bayesdsl import kernels as requests
 from bayesdsl.errors import ModelError
-from bayesdsl.language.model import Model, site_values
+from bayesdsl.language.model import Model, starting_values
 from bayesdsl.planning.user_rules import checked_requests
 from bayesdsl.results.fit import Fit
 from bayesdsl.results.records import Arrays, SamplerState
@@ -54,6 +54,8 @@ class Call:
         quantities = {name: site.variable for name, site in statements.sites.items()} | dict(statements.deterministics)
         storable = {name: quantities[name] for name in statements.dims if name in quantities}
         stored = chosen_names("keep", given.get("keep"), storable)
+        if "keep" not in given:
+            stored = {name: node for name, node in stored.items() if name not in statements.parts}
         request = Request(
             whole("chains", 1),
             whole("draws", 1),
@@ -63,7 +65,7 @@ class Call:
             stored,
             chosen_names("monitor", given.get("monitor"), stored),
         )
-        return cls(m, request, whole("seed", 0), given.get("kernels"), site_values(m, init, "init"), frozenset(given))
+        return cls(m, request, whole("seed", 0), given.get("kernels"), starting_values(m, init), frozenset(given))
 
     @property
     def ess(self) -> float | None:

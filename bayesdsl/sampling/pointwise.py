@@ -36,7 +36,7 @@ def log_likelihood(m: Model, fit: Fit) -> Fit:
     Cells that are missing or do not exist have no term. Where there are any, the rest lie along one axis, by their flat
     positions. A vector that is partly missing has the density of its other cells.
     """
-    statements = as_model(m).statements
+    statements = as_model(m).declared.statements
     require_same_model(m, fit, "log_likelihood")
     if not statements.observed:
         raise ModelError(f"'{m.name}' has no observed data, so it has no likelihood. A factor does not count as one.")

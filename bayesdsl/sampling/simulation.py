@@ -29,7 +29,8 @@ _NUMBERS_AT_ONCE = 2**20
 
 def simulate(m: Model, *, given: Mapping[str, Any] | None = None, draws: int = 1000, seed: int | None = None) -> Draws:
     """Independent draws of every site and observation from the prior, as one chain. `given` holds some sites fixed."""
-    statements = as_model(m).statements
+    m = as_model(m).declared
+    statements = m.statements
     seed, draws, held = chosen_seed(seed), whole_number("draws", draws, 1), site_values(m, given or {}, "given")
     nodes = statements.quantities
     refuse_if_too_large(nodes, draws, "Ask for fewer draws.")

@@ -30,7 +30,9 @@ class Design:
                     f"'{name}' has missing or censored cells, and the model does not say how they arise. Bind whole "
                     "data, or None."
                 )
-        self.body = dataclasses.replace(m.unchanged_body(), freed=frozenset(m.statements.observed))
+        expanded = {name for name in m.body.expanded if not m.declared.statements.sites[name].is_outcome}
+        freed = frozenset(m.statements.observed)
+        self.body = dataclasses.replace(m.unchanged_body(), freed=freed, expanded=frozenset(expanded))
         with float64():
             self.statements = statements = trace(self.body)[0]
         # NumPyro does not mark an outcome that was left without data.

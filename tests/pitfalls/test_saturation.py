@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import mpmath as mp
 import numpy as np
 import pytest
 from checks import assert_moments, grid_moments
@@ -10,6 +11,9 @@ from scipy import special, stats
 
 import bayesdsl as bd
 from bayesdsl import dist
+from bayesdsl.compiler.program import Program
+from bayesdsl.graph.evaluate import evaluate_on_host
+from bayesdsl.numerics.arrays import float64
 
 LINKS = {
     "ndtr": (ndtr, stats.norm),
@@ -34,6 +38,72 @@ def test_log_density_and_gradient_far_in_both_tails(link):
             )
         np.testing.assert_allclose(value, exact(AT), rtol=1e-11, atol=1e-14)
         np.testing.assert_allclose(slope[:-2], sign * np.exp(law.logpdf(AT) - exact(AT))[:-2], rtol=1e-8, atol=1e-14)
+
+
+def three(t):
+    return jnp.stack([t, 0 * t, -t], -1)[None]
+
+
+def share(t):
+    return mp.exp(t) / (mp.exp(t) + 1 + mp.exp(-t))
+
+
+def expit(t):
+    return 1 / (1 + mp.exp(-t))
+
+
+sigmoid = jax.nn.sigmoid
+SPELLINGS = {
+    "softmax": (lambda t: jax.nn.softmax(three(t))[0, 0], share),
+    "one minus softmax": (lambda t: 1 - jax.nn.softmax(three(t))[0, 0], lambda t: 1 - share(t)),
+    "softmax by hand": (lambda t: (jnp.exp(three(t)) / jnp.exp(three(t)).sum(1, keepdims=True))[0, 0], share),
+    "log_softmax": (lambda t: jnp.exp(jax.nn.log_softmax(three(t)))[0, 0], share),
+    "logsumexp": (lambda t: jnp.exp(three(t) - jax.nn.logsumexp(three(t), 1, keepdims=True))[0, 0], share),
+    "two shares": (lambda t: (p := jax.nn.softmax(three(t)))[0, 1] + p[0, 2], lambda t: 1 - share(t)),
+    "a sum of shares": (lambda t: jax.nn.softmax(three(t))[:, 1:].sum(-1)[0], lambda t: 1 - share(t)),
+    "the last share": (lambda t: 1 - (p := jax.nn.softmax(three(t)))[0, 1] - p[0, 2], share),
+    "Bradley-Terry": (lambda t: jnp.exp(t) / (jnp.exp(t) + jnp.exp(-t)), lambda t: expit(2 * t)),
+    "Elo": (lambda t: 1 / (1 + 10 ** (-t)), lambda t: expit(t * mp.log(10))),
+    "both": (lambda t: sigmoid(t) * ndtr(t / 3), lambda t: expit(t) * mp.ncdf(t / 3)),
+    "either": (lambda t: 1 - (1 - sigmoid(t)) * (1 - sigmoid(2 * t)), lambda t: 1 - expit(-t) * expit(-2 * t)),
+    "either by parts": (
+        lambda t: sigmoid(t) + sigmoid(2 * t) - sigmoid(t) * sigmoid(2 * t),
+        lambda t: 1 - expit(-t) * expit(-2 * t),
+    ),
+    "any of three": (lambda t: 1 - (1 - sigmoid(t)) ** 3, lambda t: 1 - expit(-t) ** 3),
+    "guessing": (
+        lambda t: (guess := jnp.sin(t) ** 2 / 2) + (1 - guess) * sigmoid(t),
+        lambda t: 1 - (1 - mp.sin(t) ** 2 / 2) * expit(-t),
+    ),
+    "an average": (lambda t: 0.25 * sigmoid(t) + 0.75 * sigmoid(2 * t), lambda t: (expit(t) + 3 * expit(2 * t)) / 4),
+    "a choice": (lambda t: jnp.where(t > 5, sigmoid(t), 1 - sigmoid(-t)), expit),
+    "a table": (lambda t: jnp.stack([1 - sigmoid(t), sigmoid(t)])[(t < 100).astype(int)], expit),
+    "between cutpoints": (lambda t: ndtr(t / 3 + 1) - ndtr(t / 3), lambda t: mp.ncdf(t / 3 + 1) - mp.ncdf(t / 3)),
+    "differences": (
+        lambda t: jnp.diff(jnp.r_[0.0, sigmoid(t + np.arange(2)), 1.0])[(t < 100).astype(int)],
+        lambda t: expit(t + 1) - expit(t),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("y", [0, 1])
+def test_other_spellings_of_a_probability(name, y):
+    function, chance = SPELLINGS[name]
+
+    def exact(t):
+        return mp.log(chance(t) if y else 1 - chance(t))
+
+    m = bd.model(lambda: bd.observe("y", dist.Bernoulli(function(bd.sample("t", dist.Flat()))), y))()
+    with float64():
+        value, slope = jax.jit(jax.vmap(jax.value_and_grad(lambda t: bd.log_density(m)({"t": t}))))(AT)
+        sums = Program.of(m.statements).conditional(["t"])
+        sampled = np.array([evaluate_on_host([sums], {"t": t})[0] for t in AT])
+    with mp.workdps(150):
+        expected, slopes = np.array([[exact(mp.mpf(t)), mp.diff(exact, t)] for t in AT], float).T
+    np.testing.assert_allclose(value, expected, rtol=1e-10, atol=1e-14)
+    np.testing.assert_allclose(slope, slopes, rtol=1e-8, atol=1e-13)
+    np.testing.assert_allclose(sampled - sampled[4], expected - expected[4], rtol=1e-10, atol=1e-13)
 
 
 def test_a_softmax_that_underflows():

@@ -39,9 +39,10 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
     levels = _fitted_levels(draws)
     is_fitted = getattr(fit, "fingerprint", None) == m.fingerprint
     changes = Changes.of(m, getattr(fit, "arguments", {}), levels, is_fitted=is_fitted)
-    m, changed = with_fitted_levels(m, levels, changes, may_add_levels), changes.names
+    moved = {m.statements.parts.get(name, name) for step in getattr(fit, "steps", ()) for name in step.sites}
+    m, changed = with_fitted_levels(m, levels, changes, may_add_levels).declared, changes.names
     body, statements = with_outcomes_freed(m)
-    fitted = {*draws.names, *(name for step in getattr(fit, "steps", ()) for name in step.sites)}
+    fitted = {*draws.names, *moved}
     if not fitted & m.statements.sites.keys():
         raise ModelError(
             f"The model has the sites {list(m.statements.sites)}, and the fit has none of them: {draws.names}."
