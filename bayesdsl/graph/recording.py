@@ -22,7 +22,7 @@ def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 class _Recorder(jax.core.Trace):
     def __init__(self, parent: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._parent = parent
         self._twins: dict[int, tuple[Array, Array]] = {}
 
