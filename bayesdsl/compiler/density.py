@@ -15,6 +15,7 @@ from bayesdsl.graph.node import Node
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import Array
+from bayesdsl.numerics.forks import refuse_if_forked
 from bayesdsl.numerics.remade import Remade
 
 
@@ -37,6 +38,7 @@ def log_density(m: Model, *, unconstrained: bool = False) -> Callable[[Mapping[s
         return statements, jax.jit(functools.partial(_joint, statements))
 
     def density(values: Mapping[str, Any]) -> Array:
+        refuse_if_forked()
         statements, function = joint(_in_64_bits())
         if unknown := set(values) - {*statements.sites, *statements.deterministics}:
             raise ModelError(f"{sorted(unknown)} are not unknowns of the model, which has {list(statements.sites)}.")

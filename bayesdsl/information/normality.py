@@ -35,7 +35,7 @@ class NormalityGap:
 def normality_gap(draws_or_distribution: Any, *, normal: Any = None) -> NormalityGap:
     """The total variation between a scalar posterior and `normal`: by default the one with its mean and variance."""
     given = None if normal is None else _parameters_of(normal)
-    with float64():
+    with float64(needs_jax=False):
         if is_distribution(draws_or_distribution):
             return _of_distribution(draws_or_distribution, given)
         return _of_draws(draws_or_distribution, given)

@@ -66,7 +66,7 @@ class JointRegion:
                 f"points must be numbers of shape (n, {k}) or ({k},), and are {array.dtype} of shape {array.shape}. "
                 f"Give one column each for {', '.join(self.names)}, as np.column_stack does."
             )
-        with float64():
+        with float64(needs_jax=False):
             return self._surface.log_density(array.astype(np.float64).reshape(-1, k)).reshape(array.shape[:-1])
 
 
@@ -76,7 +76,7 @@ def joint_hpd(*draws: ArrayLike, prob: float = 0.95) -> JointRegion:
     Each argument holds the draws of one site, from the same run. A vector site counts as its elements.
     """
     prob = check_prob(prob)
-    with float64():
+    with float64(needs_jax=False):
         points, names = read_points(draws, prob)
         time = autocorrelation_time(points)
         unseen = held_out(points, time)

@@ -76,7 +76,7 @@ def bayes_set(draws: Any, *, cost_of_miss: float, size_loss: Callable[[Any], Any
     if size_loss is not None and not callable(size_loss):
         raise ModelError(f"size_loss must be a function, such as lambda v: v / (1 + v), and is {size_loss!r}.")
     loss = _Loss(check_cost("cost_of_miss", cost_of_miss), size_loss or (lambda size: size))
-    with float64():
+    with float64(needs_jax=False):
         return _of_distribution(draws, loss) if is_distribution(draws) else _of_draws(draws, loss)
 
 
