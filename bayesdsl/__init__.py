@@ -27,7 +27,7 @@ from bayesdsl.sampling.relabelling import relabel
 from bayesdsl.sampling.simulation import simulate
 from bayesdsl.studies.calibration import calibrate, coverage
 from bayesdsl.studies.rules import BayesRule, Randomised, minimax, rao_blackwell, risk
-from bayesdsl.studies.sample_value import value_of_sample
+from bayesdsl.studies.samples import value_of_sample
 
 __version__ = "0.1.0"
 

@@ -1,10 +1,11 @@
 """The mean of some targets given some predictors, by ridge regression on as rich a basis as the data support."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.special import ndtri
+from scipy.stats import rankdata
 
 from bayesdsl.numerics.arrays import HostArray
 
@@ -14,7 +15,7 @@ _MOST_TERMS = 400  # of each kind beyond the linear ones
 _MOST_KNOTS = 24
 _MOST_BUMPS = 160
 _MOST_FITTED = 40_000
-_RIDGES = np.geomspace(1e-9, 10, 11)
+_RIDGES = np.append(1e-13, np.geomspace(1e-9, 10, 11))
 
 Basis = Callable[[HostArray], HostArray]
 
@@ -24,30 +25,58 @@ def fold_of_each(count: int) -> HostArray:
     return np.arange(count) * FOLDS // count
 
 
-def held_out_predictions(predictors: HostArray, targets: HostArray) -> HostArray:
-    """For each row of (row, predictor), the prediction of (row, target) by a fit that left out its fold."""
-    predictors = _standardised(predictors[:, np.ptp(predictors, axis=0) > 0])
-    stride, folds = 1 + len(predictors) // _MOST_FITTED, fold_of_each(len(predictors))
-    x, y = predictors[::stride], targets[::stride] / (np.abs(targets).max() or 1)
-    bases = _bases(x)
-    terms = [basis(x) for basis in bases]
-    design = np.hstack(terms)
-    centre, spread = design.mean(axis=0), np.where(np.ptp(design, axis=0) > 0, design.std(axis=0), np.inf)
-    sizes = np.unique(np.cumsum([each.shape[1] for each in terms]))
-    weights = _best_weights((design - centre) / spread, y - y.mean(axis=0), folds[::stride], sizes)
-    predicted = np.empty(targets.shape)
-    for rows in np.array_split(np.arange(len(predictors)), FOLDS * stride):
-        design = (np.hstack([basis(predictors[rows]) for basis in bases]) - centre) / spread
-        for fold in np.unique(folds[rows]):
-            own = folds[rows] == fold
-            predicted[rows[own]] = design[own, : weights.shape[1]] @ weights[fold] + y.mean(axis=0)
-    return predicted
+class Regression:
+    """Of (row, target) on (row, predictor). Cross-validation chooses the basis and the ridge."""
+
+    def __init__(self, predictors: HostArray, targets: HostArray, *, is_linear: bool = False) -> None:
+        self._varies = np.ptp(predictors, axis=0) > 0
+        x = predictors[:, self._varies]
+        self._middle, self._reach = x.mean(axis=0), np.ptp(x, axis=0)
+        self._unit = ((x - self._middle) / self._reach).std(axis=0)
+        self._predictors, self._stride = predictors, 1 + len(predictors) // _MOST_FITTED
+        x, y = self._standardised(predictors[:: self._stride]), targets[:: self._stride]
+        self._bases = _bases(x)[: 1 if is_linear else None]
+        terms = [basis(x) for basis in self._bases]
+        design, sizes = np.hstack(terms), np.cumsum([each.shape[1] for each in terms])
+        self._centre = design.mean(axis=0)
+        self._spread = np.where(np.ptp(design, axis=0) > 0, design.std(axis=0), np.inf)
+        self._mean, scale = y.mean(axis=0), np.abs(y).max() or 1
+        folds = fold_of_each(len(predictors))[:: self._stride]
+        self.error, weights = _best_weights(
+            (design - self._centre) / self._spread, (y - self._mean) / scale, folds, sizes
+        )
+        """Held out, relative to that of the mean; it compares regressions of the same targets."""
+        self._weights, self._bases = scale * weights, self._bases[: 1 + np.searchsorted(sizes, weights.shape[1])]
+
+    def held_out(self) -> HostArray:
+        """For each row, the prediction by a fit that left out its fold."""
+        return self._predicted(self._predictors, self._weights)
+
+    def in_sample(self, predictors: HostArray | None = None) -> HostArray:
+        """The predictions by the mean of those fits, from these predictors or the fitted ones."""
+        weights = np.broadcast_to(self._weights.mean(axis=0), self._weights.shape)
+        return self._predicted(self._predictors if predictors is None else predictors, weights)
+
+    def _standardised(self, predictors: HostArray) -> HostArray:
+        return np.asarray((predictors[:, self._varies] - self._middle) / self._reach / self._unit)
+
+    def _predicted(self, predictors: HostArray, weights: HostArray) -> HostArray:
+        folds, size, parts = fold_of_each(len(predictors)), weights.shape[1], []
+        for fold in range(FOLDS):
+            for rows in np.array_split(predictors[folds == fold], self._stride):
+                design = np.hstack([basis(self._standardised(rows)) for basis in self._bases])[:, :size]
+                parts.append((design - self._centre[:size]) / self._spread[:size] @ weights[fold] + self._mean)
+        return np.concatenate(parts)
 
 
-def _standardised(x: HostArray) -> HostArray:
-    x = x - x.mean(axis=0)
-    x /= np.abs(x).max(axis=0)
-    return np.asarray(x / x.std(axis=0))
+def best_regression(candidates: Iterable[HostArray], targets: HostArray, *, is_linear: bool = False) -> Regression:
+    """On whichever set of predictors predicts best."""
+    return min((Regression(each, targets, is_linear=is_linear) for each in candidates), key=lambda fit: fit.error)
+
+
+def normal_scores(x: HostArray) -> HostArray:
+    """Of each column."""
+    return np.asarray(ndtri((rankdata(x, axis=0) - 0.5) / len(x)))
 
 
 def _bases(x: HostArray) -> list[Basis]:
@@ -74,12 +103,12 @@ def _bases(x: HostArray) -> list[Basis]:
     return bases
 
 
-def _best_weights(design: HostArray, targets: HostArray, folds: HostArray, sizes: HostArray) -> HostArray:
-    """As (fold, term, target), for the number of terms and the ridge with the least held-out error."""
+def _best_weights(design: HostArray, targets: HostArray, folds: HostArray, sizes: HostArray) -> tuple[float, HostArray]:
+    """The least held-out error over the numbers of terms and the ridges, and its weights as (fold, term, target)."""
     parts = [(design[folds == fold], targets[folds == fold]) for fold in range(FOLDS)]
     grams, pulls = np.stack([x.T @ x for x, _ in parts]), np.stack([x.T @ y for x, y in parts])
     least, best = 0.0, np.zeros((FOLDS, 0, targets.shape[1]))
-    for size in sizes[sizes > 0]:
+    for size in np.unique(sizes[sizes > 0]):
         gram, pull = grams[:, :size, :size], pulls[:, :size]
         strengths, axes = np.linalg.eigh(gram.sum(axis=0) - gram)
         along = axes.mT @ (pull.sum(axis=0) - pull)
@@ -87,4 +116,4 @@ def _best_weights(design: HostArray, targets: HostArray, folds: HostArray, sizes
             weights = axes @ (along / (np.abs(strengths) + ridge)[..., None])
             if (error := float((weights * (gram @ weights - 2 * pull)).sum())) < least:
                 least, best = error, weights
-    return best
+    return least, best

@@ -160,6 +160,21 @@ def test_the_value_of_learning_some_unknowns(gain, about, expected):
     assert 0 <= found.value <= found.evpi
 
 
+@pytest.mark.parametrize(
+    ("size", "gain", "expected"),
+    [
+        (5, lambda d: d["v"].prod(axis=0) * (1 + d["noise"]), (2 / math.pi) ** 2.5 / 2),
+        (300, lambda d: 8 + d["v"].sum(axis=0) + 30 * d["noise"], linear_gain(8, 300**0.5)),
+    ],
+)
+def test_a_rule_that_is_hard_to_learn_does_not_err_low(size, gain, expected):
+    rng = np.random.default_rng(3)
+    sites = {"v": bd.as_draws(rng.normal(size=(4000, size)), chains=False), "noise": rng.normal(size=4000)}
+    found = bd.value_of_information(sites, lambda draw, go: -go * gain(draw), [0, 1], about="v")
+    assert_close(found.value, expected, found.mcse)
+    assert found.mcse < 0.2 * expected
+
+
 def test_the_error_of_that_value_is_about_right_for_slow_chains():
     rng, z = np.random.default_rng(2), []
     for _ in range(60):

@@ -1,10 +1,12 @@
 """The value of a study against closed forms and sums over its outcomes."""
 
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import pytest
+import xarray as xr
 from checks import LARGEST_Z
-from scipy import stats
+from scipy import special, stats
 
 import bayesdsl as bd
 from bayesdsl import dist
@@ -97,3 +99,113 @@ def test_refusals(fit):
     partial = bd.fit(with_spread([0.1, 0.9, -0.4]), seed=0, keep=["effect"])
     with pytest.raises(bd.ModelError, match=r"'sd'.*keep="):
         bd.value_of_sample(with_spread(), partial, adopt, [0, 1])
+
+
+GRID = np.linspace(-1.4, 1.6, 151)
+EFFECT = {"effect": RNG.normal(0.1, 0.3, 2000)}
+ARM = np.arange(2)
+
+
+def worth(likelihood):
+    """Of a study whose outcomes are few, from their chances as (effect on the grid, ...), for `EFFECT` and `adopt`."""
+    weights = special.softmax(stats.norm.logpdf(GRID, 0.1, 0.3))
+    return np.maximum(-np.tensordot(weights * GRID, likelihood, 1), 0).sum()
+
+
+def value(study):
+    m = bd.model(lambda: study(bd.sample("effect", dist.Flat())))()
+    return bd.value_of_sample(m, EFFECT, adopt, [0, 1], seed=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("vague", "centres"), [(1e6, 1), (100, 40)])
+def test_vague_baselines(vague, centres):
+    def study(effect):
+        base = bd.sample("base", dist.Normal(0, vague), shape=(centres, 1))
+        bd.observe("y", dist.Normal(base + effect * ARM, 0.2 * centres**0.5))
+
+    assert_close(value(study), linear_gain(0.1, 0.09 / (0.09 + 0.08) ** 0.5))
+
+
+@pytest.mark.slow
+def test_a_vague_baseline_for_counts():
+    def study(effect, vague=5):
+        bd.observe("y", dist.Binomial(60, logits=bd.sample("base", dist.Normal(0, vague)) + effect * ARM))
+
+    bases, counts = np.linspace(-25, 25, 501), np.arange(61)[:, None]
+    control = stats.binom.pmf(counts, 60, special.expit(bases)) * special.softmax(stats.norm.logpdf(bases, 0, 5))
+    chances = np.array([control @ stats.binom.pmf(counts, 60, special.expit(bases + each)).T for each in GRID])
+    assert_close(value(study), worth(chances))
+    with pytest.warns(bd.FitWarning, match="certain to come out one way"):
+        value(lambda effect: study(effect, 100))
+    with pytest.raises(bd.ModelError, match="counts overflow"):
+        value(lambda effect: bd.observe("y", dist.Poisson(jnp.exp(bd.sample("base", dist.Normal(0, 100)) + effect))))
+
+
+@pytest.mark.slow
+def test_rows_with_labels_of_their_own():
+    def study(effect):
+        is_lost = bd.sample("is_lost", dist.Bernoulli(0.25), shape=16)
+        bd.observe("y", dist.Normal(effect + 100 * is_lost, 1))
+
+    kept = np.arange(1, 17)
+    assert_close(value(study), stats.binom.pmf(kept, 16, 0.75) @ linear_gain(0.1, 0.09 / (0.09 + 1 / kept) ** 0.5))
+
+
+@pytest.mark.slow
+def test_a_study_that_ends_early_is_censored():
+    # All that is seen of a count is whether it is 0.
+    found = value(lambda effect: bd.observe("y", dist.Poisson(3 * jnp.exp(effect)), shape=20, censored=(1, None)))
+    assert_close(found, worth(stats.binom.pmf(np.arange(21), 20, np.exp(-3 * np.exp(GRID))[:, None])))
+
+
+@bd.model
+def by_row(patients):
+    rate = bd.sample("rate", dist.Beta(1, 1), shape=len(patients))
+    bd.deterministic("lead", rate[1] - rate[0])
+    bd.observe("cured", dist.Binomial(patients, rate))
+
+
+@bd.model
+def by_label(arm, patients):
+    arm = bd.index("arm", arm)
+    bd.observe("cured", dist.Binomial(patients, bd.sample("rate", dist.Beta(1, 1), dims="arm")[arm]))
+
+
+RATES = xr.DataArray(RNG.beta([12, 3], [10, 2], (2000, 2)), {"arm": ["old", "new"]}, ("draw", "arm"))
+ARMS = {"rate": RATES, "lead": RATES.sel(arm="new") - RATES.sel(arm="old")}
+
+
+def switch(draw, go):
+    return -go * (draw["rate"][1] - draw["rate"][0])
+
+
+def worth_of_arms(old, new):
+    first, second = np.arange(old + 1), np.arange(new + 1)
+    chances = np.outer(stats.betabinom.pmf(first, old, 12, 10), stats.betabinom.pmf(second, new, 3, 2))
+    return (chances * np.maximum.outer((12 + first) / (22 + old), (3 + second) / (5 + new))).sum() - 3 / 5
+
+
+@pytest.mark.slow
+def test_the_arms_of_a_study_are_those_of_the_fit():
+    expected = worth_of_arms(2, 40)
+    assert_close(bd.value_of_sample(by_row([2, 40]), ARMS, switch, [0, 1], seed=0), expected)
+    assert_close(bd.value_of_sample(by_row([2, 40]), ARMS, lambda d, go: -go * d["lead"], [0, 1], seed=0), expected)
+    assert_close(bd.value_of_sample(by_label(["new", "old"], [40, 2]), ARMS, switch, [0, 1], seed=0), expected)
+
+
+@pytest.mark.slow
+def test_a_study_that_may_be_about_other_things_is_refused():
+    with pytest.raises(bd.ModelError, match="never seen 'neww' on the axis 'arm'"):
+        bd.value_of_sample(by_label(["neww", "old"], [40, 2]), ARMS, switch, [0, 1])
+    with pytest.raises(bd.ModelError, match="which elements the study is about"):
+        bd.value_of_sample(by_row([5, 5, 5]), ARMS, switch, [0, 1])
+    with pytest.raises(bd.ModelError, match="whether the study's rows are the fitted ones"):
+        bd.value_of_sample(by_row([5, 5]), ARMS | EFFECT, adopt, [0, 1])
+    renamed = bd.model(
+        lambda: bd.observe("y", dist.Normal(bd.sample("mu", dist.Normal()), bd.sample("sd", dist.Flat())))
+    )
+    with pytest.raises(bd.ModelError, match="The fit has no site 'mu'"):
+        bd.value_of_sample(renamed(), EFFECT | {"sd": np.ones(2000)}, adopt, [0, 1])
+    third = by_label(["third", "old"], [40, 20])
+    assert_close(bd.value_of_sample(third, ARMS, switch, [0, 1], new_levels="sample", seed=0), worth_of_arms(20, 0))

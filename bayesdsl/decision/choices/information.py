@@ -1,23 +1,27 @@
 """`value_of_information`: what learning some of the unknowns would save.
 
-A rule for choosing from them is learnt by regression (Strong, Oakley and Brennan, 2014), and scored on draws that it
-was not learnt from. So noise is never mistaken for value, and an imperfect rule errs low.
+A rule for choosing from them is learnt by regression (Strong, Oakley and Brennan, 2014). Noise in it makes its gain too
+low on draws that it was not learnt from, and too high on the others. For a linear rule between two actions that are
+equally good now, the geometric mean of the two gains is free of that noise.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.stats import norm
 
-from bayesdsl.decision.choices.losses import Loss, Losses, error_of_mean, listed_actions
+from bayesdsl.decision.choices.losses import Loss, error_of_mean
+from bayesdsl.decision.choices.regrets import Regrets
 from bayesdsl.decision.display import rounded
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name
-from bayesdsl.numerics.regression import MOST_PREDICTORS, held_out_predictions
+from bayesdsl.numerics.regression import MOST_PREDICTORS
 from bayesdsl.results.posteriors import Posterior
 
-FEWEST_DRAWS = 100
+_DOUBT = 0.25  # of the gap between the two gains: what their mean may still be off by
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,41 +45,46 @@ class InformationValue:
 def value_of_information(posterior: Any, loss: Loss, actions: Any, *, about: str | Iterable[str]) -> InformationValue:
     """The expected gain from learning only the sites in `about` before deciding. `"b[2]"` names one element."""
     draws, names = Posterior(posterior), [about] if isinstance(about, str) else list(about)
-    regrets = regrets_of(draws, loss, actions)
-    is_everything = set(draws.names_read) <= set(names)
+    regrets = Regrets(draws, loss, actions)
     if not names:
         raise ModelError(f"about= must name some of {draws.names}.")
-    known = np.hstack([_scalars(draws, name) for name in names])
-    if known.shape[1] > MOST_PREDICTORS and not is_everything:
+    elements = [_elements(draws, name) for name in names]
+    if set(regrets.reads) <= set(names):
+        return value_of_rule(regrets, [regrets.table, regrets.table], ", ".join(names))
+    known = np.hstack([draws[site].reshape(draws.count, -1)[:, own] for site, own in elements]).astype(float)
+    if known.shape[1] > MOST_PREDICTORS:
         raise ModelError(f"about= has {known.shape[1]:,} scalars, and the limit is {MOST_PREDICTORS:,}. Name fewer.")
-    expected = regrets if is_everything else held_out_predictions(known, regrets)
-    return value_of_rule(draws, regrets, expected.argmin(axis=1)[:, None], ", ".join(names))
+    return value_of_rule(regrets, regrets.expected([known], exact=elements), ", ".join(names))
 
 
-def regrets_of(draws: Posterior, loss: Loss, actions: Any) -> HostArray:
-    """Each action's loss above that of the one to take now, which comes first; as (draw, action)."""
-    if draws.count < FEWEST_DRAWS:
-        raise ModelError(f"The value of information needs at least {FEWEST_DRAWS} draws, and there are {draws.count}.")
-    table = Losses(draws, loss).table(listed_actions(actions)[1])
-    if np.isinf(table).any():
-        raise ModelError("The value of information needs a finite loss. Give a forbidden action a large one instead.")
-    table = table[:, np.argsort(table.mean(axis=0), kind="stable")]
-    return np.asarray(table - table[:, :1])
+def value_of_rule(regrets: Regrets, expected: Sequence[HostArray], about: str) -> InformationValue:
+    """`expected` are the regrets that a rule expects, held out and in sample. A draw may have several rows in each."""
+    draws, table = regrets.draws, regrets.table
+    chosen = [each.argmin(axis=1).reshape(draws.count, -1) for each in expected]
+    gains = [-np.take_along_axis(table, each, axis=1).mean(axis=1) for each in chosen]
+    low, high = np.maximum.accumulate([0.0, *(each.mean() for each in gains)])[1:]
+    mcse = math.hypot(float(error_of_mean(draws, gains[0])), (high - low) * _DOUBT)
+    if not low and expected[0] is not table:
+        mcse = max(mcse, _too_small_to_learn(regrets))
+    evpi = abs(float(table.min(axis=1).mean()))
+    return InformationValue(
+        min(math.sqrt(low) * math.sqrt(high), evpi), mcse, evpi, float((chosen[0] > 0).mean()), about
+    )
 
 
-def value_of_rule(draws: Posterior, regrets: HostArray, chosen: HostArray, about: str) -> InformationValue:
-    """`chosen` is the action that a rule takes in each draw, as (draw, replicate)."""
-    gains = -np.take_along_axis(regrets, chosen, axis=1).mean(axis=1)
-    value, evpi = max(float(gains.mean()), 0.0), abs(float(regrets.min(axis=1).mean()))
-    return InformationValue(value, float(error_of_mean(draws, gains)), evpi, float((chosen > 0).mean()), about)
+def _too_small_to_learn(regrets: Regrets) -> float:
+    """The value of information that moves the expected regrets by no more than their Monte Carlo errors."""
+    means, errors = regrets.table.mean(axis=0), error_of_mean(regrets.draws, regrets.table)
+    z = means[errors > 0] / errors[errors > 0]
+    return float((errors[errors > 0] * (norm.pdf(z) - z * norm.sf(z))).max(initial=0))
 
 
-def _scalars(draws: Posterior, name: str) -> HostArray:
+def _elements(draws: Posterior, name: str) -> tuple[str, HostArray]:
+    """The site, and the flat positions in it."""
     site = name if name in draws.names else name.rpartition("[")[0] or name
-    flat = draws[site].reshape(draws.count, -1).astype(float)
     if site == name:
-        return flat
+        return site, np.arange(draws[site][0].size)
     elements = [element_name(site, index) for index in np.ndindex(draws[site].shape[1:])]
     if (wanted := site + name.removeprefix(site).replace(" ", "")) not in elements:
         raise ModelError(f"about= names {name!r}, and {site!r} has the shape {draws[site].shape[1:]}.")
-    return flat[:, [elements.index(wanted)]]
+    return site, np.array([elements.index(wanted)])

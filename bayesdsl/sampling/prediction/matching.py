@@ -66,7 +66,7 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
             if (values := _series_so_far(name, m, statements, fit, draws)) is None:
                 continue
         elif name in draws.names:
-            values = draws[name]
+            values = draws.along(name, statements.dims[name])
         elif matcher.is_for_new_rows(name):
             continue
         else:
