@@ -57,7 +57,7 @@ def observe(
     exists = None if where is None else jnp.asarray(where, bool)
     if exists is not None and not _expands(exists.shape, d.batch_shape):
         raise ModelError(f"'{name}': where= has shape {exists.shape}, and the observations have {d.batch_shape}.")
-    notes = {"dims": dims, "is_outcome": True}
+    notes: dict[str, Any] = {"dims": dims, "is_outcome": True}
     if censored is not None:
         notes["limits"] = limits(censored, d.shape())
     if value is None or name in _run(name).freed or (missing == "raise" and censored is None):

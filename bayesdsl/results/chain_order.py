@@ -25,7 +25,7 @@ def by_chain(draws: Any) -> Any:
         draws = _with_levels_as_axes(draws, counters)
     if not isinstance(draws, xr.DataArray):
         return draws
-    if "draw" in draws.dims and ("chain" in draws.dims or not np.ndim(draws.coords.get("chain"))):
+    if "draw" in draws.dims and ("chain" in draws.dims or not np.ndim(draws.coords.get("chain", 0))):
         for dim in SAMPLE_DIMS:
             # Labels that repeat, as after joining two runs, say nothing of the order.
             if (index := draws.indexes.get(dim)) is not None and index.is_unique and not index.is_monotonic_increasing:

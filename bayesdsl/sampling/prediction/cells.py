@@ -17,7 +17,7 @@ def existence_of(outcome: str) -> str:
 
 
 def cell_coords(statements: Statements, outcomes: Iterable[str]) -> dict[str, tuple[tuple[str, ...], HostArray]]:
-    coords = {}
+    coords: dict[str, tuple[tuple[str, ...], HostArray]] = {}
     for name in outcomes:
         dims, factor = statements.dims[name], statements.factors[name]
         shape = statements.quantities[name].shape

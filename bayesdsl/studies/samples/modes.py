@@ -55,7 +55,7 @@ class Modes:
         self._charts = dict(reversed(self._charts.items()))
         self._moving = np.flatnonzero(self._flat(moving))
         self._is_fitted = ~self._flat(self._is_new).astype(bool)[self._moving]
-        self.are_needed = self._is_fitted.any() and not self._is_fitted.all()
+        self.are_needed = bool(self._is_fitted.any() and not self._is_fitted.all())
         self._is_dense = len(self._moving) <= _MOST_DENSE
         products = len(self._moving) if self._is_dense else _PRODUCTS
         self.work = products * (20 * sum(each.size for each in terms) + products**2)
@@ -158,7 +158,7 @@ def _minimised(
         gains = -(slopes * steps).sum(axis=1)
         if not (left := left[gains[left] > _CLOSE]).size:
             break
-    return points, np.count_nonzero(gains[left] > 1)
+    return points, int((gains[left] > 1).sum())
 
 
 def _truncated_step(times: Callable[[Array], Array], slope: Array, is_fitted: HostArray) -> Array:

@@ -53,8 +53,8 @@ def summaries(study: Matched, outcomes: list[str], regrets: Regrets, seed: int) 
             "too low. Write it for its sufficient statistics, or pass fewer draws."
         )
     origin = np.repeat(np.arange(count), math.ceil(wanted / count))
-    references = np.linspace(0, count - 1, int(np.clip(_DENSITIES / len(origin) / likelihood.rows, *_REFERENCES)))
-    references = np.unique(references.astype(int))
+    most = int(np.clip(_DENSITIES / len(origin) / likelihood.rows, *_REFERENCES))
+    references = np.unique(np.linspace(0, count - 1, most).astype(int))
     # A study is not weighed against its own draw or that draw's neighbours, which would give the answer away.
     is_apart = fold_of_each(count)[origin, None] != fold_of_each(count)[references]
     places = regrets.table[references] @ regrets.axes[:, :_MOST_GUESSES]
