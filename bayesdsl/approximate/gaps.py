@@ -45,7 +45,9 @@ def gap_sites(statements: Statements) -> list[str]:
     return [
         name
         for name, site in statements.sites.items()
-        if site.is_outcome or name in imputed | masked or (name in in_data and statements.factors[name].mask.equals(0))
+        if site.is_outcome
+        or statements.parts.get(name, name) in imputed | masked
+        or (name in in_data and statements.factors[name].mask.equals(0))
     ]
 
 
@@ -63,6 +65,8 @@ class GapIntegral:
         sites = [program.sites[name] for name in names]
         if any(site.support.joint is not None for site in sites):
             raise cannot_integrate(names, "a constraint ties their cells together")
+        if any(program.factors[name].atoms is not None for name in names):
+            raise cannot_integrate(names, "they have point masses")
         self._continuous = [site for site in sites if not site.support.is_discrete]
         self._discrete = [site for site in sites if site.support.is_discrete]
         group, self.owners = _groups(program, [site.name for site in self._continuous + self._discrete])

@@ -50,6 +50,11 @@ def search(m: Model, *, priors: bool, check: Callable[[Target], None] = lambda _
     """The search is made again if the integral over the gaps proves too coarse at the mode. `check` may refuse."""
     m.require_sought_labels()
     density = Density(m.statements, priors=priors)
+    if spiked := [m.statements.parts[name] for name in density.sites if name in m.statements.parts]:
+        raise ModelError(
+            f"The prior of '{spiked[0]}' has a point mass, and a probability cannot be weighed against a density to "
+            "find a mode. Use bd.fit, or a prior with a density."
+        )
     while True:
         target = Target(density)
         if not target.sites:

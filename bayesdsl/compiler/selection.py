@@ -24,7 +24,7 @@ from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.owners import read
 from bayesdsl.graph.squares import weighted_form
 from bayesdsl.graph.sums import total
-from bayesdsl.language.statements import Factor, Site
+from bayesdsl.language.statements import Factor, Site, label_of
 from bayesdsl.numerics.arrays import positions
 
 _MOST_FIXED = 20
@@ -59,7 +59,8 @@ def derive(program: Program, switch_name: str, coefficient_name: str, free: Sequ
     switch, coefficient = program.sites[switch_name], program.sites[coefficient_name]
     names, prior = {switch_name, coefficient_name}, program.factors[coefficient_name]
     is_binary = (value_counts(program, switch_name) == 2).all() and not program.ranges[switch_name][0].any()
-    if not is_binary or switch.shape != coefficient.shape or not 1 < switch.size <= LARGEST_DENSE:
+    is_worthwhile = switch.size > 1 or switch_name.endswith(label_of(""))  # a slab is often vague
+    if not is_binary or switch.shape != coefficient.shape or not is_worthwhile or switch.size > LARGEST_DENSE:
         raise MissError("it is not a switch for each coefficient")
     own = [program.factors[switch_name].terms, prior.terms]
     is_normal = prior.family is nd.Normal and prior.is_plain and prior.value is coefficient.variable
@@ -94,6 +95,7 @@ def derive(program: Program, switch_name: str, coefficient_name: str, free: Sequ
         found is None
         or found.form is None
         or not found.form.is_monomial
+        or not _vanishes_with(program, effect, coefficient)
         or not (_is_own(effect, switch) and _is_own(effect, coefficient))
     ):
         raise MissError("an effect is not a multiple of its own coefficient")
@@ -143,6 +145,12 @@ def _is_fixed(program: Program, name: str, regression: Factor, features: list[No
     is_only_child = program.children(name) == [regression] and name not in regression.parameters["scale"].reads
     has_fixed_prior = prior.value is site.variable and all(node.is_constant for node in prior.parameters.values())
     return is_simple and is_direct and is_only_child and has_fixed_prior and site.size <= _MOST_FIXED
+
+
+def _vanishes_with(program: Program, effect: Node, coefficient: Site) -> bool:
+    """A switch that is off may put something other than zero in the coefficient's place."""
+    (rest,) = substitute([effect], {coefficient.variable: constant(np.zeros(coefficient.shape))})
+    return not any(end.any() for end in program.bounds.of(rest))
 
 
 def _is_own(node: Node, site: Site) -> bool:

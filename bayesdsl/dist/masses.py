@@ -12,7 +12,7 @@ import numpyro.distributions as nd
 from bayesdsl.dist.atoms import HURDLES, MIXTURES, ZERO_INFLATED, hides_atoms, is_atom
 from bayesdsl.dist.densities import DENSITIES, TRUNCATED, barrier, label_weights, log_complement, side_by_side
 from bayesdsl.dist.derived import Derived
-from bayesdsl.dist.scoring import log_chance_of_nonzero, log_part, log_sum, unvalidated, unwrap, zero_gate
+from bayesdsl.dist.scoring import is_discrete, log_chance_of_nonzero, log_part, log_sum, unvalidated, unwrap, zero_gate
 from bayesdsl.dist.supports import End, ends_of, is_known, overlap, point_within, support_of
 from bayesdsl.dist.tails import TAILS, Tails, by_own_cdf
 from bayesdsl.errors import ModelError
@@ -31,7 +31,7 @@ def log_sf(d: Any, x: Array) -> Array:
     x = jnp.asarray(x, float)
     if hides_atoms(d):
         x = jnp.where(is_atom(d, x), _just_above(x), x)
-    return log_mass(d, jnp.floor(x) + 1 if _is_discrete(d) else x, None)
+    return log_mass(d, jnp.floor(x) + 1 if is_discrete(d) else x, None)
 
 
 def log_below(d: Any, x: Array) -> Array:
@@ -39,7 +39,7 @@ def log_below(d: Any, x: Array) -> Array:
     x = jnp.asarray(x, float)
     if hides_atoms(d):
         x = jnp.where(is_atom(d, x), -_just_above(-x), x)
-    return log_cdf(d, jnp.ceil(x) - 1 if _is_discrete(d) else x)
+    return log_cdf(d, jnp.ceil(x) - 1 if is_discrete(d) else x)
 
 
 def _just_above(x: Array) -> Array:
@@ -54,7 +54,7 @@ def log_tails(d: Any, x: Array) -> Tails:
     if rule_for(d) is not _plain or unwrap(d).base is not d:
         return log_cdf(d, x), log_sf(d, x)
     x = jnp.asarray(x, float)
-    return _tails(d, jnp.floor(x) if _is_discrete(d) else x)
+    return _tails(d, jnp.floor(x) if is_discrete(d) else x)
 
 
 @unvalidated()
@@ -90,16 +90,12 @@ def rule_for(d: Any) -> Rule:
     )
 
 
-def _is_discrete(d: Any) -> bool:
-    return bool(support_of(unwrap(d).base).is_discrete)
-
-
 def _tails(d: Any, x: Array) -> Tails:
     """At any x. The family's formula sees only points inside the support, so no gradient is spoilt."""
     ends = ends_of(support_of(d))
     first, last = (open_end if end is None else end for end, open_end in zip(ends, (-np.inf, np.inf), strict=True))
-    is_under, is_over = x <= (first - 1 if _is_discrete(d) else first), x >= last
-    safe = jnp.where(is_under | is_over, point_within(*ends, is_discrete=_is_discrete(d)), x)
+    is_under, is_over = x <= (first - 1 if is_discrete(d) else first), x >= last
+    safe = jnp.where(is_under | is_over, point_within(*ends, is_discrete=is_discrete(d)), x)
     below, above = TAILS.get(type(d), by_own_cdf)(d, safe)
     return (
         jnp.where(is_under, -jnp.inf, jnp.where(is_over, 0, below)),
@@ -108,7 +104,7 @@ def _tails(d: Any, x: Array) -> Tails:
 
 
 def _plain(d: Any, low: End, high: End) -> Array:
-    if _is_discrete(d):
+    if is_discrete(d):
         low, high = None if low is None else jnp.ceil(low) - 1, None if high is None else jnp.floor(high)
     if low is None or high is None:
         return _tails(d, high)[0] if low is None else _tails(d, low)[1]
@@ -117,7 +113,7 @@ def _plain(d: Any, low: End, high: End) -> Array:
     whole, cut = jnp.where(is_upper, above_low, below_high), jnp.where(is_upper, above_high, below_low)
     is_empty = (low >= high) | (whole == -jnp.inf)
     log_ratio = jnp.where(is_empty, -1, cut - whole)
-    if _is_discrete(d):
+    if is_discrete(d):
         return whole + log_complement(log_ratio) + barrier(~is_empty)
     is_narrow = (log_ratio > -(np.finfo(log_ratio.dtype).eps ** (1 / 3))) & jnp.isfinite(high - low) & ~is_empty
     first, last = ends = ends_of(support_of(d))
@@ -211,7 +207,7 @@ def _zero_inflated(d: Any, low: End, high: End) -> Array:
 
 
 def _hurdle(d: Any, low: End, high: End) -> Array:
-    if not _is_discrete(d.base_dist):
+    if not is_discrete(d.base_dist):
         return _zero_inflated(d, low, high)
     forced, free = zero_gate(d)
     above = log_mass(d.base_dist, 1 if low is None else jnp.maximum(low, 1), high) - log_chance_of_nonzero(d.base_dist)

@@ -150,7 +150,7 @@ def log_terms(distribution: Any, value: Array, data: Array | None = None) -> Arr
 
 def _within_support(distribution: Any, value: Array, data: Array | None = None) -> Array:
     density = _PLAIN.get(type(distribution)) or COMPOUNDS.get(type(distribution))
-    as_labels = type(distribution) in _NEED_LABELS or (density is None and _is_discrete(distribution))
+    as_labels = type(distribution) in _NEED_LABELS or (density is None and is_discrete(distribution))
     value = value.astype(int if as_labels else float)
     distribution = _made_valid(distribution) if isinstance(distribution, Derived) else distribution
     terms = jnp.asarray(distribution.log_prob(value) if density is None else density(distribution, value), float)
@@ -289,8 +289,10 @@ def is_factor(distribution: Any) -> bool:
     return type(unwrap(distribution).base) is nd.Unit
 
 
-def _is_discrete(distribution: Any) -> bool:
-    return type(distribution) is not nd.Unit and bool(distribution.is_discrete)
+def is_discrete(distribution: Any) -> bool:
+    """By its support. NumPyro judges a mixture by its first part."""
+    base = unwrap(distribution).base
+    return type(base) is not nd.Unit and bool(support_of(base).is_discrete)
 
 
 def _inner_distributions(distribution: Any) -> list[Elements]:

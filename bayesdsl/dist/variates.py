@@ -180,6 +180,7 @@ def _hurdle(noise: Noise, d: Any, shape: Shape) -> Array:
 _GAMMA_POISSON = (nd.GammaPoisson, nd.NegativeBinomial2, nd.NegativeBinomialProbs, nd.NegativeBinomialLogits)
 _VARIATES: dict[type, Callable[[Noise, Any, Shape], Array]] = {
     nd.Normal: lambda noise, d, shape: d.loc + d.scale * noise.normal(shape),
+    nd.Delta: lambda noise, d, shape: jnp.broadcast_to(d.v, shape + d.event_shape),
     nd.Levy: lambda noise, d, shape: d.loc + d.scale / noise.normal(shape) ** 2,
     nd.Gamma: _gamma,
     nd.Chi2: _gamma,

@@ -10,7 +10,7 @@ import numpyro
 import numpyro.distributions as nd
 
 from bayesdsl.dist.cells import at_cells
-from bayesdsl.dist.scoring import unwrap
+from bayesdsl.dist.scoring import is_discrete, unwrap
 from bayesdsl.dist.supports import elementary, interval_of, support_of
 from bayesdsl.dist.truncated import Censored, Truncated
 from bayesdsl.errors import ModelError
@@ -88,7 +88,7 @@ class Gaps:
         unknown = numpyro.sample(missing_cells_of(self.name), self._without_density() if law is None else law)
         index = positions(cells.shape)
         index[cells] = cells.size + np.arange(cells.sum())
-        known = np.nan_to_num(self.data).astype(int) if self.law.is_discrete else self.data
+        known = np.nan_to_num(self.data).astype(int) if is_discrete(self.law) else self.data
         return jnp.concatenate([known.ravel(), jnp.ravel(unknown)])[index], None if law is None else np.asarray(
             ~by_element.all(-1)
         )
@@ -106,14 +106,14 @@ class Gaps:
             )
         low, high = (None if end is None else jnp.broadcast_to(end, cells.shape)[cells] for end in interval)
         if (
-            self.law.is_discrete
+            is_discrete(self.law)
             and low is not None
             and high is not None
             and not is_traced(high)
             and np.isfinite(high).all()
         ):
             law = nd.DiscreteUniform(low.astype(int), high.astype(int))
-        elif self.law.is_discrete:
+        elif is_discrete(self.law):
             law = nd.Poisson(max(centre, 1.0))
         else:
             law = (
@@ -138,7 +138,7 @@ class Gaps:
                 )
             ends.append(None if end is None else jnp.where(self.cells, jnp.asarray(end, float), open_end))
         low, high = self.known(*ends)
-        if (bad := self.cells & ~(low <= high if self.law.is_discrete else low < high)).any():
+        if (bad := self.cells & ~(low <= high if is_discrete(self.law) else low < high)).any():
             raise ModelError(
                 f"'{self.name}' is censored in {rows_in_words(bad)}, where the bounds are NaN or leave no room. Give "
                 "low < high, with np.inf for an open end; a value that is known exactly goes in the data."

@@ -114,7 +114,7 @@ class Model:
 
     def __repr__(self) -> str:
         lines = [f"Model {self.name}"]
-        for name, factor in self.statements.factors.items():
+        for name, factor in self.declared.statements.factors.items():
             shape = f" {list(factor.value.shape)}" if factor.value.shape and factor.role != "factor" else ""
             law = "factor" if factor.role == "factor" else f"~ {factor.family_name}"
             lines.append(f"  {name}{shape} {law}" + " (observed)" * (factor.role == "likelihood"))

@@ -21,12 +21,12 @@ from bayesdsl.dist.supports import point_within
 from bayesdsl.dist.truncated import Truncated
 from bayesdsl.graph.bounds import Bounds
 from bayesdsl.graph.evaluate import evaluate_on_host
-from bayesdsl.language.statements import Statements, ranges
+from bayesdsl.language.statements import Statements, label_of, ranges
 from bayesdsl.numerics.arrays import Array, HostArray
 
 Message = dict[str, Any]
-Declare = Callable[[str, Any], Array]
-"""From a role and a distribution to the value of a new site."""
+Declare = Callable[[str | None, Any], Array]
+"""From a role, which is None for the label, and a distribution to the value of a new site."""
 
 
 def to_expand(statements: Statements) -> frozenset[str]:
@@ -61,13 +61,14 @@ class Expander(Messenger):  # type: ignore[misc]
     def _expand(self, message: Message, root: str) -> None:
         elements = unwrap(message["fn"].expand_by(message["kwargs"].get("sample_shape", ())))
 
-        def declare(role: str, d: Any) -> Array:
+        def declare(role: str | None, d: Any) -> Array:
             if type(base := unwrap(d).base) is nd.Delta:
                 return jnp.asarray(base.v, float)
             if elements.mask is not None:
                 d = d.mask(jnp.expand_dims(elements.mask, range(len(elements.shape) - len(d.batch_shape), 0)))
             notes = {"part_of": root, "is_outcome": message["infer"].get("is_outcome", False)}
-            part = message | {"name": f"{message['name']} ({role})", "fn": d, "value": None, "infer": notes}
+            name = label_of(message["name"]) if role is None else f"{message['name']} ({role})"
+            part = message | {"name": name, "fn": d, "value": None, "infer": notes}
             part["kwargs"] = message["kwargs"] | {"sample_shape": ()}
             if hides_atoms(d):
                 self._expand(part, root)
@@ -100,7 +101,7 @@ def _assembled(d: Any, shape: tuple[int, ...], declare: Declare) -> Array | None
         weights = side_by_side(*zero_gate(mixture)[::-1]) if is_hurdle else label_weights(chooser)
         chooser = nd.CategoricalLogits(weights + (masses[0] if is_stacked else side_by_side(*masses)))
         parts = [_cut(part, mass > -jnp.inf, *ends) for part, mass in zip(parts, masses, strict=True)]
-    label = jnp.expand_dims(declare("label", chooser.expand(shape)), range(-d.event_dim, 0))
+    label = jnp.expand_dims(declare(None, chooser.expand(shape)), range(-d.event_dim, 0))
     if is_stacked:
         stack = (*shape, mixture.mixture_size)
         values = jnp.broadcast_to(declare("parts", parts[0].expand(stack)), stack + d.event_shape)
@@ -126,7 +127,7 @@ def as_parts(statements: Statements, name: str, value: HostArray, others: Mappin
     """
     sites, limits = statements.sites, ranges(statements.sites)
     own = [part for part, root in statements.parts.items() if root == name]
-    labels = [part for part in own if part.endswith("(label)")]
+    labels = [part for part in own if part.endswith(label_of(""))]
     blank = {each: np.full(site.shape, np.nan) for each, site in sites.items()} | dict(others)
 
     def aligned(array: HostArray, part: str) -> HostArray:

@@ -195,6 +195,11 @@ def steps_of(chain: str) -> str:
     return f"{chain} (steps)"
 
 
+def label_of(site: str) -> str:
+    """The name of the site that says which part of a prior with point masses each element comes from."""
+    return f"{site} (label)"
+
+
 def ranges(sites: Mapping[str, Site]) -> dict[str, Range]:
     """Bounds on every site, those that are other sites included."""
     found: dict[str, Range] = {}

@@ -17,7 +17,16 @@ from bayesdsl.dist.atoms import hides_atoms, is_atom
 from bayesdsl.dist.derived import Derived
 from bayesdsl.dist.improper import ImproperPrior
 from bayesdsl.dist.ordered import Ordered
-from bayesdsl.dist.scoring import Elements, log_terms, parameters, requirements, support_conditions, unvalidated, unwrap
+from bayesdsl.dist.scoring import (
+    Elements,
+    is_discrete,
+    log_terms,
+    parameters,
+    requirements,
+    support_conditions,
+    unvalidated,
+    unwrap,
+)
 from bayesdsl.dist.supports import describe, elementary, interval_of, support_of
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.algebra import simplify
@@ -119,7 +128,7 @@ def _supply(values: Mapping[str, Array], blank: Array, message: Message) -> Arra
     if message["name"] in values:
         return values[message["name"]]
     d = distribution_of(message)
-    return jnp.broadcast_to(blank, d.shape()).astype(int if d.is_discrete else float)
+    return jnp.broadcast_to(blank, d.shape()).astype(int if is_discrete(d) else float)
 
 
 def _discover(body: Body) -> dict[str, Node]:
@@ -194,7 +203,7 @@ def _density(message: Message, d: Any, given: Array, facts: _Facts) -> dict[str,
     base, shape = elements.base, elements.shape
     facts.role = "factor" if type(base) is nd.Unit else "likelihood" if message["is_observed"] else "prior"
     facts.family, facts.event_shape, facts.support = type(base), base.event_shape, describe(support_of(base))
-    facts.is_discrete = facts.role != "factor" and bool(base.is_discrete)
+    facts.is_discrete = is_discrete(base)
     mask = jnp.broadcast_to(True if elements.mask is None else elements.mask, shape)
     weight = jnp.asarray(1.0 if message["scale"] is None else message["scale"], float)
     weight = jnp.broadcast_to(weight.reshape(weight.shape + (1,) * (d.event_dim - base.event_dim)), shape)

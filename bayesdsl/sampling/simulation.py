@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 
 from bayesdsl.dist.markov import Markov
-from bayesdsl.dist.scoring import requirements, unwrap
+from bayesdsl.dist.scoring import is_discrete, requirements, unwrap
 from bayesdsl.dist.variates import draw
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.compiled import compiled
@@ -157,7 +157,7 @@ def _one_draw(
             elements = unwrap(message["fn"])
             if elements.mask is not None:
                 exists = elements.mask.reshape(elements.mask.shape + (1,) * elements.base.event_dim)
-                values[name] = jnp.where(exists, values[name], 0 if elements.base.is_discrete else jnp.nan)
+                values[name] = jnp.where(exists, values[name], 0 if is_discrete(elements.base) else jnp.nan)
             for need in requirements(elements.base):
                 holds = jnp.all(need.holds if elements.mask is None else need.holds | ~elements.mask)
                 words = f"its {need.parameter} must be {need.must_be}"

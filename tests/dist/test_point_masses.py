@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import pytest
-from checks import assert_moments
+from checks import assert_mean, assert_moments
 from scipy import integrate, special, stats
 
 import bayesdsl as bd
@@ -26,7 +26,7 @@ def spike_and_slab(weight=0.5):
 
 
 def assert_chance(happens, chance):
-    assert_moments(np.asarray(happens, float), chance, np.sqrt(chance * (1 - chance)))
+    assert_mean(np.asarray(happens, float), chance)
 
 
 def log_joint(d, data):
@@ -155,9 +155,25 @@ PRIORS = {
         lambda: mixture([0.25, 0.75], dist.Delta(2.0), spike_and_slab()),
         ({2.0: 0.25, 0.0: 0.375}, lambda t: 0.375 * stats.norm.pdf(t), -9, 9),
     ),
+    "an atom away from zero": (
+        lambda: mixture([0.5, 0.5], dist.Delta(2.5), dist.Normal()),
+        ({2.5: 0.5}, lambda t: 0.5 * stats.norm.pdf(t), -9, 9),
+    ),
     "a grid": (
         lambda: dist.Mixture(dist.Categorical(np.array([0.25, 0.75])), dist.Delta(np.array([0.5, 2.5]))),
         ({0.5: 0.25, 2.5: 0.75}, lambda t: 0, 0, 1),
+    ),
+    "a vague slab": (
+        lambda: mixture([1e-4, 1 - 1e-4], dist.Delta(0.0), dist.Normal(0.0, 1e4)),
+        ({0.0: 1e-4}, lambda t: stats.norm.pdf(t, 0, 1e4), -9, 9),
+    ),
+    "counts": (
+        lambda: mixture([0.5, 0.5], dist.Delta(0), dist.Binomial(1, 0.5), support=constraints.nonnegative_integer),
+        ({0: 0.75, 1: 0.25}, lambda t: 0, 0, 1),
+    ),
+    "counts beside a density": (
+        lambda: mixture([0.5, 0.5], dist.Binomial(1, 0.5), dist.Normal()),
+        ({0: 0.25, 1: 0.25}, lambda t: 0.5 * stats.norm.pdf(t), -9, 9),
     ),
     "a hurdle": (
         lambda: dist.HurdleGamma(0.4, 2.0, 1.0),
@@ -196,6 +212,38 @@ def test_imputed_cells_can_be_zero(is_read, limit):
     read = posterior_at({0.0: 0.4}, lambda t: 0.6 * stats.gamma.pdf(t, 2), 0, high)
     assert_chance(fit["rain"][..., 1] == 0, read if is_read else unread)
     assert bd.predict(bound, fit, seed=0)["flow"].shape[2:] == (3,)
+
+
+@pytest.mark.slow
+def test_shares_with_atoms_at_both_ends_and_a_gap():
+    @bd.model
+    def m(y):
+        weights = dist.Categorical(bd.sample("w", dist.Dirichlet(np.ones(3))))
+        parts = [dist.Delta(0.0), dist.Delta(1.0), dist.Beta(2.0, 0.5)]
+        bd.observe("y", dist.MixtureGeneral(weights, parts, support=constraints.unit_interval), y, missing="impute")
+
+    fit = bd.fit(m([0, 0, 0, 1, 0.3, 0.9, np.nan]), seed=0)
+    assert_moments(fit["w"][..., 0], stats.beta(4, 5).mean(), stats.beta(4, 5).std())
+    assert_chance(fit["y"][..., -1] == 1, 2 / 9)
+
+
+@needs_hurdles
+@pytest.mark.slow
+def test_simulated_zeros_are_those_of_the_gate():
+    @bd.model
+    def m():
+        bd.observe("cut", dist.Truncated(dist.HurdleGamma(0.4, 2.0, 1.0), 0, 1.5))
+        bd.observe("rare", dist.HurdlePoisson(0.3, 1e-9))
+        bd.observe("slight", dist.HurdleGamma(0.3, 1e-3, 1.0))
+
+    draws = bd.simulate(m(), seed=0)
+    for name, chance in (("cut", 0.4 / (0.4 + 0.6 * stats.gamma.cdf(1.5, 2))), ("rare", 0.3), ("slight", 0.3)):
+        assert_chance(draws[name] == 0, chance)
+
+
+def test_a_prior_with_an_atom_has_no_mode():
+    with pytest.raises(bd.ModelError, match="'b' has a point mass"):
+        bd.map_estimate(spiked(X))
 
 
 def test_an_atom_that_no_sampler_can_reach_is_refused():
