@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from bayesdsl.dist.truncated import Censored
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.language.columns import to_array
 from bayesdsl.language.model import Model, as_model, site_values
 from bayesdsl.language.tracing import trace
@@ -32,6 +33,14 @@ class Design:
                 )
         expanded = {name for name in m.body.expanded if not m.declared.statements.sites[name].is_outcome}
         freed = frozenset(m.statements.observed)
+        for name, limits in m.statements.limits.items():
+            if not np.isinf(limits).all():
+                warnings.warn(
+                    f"'{name}' is simulated whole, without its censored= bounds, so the result is that of a study with "
+                    "no censoring. Leave censored= out if that is what you mean.",
+                    FitWarning,
+                    stacklevel=3,
+                )
         self.body = dataclasses.replace(m.unchanged_body(), freed=freed, expanded=frozenset(expanded))
         with float64():
             self.statements = statements = trace(self.body)[0]

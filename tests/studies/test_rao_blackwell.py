@@ -51,6 +51,19 @@ def test_a_support_that_moves():
     assert abs(improved(data) - 12) < LARGEST_Z * improved.mcse(data) < 0.4
 
 
+@pytest.mark.slow
+def test_a_statistic_must_tell_where_a_moving_support_ends():
+    @bd.model
+    def between():
+        low = bd.sample("low", dist.Flat())
+        bd.observe("x", dist.Uniform(low, low + bd.sample("width", dist.LogFlat())), shape=5)
+
+    at = {"low": [1], "width": [1]}
+    bd.rao_blackwell(between(), total, lambda d: (d["x"].min(), d["x"].max()), at=at, seed=0)
+    with pytest.raises(bd.ModelError, match="data rule out"):
+        bd.rao_blackwell(between(), total, total, at=at, seed=0)
+
+
 def test_a_statistic_that_is_not_sufficient_is_refused():
     with pytest.raises(bd.ModelError, match="not sufficient"):
         bd.rao_blackwell(counts([1, 2, 3]), first_is_zero, lambda d: d["x"].max(), seed=0)

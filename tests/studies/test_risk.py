@@ -143,6 +143,12 @@ def test_randomised_rules():
     assert_close(drawn.risk, drawn.mcse, 0.07 + 0.25)
 
 
+def test_censoring_is_not_dropped_in_silence():
+    m = bd.model(lambda: bd.observe("x", dist.Normal(bd.sample("mu", dist.Flat()), 1), censored=(2, None)))()
+    with pytest.warns(bd.FitWarning, match="without its censored= bounds"):
+        bd.risk(m, {"x": lambda d: d["x"]}, QUADRATIC, target="mu", at={"mu": [0]}, replicates=10, seed=0)
+
+
 def test_risks_that_cross_give_no_dominance():
     rules = {"mle": lambda d: d["x"] / 10, "zero": lambda d: 0}
     found = bd.risk(binomial(10), rules, QUADRATIC, target="p", at={"p": [0.01, 0.5]})

@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy.spatial import KDTree
+from scipy.stats import rankdata
 
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray
@@ -16,6 +18,7 @@ from bayesdsl.studies.rules.lattice import PILOT, Density
 
 _POINTS, _SLOPES = 3, 8
 _TOLERANCE = 1e-6
+_MOST_DIMENSIONS = 2  # in which few data sets lie along an edge
 _MEND = "Its conditional mean would depend on the unknowns, and so be no estimator. Add what is missing to it."
 
 Statistic = Callable[[Mapping[str, Array]], Array]
@@ -38,7 +41,9 @@ def require_sufficient(design: Design, density: Density, statistic: Statistic, p
         data = design.simulated(point, PILOT, seed, design.outcomes)
         moved = {name: _nudged(design, name, each, rng) for name, each in point.items()}
         for rival in (other, moved):
-            _compare_ties(data, by_row(data), density(data, rival) - density(data, point))
+            statistics, ratios = by_row(data), density(data, rival) - density(data, point)
+            _compare_ties(data, statistics, ratios)
+            _compare_supports(statistics, ratios > -np.inf)
             with contextlib.suppress(
                 TypeError
             ):  # whole numbers have no slope, nor has a function that JAX cannot trace
@@ -60,6 +65,19 @@ def _compare_ties(data: Data, statistics: HostArray, ratios: HostArray) -> None:
         raise ModelError(
             f"The statistic is not sufficient: it is {statistics[row]} both for {in_words(data, row)} and for "
             f"{in_words(data, first[group[row]])}, whose likelihoods are not proportional. {_MEND}"
+        )
+
+
+def _compare_supports(statistics: HostArray, is_possible: HostArray) -> None:
+    """The statistic must tell which data a rival value rules out. So neighbours agree on that, but along an edge."""
+    fewer = min(is_possible.sum(), (~is_possible).sum())
+    if statistics.shape[1] > _MOST_DIMENSIONS or fewer < len(is_possible) / 10 or np.isnan(statistics).any():
+        return
+    ranks = rankdata(statistics, axis=0)
+    nearest = KDTree(ranks).query(ranks, [2])[1][:, 0]
+    if (is_possible != is_possible[nearest]).sum() > fewer / 2:
+        raise ModelError(
+            f"The statistic is not sufficient: it does not tell which values of the unknowns the data rule out. {_MEND}"
         )
 
 
