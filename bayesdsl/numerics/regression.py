@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 from scipy.spatial.distance import cdist
-from scipy.special import ndtri
+from scipy.special import ndtri, stdtrit
 from scipy.stats import rankdata
 
 from bayesdsl.numerics.arrays import HostArray
@@ -14,6 +14,8 @@ FOLDS = 10
 _MOST_TERMS = 400  # of each kind beyond the linear ones
 _MOST_KNOTS = 24
 _MOST_BUMPS = 160
+_BATCHES = 40
+_TARGETS_SCREENED = 3
 _MOST_FITTED = 40_000
 _RIDGES = np.append(1e-13, np.geomspace(1e-9, 10, 11))
 
@@ -35,7 +37,7 @@ class Regression:
         self._unit = ((x - self._middle) / self._reach).std(axis=0)
         self._predictors, self._stride = predictors, 1 + len(predictors) // _MOST_FITTED
         x, y = self._standardised(predictors[:: self._stride]), targets[:: self._stride]
-        self._bases = _bases(x)[: 1 if is_linear else None]
+        self._bases = _bases(x, y) if not is_linear else [lambda x: x]
         terms = [basis(x) for basis in self._bases]
         design, sizes = np.hstack(terms), np.cumsum([each.shape[1] for each in terms])
         self._centre = design.mean(axis=0)
@@ -79,12 +81,11 @@ def normal_scores(x: HostArray) -> HostArray:
     return np.asarray(ndtri((rankdata(x, axis=0) - 0.5) / len(x)))
 
 
-def _bases(x: HostArray) -> list[Basis]:
+def _bases(x: HostArray, y: HostArray) -> list[Basis]:
     """Each adds to those before it: lines, products of pairs, broken lines, and bumps for any other interaction."""
     count, width = x.shape
     bases: list[Basis] = [lambda x: x]
-    if 0 < width**2 < 2 * _MOST_TERMS:
-        pairs = np.array(np.triu_indices(width)).T
+    if len(pairs := _pairs(x, y)):
         bases.append(lambda x: x[:, pairs[:, 0]] * x[:, pairs[:, 1]])
     if knots := min(_MOST_TERMS // max(width, 1), _MOST_KNOTS, count // 40):
         at = np.quantile(x, (np.arange(knots) + 0.5) / knots, axis=0, method="lower").T
@@ -101,6 +102,20 @@ def _bases(x: HostArray) -> list[Basis]:
         centres = scores(x[:: 1 + count // _MOST_BUMPS])
         bases.append(lambda x: np.exp(-cdist(scores(x), centres, "sqeuclidean") / (width**2 / 4)))
     return bases
+
+
+def _pairs(x: HostArray, y: HostArray) -> HostArray:
+    """All of them; or, of too many, those whose products go with some target beyond doubt."""
+    pairs = np.array(np.triu_indices(x.shape[1]))
+    if x.shape[1] ** 2 < 2 * _MOST_TERMS:
+        return pairs.T
+    targets = (y - y.mean(axis=0)) / (np.abs(y).max() or 1)
+    batches, z = np.array_split(np.arange(len(x)), _BATCHES), np.zeros(pairs.shape[1])
+    for target in targets.T[np.argsort(targets.var(axis=0))[-_TARGETS_SCREENED:]]:
+        sums = np.stack([((x[rows].T * target[rows]) @ x[rows])[*pairs] for rows in batches])
+        z = np.maximum(z, np.abs(sums.mean(axis=0)) / (sums.std(axis=0, ddof=1) / _BATCHES**0.5 + 1e-300))
+    best = np.argsort(-z)[:_MOST_TERMS]
+    return np.asarray(pairs.T[best[z[best] > -stdtrit(_BATCHES - 1, 0.01 / len(z))]])
 
 
 def _best_weights(design: HostArray, targets: HostArray, folds: HostArray, sizes: HostArray) -> tuple[float, HostArray]:

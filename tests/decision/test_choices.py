@@ -175,6 +175,13 @@ def test_a_rule_that_is_hard_to_learn_does_not_err_low(size, gain, expected):
     assert found.mcse < 0.2 * expected
 
 
+def test_a_few_interactions_are_found_among_many_unknowns_in_a_stored_result():
+    v, noise = np.split(np.random.default_rng(4).normal(size=(4000, 61)), [60], axis=1)
+    sites = {"v": bd.as_draws(v, chains=False), "gain": v[:, 7] * v[:, 40] + v[:, 2] * v[:, 55] + noise[:, 0]}
+    found = bd.value_of_information(sites, lambda draw, go: -go * draw["gain"], [0, 1], about="v")
+    assert_close(found.value, 0.5, found.mcse)  # a sum of two products of normals is a standard Laplace variate
+
+
 def test_the_error_of_that_value_is_about_right_for_slow_chains():
     rng, z = np.random.default_rng(2), []
     for _ in range(60):
