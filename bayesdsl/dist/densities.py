@@ -48,6 +48,18 @@ def _softplus_remainder(x: Array) -> Array:
     return jnp.log1p(jnp.exp(jnp.where(x < 0, x, -x)))
 
 
+def log_half_erfc(x: Array, sign: int) -> Array:
+    """log(erfc(sign * x) / 2). Both signs share their one costly part."""
+    distance = jnp.where(x < 0, -x, x)
+    edge = 25.0 if x.dtype == np.float64 else 9.0  # erfc underflows soon after
+    tail, far = 0.5 * lax.erfc(jnp.where(distance < edge, distance, edge)), jnp.where(distance < edge, edge, distance)
+    step = 0.5 / (far * far)
+    series = (1 - step * (1 - 3 * step * (1 - 5 * step * (1 - 7 * step)))) / (2 * math.sqrt(math.pi) * far)
+    is_small = x >= 0 if sign > 0 else x < 0
+    decay = jnp.where(is_small & (distance >= edge), far * far, 0)
+    return jnp.log(jnp.where(is_small, jnp.where(distance < edge, tail, series), 1 - tail)) - decay
+
+
 def real(x: Array) -> Array:
     return jnp.asarray(x, float)
 

@@ -120,23 +120,20 @@ def _lentz(terms: Terms, arguments: tuple[Array, ...], varied: int) -> tuple[Arr
         first = terms(jnp.zeros((), like.dtype), *arguments)[1]
         return first, first, jnp.zeros_like(first)
 
-    def two_terms(n: Array, state: tuple[Array, ...], arguments: tuple[Array, ...]) -> tuple[Array, ...]:
-        value, c, d = state
-        for k in (n, n + 1):
-            above, below = terms(k, *arguments)
-            c, d = below + above / c, below + above * d
-            c, d = jnp.where(c == 0, eps**2, c), 1 / jnp.where(d == 0, eps**2, d)
-            value = value * (c * d)
-        return value, c, d
+    def next_term(n: Array, state: tuple[Array, ...], arguments: tuple[Array, ...]) -> tuple[Array, ...]:
+        (value, c, d), (above, below) = state, terms(n, *arguments)
+        c, d = below + above / c, below + above * d
+        c, d = jnp.where(c == 0, eps**2, c), 1 / jnp.where(d == 0, eps**2, d)
+        return value * (c * d), c, d
 
     def turn(carry: Any) -> Any:
         n, is_open, old, old_slopes = carry
-        new, slopes = with_slopes(functools.partial(two_terms, n), old, old_slopes)
+        new, slopes = with_slopes(functools.partial(next_term, n), old, old_slopes)
         turns = jnp.abs(slopes[0] - old_slopes[0]) > eps**0.7 * (jnp.abs(slopes[0]) + eps**0.3 * jnp.abs(new[0]))
-        return n + 2, is_open & ((jnp.abs(new[0] / old[0] - 1) > 8 * eps) | turns.any(0)), new, slopes
+        return n + 1, is_open & ((jnp.abs(new[0] / old[0] - 1) > 8 * eps) | turns.any(0)), new, slopes
 
     start = (jnp.ones((), like.dtype), jnp.ones(like.shape, bool), *with_slopes(begin, (), ()))
-    *_, state, slopes = lax.while_loop(lambda carry: carry[1].any() & (carry[0] < 2 * _MOST_TURNS), turn, start)
+    *_, state, slopes = lax.while_loop(lambda carry: carry[1].any() & (carry[0] < _MOST_TURNS), turn, start)
     return jnp.log(state[0]), slopes[0] / state[0]
 
 

@@ -14,7 +14,7 @@ from bayesdsl.dist.densities import DENSITIES, TRUNCATED, barrier, label_weights
 from bayesdsl.dist.derived import Derived
 from bayesdsl.dist.scoring import is_discrete, log_chance_of_nonzero, log_part, log_sum, unvalidated, unwrap, zero_gate
 from bayesdsl.dist.supports import End, ends_of, is_known, overlap, point_within, support_of
-from bayesdsl.dist.tails import TAILS, Tails, by_own_cdf
+from bayesdsl.dist.tails import TAILS, Tails, by_own_cdf, normal_tails
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array
 
@@ -108,6 +108,8 @@ def _plain(d: Any, low: End, high: End) -> Array:
         low, high = None if low is None else jnp.ceil(low) - 1, None if high is None else jnp.floor(high)
     if low is None or high is None:
         return _tails(d, high)[0] if low is None else _tails(d, low)[1]
+    if type(d) is nd.Normal:
+        return _normal_between(d, low, high)
     (below_low, above_low), (below_high, above_high) = _tails(d, low), _tails(d, high)
     is_upper = below_low > above_high  # the difference is taken in whichever tail keeps its digits
     whole, cut = jnp.where(is_upper, above_low, below_high), jnp.where(is_upper, above_high, below_low)
@@ -122,6 +124,24 @@ def _plain(d: Any, low: End, high: End) -> Array:
     by_midpoint = _by_midpoint(d, jnp.where(is_narrow, low, inside), jnp.where(is_narrow, high, _just_above(inside)))
     by_difference = whole + log_complement(jnp.where(is_narrow, -1, log_ratio))
     return jnp.where(is_narrow, by_midpoint, by_difference) + barrier(~is_empty)
+
+
+def _normal_between(d: Any, low: Array, high: Array) -> Array:
+    """The commonest case, at a third of the work: by symmetry, one tail at each end will do."""
+    is_empty, far = low >= high, np.finfo(low.dtype).max ** 0.25
+
+    def standard(end: Array) -> Array:
+        is_finite = jnp.isfinite(end)  # an infinite end is kept from the parameters, whose gradient it would spoil
+        return jnp.where(is_finite, (jnp.where(is_finite, end, 0) - d.loc) / d.scale, jnp.sign(end) * far)
+
+    first, last, is_bounded = standard(low), standard(high), jnp.isfinite(high - low) & ~is_empty
+    is_mirrored = jnp.where(jnp.isfinite(low) & jnp.isfinite(high), first > -last, jnp.isfinite(low))
+    whole, cut = (normal_tails(jnp.where(is_mirrored, -a, b))[0] for a, b in ((first, last), (last, first)))
+    log_ratio = jnp.where(is_bounded, cut - whole, -jnp.inf)
+    is_narrow = log_ratio > -(np.finfo(low.dtype).eps ** (1 / 3))
+    log_width = jnp.log(jnp.where(is_bounded, high - low, 1)) - jnp.log(d.scale * math.sqrt(2 * math.pi))
+    by_difference = whole + jnp.log(-jnp.expm1(jnp.where(log_ratio < 0, log_ratio, -1)))
+    return jnp.where(is_narrow, log_width - jnp.square(first + last) / 8, by_difference) + barrier(~is_empty)
 
 
 def _by_midpoint(d: Any, low: Array, high: Array) -> Array:

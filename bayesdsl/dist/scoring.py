@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
@@ -158,7 +159,7 @@ def _within_support(distribution: Any, value: Array, data: Array | None = None) 
 
 
 def _is_data(value: Array | None) -> bool:
-    return value is not None and is_known(value)
+    return value is not None and all(map(is_known, jax.tree.leaves(value)))
 
 
 def _made_valid(distribution: Any) -> Any:

@@ -7,9 +7,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
-from jax.scipy.special import erf, log_ndtr
+from jax.scipy.special import erf
 
-from bayesdsl.dist.densities import GAMMA_POISSON, log_complement, log_rising, log_sigmoid, log_sigmoid_of_negative
+from bayesdsl.dist.densities import (
+    GAMMA_POISSON,
+    log_complement,
+    log_half_erfc,
+    log_rising,
+    log_sigmoid,
+    log_sigmoid_of_negative,
+)
 from bayesdsl.dist.incomplete import beta_log_odds, gamma_log_odds
 from bayesdsl.numerics.arrays import Array
 
@@ -56,15 +63,13 @@ def _standard(d: Any, x: Array) -> Array:
     return (x - d.loc) / d.scale
 
 
-def _normal_beyond(z: Array) -> Array:
-    """JAX's derivative is the exponential of a difference of squares, which cancels far out."""
-    far = jnp.maximum(z, 1e4)
-    of_far = -far * far / 2 - jnp.log(far + 1 / far) - math.log(2 * math.pi) / 2
-    return jnp.where(z > 1e4, of_far, log_ndtr(-jnp.minimum(z, 2e4), series_order=7))
+def normal_tails(z: Array) -> Tails:
+    x = jnp.asarray(z, float) * math.sqrt(0.5)
+    return log_half_erfc(x, -1), log_half_erfc(x, 1)
 
 
-def _cauchy_beyond(z: Array) -> Array:
-    return jnp.log(jnp.arctan2(1.0, z) / math.pi)
+def _cauchy(z: Array) -> Tails:
+    return jnp.log(jnp.arctan2(1.0, -z) / math.pi), jnp.log(jnp.arctan2(1.0, z) / math.pi)
 
 
 def _soft_laplace_beyond(z: Array) -> Array:
@@ -87,7 +92,7 @@ def _student(d: Any, x: Array) -> Tails:
 def _half_normal(z: Array) -> Tails:
     is_near = z < 0.5
     near = jnp.log(erf(jnp.where(is_near, z, 0.5) / math.sqrt(2)))
-    return _by_side(is_near, jnp.where(is_near, near, math.log(2) + _normal_beyond(z)))
+    return _by_side(is_near, jnp.where(is_near, near, math.log(2) + normal_tails(z)[1]))
 
 
 def _asymmetric_laplace(d: Any, x: Array) -> Tails:
@@ -139,9 +144,9 @@ def by_own_cdf(d: Any, x: Array) -> Tails:
 
 
 TAILS: dict[type, Callable[[Any, Array], Tails]] = {
-    nd.Normal: lambda d, x: _symmetric(_standard(d, x), _normal_beyond),
-    nd.LogNormal: lambda d, x: _symmetric(_standard(d, jnp.log(x)), _normal_beyond),
-    nd.Cauchy: lambda d, x: _symmetric(_standard(d, x), _cauchy_beyond),
+    nd.Normal: lambda d, x: normal_tails(_standard(d, x)),
+    nd.LogNormal: lambda d, x: normal_tails(_standard(d, jnp.log(x))),
+    nd.Cauchy: lambda d, x: _cauchy(_standard(d, x)),
     nd.Laplace: lambda d, x: _symmetric(_standard(d, x), lambda z: -z - math.log(2)),
     nd.SoftLaplace: lambda d, x: _symmetric(_standard(d, x), _soft_laplace_beyond),
     nd.AsymmetricLaplace: _asymmetric_laplace,

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from bayesdsl.dist.densities import log_sigmoid, log_sigmoid_of_negative
+from bayesdsl.dist.densities import log_half_erfc, log_sigmoid, log_sigmoid_of_negative
 from bayesdsl.graph import build
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, ordered
@@ -18,18 +18,6 @@ from bayesdsl.numerics.arrays import Array
 MOVES = ("take", "reshape", "broadcast")
 _STEPS_TO_A_TOTAL = ("reshape", "broadcast", "add", "log", "abs", "reduce_sum")
 _COMPARISONS = {"gt": (1, jnp.less), "ge": (1, jnp.less_equal), "lt": (-1, jnp.less), "le": (-1, jnp.less_equal)}
-
-
-def _log_half_erfc(x: Array, sign: int) -> Array:
-    """log(erfc(sign * x) / 2). Both signs share their one costly part."""
-    distance = jnp.where(x < 0, -x, x)
-    edge = 25.0 if x.dtype == np.float64 else 9.0  # erfc underflows soon after
-    tail, far = 0.5 * lax.erfc(jnp.where(distance < edge, distance, edge)), jnp.where(distance < edge, edge, distance)
-    step = 0.5 / (far * far)
-    series = (1 - step * (1 - 3 * step * (1 - 5 * step * (1 - 7 * step)))) / (2 * math.sqrt(math.pi) * far)
-    is_small = x >= 0 if sign > 0 else x < 0
-    decay = jnp.where(is_small & (distance >= edge), far * far, 0)
-    return jnp.log(jnp.where(is_small, jnp.where(distance < edge, tail, series), 1 - tail)) - decay
 
 
 def _log_one_minus_exp(x: Array) -> Array:
@@ -41,7 +29,7 @@ def _log_one_minus_exp(x: Array) -> Array:
 _LOGARITHMS: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
     "logistic": (log_sigmoid, log_sigmoid_of_negative),
     "tanh": (lambda x: log_sigmoid(2 * x), lambda x: log_sigmoid_of_negative(2 * x)),
-    "erfc": (lambda x: _log_half_erfc(x, 1), lambda x: _log_half_erfc(x, -1)),
+    "erfc": (lambda x: log_half_erfc(x, 1), lambda x: log_half_erfc(x, -1)),
     "exp": (lambda x: x, _log_one_minus_exp),
 }
 """Of each link's probability q, and of 1 - q."""

@@ -14,7 +14,6 @@ from bayesdsl import dist
 from bayesdsl.dist import constraints
 
 X = np.array([0.5, -0.3, 0.8, 0.1, 0.4])
-needs_hurdles = pytest.mark.skipif(not hasattr(dist, "HurdleGamma"), reason="this NumPyro has no hurdles")
 
 
 def mixture(weights, *parts, support=constraints.real):
@@ -74,7 +73,6 @@ def test_zero_inflation_of_a_continuous_base_that_starts_above_zero(gate):
     assert log_joint(d, [0, 2]) == pytest.approx(np.log(0.25 * 0.75 * stats.pareto.pdf(2, 3)), rel=1e-5)
 
 
-@needs_hurdles
 @pytest.mark.parametrize("is_count", [False, True])
 def test_censored_cells_of_a_hurdle(is_count):
     d = dist.HurdlePoisson(0.3, 2.0) if is_count else dist.HurdleGamma(0.3, 2.0, 1.0)
@@ -194,7 +192,6 @@ def test_other_priors_with_atoms(name):
     assert_chance(fit["b"] == next(iter(exact[0])), posterior_at(*exact))
 
 
-@needs_hurdles
 @pytest.mark.slow
 @pytest.mark.parametrize("is_read", [False, True])
 @pytest.mark.parametrize("limit", [None, 1.5])
@@ -227,7 +224,6 @@ def test_shares_with_atoms_at_both_ends_and_a_gap():
     assert_chance(fit["y"][..., -1] == 1, 2 / 9)
 
 
-@needs_hurdles
 @pytest.mark.slow
 def test_simulated_zeros_are_those_of_the_gate():
     @bd.model
