@@ -21,7 +21,7 @@ def parts_of(d: Any) -> list[Any]:
     """The distributions that its values come from, where it is made of others."""
     if isinstance(d, MIXTURES):
         return [d.component_distribution] if isinstance(d, nd.MixtureSameFamily) else list(d.component_distributions)
-    if isinstance(d, (*ZERO_INFLATED, *HURDLES)):
+    if type(d) in (*ZERO_INFLATED, *HURDLES):
         return [nd.Delta(0.0), d.base_dist]
     return [d.base_dist] if isinstance(d, (*WRAPPERS, Derived, nd.TransformedDistribution)) else []
 

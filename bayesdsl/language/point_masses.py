@@ -90,9 +90,9 @@ def _assembled(d: Any, shape: tuple[int, ...], declare: Declare) -> Array | None
         value = declare("base", base.expand(shape + base.batch_shape[len(d.batch_shape) :]))
         return nd.transforms.ComposeTransform(d.transforms)(value)
     mixture = d.base_dist if isinstance(d, Truncated) else d
-    if not isinstance(mixture, (*MIXTURES, *HURDLES)):
+    if type(mixture) not in (*MIXTURES, *HURDLES):
         return None
-    is_stacked, is_hurdle = isinstance(mixture, nd.MixtureSameFamily), isinstance(mixture, HURDLES)
+    is_stacked, is_hurdle = type(mixture) is nd.MixtureSameFamily, type(mixture) in HURDLES
     parts = parts_of(mixture)[:: -1 if is_hurdle else 1]
     chooser = gate_of(mixture) if is_hurdle else mixture.mixing_distribution
     if isinstance(d, Truncated):
