@@ -15,6 +15,7 @@ from bayesdsl.compiler.coordinates import chart
 from bayesdsl.compiler.moves import POINT, Move, point
 from bayesdsl.compiler.program import Program
 from bayesdsl.compiler.residuals import has_normal_prior
+from bayesdsl.dist.densities import whiten
 from bayesdsl.dist.icar import ICAR
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
@@ -24,6 +25,7 @@ from bayesdsl.graph.linear import linear_form
 from bayesdsl.graph.node import Node, constant, reading, variable
 from bayesdsl.graph.sums import total
 from bayesdsl.language.statements import Factor, Site, steps_of
+from bayesdsl.numerics.arrays import Array
 
 _LOCATION_SCALE = (nd.Normal, nd.StudentT, nd.Laplace, nd.Cauchy, nd.Logistic, ICAR)
 _FEWEST_EFFECTS = 2
@@ -54,8 +56,8 @@ def _part(prior: Factor, role: str) -> Node:
     return prior.parameters.get(role, constant(0.0))
 
 
-def _is_location_scale(factor: Factor) -> bool:
-    if factor.role != "prior" or factor.family not in _LOCATION_SCALE or not factor.is_plain:
+def _is_location_scale(factor: Factor, families: Sequence[type] = _LOCATION_SCALE) -> bool:
+    if factor.role != "prior" or factor.family not in families or not factor.is_plain:
         return False
     return factor.value.op == "variable" and not any(factor.name in node.reads for node in factor.parameters.values())
 
@@ -95,6 +97,11 @@ def _with_standardised_effects(program: Program, name: str, effects: Sequence[st
     shifted = lifted(lambda x, loc, scale, new_loc, new_scale: new_loc + new_scale * ((x - loc) / scale))
     for effect in effects:
         site, prior = program.sites[effect], program.factors[effect]
+        if prior.family is nd.MultivariateNormal:
+            placing = [prior.parameters["loc"], prior.parameters["scale_tril"]]
+            moved[site.variable] = lifted(_recoloured)(site.variable, *placing, *substitute(placing, moved))
+            cancelled.append(effect)
+            continue
         loc, scale, free = _placing(program, site)
         new_loc, new_scale = substitute([loc, scale], moved)
         moved[site.variable] = shifted(site.variable, loc, scale, new_loc, new_scale)
@@ -106,6 +113,10 @@ def _with_standardised_effects(program: Program, name: str, effects: Sequence[st
     factors = [factor for factor in program.blanket([name, *effects]) if factor.name not in cancelled]
     results = {name: stored} | {effect: moved[program.sites[effect].variable] for effect in effects}
     return _move(factors, moved, log_jacobian, current, results)
+
+
+def _recoloured(x: Array, loc: Array, tril: Array, new_loc: Array, new_tril: Array) -> Array:
+    return new_loc + jnp.einsum("...ij,...j->...i", new_tril, whiten(tril, x - loc))
 
 
 def _placing(program: Program, site: Site) -> tuple[Node, Node, int]:
@@ -123,7 +134,13 @@ def _placing(program: Program, site: Site) -> tuple[Node, Node, int]:
 
 def refuse_if_improper(program: Program, name: str, points: Sequence[Values]) -> None:
     """As a scale of effects goes to zero the likelihood levels off, so its prior must have finite mass there."""
-    move = _with_standardised_effects(program, name, effects_of(program, name, "scale"))
+    correlated = [
+        child.name
+        for child in program.children(name)
+        if _is_location_scale(child, [nd.MultivariateNormal]) and name in child.parameters["scale_tril"].reads
+    ]
+    effects = effects_of(program, name, "scale") + (correlated if program.sites[name].size == 1 else [])
+    move = _with_standardised_effects(program, name, effects)
     if move is None:
         return
     for direction in (-1, 1):

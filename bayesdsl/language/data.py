@@ -107,8 +107,8 @@ class Data(np.ndarray[Any, Any]):
         """For bodies that were written for pandas."""
         return self.view()
 
-    def to_numpy(self) -> "Data":
-        return self.view()
+    def to_numpy(self, dtype: Any = None) -> "Data":
+        return self.view() if dtype is None else self.view().astype(dtype)
 
 
 class Codes(Data):

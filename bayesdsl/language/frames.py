@@ -159,7 +159,9 @@ class Frame:
         return replace(table, columns={None: self._column(names)}, is_series=True).view()
 
     def _column(self, name: Any) -> HostArray:
-        if not pd.api.types.is_hashable(name) or name not in self._table.columns:
+        if not pd.api.types.is_hashable(name) or isinstance(name, slice):
+            raise ModelError("The body cannot pick a data frame's rows. Pick the column first: frame['x'][rows].")
+        if name not in self._table.columns:
             raise ModelError(f"The data frame has no column {name!r}, only {list(self)}.")
         self._table.used.add(name)
         return self._table.columns[name]

@@ -60,6 +60,12 @@ def slopes(scales, groups=3):
     bd.observe("y", dist.Normal(u[:, 0] + u[:, 1] * X, 1), Y)
 
 
+def correlated(prior):
+    tril = bd.sample("b", prior, shape=2)[:, None] * bd.sample("L", dist.LKJCholesky(2, 2.0))
+    u = bd.sample("u", dist.MultivariateNormal(np.zeros(2), scale_tril=tril), shape=6)
+    bd.observe("y", dist.Normal(u, 1), np.column_stack([X, Y]))
+
+
 def spreads(sizes):
     """A mean and a standard deviation for each group."""
     group = np.repeat(np.arange(len(sizes)), sizes)
@@ -87,6 +93,7 @@ def logits(successes):
 DUMMIES = np.column_stack([np.ones(6), X < 0, X > 0])
 IMPROPER = {
     "a vector of 1/sd": lambda: slopes(lambda: bd.sample("b", dist.LogFlat(), shape=2)),
+    "correlated effects, 1/sd": lambda: correlated(dist.LogFlat()),
     "a vector of log sd": lambda: slopes(lambda: jnp.exp(flat(shape=2))),
     "a vector of 1/precision": lambda: slopes(lambda: bd.sample("b", dist.LogFlat(), shape=2) ** -0.5),
     "one group of many has one row": lambda: spreads([3] * 40 + [1, 3]),
@@ -120,6 +127,7 @@ IMPROPER = {
 }
 PROPER = {
     "a vector of flat sd": lambda: slopes(lambda: bd.sample("b", POSITIVE, shape=2)),
+    "correlated effects, flat sd": lambda: correlated(POSITIVE),
     "groups of two rows": lambda: spreads([3] * 40 + [2, 3]),
     "mean and log sd in one site": lambda: mean_and_log_sd(Y[:2]),
     "Jeffreys, two rows": lambda: jeffreys(Y[:2]),
