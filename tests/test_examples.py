@@ -12,6 +12,8 @@ from scipy import special, stats
 
 import bayesdsl as bd
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 
 

@@ -71,6 +71,7 @@ def test_a_normal_gamma_prior_is_updated_by_one_value():
     assert_allclose([mu.loc, k, w.concentration, w.rate], [0.7333333333, 3, 3.5, 2.163333333])
 
 
+@pytest.mark.slow
 def test_a_normal_sample_gives_its_statistics_the_tails_of_its_variance_and_its_predictive():
     found = bd.posterior(vague_normal(X))
     mu, variance = found["mu"], found["variance"]
@@ -148,6 +149,7 @@ def test_the_means_of_random_effects():
     assert_allclose(bd.posterior(effects())["u"].mean, [3.436633663, 3.991089109, 4.887128713], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_laplace_ellipse_and_evidence_fall_short_of_the_true_ones():
     @bd.model
     def counts():
@@ -190,6 +192,7 @@ def test_a_bayes_factor_finds_a_true_null_slowly_and_a_false_one_fast(n, lindley
     assert_allclose(logs, [np.log(lindley), under_null, under_alternative])
 
 
+@pytest.mark.slow
 def test_a_bayes_factor_grows_with_the_width_of_the_prior_and_a_flat_one_is_refused():
     for width, uniform, normal in [
         (10, 1.07981933, 1.387303921),
@@ -204,6 +207,7 @@ def test_a_bayes_factor_grows_with_the_width_of_the_prior_and_a_flat_one_is_refu
         null_factor(one_unknown(dist.Flat(), dist.Normal, 2.0))
 
 
+@pytest.mark.slow
 def test_the_fractional_factor_of_a_line_over_a_constant():
     @bd.model
     def polynomial(columns):
@@ -234,6 +238,7 @@ def test_the_evidence_that_a_test_of_fit_starts_from():
     assert_log(bd.evidence(waits), -9.514315573)  # the embedding's follows from the factor, in test_choosing.py
 
 
+@pytest.mark.slow
 def test_posterior_means_where_the_support_moves():
     x = np.array([2.1, 0.7, 3.4, 1.5, 2.9, 1.0])
     assert bd.posterior(one_unknown(dist.LogFlat(), lambda t: dist.Uniform(0, t), x))["t"].mean == pytest.approx(4.08)
@@ -261,6 +266,7 @@ def test_plain_monte_carlo_of_a_tail_has_the_binomial_variance():
     assert variance == pytest.approx(0.001348075807, abs=LARGEST_Z * np.sqrt(0.00135 / 400_000))
 
 
+@pytest.mark.slow
 def test_the_acceptance_rates_of_random_walks_and_independent_proposals():
     @bd.model
     def normals():
@@ -284,6 +290,7 @@ def test_the_transitions_of_metropolis_hastings_on_three_states():
     assert_mean(states[:, :-1, :, None] * states[:, 1:, None, :], weights[:, None] * transition)
 
 
+@pytest.mark.slow
 def test_gibbs_on_a_bivariate_normal_is_an_autoregression():
     @bd.model
     def pair():
@@ -303,6 +310,7 @@ def test_gibbs_on_a_bivariate_normal_is_an_autoregression():
     )
 
 
+@pytest.mark.slow
 def test_a_hierarchy_of_normal_means_and_variances():
     @bd.model
     def rows(x):

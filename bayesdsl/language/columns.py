@@ -19,6 +19,8 @@ def to_column(value: Any) -> HostArray:
     array = np.array(value.to_list(), object) if getattr(dtype, "time_zone", None) else np.asarray(value)
     numbers, levels = _numbers(value, array), getattr(dtype, "categories", None)
     levels = levels.to_list() if isinstance(levels, pd.Index) or type(dtype).__name__ == "Enum" else None  # type: ignore[union-attr]
+    if array.dtype == np.uint64 and array.max(initial=0) >= 2**63:  # hashed ids, which floats would merge
+        numbers = None
     if numbers is not None and levels is None:
         return numbers
     is_ordered = levels is not None and bool(getattr(dtype, "ordered", True))

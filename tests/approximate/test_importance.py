@@ -20,6 +20,7 @@ def assert_estimates(found, f, expected, normalise=True):
     assert np.all(np.abs(found.mean(f, normalise) - expected) <= LARGEST_Z * found.mcse(f, normalise))
 
 
+@pytest.mark.slow
 def test_a_wide_proposal():
     found = bd.importance(standard(), {"t": dist.Normal(0, 2)}, draws=100_000, seed=0)
     t = found["t"].to_numpy()[0]
@@ -42,6 +43,7 @@ def test_a_proposal_for_a_tail_serves_that_tail_alone():
             ask()
 
 
+@pytest.mark.slow
 def test_a_proposal_need_cover_only_what_the_data_allow():
     @bd.model
     def uniform(x):
@@ -55,6 +57,7 @@ def test_a_proposal_need_cover_only_what_the_data_allow():
         bd.importance(m, {}, draws=100)
 
 
+@pytest.mark.slow
 def test_priors_fill_in_and_impossible_draws_have_no_weight():
     @bd.model
     def nested():
@@ -74,6 +77,7 @@ def test_priors_fill_in_and_impossible_draws_have_no_weight():
         bd.importance(nested(), {"rate": dist.HalfNormal(3), "k": dist.Bernoulli(1.0)}, draws=100).resample()
 
 
+@pytest.mark.slow
 def test_the_stated_error_is_the_real_one():
     runs = [bd.importance(standard(), {"t": dist.Normal(1, 2)}, draws=500, seed=seed) for seed in range(60)]
     scores = [run.mean(lambda d: d["t"]) / run.mcse(lambda d: d["t"]) for run in runs]
@@ -101,6 +105,7 @@ def test_a_bad_proposal_is_refused(proposal):
         bd.importance(standard(), proposal, draws=10)
 
 
+@pytest.mark.slow
 def test_a_chain_is_drawn_from_its_prior():
     @bd.model
     def walk(y):
@@ -113,6 +118,7 @@ def test_a_chain_is_drawn_from_its_prior():
     assert_estimates(found, lambda draw: 1, stats.multivariate_normal.pdf(y, cov=prior + np.eye(3)), normalise=False)
 
 
+@pytest.mark.slow
 def test_unweighted_draws_are_not_taken_for_the_posterior():
     m = bd.model(lambda: bd.observe("y", dist.Normal(bd.sample("x", dist.Normal()), 1), 2.0))()
     weighted = bd.importance(m, {"x": dist.StudentT(4, 0, 2)}, draws=2000, seed=0)
@@ -121,6 +127,7 @@ def test_unweighted_draws_are_not_taken_for_the_posterior():
     assert bd.hpd(weighted.resample(seed=0)["x"]).contains(1.0)
 
 
+@pytest.mark.slow
 def test_a_hole_in_the_proposal_is_refused():
     proposal = dist.MixtureGeneral(
         dist.Categorical(np.ones(2) / 2),

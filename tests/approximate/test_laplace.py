@@ -43,6 +43,7 @@ def test_a_positive_site_keeps_the_users_coordinates():
     assert found.region(0.9).contains([3.6e-9, 3.7e-9]).tolist() == [True, False]
 
 
+@pytest.mark.slow
 def test_a_simplex_has_a_singular_covariance():
     p = np.array([0.2, 0.3, 0.5])
     found, covariance = bd.laplace(alone(dist.Dirichlet(100 * p + 1))), (np.diag(p) - np.outer(p, p)) / 100

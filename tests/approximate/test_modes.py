@@ -47,12 +47,14 @@ def test_a_normal_sample_at_any_scale(location, scale):
     assert_allclose(np.diag(found.information), [6 / y.var(), 12 / y.var()], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_maximal_likelihood_behind_bic():
     x, y = np.arange(-3.5, 4), [-1.6, -1.9, 0.4, 0.2, 1.9, 1.7, 3.6, 3.5]
     found = bd.mle(regression(np.vander(x, 3) * [1e7, 1e-7, 1], y, dist.Normal(0, 0.1)))
     assert_allclose(-2 * found.log_likelihood + 4 * np.log(8), 20.98032458, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "mode"),
     [
@@ -86,6 +88,7 @@ def test_a_mode_on_a_boundary_is_given_and_said(prior, family, y, mode):
     assert "boundary" in repr(found)
 
 
+@pytest.mark.slow
 def test_bounds_that_are_other_sites():
     @bd.model
     def two_sided(x):
@@ -107,6 +110,7 @@ def test_the_lasso_thresholds(size):
     assert_allclose(found.values["theta"], np.sign(y) * np.maximum(np.abs(y) - 2, 0), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_corners_in_the_likelihood():
     y = np.append(X, 9.0)
     assert_allclose(bd.mle(single(dist.Flat(), dist.Laplace, y)).values["theta"], 2.1)
@@ -127,6 +131,7 @@ def test_the_highest_of_several_modes():
     assert len(found.other_modes) == 1
 
 
+@pytest.mark.slow
 def test_a_mixture_gives_its_regular_mode():
     @bd.model
     def mixture(y):
@@ -140,6 +145,7 @@ def test_a_mixture_gives_its_regular_mode():
     assert_allclose(found.values["mu"].min(), X.mean(), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_unbounded_densities_are_refused():
     @bd.model
     def schools(y, se):

@@ -201,6 +201,7 @@ def test_a_worker_is_stopped_at_the_overall_deadline_whatever_it_was_promised():
             worker.answer(now + 600)
 
 
+@pytest.mark.slow
 def test_it_refuses_without_a_gpu(monkeypatch, capsys):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     assert main([]) == 2

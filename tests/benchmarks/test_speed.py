@@ -25,6 +25,7 @@ def results(folder):
     return (folder / "speed.md").read_text(), json.loads((folder / "speed.json").read_text())["models"][0]
 
 
+@pytest.mark.slow
 def test_pumps_runs_end_to_end(tmp_path):
     assert main(["pumps", "--peers", "none", "--scale", "0.01", "--no-first-answer", "--out", str(tmp_path)]) == 0
     table, pumps = results(tmp_path)

@@ -20,6 +20,7 @@ def polynomial(columns):
     bd.observe("y", dist.Normal(GRID[:, None] ** np.arange(columns) @ b, v**0.5), Y)
 
 
+@pytest.mark.slow
 def test_a_choice_among_regressions():
     table = bd.compare({k: polynomial(k) for k in (1, 2, 3)}, prior={1: 2, 2: 1, 3: 1}, seed=0)
     logs = np.array([-21.50250304, -12.59534099, -16.30373651])
@@ -34,6 +35,7 @@ def mean_of(y, prior=lambda: dist.Normal(0, 2)):
     bd.observe("y", dist.Normal(bd.sample("mu", prior()), 2), y)
 
 
+@pytest.mark.slow
 def test_loo_and_dic_and_what_is_undefined():
     table = bd.compare({"flat": mean_of(Y, dist.Flat), "null": bd.fix(mean_of(Y), mu=0)}, seed=0)
     flat, null = table.loc["flat"], table.loc["null"]
@@ -48,6 +50,7 @@ def test_loo_and_dic_and_what_is_undefined():
     )
 
 
+@pytest.mark.slow
 def test_the_number_of_components():
     @bd.model
     def poissons(count):
@@ -60,6 +63,7 @@ def test_the_number_of_components():
     assert "mixture" in table.loc[2, "note"]
 
 
+@pytest.mark.slow
 def test_loo_sums_out_the_label_of_a_row():
     @bd.model
     def known_components():
@@ -87,6 +91,7 @@ def test_refusals():
         bd.goodness_of_fit(bd.model(lambda: bd.observe("k", dist.Poisson(1), [2]))(), "k")
 
 
+@pytest.mark.slow
 def test_goodness_of_fit_and_its_picture():
     @bd.model
     def waits():

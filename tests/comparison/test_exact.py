@@ -33,6 +33,7 @@ def test_a_normal_mean():
     assert [float(law.loc), float(law.scale) ** 2] == pytest.approx([1.202919708, 0.2627737226], rel=1e-8)
 
 
+@pytest.mark.slow
 def test_each_kind_of_pair():
     poisson = one_site(lambda: dist.Gamma(1, 0.5), dist.Poisson, [3, 0, 2, 4, 1])
     assert exact(poisson) == -10.0039241
@@ -66,6 +67,7 @@ def test_normal_gamma_at_any_scale(unit):
     assert [mu.df, mu.loc / unit, (mu.scale / unit) ** 2] == pytest.approx([14, 1.13, 6.9505 / 70], rel=1e-8)
 
 
+@pytest.mark.slow
 def test_improper_priors_have_a_posterior_and_no_evidence():
     @bd.model
     def vague(x):
@@ -106,6 +108,7 @@ def test_regressions_with_a_conjugate_prior(columns, expected):
     assert exact(regression(GRID[:, None] ** np.arange(columns), Y)) == expected
 
 
+@pytest.mark.slow
 def test_random_effects_and_a_long_walk():
     @bd.model
     def effects():
@@ -139,6 +142,7 @@ def test_a_change_point():
     assert exact(change()) == special.logsumexp([part(counts[:k]) + part(counts[k:]) for k in range(8)]) - np.log(8)
 
 
+@pytest.mark.slow
 def test_hidden_states_and_a_discrete_posterior():
     table = np.array([[0.9, 0.1], [0.3, 0.7]])
     m = one_site(

@@ -34,6 +34,7 @@ def test_extreme_factors_are_as_good_as_others(z):
     assert "inf" not in repr(found)
 
 
+@pytest.mark.slow
 def test_one_sided_and_interval_hypotheses():
     m = mean_of(1.2, 1, lambda: dist.Normal(0.5, 2))
     found = bd.bayes_factor(bd.restrict(m, t=(None, 0)), against=bd.restrict(m, t=(0, None)), seed=0)
@@ -96,6 +97,7 @@ def log_integral(design, y):
     )
 
 
+@pytest.mark.slow
 def test_a_fraction_of_ones_own():
     x, y = np.arange(-3.5, 4)[:, None], [-1.6, -1.9, 0.4, 0.2, 1.9, 1.7, 3.6, 3.5]
     line, parabola = (regression(x ** np.arange(k), y) for k in (2, 3))
@@ -105,6 +107,7 @@ def test_a_fraction_of_ones_own():
         bd.bayes_factor(parabola, against=line, method="fractional", fraction=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "unit"), [(12, 1), (12, 1e6), (60, 1e-4)])
 def test_singular_sets_are_skipped_many_are_sampled_and_units_do_not_matter(rows, unit):
     rng = np.random.default_rng(0)
@@ -124,6 +127,7 @@ def test_singular_sets_are_skipped_many_are_sampled_and_units_do_not_matter(rows
     assert found.training_sets == len(sets) if rows == 12 else 0 < found.mcse <= 0.02
 
 
+@pytest.mark.slow
 def test_training_sets_with_no_closed_form():
     m = bd.model(lambda: bd.observe("x", dist.Logistic(bd.sample("mu", dist.Flat()), 1), X))()
     whole = integrate.quad(lambda mu: np.exp((stats.logistic.logpdf(X, mu) - stats.logistic.logpdf(X)).sum()), -9, 9)[0]
@@ -169,6 +173,7 @@ def test_cells_censored_at_other_bounds_are_other_data():
         bd.bayes_factor(lives(2.0), against=lives(3.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("origin", "unit", "level"), [(1e7, 1, 0), (1e9, 86_400, 1e8)])
 def test_an_intrinsic_factor_ignores_the_origin(origin, unit, level):
     @bd.model

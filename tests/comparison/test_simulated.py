@@ -50,6 +50,7 @@ def evidence_of_the_change_point(y):
     return special.logsumexp(splits) - np.log(len(y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["hierarchy", "change point"])
 def test_the_stated_errors_are_about_right(case):
     y = [4, 5, 3, 6, 1, 3, 2, 0, 1, 1]
@@ -67,12 +68,14 @@ def poissons(count, shapes=1.0, summed=False):
         bd.observe("x", dist.Poisson(rates[bd.sample("z", dist.Categorical(w), shape=7)]), COUNTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "expected"), [(2, -19.27723562), (3, -18.88141635)])
 def test_a_mixture_covers_all_labellings(count, expected):
     assert_close(bd.evidence(poissons(count, summed=True), seed=0), expected, "bridge")
     assert_close(bd.evidence(poissons(count), method="bridge", seed=0), expected)
 
 
+@pytest.mark.slow
 def test_a_mixture_with_unequal_priors():
     shapes = np.array([1.0, 1.5])
     assert_close(
@@ -80,6 +83,7 @@ def test_a_mixture_with_unequal_priors():
     )
 
 
+@pytest.mark.slow
 def test_chains_that_never_switch_give_the_same():
     y = np.random.default_rng(0).normal(np.repeat([-6, 6], 40))
 
@@ -96,6 +100,7 @@ def test_chains_that_never_switch_give_the_same():
     assert_close(bd.evidence(apart(), fit=fit, seed=0), one_labelling - 79 * np.log(2))
 
 
+@pytest.mark.slow
 def test_an_unbounded_count_and_many_switches():
     @bd.model
     def trials():
@@ -131,6 +136,7 @@ def test_laplace_and_bic():
             bd.evidence(poissons(2, summed=summed), method="bic")
 
 
+@pytest.mark.slow
 def test_refusals():
     @bd.model
     def weighed():

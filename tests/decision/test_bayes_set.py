@@ -21,6 +21,7 @@ HALF_WIDTH, MASS, RISK, EMPTY_UP_TO, BOUNDED_HALF_WIDTH = (
 DRAWS = np.random.default_rng(0).normal(size=20_000)
 
 
+@pytest.mark.slow
 def test_normal():
     best = bd.bayes_set(nd.Normal(0, 1), cost_of_miss=20)
     assert_allclose(best.intervals, [[-HALF_WIDTH, HALF_WIDTH]], rtol=1e-6)
@@ -32,6 +33,7 @@ def test_bounded_loss_on_size():
     assert_allclose(best.size, 2 * BOUNDED_HALF_WIDTH, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_empty_below_a_cost():
     empty = bd.bayes_set(stats.norm(), cost_of_miss=EMPTY_UP_TO - 0.001)
     assert (empty.intervals, empty.size, empty.mass, empty.expected_loss) == ((), 0, 0, EMPTY_UP_TO - 0.001)

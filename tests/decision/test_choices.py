@@ -97,6 +97,7 @@ def test_bounds_may_be_far_wider_than_the_draws(highest):
     assert window.evpi == window.expected_loss < 0.93
 
 
+@pytest.mark.slow
 def test_the_errors_of_a_choice_are_about_right_for_slow_chains():
     rng, z = np.random.default_rng(1), []
     for _ in range(60):

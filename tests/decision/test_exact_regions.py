@@ -83,6 +83,7 @@ def test_two_modes():
     assert_allclose(region.level, 0.06576193217, rtol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("measure", [lambda e: 1 / e, lambda e: math.exp(-math.log(e))])
 def test_measure_follows_a_reparametrisation(measure):
     assert_allclose(

@@ -45,6 +45,7 @@ def test_noise_and_repeats_neither_split_nor_make_atoms(sampler):
             assert all(low < high for low, high in region.intervals), name
 
 
+@pytest.mark.slow
 def test_many_pieces_hold_what_they_claim():
     shape = normals(*[(0.02, 10 * k, 1) for k in range(50)], pieces=50)
     assert shape.mass(hpd(shape.draw(np.random.default_rng(0), 20_000), 0.8)) == pytest.approx(0.8, abs=0.015)

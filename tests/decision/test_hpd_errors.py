@@ -23,6 +23,7 @@ def runs(request):
     return xr.DataArray(SAMPLERS[request.param](np.random.default_rng(0)), dims=("run", "chain", "draw"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "ends"), [("normal", [0, 1]), ("exponential", [1]), ("two modes", [0, 1, 2, 3])])
 def test_regions(runs, name, ends):
     regions = hpd(runs.copy(data=SHAPES[name].ppf(ndtr(runs.values))))

@@ -54,6 +54,7 @@ def test_regions_follow_a_reparametrisation(name, forth, back, measure):
     assert (moved.size, moved.level) == pytest.approx((plain.size, plain.level), rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("measure", [lambda x: jnp.exp(-jnp.log(x)), lambda x: math.pow(x, -1) if x > 0 else 0])
 def test_any_style_of_function_serves_each_element(measure):
     logs = np.random.default_rng(0).normal(size=(500, 2))

@@ -60,12 +60,14 @@ def test_distances_between_normals(distance, expected):
     assert Intrinsic(normal, distance)([0, 1], [1, 2]) == pytest.approx(expected, abs=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("distance", "expected"), [("kolmogorov", 0.345143587), ("l2", 0.108911861)])
 def test_only_l2_changes_with_a_map_of_the_data(distance, expected):
     loss = Intrinsic(lambda t: dist.TransformedDistribution(normal(t), dist.transforms.ExpTransform()), distance)
     assert loss([0, 1], [1, 2]) == pytest.approx(expected, abs=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "frozen", "theta", "action", "distances"),
     [
@@ -85,6 +87,7 @@ def test_distances_agree_with_scipy(family, frozen, theta, action, distances):
         assert Intrinsic(family, distance)(theta, action) == pytest.approx(expected, abs=1e-7)
 
 
+@pytest.mark.slow
 def test_the_loss_broadcasts_and_can_be_traced():
     loss = Intrinsic(normal, "kl")
     theta = np.array([[0, 1], [1, 2], [0, -1]])
@@ -101,6 +104,7 @@ def test_estimates_of_a_rate(distance, expected):
     assert abs(found.value - expected) < 4 * found.mcse
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family", [lambda mean: dist.Weibull(mean, 1.0), lambda mean: dist.Exponential(math.pow(mean, -1))]
 )
@@ -129,6 +133,7 @@ def test_both_ends_of_a_uniform():
     assert isinstance(found.expected_loss, float)
 
 
+@pytest.mark.slow
 def test_a_vector_with_no_formula():
     theta = np.c_[np.random.default_rng(0).normal(size=4000), GAMMA[:4000]]
     found = estimate(as_draws(theta, chains=False), Intrinsic(lambda t: dist.Laplace(t[0], t[1]), "kl"))

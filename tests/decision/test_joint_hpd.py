@@ -77,6 +77,7 @@ def judge(region, shape):
     return inside.mean(), (1 / np.sort(density)[::-1][: inside.sum()]).sum() / len(density)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
 def test_mass_and_size(shape):
     region = bd.joint_hpd(*shape(np.random.default_rng(0), 20_000)[0])
@@ -94,6 +95,7 @@ def test_size_is_that_of_what_it_contains():
     assert region.density([3, 0]) > region.level > region.density([0, 0])
 
 
+@pytest.mark.slow
 def test_level_for_a_normal_sample():
     rng = np.random.default_rng(0)
     variance = SAMPLE.var() * 8 / rng.chisquare(7, 20_000)

@@ -94,6 +94,7 @@ def test_one_loss_for_the_whole_vector(function):
     assert len(found.to_frame()) == 2
 
 
+@pytest.mark.slow
 def test_errors_of_a_joint_action_allow_for_autocorrelation():
     runs = autoregression(np.random.default_rng(0), 0.7, (40, 2, 2, 600))
     found = [

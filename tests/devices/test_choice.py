@@ -57,6 +57,7 @@ def test_a_small_model_stays_on_the_cpu_until_very_many_draws_are_wanted(picked)
     assert count >= 1024
 
 
+@pytest.mark.slow
 def test_many_rows_go_to_the_gpu_in_as_many_chains_as_fit(picked):
     model = mixture(300_000)
     device, count = picked(model, keep=["w", "mu"], ess=20_000)
@@ -84,6 +85,7 @@ def test_what_the_user_fixed_is_kept(picked):
     assert picked(pumps(), device="cpu", ess=2e7, keep=["alpha"]) == ("cpu", 4)
 
 
+@pytest.mark.slow
 def test_a_run_moves_when_warm_up_shows_that_it_mixes_slowly(monkeypatch):
     @bd.model
     def slow():

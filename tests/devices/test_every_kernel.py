@@ -8,10 +8,12 @@ import pkgutil
 import numpy as np
 import pytest
 from checks import LARGEST_Z
-from devices.kernel_cases import CASES
+from devices.kernel_cases import CASES, Expectation
 
 import bayesdsl as bd
+from bayesdsl import dist
 from bayesdsl.kernels.protocol import Kernel
+from bayesdsl.numerics.arrays import float64
 
 CPU_CHAINS, GPU_CHAINS, DRAWS = 128, 2048, 100
 
@@ -31,6 +33,7 @@ def mismatch(expectation, draws):
     return f"{expectation.label} is {estimate} ± {error}, not {expectation.value}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_draws_have_the_exact_moments(name, device, plans):
     case, chains = CASES[name], GPU_CHAINS if device == "gpu" else CPU_CHAINS
@@ -47,6 +50,20 @@ def test_draws_have_the_exact_moments(name, device, plans):
 def test_case_reaches_the_steps_that_it_is_meant_for(name, plans):
     for site, words in CASES[name].steps.items():
         assert any(site in step.sites and words in step.kernel for step in plans[name].steps), (site, plans[name])
+
+
+@bd.model
+def all_or_nothing():
+    """Nearly all of the prior is nearer to 0 or 1 than a float can be."""
+    p = bd.sample("p", dist.Beta(3e-4, 1e-4), shape=8)
+    bd.observe("y", dist.Bernoulli(0.2 + 0.6 * p), np.arange(8) % 2)
+
+
+def test_lumped_tails_have_their_exact_mass(device):
+    with pytest.warns(bd.FitWarning, match="than a float can"):
+        fit = bd.fit(all_or_nothing(), device=device, chains=CPU_CHAINS, draws=DRAWS, seed=0)
+    chance = np.where(np.arange(8) % 2, 0.75 * 0.8 / 0.65, 0.75 * 0.2 / 0.35)
+    assert not mismatch(Expectation("mean of p", lambda draws: draws["p"], chance), {"p": fit["p"].values})
 
 
 def concrete_kernels():
@@ -68,5 +85,7 @@ def kernels_within(held):
 
 
 def test_every_kernel_is_reached_by_some_case(plans):
-    reached = kernels_within([step.transition for plan in plans.values() for step in plan.steps])
+    with float64():
+        lumped = bd.plan(all_or_nothing()).underflow.build()
+    reached = kernels_within([step.transition for plan in [*plans.values(), lumped] for step in plan.steps])
     assert reached == concrete_kernels()

@@ -38,6 +38,7 @@ def reports(tmp_path_factory):
     return [json.loads(path.read_text()) for path in paths]
 
 
+@pytest.mark.slow
 def test_all_processes_get_one_right_posterior_from_a_fresh_seed(reports):
     first, second = (report["default"] for report in reports)
     assert first == second
@@ -47,6 +48,7 @@ def test_all_processes_get_one_right_posterior_from_a_fresh_seed(reports):
         assert_mean(first[name], mean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "device", "call"),
     [

@@ -12,6 +12,7 @@ from bayesdsl.sampling.devices import hardware, shards
 CPUS = jax.devices("cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The effective sample size", "ignore:The chains disagree")
 @pytest.mark.parametrize(("chains", "devices"), [(1, 4), (6, 4), (70, 3)])
 def test_any_number_of_chains_gives_the_draws_of_the_threads(chains, devices):
@@ -24,6 +25,7 @@ def test_any_number_of_chains_gives_the_draws_of_the_threads(chains, devices):
     np.testing.assert_allclose(sharded["rate"], threaded["rate"], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_default_fit_uses_every_device_and_reaches_the_posterior():
     fit = bd.fit(pumps(), seed=0, device=CPUS[:3])
     assert fit["alpha"].sizes["chain"] == 6
@@ -31,6 +33,7 @@ def test_a_default_fit_uses_every_device_and_reaches_the_posterior():
         assert_mean(fit[name], mean)
 
 
+@pytest.mark.slow
 def test_no_device_waits_for_another_or_for_the_host_and_nothing_scatters(monkeypatch):
     texts, compile_ = [], jax.stages.Lowered.compile
 
@@ -45,6 +48,7 @@ def test_no_device_waits_for_another_or_for_the_host_and_nothing_scatters(monkey
     assert not [word for word in ("callback", "all_reduce", "all_gather", "scatter", "f32") if word in texts[-1]]
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_fit_is_refused_before_anything_is_placed(monkeypatch):
     monkeypatch.setattr(hardware.Hardware, "bytes_a_device", 2**20)
     monkeypatch.setattr(shards.Shards, "_placed", None)

@@ -154,6 +154,7 @@ CASES = {name: (*case, REALS) for name, case in SCALARS.items()}
 CASES |= {name: (*case, COUNTS) for name, case in COUNTING.items()} | JOINT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_values_gradients_and_invalid_parameters(name):
     make, reference, points = CASES[name]

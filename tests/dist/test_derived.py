@@ -12,6 +12,7 @@ from bayesdsl import dist
 NAN = np.nan
 
 
+@pytest.mark.slow
 def test_censored_counts_in_ragged_data():
     @bd.model
     def m(y, least, exists):
@@ -36,6 +37,7 @@ def test_errors_name_the_censored_family():
         m([-1, NAN], 0.5)
 
 
+@pytest.mark.slow
 def test_truncated_steps_of_a_chain():
     @bd.model
     def m():
@@ -68,6 +70,7 @@ def test_truncated_parts_of_a_mixture():
     np.testing.assert_allclose(found, [stats.norm.logpdf(1), -np.inf, np.log(0.5) - 2], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_one_family", [True, False])
 def test_a_mixture_spans_the_bounds_of_all_its_parts(is_one_family):
     @bd.model
@@ -81,6 +84,7 @@ def test_a_mixture_spans_the_bounds_of_all_its_parts(is_one_family):
     assert_mean(bd.fit(m(), seed=0)["x"], 1.5)
 
 
+@pytest.mark.slow
 def test_a_scale_of_zero_in_a_cell_that_does_not_exist_leaves_the_gradient_alone():
     @bd.model
     def m(y, size):
@@ -91,6 +95,7 @@ def test_a_scale_of_zero_in_a_cell_that_does_not_exist_leaves_the_gradient_alone
     assert slope == pytest.approx(-2 + 2 * (0.75 + 3.75), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_ordered_within_an_unknown_bound():
     @bd.model
     def m():

@@ -17,6 +17,8 @@ from bayesdsl.dist.scoring import unvalidated
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.numerics.arrays import float64
 
+pytestmark = pytest.mark.slow
+
 WITH_NO_DENSITY_OF_THEIR_OWN = {
     *("Distribution", "ExpandedDistribution", "Independent", "MaskedDistribution"),
     *("Delta", "ImproperUniform", "LogFlat", "Unit"),
@@ -76,7 +78,6 @@ def faults(found, slopes, expected, at, tolerance):
     return []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_densities(name):
     """The joint density with its gradient; and the sums that the sampler evaluates, up to their constant."""
@@ -116,7 +117,6 @@ def test_densities(name):
         assert not wrong
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.tails])
 def test_tails(name):
     case = CASES[name]

@@ -73,6 +73,7 @@ def test_zero_inflation_of_a_continuous_base_that_starts_above_zero(gate):
     assert log_joint(d, [0, 2]) == pytest.approx(np.log(0.25 * 0.75 * stats.pareto.pdf(2, 3)), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_count", [False, True])
 def test_censored_cells_of_a_hurdle(is_count):
     d = dist.HurdlePoisson(0.3, 2.0) if is_count else dist.HurdleGamma(0.3, 2.0, 1.0)

@@ -54,6 +54,7 @@ LAWS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAWS)
 def test_both_tails_and_their_slopes(name):
     make, law = LAWS[name]
@@ -72,6 +73,7 @@ def test_both_tails_and_their_slopes(name):
     np.testing.assert_allclose(slopes[known], differences[known], rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_tails_beyond_the_least_float():
     with jax.enable_x64():
         assert log_sf(dist.Gamma(2.0, 1.0), 5000.0) == pytest.approx(np.log(5001) - 5000, rel=1e-13)
@@ -93,6 +95,7 @@ def test_intervals_wide_and_narrow(name):
     np.testing.assert_allclose(found, np.log(means * (high - low)), rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "low", "high"),
     [

@@ -66,6 +66,7 @@ def test_continuous(name):
     assert stats.kstest(draws_of(make), law.cdf).pvalue > LEVEL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DISCRETE)
 def test_discrete(name):
     make, law = DISCRETE[name]
@@ -82,6 +83,7 @@ def test_a_tiny_gamma_shape_gives_no_zero():
         assert stats.binomtest((draws < point).sum(), SIZE, special.gammainc(0.001, point)).pvalue > LEVEL
 
 
+@pytest.mark.slow
 def test_dirichlet_and_multinomial():
     shares = draws_of(lambda: dist.Dirichlet(np.array([0.1, 1, 2])))
     assert stats.kstest(shares[:, 0], stats.beta(0.1, 3).cdf).pvalue > LEVEL
@@ -90,6 +92,7 @@ def test_dirichlet_and_multinomial():
     assert stats.kstest(counts[:, 0], stats.binom(10**8, 0.25).cdf).pvalue > LEVEL
 
 
+@pytest.mark.slow
 def test_wisharts():
     v, freedom, matrices = np.array([1.0, -2]), np.full(SIZE, 3.5), np.broadcast_to(COV, (SIZE, 2, 2))
     precision = np.linalg.inv(COV)

@@ -79,6 +79,7 @@ def graph_and_truth(name):
     return node, np.asarray(value), np.asarray(slopes).reshape(node.size, X.size)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_values_gradients_and_what_is_proved(name):
     node, value, slopes = graph_and_truth(name)

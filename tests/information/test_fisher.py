@@ -75,6 +75,7 @@ def test_regression_sums_over_the_rows_that_exist():
     assert bd.fisher_information(lambda b: dist.Gumbel(b * X, 0.01).mask(kept), 1e3) == pytest.approx(5e4, rel=1e-7)
 
 
+@pytest.mark.slow
 def test_vectors_of_data():
     def pair(r):
         return dist.MultivariateNormal(jnp.zeros(2), jnp.array([[1, r], [r, 1]]))
@@ -84,6 +85,7 @@ def test_vectors_of_data():
     np.testing.assert_allclose(bound, [[0.016, -0.006], [-0.006, 0.021]])
 
 
+@pytest.mark.slow
 def test_simulation_reports_its_error():
     def family(m):
         return dist.MultivariateStudentT(5.0, m * jnp.ones(2), jnp.eye(2))

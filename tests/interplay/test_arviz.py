@@ -43,6 +43,7 @@ def test_loo_is_the_exact_leave_one_out(fit):
     np.testing.assert_allclose(arviz_stats.loo(fit.to_arviz(), pointwise=True).elpd_i, exact, atol=4.5 * 2 / 4000**0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # ArviZ's own, on a tail of truth values
 def test_summary_and_plots(fit):
     tree = fit.to_arviz()
@@ -66,6 +67,7 @@ def test_missing_cells_have_no_term():
     assert arviz_stats.loo(found.to_arviz()).n_data_points == 7
 
 
+@pytest.mark.slow
 def test_a_series_with_a_gap_has_a_term_for_each_step_seen():
     @bd.model
     def series(y):

@@ -18,6 +18,7 @@ def bounded():
     bd.observe("kinds", dist.Multinomial(6, bd.sample("shares", dist.Dirichlet(np.ones(3)))), [1, 2, 3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_64_bits", [False, True])
 def test_nuts_reaches_the_exact_means(in_64_bits):
     with jax.enable_x64(in_64_bits):

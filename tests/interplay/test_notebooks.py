@@ -2,6 +2,8 @@
 
 from html.parser import HTMLParser
 
+import pytest
+
 import bayesdsl as bd
 from bayesdsl import dist
 
@@ -15,6 +17,7 @@ def tags_and_text(shown):
     return tags, "".join(text)
 
 
+@pytest.mark.slow
 def test_names_and_labels_are_escaped_and_a_large_site_is_cut():
     @bd.model
     def effects():

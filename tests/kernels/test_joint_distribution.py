@@ -18,6 +18,8 @@ from bayesdsl.kernels.interweaved import Interweaved
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.numerics.arrays import float64
 
+pytestmark = pytest.mark.slow
+
 GROUP = np.array([0, 1, 1, 2, 0])
 X = np.array([[1.0, -0.5], [1.0, 0.3], [1.0, 1.2]])
 SHAPE = np.array([[2.0, 0.6], [0.6, 1.0]])

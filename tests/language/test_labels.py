@@ -99,6 +99,7 @@ def test_bad_labels(labels, options, words):
         levels_of(labels, **options)
 
 
+@pytest.mark.slow
 def test_a_later_call_looks_labels_up_and_dims_give_sizes():
     @bd.model
     def league(home, away):

@@ -36,6 +36,7 @@ def test_cells_that_do_not_exist_are_not_imputed():
     assert fit.summary().index.tolist() == ["mu", "y[0,1]"]
 
 
+@pytest.mark.slow
 def test_a_missing_predictor_learns_from_the_outcome():
     @bd.model
     def regression(x, kind, y):
@@ -76,6 +77,7 @@ def test_each_missing_cell_gets_its_own_parameters(law, frozen):
     assert_mean(fit["y"], [expected[0], 1, expected[2]])
 
 
+@pytest.mark.slow
 def test_gaps_inside_a_vector_or_a_series():
     @bd.model
     def joint(pairs, series, states):
@@ -106,6 +108,7 @@ def test_nan_that_is_read_past_the_imputation_is_refused():
         careless([1, NAN], [1, 2])
 
 
+@pytest.mark.slow
 def test_right_left_and_interval_censoring():
     @bd.model
     def measured(y, low, high, missing):
@@ -129,6 +132,7 @@ def test_right_left_and_interval_censoring():
         measured([1, NAN], [0, NAN], None, "raise")
 
 
+@pytest.mark.slow
 def test_weibull_survival_with_delayed_entry_far_in_the_tail():
     entry, time, last_seen = np.array([0, 7, 9.0]), [1.0, 7.2, NAN], np.array([0, 0, 10.0])
 

@@ -15,6 +15,7 @@ def counts(hours, y=None, prior=None):
     bd.observe("y", dist.Poisson(bd.deterministic("expected", rate * hours)), y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("y", [None, [0, 0]])
 def test_prior_predictive_moments(y):
     draws = bd.simulate(counts([1, 4], y), draws=20_000, seed=0)
@@ -25,12 +26,14 @@ def test_prior_predictive_moments(y):
     assert abs(np.corrcoef(simulated.T)[0, 1]) < 5 / np.sqrt(20_000)
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_draws():
     m = counts([1, 4])
     first = bd.simulate(m, draws=5)
     np.testing.assert_array_equal(bd.simulate(m, draws=5, seed=first.seed)["rate"], first["rate"])
 
 
+@pytest.mark.slow
 def test_an_improper_prior_needs_a_given_value():
     m = counts([1, 4], prior=dist.LogFlat())
     with pytest.raises(bd.ModelError, match=r"'rate'.*improper.*given="):
@@ -38,6 +41,7 @@ def test_an_improper_prior_needs_a_given_value():
     np.testing.assert_array_equal(bd.simulate(m, given={"rate": 2}, draws=1)["expected"][0, 0], [2, 8])
 
 
+@pytest.mark.slow
 def test_what_cannot_be_simulated_is_refused():
     with pytest.raises(bd.ModelError, match="'f'"):
         bd.simulate(bd.model(lambda: bd.factor("f", bd.sample("a", dist.Normal())))())
@@ -64,6 +68,7 @@ def test_fix_drops_the_prior_and_keeps_the_rest():
     assert list(m.statements.sites) == ["rate"]
 
 
+@pytest.mark.slow
 def test_a_fixed_label_indexes_and_is_indexed():
     @bd.model
     def m(g):

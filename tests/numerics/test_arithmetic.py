@@ -46,6 +46,7 @@ def test_sparse_products(name, isolate):
         np.testing.assert_allclose(jax.jit(multiplier(matrix, isolate=isolate))(vector), matrix @ vector, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_elementary_functions():
     x, unit = np.r_[10.0 ** np.arange(-200, 200, 7), np.linspace(0.01, 30, 500)], np.linspace(0, 1, 1003)
     with float64():

@@ -86,6 +86,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPELLINGS)
 @pytest.mark.parametrize("y", [0, 1])
 def test_other_spellings_of_a_probability(name, y):
@@ -111,6 +112,7 @@ def test_a_softmax_that_underflows():
     assert bd.log_density(m)({"t": [900.0, 0]}) == pytest.approx(-900)
 
 
+@pytest.mark.slow
 def test_a_probit_with_an_outlier():
     x, y = np.r_[np.ones(2000), 20], np.arange(2001) < 1900
     m = bd.model(lambda: bd.observe("y", dist.Bernoulli(ndtr(bd.sample("t", dist.Normal(0, 10)) * x)), y))()

@@ -30,6 +30,7 @@ def test_fits_in_threads_give_the_draws_of_fits_in_series():
     np.testing.assert_array_equal(together, [fitted(seed) for seed in range(3)])
 
 
+@pytest.mark.slow
 def test_fits_on_fresh_data_leave_nothing_behind():
     def alive_after(seeds):
         for seed in seeds:

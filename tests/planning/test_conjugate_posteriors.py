@@ -127,6 +127,7 @@ def test_normal_with_both_unknown():
     assert_moments(fit["mean"], 10 / 8, np.sqrt(scale / (shape - 1) / 8))
 
 
+@pytest.mark.slow
 def test_inverse_wishart_by_group():
     y, group = np.random.default_rng(0).normal(size=(30, 2)), np.arange(30) % 2
 

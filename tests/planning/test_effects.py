@@ -31,6 +31,7 @@ def end_to_end(fit):
     return np.concatenate([fit[name].values.reshape(*fit[name].shape[:2], -1) for name in fit], axis=-1)
 
 
+@pytest.mark.slow
 def test_correlated_intercepts_and_slopes_go_in_small_blocks():
     spread = np.array([[0.5, 0.2], [0.2, 0.3]])
 
@@ -48,6 +49,7 @@ def test_correlated_intercepts_and_slopes_go_in_small_blocks():
     assert_gaussian(end_to_end(fit), *gaussian_posterior(design, prior))
 
 
+@pytest.mark.slow
 def test_crossed_factors_need_no_dense_matrix_and_the_intercept_does_not_drift():
     @bd.model
     def crossed(first, second, y):
@@ -62,6 +64,7 @@ def test_crossed_factors_need_no_dense_matrix_and_the_intercept_does_not_drift()
     assert_gaussian(end_to_end(fit), *gaussian_posterior(design, np.diag([100] + [4] * 2 * LEVELS)))
 
 
+@pytest.mark.slow
 def test_centred_crossed_factors_do_not_drift_against_each_other():
     @bd.model
     def crossed(first, second, y):
@@ -74,6 +77,7 @@ def test_centred_crossed_factors_do_not_drift_against_each_other():
     assert_moments(fit["mean"], mean[0], np.sqrt(covariance[0, 0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_centred", [True, False])
 @pytest.mark.parametrize("error", [0.1, 6.0], ids=["much data", "little data"])
 def test_a_scale_mixes_in_either_form(is_centred, error):
@@ -95,6 +99,7 @@ def test_a_scale_mixes_in_either_form(is_centred, error):
     assert_moments(fit["scale"], *grid_moments(log_density, np.arange(0.01, 9, 0.02)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scaled", [False, True])
 def test_an_intercept_beside_group_effects_in_a_poisson_model(scaled):
     counts = np.random.default_rng(0).poisson(200 * np.exp(np.random.default_rng(1).normal(0, 0.5, 120)))
@@ -124,6 +129,7 @@ def test_an_intercept_beside_group_effects_in_a_poisson_model(scaled):
     assert_moments(bd.fit(model, seed=0)["intercept"], *grid_moments(log_density, np.linspace(4.8, 5.8, 200)))
 
 
+@pytest.mark.slow
 def test_a_logistic_regression_against_quadrature():
     x, y = X[:30], Y[:30] > 2.5
 
@@ -160,6 +166,7 @@ INCIDENCE = np.eye(8)[EDGES[:, 0]] - np.eye(8)[EDGES[:, 1]]
 FIELD_COVARIANCE = np.linalg.pinv(INCIDENCE.T @ INCIDENCE + np.diag(np.arange(8) == 6))
 
 
+@pytest.mark.slow
 def test_icar_density_and_draws():
     model = bd.model(lambda edges: bd.sample("u", dist.ICAR(edges, 1.5, size=8)))(EDGES)
     draws = bd.simulate(model, draws=8000, seed=0)["u"].values
@@ -169,6 +176,7 @@ def test_icar_density_and_draws():
     assert_gaussian(draws, np.zeros(8), law.cov)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by_precision", [False, True])
 def test_icar_posterior(by_precision):
     y = np.array([1.5, 0.8, -0.3, 0.2, -2.0, 1.1, 2.2, -0.7])
@@ -194,6 +202,7 @@ def test_a_bad_edge_is_refused(edge, words):
         bd.model(lambda edges: bd.sample("u", dist.ICAR(edges, size=8)))(np.vstack([EDGES, edge]))
 
 
+@pytest.mark.slow
 def test_group_effects_follow_slopes_whose_predictors_differ_between_groups():
     rng = np.random.default_rng(0)
     group = np.arange(400) % 40

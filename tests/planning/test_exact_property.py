@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, event, given, settings
 from hypothesis import strategies as st
 
@@ -148,6 +149,7 @@ def claim(kernel, here, there, rng):
     return first, second, np.diff(np.take_along_axis(np.asarray(table), chosen, axis=0).sum(axis=1))[0]
 
 
+@pytest.mark.slow
 @settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(SCALE_PRIORS), st.lists(children, min_size=1, max_size=2), st.booleans())
 def test_exact_steps_agree_with_the_joint_density(scale_prior, children, masked):

@@ -53,6 +53,7 @@ def test_a_change_point(switch):
     assert_mean(fit["early"], chance @ ((1 + before) / (1 + rows)))
 
 
+@pytest.mark.slow
 def test_two_change_points_in_a_long_normal_series():
     """The second is bounded by the first. Scoring each value over all rows would take 10^8 operations a sweep."""
     time = np.arange(10_000)
@@ -94,6 +95,7 @@ def test_an_ising_field():
     assert_mean(fit["on"][..., 0, 0] * fit["on"][..., 0, 1], chance @ (states[:, 0, 0] * states[:, 0, 1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prior", [dist.Poisson(6.0), dist.DiscreteUniform(0, 60)], ids=["unbounded", "finite"])
 def test_a_bound_that_is_another_site(prior):
     @bd.model
@@ -109,6 +111,7 @@ def test_a_bound_that_is_another_site(prior):
     assert_mean(fit["k"], (chance * k).sum())
 
 
+@pytest.mark.slow
 def test_a_population_size():
     caught = np.array([53, 57, 66, 67, 72])
 
@@ -125,6 +128,7 @@ def test_a_population_size():
     assert_mean(np.log(fit["size"]), normalised(ways + stats.nbinom.logpmf(size, 3, 3 / 153)) @ np.log(size))
 
 
+@pytest.mark.slow
 def test_occupancy_where_no_prior_draw_is_feasible():
     rng = np.random.default_rng(0)
     seen = rng.binomial(1, 0.3 * rng.binomial(1, 0.6, (400, 1)), (400, 4))
@@ -160,6 +164,7 @@ MEANS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mean", MEANS)
 def test_variable_selection(mean):
     spike = 0.05 if mean == "narrow spike" else 0.0
@@ -184,6 +189,7 @@ def test_variable_selection(mean):
     assert_mean(fit["on"].values * fit["b"].values, chance @ effects)
 
 
+@pytest.mark.slow
 def test_a_thousand_beta_binomial_units():
     rng = np.random.default_rng(0)
     y = rng.binomial(12, rng.beta(6, 14, 1000))

@@ -57,6 +57,7 @@ EXACT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [None, bd.kernels.Slice(), bd.kernels.RandomWalk()], ids=repr)
 @pytest.mark.parametrize("function", EXACT)
 def test_exact_moments_and_correlations(function, kernel):

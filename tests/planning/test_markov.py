@@ -40,6 +40,7 @@ def kalman_smoother(y, transition, noise, observation, error, mean, covariance, 
     return means, covariances, log_likelihood
 
 
+@pytest.mark.slow
 def test_density_and_draws():
     push = np.array([1.0, -2, 0.5])
     model = bd.model(
@@ -65,6 +66,7 @@ def test_a_step_sees_its_variables_as_they_were():
     assert bd.log_density(two_walks())({"x1": np.zeros(2), "x3": np.zeros(2)}) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_hidden_states_with_inputs_that_vary():
     stay = np.linspace(0, 0.5, 6)
 
@@ -85,6 +87,7 @@ def test_hidden_states_with_inputs_that_vary():
     assert_mean(np.diff(fit["z"]) == 0, np.average(np.diff(paths) == 0, axis=0, weights=chance))
 
 
+@pytest.mark.slow
 def test_a_hidden_markov_model_is_exact_throughout():
     @bd.model
     def hidden(y):
@@ -103,6 +106,7 @@ def test_a_hidden_markov_model_is_exact_throughout():
     assert_mean(fit["z"], special.softmax(logs) @ paths)
 
 
+@pytest.mark.slow
 def test_cormack_jolly_seber():
     rng = np.random.default_rng(0)
     first, occasions = rng.integers(0, 4, 200), np.arange(7)
@@ -133,6 +137,7 @@ def test_cormack_jolly_seber():
     assert_mean(fit["detection"], (chance * detection).sum())
 
 
+@pytest.mark.slow
 def test_a_long_linear_gaussian_chain_is_one_sparse_draw():
     rng = np.random.default_rng(0)
     push, y = rng.normal(size=5000), rng.normal(size=5000)
@@ -152,6 +157,7 @@ def test_a_long_linear_gaussian_chain_is_one_sparse_draw():
     assert_moments(fit["some"], means[::500, 0], np.sqrt(covariances[::500, 0, 0]))
 
 
+@pytest.mark.slow
 def test_a_local_linear_trend_with_a_vector_state():
     transition, noise = np.array([[1.0, 1], [0, 1]]), np.array([[0.2, 0.05], [0.05, 0.1]])
 
@@ -168,6 +174,7 @@ def test_a_local_linear_trend_with_a_vector_state():
     assert_covariance(fit["x"][..., 0], fit["x"][..., 1], means.T, covariances[:, 0, 1])
 
 
+@pytest.mark.slow
 def test_the_scale_of_a_random_walk():
     y, one = (
         np.cumsum(np.random.default_rng(0).normal(0, 0.1, 80)) + np.random.default_rng(1).normal(size=80),
@@ -193,6 +200,7 @@ def test_the_scale_of_a_random_walk():
     assert_moments(fit["scale"], *grid_moments(log_density, np.arange(0.002, 1.2, 0.004)))
 
 
+@pytest.mark.slow
 def test_stochastic_volatility_against_a_filter_on_a_grid():
     y = np.random.default_rng(0).normal(size=150) * np.exp(np.sin(np.arange(150) / 15))
 
@@ -211,6 +219,7 @@ def test_stochastic_volatility_against_a_filter_on_a_grid():
     assert_moments(fit["h"][..., -1], *grid_moments(lambda _: np.log(filtered + 1e-300), grid))
 
 
+@pytest.mark.slow
 def test_a_nonlinear_chain_goes_to_nuts():
     @bd.model
     def bent(y):
@@ -231,6 +240,7 @@ def test_a_nonlinear_chain_goes_to_nuts():
     assert_moments(fit["x"][..., -1], *grid_moments(lambda _: np.log(filtered + 1e-300), grid))
 
 
+@pytest.mark.slow
 def test_a_band_with_a_border_and_two_interleaved_chains():
     y = np.random.default_rng(0).normal(size=40) + 3
 
@@ -260,6 +270,7 @@ def test_an_observed_autoregression_is_conjugate():
     assert_moments(fit["memory"], Y[:-1] @ Y[1:] / precision, precision**-0.5)
 
 
+@pytest.mark.slow
 def test_a_chain_of_counts_whose_support_moves():
     @bd.model
     def dwindling(y):

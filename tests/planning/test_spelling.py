@@ -93,6 +93,7 @@ def by_residuals(X, y):
     bd.observe("residual", dist.Normal(0, 1), y - X @ b)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [by_scalar_sites, by_plates, by_multivariate_normals, by_residuals])
 def test_a_regression_in_any_style_is_one_exact_draw(function):
     fit = bd.fit(bd.model(function)(X, Y), seed=0)

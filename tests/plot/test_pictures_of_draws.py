@@ -140,6 +140,7 @@ def test_a_sorted_forest_keeps_labels_and_pieces_together(rng):
     np.testing.assert_array_equal(drawn(figure, "hpd").get_segments(), expected)
 
 
+@pytest.mark.slow
 def test_400_groups_are_all_named_and_10000_all_drawn(rng):
     labels = [f"g{k}" for k in range(10_000)]
     figure = bd.plot.forest(site(rng.poisson(3, (1, 60, 400)), labels=labels[:400]))
@@ -184,6 +185,7 @@ def test_bad_input_is_named(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_nothing_global_is_touched_or_kept(rng, monkeypatch):
     settings, figures = mpl.rcParams.copy(), plt.get_fignums()
     figure = bd.plot.posterior(rng.normal(size=N))
@@ -200,6 +202,7 @@ def test_nothing_global_is_touched_or_kept(rng, monkeypatch):
     assert held() is None
 
 
+@pytest.mark.slow
 def test_matplotlib_is_imported_late_and_pyplot_never():
     code = (
         "import sys, bayesdsl as bd; assert 'matplotlib' not in sys.modules; bd.plot.trace([1, 2, 3])._repr_png_(); "

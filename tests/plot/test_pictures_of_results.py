@@ -90,6 +90,7 @@ def test_labelled_data_are_matched_by_label(rng):
     assert drawn(figure, "observed").get_offsets().tolist() == [[1, 0], [2, 10]]
 
 
+@pytest.mark.slow
 def test_the_outcome_of_a_ragged_fit_is_found():
     @bd.model
     def ragged(y, exists):

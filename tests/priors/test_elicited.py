@@ -51,6 +51,7 @@ def test_moments_are_met(family):
         assert_allclose([prior.mean, prior.variance], [2e5, 1e9], 1e-9)
 
 
+@pytest.mark.slow
 def test_quantiles_at_odd_scales_and_with_a_held_parameter():
     beta = from_quantiles(dist.Beta, {0.1: 1e-6, 0.9: 5e-6})
     assert_allclose(stats.beta.cdf([1e-6, 5e-6], beta.concentration1, beta.concentration0), [0.1, 0.9], 1e-8)
@@ -105,6 +106,7 @@ def test_a_standard_answer_keeps_exact_steps(make, a, b, is_inside):
     assert evidence.log == pytest.approx(stats.betabinom.logpmf(7, 10, a, b), abs=1e-10)
 
 
+@pytest.mark.slow
 def test_a_linear_pool():
     logs = [bd.evidence(coin(lambda expert=expert: expert)).log for expert in EXPERTS]
     assert_allclose(special.softmax(np.log([0.7, 0.3]) + logs), [0.2244184645, 0.7755815355], 1e-9)
@@ -119,6 +121,7 @@ def test_a_linear_pool_spans_its_supports():
     assert pooled.support(np.array([0.5, 4, 6])).tolist() == [True, True, False]
 
 
+@pytest.mark.slow
 def test_log_pools():
     normal = pool([dist.Normal(0, 1), dist.Normal(5, 2)], method="log")
     assert_allclose([normal.loc, normal.scale], [1, 0.625**-0.5], 1e-12)
@@ -131,6 +134,7 @@ def test_log_pools():
         assert np.exp(mixed.log_prob(2.0)) == pytest.approx(density(2) / integrate.quad(density, 0, 40)[0], rel=1e-8)
 
 
+@pytest.mark.slow
 def test_moments_may_be_unknowns():
     @bd.model
     def rates():
@@ -139,6 +143,7 @@ def test_moments_may_be_unknowns():
     assert_moments(bd.simulate(rates(), draws=4000, seed=0)["rate"], 2, (4 / 3) ** 0.5)
 
 
+@pytest.mark.slow
 def test_the_canonical_poisson():
     x, prior = [3, 0, 2, 4, 1], conjugate(np.exp, s=1, k=0.5)
     posterior = prior.update(x)

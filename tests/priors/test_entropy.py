@@ -21,6 +21,7 @@ def itself(t):
     return t
 
 
+@pytest.mark.slow
 def test_a_loaded_die():
     die = max_entropy(C.integer_interval(1, 6), [(itself, 4.5)])
     chances = [0.05435316783, 0.07877154563, 0.1141599772, 0.1654468031, 0.2397744404, 0.3474940658]
@@ -88,6 +89,7 @@ def test_no_solution(support, moments, reason):
         max_entropy(support, moments)
 
 
+@pytest.mark.slow
 def test_a_table_built_inside_a_model():
     @bd.model
     def coin(heads):
@@ -109,6 +111,7 @@ def test_a_table_built_inside_a_model():
     assert abs(evidence.log - exact) < 4.5 * evidence.mcse + 1e-7
 
 
+@pytest.mark.slow
 def test_a_table_has_exact_quantiles_and_regions():
     prior, exact = max_entropy(C.real, [(abs, 2)]), stats.laplace(scale=2)
     levels = np.array([1e-9, 0.2, 0.5, 0.999])

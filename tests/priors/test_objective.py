@@ -48,6 +48,7 @@ def test_root_determinants(family, theta, root):
     assert np.linalg.det(np.atleast_2d(bd.fisher_information(family, theta))) ** 0.5 == pytest.approx(root)
 
 
+@pytest.mark.slow
 def test_standard_families_are_recognised():
     beta = jeffreys(dist.Bernoulli, sets.unit_interval)
     assert (type(beta), beta.concentration1, beta.concentration0) == (dist.Beta, 0.5, 0.5)
@@ -57,6 +58,7 @@ def test_standard_families_are_recognised():
     assert density(jeffreys(dist.Poisson, sets.positive), 3) == pytest.approx(0.5773502692)
 
 
+@pytest.mark.slow
 def test_a_proper_prior_is_normalised_drawn_from_and_fitted():
     def family(t):
         return dist.Binomial(10, logits=t)
@@ -67,11 +69,13 @@ def test_a_proper_prior_is_normalised_drawn_from_and_fitted():
     assert_mean(special.expit(bd.fit(model_of(prior, family, 3), seed=0)["theta"]), 3.5 / 11)
 
 
+@pytest.mark.slow
 def test_a_bounded_support_makes_it_proper():
     prior = jeffreys(dist.Exponential, sets.interval(1e-3, 50))
     np.testing.assert_allclose(density(prior, 0.01, 7), 1 / np.array([0.01, 7]) / np.log(5e4), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_improper_prior_is_marked():
     m = model_of(jeffreys(dist.Poisson, sets.positive), dist.Poisson, np.array([3, 0, 2]))
     for verb in (bd.simulate, bd.evidence):
@@ -82,6 +86,7 @@ def test_an_improper_prior_is_marked():
     assert_proportional(log_rate, [-20, 0, 9], np.exp([-10, 0, 4.5]), rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("groups", "shape", "variance"), [([range(6)], 5, 0.463125), ([5], 2.5, 1.235)])
 def test_neyman_scott(groups, shape, variance):
     def family(t):
@@ -103,6 +108,7 @@ def test_the_reference_prior_gains_the_most_information():
     assert gained(dist.Beta(1, 1)) == pytest.approx(1.90033819)
 
 
+@pytest.mark.slow
 def test_the_order_of_the_groups_matters():
     points = np.array([[0.5, 1], [3, 2], [40, 0.1]])
     shape, rate = points.T
@@ -114,6 +120,7 @@ def test_the_order_of_the_groups_matters():
     assert density(cells, [0.2, 0.3, 0.5]) == pytest.approx((0.3 * 0.7 * 0.2 * 0.5) ** -0.5 / np.pi**2)
 
 
+@pytest.mark.slow
 def test_logistic_regression_is_normalised_and_fitted():
     design = np.array([[1, 20.0], [1, 50.0]])
 
@@ -127,6 +134,7 @@ def test_logistic_regression_is_normalised_and_fitted():
     assert_mean(special.expit(draws @ design.T), np.array([0.5, 5.5]) / 9)
 
 
+@pytest.mark.slow
 def test_a_reference_prior_that_does_not_factor():
     def family(t):
         return dist.Bernoulli(jnp.array([t[0] * t[1], t[1]]))
@@ -161,6 +169,7 @@ def test_refusals(call, words):
         call()
 
 
+@pytest.mark.slow
 def test_a_form_that_changes_at_a_vast_scale():
     """The information about an excess variance t, over one of 1e16, is 1 / (2 (t + 1e16)²)."""
     prior = bd.priors.jeffreys(lambda t: dist.Normal(0, jnp.sqrt(t + 1e16)), dist.constraints.positive)

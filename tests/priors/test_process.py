@@ -27,6 +27,7 @@ def test_worked_figures():
     assert PRIOR.expected_distinct(8) == pytest.approx(3.657936508, rel=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("process", [PRIOR, POSTERIOR])
 def test_random_measures_follow_the_beta_law(process):
     measures, law = process.sample(4000, seed=0), process.cdf([0.0, 0.9])
@@ -35,12 +36,14 @@ def test_random_measures_follow_the_beta_law(process):
     assert_mean(measures.mean()[None], process.predictive.mean)
 
 
+@pytest.mark.slow
 def test_the_predictive_repeats_values():
     draws = np.asarray(POSTERIOR.predictive.sample(jax.random.key(0), (1, 4000)))
     assert_mean(np.isin(draws, np.float32(X)), 0.8)
     assert_moments(draws, POSTERIOR.predictive.mean, POSTERIOR.predictive.variance**0.5)
 
 
+@pytest.mark.slow
 def test_a_discrete_base_has_a_predictive_mass_function():
     predictive = DirichletProcess(2, dist.Poisson(3.0)).update([1, 1, 4]).predictive
     assert predictive.prob_new == pytest.approx(0.4 * (1 - stats.poisson.pmf([1, 4], 3).sum()))

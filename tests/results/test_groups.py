@@ -36,6 +36,7 @@ def test_nested_r_hat_measures_the_spread_between_groups_at_any_size(chains):
     assert shifted.mean() == pytest.approx(0.25, abs=4.5 * shifted.std() / 20 + 0.01)  # W errs by under 4%
 
 
+@pytest.mark.slow
 def test_memory_is_seen_in_a_weak_link_and_in_one_far_chain_but_not_by_chance():
     times = np.random.default_rng(0).normal(size=(2048, 5, 500))
 

@@ -42,6 +42,7 @@ def path(tmp_path):
     return tmp_path / "fit.nc"
 
 
+@pytest.mark.slow
 def test_everything_in_a_fit_survives(fit, path):
     fit.save(str(path))
     loaded = bd.load(path)
@@ -51,6 +52,7 @@ def test_everything_in_a_fit_survives(fit, path):
     assert np.isnan(loaded.observed["y"][2])
 
 
+@pytest.mark.slow
 def test_simulated_draws_survive(fit, path):
     for draws in (bd.simulate(MODEL, draws=5, seed=1), bd.predict(MODEL, fit, seed=1)):
         draws.save(path)
@@ -82,7 +84,7 @@ def test_any_name_survives(path):
 @pytest.mark.parametrize(
     "labels",
     [
-        ["", "a\0", "a", "\0b", "nan", "a/b\n", "日本", "\udc80"],
+        ["", "a\0", "a", "\0b", "nan", "a/\nb", "日本", "\udc80"],
         ["1", "2"],
         [-(2**63), 2**63 - 1],
         [2**70, 1],
@@ -164,6 +166,7 @@ def test_a_truncated_file_is_refused(fit, path):
             bd.load(path)
 
 
+@pytest.mark.slow
 def test_damage_anywhere_is_refused_or_harmless(fit, path):
     fit.save(path)
     whole, refusals = path.read_bytes(), 0

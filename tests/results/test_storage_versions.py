@@ -55,6 +55,7 @@ def test_a_fit_of_version_1_opens_whole(tmp_path):
     assert_same(bd.load(tmp_path / "again.nc"), fit)
 
 
+@pytest.mark.slow
 def test_a_fit_of_version_1_resumes():
     assert_right_posterior(bd.fit(towns(), resume=bd.load(SAVED / "fit_1.nc")))
 

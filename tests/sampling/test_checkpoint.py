@@ -55,6 +55,7 @@ def started(*arguments, **options):
     )
 
 
+@pytest.mark.slow
 def test_a_killed_process_goes_on_with_its_own_seed(path):
     process = started("alone", path, stdout=subprocess.PIPE)
     try:
@@ -71,6 +72,7 @@ def test_a_killed_process_goes_on_with_its_own_seed(path):
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", [{"ess": 3000}, {"ess": 3000, "chains": 64}], ids=["few", "many"])
 def test_a_run_to_an_ess_stops_where_an_unbroken_one_does(path, call):
     whole, stops = bd.fit(PUMPS, seed=0, **call), []
@@ -83,6 +85,7 @@ def test_a_run_to_an_ess_stops_where_an_unbroken_one_does(path, call):
     assert_same_run(bd.fit(PUMPS, checkpoint=path, **call), whole)
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_a_finished_checkpoint_is_returned_or_extended(path, monkeypatch):
     cut = broken(path, KeyboardInterrupt, 200, seed=0, draws=600)
     assert cut.interrupted
@@ -95,6 +98,7 @@ def test_ctrl_c_saves_and_a_finished_checkpoint_is_returned_or_extended(path, mo
     assert_same_run(bd.fit(PUMPS, checkpoint=path, draws=700), bd.fit(PUMPS, seed=0, draws=700))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_no_draws_yet_opens_and_goes_on(path, monkeypatch):
     call = {"seed": 0, "draws": 5, "thin": 10, "warmup": 20}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -107,6 +111,7 @@ def test_a_checkpoint_with_no_draws_yet_opens_and_goes_on(path, monkeypatch):
     assert_same_run(bd.fit(PUMPS, checkpoint=path, **call), bd.fit(PUMPS, **call))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_can_have_a_checkpoint(path):
     first = bd.fit(PUMPS, seed=0, draws=100, thin=2)
     with pytest.raises(Crash):
@@ -166,6 +171,7 @@ def test_slow_saves_come_less_often(path, monkeypatch):
     assert 0.04 < 3 * len(saves) / clock[0] <= 0.05
 
 
+@pytest.mark.slow
 def test_of_two_machines_the_first_writes_and_both_go_on(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

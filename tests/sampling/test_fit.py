@@ -52,6 +52,7 @@ def test_the_plan(model):
     assert "concentration of 'rate'" in steps["alpha",].reason
 
 
+@pytest.mark.slow
 def test_the_posterior_against_quadrature(fit):
 
     alpha, beta = np.exp(np.mgrid[-5:2.5:300j, -12:3:400j])
@@ -90,6 +91,7 @@ def test_timings_add_up_to_the_call(model):
     assert elapsed / 2 < sum(timings.values()) <= elapsed
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_draws_whatever_the_blocks_and_threads(model, fit, monkeypatch):
     monkeypatch.setattr(chains, "_SECONDS_A_BLOCK", 1e-3)
     with ThreadPoolExecutor(2) as pool:
@@ -103,6 +105,7 @@ def test_a_fresh_seed_is_recorded(model):
     assert bd.fit(model, draws=2000, seed=first.seed).dataset.equals(first.dataset)
 
 
+@pytest.mark.slow
 def test_draws_chains_and_thinning(model, monkeypatch):
     every = bd.fit(model, seed=0, chains=3, draws=6000, warmup=150)
     monkeypatch.setattr(chains, "_SECONDS_A_BLOCK", 1e-3)
@@ -112,6 +115,7 @@ def test_draws_chains_and_thinning(model, monkeypatch):
     np.testing.assert_array_equal(third["alpha"], every["alpha"][:, 2::3])
 
 
+@pytest.mark.slow
 def test_keep_monitor_and_ess(model):
     fit = bd.fit(
         model, seed=0, keep=["total", "alpha"], monitor=["total"], ess=5000, kernels={"alpha": RandomWalk(0.3)}
@@ -136,6 +140,7 @@ def test_a_fixed_scale_has_its_known_acceptance_rate_and_a_free_one_is_tuned():
     assert 0.35 < tuned.steps[0].acceptance_rate < 0.53
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernels",
     [
@@ -198,6 +203,7 @@ def test_a_chain_that_never_moves_is_a_problem_and_each_problem_warns_once():
     assert any("x never moved" in problem for problem in fit.problems)
 
 
+@pytest.mark.slow
 def test_too_few_draws_are_a_problem(model):
     with pytest.warns(bd.FitWarning):
         assert any("ESS" in problem and "more draws" in problem for problem in bd.fit(model, seed=0, draws=50).problems)
@@ -210,6 +216,7 @@ def test_the_cap_on_sweeps(monkeypatch):
     assert fit["x"].shape == (4, 2000)
 
 
+@pytest.mark.slow
 def test_max_time_returns_the_draws_so_far(model):
     with pytest.warns(bd.FitWarning):
         fit = bd.fit(model, seed=0, draws=10**7, max_time=0.01, keep=["alpha"])
@@ -217,6 +224,7 @@ def test_max_time_returns_the_draws_so_far(model):
     assert "max_time" in fit.problems[0]
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_finished_draws_and_the_next_fit_works(model, monkeypatch):
     whole = bd.fit(model, seed=0, draws=20_000, warmup=100)
     sweeps = []

@@ -125,6 +125,7 @@ def test_a_funnel_with_no_data_is_drawn_forward():
     assert_moments(fit["x"] / np.exp(fit["v"] / 2), 0, 1)
 
 
+@pytest.mark.slow
 def test_eight_schools_in_the_centred_form():
     effect, error = np.array([28, 8, -3, 7, -1, 1, 18, 12]), np.array([15, 10, 16, 11, 9, 11, 10, 18])
 
@@ -143,6 +144,7 @@ def test_eight_schools_in_the_centred_form():
     assert_moments(np.log(fit["tau"]), *grid_moments(log_density, np.linspace(-14, 6, 600)))
 
 
+@pytest.mark.slow
 def test_a_ridge_between_steps_goes_to_nuts():
     x = 1000 + np.linspace(-1, 1, 50)
     y = 3 + 0.5 * x + np.random.default_rng(0).normal(size=50)
@@ -157,6 +159,7 @@ def test_a_ridge_between_steps_goes_to_nuts():
     assert_moments(fit["slope"], np.polyfit(x, y, 1)[0], 1 / np.sqrt(50 * x.var()))
 
 
+@pytest.mark.slow
 def test_a_numpyro_scan_against_the_kalman_smoother():
     y = np.array([0.5, 1.2, 0.7, 2.0, 2.4, 1.8])
 
@@ -192,6 +195,7 @@ def test_a_runaway_site_is_named_where_no_proof_refuses_it():
     assert fit.problems
 
 
+@pytest.mark.slow
 def test_separate_modes_are_a_problem():
     with pytest.warns(bd.FitWarning, match="disagree|effective"):
         fit = bd.fit(

@@ -11,6 +11,7 @@ from bayesdsl import dist
 from bayesdsl.kernels import RandomWalk
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draws", [1, 20])
 def test_a_sound_model_has_no_problem(draws):
     fit = bd.fit(pumps(), seed=0, chains=2048, draws=draws)
@@ -20,12 +21,14 @@ def test_a_sound_model_has_no_problem(draws):
         assert_mean(fit[name], mean)
 
 
+@pytest.mark.slow
 def test_chains_that_often_refuse_every_move_are_sound():
     fit = bd.fit(normal_mean(), seed=0, chains=2048, draws=20, kernels={"mu": RandomWalk(8.0)})
     assert (fit["mu"].diff("draw") == 0).all("draw").any()
     assert_moments(fit["mu"], 2, 0.5**0.5)
 
 
+@pytest.mark.slow
 def test_the_run_stops_on_the_ess_of_short_chains():
     fit = bd.fit(pumps(), seed=0, chains=512, ess=20_000)
     assert fit.summary()[["ess_bulk", "ess_tail"]].min().min() >= 20_000
@@ -64,6 +67,7 @@ def test_modes_that_every_group_falls_into_alike_are_a_problem():
     assert any("several modes" in problem for problem in fit.problems)
 
 
+@pytest.mark.slow
 def test_a_few_chains_in_a_false_mode_are_a_problem():
     @bd.model
     def root():

@@ -11,6 +11,8 @@ from scipy import special, stats
 import bayesdsl as bd
 from bayesdsl import dist
 
+pytestmark = pytest.mark.slow
+
 FEW = np.array([-2.1, -1.4, -0.2, 0.3, 1.9, 2.6])
 RNG = np.random.default_rng(0)
 MANY = np.r_[RNG.normal(-5, 1, 150), RNG.normal(0, 0.5, 50), RNG.normal(6, 1, 100)]

@@ -15,6 +15,7 @@ X = np.arange(1, 6)
 TRAIN = pd.DataFrame({"town": ["b", "a", "c"] * 4, "y": [0, -5, 5, 0.4, -5.2, 5.1] * 2, "note": "unused"})
 
 
+@pytest.mark.slow
 def test_the_next_value_of_a_normal_sample():
     @bd.model
     def sample_of(x=None):
@@ -37,6 +38,7 @@ def line(transform):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("y", [None, [0.0, 0.0]])
 def test_new_rows_with_outcomes_bound_or_not(y):
     model = line(lambda x: x - 3)
@@ -45,6 +47,7 @@ def test_new_rows_with_outcomes_bound_or_not(y):
     assert_moments(drawn["noise"], 0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "transform",
     [
@@ -68,6 +71,7 @@ def test_centring_is_never_done_afresh(transform):
     np.testing.assert_allclose(bd.predict(model(X), fit)["mean"].mean(("chain", "draw")), expected)
 
 
+@pytest.mark.slow
 def test_a_series_may_go_on_from_the_fitted_rows_but_not_start_again():
     model = line(lambda day: (day - day.min()) / np.timedelta64(1, "D"))
     days = pd.Series(pd.date_range("2020-01-01", periods=7))
@@ -81,6 +85,7 @@ def test_a_series_may_go_on_from_the_fitted_rows_but_not_start_again():
     )
 
 
+@pytest.mark.slow
 def test_a_matrix_with_other_columns_is_refused_and_a_frame_read_by_name_is_not():
     frame, as_matrix, by_name = (
         pd.DataFrame({"u": X, "v": X % 2}),
@@ -93,6 +98,7 @@ def test_a_matrix_with_other_columns_is_refused_and_a_frame_read_by_name_is_not(
     assert_mean(drawn["y"], 11.982, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_predictor_by_level_stays_with_its_level():
     def by_level(transform):
         @bd.model
@@ -112,6 +118,7 @@ def test_a_predictor_by_level_stays_with_its_level():
             bd.predict(model(labels, sizes), fit)
 
 
+@pytest.mark.slow
 def test_a_forecast_by_dates_needs_no_permission_and_may_skip_none():
     @bd.model
     def monthly(month, y=None):
@@ -143,12 +150,14 @@ def by_town():
     return bd.fit(towns()(TRAIN), seed=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("levels", [None, ["c", "b"]])
 def test_known_levels_keep_their_draws_in_any_order(by_town, levels):
     drawn = bd.predict(towns()(pd.DataFrame({"town": ["c", "b", "c"]}), levels), by_town, seed=0)
     np.testing.assert_array_equal(drawn["own"], by_town["effect"].sel(town=["c", "b", "c"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("levels", [None, ["new", "a"]])
 def test_a_new_level_is_refused_by_name_or_drawn_once_for_all_its_rows(by_town, levels):
     m = towns()(pd.DataFrame({"town": ["new", "a", "new"]}), levels)
@@ -160,6 +169,7 @@ def test_a_new_level_is_refused_by_name_or_drawn_once_for_all_its_rows(by_town, 
     assert_moments(drawn["effect"].sel(town="new") - by_town["mu"], 0, 4)
 
 
+@pytest.mark.slow
 def test_sites_that_are_sized_by_the_largest_code():
     model = towns(lambda town: {"shape": town.max() + 1})
     fit = bd.fit(model(TRAIN), seed=0)
@@ -170,6 +180,7 @@ def test_sites_that_are_sized_by_the_largest_code():
         bd.predict(model(pd.DataFrame({"town": ["b"]}), ["c", "b", "a"]), fit)
 
 
+@pytest.mark.slow
 def test_a_numpyro_model_with_integer_codes():
     @bd.model
     def coded(group, y=None):
@@ -198,6 +209,7 @@ def test_labels_that_the_body_numbers_itself_are_refused():
         bd.predict(homemade([25]), fit)
 
 
+@pytest.mark.slow
 def test_an_unknown_for_each_row_is_kept_for_the_same_rows_and_drawn_for_new_ones():
     @bd.model
     def rates(hours, failures=None):
@@ -221,6 +233,7 @@ def test_a_walk_written_as_a_running_sum_is_refused():
         bd.predict(walk(5), bd.fit(walk(3, [1.0, 2, 3]), seed=0))
 
 
+@pytest.mark.slow
 def test_a_markov_site_is_forecast_past_its_end():
     @bd.model
     def series(push, y=None, seen=None):
@@ -239,6 +252,7 @@ def test_a_markov_site_is_forecast_past_its_end():
         bd.predict(series([1.0, 1.0]), fit)
 
 
+@pytest.mark.slow
 def test_an_imputed_predictor_keeps_its_data():
     @bd.model
     def model(x, y=None):
@@ -255,6 +269,7 @@ def test_an_imputed_predictor_keeps_its_data():
     assert_moments(new["used"][..., 0] - fit["mu"], 0, 1)
 
 
+@pytest.mark.slow
 def test_new_data_that_bear_on_an_imputed_cell_are_not_ignored():
     @bd.model
     def model(z, x, y=None):
@@ -268,6 +283,7 @@ def test_new_data_that_bear_on_an_imputed_cell_are_not_ignored():
         bd.predict(model([np.nan], [10]), fit)
 
 
+@pytest.mark.slow
 def test_only_the_sites_that_are_needed_must_have_been_kept():
     new = towns()(pd.DataFrame({"town": ["a"]}))
     assert "mu" not in bd.predict(new, bd.fit(towns()(TRAIN), seed=0, keep=["effect"]))

@@ -30,6 +30,7 @@ def fit():
     return bd.fit(PUMPS, seed=3, draws=100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "again"),
     [
@@ -50,6 +51,7 @@ def test_resuming_gives_the_draws_of_one_longer_run(first, again, tmp_path):
     assert_same(short, loaded)
 
 
+@pytest.mark.slow
 def test_a_rival_that_warm_up_chose_goes_on(tmp_path):
     @bd.model
     def ridge():
@@ -63,6 +65,7 @@ def test_a_rival_that_warm_up_chose_goes_on(tmp_path):
     assert_same_run(bd.fit(m, resume=reloaded(short, tmp_path), draws=70), whole)
 
 
+@pytest.mark.slow
 def test_resuming_runs_on_to_an_ess(fit):
     longer = bd.fit(PUMPS, resume=fit, ess=1500)
     length = longer["alpha"].sizes["draw"]
@@ -108,6 +111,7 @@ def test_what_cannot_be_resumed_is_refused(fit):
             bd.fit(PUMPS, resume=old, **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [4, 64])
 def test_tuning_that_does_not_fit_the_plan_is_done_again(count):
     old = bd.fit(PUMPS, seed=3, draws=20, chains=count)
@@ -140,6 +144,7 @@ def from_another_version():
     return dataclasses.replace(bd.fit(regression(), seed=0, draws=20), fingerprint="older")
 
 
+@pytest.mark.slow
 def test_a_fit_from_another_version_resumes(from_another_version):
     more = bd.fit(regression(), resume=from_another_version, draws=20)
     assert_same_run(more, bd.fit(regression(), seed=0, draws=40))

@@ -12,6 +12,8 @@ from bayesdsl import dist
 from bayesdsl.studies import refits
 from bayesdsl.studies.design import Design
 
+pytestmark = pytest.mark.slow
+
 
 @bd.model
 def schools(spread=5.0):

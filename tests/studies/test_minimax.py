@@ -7,6 +7,8 @@ from scipy import optimize, stats
 import bayesdsl as bd
 from bayesdsl import dist
 
+pytestmark = pytest.mark.slow
+
 QUADRATIC = bd.loss.Quadratic()
 
 

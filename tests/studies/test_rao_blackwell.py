@@ -7,6 +7,8 @@ from scipy import stats
 import bayesdsl as bd
 from bayesdsl import dist
 
+pytestmark = pytest.mark.slow
+
 
 @bd.model
 def counts(x):
@@ -51,7 +53,6 @@ def test_a_support_that_moves():
     assert abs(improved(data) - 12) < LARGEST_Z * improved.mcse(data) < 0.4
 
 
-@pytest.mark.slow
 def test_a_statistic_must_tell_where_a_moving_support_ends():
     @bd.model
     def between():

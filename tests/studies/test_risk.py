@@ -10,6 +10,8 @@ import bayesdsl as bd
 from bayesdsl import dist
 from bayesdsl.studies.rules import study
 
+pytestmark = pytest.mark.slow
+
 QUADRATIC = bd.loss.Quadratic()
 
 

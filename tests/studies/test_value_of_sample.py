@@ -11,6 +11,8 @@ from scipy import special, stats
 import bayesdsl as bd
 from bayesdsl import dist
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 
 
@@ -117,7 +119,6 @@ def value(study):
     return bd.value_of_sample(m, EFFECT, adopt, [0, 1], seed=0)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("vague", "centres"), [(1e6, 1), (100, 40)])
 def test_vague_baselines(vague, centres):
     def study(effect):
@@ -127,7 +128,6 @@ def test_vague_baselines(vague, centres):
     assert_close(value(study), linear_gain(0.1, 0.09 / (0.09 + 0.08) ** 0.5))
 
 
-@pytest.mark.slow
 def test_a_vague_baseline_for_counts():
     def study(effect, vague=5):
         bd.observe("y", dist.Binomial(60, logits=bd.sample("base", dist.Normal(0, vague)) + effect * ARM))
@@ -142,7 +142,6 @@ def test_a_vague_baseline_for_counts():
         value(lambda effect: bd.observe("y", dist.Poisson(jnp.exp(bd.sample("base", dist.Normal(0, 100)) + effect))))
 
 
-@pytest.mark.slow
 def test_rows_with_labels_of_their_own():
     def study(effect):
         is_lost = bd.sample("is_lost", dist.Bernoulli(0.25), shape=16)
@@ -152,7 +151,6 @@ def test_rows_with_labels_of_their_own():
     assert_close(value(study), stats.binom.pmf(kept, 16, 0.75) @ linear_gain(0.1, 0.09 / (0.09 + 1 / kept) ** 0.5))
 
 
-@pytest.mark.slow
 def test_a_study_that_ends_early_is_censored():
     # All that is seen of a count is whether it is 0.
     found = value(lambda effect: bd.observe("y", dist.Poisson(3 * jnp.exp(effect)), shape=20, censored=(1, None)))
@@ -186,7 +184,6 @@ def worth_of_arms(old, new):
     return (chances * np.maximum.outer((12 + first) / (22 + old), (3 + second) / (5 + new))).sum() - 3 / 5
 
 
-@pytest.mark.slow
 def test_the_arms_of_a_study_are_those_of_the_fit():
     expected = worth_of_arms(2, 40)
     assert_close(bd.value_of_sample(by_row([2, 40]), ARMS, switch, [0, 1], seed=0), expected)
@@ -194,7 +191,6 @@ def test_the_arms_of_a_study_are_those_of_the_fit():
     assert_close(bd.value_of_sample(by_label(["new", "old"], [40, 2]), ARMS, switch, [0, 1], seed=0), expected)
 
 
-@pytest.mark.slow
 def test_a_study_that_may_be_about_other_things_is_refused():
     with pytest.raises(bd.ModelError, match="never seen 'neww' on the axis 'arm'"):
         bd.value_of_sample(by_label(["neww", "old"], [40, 2]), ARMS, switch, [0, 1])
