@@ -1,6 +1,9 @@
 """NumPyro's No-U-Turn transition (Hoffman and Gelman, 2014) as one block of a sweep.
 
 Energy and gradient are computed afresh at every step, since other kernels move what they depend on.
+
+After divergences, one transition in four has its step size cut, which costs far less than cutting them all. Those reach
+where the others diverge, so only their divergences then count, each for four.
 """
 
 import functools
@@ -20,7 +23,8 @@ from bayesdsl.numerics.noise import Noise
 
 _ACCEPTANCE_WANTED = 0.8
 _DEEPEST_TREE = 10
-_MOST_CUTS = 4
+_CUT, _MOST_CUTS = 0.4, 3
+_ONE_SHORT_IN = 4
 _RIDGE = 0.3
 _TYPICAL_LEAPFROGS = 7
 
@@ -51,18 +55,23 @@ class NoUTurn(Kernel):
     def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
         target = self.target
         density, current = target.given(values), target.free(values)
-        path, own = self._trajectory(lambda white: -density(current + target.stretch(state, white)), state, noise, gain)
+        is_short = (state["cuts"] > 0) & (noise.uniform() < 1 / _ONE_SHORT_IN)
+        tuning = state | {"step_size": state["step_size"] * jnp.where(is_short, _CUT ** state["cuts"], 1)}
+        path, own = self._trajectory(
+            lambda white: -density(current + target.stretch(state, white)), tuning, noise, gain
+        )
         point, slope = current + target.stretch(state, path.point), path.slope
         has_moved = (path.point != 0).any()
         updates = {
             name: jnp.where(has_moved, value, values[name]) for name, value in target.sites(values, point).items()
         }
         return updates, target.observe(state, point) | own | {
-            "step_size": state["step_size"] * jnp.exp(1.5 * gain * (path.acceptance - _ACCEPTANCE_WANTED)),
+            "step_size": state["step_size"] * jnp.exp(1.5 * gain * ~is_short * (path.acceptance - _ACCEPTANCE_WANTED)),
             "slopes": state["slopes"] + (jnp.outer(slope, slope) if target.is_dense else slope**2),
             "accepted": state["accepted"] + path.acceptance,
             "leapfrogs": state["leapfrogs"] + path.leapfrogs,
-            "divergences": state["divergences"] + path.diverged,
+            "divergences": state["divergences"]
+            + path.diverged * jnp.where(state["cuts"] > 0, _ONE_SHORT_IN * is_short, 1),
         }
 
     def _trajectory(self, energy: Energy, state: State, noise: Noise, gain: Array) -> tuple[Trajectory, State]:
@@ -119,7 +128,7 @@ class NoUTurn(Kernel):
     def with_more_care(self, states: States) -> States | None:
         if not self.is_only_kernel or not states["divergences"].any() or states["cuts"][0] >= _MOST_CUTS:
             return None
-        return states | {"step_size": 0.6 * states["step_size"], "cuts": states["cuts"] + 1}
+        return states | {"cuts": states["cuts"] + 1}
 
     def work(self, states: States) -> float:
         taken = states is not None and states["count"].sum()

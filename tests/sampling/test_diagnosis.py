@@ -129,6 +129,6 @@ def test_nuts_in_a_funnel_is_right_or_says_that_it_diverged():
         bd.observe("y", dist.Normal(bd.sample("x", dist.Normal(0, scale), shape=2).sum(), 1e3), 0.0)
 
     with warnings.catch_warnings(action="ignore"):
-        fit = bd.fit(funnel(), seed=0, ess=400, kernels={("scale", "x"): NUTS()})
+        fit = bd.fit(funnel(), seed=0, draws=4000, kernels={("scale", "x"): NUTS()})
     if not any("diverged" in problem for problem in fit.problems):
         assert_mean(fit["scale"] < 0.05, stats.halfnorm.cdf(0.05))

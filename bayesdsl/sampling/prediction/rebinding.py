@@ -66,7 +66,7 @@ def _check_continuation(dim: str, fitted: pd.Index, levels: pd.Index) -> None:
 
     def is_even(labels: pd.Index) -> bool:
         if isinstance(labels, pd.DatetimeIndex):
-            return len(labels) > 2 and labels.inferred_freq is not None
+            return len(labels) > 2 and pd.DatetimeIndex(labels, freq="infer").freq is not None
         return (
             labels.dtype.kind in "if" and len(labels) > 2 and bool(np.allclose(np.diff(labels), labels[1] - labels[0]))
         )
