@@ -26,7 +26,9 @@ class Complements:
     def exact(self, node: Node) -> Node | None:
         if node.op == "log1p" and node.inputs[0].op == "neg":
             p = node.inputs[0].inputs[0]
-            return None if (rest := self._complement(p)) is None else _apply(_log_of_rest, self._value(p), rest)
+            if (rest := self._complement(p)) is not None:
+                return _apply(_log_of_rest, self._value(p), rest)
+            return None if self._value(p) is p else _apply(lambda x: jnp.log1p(-x), self._value(p))
         if node.op == "log" or (node.op in ("gt", "ge") and node.inputs[1].equals(0)):
             p = self._value(node.inputs[0])
             return None if p is node.inputs[0] else build.remake(node, [p, *node.inputs[1:]])

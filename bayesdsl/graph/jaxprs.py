@@ -147,8 +147,9 @@ class Importer:
             line = line_of(equation)
         if self._lookups is not None and params.get("name") == "_one_hot":
             self._lookups.append(Lookup(inputs[0], result.size // max(inputs[0].size, 1), line, may_skip=True))
-        if (
-            name in CALLS or _function_name(equation) == "_softmax"
+        if name in CALLS or _function_name(equation) in (
+            "_softmax",
+            "_logsumexp_impl",
         ):  # opened, so that its logarithm can be taken exactly
             return self.run(params.get("jaxpr", params.get("call_jaxpr")), inputs, line)
         if name == "cond" and inputs[0].is_constant:
