@@ -29,6 +29,7 @@ CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoi
 INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
 _ELEMENTWISE = {*HOST_ELEMENTWISE, "integer_pow", "convert_element_type"}
 _CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
+_OPENED = ("_softmax", "_logsumexp_impl")  # so that the logarithm of a share can be taken exactly
 _REARRANGING: dict[str, Callable[..., Any]] = {
     "slice": lambda p, x: x[tuple(map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * x.ndim))],
     "rev": lambda p, x: np.flip(x, p["dimensions"]),
@@ -147,10 +148,7 @@ class Importer:
             line = line_of(equation)
         if self._lookups is not None and params.get("name") == "_one_hot":
             self._lookups.append(Lookup(inputs[0], result.size // max(inputs[0].size, 1), line, may_skip=True))
-        if name in CALLS or _function_name(equation) in (
-            "_softmax",
-            "_logsumexp_impl",
-        ):  # opened, so that its logarithm can be taken exactly
+        if name in CALLS or _function_name(equation) in _OPENED:
             return self.run(params.get("jaxpr", params.get("call_jaxpr")), inputs, line)
         if name == "cond" and inputs[0].is_constant:
             return self.run(params["branches"][int(inputs[0].value)], inputs[1:], line)

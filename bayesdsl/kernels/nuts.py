@@ -2,8 +2,8 @@
 
 Energy and gradient are computed afresh at every step, since other kernels move what they depend on.
 
-After divergences, one transition in four has its step size cut, which costs far less than cutting them all. Those reach
-where the others diverge, so only their divergences then count, each for four.
+After divergences the step size is cut a little, and that of one transition in four much more, which costs far less than
+cutting them all as much. Those reach where the others diverge, so only their divergences then count, each for four.
 """
 
 import functools
@@ -23,7 +23,7 @@ from bayesdsl.numerics.noise import Noise
 
 _ACCEPTANCE_WANTED = 0.8
 _DEEPEST_TREE = 10
-_CUT, _MOST_CUTS = 0.4, 3
+_CUT_OF_ALL, _CUT_OF_SHORT, _MOST_CUTS = 0.75, 0.5, 3
 _ONE_SHORT_IN = 4
 _RIDGE = 0.3
 _TYPICAL_LEAPFROGS = 7
@@ -56,7 +56,7 @@ class NoUTurn(Kernel):
         target = self.target
         density, current = target.given(values), target.free(values)
         is_short = (state["cuts"] > 0) & (noise.uniform() < 1 / _ONE_SHORT_IN)
-        tuning = state | {"step_size": state["step_size"] * jnp.where(is_short, _CUT ** state["cuts"], 1)}
+        tuning = state | {"step_size": state["step_size"] * jnp.where(is_short, _CUT_OF_SHORT ** state["cuts"], 1)}
         path, own = self._trajectory(
             lambda white: -density(current + target.stretch(state, white)), tuning, noise, gain
         )
@@ -128,7 +128,7 @@ class NoUTurn(Kernel):
     def with_more_care(self, states: States) -> States | None:
         if not self.is_only_kernel or not states["divergences"].any() or states["cuts"][0] >= _MOST_CUTS:
             return None
-        return states | {"cuts": states["cuts"] + 1}
+        return states | {"step_size": _CUT_OF_ALL * states["step_size"], "cuts": states["cuts"] + 1}
 
     def work(self, states: States) -> float:
         taken = states is not None and states["count"].sum()

@@ -16,7 +16,7 @@ LEAST_ESS = 400.0  # below this, R-hat and the ESS itself are unreliable
 LONGER_WARMUP = "Give a longer warmup=. If that does not help, the posterior may have several modes or be improper."
 _FAR_APART = 1.1
 _DIVERGENCES_AN_EFFECTIVE_DRAW = 0.002  # in a funnel, 5 in 1,000 hid 6% of the mass
-_CHANCE_DIVERGENCES = 2
+_CHANCE_DIVERGENCES = 4
 _NAMED = 4
 _BY_CHANCE = 1e-3
 _LONG_CHAIN = 200  # among thousands of shorter ones, a few may refuse every move by chance
