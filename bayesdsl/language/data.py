@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -108,7 +108,7 @@ class Data(np.ndarray[Any, Any]):
         return self.view()
 
     def to_numpy(self, dtype: Any = None) -> "Data":
-        return self.view() if dtype is None else self.view().astype(dtype)
+        return self.view() if dtype is None else cast("Data", self.view().astype(dtype))
 
 
 class Codes(Data):
