@@ -35,10 +35,10 @@ def log_poisson(count: Array, gap: Array, log_mean: Array) -> Array:
     is_large = count >= STIRLING_FROM
     large, small = jnp.where(is_large, count, STIRLING_FROM), jnp.where(is_large, 0, count)
     is_near, log_count = jnp.abs(gap) < large / 2, jnp.log(large)
-    log_ratio = jnp.where(is_near, jnp.log1p(jnp.where(is_near, gap, 0) / large), log_mean - log_count)
-    of_large = (
-        at_most_zero(large * log_ratio - gap) - (log_count + math.log(2 * math.pi)) / 2 - stirling_remainder(large)
-    )
+    excess = jnp.where(is_near, gap, 0) / large
+    # No clamp near the mean: XLA may round its test two ways in one gradient, whose halves would then not cancel.
+    fall = jnp.where(is_near, large * (jnp.log1p(excess) - excess), at_most_zero(large * (log_mean - log_count) - gap))
+    of_large = fall - (log_count + math.log(2 * math.pi)) / 2 - stirling_remainder(large)
     return jnp.where(is_large, of_large, small * log_mean - (small + gap) - gammaln(small + 1))
 
 
