@@ -2,32 +2,37 @@
 
 from bayesdsl import dist, kernels, plot, priors
 from bayesdsl.approximate import importance, laplace, map_estimate, mle
+from bayesdsl.comparison.bayes_factors import bayes_factor
 from bayesdsl.comparison.choosing import compare, model_average
 from bayesdsl.comparison.evidence import evidence
-from bayesdsl.comparison.factors import bayes_factor
 from bayesdsl.comparison.goodness import goodness_of_fit
 from bayesdsl.comparison.posteriors import posterior
-from bayesdsl.compiler.density import log_density
 from bayesdsl.decision import estimate, hpd, interval, loss
-from bayesdsl.decision.choices import decide, distance_test, hypothesis, value_of_information
-from bayesdsl.decision.sets import bayes_set, joint_hpd
+from bayesdsl.decision.choices import decide
+from bayesdsl.decision.information import value_of_information
+from bayesdsl.decision.regions.joint import joint_hpd
+from bayesdsl.decision.regions.set_loss import bayes_set
+from bayesdsl.decision.tests import distance_test, hypothesis
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.information import cramer_rao, fisher_information, normality_gap, score
-from bayesdsl.language.model import Model, fix, model
-from bayesdsl.language.variants import restrict
-from bayesdsl.language.words import deterministic, factor, index, observe, sample
+from bayesdsl.language.model import Model, fix, model, restrict
+from bayesdsl.language.primitives import deterministic, factor, index, observe, sample
 from bayesdsl.planning.planner import plan
+from bayesdsl.predictive.log_likelihood import log_likelihood
+from bayesdsl.predictive.predict import predict
+from bayesdsl.predictive.simulate import simulate
+from bayesdsl.program.density import log_density
 from bayesdsl.results.draws import as_draws
 from bayesdsl.results.fit import Fit
 from bayesdsl.results.storage import load
-from bayesdsl.sampling.fitting import fit
-from bayesdsl.sampling.pointwise import log_likelihood
-from bayesdsl.sampling.prediction import predict
+from bayesdsl.sampling.fit import fit
 from bayesdsl.sampling.relabelling import relabel
-from bayesdsl.sampling.simulation import simulate
 from bayesdsl.studies.calibration import calibrate, coverage
-from bayesdsl.studies.rules import BayesRule, Randomised, minimax, rao_blackwell, risk
-from bayesdsl.studies.samples import value_of_sample
+from bayesdsl.studies.estimators import BayesRule, Randomised
+from bayesdsl.studies.minimax import minimax
+from bayesdsl.studies.rao_blackwell import rao_blackwell
+from bayesdsl.studies.risk import risk
+from bayesdsl.studies.value_of_sample import value_of_sample
 
 __version__ = "0.1.0"
 

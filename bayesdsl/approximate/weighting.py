@@ -1,25 +1,184 @@
 """`importance`: weighted draws, and expectations under them."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import numpyro
 import xarray as xr
+from numpyro.distributions import Delta, Distribution, constraints
 from scipy.special import softmax
 
-from bayesdsl.approximate.diagnosis import in_words
 from bayesdsl.approximate.estimates import warned
-from bayesdsl.approximate.proposing import Batch, Proposer
-from bayesdsl.decision.each_draw import each_draw
+from bayesdsl.approximate.mode import in_words
+from bayesdsl.decision.arguments import each_draw
+from bayesdsl.dist.scoring import unwrap
+from bayesdsl.dist.supports import elementary, interval_of, support_of
+from bayesdsl.dist.variates import draw
 from bayesdsl.errors import ModelError
+from bayesdsl.graph.compiled import compiled
+from bayesdsl.graph.evaluate import Values, evaluate
+from bayesdsl.graph.node import ordered
+from bayesdsl.kernels.user import UserLaw
 from bayesdsl.language.model import Model, as_model
-from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.language.running import Message, distribution_of
+from bayesdsl.language.statements import Site, steps_of
+from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.numerics.elementary import barrier, finite_or_impossible
+from bayesdsl.numerics.random import Noise
 from bayesdsl.results.draws import NEEDS_WEIGHTS, as_draws
 from bayesdsl.results.fit import Draws, labelled
+from bayesdsl.results.pareto import pareto_k
 from bayesdsl.results.posteriors import Posterior
-from bayesdsl.results.tails import pareto_k
 from bayesdsl.sampling.options import chosen_seed, refuse_if_too_large, whole_number
+
+# Drawing from a proposal, weighing the draws, and looking for what the proposal cannot reach.
+
+Batch = dict[str, HostArray]
+
+_NUMBERS_AT_ONCE = 2**22
+_DRAWS_PROBED, _ELEMENTS_PROBED, _SPACES_PROBED = 4, 50, 5
+_REACHES = np.array([1e-6, 1e-2, 0.1, 0.3, 1, 3, 10])
+"""How far past an end of the proposal to look, in its standard deviations."""
+_NEGLIGIBLE = -12.0
+"""A log density, relative to that of a draw of high weight."""
+
+
+class Proposer:
+    def __init__(self, m: Model, proposal: Any) -> None:
+        statements = m.statements
+        if not isinstance(proposal, Mapping):
+            raise ModelError(f"The proposal must map sites to distributions, as in {{'mu': d}}; got {proposal!r}.")
+        if unknown := [name for name in proposal if name not in statements.sites]:
+            raise ModelError(f"The proposal names {unknown}, and the model's unknowns are {list(statements.sites)}.")
+        for name, site in statements.sites.items():
+            if name not in proposal and not site.is_proper:
+                raise ModelError(
+                    f"The prior of '{name}' is improper, so it cannot be drawn from. Add it to the proposal."
+                )
+        self._model, self._statements, self._proposal = m, statements, proposal
+        self._laws = {name: _law(statements.sites[name], given) for name, given in proposal.items()}
+        nodes = ordered([*(each.terms for each in statements.factors.values()), *statements.deterministics.values()])
+        self._batch = max(1, _NUMBERS_AT_ONCE // (1 + sum(node.size for node in nodes if node.reads and node.dtype)))
+
+    def weighted(self, seed: int, count: int) -> tuple[Batch, HostArray]:
+        """The draws, deterministic quantities included, and their log weights."""
+        key = np.random.SeedSequence(seed).generate_state(1, np.uint64)[0]
+        values, log_weights = self._in_batches(self._one, np.arange(count), key)
+        return values, log_weights
+
+    def out_of_reach(self, draws: Batch, log_weights: HostArray) -> dict[str, Batch]:
+        """By site, points that the proposal never gives and at which the posterior is not negligible."""
+        best = np.argsort(-log_weights)[: min(_DRAWS_PROBED, np.isfinite(log_weights).sum())]
+        found = {}
+        for name in self._laws:
+            moves = list(self._moves(name, draws[name]))
+            if not moves:
+                continue
+            rows = np.repeat(best, 1 + len(moves))
+            probes = {site: draws[site][rows] for site in self._statements.sites}
+            moved = probes[name].reshape(len(best), 1 + len(moves), -1)
+            for number, (element, value) in enumerate(moves, 1):
+                moved[:, number, element] = value
+            values, heights, proposed = self._in_batches(functools.partial(self._scored, name), probes)
+            heights = heights.reshape(len(best), -1)
+            is_missed = (heights - heights[:, :1] > _NEGLIGIBLE).ravel() & (proposed == -np.inf)
+            if is_missed.any():
+                found[name] = {site: array[is_missed] for site, array in values.items()}
+        return found
+
+    def _moves(self, name: str, draws: HostArray) -> Iterator[tuple[int, float]]:
+        """Elements, with values that may be outside the proposal's support."""
+        site, flat = self._statements.sites[name], draws.reshape(len(draws), -1)
+        ends = interval_of(support_of(unwrap(self._proposal[name]).base)) or (None, None)
+        edges = np.array([np.broadcast_to(0 if end is None else end, site.shape).ravel() for end in ends])
+        distinct = np.unique(edges, axis=1, return_index=True)[1]
+        chosen = [each[:: 1 + len(each) // _ELEMENTS_PROBED] for each in (distinct, np.arange(site.size))]
+        for element in np.union1d(*chosen):
+            column = np.sort(flat[:1000, element])
+            if site.support.is_discrete:  # any value may have no mass
+                nearby = np.unique(np.add.outer(np.unique(column)[:20], np.arange(-3, 4)))
+                yield from ((element, value) for value in nearby)
+            elif site.support.joint is None:  # a hole shows as a wide space between draws
+                widest = np.argsort(np.diff(column))[-_SPACES_PROBED:]
+                yield from ((element, value) for value in (column[widest] + column[widest + 1]) / 2)
+            distances = np.ceil(_REACHES * (1 + column.std())) if site.support.is_discrete else _REACHES * column.std()
+            for way, end in zip((-1, 1), ends, strict=True):
+                if end is not None and np.isfinite(edge := np.broadcast_to(end, site.shape).flat[element]):
+                    yield from ((element, edge + way * distance) for distance in distances)
+
+    def _one(self, number: Array, key: Array) -> tuple[dict[str, Array], Array]:
+        noise = Noise(key).at(number)
+        proposed = {name: law.draw({}, noise)[name] for name, law in self._laws.items()}
+        log_weight = -sum(law.log_density({}, proposed) for law in self._laws.values())
+        values = self._with_the_rest(proposed, noise)
+        cancelled = {each for name in values if name not in self._laws for each in (name, steps_of(name))}
+        return self._completed(values), finite_or_impossible(log_weight + self._density(values, cancelled))
+
+    def _with_the_rest(self, proposed: dict[str, Array], noise: Noise) -> dict[str, Array]:
+        """The other sites, from their priors. The body is run, since a chain or a scan has no law of its own."""
+
+        def supply(message: Message) -> Array | None:
+            if message["is_observed"] or message["name"] in proposed:
+                return proposed.get(message["name"])
+            d = distribution_of(message)
+            message["fn"], message["kwargs"]["sample_shape"] = d, ()  # a scan reads the value's rank from these
+            try:
+                return draw(Noise.from_key(numpyro.prng_key()), d)
+            except NotImplementedError:
+                raise ModelError(f"'{message['name']}' has no `sample`. Add it to the proposal.") from None
+
+        sites = self._statements.sites
+        if len(proposed) == len(sites):
+            return proposed
+        messages = self._model.unchanged_body().run(supply, key=noise.key())
+        return {name: jnp.reshape(messages[name]["value"], site.shape) for name, site in sites.items()}
+
+    def _scored(self, name: str, values: Values) -> tuple[dict[str, Array], Array, Array]:
+        return self._completed(values), self._density(values, set()), self._laws[name].log_density({}, values)
+
+    def _density(self, values: Values, cancelled: set[str]) -> Array:
+        """A prior that was drawn from cancels, so long as its parameters are valid."""
+        factors = self._statements.factors.values()
+        terms = evaluate([each.terms for each in factors if each.name not in cancelled], values)
+        needs = evaluate(
+            [need.holds for each in factors if each.name in cancelled for need in each.requirements], values
+        )
+        return finite_or_impossible(sum((each.sum() for each in (*terms, *map(barrier, needs))), jnp.zeros(())))
+
+    def _completed(self, values: Values) -> dict[str, Array]:
+        derived = self._statements.deterministics
+        return {**values, **dict(zip(derived, evaluate(list(derived.values()), values), strict=True))}
+
+    def _in_batches(self, function: Callable[..., Any], rows: Any, *common: Array) -> Any:
+        count = len(jax.tree.leaves(rows)[0])
+        size = min(self._batch, count)
+
+        def batch(start: int) -> Any:
+            return jax.tree.map(lambda array: array.take(np.arange(start, start + size), axis=0, mode="clip"), rows)
+
+        program = compiled(jax.vmap(function, in_axes=(0, *[None] * len(common))), batch(0), *common)
+        parts = [jax.tree.map(np.asarray, program(batch(start), *common)) for start in range(0, count, size)]
+        return jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
+
+
+def _law(site: Site, given: Any) -> UserLaw:
+    if not isinstance(given, Distribution) or isinstance(unwrap(given).base, Delta):
+        raise ModelError(f"The proposal for '{site.name}' must be a distribution from bayesdsl.dist, with a spread.")
+    simplex = type(constraints.simplex)
+    if isinstance(elementary(given.support), simplex) != isinstance(site.support.joint, simplex):
+        raise ModelError(f"Only one of '{site.name}' and its proposal lies on a simplex. Both must, or neither.")
+    law = UserLaw([site], lambda _: given)
+    try:
+        jax.eval_shape(lambda key: law.draw({}, Noise(key)), np.uint64(0))
+    except NotImplementedError:
+        raise ModelError(f"The proposal for '{site.name}' cannot be drawn from. Give a proper distribution.") from None
+    return law
+
 
 OfADraw = Callable[[Mapping[str, Any]], Any]
 

@@ -13,8 +13,7 @@ from scipy.special import softmax
 
 from bayesdsl.comparison.criteria import maximised
 from bayesdsl.comparison.evidence import evidence
-from bayesdsl.comparison.predictive import deviance_criterion, leave_one_out
-from bayesdsl.comparison.rows import split_vectors
+from bayesdsl.comparison.loo import deviance_criterion, leave_one_out, split_vectors
 from bayesdsl.comparison.validity import refuse_different_data
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.language.model import Model, as_model
@@ -22,7 +21,7 @@ from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.results.diagnostics import effective_size
 from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.fit import Draws, Fit
-from bayesdsl.sampling.fitting import fit
+from bayesdsl.sampling.fit import fit
 from bayesdsl.sampling.identity import require_same_model
 from bayesdsl.sampling.options import chosen_seed
 

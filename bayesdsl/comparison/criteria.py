@@ -8,7 +8,7 @@ import numpyro.distributions as nd
 
 from bayesdsl.approximate.density import Density
 from bayesdsl.approximate.estimates import hyperparameters
-from bayesdsl.approximate.search import NoModeError, search
+from bayesdsl.approximate.mode import NoModeError, search
 from bayesdsl.comparison.validity import ambiguous, frequencies, irregularity
 from bayesdsl.dist.supports import describe
 from bayesdsl.errors import ModelError
@@ -17,8 +17,8 @@ from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.model import Model
 from bayesdsl.language.statements import Factor, Statements, steps_of
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.planning.steps import quoted
-from bayesdsl.sampling.pointwise import by_element, seen_cells
+from bayesdsl.planning.plan import quoted
+from bayesdsl.predictive.log_likelihood import by_element, seen_cells
 
 _IRREGULAR = "BIC and AIC hold for regular models only"
 

@@ -15,21 +15,20 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from bayesdsl.compiler import conjugacy, enumeration, gaussian, state_chains
-from bayesdsl.compiler.closed_forms import Conditional
-from bayesdsl.compiler.enumeration import CANDIDATE, CHOSEN, Choice
-from bayesdsl.compiler.gaussian import NOISE, GaussianBlock
-from bayesdsl.compiler.program import MissError, Program
-from bayesdsl.compiler.residuals import has_normal_prior
-from bayesdsl.dist.scoring import finite_or_impossible
 from bayesdsl.graph.evaluate import Values, evaluate, hoisted, work
 from bayesdsl.graph.node import Node
-from bayesdsl.kernels.forward_backward import ForwardBackward
+from bayesdsl.kernels.gibbs import ForwardBackward
 from bayesdsl.kernels.protocol import Updates
 from bayesdsl.numerics.arrays import Array
-from bayesdsl.numerics.noise import Noise
+from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.numerics.random import Noise
 from bayesdsl.planning.exact_rules import affine_blocks, is_gaussian
-from bayesdsl.planning.steps import connected
+from bayesdsl.planning.plan import connected
+from bayesdsl.program.conditionals import conjugate, enumeration, gaussian, hmm
+from bayesdsl.program.conditionals.conjugate_pairs import Conditional
+from bayesdsl.program.conditionals.enumeration import CANDIDATE, CHOSEN, Choice
+from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock, has_normal_prior
+from bayesdsl.program.program import MissError, Program
 
 _NEWTON_STEPS = 3  # the later ones mend the rounding of the first
 
@@ -149,8 +148,8 @@ def of_continuous_sites(program: Program, names: Sequence[str], points: Sequence
                     break
     for name in left:
         with contextlib.suppress(MissError):
-            conditional = conjugacy.derive(program, name)
-            conjugacy.confirm(program, conditional, points)
+            conditional = conjugate.derive(program, name)
+            conjugate.confirm(program, conditional, points)
             yield Conjugate((name,), conditional)
 
 
@@ -161,7 +160,7 @@ def of_discrete_sites(program: Program, names: Sequence[str]) -> Iterator[Elimin
             yield Labels(tuple(group), found[0])
             continue
         for name in group:
-            if (chain := state_chains.derive(program, name)) is not None:
+            if (chain := hmm.derive(program, name)) is not None:
                 yield HiddenStates((name,), ForwardBackward(chain))
                 continue
             with contextlib.suppress(MissError):

@@ -2,36 +2,156 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import warnings
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.scipy.special import logsumexp
 
-from bayesdsl.comparison.approximations import Approximation, approximated
+from bayesdsl.approximate.density import Density
+from bayesdsl.approximate.normal import LARGEST_ERROR, checked_laplace
 from bayesdsl.comparison.bridge import WANTED_ERROR, Integral, by_weights, from_draws
-from bayesdsl.comparison.exact import closed_form
-from bayesdsl.comparison.labellings import in_order
-from bayesdsl.comparison.marginal import Marginal, marginals
-from bayesdsl.comparison.validity import refuse_if_improper, refuse_unknown_normalisers
-from bayesdsl.compiler import symmetry
-from bayesdsl.decision.display import rounded
+from bayesdsl.comparison.criteria import maximised
+from bayesdsl.comparison.marginal import Marginal, closed_form, marginals
+from bayesdsl.comparison.validity import irregularity, refuse_if_improper, refuse_unknown_normalisers
+from bayesdsl.dist.sticks import StickBreaking
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.graph.algebra import sum_of
-from bayesdsl.graph.evaluate import evaluate_on_host, work
+from bayesdsl.graph.evaluate import Values, evaluate_on_host, work
 from bayesdsl.graph.sums import total
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import missing_cells_of, steps_of
-from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.planning.plan import Draft, quoted
 from bayesdsl.planning.planner import first_draft
-from bayesdsl.planning.steps import Draft, quoted
+from bayesdsl.predictive.simulate import Simulator
+from bayesdsl.program import symmetry
+from bayesdsl.results.display import rounded
 from bayesdsl.results.fit import Fit
-from bayesdsl.sampling import fitting
+from bayesdsl.results.label_switching import Symmetry
+from bayesdsl.sampling import fit as fitting
+from bayesdsl.sampling.each_draw import in_each_draw, site_draws
 from bayesdsl.sampling.identity import require_same_model
 from bayesdsl.sampling.options import chosen_seed
-from bayesdsl.sampling.pointwise import in_each_draw, site_draws
-from bayesdsl.sampling.simulation import Simulator
+
+# A mixture's integral over all labellings, as one over the region where its components are in order.
+#
+# Each point there stands for all its renumberings, so it does not matter which of them the chains visited.
+
+_MOST_UNEQUAL = 6
+_TRIAL_DRAWS = 8
+_NEGLIGIBLE = 15.0
+
+
+def in_order(
+    marginal: Marginal, symmetry: Symmetry | None, draws: Mapping[str, HostArray]
+) -> tuple[Marginal, dict[str, HostArray]]:
+    """The folded density, and the draws (chain, draw, ...) sorted to match."""
+    if symmetry is None or not _needs_folding(marginal, symmetry):
+        return marginal, dict(draws)
+    sortable = [name for name in marginal.continuous if name in symmetry.renamings and symmetry.renamings[name].axes]
+    if not sortable:
+        return marginal, dict(draws)
+
+    def keys(name: str, array: Array, leading: int) -> Array:
+        """The first element of each component."""
+        axes = symmetry.renamings[name].axes
+        index = (np.arange(symmetry.count) if axis in axes else 0 for axis in range(array.ndim - leading))
+        return array[(..., *index)]
+
+    by = max(sortable, key=lambda name: symmetry.separation(keys(name, draws[name], 2).reshape(-1, symmetry.count)))
+    ordered = {**draws, **symmetry.apply(draws, np.argsort(keys(by, draws[by], 2), axis=-1), np)}
+    orders = _weighty_orders(marginal, symmetry, ordered) if symmetry.unequal_priors else None
+
+    def folded(density: Callable[[Values], Array], values: Values) -> Array:
+        if orders is None:
+            log_density = density(values) + math.lgamma(symmetry.count + 1)
+        else:
+            each = lax.map(lambda order: density({**values, **symmetry.apply(values, order, jnp)}), orders)
+            log_density = logsumexp(finite_or_impossible(each))
+        return jnp.where((jnp.diff(keys(by, values[by], 0)) > 0).all(), log_density, -jnp.inf)
+
+    return replace(marginal, folded=folded), ordered
+
+
+def _needs_folding(marginal: Marginal, symmetry: Symmetry) -> bool:
+    """Chains swap the components of a stick-breaking prior all the time, as they do many with unequal priors."""
+    has_sticks = any(marginal.program.factors[name].family is StickBreaking for name in symmetry.renamings)
+    return not has_sticks and not (symmetry.unequal_priors and symmetry.count > _MOST_UNEQUAL)
+
+
+def _weighty_orders(marginal: Marginal, symmetry: Symmetry, draws: Mapping[str, HostArray]) -> HostArray:
+    """The renumberings that the priors do not all but rule out."""
+    orders = np.array(list(itertools.permutations(range(symmetry.count))))
+    if not set(symmetry.unequal_priors) <= draws.keys():
+        return orders
+    terms, is_weighty = (
+        [marginal.program.factors[name].terms for name in symmetry.unequal_priors],
+        np.zeros(len(orders), bool),
+    )
+    chains, length = next(iter(draws.values())).shape[:2]
+    for k in range(_TRIAL_DRAWS):
+        point = {name: each[k % chains, k * length // _TRIAL_DRAWS] for name, each in draws.items()}
+        turned = ({**marginal.base, **point, **symmetry.apply(point, order, np)} for order in orders)
+        logs = np.array([sum(each.sum() for each in evaluate_on_host(terms, values)) for values in turned])
+        is_weighty |= logs > np.nanmax(logs) - _NEGLIGIBLE
+    return orders[is_weighty]
+
+
+# The Laplace and BIC approximations to the evidence, each with a second estimate to check it by.
+
+
+class Approximation(NamedTuple):
+    method: str
+    log: float
+    check: float
+    """What `log` should be, to a few tenths. It is `log` itself where the `doubts` say why that is not known."""
+    doubts: tuple[str, ...] = ()
+
+    def over(self, other: "Approximation") -> "Approximation":
+        """Errors that both share cancel."""
+        return Approximation(self.method, self.log - other.log, self.check - other.check, self.doubts + other.doubts)
+
+    def problems(self, what: str) -> tuple[str, ...]:
+        if self.doubts or not abs(self.log - self.check) > LARGEST_ERROR:
+            return self.doubts
+        why = (
+            "BIC takes each prior to be worth one observation, and needs many observations"
+            if self.method == "bic"
+            else "The posterior is far from normal"
+        )
+        return (
+            f"method={self.method!r} gives {self.log:.1f} for the {what}, and a check gives about {self.check:.1f}. "
+            f"{why}. Use method='auto'.",
+        )
+
+
+def approximated(m: Model, method: str, in_full: Callable[[], float]) -> Approximation:
+    """`in_full` gives the log evidence by the usual means. It checks BIC where the posterior has no normal form."""
+    posterior = Density(m.statements, priors=True)
+    if why := irregularity(posterior):
+        raise ModelError(f"method={method!r} holds for regular models only, and {why}. Use method='auto'.")
+    if not posterior.sites:
+        log = maximised(m).log_likelihood
+        return Approximation(method, log, log)
+    if method == "laplace":
+        normal, check = checked_laplace(m)
+        log = float(normal.log_evidence or 0.0)
+        return Approximation(method, log, *((log, tuple(normal.problems)) if check is None else (check,)))
+    log = -maximised(m).bic / 2
+    try:
+        check = checked_laplace(m).log_evidence
+    except ModelError:
+        check = None
+    return Approximation(method, log, in_full() if check is None else check)
+
 
 APPROXIMATIONS = ("laplace", "bic")
 METHODS = ("auto", "exact", "bridge", "importance", "prior", *APPROXIMATIONS)

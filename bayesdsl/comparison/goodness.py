@@ -10,19 +10,18 @@ import numpy as np
 import numpyro.distributions as nd
 import pandas as pd
 
-from bayesdsl.comparison.factors import BayesFactor, bayes_factor
-from bayesdsl.dist.embedding import SmoothEmbedding, tilt
+from bayesdsl.comparison.bayes_factors import BayesFactor, bayes_factor
+from bayesdsl.dist.constructed import SmoothEmbedding, tilt
 from bayesdsl.dist.masses import log_cdf
 from bayesdsl.dist.truncated import Censored
 from bayesdsl.errors import ModelError
-from bayesdsl.language import words
-from bayesdsl.language.model import Model, as_model, model
+from bayesdsl.language import primitives
+from bayesdsl.language.model import Change, Model, as_model, model, with_law
 from bayesdsl.language.statements import steps_of
-from bayesdsl.language.variants import Change, with_law
 from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.sampling.fitting import fit
+from bayesdsl.sampling.each_draw import in_each_draw, site_draws
+from bayesdsl.sampling.fit import fit
 from bayesdsl.sampling.options import whole_number
-from bayesdsl.sampling.pointwise import in_each_draw, site_draws
 
 _ORDER = 4
 _HIGHEST_ORDER = 20
@@ -51,7 +50,7 @@ class GoodnessOfFit(BayesFactor):
         """
 
         def of_cdf_values(values: HostArray) -> None:
-            words.observe(self.site, self._embed()(nd.Uniform(), None), values)
+            primitives.observe(self.site, self._embed()(nd.Uniform(), None), values)
 
         fitted = fit(model(of_cdf_values)(self.cdf_values.clip(1e-9, 1 - 1e-9)), seed=self.seed, progress=False)
         coefficients = fitted[_coefficients_of(self.site)].to_numpy()
@@ -65,7 +64,7 @@ class GoodnessOfFit(BayesFactor):
         name = f"{self.site} (cdf)"
 
         def recorded(d: Any, value: Any) -> Any:
-            words.deterministic(name, jnp.exp(log_cdf(d, jnp.nan_to_num(jnp.asarray(value, float), nan=0.5))))
+            primitives.deterministic(name, jnp.exp(log_cdf(d, jnp.nan_to_num(jnp.asarray(value, float), nan=0.5))))
             return d
 
         statements = with_law(self._model, self.site, lambda: recorded).declared.statements
@@ -116,5 +115,5 @@ def goodness_of_fit(
 
 def _embedded(site: str, order: int, prior: Any) -> Change:
     law = nd.Normal(0, 1 / np.arange(1, order + 1)) if prior is None else prior
-    coefficients = words.sample(_coefficients_of(site), law, shape=None if law.event_shape else order)
+    coefficients = primitives.sample(_coefficients_of(site), law, shape=None if law.event_shape else order)
     return lambda d, _: SmoothEmbedding(d, coefficients)

@@ -2,27 +2,29 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import logsumexp
+from numpy.typing import ArrayLike
+from scipy.special import gammaln, logsumexp
 
 from bayesdsl.comparison import eliminations
 from bayesdsl.comparison.eliminations import Elimination, Gaussian
-from bayesdsl.compiler.coordinates import Block
-from bayesdsl.compiler.enumeration import value_counts
-from bayesdsl.compiler.program import Program
-from bayesdsl.dist.scoring import finite_or_impossible
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, evaluate, work
 from bayesdsl.graph.node import Node
 from bayesdsl.graph.sums import total
 from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.program.conditionals.conjugate_pairs import GAMMA_PRIORS
+from bayesdsl.program.conditionals.enumeration import value_counts
+from bayesdsl.program.program import Program
+from bayesdsl.program.transforms import Block
 
 _MOST_STATES = 2**20
 _WORK_AT_ONCE = 2e7
@@ -217,3 +219,118 @@ def marginals(program: Program, points: Sequence[Values], given: tuple[str, ...]
     orders: list[list[Elimination]] = [reals + labels, labels + reals, labels, []]
     chosen = {tuple(sorted(each.names for each in found)): found for found in map(eliminations.compatible, orders)}
     return [Marginal(program, base, tuple(found), given) for found in chosen.values()]
+
+
+# Integrals in closed form: where nothing continuous is left, or only scales whose marginal is a Gamma.
+
+_MOST_WORK = 2e9
+_MOST_SCALES = 100
+_POWERS = (-2.0, -1.0, 1.0, 2.0)  # a standard deviation, a variance, a precision, and its root
+_MOST_CENTRINGS = 30
+_CHECKS = 6
+_LEAST_SHAPE = 1e-6
+STRICT = 1e-8
+
+
+@dataclass(frozen=True)
+class Gammas:
+    """In each of several problems, exp(power * coordinate) is Gamma(shape, rate) for each free coordinate."""
+
+    powers: HostArray
+    shapes: HostArray
+    log_rates: HostArray
+    log_mass: HostArray
+    """Infinite where the integral diverges, and NaN where the density is not of this form."""
+
+
+@dataclass(frozen=True)
+class ClosedForm:
+    marginal: Marginal
+    scorer: Scorer
+    powers: HostArray
+    start: HostArray
+    slack: float
+    """How far the log density may be from the Gamma's."""
+
+    def by_state(self, contexts: HostArray) -> Gammas:
+        """A problem for each context and state."""
+        rows, states = np.divmod(np.arange(len(contexts) * self.scorer.states), self.scorer.states)
+
+        def density(free: HostArray) -> HostArray:
+            repeats = free.shape[0]
+            points = Points(free.reshape(repeats * len(rows), -1), np.zeros((repeats * len(rows), 0), np.int64))
+            return self.scorer.in_states(points, np.tile(states, repeats), contexts[np.tile(rows, repeats)]).reshape(
+                repeats, -1
+            )
+
+        return _gammas(density, self.powers, np.broadcast_to(self.start, (len(rows), len(self.start))), self.slack)
+
+    def log_mass(self, contexts: HostArray) -> HostArray:
+        return np.asarray(logsumexp(self.by_state(contexts).log_mass.reshape(len(contexts), -1), axis=1))
+
+
+def closed_form(
+    candidates: Sequence[Marginal],
+    context: Callable[[Array], dict[str, Array]] | None = None,
+    row: ArrayLike = (),
+    slack: float = STRICT,
+) -> tuple[ClosedForm, Gammas] | None:
+    """The first that has one, with its integrals in the context that `row` gives."""
+    for candidate in candidates:
+        marginal = candidate.enumerating(_MOST_WORK / (1 + 8 * candidate.reals))
+        if marginal.enumerates and marginal.reals <= _MOST_SCALES:
+            scorer = marginal.scorer(context)
+            for powers in _trial_powers(marginal):
+                form = ClosedForm(marginal, scorer, powers, np.zeros(marginal.reals), slack)
+                if not np.isnan((found := form.by_state(np.array([row], float))).log_mass).any():
+                    start = np.nan_to_num(
+                        (np.log(found.shapes) - found.log_rates)[found.log_mass.argmax()] / powers, posinf=0, neginf=0
+                    )
+                    return ClosedForm(marginal, scorer, powers, start, slack), found
+    return None
+
+
+def _trial_powers(marginal: Marginal) -> Iterator[HostArray]:
+    """A Gamma or inverse Gamma prior sets the power. Under a flat one it may be any."""
+    powers = []
+    for name in marginal.continuous:
+        site, family = marginal.program.sites[name], marginal.program.factors[name].family
+        is_positive = site.support.low is not None and site.support.low.equals(0) and site.support.high is None
+        if (
+            family not in GAMMA_PRIORS
+            or not (is_positive or site.support.is_whole_line)
+            or site.support.joint is not None
+        ):
+            return
+        powers += [GAMMA_PRIORS[family][0] or np.nan] * site.size
+    for trial in _POWERS if np.isnan(powers).any() else _POWERS[:1]:
+        yield np.nan_to_num(np.array(powers, float), nan=trial)
+
+
+def _gammas(density: Callable[[HostArray], HostArray], powers: HostArray, start: HostArray, slack: float) -> Gammas:
+    """Fit `shape * s - rate * exp(s)` in each s = power * coordinate from three points, and check it at others.
+
+    `density` takes (point, problem, coordinate). The fit is made again near the mode, where no digits are lost.
+    """
+    size, centre = len(powers), start * powers
+    steps = np.vstack([np.zeros((1, size)), np.eye(size), -np.eye(size)])[:, None]
+    for _ in range(_MOST_CENTRINGS):
+        logs = density((centre + steps) / powers)
+        here, up, down = logs[0], logs[1 : 1 + size].T, logs[1 + size :].T
+        rounding = 1e-12 * (1 + np.abs(logs).max(axis=0))
+        pull = (2 * here[:, None] - up - down) / (2 * np.cosh(1) - 2)  # the rate times exp(centre)
+        shapes = (up - down) / 2 + pull * np.sinh(1)
+        move = np.nan_to_num(np.log(np.maximum(shapes, rounding[:, None] + 0.01) / np.maximum(pull, rounding[:, None])))
+        if not (is_off := (np.abs(move) > 1).any(axis=1)).any():
+            break
+        centre = centre + np.where(is_off[:, None], move, 0)
+    else:
+        centre = centre - np.where(is_off[:, None], move, 0)
+    trials = np.random.default_rng(0).uniform(-3, 3, (_CHECKS if size else 1, 1, size))
+    expected = here + (shapes * trials - pull * np.expm1(trials)).sum(axis=2)
+    fits = (np.abs(density((centre + trials) / powers) - expected) <= slack + 30 * rounding).all(axis=0)
+    log_mass = here + (pull + gammaln(shapes) - shapes * np.log(pull) - np.log(np.abs(powers))).sum(axis=1)
+    log_mass = np.where(is_off | (shapes < _LEAST_SHAPE).any(axis=1), np.inf, log_mass)
+    return Gammas(
+        powers, shapes, np.log(pull) - centre, np.where(here == -np.inf, -np.inf, np.where(fits, log_mass, np.nan))
+    )

@@ -9,11 +9,7 @@ from numpyro.distributions.transforms import AffineTransform, ExpTransform, Powe
 
 from bayesdsl.comparison.eliminations import Conjugate, Elimination, Gaussian, Labels
 from bayesdsl.comparison.evidence import Integrator
-from bayesdsl.comparison.exact import Gammas, closed_form
-from bayesdsl.comparison.marginal import Marginal
-from bayesdsl.compiler import closed_forms
-from bayesdsl.compiler.enumeration import CANDIDATE, value_counts
-from bayesdsl.compiler.gaussian import NOISE
+from bayesdsl.comparison.marginal import Gammas, Marginal, closed_form
 from bayesdsl.dist.precise import precise
 from bayesdsl.dist.scoring import unvalidated
 from bayesdsl.errors import ModelError
@@ -21,7 +17,10 @@ from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.planning.steps import quoted
+from bayesdsl.planning.plan import quoted
+from bayesdsl.program.conditionals import conjugate_pairs
+from bayesdsl.program.conditionals.enumeration import CANDIDATE, value_counts
+from bayesdsl.program.conditionals.gaussian import NOISE
 
 _LARGEST_COVARIANCE = 4000
 
@@ -109,12 +108,12 @@ def _conjugate(each: Conjugate, parameters: list[HostArray]) -> nd.Distribution:
     if family.power is not None:
         return _powered_gamma(parameters[0], parameters[1], family.power)
     builders = {
-        closed_forms.NORMAL: lambda precision, shift: nd.Normal(shift / precision, precision**-0.5),
-        closed_forms.BETA: nd.Beta,
-        closed_forms.DIRICHLET: nd.Dirichlet,
-        closed_forms.PARETO: nd.Pareto,
-        closed_forms.WISHART: lambda freedom, squares: nd.Wishart(freedom, rate_matrix=squares),
-        closed_forms.INVERSE_WISHART: nd.InverseWishart,
+        conjugate_pairs.NORMAL: lambda precision, shift: nd.Normal(shift / precision, precision**-0.5),
+        conjugate_pairs.BETA: nd.Beta,
+        conjugate_pairs.DIRICHLET: nd.Dirichlet,
+        conjugate_pairs.PARETO: nd.Pareto,
+        conjugate_pairs.WISHART: lambda freedom, squares: nd.Wishart(freedom, rate_matrix=squares),
+        conjugate_pairs.INVERSE_WISHART: nd.InverseWishart,
     }
     if family not in builders:
         raise _no_closed_form(each.names)

@@ -7,15 +7,14 @@ import numpy as np
 from scipy.special import gammaln, logsumexp, softmax
 
 from bayesdsl.comparison.evidence import Integrator
-from bayesdsl.comparison.exact import STRICT, closed_form
-from bayesdsl.comparison.marginal import Marginal, Points, marginals
-from bayesdsl.compiler.program import Program
+from bayesdsl.comparison.marginal import STRICT, Marginal, Points, closed_form, marginals
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted
 from bayesdsl.graph.node import constant, variable
 from bayesdsl.language.statements import Site, Support, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray, positions
+from bayesdsl.program.program import Program
 
 _WEIGHTS = "\0weights"
 _LEAKS = (1e-8, 1e-11)  # weights for the other rows: a proper integral does not care which

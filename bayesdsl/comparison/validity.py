@@ -7,13 +7,13 @@ import numpy as np
 import numpyro.distributions as nd
 
 from bayesdsl.approximate.density import Density
-from bayesdsl.compiler.program import Program
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model
 from bayesdsl.language.statements import Factor, Statements, missing_cells_of
 from bayesdsl.language.tracing import IMPROPER
 from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.planning.steps import quoted
+from bayesdsl.planning.plan import quoted
+from bayesdsl.program.program import Program
 
 
 def improper_sites(statements: Statements) -> list[str]:

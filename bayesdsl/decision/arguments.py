@@ -1,9 +1,17 @@
 """Checks of the arguments that several verbs share."""
 
+import contextlib
 import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import Array, HostArray, float64
 
 
 def check_prob(prob: float) -> float:
@@ -32,3 +40,54 @@ def _number(value: Any) -> float:
         return math.nan if isinstance(value, str) else float(value)
     except (TypeError, ValueError):
         return math.nan
+
+
+# A user's function of one draw, applied to all of them as quickly as its style allows.
+
+Pick = Callable[[HostArray], Array]
+"""Takes the present draw from an array whose first axis runs over the draws."""
+OfADraw = Callable[[Pick], Any]
+
+_SPOT_CHECKS = 6
+
+
+def each_draw(function: OfADraw, count: int, what: str) -> HostArray:
+    """The results as (draw, ...), in 64 bits. `what` names the function in errors.
+
+    It may be written with operators, NumPy, `jax.numpy`, `math` or `if`. A way to do all draws at once is used only if
+    it agrees with calls on single draws.
+    """
+    with float64(needs_jax=False):
+        spots = np.linspace(0, count - 1, min(count, _SPOT_CHECKS)).astype(int)
+        expected = _one_by_one(function, spots, what)
+        for at_once in (_broadcast, _mapped):
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                results = at_once(function, count)
+                if results.shape == (count, *expected.shape[1:]) and _agree(results[spots], expected):
+                    return results
+        return _one_by_one(function, np.arange(count), what)
+
+
+def _broadcast(function: OfADraw, count: int) -> HostArray:
+    """The draws go last, so that indexing a site means what it does for one draw."""
+    return np.moveaxis(np.asarray(function(lambda array: np.moveaxis(array, 0, -1))), -1, 0)
+
+
+def _mapped(function: OfADraw, count: int) -> HostArray:
+    def at(index: Array) -> Array:
+        return jnp.asarray(function(lambda array: jnp.asarray(array)[index]))
+
+    return np.asarray(jax.vmap(at)(np.arange(count)))
+
+
+def _one_by_one(function: OfADraw, indices: HostArray, what: str) -> HostArray:
+    results = [np.asarray(function(lambda array, index=index: array[index])) for index in indices]  # type: ignore[misc]
+    if odd := [result for result in results if result.dtype.kind not in "biuf"]:
+        raise ModelError(f"{what} must return real numbers, and returned {odd[0].tolist()!r}.")
+    if len(shapes := {result.shape for result in results}) > 1:
+        raise ModelError(f"{what} must return one shape for every draw, and returned {sorted(shapes)}.")
+    return np.stack(results)
+
+
+def _agree(found: HostArray, expected: HostArray) -> bool:
+    return bool(np.allclose(found.astype(float), expected.astype(float), rtol=1e-9, atol=0, equal_nan=True))

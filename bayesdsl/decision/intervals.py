@@ -10,10 +10,9 @@ import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
 from bayesdsl.decision.arguments import check_prob, draws_needed
-from bayesdsl.decision.batches import BATCHES, HALF_SAMPLES, batch_of_each, spread
-from bayesdsl.decision.display import element_frame, rounded
-from bayesdsl.decision.quantiles import Method, quantile
+from bayesdsl.decision.monte_carlo_error import BATCHES, HALF_SAMPLES, Method, batch_of_each, quantile, spread
 from bayesdsl.errors import ModelError
+from bayesdsl.results.display import element_frame, rounded
 from bayesdsl.results.draws import ByElement, read_draws
 
 _End = tuple[NDArray[Any], NDArray[Any]]  # its place and its Monte Carlo error

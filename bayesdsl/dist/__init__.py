@@ -3,12 +3,11 @@
 import numpyro.distributions as _numpyro
 from numpyro.distributions import *  # noqa: F403
 
-from bayesdsl.dist import by_tails as _by_tails  # noqa: F401  # it adds to the families that can be scored
+from bayesdsl.dist.constructed import Ordered
+from bayesdsl.dist.constructed import ZeroInflatedDistribution as ZeroInflatedDistribution
 from bayesdsl.dist.icar import ICAR
 from bayesdsl.dist.improper import Flat, LogFlat
-from bayesdsl.dist.inflated import ZeroInflatedDistribution as ZeroInflatedDistribution  # in place of NumPyro's
 from bayesdsl.dist.markov import Markov
-from bayesdsl.dist.ordered import Ordered
 from bayesdsl.dist.sticks import StickBreaking
 from bayesdsl.dist.truncated import Truncated
 

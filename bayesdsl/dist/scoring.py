@@ -12,18 +12,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
-from jax.scipy.special import logsumexp
 from numpyro.distributions import constraints
 from numpyro.distributions.distribution import validation_enabled
 
-from bayesdsl.dist.atoms import HURDLES, WRAPPERS, ZERO_INFLATED, has_atoms, hides_atoms, is_atom
-from bayesdsl.dist.densities import DENSITIES, barrier, label_weights, log_complement, side_by_side
-from bayesdsl.dist.derived import Derived
-from bayesdsl.dist.directions import DIRECTIONS
+from bayesdsl.dist.densities import DENSITIES, DIRECTIONS, label_weights, log_complement, side_by_side
 from bayesdsl.dist.precise import plain
 from bayesdsl.dist.saddle_points import beta_negative_binomial, where_terms_cancel
-from bayesdsl.dist.supports import conditions, describe, ends_of, is_known, support_of
+from bayesdsl.dist.supports import (
+    HURDLES,
+    WRAPPERS,
+    ZERO_INFLATED,
+    Derived,
+    conditions,
+    describe,
+    ends_of,
+    has_atoms,
+    hides_atoms,
+    is_atom,
+    is_known,
+    support_of,
+)
 from bayesdsl.numerics.arrays import Array, Shape
+from bayesdsl.numerics.elementary import barrier, finite_or_impossible, log_sum
 
 _PLAIN = DENSITIES | DIRECTIONS | {nd.BetaNegativeBinomial: beta_negative_binomial}
 _NEED_LABELS = (nd.CategoricalProbs, nd.CategoricalLogits, nd.OrderedLogistic)
@@ -185,11 +195,6 @@ def log_prob(distribution: Any, value: Array) -> Array:
     return finite_or_impossible((terms if elements.mask is None else jnp.where(elements.mask, terms, 0)).sum())
 
 
-def finite_or_impossible(log_density: Array) -> Array:
-    """NaN and +inf become -inf: a sampler would accept either and never leave."""
-    return jnp.where(log_density < jnp.inf, log_density, -jnp.inf)
-
-
 def log_part(distribution: Any, value: Array) -> Array:
     """The log density of a part of a compound. Outside its support it spoils neither the sum nor the gradient."""
     elements = unwrap(distribution)
@@ -200,12 +205,6 @@ def log_part(distribution: Any, value: Array) -> Array:
     terms = jnp.broadcast_to(terms, jnp.broadcast_shapes(terms.shape, elements.shape))
     terms = terms if elements.mask is None else jnp.where(elements.mask, terms, 0)
     return terms.sum(tuple(range(base.event_dim - distribution.event_dim, 0)))
-
-
-def log_sum(terms: Array) -> Array:
-    """Over the last axis, with a finite gradient where every term is -inf."""
-    is_empty = (terms == -jnp.inf).all(-1)
-    return logsumexp(jnp.where(is_empty[..., None], 0, terms), axis=-1) + barrier(~is_empty)
 
 
 def _log_component(d: Any, part: Any, x: Array, is_at_atom: Array) -> Array:

@@ -7,18 +7,129 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import Distribution, constraints
+import numpyro.distributions as nd
+from numpyro.distributions import Distribution, MixtureSameFamily, constraints, transforms
 from numpyro.distributions.batch_util import promote_batch_shape
 
 from bayesdsl.dist import variates
-from bayesdsl.dist.cells import at_cells
-from bayesdsl.dist.derived import Derived
-from bayesdsl.dist.masses import given_bounds, log_cdf, log_mass, rule_for, truncated_mass
-from bayesdsl.dist.quantiles import between
-from bayesdsl.dist.scoring import log_part, log_terms, support_conditions, unwrap
-from bayesdsl.dist.supports import Between, End, conditions, ends_of, is_known, overlap, point_within, support_of
+from bayesdsl.dist.densities import DENSITIES, TRUNCATED, side_by_side
+from bayesdsl.dist.masses import (
+    between,
+    given_bounds,
+    log_cdf,
+    log_mass,
+    log_sf,
+    log_tails,
+    rule_for,
+    standard_normal,
+    truncated_mass,
+)
+from bayesdsl.dist.scoring import COMPOUNDS, log_part, log_terms, support_conditions, unwrap
+from bayesdsl.dist.supports import (
+    Between,
+    Derived,
+    End,
+    conditions,
+    ends_of,
+    is_known,
+    overlap,
+    point_within,
+    support_of,
+)
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
+from bayesdsl.numerics.elementary import log_sum
+
+# Some elements of a batch, as a distribution of their own.
+
+
+def at_cells(distribution: Any, batch: Shape, cells: HostArray) -> Any:
+    """For an unwrapped distribution that is broadcast to `batch`, and flat positions in that.
+
+    Raises `NotImplementedError` if it holds an array whose axes are not declared.
+    """
+    index = np.unravel_index(cells, batch or (1,))
+
+    def picked(value: Any, inner_axes: int | None) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(picked(each, inner_axes) for each in value)
+        if isinstance(value, Distribution | transforms.Transform | constraints.Constraint):
+            return rebuilt(value, inner_axes or 0)
+        if not isinstance(value, jax.Array | np.ndarray) or not value.ndim:
+            return value
+        if inner_axes is None:
+            raise NotImplementedError
+        inner = value.shape[max(value.ndim - inner_axes, 0) :]
+        if value.size == np.prod(inner):
+            return value.reshape(inner)
+        return jnp.broadcast_to(value, (batch or (1,)) + inner)[index]
+
+    def rebuilt(holder: Any, inner_axes: int) -> Any:
+        part = copy.copy(holder)
+        for name, value in vars(holder).items():
+            if name == "_batch_shape":
+                part._batch_shape = (len(cells), *value[len(value) - inner_axes :])
+            elif name != "_inv":
+                own = _own_axes(holder, name, value)
+                vars(part)[name] = picked(value, None if own is None else inner_axes + own)
+        return part
+
+    return rebuilt(distribution, 0)
+
+
+def _own_axes(holder: Any, name: str, value: Any) -> int | None:
+    """How many last axes of an attribute are not those of the batch."""
+    if isinstance(holder, MixtureSameFamily) and name == "_component_distribution":
+        return 1
+    if isinstance(value, Distribution):
+        return max(holder.event_dim - value.event_dim, 0)
+    if not isinstance(holder, Distribution):
+        is_scalar = not (holder.domain if isinstance(holder, transforms.Transform) else holder).event_dim
+        return 0 if is_scalar else None
+    for family in type(holder).__mro__:
+        declared = vars(family).get("arg_constraints", {})
+        if isinstance(declared, dict) and name in declared:
+            return 0 if constraints.is_dependent(declared[name]) else int(declared[name].event_dim)
+    return 0 if name == "_mask" else None
+
+
+# NumPyro's truncated, censored and copula families, scored by tails that do not round to 0 or 1.
+
+
+def _truncated(d: Any, x: Array) -> Array:
+    return given_bounds(d, log_terms(d.base_dist, x))
+
+
+def _interval_censored(d: Any, x: Array) -> Array:
+    """As NumPyro reads the two flags: with neither, the value lies between the bounds, and with both, outside them."""
+    base, left, right, low, high = d.base_dist, d.left_censored, d.right_censored, x[..., 0], x[..., 1]
+    is_exact = ~left & ~right & jnp.isclose(low, high)
+    exact = log_part(base, jnp.where(is_exact, low, point_within(*ends_of(support_of(base)))))
+    start = jnp.floor(low) + 1 if base.is_discrete else low
+    between = log_mass(base, jnp.where(left, -jnp.inf, start), jnp.where(right, jnp.inf, high))
+    outside = log_sum(side_by_side(log_mass(base, None, low), log_sf(base, high)))
+    return jnp.where(is_exact, exact, jnp.where(left & right, outside, between))
+
+
+def _copula(d: Any, x: Array) -> Array:
+    scores = standard_normal(*log_tails(d.marginal_dist, x))
+    independent = DENSITIES[nd.Normal](nd.Normal(), scores).sum(-1)
+    return DENSITIES[nd.MultivariateNormal](d.base_dist, scores) - independent + log_part(d.marginal_dist, x).sum(-1)
+
+
+COMPOUNDS.update(
+    {
+        **dict.fromkeys(TRUNCATED, _truncated),
+        **dict.fromkeys((nd.GaussianCopula, nd.GaussianCopulaBeta), _copula),
+        nd.LeftCensoredDistribution: lambda d, x: jnp.where(
+            d.censored, log_mass(d.base_dist, None, x), log_part(d.base_dist, x)
+        ),
+        nd.RightCensoredDistribution: lambda d, x: jnp.where(
+            d.censored, log_sf(d.base_dist, x), log_part(d.base_dist, x)
+        ),
+        nd.IntervalCensoredDistribution: _interval_censored,
+    }
+)
 
 
 class Truncated(Derived):

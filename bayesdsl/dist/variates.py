@@ -11,14 +11,13 @@ import numpy as np
 import numpyro.distributions as nd
 from jax import lax
 
-from bayesdsl.dist.atoms import HURDLES, ZERO_INFLATED
 from bayesdsl.dist.densities import TRUNCATED, label_weights
-from bayesdsl.dist.quantiles import between
+from bayesdsl.dist.masses import between
 from bayesdsl.dist.scoring import unvalidated, unwrap
-from bayesdsl.dist.supports import support_of
+from bayesdsl.dist.supports import HURDLES, ZERO_INFLATED, support_of
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array, Shape
-from bayesdsl.numerics.noise import Noise
+from bayesdsl.numerics.random import Noise
 
 _LONGEST_RUNNING_SUM = 32
 _TRIES = 14  # each is accepted at least 95% of the time, so all fail once in 1e18

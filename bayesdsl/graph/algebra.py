@@ -9,11 +9,10 @@ import numpy as np
 from jax import lax
 
 from bayesdsl.graph.build import broadcast, core, make
-from bayesdsl.graph.complements import Complements
 from bayesdsl.graph.evaluate import rewrite
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, variable
-from bayesdsl.graph.probabilities import exact_comparison, exact_logarithm
+from bayesdsl.graph.probabilities import Complements, exact_comparison, exact_logarithm
 
 
 def lifted(function: Callable[..., Any]) -> Callable[..., Node]:

@@ -17,9 +17,8 @@ from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.code import LIBRARIES, digest_of_code, keywords_of_call, line_in_words
 from bayesdsl.graph.evaluate import evaluate_on_host, work
-from bayesdsl.graph.indexing import Lookup, Window
 from bayesdsl.graph.node import Node, Operation, constant, digest_of, ordered, variable
-from bayesdsl.graph.operations import HOST_ELEMENTWISE, host_version, output
+from bayesdsl.graph.operations import HOST_ELEMENTWISE, Lookup, Window, host_version, output
 from bayesdsl.numerics.arrays import Array, Shape, positions
 from bayesdsl.numerics.sparse import indicator
 

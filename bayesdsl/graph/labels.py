@@ -12,13 +12,95 @@ from jax import lax
 from jax.extend import core as jax_core
 
 from bayesdsl.graph import build, loops
-from bayesdsl.graph.bounds import bounds
+from bayesdsl.graph.bounds import Bounds, bounds
 from bayesdsl.graph.evaluate import substitute
-from bayesdsl.graph.indexing import Lookup, Window
+from bayesdsl.graph.jacobian import reach
 from bayesdsl.graph.jaxprs import CALLS, Importer, apply, chosen_mode, frames_of, jaxprs_in, line_of, loop_of, opened
-from bayesdsl.graph.node import Node, constant, variable
-from bayesdsl.graph.spread import Cycles, spread
+from bayesdsl.graph.matrix import TooLargeError
+from bayesdsl.graph.node import Node, constant, reading, variable
+from bayesdsl.graph.operations import Lookup, Window
 from bayesdsl.numerics.arrays import Array, HostArray, Shape, positions
+
+# Where doubtful elements can have an effect.
+
+Cycles = Mapping[Node, Sequence[Node]]
+"""Variables that stand for the carries of loops, each with the nodes that it comes from, which may read it in turn."""
+
+
+def spread(roots: Sequence[Node], doubt: Node, cycles: Cycles) -> list[HostArray]:
+    """The elements of each root that may depend on the variable `doubt`."""
+    seeds, bounds = {doubt}, Bounds({})
+    while True:
+        found: dict[Node, HostArray] = {}
+        for node in reading([*roots, *itertools.chain(*cycles.values())], [min(seed.reads) for seed in seeds]):
+            found[node] = np.full(node.size, node.operation is None)
+            for position, source in enumerate(node.inputs):
+                if source in found and found[source].any():
+                    found[node] |= _passed_on(node, position, found[source]) & ~_is_cut(node, position, bounds)
+        more = {each for each, nodes in cycles.items() if any(node in found and found[node].any() for node in nodes)}
+        if more <= seeds:
+            return [found.get(root, np.zeros(root.size, bool)).reshape(root.shape) for root in roots]
+        seeds |= more
+
+
+def _passed_on(node: Node, position: int, flags: HostArray) -> HostArray:
+    try:
+        links = None if node.dtype is None else reach(node, position)
+    except TooLargeError:
+        links = None
+    return np.asarray(links is None or links @ flags.astype(float) > 0)
+
+
+def _is_cut(node: Node, position: int, bounds: Bounds) -> HostArray:
+    """Where the other input settles the result, as 0 does that of a product."""
+    if node.op not in ("mul", "and") and not (node.op == "or" and node.dtype == np.bool_):
+        return np.array(False)
+    (low, high), settling = bounds.of(node.inputs[1 - position]), node.op == "or"
+    return np.broadcast_to((low == settling) & (high == settling), node.shape).ravel()
+
+
+# Tracing that hides nothing, for a function that needs values as it runs, as in `int(jnp.max(g))`.
+
+
+def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under a trace, what reads no argument is computed at once, and is traced all the same."""
+
+    def run(*arguments: Any) -> Any:
+        with jax_core.take_current_trace() as parent, jax_core.set_current_trace(trace := _Recorder(parent)):
+            results = function(*arguments)
+        return jax.tree.map(trace.traced, results)
+
+    return run
+
+
+class _Recorder(jax.core.Trace):
+    def __init__(self, parent: Any) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._parent = parent
+        self._twins: dict[int, tuple[Array, Array]] = {}
+
+    def traced(self, array: Array) -> Array:
+        return self._twins.get(id(array), (array, array))[1]
+
+    def stage_value(self, value: Array) -> Array:
+        with jax.core.eval_context():
+            return value if isinstance(value, jax.Array) else jax.device_put(value)
+
+    def process_primitive(self, primitive: Any, arrays: Sequence[Array], params: Any, /) -> Any:
+        twins = self._parent.process_primitive(primitive, [*map(self.traced, arrays)], params)
+        if any(isinstance(array, jax.core.Tracer) for array in arrays):
+            return twins
+        values = primitive.impl(*arrays, **params)
+        self._twins |= {id(pair[0]): pair for pair in zip(*map(jax.tree.leaves, (values, twins)), strict=True)}
+        return values
+
+    def process_custom_jvp_call(self, _: Any, function: Any, *rules_and_arrays: Any, **__: Any) -> Any:
+        """No derivative is taken of what is recorded."""
+        with jax_core.set_current_trace(self):
+            return function.call_wrapped(*rules_and_arrays[-1])
+
+    process_custom_vjp_call = process_custom_jvp_call
+
 
 Reached = dict[str, HostArray]
 """For each result of the function, the elements that may depend on something."""

@@ -16,10 +16,10 @@ import numpy as np
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
 from bayesdsl.graph.evaluate import Values, work
-from bayesdsl.kernels.geometry import Target
+from bayesdsl.kernels.adaptation import Target
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, for_chains
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.numerics.noise import Noise
+from bayesdsl.numerics.random import Noise
 
 _ACCEPTANCE_WANTED = 0.8
 _DEEPEST_TREE = 10

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 
-from bayesdsl.compiler.underflow import spread_over_bands
-from bayesdsl.dist.scoring import finite_or_impossible
 from bayesdsl.graph.evaluate import Values, hoisted, work
 from bayesdsl.graph.node import Node
-from bayesdsl.kernels.exact import ForwardDraw
+from bayesdsl.kernels.gibbs import ForwardDraw
 from bayesdsl.kernels.protocol import Kernel, State, States, Updates, accepts
 from bayesdsl.numerics.arrays import Array
-from bayesdsl.numerics.noise import Noise
+from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.numerics.random import Noise
+from bayesdsl.program.underflow import spread_over_bands
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bayesdsl.compiler.moves import POSITION
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.numerics.noise import Noise
+from bayesdsl.numerics.random import Noise
+from bayesdsl.program.moves import POSITION
 
 State = Any
 """A kernel's own arrays, for one chain: its tuning, and sums that can be pooled over chains."""

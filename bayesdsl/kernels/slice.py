@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bayesdsl.compiler.moves import CHANCE, POINT, Move
-from bayesdsl.dist.scoring import finite_or_impossible
 from bayesdsl.graph.evaluate import Values, evaluate, hoisted, work
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, for_chains, repeated
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array
-from bayesdsl.numerics.noise import Noise
+from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.numerics.random import Noise
+from bayesdsl.program.moves import CHANCE, POINT, Move
 
 _MOST_SHRINKS = 200
 _BRIEF_SHRINKS = 10

@@ -13,15 +13,15 @@ from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.bounds import bounds
 from bayesdsl.graph.evaluate import evaluate_on_host
-from bayesdsl.graph.indexing import Lookup
 from bayesdsl.graph.node import Node, constant, ordered
+from bayesdsl.graph.operations import Lookup
 from bayesdsl.language.binding import is_rows
 from bayesdsl.language.checks import probe, rows_in_words
+from bayesdsl.language.data import STAND_INS
+from bayesdsl.language.perturbation_checks import Written, as_written, change_matters, matters, with_argument
 from bayesdsl.language.running import Body, failing_line
 from bayesdsl.language.statements import Statements, ranges
 from bayesdsl.language.tracing import trace
-from bayesdsl.language.trials import Written, as_written, change_matters, matters, with_argument
-from bayesdsl.language.watching import STAND_INS
 from bayesdsl.numerics.arrays import HostArray
 
 _KEEP_BOUNDS_TIGHT = {

@@ -7,9 +7,12 @@ from typing import Any, ParamSpec
 
 import jax
 import numpy as np
+from numpyro.primitives import Messenger
 
+from bayesdsl.dist.scoring import unwrap
+from bayesdsl.dist.truncated import Truncated
 from bayesdsl.errors import ModelError
-from bayesdsl.language.alignment import aligned
+from bayesdsl.language.alignment import aligned, check_order
 from bayesdsl.language.binding import bind
 from bayesdsl.language.checks import check, without_hidden_gaps
 from bayesdsl.language.columns import to_array
@@ -17,15 +20,14 @@ from bayesdsl.language.data import noting_derived_integers
 from bayesdsl.language.fingerprints import Fingerprint, exact_digest
 from bayesdsl.language.label_checks import check_labels
 from bayesdsl.language.labels import noting_comparisons
-from bayesdsl.language.order_checks import check_order
+from bayesdsl.language.perturbation_checks import check_columns, check_swallowed_gaps
 from bayesdsl.language.point_masses import as_parts, to_expand
-from bayesdsl.language.running import Body, current_run
+from bayesdsl.language.running import Body, Message, current_run
 from bayesdsl.language.statements import Statements
 from bayesdsl.language.tracing import trace
-from bayesdsl.language.trials import check_columns, check_swallowed_gaps
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.numerics.forks import refuse_if_forked
-from bayesdsl.results.notebook import card
+from bayesdsl.numerics.runtime import refuse_if_forked
+from bayesdsl.results.display import card
 
 P = ParamSpec("P")
 
@@ -182,3 +184,51 @@ def fix(m: Model, /, **values: Any) -> Model:
     """The model with these sites held at constants, and their priors dropped."""
     body = as_model(m).unchanged_body()
     return Model(dataclasses.replace(body, fixed={**body.fixed, **site_values(m.declared, values, "fix")}))
+
+
+# Models made from another by changing the distribution of one site.
+
+Change = Callable[[Any, Any], Any]
+"""From the distribution of each element, and the site's data if it has any, to the new distribution."""
+
+
+def with_law(m: Model, name: str, prepare: Callable[[], Change]) -> Model:
+    """`prepare` runs before the body, and may declare sites of its own."""
+    body = m.unchanged_body()
+    return Model(dataclasses.replace(body, edits=(*body.edits, functools.partial(_Changer, name, prepare))))
+
+
+class _Changer(Messenger):  # type: ignore[misc]
+    def __init__(self, name: str, prepare: Callable[[], Change]) -> None:
+        super().__init__()
+        self._name, self._change = name, prepare()
+
+    def process_message(self, message: Message) -> None:
+        if message["type"] == "sample" and message["name"] == self._name:
+            old, elements = message["fn"], unwrap(message["fn"])
+            new = self._change(elements.base, message["value"]).expand(elements.shape)
+            message["fn"] = (new if elements.mask is None else new.mask(elements.mask)).to_event(old.event_dim)
+
+
+def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
+    """The model with these sites kept within `(low, high)`, and their priors renormalised. `None` is an open end."""
+    m = as_model(m)
+    for name, ends in bounds.items():
+        if name not in m.statements.sites:
+            raise ModelError(
+                f"restrict names '{name}', which is not an unknown of the model: {list(m.statements.sites)}."
+            )
+        site, parents = m.statements.sites[name], m.statements.factors[name].terms.reads - {name}
+        if not isinstance(ends, tuple | list) or len(ends) != 2:
+            raise ModelError(f"restrict takes a pair for '{name}', as in {name}=(0, None); got {ends!r}.")
+        if parents or site.event_shape or not site.is_proper:
+            raise ModelError(
+                f"restrict needs a proper scalar prior that reads no other unknown, and '{name}' has none. Write the "
+                "hypothesis as a model of its own, with dist.Truncated."
+            )
+        m = with_law(m, name, functools.partial(_truncating, *ends))
+    return m
+
+
+def _truncating(low: Any, high: Any) -> Change:
+    return lambda d, _: Truncated(d, low, high)

@@ -13,11 +13,10 @@ import numpy as np
 import numpyro.distributions as nd
 from numpyro.primitives import Messenger
 
-from bayesdsl.dist.atoms import HURDLES, MIXTURES, hides_atoms, parts_of
 from bayesdsl.dist.densities import label_weights, side_by_side
 from bayesdsl.dist.masses import log_mass
 from bayesdsl.dist.scoring import gate_of, unwrap, zero_gate
-from bayesdsl.dist.supports import point_within
+from bayesdsl.dist.supports import HURDLES, MIXTURES, hides_atoms, parts_of, point_within
 from bayesdsl.dist.truncated import Truncated
 from bayesdsl.graph.bounds import Bounds
 from bayesdsl.graph.evaluate import evaluate_on_host

@@ -13,10 +13,8 @@ import numpy as np
 import numpyro.distributions as nd
 from numpyro.distributions import constraints
 
-from bayesdsl.dist.atoms import hides_atoms, is_atom
-from bayesdsl.dist.derived import Derived
+from bayesdsl.dist.constructed import Ordered
 from bayesdsl.dist.improper import ImproperPrior
-from bayesdsl.dist.ordered import Ordered
 from bayesdsl.dist.scoring import (
     Elements,
     is_discrete,
@@ -27,13 +25,13 @@ from bayesdsl.dist.scoring import (
     unvalidated,
     unwrap,
 )
-from bayesdsl.dist.supports import describe, elementary, interval_of, support_of
+from bayesdsl.dist.supports import Derived, describe, elementary, hides_atoms, interval_of, is_atom, support_of
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.algebra import simplify
-from bayesdsl.graph.indexing import Lookup
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.loops import with_known_outputs
 from bayesdsl.graph.node import Node, constant, variable
+from bayesdsl.graph.operations import Lookup
 from bayesdsl.language.running import Body, Message, distribution_of
 from bayesdsl.language.statements import (
     Axis,

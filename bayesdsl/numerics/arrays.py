@@ -8,8 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdsl.numerics.callbacks import keep_precision_in_callbacks
-from bayesdsl.numerics.forks import refuse_if_forked, refusing_compilation_if_forked
+from bayesdsl.numerics.runtime import keep_precision_in_callbacks, refuse_if_forked, refusing_compilation_if_forked
 
 Array: TypeAlias = Any
 """A NumPy array, a JAX array or a tracer."""

@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.special import logsumexp
 
 from bayesdsl.numerics.arrays import Array
 
@@ -52,3 +53,19 @@ def sum_of_log1p(x: Array) -> Array:
 @sum_of_log1p.defjvp
 def _slope_of_sum(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return sum_of_log1p(*primals), (tangents[0] * (1 / (1 + primals[0]))).sum()
+
+
+def finite_or_impossible(log_density: Array) -> Array:
+    """NaN and +inf become -inf: a sampler would accept either and never leave."""
+    return jnp.where(log_density < jnp.inf, log_density, -jnp.inf)
+
+
+def log_sum(terms: Array) -> Array:
+    """Over the last axis, with a finite gradient where every term is -inf."""
+    is_empty = (terms == -jnp.inf).all(-1)
+    return logsumexp(jnp.where(is_empty[..., None], 0, terms), axis=-1) + barrier(~is_empty)
+
+
+def barrier(holds: Array) -> Array:
+    """0 where the condition holds, and -inf elsewhere."""
+    return jnp.where(holds, 0.0, -jnp.inf)

@@ -3,16 +3,16 @@
 import contextlib
 import math
 
-from bayesdsl.compiler import conjugacy, drift, enumeration, gaussian, interweaving, selection, state_chains
-from bayesdsl.compiler.independence import turns
-from bayesdsl.compiler.program import MissError, Program
-from bayesdsl.compiler.residuals import has_normal_prior, residuals
-from bayesdsl.kernels.enumerate import Enumerate
-from bayesdsl.kernels.exact import ConjugateDraw, GaussianDraw
-from bayesdsl.kernels.forward_backward import ForwardBackward
+from bayesdsl.kernels import ridge_moves, spike_slab
+from bayesdsl.kernels.gibbs import ConjugateDraw, Enumerate, ForwardBackward, GaussianDraw
 from bayesdsl.kernels.protocol import InOrder
-from bayesdsl.kernels.selection import SwitchAndCoefficient
-from bayesdsl.planning.steps import Draft, connected, in_parallel, quoted
+from bayesdsl.kernels.spike_slab import SwitchAndCoefficient
+from bayesdsl.planning.plan import Draft, connected, in_parallel, quoted
+from bayesdsl.program import effects
+from bayesdsl.program.conditionals import conjugate, enumeration, gaussian, hmm
+from bayesdsl.program.conditionals.gaussian import has_normal_prior, residuals
+from bayesdsl.program.independence import turns
+from bayesdsl.program.program import MissError, Program
 
 _LARGEST_SHARED = 30
 
@@ -25,7 +25,7 @@ def switches(draft: Draft) -> None:
             other for other in draft.open if other in program.neighbours(name) and has_normal_prior(program, other)
         ]:
             with contextlib.suppress(MissError):
-                found = selection.derive(program, name, other, draft.open)
+                found = spike_slab.derive(program, name, other, draft.open)
                 kernel = (
                     f"exact draw of each of {found.switch.size:,} switches with its coefficient summed out, then of "
                     "the coefficient"
@@ -44,7 +44,7 @@ def switches(draft: Draft) -> None:
 
 def chains_of_states(draft: Draft) -> None:
     for name in [name for name in draft.open if draft.program.sites[name].support.is_discrete]:
-        if (chain := state_chains.derive(draft.program, name)) is not None:
+        if (chain := hmm.derive(draft.program, name)) is not None:
             chains, length = chain.single.shape
             kernel = (
                 f"forward filtering and backward sampling of {length:,} steps of {chain.states} "
@@ -100,7 +100,7 @@ def gaussian_blocks(draft: Draft) -> None:
 def _has_a_moving_scale(program: Program, name: str) -> bool:
     """Such effects may be summed out later, which takes them as a block even if they are independent."""
     is_mixed = any(program.sites[other].support.is_discrete for other in program.neighbours(name))
-    return not is_mixed and any(name in interweaving.scaled_by(program, other) for other in program.neighbours(name))
+    return not is_mixed and any(name in effects.scaled_by(program, other) for other in program.neighbours(name))
 
 
 def _crossed(draft: Draft, names: list[str]) -> bool:
@@ -141,7 +141,7 @@ def _crossed(draft: Draft, names: list[str]) -> bool:
         program.factors[name].terms.reads & set(shared) for name in large
     ):  # no intercept to drift against
         with contextlib.suppress(MissError):
-            draws.append(drift.common_shifts(program, names, draft.points))
+            draws.append(ridge_moves.common_shifts(program, names, draft.points))
             kernel += ", then of a common shift of each site"
     draft.add(names, kernel, InOrder(tuple(map(GaussianDraw, draws))), reason, exact=True)
     return True
@@ -200,8 +200,8 @@ def conjugate_pairs(draft: Draft) -> None:
 def _conjugate(draft: Draft, name: str, *, quietly: bool) -> bool:
     program, site = draft.program, draft.program.sites[name]
     try:
-        conditional = conjugacy.derive(program, name)
-        conjugacy.confirm(program, conditional, draft.points)
+        conditional = conjugate.derive(program, name)
+        conjugate.confirm(program, conditional, draft.points)
     except MissError as miss:
         if not quietly:
             draft.miss(name, miss)

@@ -2,25 +2,27 @@
 
 from dataclasses import replace
 
-from bayesdsl.compiler import drift, interweaving, underflow
-from bayesdsl.compiler.coordinates import chart
-from bayesdsl.compiler.independence import all_at_once
-from bayesdsl.compiler.moves import grouped_conditional
 from bayesdsl.dist.sticks import StickBreaking
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.sums import total
-from bayesdsl.kernels.block_metropolis import BlockMetropolis
-from bayesdsl.kernels.exact import ForwardDraw
-from bayesdsl.kernels.fitted_elements import FittedElements
-from bayesdsl.kernels.interweaved import Interweaved
+from bayesdsl.kernels import ridge_moves
+from bayesdsl.kernels.elementwise_metropolis import FittedElements
+from bayesdsl.kernels.gibbs import ForwardDraw
+from bayesdsl.kernels.interweaving import Interweaved
+from bayesdsl.kernels.joint_moves import Sheared
+from bayesdsl.kernels.label_swap import SwapComponents
+from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.prior_proposal import PriorProposal
 from bayesdsl.kernels.protocol import InOrder
-from bayesdsl.kernels.sheared import Sheared
 from bayesdsl.kernels.slice import SliceSampler
-from bayesdsl.kernels.swap import SwapComponents
-from bayesdsl.planning.steps import Draft, quoted
-from bayesdsl.results.labels import Symmetry
+from bayesdsl.planning.plan import Draft, quoted
+from bayesdsl.program import underflow
+from bayesdsl.program.effects import other_form, scaled_by
+from bayesdsl.program.independence import all_at_once
+from bayesdsl.program.moves import grouped_conditional
+from bayesdsl.program.transforms import chart
+from bayesdsl.results.label_switching import Symmetry
 
 _FEWEST_EFFECTS = 4
 
@@ -53,8 +55,8 @@ def interweave(draft: Draft, asked_for: set[str]) -> None:
             if name in asked_for | draft.in_a_sum or isinstance(step.transition, NoUTurn):
                 continue
             move, is_a_scale = (
-                interweaving.other_form(program, name, step.sites),
-                bool(interweaving.scaled_by(program, name)),
+                other_form(program, name, step.sites),
+                bool(scaled_by(program, name)),
             )
             if move is not None and not asked_for & set(move.results):
                 both = Interweaved(
@@ -74,7 +76,7 @@ def undo_drift(draft: Draft, asked_for: set[str]) -> None:
             for name in program.sites:
                 is_apart = name in program.neighbours(effects) and name not in {*step.sites, *asked_for}
                 is_smaller = program.sites[name].size < program.sites[effects].size
-                if is_apart and is_smaller and (moves := drift.against_effects(program, name, effects)):
+                if is_apart and is_smaller and (moves := ridge_moves.against_effects(program, name, effects)):
                     both = InOrder((*map(SliceSampler, moves), draft.steps[index].transition))
                     draft.steps[index] = draft.steps[index].extended(both, f"'{effects}' also moves against '{name}'")
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from bayesdsl.compiler.program import Program
-from bayesdsl.compiler.proposals import UserLaw
 from bayesdsl.graph.jaxprs import apply
-from bayesdsl.kernels.exact import ForwardDraw
-from bayesdsl.numerics.noise import Noise
-from bayesdsl.planning.steps import PlannedStep
+from bayesdsl.kernels.gibbs import ForwardDraw
+from bayesdsl.kernels.user import UserLaw
+from bayesdsl.numerics.random import Noise
+from bayesdsl.planning.plan import PlannedStep
+from bayesdsl.program.program import Program
 
 
 def forward_steps(program: Program, laws: Mapping[tuple[str, ...], UserLaw | None]) -> list[PlannedStep]:

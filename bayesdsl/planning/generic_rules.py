@@ -4,21 +4,22 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
-from bayesdsl.compiler import interweaving, latent_gaussian, moves, summing_out
-from bayesdsl.compiler.coordinates import Block
-from bayesdsl.compiler.independence import turns
-from bayesdsl.compiler.program import MissError, Program
-from bayesdsl.compiler.smoothness import roughness
 from bayesdsl.graph.evaluate import work
 from bayesdsl.graph.node import Node
-from bayesdsl.kernels.auxiliary_gradient import AuxiliaryGradient
-from bayesdsl.kernels.block_metropolis import BlockMetropolis
-from bayesdsl.kernels.fitted_elements import FittedElements
-from bayesdsl.kernels.geometry import Target
+from bayesdsl.kernels import latent_gaussian
+from bayesdsl.kernels.adaptation import Target
+from bayesdsl.kernels.elementwise_metropolis import FittedElements
+from bayesdsl.kernels.latent_gaussian import AuxiliaryGradient
+from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.protocol import InOrder, Kernel
 from bayesdsl.kernels.slice import SliceSampler
-from bayesdsl.planning.steps import Draft, connected, quoted
+from bayesdsl.planning.plan import Draft, connected, quoted
+from bayesdsl.program import effects, marginalize, moves
+from bayesdsl.program.independence import turns
+from bayesdsl.program.program import MissError, Program
+from bayesdsl.program.smoothness import roughness
+from bayesdsl.program.transforms import Block
 
 _SMALL_BLOCK = 25
 _LARGEST_FITTED = 80
@@ -53,19 +54,19 @@ def scales_of_gaussian_effects(draft: Draft) -> None:
     for block in draft.gaussian_blocks:
         tied = set[str]().union(*map(program.neighbours, block.drawn))
         names = [name for name in draft.open if name in tied]
-        is_few = 0 < sum(program.sites[name].size for name in names) <= summing_out.LARGEST_HYPERPARAMETERS
+        is_few = 0 < sum(program.sites[name].size for name in names) <= marginalize.LARGEST_HYPERPARAMETERS
         if block.is_rotated and block.size > _SMALL_BLOCK:
             continue  # its draw is so cheap that summing out would treble the sweep
         spreads = [program.factors[name].parameters.get("scale_tril") for name in block.drawn]
         sets_a_covariance = any(node is not None and not node.reads.isdisjoint(names) for node in spreads)
         if not is_few or not (
-            sets_a_covariance or any(interweaving.scaled_by(program, name) & set(block.drawn) for name in names)
+            sets_a_covariance or any(effects.scaled_by(program, name) & set(block.drawn) for name in names)
         ):
             continue
-        has_others = any(not block.drawn.keys() >= interweaving.scaled_by(program, name) for name in names)
+        has_others = any(not block.drawn.keys() >= effects.scaled_by(program, name) for name in names)
         if has_others or roughness(program, names) or _discrete_neighbours(program, [*names, *block.drawn]):
             continue
-        marginal = summing_out.without_gaussian_block(program, names, block, draft.points[0])
+        marginal = marginalize.without_gaussian_block(program, names, block, draft.points[0])
         if len(names) == program.sites[names[0]].size == 1 and work([marginal]) < _CHEAP_DENSITY:
             transition, words = sliced(program, names[0], marginal)
         else:
@@ -77,7 +78,7 @@ def scales_of_gaussian_effects(draft: Draft) -> None:
 def scales_of_effects(draft: Draft) -> None:
     """A scale stays out of its effects' block, where it would make a funnel."""
     for name in list(draft.open):
-        if interweaving.scaled_by(draft.program, name):
+        if effects.scaled_by(draft.program, name):
             transition, words = sliced(draft.program, name)
             draft.add([name], words, transition, draft.why_not_exact([name]))
 
@@ -144,8 +145,8 @@ def what_is_left(draft: Draft) -> None:
             kernel = "slice by element" + ", then Metropolis on the block" * (size <= _SMALL_BLOCK)
             draft.add(names, kernel, InOrder(tuple(parts)), f"{reason}; {rough}")
             continue
-        summed = summing_out.worth_summing(program, names, list(draft.conditionals.values()))
-        conditional = None if summed is None else summing_out.marginal(program, names, summed)
+        summed = marginalize.worth_summing(program, names, list(draft.conditionals.values()))
+        conditional = None if summed is None else marginalize.marginal(program, names, summed)
         transition, words = (
             sliced(program, names[0], conditional) if size == 1 else _smooth_block(program, names, conditional)
         )

@@ -5,20 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bayesdsl.compiler import symmetry, underflow
-from bayesdsl.compiler.program import Program
-from bayesdsl.compiler.proposals import UserLaw
-from bayesdsl.compiler.propriety import refuse_if_improper
-from bayesdsl.compiler.starts import StartFinder
 from bayesdsl.errors import ModelError
+from bayesdsl.kernels.user import UserLaw
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.planning import exact_rules, extra_moves, generic_rules
+from bayesdsl.planning.alternatives import with_rival
 from bayesdsl.planning.forward import forward_steps
-from bayesdsl.planning.rivals import with_rival
-from bayesdsl.planning.steps import Draft, Plan, PlannedStep, Underflow
+from bayesdsl.planning.plan import Draft, Plan, PlannedStep, Underflow
 from bayesdsl.planning.user_rules import Requests, add_requested, checked_requests, user_law
+from bayesdsl.program import symmetry, underflow
+from bayesdsl.program.initialize import StartFinder
+from bayesdsl.program.program import Program
+from bayesdsl.program.propriety import refuse_if_improper
 
 RULES = (
     exact_rules.switches,

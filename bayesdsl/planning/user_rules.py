@@ -6,25 +6,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayesdsl.compiler import moves
-from bayesdsl.compiler.independence import all_at_once, turns
-from bayesdsl.compiler.program import Program
-from bayesdsl.compiler.proposals import UserLaw, require_full_conditional
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import Values, evaluate
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels import requests
-from bayesdsl.kernels.block_metropolis import BlockMetropolis
+from bayesdsl.kernels.elementwise_metropolis import ElementWalk
+from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.protocol import InOrder, Kernel
-from bayesdsl.kernels.random_walk import ElementWalk
 from bayesdsl.kernels.requests import Request
-from bayesdsl.kernels.user import UserGibbs, UserMetropolis
+from bayesdsl.kernels.user import UserGibbs, UserLaw, UserMetropolis, require_full_conditional
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import Array
-from bayesdsl.numerics.noise import Noise
+from bayesdsl.numerics.random import Noise
 from bayesdsl.planning.generic_rules import sliced, target
-from bayesdsl.planning.steps import Draft, quoted
+from bayesdsl.planning.plan import Draft, quoted
+from bayesdsl.program import moves
+from bayesdsl.program.independence import all_at_once, turns
+from bayesdsl.program.program import Program
 
 Requests = dict[tuple[str, ...], Request]
 

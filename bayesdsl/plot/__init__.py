@@ -4,28 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from bayesdsl.plot.answers import calibration, decision, goodness_of_fit, risk
     from bayesdsl.plot.checks import predictive
-    from bayesdsl.plot.decisions import decision
-    from bayesdsl.plot.departures import goodness_of_fit
-    from bayesdsl.plot.forests import forest
-    from bayesdsl.plot.marginals import posterior
-    from bayesdsl.plot.pairs import joint
-    from bayesdsl.plot.ranks import calibration
-    from bayesdsl.plot.risks import risk
-    from bayesdsl.plot.traces import trace
+    from bayesdsl.plot.draws import forest, joint, posterior, trace
 
 __all__ = ["calibration", "decision", "forest", "goodness_of_fit", "joint", "posterior", "predictive", "risk", "trace"]
 
 _MODULES = {
-    "calibration": "ranks",
-    "decision": "decisions",
-    "forest": "forests",
-    "goodness_of_fit": "departures",
-    "joint": "pairs",
-    "posterior": "marginals",
+    "calibration": "answers",
+    "decision": "answers",
+    "forest": "draws",
+    "goodness_of_fit": "answers",
+    "joint": "draws",
+    "posterior": "draws",
     "predictive": "checks",
-    "risk": "risks",
-    "trace": "traces",
+    "risk": "answers",
+    "trace": "draws",
 }
 
 

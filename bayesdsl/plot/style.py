@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import Formatter
 
-from bayesdsl.decision.display import rounded
+from bayesdsl.results.display import rounded
 
 INK, GREY, FAINT = "#22272e", "#6b7480", "#e3e6ea"
 BLUE, MID_BLUE, PALE_BLUE, ORANGE = "#1f5c99", "#8db4da", "#d3e2f1", "#d55e00"

@@ -15,9 +15,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import betaincinv, ndtr
 
 from bayesdsl.errors import ModelError
-from bayesdsl.results.autocorrelation import SplitChains
-from bayesdsl.results.groups import GroupedChains, are_many
-from bayesdsl.results.ranks import rank_rows, score_table
+from bayesdsl.results.nested_rhat import GroupedChains, are_many
+from bayesdsl.results.split_chains import SplitChains, rank_rows, score_table
 
 _FEWEST_DRAWS = 8  # a chain
 _CHUNK_DRAWS = 2**16  # handled at once: the working arrays then stay in cache

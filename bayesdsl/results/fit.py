@@ -1,9 +1,9 @@
 """Draws by name, and the fit that holds them with all that is known of how they were made."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
@@ -11,13 +11,40 @@ import xarray as xr
 
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name
-from bayesdsl.results.arviz import to_datatree
 from bayesdsl.results.diagnostics import diagnose, mcse_mean
+from bayesdsl.results.display import fit_html
 from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.files import PathName
-from bayesdsl.results.notebook import fit_html
-from bayesdsl.results.records import Identity, SamplerState
-from bayesdsl.results.steps import StepReport
+from bayesdsl.results.records import Identity, SamplerState, StepReport
+
+# Draws in ArviZ's schema.
+
+_GROUP = "arviz_group"
+
+
+def in_groups(draws: xr.Dataset, outcomes: Collection[str], theirs: str, others: str) -> xr.Dataset:
+    """Simulated draws, each marked with the group that it belongs in."""
+    return draws.assign(
+        {name: each.assign_attrs({_GROUP: theirs if name in outcomes else others}) for name, each in draws.items()}
+    )
+
+
+def to_datatree(draws: Any) -> xr.DataTree:
+    """The groups of a `Fit` or `Draws`. They share its arrays."""
+    group_of = {name: each.attrs.get(_GROUP, "posterior") for name, each in draws.items()}
+    groups = {group: draws.dataset[[name for name in draws if group_of[name] == group]] for group in group_of.values()}
+    groups |= {
+        "observed_data": getattr(draws, "observed", None),
+        "log_likelihood": getattr(draws, "log_likelihood", None),
+    }
+    return xr.DataTree.from_dict({name: _tidy(group) for name, group in groups.items() if group})
+
+
+def _tidy(group: xr.Dataset) -> xr.Dataset:
+    """Without the axes that no array has, and with truth values as numbers, which ArviZ can subtract."""
+    used = {dim for array in group.values() for dim in array.dims}
+    truths = {name: array.astype("int8") for name, array in group.items() if array.dtype == bool}
+    return group.drop_dims(set(group.dims) - used).assign(truths).assign_attrs(inference_library="bayesdsl")
 
 
 class Layout(Protocol):

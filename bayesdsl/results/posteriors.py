@@ -10,8 +10,7 @@ import xarray as xr
 
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.results.chain_order import by_chain, columns_by_chain, is_reordering, with_same_rows
-from bayesdsl.results.draws import SAMPLE_DIMS, read_draws
+from bayesdsl.results.draws import SAMPLE_DIMS, by_chain, columns_by_chain, is_reordering, read_draws, with_same_rows
 from bayesdsl.results.fit import Draws
 
 

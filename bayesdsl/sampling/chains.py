@@ -15,14 +15,11 @@ from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.protocol import InOrder, States, of_chains
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.planning.steps import Plan
-from bayesdsl.results.groups import are_many, start_count
-from bayesdsl.results.records import Arrays
-from bayesdsl.results.steps import StepReport
-from bayesdsl.sampling.devices.blocks import Block, Runner, Sweep, bytes_in, counters
+from bayesdsl.planning.plan import Plan
+from bayesdsl.results.nested_rhat import are_many, start_count
+from bayesdsl.results.records import Arrays, StepReport
 from bayesdsl.sampling.devices.hardware import MOST_HOST_BYTES, Hardware
-from bayesdsl.sampling.devices.shards import Shards
-from bayesdsl.sampling.devices.threads import Threads
+from bayesdsl.sampling.devices.runners import Block, Runner, Shards, Sweep, Threads, bytes_in, counters
 from bayesdsl.sampling.options import bytes_in_words
 
 WATCHED_CHAINS = 128

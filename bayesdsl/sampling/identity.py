@@ -18,6 +18,7 @@ from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.fit import Fit
 from bayesdsl.results.records import Identity
+from bayesdsl.sampling.each_draw import in_each_draw, site_draws
 
 _TOLERANCE = 1e-9
 _TOLERANCE_OF_DRAWS = 1e-6  # of thousands, some are badly conditioned
@@ -77,7 +78,6 @@ def _change_elsewhere(m: Model, fit: Fit) -> str | None:
 
 def _change_in_draws(statements: Statements, fit: Fit) -> str | None:
     """Whatever version made them, the draws must be possible, and must give the quantities that are stored."""
-    from bayesdsl.sampling.pointwise import in_each_draw, site_draws
 
     stored, count = frozenset(statements.sites) & frozenset(fit), math.prod(fit.dataset.sizes[d] for d in SAMPLE_DIMS)
     quantities = {

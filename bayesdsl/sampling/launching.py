@@ -8,22 +8,21 @@ from dataclasses import dataclass, field, replace
 import jax
 import numpy as np
 
-from bayesdsl.compiler.starts import StartFinder
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.kernels.protocol import InOrder, of_chains
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.numerics.stopwatch import phase
-from bayesdsl.planning.steps import Plan
+from bayesdsl.planning.plan import Plan
+from bayesdsl.program.initialize import StartFinder
 from bayesdsl.results.fit import Fit
-from bayesdsl.results.groups import are_many, start_count
-from bayesdsl.results.records import SamplerState
-from bayesdsl.results.steps import Step
+from bayesdsl.results.nested_rhat import are_many, start_count
+from bayesdsl.results.records import SamplerState, Step
 from bayesdsl.sampling.chains import Chains, Setting
-from bayesdsl.sampling.devices.blocks import Sweep
 from bayesdsl.sampling.devices.choice import GUESSED_SWEEPS_A_DRAW, Costs, Placement, is_open, plain_placement
 from bayesdsl.sampling.devices.hardware import Hardware
-from bayesdsl.sampling.request import Request
+from bayesdsl.sampling.devices.runners import Sweep
+from bayesdsl.sampling.options import Request
 from bayesdsl.sampling.warmup import Warmed, Warmup
 
 _MANY_ROWS = 100_000  # from here, a search for starts gains from threads, and one for a mode from a GPU

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
-from bayesdsl.compiler import symmetry
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host
@@ -15,9 +14,10 @@ from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.planning.planner import first_draft
+from bayesdsl.program import symmetry
 from bayesdsl.results.convergence import LEAST_ESS, Assessment
 from bayesdsl.results.fit import Fit, labelled
-from bayesdsl.results.labels import Symmetry
+from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.sampling.identity import require_same_model
 
 _DRAWS_AT_ONCE = 256

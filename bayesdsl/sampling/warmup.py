@@ -9,16 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayesdsl.compiler.underflow import would_underflow
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.stopwatch import phase
+from bayesdsl.program.underflow import would_underflow
 from bayesdsl.results.diagnostics import diagnose
-from bayesdsl.results.groups import are_many, largest_z_by_chance, start_count
+from bayesdsl.results.nested_rhat import are_many, largest_z_by_chance, start_count
 from bayesdsl.sampling.chains import Chains, joined
-from bayesdsl.sampling.devices.blocks import Block
-from bayesdsl.sampling.judging import Judge
+from bayesdsl.sampling.devices.runners import Block
+from bayesdsl.sampling.monitor import Judge
+from bayesdsl.sampling.options import Request
 from bayesdsl.sampling.progress import Progress
-from bayesdsl.sampling.request import Request
 
 _FIRST_WINDOWS = ((0.05, True), (0.05, True), (0.1, True), (0.2, True), (0.25, True), (0.1, False))
 _LATER_WINDOWS = ((0.4, True), (0.1, False))

@@ -14,8 +14,8 @@ from bayesdsl.language.columns import to_array
 from bayesdsl.language.model import Model, as_model, site_values
 from bayesdsl.language.tracing import trace
 from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.sampling.prediction.rebinding import parents
-from bayesdsl.sampling.simulation import Simulator
+from bayesdsl.predictive.rebinding import parents
+from bayesdsl.predictive.simulate import Simulator
 
 
 class Design:

@@ -10,21 +10,19 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from bayesdsl.compiler.program import Program
-from bayesdsl.compiler.starts import StartFinder
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.sums import total
 from bayesdsl.kernels.protocol import InOrder, States, of_chains, stacked
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.planning.planner import make_plan
+from bayesdsl.program.initialize import StartFinder
+from bayesdsl.program.program import Program
 from bayesdsl.results.diagnostics import diagnose
 from bayesdsl.sampling.chains import joined
-from bayesdsl.sampling.devices.blocks import Block, Runner, Sweep, bytes_in, counters
 from bayesdsl.sampling.devices.hardware import candidates, usable_cores
-from bayesdsl.sampling.devices.shards import Shards
-from bayesdsl.sampling.devices.threads import Threads
+from bayesdsl.sampling.devices.runners import Block, Runner, Shards, Sweep, Threads, bytes_in, counters
+from bayesdsl.sampling.each_draw import in_each_draw
 from bayesdsl.sampling.options import positive_number
-from bayesdsl.sampling.pointwise import in_each_draw
 from bayesdsl.sampling.progress import Progress
 from bayesdsl.studies.design import Design
 

@@ -7,7 +7,7 @@ from scipy import stats
 
 import bayesdsl as bd
 from bayesdsl import dist
-from bayesdsl.dist.embedding import tilt
+from bayesdsl.dist.constructed import tilt
 
 GRID = np.arange(-3.5, 4)
 Y = np.array([-1.6, -1.9, 0.4, 0.2, 1.9, 1.7, 3.6, 3.5])

@@ -7,7 +7,7 @@ from checks import assert_mean
 from devices.small_models import PUMP_MEANS, mixture, pumps
 
 import bayesdsl as bd
-from bayesdsl.sampling.devices import hardware, shards
+from bayesdsl.sampling.devices import hardware, runners
 
 CPUS = jax.devices("cpu")
 
@@ -51,7 +51,7 @@ def test_no_device_waits_for_another_or_for_the_host_and_nothing_scatters(monkey
 @pytest.mark.slow
 def test_a_run_that_cannot_fit_is_refused_before_anything_is_placed(monkeypatch):
     monkeypatch.setattr(hardware.Hardware, "bytes_a_device", 2**20)
-    monkeypatch.setattr(shards.Shards, "_placed", None)
+    monkeypatch.setattr(runners.Shards, "_placed", None)
     with pytest.raises(
         bd.ModelError, match=r"2,048 chains on one device would take [\d.]+ [MG]iB.*fewer chains.*keep="
     ):

@@ -11,11 +11,11 @@ from dist.exact import CASES, COUNTING
 
 import bayesdsl as bd
 from bayesdsl import dist
-from bayesdsl.compiler.program import Program
 from bayesdsl.dist.masses import log_tails
 from bayesdsl.dist.scoring import unvalidated
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.numerics.arrays import float64
+from bayesdsl.program.program import Program
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from bayesdsl import dist
 from bayesdsl.dist import transforms, variates
 from bayesdsl.dist.masses import log_cdf, log_mass, log_sf
 from bayesdsl.dist.scoring import unvalidated
-from bayesdsl.numerics.noise import Noise
+from bayesdsl.numerics.random import Noise
 
 POINTS = np.array([-np.inf, -30, -1, 0, 1e-9, 0.3, 0.999, 1, 2.5, 7, 30, 200, np.inf])
 # Each is a function of a parameter, and SciPy's at 2.

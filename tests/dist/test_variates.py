@@ -8,7 +8,7 @@ from scipy import special, stats
 
 from bayesdsl import dist
 from bayesdsl.dist import variates
-from bayesdsl.numerics.noise import Noise
+from bayesdsl.numerics.random import Noise
 
 SIZE, LEVEL = 20_000, 1e-5
 COV = np.array([[2.0, 0.6], [0.6, 1.0]])

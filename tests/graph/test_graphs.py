@@ -8,12 +8,12 @@ from jax import lax
 
 from bayesdsl.graph.algebra import simplify
 from bayesdsl.graph.bounds import bounds
+from bayesdsl.graph.element_dependence import read
 from bayesdsl.graph.evaluate import evaluate, evaluate_on_host
+from bayesdsl.graph.jacobian import is_affine, jacobian, pattern
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.linear import fused
-from bayesdsl.graph.links import is_affine, jacobian, pattern
 from bayesdsl.graph.node import constant, variable
-from bayesdsl.graph.owners import read
 from bayesdsl.graph.sums import by_group, total
 from bayesdsl.numerics.arrays import float64
 

@@ -14,16 +14,16 @@ from jax import lax
 
 import bayesdsl as bd
 from bayesdsl import dist
-from bayesdsl.compiler.closed_forms import Conditional
-from bayesdsl.compiler.gaussian import NOISE, GaussianBlock
-from bayesdsl.compiler.moves import point
 from bayesdsl.graph.algebra import add, multiply
 from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.node import variable
 from bayesdsl.kernels.protocol import InOrder
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.numerics.noise import Noise
+from bayesdsl.numerics.random import Noise
 from bayesdsl.planning import generic_rules
+from bayesdsl.program.conditionals.conjugate_pairs import Conditional
+from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock
+from bayesdsl.program.moves import point
 
 REPLICATES = 8_000
 SWEEPS = 3

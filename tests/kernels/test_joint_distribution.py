@@ -10,13 +10,13 @@ from kernels.joint_distribution import largest_z, plan_given_data, with_fault, w
 
 import bayesdsl as bd
 from bayesdsl import dist
-from bayesdsl.compiler import moves
-from bayesdsl.compiler.proposals import UserLaw
 from bayesdsl.kernels import NUTS, Gibbs, Independence, Metropolis, RandomWalk, Slice
-from bayesdsl.kernels.hamiltonian import Hamiltonian
-from bayesdsl.kernels.interweaved import Interweaved
+from bayesdsl.kernels.hmc import Hamiltonian
+from bayesdsl.kernels.interweaving import Interweaved
 from bayesdsl.kernels.nuts import NoUTurn
+from bayesdsl.kernels.user import UserLaw
 from bayesdsl.numerics.arrays import float64
+from bayesdsl.program import moves
 
 pytestmark = pytest.mark.slow
 

@@ -7,9 +7,8 @@ from scipy import sparse, special
 
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.elementary import cos_pi, log_gamma_above_zero, sum_of_log1p
-from bayesdsl.numerics.modes import find_peak
-from bayesdsl.numerics.products import multiplier
-from bayesdsl.numerics.sparse import indicator
+from bayesdsl.numerics.optimize import find_peak
+from bayesdsl.numerics.sparse import indicator, multiplier
 
 RNG = np.random.default_rng(0)
 

@@ -10,8 +10,8 @@ from bayesdsl.dist.variates import gamma
 from bayesdsl.graph.operations import summing_by_label
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.numerics.noise import Noise
-from bayesdsl.numerics.products import gather, multiplier
+from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.sparse import gather, multiplier
 
 RNG = np.random.default_rng(0)
 GROUPS = np.minimum(RNG.zipf(1.3, 3000), 150) - 1  # some are large, and some empty

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
-from bayesdsl.numerics.noise import Noise
+from bayesdsl.numerics.random import Noise
 
 SIZE = 100_000
 

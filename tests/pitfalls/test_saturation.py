@@ -11,9 +11,9 @@ from scipy import special, stats
 
 import bayesdsl as bd
 from bayesdsl import dist
-from bayesdsl.compiler.program import Program
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.numerics.arrays import float64
+from bayesdsl.program.program import Program
 
 LINKS = {
     "ndtr": (ndtr, stats.norm),

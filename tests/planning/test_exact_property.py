@@ -8,14 +8,13 @@ from hypothesis import strategies as st
 
 import bayesdsl as bd
 from bayesdsl import dist
-from bayesdsl.compiler.enumeration import CANDIDATE, CHOSEN
-from bayesdsl.compiler.gaussian import NOISE
-from bayesdsl.compiler.moves import POSITION
 from bayesdsl.graph.evaluate import evaluate_on_host as evaluate
-from bayesdsl.kernels.enumerate import Enumerate
-from bayesdsl.kernels.exact import ConjugateDraw, GaussianDraw
+from bayesdsl.kernels.gibbs import ConjugateDraw, Enumerate, GaussianDraw
 from bayesdsl.kernels.protocol import InOrder
 from bayesdsl.numerics.arrays import float64
+from bayesdsl.program.conditionals.enumeration import CANDIDATE, CHOSEN
+from bayesdsl.program.conditionals.gaussian import NOISE
+from bayesdsl.program.moves import POSITION
 
 SIZE, ROWS = 3, 30
 GROUP = np.arange(ROWS) * 7 % SIZE

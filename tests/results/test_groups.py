@@ -6,7 +6,7 @@ from scipy.signal import lfilter
 
 from bayesdsl.results.convergence import Assessment
 from bayesdsl.results.diagnostics import diagnose, effective_size, mcse_mean
-from bayesdsl.results.groups import GROUPS, GroupedChains, remembers
+from bayesdsl.results.nested_rhat import GROUPS, GroupedChains, remembers
 
 
 def stationary(rho, shape):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bayesdsl.results.tails import mean_looks_infinite, pareto_k
+from bayesdsl.results.pareto import mean_looks_infinite, pareto_k
 
 SHAPE = (4000, 100)
 

@@ -11,7 +11,7 @@ import jax
 from devices.small_models import pumps
 
 import bayesdsl as bd
-from bayesdsl.sampling import checkpoints
+from bayesdsl.sampling import call
 
 
 def alone(path):
@@ -23,7 +23,7 @@ def alone(path):
             print("saving", flush=True)
             time.sleep(300)
 
-    checkpoints.SECONDS_APART, os.fsync = 0, half_written
+    call.SECONDS_APART, os.fsync = 0, half_written
     bd.fit(pumps(), draws=10**6, thin=3, warmup=200, checkpoint=path)
 
 

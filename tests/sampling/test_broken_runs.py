@@ -14,7 +14,7 @@ from sameness import assert_same, assert_same_run
 
 import bayesdsl as bd
 from bayesdsl import dist
-from bayesdsl.sampling.judging import Judge
+from bayesdsl.sampling.monitor import Judge
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesdsl.errors.FitWarning")
 

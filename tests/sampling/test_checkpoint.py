@@ -13,7 +13,9 @@ from devices.small_models import FAILURES, HOURS, pumps
 from sameness import assert_same, assert_same_run
 
 import bayesdsl as bd
-from bayesdsl.sampling import chains, checkpoints, fitting, progress
+from bayesdsl.sampling import call as checkpoints
+from bayesdsl.sampling import chains, progress
+from bayesdsl.sampling import fit as fitting
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesdsl.errors.FitWarning")
 

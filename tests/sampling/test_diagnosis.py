@@ -11,7 +11,7 @@ from scipy import stats
 import bayesdsl as bd
 from bayesdsl import dist
 from bayesdsl.kernels import NUTS, RandomWalk
-from bayesdsl.results.burn_in import burn_in
+from bayesdsl.results.convergence import burn_in
 
 
 @bd.model

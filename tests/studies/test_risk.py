@@ -8,7 +8,7 @@ from scipy import stats
 
 import bayesdsl as bd
 from bayesdsl import dist
-from bayesdsl.studies.rules import study
+from bayesdsl.studies import risk as study
 
 pytestmark = pytest.mark.slow
 

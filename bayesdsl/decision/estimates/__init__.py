@@ -6,14 +6,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayesdsl.decision import loss as losses
-from bayesdsl.decision.estimates.formulas import FORMULAS
-from bayesdsl.decision.estimates.functions import under_function
-from bayesdsl.decision.estimates.intrinsic import under_intrinsic
-from bayesdsl.decision.estimates.result import Action, Estimate, Loss
+from bayesdsl.decision.estimates.formulas import FORMULAS, Action, Estimate, Loss
+from bayesdsl.decision.estimates.functions import under_function, under_intrinsic
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name, float64
 from bayesdsl.results.draws import Draws, read_draws
-from bayesdsl.results.tails import mean_looks_infinite, pareto_k
+from bayesdsl.results.pareto import mean_looks_infinite, pareto_k
 
 __all__ = ["Estimate", "estimate"]
 

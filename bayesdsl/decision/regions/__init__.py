@@ -1,6 +1,91 @@
 """Highest posterior density regions from draws."""
 
-from bayesdsl.decision.regions.highest_density import hpd
-from bayesdsl.decision.regions.region import Region, Regions
+import math
+from collections.abc import Callable
+from typing import Any
 
-__all__ = ["Region", "Regions", "hpd"]
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from bayesdsl.decision.arguments import check_prob
+from bayesdsl.decision.regions.exact import exact_region, is_distribution
+from bayesdsl.decision.regions.integers import integer_region
+from bayesdsl.decision.regions.reals import real_region
+from bayesdsl.decision.regions.reference import Reference
+from bayesdsl.decision.regions.region import TURN, Region, Regions
+from bayesdsl.errors import ModelError
+from bayesdsl.results.draws import Draws, read_draws
+
+# The verb `hpd`: check the request, and send each element to the method for its kind of draws.
+
+_MOST_TURNS = 6  # that unwrapped angles may span
+_FEWEST_DRAWS = 50
+_FEWEST_EACH_SIDE = 2  # inside the region, and outside it
+
+
+def hpd(
+    draws: Any, prob: float = 0.95, *, measure: Callable[[Any], Any] | None = None, circular: bool = False
+) -> Region | Regions:
+    """The smallest set that holds a share `prob` of the posterior. It may have several pieces.
+
+    `draws` is a DataArray with dims chain and draw, or a 1-D array in the order drawn. With `circular=True` they are
+    angles in radians. A scalar site gives a `Region`; any other gives `Regions`, with one for each element.
+    A scalar NumPyro or frozen SciPy distribution in place of draws gives its exact region.
+
+    `measure` is a reference density, as a function of one value. The region is then where the posterior density over
+    it is highest, and `size` and `level` are in that measure.
+    """
+    prob = check_prob(prob)
+    if measure is not None and not callable(measure):
+        raise ModelError(
+            f"measure must be a function that gives the reference density, such as lambda x: 1 / x, and is {measure!r}."
+        )
+    reference = None if measure is None else Reference(measure)
+    if is_distribution(draws):
+        region = exact_region(draws, prob, measure, circular)
+        return reference.measured(region) if reference else region
+    site = read_draws(draws)
+    integer = not circular and _is_integer(site.values)
+    _refuse_too_few(site, prob, integer)
+    if circular:
+        _refuse_degrees(site)
+    regions = np.empty(site.shape, dtype=object)
+    for element in np.ndindex(site.shape):
+        chains = site.values[(..., *element)]
+        if integer:
+            region = integer_region(chains.astype(np.int64), prob, reference)
+        else:
+            region = real_region(chains.astype(np.float64), prob, circular, reference)
+        regions[element] = reference.measured(region) if reference else region
+    if site.dims:
+        return Regions(xr.DataArray(regions, dims=site.dims, coords=site.coords, name=site.name), prob)
+    only: Region = regions.item()
+    return only
+
+
+def _is_integer(values: NDArray[Any]) -> bool:
+    if values.dtype.kind != "f":
+        return bool(values.max() < 2**62 and values.min() > -(2**62))
+    # Past this size every float is whole, whatever it stands for.
+    return bool((values == np.round(values)).all() and np.abs(values).max() < 1 / np.finfo(values.dtype).eps)
+
+
+def _refuse_degrees(site: Draws) -> None:
+    span = np.ptp(site.values.astype(np.float64), axis=(0, 1)).max()
+    if span > _MOST_TURNS * TURN:
+        raise ModelError(
+            f"{site.title} span {span:.4g}, which is {span / TURN:.3g} turns, and circular=True takes radians. Convert "
+            "degrees with np.radians(draws). If they are radians, wrap them first: draws % (2 * np.pi)."
+        )
+
+
+def _refuse_too_few(site: Draws, prob: float, integer: bool) -> None:
+    fewest = _FEWEST_DRAWS
+    if not integer:
+        fewest = max(fewest, math.ceil(round(_FEWEST_EACH_SIDE / min(prob, 1 - prob), 6)))
+    if site.count < fewest:
+        raise ModelError(
+            f"{site.title} are too few for a {100 * prob:g}% region: there are {site.count}, and it needs at least "
+            f"{fewest}. Draw more, or use bd.interval, which takes any number."
+        )

@@ -10,13 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdsl.decision.arguments import draws_needed
-from bayesdsl.decision.batches import BATCHES, PAIRED_HALVES, spread
-from bayesdsl.decision.regions.flattery import surely_frequent
-from bayesdsl.decision.regions.level_set import level_set
-from bayesdsl.decision.regions.pieces import Pieces, most_frequent
+from bayesdsl.decision.monte_carlo_error import BATCHES, PAIRED_HALVES, spread
+from bayesdsl.decision.regions.grenander import Spacings, level_set
+from bayesdsl.decision.regions.optimism import Pieces, most_frequent, surely_frequent
 from bayesdsl.decision.regions.reference import Reference
 from bayesdsl.decision.regions.region import Region, within
-from bayesdsl.decision.regions.spacings import Spacings
 from bayesdsl.decision.regions.tally import Tally
 
 _FEW_LABELS = 32

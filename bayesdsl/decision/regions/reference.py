@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdsl.decision.each_draw import each_draw
-from bayesdsl.decision.regions.angles import wrap
-from bayesdsl.decision.regions.region import MeasuredRegion, Region
+from bayesdsl.decision.arguments import each_draw
+from bayesdsl.decision.regions.region import MeasuredRegion, Region, wrap
 from bayesdsl.errors import ModelError
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(3)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bayesdsl.decision.batches import BATCHES, batch_of_each
+from bayesdsl.decision.monte_carlo_error import BATCHES, batch_of_each
 
 
 @dataclass(frozen=True, eq=False)

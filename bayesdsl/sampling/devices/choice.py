@@ -14,11 +14,10 @@ import numpy as np
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.jaxprs import Footprint, footprint
 from bayesdsl.kernels.protocol import States, of_chains
-from bayesdsl.results.groups import start_count
-from bayesdsl.sampling.devices.blocks import Sweep, bytes_in, counters, shaped_like
+from bayesdsl.results.nested_rhat import start_count
 from bayesdsl.sampling.devices.hardware import MOST_HOST_BYTES, Hardware, usable_cores
-from bayesdsl.sampling.options import MOST_STORED_BYTES
-from bayesdsl.sampling.request import Request
+from bayesdsl.sampling.devices.runners import Sweep, bytes_in, counters, shaped_like
+from bayesdsl.sampling.options import MOST_STORED_BYTES, Request
 
 GUESSED_SWEEPS_A_DRAW = 4.0
 _FEW_CHAINS = 4

@@ -1,0 +1,315 @@
+"""The verb `joint_hpd`: fit a density to some of the draws, and set its level on the others."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import expit, logit
+
+from bayesdsl.decision.arguments import check_prob, draws_needed
+from bayesdsl.decision.regions.reals import find_atoms
+from bayesdsl.decision.regions.tally import Tally
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import HostArray, element_name, float64
+from bayesdsl.numerics.student_t import Mixture, growing_mixtures
+from bayesdsl.results.diagnostics import effective_size, mcse_mean
+from bayesdsl.results.draws import read_draws, with_same_rows
+
+# Changes of coordinates that take away scale, correlation, bounds and heavy tails.
+
+
+@dataclass(frozen=True)
+class Warp:
+    """A monotone function of (x - `origin`) / `unit`. Beyond a bound it is NaN."""
+
+    kind: Literal["linear", "asinh", "log", "logit"]
+    origin: float
+    unit: float
+
+    def forward(self, x: HostArray) -> tuple[HostArray, HostArray]:
+        """The image, and the log of the slope."""
+        u, log_unit = (x - self.origin) / self.unit, np.log(abs(self.unit))
+        if self.kind == "asinh":
+            return np.arcsinh(u), -np.log(np.hypot(1, u)) - log_unit
+        if self.kind == "log":
+            return np.log(u), -np.log(u) - log_unit
+        if self.kind == "logit":
+            return np.log(u) - np.log1p(-u), -np.log(u) - np.log1p(-u) - log_unit
+        return u, np.full(u.shape, -log_unit)
+
+    def back(self, y: HostArray) -> HostArray:
+        inverse = {"linear": np.positive, "asinh": np.sinh, "log": np.exp, "logit": expit}[self.kind]
+        return np.asarray(self.origin + self.unit * inverse(y))
+
+
+def linear_warp(x: HostArray) -> Warp:
+    low, middle, high = np.quantile(x, [0.1, 0.5, 0.9])
+    return Warp("linear", middle, high - low or np.ptp(x))
+
+
+def normalising_warp(x: HostArray) -> Warp:
+    """The warp under which `x` is most like a normal sample."""
+    plain, ordered = linear_warp(x), np.unique(x)
+    rank = min(5, len(ordered) - 1)
+    # A bound lies a few gaps beyond the last draw.
+    low, high = 2 * ordered[0] - ordered[rank], 2 * ordered[-1] - ordered[-1 - rank]
+    warps = [plain, Warp("log", low, plain.unit), Warp("log", high, -plain.unit), Warp("logit", low, high - low)]
+    warps += [Warp("asinh", plain.origin, plain.unit / 3**power) for power in range(6)]
+
+    def misfit(warp: Warp) -> float:
+        y, log_slope = warp.forward(x)
+        return float(np.nan_to_num(np.log(y.std()) - log_slope.mean(), nan=np.inf)) + 0.01 * (warp is not plain)
+
+    return min(warps, key=misfit)
+
+
+@dataclass(frozen=True, eq=False)
+class Chart:
+    """A warp for each scalar, and then a linear map that leaves the bulk of the draws round."""
+
+    warps: tuple[Warp, ...]
+    centre: HostArray
+    root: HostArray  # of the scatter
+
+    @classmethod
+    def of(cls, points: HostArray, warps: tuple[Warp, ...]) -> "Chart":
+        warped = np.column_stack([warp.forward(x)[0] for warp, x in zip(warps, points.T, strict=True)])
+        centre, root = np.median(warped, axis=0), np.eye(len(warps))
+        for _ in range(20):  # the scatter of a Cauchy fit, which far draws cannot sway
+            z = np.linalg.solve(root, (warped - centre).T).T
+            weights = (1 + len(warps)) / (1 + (z**2).sum(axis=1))
+            centre = weights @ warped / weights.sum()
+            root = root @ np.linalg.cholesky((z.T * weights) @ z / len(z) + 1e-12 * np.eye(len(warps)))
+        return cls(warps, centre, root)
+
+    def forward(self, points: HostArray) -> tuple[HostArray, HostArray]:
+        """The images, and the log of the Jacobian determinant."""
+        warped, log_slopes = zip(*(warp.forward(x) for warp, x in zip(self.warps, points.T, strict=True)), strict=True)
+        z = (np.column_stack(warped) - self.centre) @ np.linalg.inv(self.root).T
+        return z, np.sum(log_slopes, axis=0) - np.log(self.root.diagonal()).sum()
+
+    def back(self, z: HostArray) -> HostArray:
+        warped = z @ self.root.T + self.centre
+        return np.column_stack([warp.back(y) for warp, y in zip(self.warps, warped.T, strict=True)])
+
+
+# The draws of a few scalars as points: checked, and divided into two nearly independent parts.
+
+_MOST_SCALARS = 5
+_FEWEST_A_SCALAR = 50
+_FEWEST_EACH_SIDE = 5
+_FEWEST_BLOCKS = 16
+_THINNEST = 3e-7  # of a cloud, against its length; 32-bit rounding alone makes a line nearly this thick
+
+
+def read_points(draws: tuple[ArrayLike, ...], prob: float) -> tuple[HostArray, tuple[str, ...]]:
+    """Points of shape (draw, k), with the chains end to end, and the name of each coordinate."""
+    if len(draws) > 1 and isinstance(last := draws[-1], float | np.floating):
+        raise ModelError(f"The last argument is the single number {last}, not draws. For the mass, write prob={last}.")
+    sites = [read_draws(each) for each in with_same_rows(draws)]
+    count = sum(math.prod(site.shape) for site in sites)
+    if not 2 <= count <= _MOST_SCALARS:
+        raise ModelError(
+            f"A joint region takes 2 to {_MOST_SCALARS} scalars, and got {count}. Pass each as an argument, as in "
+            "bd.joint_hpd(fit['a'], fit['b']). For one scalar, or one region an element, use bd.hpd."
+        )
+    if len({site.count for site in sites}) > 1:
+        raise ModelError(f"The sites have {[site.count for site in sites]} draws. Pass paired draws, from one run.")
+    fewest = max(_FEWEST_A_SCALAR * count, math.ceil(round(_FEWEST_EACH_SIDE / min(prob, 1 - prob), 6)))
+    if sites[0].count < fewest:
+        raise ModelError(
+            f"The draws are too few for a {100 * prob:g}% region of {count} scalars: there are {sites[0].count}, and "
+            f"it needs at least {fewest}. Draw more."
+        )
+    names, columns = [], []
+    for place, site in enumerate(sites):
+        for element in np.ndindex(site.shape):
+            names.append(element_name(str(site.name or f"x{place}"), element))
+            columns.append(_continuous(site.values[(..., *element)].astype(np.float64), names[-1]))
+    points = np.column_stack(columns)
+    _refuse_collinear(points, names)
+    if any((np.diff(x) >= 0).all() or (np.diff(x) <= 0).all() for x in columns):
+        # Sorting has destroyed the order of drawing, so all that can be assumed is independence.
+        points = np.random.default_rng(0).permutation(points)
+    return points, tuple(names)
+
+
+def autocorrelation_time(points: HostArray) -> float:
+    """How many draws are worth one independent draw, for the slowest of the scalars' quartiles."""
+    below = points[:, None] < np.quantile(points, [0.25, 0.75], axis=0)
+    sizes = effective_size(np.hstack([below[:, 0], below[:, 1], below[:, 0] ^ below[:, 1]])[None].astype(float))
+    return float(np.fmax.reduce(len(points) / sizes, initial=1.0))
+
+
+def held_out(points: HostArray, time: float) -> HostArray:
+    """Which draws set the level: every other block of a length over which the chains forget."""
+    length = min(math.ceil(20 * time), len(points) // _FEWEST_BLOCKS)
+    # The copies of a draw, from rejections or resampling, all go where the first went.
+    rows = np.ascontiguousarray(points).view(f"V{points.shape[1] * points.itemsize}").ravel()
+    _, first, copy_of = np.unique(rows, return_index=True, return_inverse=True)
+    block = first[copy_of] // length
+    unseen = np.asarray(block % 2 == 1)
+    if min(np.count_nonzero(unseen), np.count_nonzero(~unseen)) == 0 or len(first) < 10 * points.shape[1]:
+        raise ModelError(f"The draws hold only {len(first)} distinct points, too few for a joint region. Draw more.")
+    return unseen
+
+
+def _continuous(chains: HostArray, name: str) -> HostArray:
+    tally = Tally.of(chains)
+    if len(tally.values) == 1:
+        raise ModelError(f"The draws of {name} are constant, so a joint region has no volume. Leave {name} out.")
+    whole = (tally.values == tally.values.round()).all() and len(tally.values) < tally.total / 20
+    if whole or tally.counts[find_atoms(tally)].sum() > tally.total / 100:
+        raise ModelError(
+            f"The draws of {name} are integers or have atoms, and a joint region needs a joint density. "
+            f"Use bd.hpd for {name}, or take the region of the other scalars at each of its values."
+        )
+    return chains.ravel()
+
+
+def _refuse_collinear(points: HostArray, names: list[str]) -> None:
+    some = points[:: max(1, len(points) // 2000)]
+    widths = np.linalg.svd(Chart.of(some, tuple(map(linear_warp, some.T))).root, compute_uv=False)
+    if widths[-1] < _THINNEST * widths[0]:
+        raise ModelError(
+            f"The draws of {', '.join(names)} are collinear: one is a linear function of the others, as in a simplex, "
+            "so a joint region has no volume. Leave one out."
+        )
+
+
+# A fitted joint density, the volumes of its level sets, and the choice among fits.
+
+_ROUGH_POINTS = 2**14
+_CAUTION = 1.0  # the fall in log size that doubling the components must earn, times the root of the effective draws
+
+
+@dataclass(frozen=True, eq=False)
+class Surface:
+    chart: Chart
+    mixture: Mixture
+
+    def log_density(self, points: HostArray) -> HostArray:
+        z, log_jacobian = self.chart.forward(points)
+        logs = self.mixture.log_density(z) + log_jacobian
+        return np.where(logs < np.inf, logs, -np.inf)
+
+    def log_sizes(self, log_levels: HostArray, count: int) -> HostArray:
+        """The log volume above each level, by importance sampling from a wider copy of the mixture."""
+        wider = replace(self.mixture, scatters=1.5 * self.mixture.scatters)
+        z = wider.even_sample(count)
+        points = self.chart.back(z)
+        heights = self.log_density(points)
+        log_volumes = -wider.log_density(z) - self.chart.forward(points)[1] - np.log(count)
+        order = np.argsort(-heights)
+        running = np.append(-np.inf, np.logaddexp.accumulate(log_volumes[order]))
+        return running[np.searchsorted(-heights[order], -log_levels, side="right")]
+
+
+def best_surface(training: HostArray, checking: HostArray, prob: float, effective_draws: float) -> Surface:
+    """The fit to `training` that needs least room to hold about `prob` of `checking`."""
+    outside = expit(-logit(prob) + np.linspace(-0.5, 0.5, 7))
+
+    def cost(surface: Surface) -> float:
+        levels = np.quantile(surface.log_density(checking), outside, method="lower")
+        log_size = surface.log_sizes(levels, _ROUGH_POINTS).mean()
+        return (
+            float(log_size + _CAUTION / np.sqrt(effective_draws) * np.log2(len(surface.mixture.weights)))
+            if np.isfinite([log_size, *levels]).all()
+            else np.inf
+        )
+
+    return min(_surfaces(training, np.vstack([training, checking])), key=cost)
+
+
+def _surfaces(training: HostArray, seen: HostArray) -> Iterator[Surface]:
+    choices = (tuple(map(choose, seen.T)) for choose in (linear_warp, normalising_warp))
+    for warps in dict.fromkeys(choices):
+        chart = Chart.of(training, warps)
+        yield from (Surface(chart, mixture) for mixture in growing_mixtures(chart.forward(training)[0]))
+
+
+_MOST_FITTED = 20_000
+_VOLUME_POINTS = 2**17
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class JointRegion:
+    """The highest posterior density region of a few scalars: where `density` is at least `level`."""
+
+    mass: float
+    """The share inside of the draws that the density was not fitted to. It is at least `prob`."""
+    mcse: float
+    """The Monte Carlo standard error of `mass`."""
+    size: float
+    """The area or volume."""
+    size_mcse: float
+    """The error of `size` that comes from the error of `mass`."""
+    prob: float
+    names: tuple[str, ...]
+    """The scalars, in the order of a point's coordinates."""
+    _surface: Surface
+    _log_level: float
+
+    @property
+    def level(self) -> float:
+        """The density at the edge."""
+        return float(np.exp(self._log_level))
+
+    def density(self, points: ArrayLike) -> Any:
+        """The fitted density at points of shape (..., k)."""
+        return np.exp(self._log_density(points))
+
+    def contains(self, points: ArrayLike) -> Any:
+        """Whether each point is inside: an array for points of shape (..., k), and a bool for one point."""
+        inside = self._log_density(points) >= self._log_level
+        return inside if inside.ndim else bool(inside)
+
+    def __contains__(self, point: ArrayLike) -> bool:
+        return bool(self.contains(point))
+
+    def __repr__(self) -> str:
+        return (
+            f"{100 * self.prob:g}% joint HPD region of {', '.join(self.names)} (mass {self.mass:.4g} ± "
+            f"{self.mcse:.2g}, size {self.size:.4g} ± {self.size_mcse:.2g}, level {self.level:.4g})"
+        )
+
+    def _log_density(self, points: ArrayLike) -> HostArray:
+        array, k = np.asarray(points), len(self.names)
+        if array.shape[-1:] != (k,) or array.dtype.kind not in "biuf":
+            raise ModelError(
+                f"points must be numbers of shape (n, {k}) or ({k},), and are {array.dtype} of shape {array.shape}. "
+                f"Give one column each for {', '.join(self.names)}, as np.column_stack does."
+            )
+        with float64(needs_jax=False):
+            return self._surface.log_density(array.astype(np.float64).reshape(-1, k)).reshape(array.shape[:-1])
+
+
+def joint_hpd(*draws: ArrayLike, prob: float = 0.95) -> JointRegion:
+    """The smallest set that holds a share `prob` of the joint posterior of a few continuous scalars.
+
+    Each argument holds the draws of one site, from the same run. A vector site counts as its elements.
+    """
+    prob = check_prob(prob)
+    with float64(needs_jax=False):
+        points, names = read_points(draws, prob)
+        time = autocorrelation_time(points)
+        unseen = held_out(points, time)
+        # Near copies add little to a fit, and invite components that shrink onto them.
+        training = _thinned(points[~unseen], min(_MOST_FITTED, max(100, int(2 * len(points) / time))))
+        surface = best_surface(training, _thinned(points[unseen], _MOST_FITTED), prob, len(points) / time)
+        heights = surface.log_density(points[unseen])
+        ranked = np.sort(heights)[::-1]
+        # One more than the share, as a fresh draw is as likely to fall in any of the n + 1 gaps.
+        log_level = ranked[min(draws_needed(prob, len(ranked) + 1), len(ranked)) - 1]
+        inside = (heights >= log_level).astype(float)
+        mcse = float(np.fmax(mcse_mean(inside[None]), math.sqrt(prob * (1 - prob) / len(inside))))
+        nearby = np.quantile(heights, np.clip(1 - prob + np.array([mcse, -mcse]), 0, 1), method="nearest")
+        size, least, most = np.exp(surface.log_sizes(np.append(log_level, nearby), _VOLUME_POINTS)).tolist()
+    return JointRegion(float(inside.mean()), mcse, size, (most - least) / 2, prob, names, surface, float(log_level))
+
+
+def _thinned(points: HostArray, most: int) -> HostArray:
+    return points.take(np.linspace(0, len(points) - 1, min(most, len(points))).astype(int), axis=0)

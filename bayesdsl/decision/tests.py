@@ -1,0 +1,165 @@
+"""`hypothesis`: a test as a choice between accepting and rejecting."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesdsl.decision.arguments import check_cost, each_draw
+from bayesdsl.decision.choices import CLEAR_Z, Losses, Range, checked_bounds, error_of_mean, listed_actions
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import float64
+from bayesdsl.results.diagnostics import mcse_mean
+from bayesdsl.results.display import element_frame
+from bayesdsl.results.posteriors import Posterior
+
+Null = Callable[[Mapping[str, Any]], Any]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Hypothesis:
+    """For an array of conditions, each field is an array."""
+
+    prob_null: Any
+    reject: Any
+    mcse: Any
+    """Of `prob_null`."""
+    resolved: Any
+    """`prob_null` is clear of the threshold by more than its Monte Carlo error."""
+    risk_accept: Any
+    risk_reject: Any
+    threshold: float
+    """The null is rejected when its probability is below this."""
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row a condition."""
+        names = ("prob_null", "mcse", "reject", "resolved", "risk_accept", "risk_reject")
+        columns = {name: getattr(self, name) for name in names}
+        return element_frame(
+            **{name: xr.DataArray(cells) if np.ndim(cells) else cells for name, cells in columns.items()}
+        )
+
+    def __repr__(self) -> str:
+        rule = f"a null is rejected below a probability of {self.threshold:.4g}"
+        if np.ndim(self.prob_null):
+            return f"Tests, in which {rule}\n{self.to_frame()!r}"
+        doubt = "" if self.resolved else " That is within Monte Carlo error: more draws could change the verdict."
+        verdict = "Reject" if self.reject else "Accept"
+        return f"{verdict} the null: its probability is {self.prob_null:.4g} (mcse {self.mcse:.2g}), and {rule}.{doubt}"
+
+
+def hypothesis(posterior: Any, null: Null, *, cost_false_reject: float = 1, cost_false_accept: float = 1) -> Hypothesis:
+    """Reject the null where that has the lesser expected cost. `null(draw)` is a condition, or an array of them."""
+    of_rejecting = check_cost("cost_false_reject", cost_false_reject)
+    of_accepting = check_cost("cost_false_accept", cost_false_accept)
+    if not callable(null):
+        raise ModelError(f"null must be a function of a draw, as in lambda draw: draw['mu'] <= 0; got {null!r}.")
+    draws = Posterior(posterior)
+    holds = each_draw(lambda pick: null(draws.draw(pick)), draws.count, "null")
+    if (odd := holds[(holds != 0) & (holds != 1)]).size:
+        raise ModelError(f"null must return True or False, as draw['mu'] <= 0 does, and returned {odd[0]:g}.")
+    if (holds == holds[0]).all() and _tests_a_point(draws, null):
+        raise ModelError(
+            "null asks whether a continuous quantity equals one value. That has probability 0 under this prior "
+            "whatever the data say. For a point null, use the Bayes factor: bd.bayes_factor(bd.fix(m, name=value), "
+            "against=m). Or test a range, as in abs(draw['name'] - value) < 0.1."
+        )
+    prob, threshold = holds.mean(axis=0), of_accepting / (of_accepting + of_rejecting)
+    # Where all draws agree, the chance of the other outcome is known only to be about this small.
+    mcse = np.where((holds == holds[0]).all(axis=0), 1 / draws.count, mcse_mean(draws.in_chains(holds)))
+    fields = (prob, prob < threshold, mcse, np.abs(prob - threshold) > CLEAR_Z * mcse)
+    risks = (of_accepting * (1 - prob), of_rejecting * prob)
+    return Hypothesis(*map(draws.like_a_site, (*fields, *risks)), threshold=threshold)  # type: ignore[misc]
+
+
+def _tests_a_point(draws: Posterior, null: Null) -> bool:
+    """Whether `null` asks if a continuous quantity equals something.
+
+    A value that draws do take is an atom, and fair.
+    """
+    found = []
+
+    class Watched(np.ndarray[Any, Any]):
+        def __array_wrap__(self, result: Any, context: Any = None, return_scalar: bool = False) -> Any:
+            if context is not None and context[0] in (np.equal, np.not_equal):
+                sides = context[1][:2]
+                is_continuous = any(isinstance(side, Watched) and (np.asarray(side) % 1).any() for side in sides)
+                has_atom = any(not isinstance(side, Watched) and _is_drawn(side, draws) for side in sides)
+                found.append(is_continuous and not has_atom and not np.equal(*map(np.asarray, sides)).any())
+            return np.asarray(result).view(Watched)
+
+        def __getitem__(self, index: Any) -> Any:
+            return np.asarray(super().__getitem__(index)).view(Watched)
+
+    with (
+        float64(needs_jax=False),
+        contextlib.suppress(TypeError, ValueError),
+    ):  # as from a function that will not take a subclass
+        null(draws.draw(lambda array: np.asarray(array[0]).view(Watched)))
+    return any(found)
+
+
+def _is_drawn(value: Any, draws: Posterior) -> bool:
+    return any(np.isin(draws[name], value).any() for name in draws.names_read if draws[name].dtype.kind == "f")
+
+
+# `distance_test`: is a simpler model close enough to the truth?
+
+
+@dataclass(frozen=True, repr=False)
+class DistanceTest:
+    distance: float
+    """The posterior mean of the distance D to the model."""
+    mcse: float
+    reject: bool
+    resolved: bool
+    """`distance` is clear of the tolerance by more than its Monte Carlo error."""
+    risk_accept: float
+    """The posterior mean of (D - tolerance)₊."""
+    risk_reject: float
+    """The posterior mean of (tolerance - D)₊."""
+    tolerance: float
+
+    def __repr__(self) -> str:
+        doubt = "" if self.resolved else " That is within Monte Carlo error: more draws could change the verdict."
+        return (
+            f"{'Reject' if self.reject else 'Accept'} the model: its expected distance is {self.distance:.4g} (mcse "
+            f"{self.mcse:.2g}), against a tolerance of {self.tolerance:.4g}.{doubt}"
+        )
+
+
+def distance_test(
+    posterior: Any,
+    distance: Callable[..., Any],
+    *,
+    tolerance: float,
+    members: Any = None,
+    bounds: tuple[float, float] | None = None,
+) -> DistanceTest:
+    """Reject a model if the truth is expected to be further from it than `tolerance`.
+
+    `distance(draw)` is the distance to the model. Or `distance(draw, member)` is that to one of its `members`, or to a
+    number within `bounds`, and the nearest is found for each draw.
+    """
+    tolerance, draws = check_cost("tolerance", tolerance), Posterior(posterior)
+    if members is not None and bounds is not None:
+        raise ModelError("Give members= to list the model's members, or bounds= for a range of them; not both.")
+    if bounds is not None:
+        distances = Range(Losses(draws, distance, "distance"), *checked_bounds(bounds)).least_by_draw()
+    elif members is not None:
+        distances = Losses(draws, distance, "distance").table(listed_actions(members, "members")[1]).min(axis=1)
+    else:
+        distances = Losses(draws, lambda draw, _: distance(draw), "distance").of("the model")
+    if (bad := ~np.isfinite(distances) | (distances < -1e-9)).any():
+        raise ModelError(
+            f"A distance must be finite and not negative, and is {distances[bad][0]:g} in {bad.sum():,} draws."
+        )
+    mean, mcse, excess = float(distances.mean()), float(error_of_mean(draws, distances)), distances - tolerance
+    risk_accept, risk_reject = float(np.maximum(excess, 0).mean()), float(np.maximum(-excess, 0).mean())
+    return DistanceTest(
+        mean, mcse, mean > tolerance, abs(mean - tolerance) > CLEAR_Z * mcse, risk_accept, risk_reject, tolerance
+    )

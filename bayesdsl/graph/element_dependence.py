@@ -1,0 +1,255 @@
+"""Which one element of a variable each element of a node reads, and in what form."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from bayesdsl.graph import build
+from bayesdsl.graph.algebra import add, divide, lifted, multiply, where
+from bayesdsl.graph.evaluate import substitute
+from bayesdsl.graph.jacobian import derivative, is_linear, is_pointwise, reach
+from bayesdsl.graph.matrix import TooLargeError
+from bayesdsl.graph.node import Node, constant, ordered, reading
+from bayesdsl.numerics.arrays import HostArray, Shape, positions
+from bayesdsl.numerics.sparse import row_of_entries
+
+NOBODY = np.int32(-1)
+_MOVES = ("reshape", "broadcast", "transpose", "join", "take", "select_n")
+_CHOICES = {"take": 1, "select_n": 0}  # the input that says where an element comes from
+_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
+
+
+@dataclass(frozen=True)
+class Form:
+    """`slope * x ** power + offset`, where neither changes with x. It says nothing where there is no owner."""
+
+    power: float
+    slope: Node
+    offset: Node
+
+    @property
+    def is_monomial(self) -> bool:
+        return self.offset.equals(0)
+
+
+@dataclass(frozen=True)
+class Reading:
+    owner: Node
+    """The flat index of the element read, or -1. It is a constant unless other unknowns choose it."""
+    form: Form | None
+
+
+def read(root: Node, site: Node, *, positive: bool = False) -> Reading | None:
+    """How the root reads the variable `site`; None if some element may read several of its elements."""
+    found: dict[Node, Reading] = {}
+    for node in reading([root], site.reads):
+        inputs = [found.get(source) for source in node.inputs]
+        choice = _CHOICES.get(node.op)
+        if node is site:
+            result: Reading | None = Reading(constant(positions(site.shape).astype(np.int32)), _plain(site))
+        elif node.op in _MOVES and (choice is None or inputs[choice] is None):
+            result = _moved(node, inputs, choice)
+        elif is_pointwise(node) or (node.op == "take" and inputs[0] is None):
+            owner = _merged([each.owner for each in inputs if each is not None], node)
+            result = None if owner is None else _computed(node, inputs, owner, positive)
+        else:
+            result = _combined(node, inputs, site)
+        if result is None and site.size > 1:
+            return None
+        found[node] = result or Reading(_filled(np.int32(0), node), None)
+    return found.get(root, Reading(_filled(NOBODY, root), None))
+
+
+def _filled(value: float | np.int32, like: Node) -> Node:
+    return constant(np.broadcast_to(value, like.shape))
+
+
+def _plain(like: Node) -> Form:
+    return Form(1.0, _filled(1.0, like), _filled(0.0, like))
+
+
+def _moved(node: Node, inputs: list[Reading | None], choice: int | None) -> Reading:
+    def replay(parts: list[Node | None], filler: float | np.int32) -> Node:
+        operands = [part or _filled(filler, source) for part, source in zip(parts, node.inputs, strict=True)]
+        if choice is not None:
+            operands[choice] = node.inputs[choice]
+        return build.remake(node, operands, np.asarray(filler).dtype)
+
+    owner = replay([None if each is None else each.owner for each in inputs], NOBODY)
+    forms = [None if each is None else each.form for each in inputs]
+    powers = {None if each.form is None else each.form.power for each in inputs if each is not None}
+    if len(powers) > 1 or (power := powers.pop()) is None:
+        return Reading(owner, None)
+    slope = replay([None if form is None else form.slope for form in forms], 1.0)
+    return Reading(owner, Form(power, slope, replay([None if form is None else form.offset for form in forms], 0.0)))
+
+
+def _merged(owners: list[Node], node: Node) -> Node | None:
+    owners = list(dict.fromkeys(build.broadcast(owner, node.shape) for owner in owners))
+    if len(owners) == 1:
+        return owners[0]
+    if not all(owner.is_constant for owner in owners):
+        return None
+    stacked = np.stack([owner.value for owner in owners])
+    highest = stacked.max(axis=0)
+    return constant(highest) if ((stacked == highest) | (stacked < 0)).all() else None
+
+
+def _computed(node: Node, inputs: list[Reading | None], owner: Node, positive: bool) -> Reading:
+    if node.op == "mul" and owner.is_constant:
+        for factor, each in zip(node.inputs, inputs, strict=True):
+            if each is None and (zero := known_zeros(factor)).any():
+                owner = constant(np.where(zero, NOBODY, owner.value))
+    if node.dtype.kind != "f" or any(each is not None and each.form is None for each in inputs):
+        return Reading(owner, None)
+    form = _sum(node, inputs, owner) if node.op in ("add", "sub") else _product(node, inputs, positive)
+    if form is None:
+        return Reading(owner, None)
+    return Reading(
+        owner, Form(form.power, build.broadcast(form.slope, node.shape), build.broadcast(form.offset, node.shape))
+    )
+
+
+def _where_owned(owner: Node, owned: Node | float, otherwise: Node | float) -> Node:
+    return where(lifted(lambda owner: owner >= 0)(owner), owned, otherwise)
+
+
+def _sum(node: Node, inputs: list[Reading | None], owner: Node) -> Form | None:
+    live = [each for each in inputs if each is not None]
+    powers = {each.form.power for each in live if each.form is not None}
+    if len(powers) > 1:
+        return None
+    slopes, offsets = [], []
+    for sign, source, each in zip((1.0, 1.0 if node.op == "add" else -1.0), node.inputs, inputs, strict=True):
+        slope, offset = (
+            (constant(0.0), source) if each is None or each.form is None else (each.form.slope, each.form.offset)
+        )
+        if each is not None and build.broadcast(each.owner, node.shape) is not owner:
+            slope, offset = _where_owned(each.owner, slope, 0.0), _where_owned(each.owner, offset, source)
+        slopes.append(multiply(sign, slope))
+        offsets.append(multiply(sign, offset))
+    offset = add(*offsets)
+    if owner.is_constant and (known_zeros(offset) | (owner.value < 0)).all():
+        offset = constant(0.0)
+    return Form(powers.pop(), add(*slopes), offset)
+
+
+def _product(node: Node, inputs: list[Reading | None], positive: bool) -> Form | None:
+    left, right = (None if each is None else each.form for each in (inputs[0], inputs[-1]))
+    if node.op == "neg" and left:
+        return Form(left.power, multiply(-1.0, left.slope), multiply(-1.0, left.offset))
+    if node.op in ("mul", "div"):
+        combine = multiply if node.op == "mul" else divide
+        if left and not right:
+            offset = left.offset if left.is_monomial else combine(left.offset, node.inputs[1])
+            return Form(left.power, combine(left.slope, node.inputs[1]), offset)
+        if right and not left and node.op == "mul":
+            return Form(right.power, multiply(node.inputs[0], right.slope), multiply(node.inputs[0], right.offset))
+        if not (positive and right and right.is_monomial):
+            return None
+        if not left:
+            return Form(-right.power, divide(node.inputs[0], right.slope), right.offset)
+        owners = {build.broadcast(each.owner, node.shape) for each in inputs if each is not None}
+        if not left.is_monomial or len(owners) > 1:
+            return None
+        return Form(
+            left.power + (right.power if node.op == "mul" else -right.power),
+            combine(left.slope, right.slope),
+            left.offset,
+        )
+    exponent = 1.0 if node.op == "abs" else _POWERS.get(node.op, node.params.get("y"))
+    if node.op == "pow" and node.inputs[1].is_constant and node.inputs[1].size == 1:
+        exponent = node.inputs[1].value.item()
+    if exponent is None or not (positive and left and left.is_monomial):
+        return None
+    return Form(left.power * exponent, build.remake(node, [left.slope, *node.inputs[1:]]), left.offset)
+
+
+def _combined(node: Node, inputs: list[Reading | None], site: Node) -> Reading | None:
+    """A sum or product over an axis, where each result happens to meet one element: a one-hot matrix, say."""
+    moving = [k for k, each in enumerate(inputs) if each is not None]
+    source = inputs[moving[0]]
+    if len(moving) > 1 or source is None or not source.owner.is_constant:
+        return None
+    try:
+        links = reach(node, moving[0])
+    except TooLargeError:
+        return None
+    if links is None:
+        return None
+    rows, met = row_of_entries(links), source.owner.value.ravel()[links.indices]
+    rows, met = rows[met >= 0], met[met >= 0]
+    owner = np.full(node.size, NOBODY)
+    owner[rows] = met
+    if not np.array_equal(owner[rows], met):
+        return None
+    owners = constant(owner.reshape(node.shape))
+    if source.form is None or source.form.power <= 0 or not is_linear(node, moving):
+        return Reading(owners, None)
+    slope = derivative(node, moving[0]).times(_where_owned(source.owner, source.form.slope, 0.0))
+    (offset,) = substitute([node], {site: _filled(0.0, site)})
+    if (known_zeros(offset) | (owners.value < 0)).all():
+        offset = _filled(0.0, node)
+    return Reading(owners, Form(source.form.power, build.reshape(slope, node.shape), offset))
+
+
+def known_zeros(root: Node) -> HostArray:
+    """The elements that constant zeros make zero, whatever the variables are."""
+    zero: dict[Node, HostArray] = {}
+    for node in ordered([root], lambda node: node.is_constant or node.op in ("mul", "add", "sub", "neg", "broadcast")):
+        inputs = [zero.get(source, np.array(False)) for source in node.inputs]
+        if node.is_constant:
+            zero[node] = node.value == 0
+        else:
+            zero[node] = inputs[0] | inputs[-1] if node.op == "mul" else inputs[0] & inputs[-1]
+    return np.broadcast_to(zero.get(root, False), root.shape)
+
+
+def event_owner(root: Node, site: Node, event_shape: Shape) -> tuple[Node, Node] | None:
+    """Which whole event of `site` each event of the root is a multiple of (or -1), and the multiple."""
+    size, batch = math.prod(event_shape), root.shape[: len(root.shape) - len(event_shape)]
+    found = read(root, site)
+    if found is None or found.form is None or root.shape != batch + event_shape:
+        return None
+    if found.form.power != 1 or not found.form.is_monomial or not _runs_through_events(found.owner, size):
+        return None
+    slope = found.form.slope
+    origins = slope.value if slope.is_constant else np.broadcast_to(positions(build.core(slope).shape), root.shape)
+    if np.ptp(origins.reshape(-1, size), axis=1).any():
+        return None
+    first = positions(root.shape).reshape(-1, size)[:, 0].reshape(batch)
+    owner = lifted(lambda owner: jnp.floor_divide(owner, np.int32(size)))(build.take(found.owner, first))
+    return owner, build.take(slope, first)
+
+
+def _runs_through_events(owner: Node, size: int) -> bool:
+    """Whether each run of `size` owners is k * size + (0, 1, ...), or is nobody throughout."""
+    if owner.is_constant:
+        runs = owner.value.reshape(-1, size)
+        whole = (runs == runs[:, :1] // size * size + np.arange(size)).all(axis=1)
+        return bool((whole | (runs < 0).all(axis=1)).all())
+    if owner.op in ("broadcast", "reshape"):
+        inner = owner.inputs[0]
+        origins = build.sources(owner)
+        return (
+            origins is not None and _runs_through_events(constant(origins), size) and _runs_through_events(inner, size)
+        )
+    if owner.op == "take":
+        return all(_runs_through_events(part, size) for part in owner.inputs)
+    if owner.op != "add":
+        return False
+    fixed, moving = sorted(owner.inputs, key=lambda part: not part.is_constant)
+    per_run = np.broadcast_to(positions(moving.shape), owner.shape).reshape(-1, size)
+    steady = bool((per_run == per_run[:, :1]).all()) and _is_multiple(moving, size)
+    return fixed.is_constant and steady and _runs_through_events(build.broadcast(fixed, owner.shape), size)
+
+
+def _is_multiple(node: Node, size: int) -> bool:
+    if node.is_constant:
+        return not (node.value % size).any()
+    multiples = (
+        [_is_multiple(source, size) for source in node.inputs] if node.op in ("mul", "add", "reshape") else [False]
+    )
+    return any(multiples) if node.op == "mul" else all(multiples)

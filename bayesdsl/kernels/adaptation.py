@@ -1,0 +1,175 @@
+"""The centre and covariance of a block in free coordinates: first from its mode, then from the chains."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesdsl.graph.compiled import compiled
+from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, hoisted
+from bayesdsl.graph.node import Node, digest_of, ordered
+from bayesdsl.kernels.protocol import State, States, Updates, for_chains, of_chains, stacked
+from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.numerics.optimize import Peak, by_differences, find_peak
+from bayesdsl.program.transforms import Block
+from bayesdsl.results.nested_rhat import start_count
+
+LARGEST_DENSE = 150
+_NEGLIGIBLE_LOG_MASS = 15.0
+_OVERDISPERSION = 1.5
+_FAR_APART = 4.0  # the variance between chains, over that within them
+
+
+@dataclass(frozen=True)
+class Target:
+    """A block of continuous sites, with its conditional density in free coordinates."""
+
+    block: Block
+    density: Node
+    seeks_mode: bool = True
+    by_differences: bool = False
+    """The search for the mode does without a compiled gradient, which for a few sites would cost more than it saves."""
+
+    @property
+    def size(self) -> int:
+        return self.block.free.size
+
+    @property
+    def is_dense(self) -> bool:
+        return self.size <= LARGEST_DENSE
+
+    @property
+    def others(self) -> frozenset[str]:
+        """The sites outside the block that its density reads."""
+        return self.density.reads - {self.block.name}
+
+    def given(self, values: Values) -> Callable[[Array], Array]:
+        density = hoisted([self.density], values, [self.block.name])
+        return lambda free: finite_or_impossible(density({self.block.name: free})[0])
+
+    def free(self, values: Values) -> Array:
+        return evaluate([self.block.inverse], values)[0]
+
+    def sites(self, values: Values, free: Array, run: Callable[..., list[Array]] = evaluate) -> Updates:
+        stored = run(list(self.block.stored.values()), {**values, self.block.name: free})
+        return dict(zip(self.block.stored, stored, strict=True))
+
+    def stretch(self, state: State, white: Array) -> Array:
+        return state["root"] @ white if self.is_dense else state["root"] * white
+
+    def observe(self, state: State, free: Array) -> State:
+        """The state, with one more point in its sums."""
+        offset = free - state["centre"]
+        squares = jnp.outer(offset, offset) if self.is_dense else offset**2
+        return {
+            **state,
+            "count": state["count"] + 1,
+            "sum": state["sum"] + offset,
+            "squares": state["squares"] + squares,
+        }
+
+    def cleared(self, chains: int, centre: HostArray, root: HostArray) -> States:
+        return for_chains(chains, centre=centre, root=root, count=0, sum=0 * centre, squares=0 * root)
+
+    def start(self, chains: Sequence[Values]) -> tuple[list[Updates], States, bool]:
+        """Each chain climbs from its own start, so that separate modes still show. Says whether a mode was found."""
+        points = [evaluate_on_host([self.block.inverse], values)[0] for values in chains]
+        peaks = self._peaks(chains, points) if self.is_dense and self.seeks_mode else []
+        if not any(peaks):
+            root = np.eye(self.size) if self.is_dense else np.ones(self.size)
+            return [{} for _ in chains], self.cleared(len(chains), np.mean(points, axis=0), root), False
+        best = max(filter(None, peaks), key=lambda peak: peak.log_mass)
+        if not self.others:  # a lesser peak of the whole posterior is no place for a chain
+            peaks = [peak if peak and peak.log_mass > best.log_mass - _NEGLIGIBLE_LOG_MASS else best for peak in peaks]
+        updates = [
+            {} if peak is None else self._near(peak, values, point)
+            for peak, values, point in zip(peaks, chains, points, strict=True)
+        ]
+        return (
+            updates,
+            stacked([self.cleared(1, peak.mode, peak.root) for peak in (peak or best for peak in peaks)]),
+            True,
+        )
+
+    @functools.cached_property
+    def _climbed(self) -> Callable[..., Any]:
+        """The compiled density for the search for modes, with its gradient unless that is found by differences."""
+        variables = {min(node.reads): node for node in ordered([self.density]) if node.op == "variable"}
+        others = {name: np.zeros(variables[name].shape, variables[name].dtype) for name in self.others}
+        differentiated = (lambda density: density) if self.by_differences else jax.value_and_grad
+        return compiled(lambda free, others: differentiated(self.given(others))(free), np.zeros(self.size), others)
+
+    def _peaks(self, chains: Sequence[Values], points: list[HostArray]) -> list[Peak | None]:
+        others = [{name: values[name] for name in self.others} for values in chains]
+        program = self._climbed
+        peaks: list[Peak | None] = []
+        for point, given in zip(points, others, strict=True):
+
+            def slope(free: HostArray, given: Values = given) -> tuple[float, HostArray]:
+                if self.by_differences:
+                    return by_differences(lambda at: float(program(at, given)), free)
+                value, gradient = program(free, given)
+                return float(value), np.asarray(gradient)
+
+            peaks.append(find_peak(slope, point, [] if self.others else [*filter(None, peaks)]))
+        return peaks
+
+    def _near(self, peak: Peak, values: Values, seed: HostArray) -> Updates:
+        jitter = _OVERDISPERSION * peak.root @ np.random.default_rng(list(digest_of(seed))).normal(size=self.size)
+        for _ in range(40):
+            (height,) = evaluate_on_host([self.density], {**values, self.block.name: peak.mode + jitter})
+            if height > peak.height - 3 * self.size - 3:
+                break
+            jitter = jitter / 2
+        return self.sites(values, peak.mode + jitter, evaluate_on_host)
+
+    def adapted(self, states: States, adapt: Callable[[States], States]) -> States:
+        """Adapt all chains together; or those of each start alone if they lie far apart, as separate modes do.
+
+        The chains of one start count as one long chain, since each has seen too little to know its own centre.
+        """
+        start_of_chain = np.arange(len(states["count"])) % start_count(len(states["count"]))
+        groups = [np.flatnonzero(start_of_chain == start) for start in range(start_of_chain.max() + 1)]
+        states = states | {"sum": np.stack([states["sum"][group].mean(axis=0) for group in groups])[start_of_chain]}
+        count = np.maximum(states["count"], 1)[:, None]
+        offsets = states["sum"] / count
+        squares = np.diagonal(states["squares"], axis1=1, axis2=2) if self.is_dense else states["squares"]
+        if ((states["centre"] + offsets).var(axis=0) <= _FAR_APART * (squares / count - offsets**2).mean(axis=0)).all():
+            return adapt(states)
+        apart = stacked([adapt(of_chains(states, group)) for group in groups])
+        return of_chains(apart, np.argsort(np.concatenate(groups)))
+
+    def learnt(self, states: States, effective: float, trust: float, *, within: bool) -> tuple[HostArray, HostArray]:
+        """The centre and covariance root from the sums, worth `effective` draws, against `trust` for the old ones.
+
+        With `within`, differences between the chains do not count.
+        """
+        count, old_centre, old_root = states["count"][0], states["centre"][0], states["root"][0]
+        if count < 4 or effective < 2:
+            return old_centre, old_root
+        offsets, share = states["sum"] / count, effective / (effective + trust)
+        means = states["centre"] + offsets
+        between = (means - means.mean(axis=0)) * (not within)
+        centre = old_centre + share * (means.mean(axis=0) - old_centre)
+        spreads = between.T @ between - offsets.T @ offsets if self.is_dense else (between**2 - offsets**2).sum(axis=0)
+        seen = states["squares"].mean(axis=0) / count + spreads / len(means)
+        old = old_root @ old_root.T if self.is_dense else old_root**2
+        variances, old_variances = (np.diag(each) if self.is_dense else each for each in (seen, old))
+        if not (np.isfinite(seen).all() and (variances > 0).all()):
+            return old_centre, old_root
+        # Scales blend on a log scale, so that a start wrong by orders of magnitude is soon forgotten.
+        spread = np.sqrt(variances**share * old_variances ** (1 - share))
+        if not self.is_dense:
+            return centre, spread
+        shape_share = effective / (effective + trust + self.size)
+        white = np.linalg.solve(old_root * (np.sqrt(variances / old_variances))[:, None], np.eye(self.size))
+        sizes, axes = np.linalg.eigh(white @ seen @ white.T)
+        blended = np.linalg.solve(white, axes * np.maximum(sizes, 1e-3) ** (shape_share / 2))
+        blended *= (spread / np.linalg.norm(blended, axis=1))[:, None]
+        root = np.linalg.qr(blended.T).R.T
+        return centre, root * np.sign(np.diag(root))

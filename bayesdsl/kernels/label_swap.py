@@ -1,0 +1,72 @@
+"""Swapping two components of a mixture whose priors differ.
+
+In warm-up each chain climbs to the labelling that the priors prefer. If the others have much mass too, it goes on
+swapping; if not, it stays, since they are the same components under other numbers.
+
+The priors are tested first and the rest of the density only if they pass (Christen and Fox, 2005), so most sweeps pay
+nothing for the rows.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from bayesdsl.graph.evaluate import Values, evaluate, work
+from bayesdsl.graph.node import Node
+from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains
+from bayesdsl.numerics import lockstep
+from bayesdsl.numerics.arrays import Array
+from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.numerics.random import Noise
+from bayesdsl.results.label_switching import Symmetry
+
+_NEGLIGIBLE_ODDS = 0.1
+
+
+@dataclass(frozen=True)
+class SwapComponents(Kernel):
+    symmetry: Symmetry
+    priors: Node
+    rest: Node
+    always: bool
+    """For stick-breaking weights, where the order of the components bears on everything else."""
+
+    def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
+        return [{} for _ in chains], for_chains(len(chains), share=self.always, odds=0, tried=0)
+
+    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+        count, index = self.symmetry.count, np.arange(self.symmetry.count)
+        # Early components are picked more often, since a stick-breaking prior leaves the late ones empty.
+        first = (count ** noise.uniform()).astype(int) - 1
+        second = first + ((count - first) ** noise.uniform()).astype(int)
+        order = jnp.where(index == first, second, jnp.where(index == second, first, index))
+        unmoved, stream = {name: values[name] for name in self.symmetry.renamings}, noise.fork()
+
+        def log_ratio(density: Node, swapped: Values) -> Array:
+            new, old = (finite_or_impossible(evaluate([density], at)[0]) for at in ({**values, **swapped}, values))
+            return new - old
+
+        def in_full() -> Updates:
+            swapped = self.symmetry.apply(unmoved, order, jnp)
+            accepted, _ = accepts(stream, log_ratio(self.rest, swapped))
+            return {name: jnp.where(accepted, swapped[name], old) for name, old in unmoved.items()}
+
+        read_by_priors = {name: value for name, value in unmoved.items() if name in self.priors.reads}
+        by_priors = log_ratio(self.priors, self.symmetry.apply(read_by_priors, order, jnp))
+        passes, chance = accepts(noise, by_priors)
+        is_tuning = (gain > 0) & (not self.always)
+        is_promising = jnp.where(is_tuning, by_priors > 0, passes & (state["share"] > 0))
+        counts = is_tuning & (by_priors <= 0)
+        state = state | {"odds": state["odds"] + counts * chance, "tried": state["tried"] + counts}
+        return lockstep.branch(is_promising, in_full, unmoved), state
+
+    def adapt(self, states: States, *, reshape: bool) -> States:
+        tried, pairs = states["tried"].sum(), math.comb(self.symmetry.count, 2)
+        share = pairs * states["odds"].sum() / tried > _NEGLIGIBLE_ODDS if tried else states["share"][0]
+        return for_chains(len(states["share"]), share=share, odds=0, tried=0)
+
+    def work(self, states: States) -> float:
+        return 2 * work([self.priors]) + 3 * CALL_WORK

@@ -1,0 +1,139 @@
+"""The auxiliary gradient sampler for a latent Gaussian site (Titsias and Papaspiliopoulos, 2018).
+
+Pseudo-data are drawn a gradient step away, and the proposal is the exact Gaussian posterior given them. The prior is
+handled exactly, so one tuning suits every value of its parameters. Each element's pseudo-data are the more precise, the
+more sharply the likelihood bends there.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as nd
+from jax import lax
+
+from bayesdsl.graph import build
+from bayesdsl.graph.algebra import lifted, sum_of
+from bayesdsl.graph.evaluate import Values, hoisted, work
+from bayesdsl.graph.node import Node, constant, variable
+from bayesdsl.graph.sums import total
+from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains
+from bayesdsl.language.statements import Site, steps_of
+from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.numerics.random import Noise
+from bayesdsl.program.conditionals import gaussian
+from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock, has_normal_prior
+from bayesdsl.program.program import MissError, Program
+from bayesdsl.program.smoothness import roughness
+
+# A Gaussian chain seen through a likelihood that is not Gaussian, as in stochastic volatility.
+
+PSEUDO_DATA, PSEUDO_ERROR = "\0pseudo data", "\0pseudo error"
+
+
+@dataclass(frozen=True)
+class LatentGaussian:
+    site: Site
+    likelihood: Node
+    block: GaussianBlock
+    """The draw from the prior given `PSEUDO_DATA`, which see each element with sd `PSEUDO_ERROR`."""
+
+
+def derive(program: Program, name: str, points: Sequence[Values]) -> LatentGaussian:
+    site, first = program.sites[name], program.factors[name]
+    if first.value is site.variable or not has_normal_prior(program, name) or roughness(program, [name]):
+        raise MissError("it is not a Gaussian chain with a smooth likelihood")
+    prior = {name: first, steps_of(name): program.factors.get(steps_of(name), first)}
+    data, error, ones = (
+        variable(PSEUDO_DATA, site.shape),
+        variable(PSEUDO_ERROR, site.shape),
+        constant(np.ones(site.shape)),
+    )
+    seen = dataclasses.replace(
+        first,
+        name=PSEUDO_DATA,
+        family=nd.Normal,
+        value=data,
+        parameters={"loc": site.variable, "scale": error},
+        terms=lifted(lambda data, x, error: -0.5 * error**-2 * jnp.square(data - x))(data, site.variable, error),
+        mask=build.broadcast(constant(True), site.shape),
+        weight=ones,
+    )
+    at = [{**point, PSEUDO_DATA: point[name], PSEUDO_ERROR: ones.value} for point in points]
+    block = gaussian.derive(Program(program.sites, prior | {PSEUDO_DATA: seen}), [name], at)
+    likelihood = sum_of(total(factor.terms, [name]) for factor in program.blanket([name]) if factor.name not in prior)
+    return LatentGaussian(site, likelihood, block)
+
+
+_TRIES = 3
+_BEST_RATE = 0.55
+_LEAST_BEND = 0.03  # of the mean, for elements with no data
+
+
+@dataclass(frozen=True)
+class AuxiliaryGradient(Kernel):
+    latent: LatentGaussian
+    warmup = 500
+
+    def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
+        return [{} for _ in chains], self._cleared(len(chains), 0.3, np.ones(self.latent.site.shape))
+
+    def _cleared(self, chains: int, error: float, by_element: HostArray) -> States:
+        blank = 0 * by_element
+        return for_chains(chains, error=error, by_element=by_element, turns=blank, jumps=blank, accepted=0, tried=0)
+
+    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+        site, stream, error = self.latent.site, noise.fork(), state["error"] * state["by_element"]
+        likelihood = hoisted([self.latent.likelihood], values, [site.name])
+        draw = hoisted(
+            [self.latent.block.drawn[site.name]], {**values, PSEUDO_ERROR: error}, [site.name, PSEUDO_DATA, NOISE]
+        )
+        scored = jax.value_and_grad(lambda x: finite_or_impossible(likelihood({site.name: x})[0]))
+
+        def weight(data: Array, x: Array, value: Array, slope: Array) -> Array:
+            return value + ((data - x - error**2 * slope / 2) * slope).sum()
+
+        def attempt(turn: Array, carry: tuple[tuple[Array, ...], Array]) -> tuple[tuple[Array, ...], Array]:
+            (current, chances), noise = carry, stream.at(turn)
+            data = current[0] + error**2 * current[2] + error * noise.normal(site.shape)
+            (x,) = draw({site.name: current[0], PSEUDO_DATA: data, NOISE: noise.normal((site.size,))})
+            proposed = (x, *scored(x))
+            accepted, chance = accepts(noise, weight(data, *proposed) - weight(data, *current))
+            return jax.tree.map(lambda new, old: jnp.where(accepted, new, old), proposed, current), chances + chance
+
+        first = (values[site.name], *scored(values[site.name]))
+        (x, _, slope), chances = lax.fori_loop(0, _TRIES, attempt, (first, jnp.zeros(())))
+        rate = chances / _TRIES
+        return {site.name: x}, state | {
+            "error": jnp.minimum(state["error"] * jnp.exp(0.7 * gain * (rate - _BEST_RATE)), 1e6),
+            "turns": state["turns"] + (slope - first[2]) ** 2,
+            "jumps": state["jumps"] + (x - first[0]) ** 2,
+            "accepted": state["accepted"] + rate,
+            "tried": state["tried"] + 1,
+        }
+
+    def adapt(self, states: States, *, reshape: bool) -> States:
+        by_element, bends = states["by_element"][0], np.sqrt(states["turns"].sum(axis=0) / states["jumps"].sum(axis=0))
+        if reshape and 0 < bends.mean() < np.inf:
+            by_element = (bends / bends.mean() + _LEAST_BEND) ** -0.5
+        return self._cleared(len(states["error"]), np.exp(np.log(states["error"]).mean()), by_element)
+
+    def work(self, states: States) -> float:
+        latent = self.latent
+        return _TRIES * (
+            3 * work([latent.likelihood])
+            + work(list(latent.block.drawn.values()))
+            + 80 * latent.site.size
+            + 10 * CALL_WORK
+        )
+
+    def report(self, states: States) -> dict[str, Any]:
+        return {
+            "acceptance_rate": float(states["accepted"].sum() / max(states["tried"].sum(), 1)),
+            "scale": float(states["error"][0]),
+        }

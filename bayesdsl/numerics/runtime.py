@@ -1,0 +1,107 @@
+"""`jax.pure_callback` in 64 bits. XLA calls back on its own threads, where JAX would round all that passes to 32."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.xla_bridge import backends_are_initialized
+from jax.interpreters import mlir
+
+from bayesdsl.errors import ModelError
+
+
+@functools.cache
+def keep_precision_in_callbacks() -> None:
+    """From now on, a callback runs in 64 bits if its program was compiled in them. Other programs are as before."""
+    with contextlib.suppress(ImportError):  # JAX has no public name for these, and most models have no callback
+        from jax._src.callback import pure_callback_lowering, pure_callback_p
+
+        rule: Any = functools.partial(_lowered, pure_callback_lowering)
+        mlir.register_lowering(pure_callback_p, rule, cacheable=False)
+
+
+def _lowered(lower: Callable[..., Any], context: Any, *arrays: Any, callback: Any, **params: Any) -> Any:
+    if jax.dtypes.canonicalize_dtype(float) != np.float64:
+        return lower(context, *arrays, callback=callback, **params)
+
+    def as_declared(*values: Any) -> list[Any]:
+        """Code for 32 bits counts on JAX to round what SciPy returns."""
+        results = list(callback(*values))
+        for k, aval in enumerate(context.avals_out[: len(results)]):
+            results[k] = np.asarray(results[k]).astype(aval.dtype, casting="same_kind")
+        return results
+
+    lowered = lower(context, *arrays, callback=as_declared, **params)
+    outermost = context.module_context.host_callbacks.pop()
+
+    def in_64_bits(*values: Any) -> Any:
+        with jax.enable_x64(True), np.errstate(all="ignore"):
+            return outermost(*values)
+
+    context.module_context.host_callbacks.append(in_64_bits)
+    return lowered
+
+
+# A forked process has none of the threads that JAX had started, so what it compiles or runs would wait for ever.
+
+_has_lost_jax = False
+
+
+def _after_fork() -> None:
+    global _has_lost_jax
+    _has_lost_jax = backends_are_initialized()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def refuse_if_forked() -> None:
+    if _has_lost_jax:
+        raise ModelError(
+            "This process was forked from one that had already used JAX, so JAX cannot run in it. Start the workers "
+            "with spawn, as in multiprocessing.get_context('spawn').Pool(), or use joblib or threads."
+        )
+
+
+@contextmanager
+def refusing_compilation_if_forked() -> Iterator[None]:
+    """For work that may get by with NumPy alone."""
+
+    def announced(event: str, *_: Any, **__: Any) -> None:
+        if "compile" in event:
+            refuse_if_forked()
+
+    if not _has_lost_jax:
+        yield
+        return
+    jax.monitoring.register_scalar_listener(announced)
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_scalar_listener(announced)
+
+
+# Functions that can go to a worker, though they hold graphs or compiled code, which cannot.
+
+
+class Remade:
+    """What is sent is `make`, which gives the same function again. It is called on first use."""
+
+    def __init__(self, function: Callable[..., Any] | None, make: Callable[[], Callable[..., Any]]) -> None:
+        self._function, self._make = function, make
+
+    def __call__(self, *positional: Any, **keywords: Any) -> Any:
+        self._function = self._function or self._make()
+        return self._function(*positional, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Remade, (None, self._make)
+
+    def __deepcopy__(self, _: Any) -> "Remade":
+        return self

@@ -1,0 +1,1 @@
+"""What a model says of outcomes: simulation, prediction and the log likelihood of each row."""

@@ -1,0 +1,312 @@
+"""`predict`: outcomes for the same or new rows, from each draw of a fit."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from bayesdsl.errors import ModelError
+from bayesdsl.language.model import Model, as_model
+from bayesdsl.language.running import Body
+from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
+from bayesdsl.language.text import cleaned
+from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.predictive.probes import Findings, Prober
+from bayesdsl.predictive.rebinding import Changes, parents, with_fitted_levels, with_outcomes_freed
+from bayesdsl.predictive.simulate import Simulator
+from bayesdsl.results.fit import Draws, Fit, in_groups, labelled
+from bayesdsl.results.posteriors import Posterior
+from bayesdsl.sampling.options import chosen_seed, refuse_if_too_large
+
+# Which draws of a fit stand for which elements of a model's sites, and which elements must be drawn afresh.
+
+
+@dataclass
+class Matched:
+    body: Body
+    statements: Statements
+    """With the outcomes as sites."""
+    outcomes: list[str]
+    held: dict[str, HostArray] = field(default_factory=dict)
+    """By draw."""
+    known: dict[str, HostArray] = field(default_factory=dict)
+    """For a site that is held only in part: which elements are."""
+    unfitted: list[str] = field(default_factory=list)
+    """Sites that the fit never had."""
+    lacking: set[str] = field(default_factory=set)
+    """Sites that the fit did not store, and that no outcome needs."""
+
+
+def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Matched:
+    levels = _fitted_levels(draws)
+    is_fitted = getattr(fit, "fingerprint", None) == m.fingerprint
+    changes = Changes.of(m, getattr(fit, "arguments", {}), levels, is_fitted=is_fitted)
+    moved = {m.statements.parts.get(name, name) for step in getattr(fit, "steps", ()) for name in step.sites}
+    m, changed = with_fitted_levels(m, levels, changes, may_add_levels).declared, changes.names
+    body, statements = with_outcomes_freed(m)
+    fitted = {*draws.names, *moved}
+    if not fitted & m.statements.sites.keys():
+        raise ModelError(
+            f"The model has the sites {list(m.statements.sites)}, and the fit has none of them: {draws.names}."
+        )
+    statements = _with_outcomes_marked(statements, fitted)
+    found = Matched(body, statements, [name for name, site in statements.sites.items() if site.is_outcome])
+    findings = Prober(body, statements, changes, levels).findings()
+    matcher = _Matcher(statements, levels, findings, may_add_levels)
+    hidden = {missing_cells_of(name): name for name in statements.imputed}
+    values: HostArray | None
+    for name, site in statements.sites.items():
+        if name in hidden:
+            source = hidden[name]
+            if source not in draws.names or changed:
+                found.lacking |= (
+                    {name} if source in fitted | getattr(fit, "observed", {}).keys() and not changed else set()
+                )
+                continue
+            values = draws[source][:, statements.imputed[source]].reshape(-1, *site.shape)
+        elif site.is_outcome:
+            if (values := _series_so_far(name, m, statements, fit, draws)) is None:
+                continue
+        elif name in draws.names:
+            values = draws.along(name, statements.dims[name])
+        elif matcher.is_for_new_rows(name):
+            continue
+        else:
+            found.lacking.add(name) if name in fitted else found.unfitted.append(name)
+            continue
+        if (sources := matcher.sources(name, values.shape[1:]) if name not in hidden else []) is not None:
+            _hold(found, name, values.astype(site.variable.dtype, copy=False), sources)
+    _refuse_if_needed(found, draws.count)
+    _refuse_unused_evidence(found, m.statements.observed.keys())
+    return found
+
+
+def _fitted_levels(draws: Posterior) -> dict[str, pd.Index]:
+    """Older fits kept the spaces around a label."""
+    levels = {dim: cleaned(labels) for dim, labels in draws.coords.items()}
+    for dim, labels in levels.items():
+        if not labels.is_unique:
+            raise ModelError(
+                f"The fit has several levels for {labels[labels.duplicated()][0]!r} on the axis '{dim}', which differ "
+                "only in spaces or Unicode form, and are one label now. Fit the model again."
+            )
+    return levels
+
+
+def _with_outcomes_marked(statements: Statements, fitted: set[str]) -> Statements:
+    """NumPyro does not mark an outcome that was left without data: it is a childless site that the fit lacks."""
+    if any(site.is_outcome for site in statements.sites.values()):
+        return statements
+    inner = fitted | parents(statements)
+    return replace(
+        statements, sites={name: replace(site, is_outcome=name not in inner) for name, site in statements.sites.items()}
+    )
+
+
+def _series_so_far(name: str, m: Model, statements: Statements, fit: Any, draws: Posterior) -> HostArray | None:
+    """An observed Markov chain that is now longer goes on from its data, unless it was bound to another series."""
+    seen = getattr(fit, "observed", {})
+    if steps_of(name) not in statements.factors or name not in seen or seen[name].size >= statements.sites[name].size:
+        return None
+    data = seen[name].to_numpy()
+    if name in m.statements.observed:
+        start = m.statements.observed[name].value[tuple(map(slice, data.shape))]
+        if not np.array_equal(start, data, equal_nan=True):
+            return None
+    if name not in draws.names and np.isnan(data).any():
+        raise ModelError(
+            f"A forecast needs the imputed cells of '{name}', which the fit did not store. Add it to keep=."
+        )
+    return draws[name] if name in draws.names else np.broadcast_to(data, (draws.count, *data.shape))
+
+
+def _hold(found: Matched, name: str, values: HostArray, sources: list[HostArray]) -> None:
+    known = np.ones(found.statements.sites[name].shape, bool)
+    for axis, source in enumerate(sources):
+        if not np.array_equal(source, np.arange(values.shape[axis + 1])):
+            values = values.take(np.maximum(source, 0), axis=axis + 1)
+            np.moveaxis(known, axis, 0)[source < 0] = False
+    found.held[name] = values
+    if not known.all():
+        found.known[name] = known
+
+
+def _refuse_if_needed(found: Matched, count: int) -> None:
+    statements = found.statements
+    needed = {*found.outcomes, *statements.observed}
+    for name, factor in reversed(list(statements.factors.items())):
+        site = name.removesuffix(steps_of(""))
+        if site in needed - found.lacking and (site not in found.held or site in found.known):
+            needed |= factor.terms.reads
+    for name in sorted(found.lacking):
+        if name in needed:
+            raise ModelError(
+                f"The outcomes need '{name.removesuffix(missing_cells_of(''))}', which the fit did not store. Add it "
+                "to keep=."
+            )
+        variable = statements.sites[name].variable
+        found.held[name] = np.broadcast_to(np.ones((), variable.dtype), (count, *variable.shape))
+    for name, factor in statements.factors.items():
+        if name in statements.sites and name not in found.held and factor.terms.reads & found.lacking:
+            found.lacking.add(name)
+
+
+def _refuse_unused_evidence(found: Matched, bound: Collection[str]) -> None:
+    """A site that is drawn afresh comes from its prior, which is wrong if data in the new rows bear on it.
+
+    Outcomes that are still bound count as such data only beside one that is `None`.
+    """
+    statements = found.statements
+    fresh = {name for name in statements.sites if name not in found.held or name in found.known} - {*found.outcomes}
+    asked = [name for name in found.outcomes if name not in bound]
+    wanted = fresh & frozenset[str]().union(*(statements.factors[name].terms.reads for name in asked))
+    for name in bound:
+        reads = statements.factors[name].terms.reads - {missing_cells_of(name)}
+        if informed := sorted(reads & (wanted if name in found.outcomes else fresh)):
+            raise ModelError(
+                f"The new data of '{name}' bear on '{informed[0]}', which predict would draw without them. Fit the new "
+                "rows with the old, with NaN outcomes under missing='impute', and read the predictions from that fit."
+            )
+
+
+@dataclass(frozen=True)
+class _Matcher:
+    statements: Statements
+    fitted_levels: Mapping[str, pd.Index]
+    findings: Findings
+    may_add_levels: bool
+
+    def is_for_new_rows(self, name: str) -> bool:
+        """Whether it has an element for each row, which new rows must draw afresh."""
+        axes = {axis for site, axis in self.findings.by_row if site == name} - {self._time_axis(name)}
+        if axes and (name in self.findings.shared or max(axes) >= self._independent_axes(name)):
+            raise ModelError(
+                f"'{name}' has an element for each row, and ties the rows together, so new rows cannot have their own. "
+                "Write a series with dist.Markov; or fit the new rows with the old, as NaN under missing='impute'."
+            )
+        return bool(axes)
+
+    def sources(self, name: str, fitted: tuple[int, ...]) -> list[HostArray] | None:
+        """For each axis, the fit's position of each element, or -1 for a new one. None if all are new."""
+        shape = self.statements.sites[name].shape
+        if self.is_for_new_rows(name):
+            if fitted == shape and not self.may_add_levels:
+                raise ModelError(
+                    f"'{name}' has an element for each row, and the data have changed, so it is unclear whether these "
+                    "are the fitted rows. To keep their draws, label the rows with bd.index and size it with dims=. "
+                    "For new rows, give new_levels='sample'."
+                )
+            return None
+        if len(shape) != len(fitted):
+            raise self._mismatch(name, fitted)
+        sources = [self._along(name, axis, fitted) for axis in range(len(shape))]
+        for axis, source in enumerate(sources):
+            if (source < 0).any() and axis >= self._independent_axes(name) and axis != self._time_axis(name):
+                raise ModelError(
+                    f"'{name}' has one joint prior for all its levels, so a new level cannot be drawn on its own. Fit "
+                    "again with that level listed in levels= of bd.index."
+                )
+        return sources
+
+    def _along(self, name: str, axis: int, fitted: tuple[int, ...]) -> HostArray:
+        dim, length, known = self.statements.dims[name][axis], self.statements.sites[name].shape[axis], fitted[axis]
+        levels, is_time = self.statements.coords.get(dim), axis == self._time_axis(name)
+        if levels is not None and dim in self.fitted_levels:
+            return np.asarray(self.fitted_levels[dim].get_indexer(levels))
+        self._refuse_if_reordered(name, known)
+        if length < known and is_time:
+            raise ModelError(
+                f"'{name}' has {length} steps here and {known} in the fit. To forecast, bind the fitted steps followed "
+                "by the new ones."
+            )
+        is_by_code = (name, axis) in self.findings.by_code
+        if length > known and not is_time and not self.may_add_levels:
+            raise ModelError(
+                f"'{name}' has {length} levels here and {known} in the fit, which has never seen level {known}. If it "
+                "is new, give new_levels='sample' to draw its effect from the hierarchy."
+            )
+        if length < known and not is_by_code:
+            raise self._mismatch(name, fitted)
+        return np.where(np.arange(length) < known, np.arange(length), -1)
+
+    def _refuse_if_reordered(self, name: str, known: int) -> None:
+        for dim, levels in self.statements.coords.items():
+            before = self.fitted_levels.get(dim, levels)
+            if len(before) - known in (0, 1) and not levels[: len(before)].equals(before) and not self._has(name, dim):
+                raise ModelError(
+                    f"The levels of '{dim}' differ from the fit's, and '{name}' has an axis of their length with no "
+                    f"name. Declare it with dims={dim!r}, or pass the fit's levels."
+                )
+
+    def _has(self, name: str, dim: str) -> bool:
+        return dim in self.statements.dims[name]
+
+    def _mismatch(self, name: str, fitted: tuple[int, ...]) -> ModelError:
+        return ModelError(
+            f"'{name}' has shape {self.statements.sites[name].shape} in the model, and {fitted} in the fit. Pass the "
+            "same columns as then; and for groups, use bd.index and dims=."
+        )
+
+    def _independent_axes(self, name: str) -> int:
+        site = self.statements.sites[name]
+        return len(site.shape) - len(site.event_shape) - (steps_of(name) in self.statements.factors)
+
+    def _time_axis(self, name: str) -> int | None:
+        return self._independent_axes(name) if steps_of(name) in self.statements.factors else None
+
+
+# What a predictive check must know of an outcome's cells, as coordinates that stay with its predictions.
+
+
+def bounds_of(outcome: str) -> tuple[str, str]:
+    return f"{outcome} (censored from)", f"{outcome} (censored to)"
+
+
+def existence_of(outcome: str) -> str:
+    return f"{outcome} (exists)"
+
+
+def cell_coords(statements: Statements, outcomes: Iterable[str]) -> dict[str, tuple[tuple[str, ...], HostArray]]:
+    coords: dict[str, tuple[tuple[str, ...], HostArray]] = {}
+    for name in outcomes:
+        dims, factor = statements.dims[name], statements.factors[name]
+        shape = statements.quantities[name].shape
+        if name in statements.limits and statements.limits[name].shape[1:] == shape:  # a scan adds an axis
+            coords |= {key: (dims, end) for key, end in zip(bounds_of(name), statements.limits[name], strict=True)}
+        # A real number that does not exist is NaN, but a count is 0.
+        if factor.is_discrete and factor.mask.is_constant and steps_of(name) not in statements.factors:
+            mask = np.broadcast_to(np.transpose(factor.mask.value), shape[::-1]).T
+            if not (exists := mask | statements.imputed.get(name, False)).all():
+                coords[existence_of(name)] = dims, exists
+    return coords
+
+
+__all__ = ["Matched", "matched", "predict"]
+
+
+def predict(m: Model, fit: Fit, *, new_levels: Literal["raise", "sample"] = "raise", seed: int | None = None) -> Draws:
+    """The posterior predictive of `m`, which may be bound to new rows: its outcomes, sites and deterministics.
+
+    Known levels keep their draws. With `new_levels="sample"`, new ones are drawn from their priors given each draw.
+    """
+    m, seed = as_model(m), chosen_seed(seed)
+    if not isinstance(fit, Fit):
+        raise ModelError(f"predict needs the result of bd.fit or bd.load, and got a {type(fit).__name__}.")
+    if new_levels not in ("raise", "sample"):
+        raise ModelError(f"new_levels= is 'raise' or 'sample'; got {new_levels!r}.")
+    draws = Posterior(fit)
+    with float64():
+        found = matched(m, fit, draws, may_add_levels=new_levels == "sample")
+        statements = found.statements
+        for name in found.unfitted:
+            if statements.factors[name].terms.reads == {name}:
+                raise ModelError(f"The fit has no site '{name}', so this is not the model that it was made from.")
+        nodes = {name: node for name, node in statements.quantities.items() if not node.reads & found.lacking}
+        refuse_if_too_large(nodes, draws.count, "Predict fewer rows at a time, or fit with thin=.")
+        values = Simulator(found.body, statements, seed, found.known).run(found.held, draws.count, nodes)
+    shaped = {name: draws.in_chains(values[name].reshape(-1, *node.shape)) for name, node in nodes.items()}
+    outcomes = [*found.outcomes, *statements.observed]
+    dataset = labelled(shaped, statements).assign_coords(cell_coords(statements, outcomes))
+    return Draws(in_groups(dataset, outcomes, "posterior_predictive", "predictions"), seed)

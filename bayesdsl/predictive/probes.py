@@ -1,0 +1,282 @@
+"""How a model treats its rows, found by binding it again with rows added.
+
+A site that grows with them belongs to a row. And the old rows must not feel the new ones: if they do, the body computes
+something across rows, such as a mean to centre by, which on new rows would not be what the fit saw.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.evaluate import Values, evaluate_on_host
+from bayesdsl.graph.jacobian import pattern
+from bayesdsl.graph.node import Node
+from bayesdsl.language.binding import is_rows, is_text_list
+from bayesdsl.language.labels import Labels
+from bayesdsl.language.running import Body
+from bayesdsl.language.statements import Statements, steps_of
+from bayesdsl.language.tracing import trace
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.predictive.rebinding import Changes
+from bayesdsl.program.initialize import StartFinder
+from bayesdsl.program.program import Program
+
+_POINTS = 3
+_RISE = 2  # of the largest whole number, and so of a size that is taken from it
+_MOST_PROBED_ALONE = 4
+_NEW_LABEL = "!new"  # it sorts first
+
+SiteAxis = tuple[str, int]
+
+
+@dataclass
+class Findings:
+    by_row: set[SiteAxis] = field(default_factory=set)
+    by_code: set[SiteAxis] = field(default_factory=set)
+    """Axes that grow with the largest label."""
+    shared: set[str] = field(default_factory=set)
+    """Sites by row whose elements reach other rows too."""
+
+
+@dataclass
+class Prober:
+    body: Body
+    statements: Statements
+    changes: Changes
+    fitted_levels: Mapping[str, pd.Index]
+
+    def findings(self) -> Findings:
+        found, leaves, changes = Findings(), self.body.arguments.leaves, self.changes
+        by_level = {name for names in changes.by_level.values() for name in names} - changes.once_by_row
+        arrays = [name for name in changes.names if is_rows(leaves[name]) and name not in by_level]
+        outcomes = {length for name in self._outcomes for length in self.statements.quantities[name].shape}
+        sizes = outcomes & {leaves[name] for name in changes.names if type(leaves[name]) is int}
+        for length in sorted(sizes | {len(leaves[name]) for name in arrays}):
+            own = {name: np.asarray(leaves[name]) for name in arrays if len(leaves[name]) == length}
+            reals = [name for name, array in own.items() if array.dtype.kind in "fMm"]
+            # Rows that begin with the fitted ones may depend on those before them, as a series does.
+            lead = int(not own.keys() <= changes.appended)
+            for reach in range(3):
+                extended = functools.partial(self._extended, length, reach, lead, own.keys())
+                if (longer := extended(reals)) is not None and self._growth(longer, self.statements):
+                    self._note_rows(found, longer, reals, lead)
+                    self._note_labels(found, longer, extended, own, lead)
+                    break
+            else:
+                if length in outcomes and length > 1:
+                    self._change_the_last_row(
+                        length, [name for name, array in own.items() if array.dtype.kind in "fMmib"]
+                    )
+        for dim, names in changes.by_level.items():
+            levels, fitted = self.statements.coords[dim], self.fitted_levels[dim]
+            if len(levels) != len(fitted) or not levels.isin(fitted).all():
+                self._add_a_level(dim, [name for name in names if np.asarray(leaves[name]).dtype.kind in "fi"])
+        return found
+
+    @property
+    def _outcomes(self) -> list[str]:
+        return [name for name, site in self.statements.sites.items() if site.is_outcome] + list(
+            self.statements.observed
+        )
+
+    def _note_rows(self, found: Findings, longer: Statements, altered: list[str], lead: int) -> None:
+        grown = self._growth(longer, self.statements)
+        found.by_row |= grown
+        for name in {name for name, _ in grown} & self.statements.sites.keys():
+            if (readers := _most_readers(longer, name)) == np.inf or readers > _most_readers(self.statements, name):
+                found.shared.add(name)
+        self._refuse_if_felt(longer, grown, altered, lead)
+
+    def _note_labels(
+        self,
+        found: Findings,
+        longer: Statements,
+        extended: Callable[[list[str]], Statements | None],
+        own: Mapping[str, HostArray],
+        lead: int,
+    ) -> None:
+        """Whole numbers and text may be labels, which a change can put out of range or make new levels of."""
+        rows = self._growth(longer, self.statements)
+        whole = [name for name, array in own.items() if array.dtype.kind in "ib"]
+        texts = [[name] for name, array in own.items() if array.dtype.kind in "UO"]
+        for altered in [[name] for name in whole] + texts if len(whole) <= _MOST_PROBED_ALONE else [whole, *texts]:
+            if (other := extended(altered)) is None:
+                continue
+            grown = self._growth(other, longer)
+            has_new_level = any(len(axis.levels) > len(longer.axes[dim].levels) for dim, axis in other.axes.items())
+            for name, axis in sorted(grown - rows):
+                growth = other.quantities[name].shape[axis] - longer.quantities[name].shape[axis]
+                if has_new_level or (growth == _RISE and altered not in texts):
+                    found.by_code.add((name, axis))
+                elif name in other.sites and not any(_counts_from_one(own[each]) for each in altered):
+                    raise ModelError(
+                        f"The body numbers the labels in {_quoted(altered)} itself, so new rows would give them other "
+                        f"numbers than the fit did. Use bd.index, and size '{name}' with dims=."
+                    )
+            if not grown:
+                self._refuse_if_felt(other, rows, altered, lead)
+
+    def _add_a_level(self, dim: str, by_level: list[str]) -> None:
+        """With other levels than the fit's, nothing may be computed across them."""
+        levels = self.statements.coords | {
+            dim: self.statements.coords[dim].astype(object).insert(len(self.statements.coords[dim]), _NEW_LABEL)
+        }
+
+        def change(name: str, leaf: Any) -> Any:
+            return np.concatenate([leaf, _altered(leaf[-1:])[0]]) if name in by_level else leaf
+
+        if (other := self._traced(change, levels)) is not None:
+            self._refuse_if_felt(
+                other, {(name, -1) for name in self._outcomes}, by_level, 0, across=f"levels of '{dim}'"
+            )
+
+    def _change_the_last_row(self, length: int, names: list[str]) -> None:
+        """For a body that takes no other number of rows."""
+        for altered in names:
+
+            def change(name: str, leaf: Any, altered: str = altered) -> Any:
+                return np.concatenate([leaf[:-1], _altered(leaf[-1:])[0]]) if name == altered else leaf
+
+            if (other := self._traced(change)) is not None and not self._growth(other, self.statements):
+                rows = {(name, 0) for name in self._outcomes if self.statements.quantities[name].shape[:1] == (length,)}
+                self._refuse_if_felt(other, rows, [altered], 0, last=length - 1)
+
+    def _extended(
+        self, length: int, reach: int, lead: int, own: Collection[str], altered: list[str]
+    ) -> Statements | None:
+        """With three copies of the rows, of which `lead` go before them.
+
+        A greater `reach` takes in other arguments than the `own` ones, and then further axes.
+        """
+
+        def change(name: str, leaf: Any) -> Any:
+            if name not in own and not reach:
+                return leaf
+            if type(leaf) is int and leaf == length and reach:
+                return 4 * length
+            if not is_rows(leaf):
+                return leaf
+            array = np.array(leaf, object) if is_text_list(leaf) else np.asarray(leaf)
+            for axis in [axis for axis, size in enumerate(array.shape) if size == length and (reach > 1 or not axis)]:
+                copies = _altered(array) if name in altered else [array] * 3
+                array = np.concatenate([*copies[:lead], array, *copies[lead:]], axis)
+            return (
+                type(leaf)(array) if is_text_list(leaf) else array.view(Labels) if isinstance(leaf, Labels) else array
+            )
+
+        return self._traced(change)
+
+    def _traced(
+        self, change: Callable[[str, Any], Any], levels: Mapping[str, pd.Index] | None = None
+    ) -> Statements | None:
+        body = dataclasses.replace(
+            self.body, arguments=self.body.arguments.changed(change), levels=levels or self.statements.coords
+        )
+        with contextlib.suppress(Exception):  # made-up rows may break any assumption of the body
+            other = trace(body)[0]
+            pairs = [(other.quantities[name], node) for name, node in self.statements.quantities.items()]
+            if all(len(new.shape) == len(old.shape) and new.size >= old.size for new, old in pairs):
+                return other
+        return None
+
+    @staticmethod
+    def _growth(longer: Statements, shorter: Statements) -> set[SiteAxis]:
+        return {
+            (name, axis)
+            for name, node in shorter.quantities.items()
+            for axis, length in enumerate(node.shape)
+            if longer.quantities[name].shape[axis] > length
+        }
+
+    @functools.cached_property
+    def _points(self) -> list[Values]:
+        finder, rng = StartFinder(Program.of(self.statements), {}), np.random.default_rng(0)
+        return [finder.find(rng) for _ in range(_POINTS)]
+
+    def _refuse_if_felt(
+        self,
+        other: Statements,
+        rows: set[SiteAxis],
+        altered: list[str],
+        lead: int,
+        *,
+        last: int | None = None,
+        across: str = "rows",
+    ) -> None:
+        """`rows` are the axes that have grown by copies of the rows, of which `lead` come first."""
+        for name in dict.fromkeys(name for name, _ in sorted(rows)):
+            for old, new in zip(_nodes(self.statements, name), _nodes(other, name), strict=True):
+                starts = [lead * (longer - length) // 3 for length, longer in zip(old.shape, new.shape, strict=True)]
+                common = tuple(slice(start, start + length) for start, length in zip(starts, old.shape, strict=True))
+                for point in self._points:
+                    (before,), (after,) = (
+                        evaluate_on_host([old], point),
+                        evaluate_on_host([new], _tiled(point, other, lead)),
+                    )
+                    is_same = np.isclose(after[common], before, rtol=1e-9, atol=1e-12, equal_nan=True)
+                    if not np.atleast_1d(is_same)[:last].all():
+                        raise ModelError(
+                            f"Each row of '{name}' depends on the other "
+                            f"{across}{' in ' * bool(altered)}{_quoted(altered)}, or on its place among them, as when "
+                            "the body centres or scales a predictor. That would be done afresh, unlike in the fit. "
+                            "Compute the mean, scale, origin or knots outside the model, and pass them in. For a "
+                            "series, bind the fitted rows followed by the new."
+                        )
+
+
+def _nodes(statements: Statements, name: str) -> Iterator[Node]:
+    yield from (statements.factors[each].terms for each in (name, steps_of(name)) if each in statements.factors)
+    if name in statements.deterministics:
+        yield statements.deterministics[name]
+
+
+def _most_readers(statements: Statements, name: str) -> float:
+    """The most terms that read any one element of a site."""
+    size = statements.sites[name].size
+    counts = np.zeros(size, int)
+    for factor in statements.factors.values():
+        if name in factor.terms.reads and factor.name != steps_of(name):
+            if (reads := pattern(factor.terms, {name: size})) is None:
+                return np.inf
+            counts += np.bincount(reads.indices, minlength=size)
+    return float(np.max(counts))
+
+
+def _counts_from_one(labels: HostArray) -> bool:
+    return labels.dtype.kind == "i" and np.array_equal(np.unique(labels), 1 + np.arange(labels.max()))
+
+
+def _altered(array: HostArray) -> list[HostArray]:
+    """Two copies above and one below, so that a mean, a median, a spread and both extremes move."""
+    if array.dtype.kind == "f":
+        step = 1 + np.abs(array) / 2
+        return [array + 2.7 * step, array + step, array - step]
+    if array.dtype.kind == "i":
+        return [array + _RISE, array + 1, np.where(array == 0, 0, array - 1)]
+    if array.dtype.kind in "Mm":
+        return [array + np.timedelta64(days, "D") for days in (400, 35, -9)]
+    return [~array] * 3 if array.dtype == bool else [np.full(array.shape, _NEW_LABEL, array.dtype), array, array]
+
+
+def _tiled(point: Values, larger: Statements, lead: int) -> Values:
+    """The point with its elements where the old rows and levels now are, and other values beside them."""
+    tiled = {}
+    for name, site in larger.sites.items():
+        value = point.get(name, np.zeros(site.shape))
+        places = [np.arange(new) - lead * (new - old) // 3 for new, old in zip(site.shape, value.shape, strict=True)]
+        tiled[name] = value[np.ix_(*(each % old for each, old in zip(places, value.shape, strict=True)))].copy()
+        for axis, (each, old) in enumerate(zip(places, value.shape, strict=True)):
+            if site.support.is_whole_line:
+                np.moveaxis(tiled[name], axis, 0)[each >= old] += 0.3
+    return tiled
+
+
+def _quoted(names: list[str]) -> str:
+    return ", ".join(name if "[" in name else repr(name) for name in names)

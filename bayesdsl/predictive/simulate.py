@@ -1,0 +1,164 @@
+"""`simulate`: draws from the prior, and data drawn given them."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+
+from bayesdsl.dist.markov import Markov
+from bayesdsl.dist.scoring import is_discrete, requirements, unwrap
+from bayesdsl.dist.variates import draw
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.compiled import compiled
+from bayesdsl.language.model import Model, as_model, site_values
+from bayesdsl.language.running import Body, Message, distribution_of
+from bayesdsl.language.statements import Statements, missing_cells_of
+from bayesdsl.language.tracing import IMPROPER
+from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.numerics.random import Noise
+from bayesdsl.results.fit import Draws, in_groups, labelled
+from bayesdsl.sampling.options import chosen_seed, refuse_if_too_large, whole_number
+
+_NUMBERS_AT_ONCE = 2**20
+
+
+def simulate(m: Model, *, given: Mapping[str, Any] | None = None, draws: int = 1000, seed: int | None = None) -> Draws:
+    """Independent draws of every site and observation from the prior, as one chain. `given` holds some sites fixed."""
+    m = as_model(m).declared
+    statements = m.statements
+    seed, draws, held = chosen_seed(seed), whole_number("draws", draws, 1), site_values(m, given or {}, "given")
+    nodes = statements.quantities
+    refuse_if_too_large(nodes, draws, "Ask for fewer draws.")
+    for name, factor in statements.factors.items():
+        if factor.role == "factor":
+            raise ModelError(
+                f"A model with a factor cannot be simulated, and '{name}' is one. Write it as a distribution."
+            )
+    body = dataclasses.replace(m.unchanged_body(), freed=frozenset(statements.observed))
+    with float64():
+        each = {name: np.broadcast_to(value, (draws, *value.shape)) for name, value in held.items()}
+        values = Simulator(body, statements, seed).run(each, draws, nodes)
+    shaped = {name: values[name].reshape(1, draws, *node.shape) for name, node in nodes.items()}
+    outcomes = [*statements.observed, *(name for name, site in statements.sites.items() if site.is_outcome)]
+    return Draws(in_groups(labelled(shaped, statements), outcomes, "prior_predictive", "prior"), seed)
+
+
+class Simulator:
+    """Runs a model forward, with some sites held at a value for each run. Every run has fresh random numbers.
+
+    An observation that the body has not freed gives others its data, and is drawn only as a replicate.
+    """
+
+    def __init__(
+        self, body: Body, statements: Statements, seed: int, known: Mapping[str, HostArray] | None = None
+    ) -> None:
+        """`known` marks the held elements of sites that are held only in part."""
+        self._body, self._statements, self._known = body, statements, known or {}
+        self._key, self._runs = np.random.SeedSequence(seed).generate_state(1, np.uint64)[0], 0
+
+    def run(self, held: Mapping[str, HostArray], count: int, wanted: Collection[str]) -> dict[str, HostArray]:
+        statements = self._statements
+        size = sum(factor.value.size for factor in statements.factors.values())
+        size += sum(node.size for node in statements.deterministics.values())
+        parts = list(self.batches(held, count, wanted, int(np.clip(_NUMBERS_AT_ONCE // max(size, 1), 1, count))))
+        return {name: np.concatenate([part[name] for part in parts])[:count] for name in wanted}
+
+    def batches(
+        self, held: Mapping[str, HostArray], count: int, wanted: Collection[str], size: int
+    ) -> Iterator[dict[str, HostArray]]:
+        """All of one size, so the last may go past `count`."""
+        unused = map(missing_cells_of, self._body.freed)
+        _refuse_what_has_no_draws(self._statements, {*held, *unused} - self._known.keys())
+        kept = [name for name in self._statements.observed if name in wanted and name not in self._body.freed]
+
+        def one_run(held: Mapping[str, Array], key: Array, number: Array) -> Any:
+            noise = Noise(key).at(number)
+            values, validity = _one_draw(self._body, held, self._known, noise.key())
+            sites = {name: values[name] for name in self._statements.sites if name in values}
+            for name in kept:
+                body = dataclasses.replace(self._body, freed=self._body.freed | {name})
+                values[name] = _one_draw(body, sites, {}, noise.key())[0][name]
+            return {name: values[name] for name in wanted}, validity
+
+        first, program = self._runs, None
+        self._runs += count + size
+        for start in range(0, count, size):
+            rows = np.minimum(start + np.arange(size), count - 1)
+            arguments = {name: each[rows] for name, each in held.items()}, self._key, first + rows
+            program = program or compiled(jax.vmap(one_run, in_axes=(0, None, 0)), *arguments)
+            values, validity = jax.tree.map(np.asarray, program(*arguments))
+            self._refuse_invalid(validity)
+            yield values
+
+    def _refuse_invalid(self, validity: Mapping[str, Mapping[str, HostArray]]) -> None:
+        for name, factor in self._statements.factors.items():
+            for need, holds in validity.get(name, {}).items():
+                if not holds.all():
+                    raise ModelError(
+                        f"'{name}' cannot be simulated: {need}, and in {(~holds).sum():,} of {len(holds):,} draws it "
+                        f"is not, at {factor.line}. Keep the priors within what the parameter allows."
+                    )
+
+
+def _refuse_what_has_no_draws(statements: Statements, held: set[str]) -> None:
+    for name, factor in statements.factors.items():
+        if factor.role == "factor" and not factor.terms.reads <= held:
+            raise ModelError(f"The factor '{name}' weighs sites that must be simulated. Write it as a distribution.")
+        if not factor.weight.equals(1) and name not in held:
+            raise ModelError(
+                f"'{name}' has its density scaled, so it has no distribution to draw from. Remove the scale, at "
+                f"{factor.line}."
+            )
+        if name not in held and factor.mask.equals(0) and name.endswith(missing_cells_of("")):
+            raise ModelError(
+                f"'{name}' cannot be drawn apart from the cells beside them. Fit these rows with the others."
+            )
+        is_improper = issubclass(factor.family, IMPROPER) or (factor.role == "prior" and factor.mask.equals(0))
+        if is_improper and name not in held:
+            raise ModelError(
+                f"'{name}' has an improper prior, which cannot be drawn from. Give its value in given=, or a proper "
+                "prior."
+            )
+
+
+def _one_draw(
+    body: Body, held: Mapping[str, Array], known: Mapping[str, HostArray], key: Array
+) -> tuple[dict[str, Array], dict[str, dict[str, Array]]]:
+    """The values, and whether each requirement on the parameters held."""
+
+    def supply(message: Message) -> Array | None:
+        name = message["name"]
+        if message["is_observed"]:
+            return None
+        if name in held and name not in known:
+            return jnp.asarray(held[name])
+        d = distribution_of(message)
+        message["fn"], message["kwargs"]["sample_shape"] = d, ()  # a scan reads the value's rank from these
+        if name in known and type(d) is Markov:
+            return d.continued(numpyro.prng_key(), held[name], known[name])
+        try:
+            value = draw(Noise.from_key(numpyro.prng_key()), d)
+        except NotImplementedError:
+            raise ModelError(
+                f"'{name}' cannot be simulated: {type(unwrap(d).base).__name__} has no `sample`."
+            ) from None
+        return jnp.where(known[name], held[name], value) if name in known else value
+
+    messages = body.run(supply, key=key)
+    validity: dict[str, dict[str, Array]] = {name: {} for name in messages}
+    values = {name: jnp.asarray(message["value"]) for name, message in messages.items()}
+    for name, message in messages.items():
+        if message["type"] == "sample" and not message["is_observed"] and (name not in held or name in known):
+            elements = unwrap(message["fn"])
+            if elements.mask is not None:
+                exists = elements.mask.reshape(elements.mask.shape + (1,) * elements.base.event_dim)
+                values[name] = jnp.where(exists, values[name], 0 if is_discrete(elements.base) else jnp.nan)
+            for need in requirements(elements.base):
+                holds = jnp.all(need.holds if elements.mask is None else need.holds | ~elements.mask)
+                words = f"its {need.parameter} must be {need.must_be}"
+                validity[name][words] = validity[name].get(words, True) & holds
+    return values, validity

@@ -1,0 +1,150 @@
+"""From a log density known up to a constant to a prior: a standard family, a table, or an improper table."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import numpyro.distributions as nd
+from numpyro.distributions import constraints
+from scipy.special import gammaln, logsumexp
+
+from bayesdsl.decision.regions.scalar_law import Curve
+from bayesdsl.dist.scoring import requirements
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.priors.inputs import Domain, at_once, curve, is_improper, number, numbers
+from bayesdsl.priors.tabulated import LADDER, ImproperTabulated, Mesh, Tabulated, steps_from
+
+# The standard family that a log density belongs to, if any. Such a prior keeps its exact steps.
+
+Form = tuple[HostArray | float, list[HostArray], Callable[..., Any]]
+"""A family's log base measure, its sufficient statistics, and its member with given coefficients of those."""
+
+
+def _forms(mesh: Mesh, centre: float) -> Iterator[Form]:
+    domain, x = mesh.domain, mesh.nodes.ravel()
+    low, high = np.float64(domain.low), np.float64(domain.high)
+    if domain.discrete:
+        if low == 0 and high == 1:
+            yield 0, [x], lambda a: nd.BernoulliProbs(1 / (1 + np.exp(-a)))
+        elif np.isfinite(high - low):
+            yield 0, [], lambda: nd.DiscreteUniform(int(low), int(high))
+            if low == 0:
+                base = -mesh.values(lambda k: gammaln(k + 1) + gammaln(high - k + 1)).ravel()
+                yield base, [x], lambda a: nd.BinomialProbs(1 / (1 + np.exp(-a)), int(high))
+        elif low == 0:
+            yield 0, [x], lambda a: nd.GeometricProbs(-np.expm1(a) if a < 0 else np.nan)
+            yield -mesh.values(lambda k: gammaln(k + 1)).ravel(), [x], lambda a: nd.Poisson(np.exp(a))
+    elif np.isfinite(high - low):
+        yield 0, [], lambda: nd.Uniform(low, high)
+        if low == 0 and high == 1:
+            yield 0, [np.log(x), np.log1p(-x)], lambda a, b: nd.Beta(a + 1, b + 1)
+    elif (low, high) == (-np.inf, np.inf):
+        yield 0, [x - centre, (x - centre) ** 2], lambda a, b: nd.Normal(centre - a / (2 * b), (-2 * b) ** -0.5)
+    elif low == 0:
+        log = np.log(x / centre)
+        yield 0, [x], lambda a: nd.Exponential(-a)
+        yield 0, [x**2], lambda a: nd.HalfNormal((-2 * a) ** -0.5)
+        yield 0, [log, x - centre], lambda a, b: nd.Gamma(a + 1, -b)
+        yield 0, [log, 1 / x - 1 / centre], lambda a, b: nd.InverseGamma(-a - 1, -b)
+        yield -log, [log, log**2], lambda a, b: nd.LogNormal(np.log(centre) - a / (2 * b), (-2 * b) ** -0.5)
+    elif low > 0:
+        yield 0, [np.log(x)], lambda a: nd.Pareto(low, -a - 1)
+
+
+def standard_family(mesh: Mesh, logs: HostArray) -> Any:
+    """The distribution with this log density at every node, up to a constant, or None. The density must be proper."""
+    nodes, logs, masses = mesh.nodes.ravel(), logs.ravel(), (logs + mesh.log_weights).ravel()
+    roots = np.exp((masses - masses.max()) / 2)
+    centre, peak = nodes[masses.argmax()], logs[masses.argmax()]
+    bulk, possible = roots > 1e-6, np.isfinite(logs)
+    for base, statistics, member in _forms(mesh, centre):
+        design, target = np.column_stack([np.ones_like(nodes), *statistics]), logs - peak - base
+        weighted = design[bulk] * roots[bulk, None]
+        units = np.linalg.norm(weighted, axis=0)
+        if not (np.isfinite(units).all() and units.all()):
+            continue
+        coefficients = np.linalg.lstsq(weighted / units, (target * roots)[bulk])[0] / units
+        fitted = design @ coefficients
+        agrees = np.abs(fitted - target) < 1e-8 * (1 + np.abs(logs - peak)) + 1e-14 * (np.abs(base) + abs(peak))
+        if np.where(possible, agrees, fitted + base < -700).all():
+            found = member(*coefficients[1:])
+            if all(np.all(need.holds) for need in requirements(found)):
+                return found
+    return None
+
+
+_LEAST_DECAY = 1e-9  # of the log mass, from one octave to the next
+_MOST_LEFT_OUT = 1e-6  # in the last octave, most of which the mesh still counts
+
+
+def _last_octaves(log_density: Curve, domain: Domain) -> Iterator[HostArray]:
+    """Towards each end where mass could pile up, the rough log mass of the last two octaves that can be computed."""
+    for end, inward in ((domain.low, 1), (domain.high, -1)):
+        if np.isfinite(end) and domain.discrete:
+            continue
+        if np.isfinite(end):
+            origin, steps = end, inward * steps_from(end)[::-1]
+        else:
+            origin, steps = np.clip(0, domain.low, domain.high), -inward * LADDER[domain.discrete <= LADDER]
+        steps = steps[(domain.low < origin + steps) & (origin + steps < domain.high)]
+        masses = log_density(origin + steps) + np.log(np.abs(steps))
+        masses = np.minimum(masses[masses > -np.inf], 1e300)
+        if len(masses) > 1:
+            yield masses[-2:]
+
+
+def prior_from(log_density: Curve, mesh: Mesh) -> Any:
+    ends = list(_last_octaves(log_density, mesh.domain))
+    if any(last > before - _LEAST_DECAY and last > -1e4 for before, last in ends):
+        return ImproperTabulated(*mesh.refined(log_density, is_proper=False))
+    mesh, logs = mesh.refined(log_density)
+    total = logsumexp(logs + mesh.log_weights)
+    if total == -np.inf:
+        raise ModelError("This density is zero or undefined all over its support. Check the support and the functions.")
+    if (standard := standard_family(mesh, logs)) is not None:
+        return standard
+    if any(last - total > np.log(_MOST_LEFT_OUT) for _, last in ends):
+        raise ModelError(
+            "This prior has too much mass within rounding of an end of its support, or past 1e36, to be normalised. "
+            "Put it on the log or the logit of the parameter."
+        )
+    return Tabulated(mesh, logs)
+
+
+# The conjugate prior of an exponential family with one parameter (Diaconis and Ylvisaker, 1979).
+
+Function = Callable[[Any], Any]
+
+
+def conjugate(
+    log_partition: Function,
+    s: float,
+    k: float,
+    *,
+    support: Any = constraints.real,
+    natural: Function = lambda t: t,
+    statistic: Function = lambda x: x,
+) -> Any:
+    """The prior exp(s natural(t) - k A(t)), for data of density h(x) exp(natural(t) statistic(x) - A(t)).
+
+    A is `log_partition`. The prior is worth `k` observations whose statistics sum to `s`. It has `.s`, `.k`,
+    `.is_proper`, and `.update(x)`, which gives the posterior in the same form.
+    """
+    s, k = number(s, "s"), number(k, "k")
+    terms = (s, curve(natural, "natural")), (-k, curve(log_partition, "log_partition"))
+    of_data = curve(statistic, "statistic")
+
+    def log_density(t: HostArray) -> HostArray:
+        return np.asarray(sum((weight * function(t) for weight, function in terms if weight), np.zeros_like(t)))
+
+    def update(x: Any) -> Any:
+        data = numbers(x, "The data").ravel()
+        with at_once():
+            total = numbers(of_data(data), "The statistic of the data").sum() if data.size else 0.0
+        return conjugate(log_partition, s + total, k + data.size, support=support, natural=natural, statistic=statistic)
+
+    with at_once():
+        prior = prior_from(log_density, Mesh.around(Domain.of(support)))
+    prior.s, prior.k, prior.is_proper, prior.update = s, k, not is_improper(prior), update
+    return prior

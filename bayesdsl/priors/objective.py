@@ -1,0 +1,121 @@
+"""Jeffreys' prior and Bernardo's reference prior. The first is the second with all of theta in one group."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from bayesdsl.dist.scoring import unvalidated
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.priors.metric import Metric, read_space
+from bayesdsl.priors.objective_densities import Samples, Spline, joint_prior, product_prior
+
+# Bernardo's construction carried out by quadrature, for one parameter of interest and one nuisance.
+
+_NODES, _REACH, _SHORTER = 512, 20.0, 14.0
+
+
+def nested_log_density(metric: Metric) -> Callable[[Array], Array]:
+    """The nuisance has Jeffreys' prior given the interest, normalised on compact sets that grow."""
+    unsolved = ModelError(
+        "The information of a group does not factor into a part that reads the group and a part that does not, and "
+        "then the reference prior is found only for two elements, where it settles as the nuisance's range grows. "
+        "Bound the nuisance's support, choose a nuisance orthogonal to the interest, or use bd.priors.jeffreys."
+    )
+    if len(metric.base) != 2:
+        raise unsolved
+    metric.refuse_unless_traceable()
+    interest, nuisance = metric.space.ranges
+    u = np.sinh(np.linspace(-1, 1, _NODES) * np.arcsinh(_REACH))
+
+    def correction(x: float, reach: float = _REACH) -> float:
+        """The log of the interest's marginal density, less that of the nuisance's normaliser."""
+        volumes = metric.many_log_volumes(np.stack([np.full(_NODES, x), nuisance.at(u)], 1))
+        is_kept = np.isfinite(volumes).all(1) & (np.abs(u) <= reach)
+        if not is_kept.any():
+            return np.nan
+        logs = (volumes[:, 1] + nuisance.log_slope(u) + np.log(np.gradient(u)))[is_kept]
+        return float(special.softmax(logs) @ volumes[is_kept, 0] - special.logsumexp(logs))
+
+    if not np.ptp([correction(x) - correction(x, _SHORTER) for x in metric.probes[:, 0]]) < 2e-3:
+        raise unsolved
+    spline = Spline(Samples(correction, interest, 12, metric.base[0]), 1e-5)
+    return lambda point: metric.traced_log_volumes(point)[1] + spline(point[0])
+
+
+def jeffreys(family: Callable[[Any], Any], support: Any, *, size: int | None = None) -> Any:
+    """The prior proportional to the root of the determinant of the Fisher information of `family(theta)`.
+
+    `support` is a constraint, or a list with one for each element of a vector theta. `size` is that vector's length,
+    where neither the support nor the family tells it.
+    """
+    return _prior(family, support, size, [])
+
+
+def reference(
+    family: Callable[[Any], Any],
+    support: Any,
+    groups: Sequence[int | Sequence[int]] | None = None,
+    *,
+    size: int | None = None,
+) -> Any:
+    """Bernardo's reference prior. `groups` holds positions in theta, those of most interest first.
+
+    What it leaves out makes a last group; by default each element is a group, in theta's order.
+    """
+    try:
+        listed = None if groups is None else [list(map(operator.index, np.atleast_1d(group))) for group in groups]
+    except TypeError:
+        raise ModelError(
+            f"groups must be a list of positions in theta, such as [[1], [0, 2]]; got {groups!r}."
+        ) from None
+    return _prior(family, support, size, listed)
+
+
+def _prior(family: Callable[[Any], Any], support: Any, size: int | None, groups: list[list[int]] | None) -> Any:
+    if size is not None and not (isinstance(size, int | np.integer) and size > 0):
+        raise ModelError(f"size must be the length of theta, a positive whole number, and is {size!r}.")
+    with jax.core.eval_context(), float64(), unvalidated():
+        metric = Metric(family, read_space(family, support, size, [j for group in groups or [] for j in group]))
+        sides = np.arange(len(metric.base))
+        labels = sides if groups is None else np.searchsorted(np.cumsum([len(g) for g in groups]), sides, "right")
+        return _for_groups(metric, [labels == label for label in np.unique(labels)])
+
+
+def _for_groups(metric: Metric, groups: list[HostArray]) -> Any:
+    """Where each group's volume factors, the prior is the product of the factors that read their own group."""
+    base = metric.base
+
+    def log_volume(group: HostArray, point: HostArray) -> float:
+        return float(metric.log_volumes(point)[group].sum())
+
+    def log_density(point: HostArray) -> float:
+        return sum(log_volume(group, np.where(group, point, base)) for group in groups)
+
+    def traced(point: Array) -> Array:
+        return sum(metric.traced_log_volumes(jnp.where(group, point, base))[group].sum() for group in groups)
+
+    if not all(_is_additive(functools.partial(log_volume, group), [group, ~group], metric) for group in groups):
+        return joint_prior(metric.space, nested_log_density(metric))
+    if _is_additive(log_density, list(np.eye(len(base), dtype=bool)), metric):
+        return product_prior(metric, log_density)
+    metric.refuse_unless_traceable()
+    return joint_prior(metric.space, traced)
+
+
+def _is_additive(function: Callable[[HostArray], float], parts: list[HostArray], metric: Metric) -> bool:
+    """Whether, at the probes, the function is a sum of terms that each read one part of the point."""
+    if sum(part.any() for part in parts) == 1:
+        return True
+    level = function(metric.base)
+    for probe in metric.probes:
+        apart = sum(function(np.where(part, probe, metric.base)) - level for part in parts)
+        if abs(function(probe) - level - apart) > metric.tolerance * len(parts):
+            return False
+    return True

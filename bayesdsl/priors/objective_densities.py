@@ -1,0 +1,326 @@
+"""The distribution that holds a prior with no standard name."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as nd
+from numpyro.distributions import Distribution, constraints
+from scipy import special, stats
+from scipy.interpolate import CubicSpline
+
+from bayesdsl.dist.improper import Flat, ImproperPrior, LogFlat, PowerLaw
+from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import Array, HostArray, Shape
+from bayesdsl.priors.metric import Metric, Range, Space
+
+
+@dataclass(frozen=True, eq=False)
+class Density:
+    """In the coordinates of a space's box, which run along a last axis. Without `draw` it is improper."""
+
+    space: Space
+    log: Callable[[Array], Array]
+    draw: Callable[[Array, Shape], Array] | None
+
+    def distribution(self) -> Distribution:
+        return ImproperObjective(self) if self.draw is None else Objective(self)
+
+
+class Objective(Distribution):  # type: ignore[misc]
+    """A prior that a rule gave."""
+
+    pytree_aux_fields = ("density",)
+
+    def __init__(self, density: Density) -> None:
+        self.density = density
+        super().__init__((), density.space.shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return self.density.space.support
+
+    def log_prob(self, value: Array) -> Array:
+        value = jnp.asarray(value, float)
+        point, log_jacobian = self.density.space.in_box(value)
+        return jnp.where(self.support(value), self.density.log(point) + log_jacobian, -jnp.inf)
+
+    def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
+        if self.density.draw is None:
+            raise ModelError("This prior is improper, so it cannot be drawn from. Bound its support.")
+        signature = "(k)->(n)" if self.event_shape else "(k)->()"
+        return jnp.vectorize(self.density.space.theta, signature=signature)(self.density.draw(key, sample_shape))
+
+
+class ImproperObjective(Objective, ImproperPrior):
+    """One with infinite mass."""
+
+
+# A function of one element, known point by point: a product of powers if it is one, else a spline.
+
+_KNOTS, _ROUNDS, _MOST_KNOTS = 32, 20, 1000
+_FURTHER, _BEND = np.array([1.3, 1.6, 2.0, 2.5, 3.0]), 0.1
+
+
+class Samples:
+    """A log density at knots that reach this far each way along the stretched range."""
+
+    def __init__(self, function: Callable[[float], float], side: Range, reach: float, anchor: float) -> None:
+        self.function, self.side = function, side
+        u = np.sinh(np.linspace(-1, 1, _KNOTS) * np.arcsinh(reach))
+        self.u = self._told_apart(np.union1d(u, side.stretched(np.array([anchor]))))
+        self.logs = self.at(self.u)
+
+    def extend(self) -> None:
+        """Goes on past an end where the density is yet to leave its power law, as it does if theta's scale is vast."""
+        for end, inner in ((0, 1), (-1, -2)):
+            if not np.isfinite(self.logs[[end, inner]]).all():
+                continue
+            start, slope = self.u[end], (self.logs[end] - self.logs[inner]) / (self.u[end] - self.u[inner])
+            further = self._told_apart(start * _FURTHER)
+            logs = self.at(further)
+            bends = np.abs(logs - self.logs[end] - slope * (further - start)) > _BEND
+            sound = len(list(itertools.takewhile(bool, map(self._is_smooth, further, logs)))) if bends.any() else 0
+            if bends[:sound].any():
+                order = np.argsort(u := np.r_[self.u, further[:sound]])
+                self.u, self.logs = u[order], np.r_[self.logs, logs[:sound]][order]
+
+    def _is_smooth(self, u: float, log: float) -> bool:
+        """Rounding errors are not."""
+        return bool(abs(self.at(u + np.array([-1e-3, 1e-3])).mean() - log) < 1e-6)
+
+    def _told_apart(self, u: HostArray) -> HostArray:
+        """Too near an end, a float no longer tells the distance."""
+        for end in self.side.ends:
+            u = u[np.abs(self.side.at(u) - end) > 1e-7 * abs(end)]
+        return u
+
+    def at(self, u: HostArray) -> HostArray:
+        return np.array([self.function(x) for x in self.side.at(u)])
+
+    def powers(self, tolerance: float) -> list[float] | None:
+        """Of the distances to the range's ends, if the density is their product."""
+        is_known = np.isfinite(self.logs)
+        x, logs = self.side.at(self.u[is_known]), self.logs[is_known]
+        if is_known.mean() < 0.6:
+            return None
+        basis = np.stack([np.ones_like(x), *(np.log(np.abs(x - end)) for end in self.side.ends)], 1)
+        fitted = np.linalg.lstsq(basis, logs)[0]
+        fits = np.abs(basis @ fitted - logs).max() < tolerance
+        return [tidy(power, tolerance) for power in fitted[1:]] if fits else None
+
+
+class Spline:
+    """A log density in a stretched coordinate: cubic between the knots, and straight beyond, as a power law is."""
+
+    def __init__(self, samples: Samples, tolerance: float) -> None:
+        self.side = samples.side
+        self.knots, logs = _refined(samples, tolerance)
+        self.cubic = CubicSpline(self.knots, logs)
+        ends = self.knots[[0, -1]]
+        inwards = np.array([1, -1]) * min(0.5, np.ptp(ends) / 10)
+        slopes = (self.cubic(ends + inwards) - self.cubic(ends)) / inwards
+        self.slopes = np.array([tidy(slope, 1e-3) for slope in slopes])
+
+    def __call__(self, x: Array) -> Array:
+        u = self.side.stretched(jnp.asarray(x, float))
+        within = jnp.clip(u, self.knots[0], self.knots[-1])
+        piece = jnp.searchsorted(self.knots[1:-1], within, method="compare_all")  # a loop would blind the compiler
+        a, b, c, d = jnp.asarray(self.cubic.c)[:, piece]
+        t = within - jnp.asarray(self.knots)[piece]
+        return ((a * t + b) * t + c) * t + d + jnp.where(u < within, *self.slopes) * (u - within)
+
+    def mass(self) -> tuple[HostArray, HostArray, float] | None:
+        """Stretched points, the share of the mass below each, and the log of it all; None if that is infinite."""
+        ends = self.knots[[0, -1]]
+        outwards = np.array([-1, 1])
+        decay = self.side.log_slope(ends) - self.side.log_slope(ends + outwards) - outwards * self.slopes
+        if (decay < 1.2 / np.maximum(np.abs(ends), 1)).any():  # no faster than 1 / u, whose integral is infinite
+            return None
+        beyond = np.linspace(0, 25, 501)[1:]
+        knots = np.r_[ends[0] - beyond[::-1] / decay[0], self.knots, ends[1] + beyond / decay[1]]
+        u = np.interp(np.arange(0, len(knots) - 0.99, 1 / 16), np.arange(len(knots)), knots)
+        nodes, weights = np.polynomial.legendre.leggauss(3)
+        inner = u[:-1, None] + np.diff(u)[:, None] * (nodes + 1) / 2
+        within = inner.clip(*ends)
+        logs = self.cubic(within) + np.where(inner < within, *self.slopes) * (inner - within)
+        logs += self.side.log_slope(inner)
+        below = np.r_[0, np.cumsum(np.exp(logs - logs.max()) @ weights * np.diff(u) / 2)]
+        return u, below / below[-1], float(np.log(below[-1]) + logs.max())
+
+
+def tidy(number: float, tolerance: float) -> float:
+    """A simple fraction, if the number is as good as one."""
+    simple = float(Fraction(number).limit_denominator(12))
+    return simple if abs(simple - number) < tolerance else float(number)
+
+
+def _refined(samples: Samples, tolerance: float) -> tuple[HostArray, HostArray]:
+    """Halves each gap whose middle the spline misses, and those that lead to where the density underflows."""
+    u, logs = samples.u, samples.logs
+    is_open = np.ones(len(u) - 1, bool)
+    for attempt in range(_ROUNDS):
+        is_known = np.isfinite(logs)
+        if is_known.sum() < 1 + 3 * (attempt == _ROUNDS - 1):
+            raise ModelError("The information could be worked out at too few points. Narrow the support.")
+        is_inner = is_known[:-1] & is_known[1:]
+        is_edge = (is_known[:-1] != is_known[1:]) & (attempt < 2 or is_known.sum() < _KNOTS / 2)
+        gaps = np.flatnonzero((is_open & is_inner) | is_edge)
+        if not len(gaps) or len(u) > _MOST_KNOTS:
+            break
+        middles = (u[gaps] + u[gaps + 1]) / 2
+        found = samples.at(middles)
+        guess = CubicSpline(u[is_known], logs[is_known])(middles) if is_known.sum() > 1 else np.inf
+        depth = np.abs(found - np.interp(0, u[is_known], logs[is_known]))
+        is_open = np.zeros(len(is_open), bool)
+        is_open[gaps] = np.abs(found - guess) > tolerance * (1 + (depth / 4) ** 2)
+        is_open = np.insert(is_open, gaps, is_open[gaps])
+        u, logs = np.insert(u, gaps + 1, middles), np.insert(logs, gaps + 1, found)
+    return u[np.isfinite(logs)], logs[np.isfinite(logs)]
+
+
+# A prior that ties its elements together: worked out inside the sampler, and normalised by importance sampling.
+
+_REACH = 30.0  # in stretched coordinates
+_RADII = np.array([6.0, 9.0, 12.0])
+_IMPORTANCE_ROUNDS, _FEW, _MANY, _FREEDOM = 30, 2**11, 2**16, 3
+_BLOCK = 256
+
+
+def joint_prior(space: Space, log_density: Callable[[Array], Array]) -> Any:
+    """`log_density` is a JAX function of one point of the box."""
+    log = jax.jit(jnp.vectorize(log_density, signature="(k)->()"))
+
+    def log_mass(u: HostArray) -> HostArray:
+        blocks = np.pad(space.point(u), ((0, -len(u) % _BLOCK), (0, 0)), "edge").reshape(-1, _BLOCK, u.shape[1])
+        logs = np.concatenate([log(block) for block in blocks])[: len(u)]
+        logs += sum(side.log_slope(u[:, j]) for j, side in enumerate(space.ranges))
+        return np.where(np.isfinite(logs) & (np.abs(u).max(1) < _REACH), logs, -np.inf)
+
+    size = len(space.ranges)
+    weighted = None if _escapes(log_mass, size) else _weighted_points(log_mass, size)
+    if weighted is None:
+        return Density(space, log, None).distribution()
+    u, logs = weighted
+    points, below = space.point(u.clip(-_REACH, _REACH)), np.cumsum(special.softmax(logs))
+    log_total = float(special.logsumexp(logs) - np.log(len(logs)))
+
+    def draw(key: Array, shape: Shape) -> Array:
+        return jnp.asarray(points)[jnp.searchsorted(below[:-1], jax.random.uniform(key, shape))]
+
+    return Density(space, lambda point: log(point) - log_total, draw).distribution()
+
+
+def _escapes(log_mass: Callable[[HostArray], HostArray], size: int) -> bool:
+    """Whether the mass fails to thin out along some axis or diagonal."""
+    axes = np.r_[np.eye(size), -np.eye(size)]
+    ways = np.array([*axes, *map(sum, itertools.combinations(axes, 2)), np.ones(size), -np.ones(size)])
+    ways = ways[ways.any(1)]
+    logs = log_mass((ways[:, None] * _RADII[:, None] + 0.1).reshape(-1, size)).reshape(len(ways), -1)
+    return bool((np.isfinite(logs).all(1) & (np.diff(logs) > -0.1 * np.diff(_RADII)).all(1)).any())
+
+
+def _weighted_points(log_mass: Callable[[HostArray], HostArray], size: int) -> tuple[HostArray, HostArray] | None:
+    """Quasi-random points from a Student t that is fitted in rounds, and their log weights; None if no t will fit."""
+    shares = stats.qmc.Sobol(size + 1, seed=0).random(_MANY) + 2.0**-31
+    standard = special.ndtri(shares[:, 1:]) / np.sqrt(stats.chi2.ppf(shares[:, :1], _FREEDOM) / _FREEDOM)
+    proposal = stats.multivariate_t(np.zeros(size), df=_FREEDOM).logpdf(standard)
+    centre, root = np.zeros(size), np.eye(size)
+
+    def weighed(count: int) -> tuple[HostArray, HostArray]:
+        u = centre + standard[:count] @ root.T
+        return u, log_mass(u) - proposal[:count] + np.log(root.diagonal()).sum()
+
+    for _ in range(_IMPORTANCE_ROUNDS):
+        u, logs = weighed(_FEW)
+        if np.isfinite(logs).sum() < 10 * size:
+            root = root / 10
+            continue
+        is_settled = _effective(logs) > _FEW / 10
+        while _effective(logs) < min(_FEW / 10, np.isfinite(logs).sum() / 2):  # a few points must not decide the fit
+            logs = logs / 2
+        weights = special.softmax(logs)
+        centre, root = weights @ u, np.linalg.cholesky(np.cov(u.T, aweights=weights))
+        if is_settled:
+            break
+    u, logs = weighed(_MANY)
+    far = special.softmax(logs) @ (np.abs(u).max(1) > _REACH * 2 / 3)
+    return (u, logs) if _effective(logs) > _MANY / 200 and far < 0.01 else None
+
+
+def _effective(logs: HostArray) -> float:
+    return float(1 / np.sum(special.softmax(logs) ** 2))
+
+
+# A prior that is a product of one factor for each side of the box. A standard family keeps its exact steps.
+
+
+def product_prior(metric: Metric, log_density: Callable[[HostArray], float]) -> Any:
+    space, base = metric.space, metric.base
+    factors, powers = [], []
+    for j, side in enumerate(space.ranges):
+
+        def along(x: float, j: int = j) -> float:
+            return log_density(np.where(np.arange(len(base)) == j, x, base))
+
+        samples = Samples(along, side, 30 if metric.is_cheap else 12, base[j])
+        if not metric.is_simulated:
+            samples.extend()
+        powers.append(samples.powers(metric.tolerance))
+        standard = None if powers[-1] is None else _standard(side, powers[-1])
+        factors.append(standard or _tabulated(Spline(samples, 0.02 if metric.is_simulated else metric.tolerance)))
+    if not space.shape:
+        return factors[0]
+    if space.is_box and powers[0] is not None and len(set(space.ranges)) == 1 and powers == powers[:1] * len(powers):
+        return factors[0].expand(space.shape).to_event(1)
+    if space.is_simplex and all(type(factor) is nd.Beta for factor in factors):
+        own, rest = np.array(powers).T + 1
+        if np.allclose(rest[:-1], (own + rest)[1:]):
+            return nd.Dirichlet(np.append(own, rest[-1])[np.argsort(space.order)])
+    return _product(space, factors)
+
+
+def _standard(side: Range, powers: list[float]) -> Any:
+    if not any(powers):
+        return Flat(_constraint(side))
+    if (side.low, side.high) == (0, np.inf):
+        return LogFlat() if powers == [-1] else PowerLaw(powers[0])
+    if (side.low, side.high) == (0, 1) and min(powers) > -1:
+        return nd.Beta(powers[0] + 1, powers[1] + 1)
+    return None
+
+
+def _constraint(side: Range) -> Any:
+    if len(side.ends) == 1:
+        return constraints.greater_than(side.low) if side.low in side.ends else constraints.less_than(side.high)
+    return constraints.interval(side.low, side.high) if side.ends else constraints.real
+
+
+def _tabulated(spline: Spline) -> Any:
+    space = Space(_constraint(spline.side), (), [spline.side], (0,))
+    mass = spline.mass()
+    if mass is None:
+        return Density(space, lambda point: spline(point[..., 0]), None).distribution()
+    u, below, log_total = mass
+
+    def draw(key: Array, shape: Shape) -> Array:
+        return spline.side.at(jnp.interp(jax.random.uniform(key, (*shape, 1)), below, u))
+
+    return Density(space, lambda point: spline(point[..., 0]) - log_total, draw).distribution()
+
+
+def _product(space: Space, factors: list[Any]) -> Any:
+    def log(point: Array) -> Array:
+        return sum(factor.log_prob(point[..., j]) for j, factor in enumerate(factors))
+
+    def draw(key: Array, shape: Shape) -> Array:
+        keys = jax.random.split(key, len(factors))
+        return jnp.stack([factor.sample(own, shape) for factor, own in zip(factors, keys, strict=True)], -1)
+
+    is_improper = any(isinstance(factor, ImproperPrior) for factor in factors)
+    return Density(space, log, None if is_improper else draw).distribution()

@@ -1,0 +1,1 @@
+"""Full conditionals in closed form, derived from a program."""

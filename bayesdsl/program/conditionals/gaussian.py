@@ -1,0 +1,386 @@
+"""One joint draw for Normal or flat sites that enter Normal means affinely.
+
+The draw is a Newton step from the current point plus noise. Only the precision matrix needs the model's structure; the
+gradient comes from the conditional density, and rounding in one sweep is corrected by the next.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as nd
+from jax import lax
+from scipy import linalg, sparse
+
+from bayesdsl.dist.densities import whiten
+from bayesdsl.dist.improper import ConstantDensity
+from bayesdsl.errors import ModelError
+from bayesdsl.graph import build
+from bayesdsl.graph.algebra import add, lifted, subtract, where
+from bayesdsl.graph.elimination import LARGEST_DENSE, gaussian_step
+from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host
+from bayesdsl.graph.jacobian import Layout, is_affine, jacobian
+from bayesdsl.graph.jaxprs import apply
+from bayesdsl.graph.linear import LinearForm, fused, linear_form, scalar_times_constant, triangular_root, weighted_form
+from bayesdsl.graph.matrix import Matrix, TooLargeError
+from bayesdsl.graph.node import Node, constant, ordered, variable
+from bayesdsl.language.statements import Factor
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.stopwatch import phase
+from bayesdsl.program.program import MissError, Program
+
+# Bases in which a Gaussian block's precision is diagonal, or at least keeps its digits.
+
+_WIDEST_BORDER = 3
+_ILL_CONDITIONED = 1e5  # of a design matrix; forming its cross-products squares this
+
+
+def _rotated(roots: dict[Node, sparse.csr_array]) -> tuple[HostArray, list[sparse.csr_array]] | None:
+    """A basis in which the precision is diagonal for all values of its scalars, and each root's cross-products in it.
+
+    Two roots can share such a basis. The few elements that any further root touches, such as an intercept with a prior
+    of its own, stay as they are and form a border.
+    """
+    touched = [np.bincount(root.indices, minlength=root.shape[1]) > 0 for root in roots.values()]
+    by_width = sorted(range(len(roots)), key=lambda k: -touched[k].sum())
+    inner = ~np.any([np.zeros_like(touched[0]), *(touched[k] for k in by_width[2:])], axis=0)
+    if (~inner).sum() > _WIDEST_BORDER or not inner.any():
+        return None
+    with phase("warmup"):
+        short = [triangular_root([root]) for root in roots.values()]
+        main = [k for k in by_width[:2] if touched[k][inner].any()]
+        found = _diagonalised([short[k][:, inner] for k in main]) if main else None
+    if found is None or (not inner.all() and any(steadier(sparse.csr_array(root)) is not None for root in short)):
+        return None
+    basis, grams = np.eye(inner.size), []
+    basis[np.ix_(inner, inner)] = found[0]
+    for k, root in enumerate(short):
+        gram = (root @ basis).T @ (root @ basis)
+        gram[np.ix_(inner, inner)] = np.diag(found[1][main.index(k)]) if k in main else 0
+        grams.append(sparse.csr_array(gram))
+    return basis, grams
+
+
+def _diagonalised(roots: list[HostArray]) -> tuple[HostArray, list[HostArray]] | None:
+    """A basis in which the cross-products of one or two roots are all diagonal, if one is found to full accuracy."""
+    for balance in (1.0, 1e-4, 1e4):
+        scaled = [root / np.linalg.norm(root) * weight for root, weight in zip(roots, (1.0, balance), strict=False)]
+        orthogonal, joint = np.linalg.qr(np.vstack(scaled))
+        if joint.shape[0] < joint.shape[1] or not np.diag(joint).all():
+            return None
+        for part in np.split(orthogonal, [len(roots[0])])[: len(roots)]:
+            basis = linalg.solve_triangular(joint, np.linalg.svd(part)[2].T)
+            images = [root @ basis for root in roots]
+            # What a root cannot see, it must give no weight at all, however its scalar may grow.
+            noise_floor = [1e-14 * np.linalg.norm(np.abs(root) @ np.abs(basis), axis=0) for root in roots]
+            images = [
+                image * (np.linalg.norm(image, axis=0) > floor)
+                for image, floor in zip(images, noise_floor, strict=True)
+            ]
+            grams = [image.T @ image for image in images]
+            diagonals = [np.diag(gram).copy() for gram in grams]
+            if all(
+                (np.abs(g - np.diag(d)) <= 1e-7 * np.sqrt(np.outer(d, d))).all()
+                for g, d in zip(grams, diagonals, strict=True)
+            ):
+                return basis, diagonals
+    return None
+
+
+def steadier(root: sparse.csr_array) -> HostArray | None:
+    """The principal axes of a design so ill conditioned that its cross-products would lose their digits."""
+    short = triangular_root([root])
+    lengths = np.linalg.norm(short, axis=0)
+    used = np.flatnonzero(lengths)
+    _, singular, axes = np.linalg.svd(short[:, used] / lengths[used])
+    blurred = (singular < singular[0] / _ILL_CONDITIONED) & (singular > singular[0] * 1e-14)
+    if not blurred.any():
+        return None
+    basis = np.eye(root.shape[1])
+    basis[np.ix_(used, used)] = axes.T / lengths[used, None]
+    return basis
+
+
+# Gaussian factors in one form: independent residuals, each with its precision.
+
+_FLAT = (ConstantDensity, nd.ImproperUniform)
+_GAUSSIAN = (nd.Normal, nd.LogNormal, nd.MultivariateNormal)
+
+
+class Residuals(NamedTuple):
+    """The factor is -precision * residual² / 2 on the rows of its mask, as far as the sites in question go."""
+
+    factor: Factor
+    residual: Node
+    precision: Node
+
+
+def has_normal_prior(program: Program, name: str) -> bool:
+    """Whether the site is Normal, or flat, on the whole line."""
+    return program.sites[name].support.is_whole_line and program.factors[name].family in (*_FLAT, *_GAUSSIAN)
+
+
+def residuals(program: Program, names: Sequence[str]) -> list[Residuals]:
+    """The whole blanket of these sites, if it is Gaussian in them jointly; else a `MissError`."""
+    found = []
+    for factor in program.blanket(names):
+        if factor.terms.reads.isdisjoint(names) or (factor.name in names and factor.family in _FLAT):
+            continue
+        if factor.role == "factor":
+            raise MissError(f"the factor '{factor.name}' reads it")
+        if factor.family not in _GAUSSIAN:
+            raise MissError(f"it is read by '{factor.name}', a {factor.family_name}, which is no conjugate pair")
+        others = {**factor.parameters, "mask": factor.mask, "weight": factor.weight}
+        for role, node in others.items():
+            if role != "loc" and not node.reads.isdisjoint(names):
+                raise MissError(f"the {role} of '{factor.name}' reads it")
+        residual, precision = standard_form(factor)
+        if not is_affine(residual, program.layout(names)):
+            raise MissError(f"the mean of '{factor.name}' is not linear in it")
+        found.append(Residuals(factor, residual, precision))
+    return found
+
+
+def standard_form(factor: Factor) -> tuple[Node, Node]:
+    value = lifted(jnp.log)(factor.value) if factor.family is nd.LogNormal else factor.value
+    deviation = build.broadcast(subtract(value, factor.parameters["loc"]), value.shape)
+    if factor.family is nd.MultivariateNormal:
+        white = lifted(whiten)(factor.parameters["scale_tril"], deviation)
+        return white, build.broadcast(build.reshape(factor.weight, (*factor.shape, 1)), white.shape)
+    precision = lifted(lambda scale, weight: weight * lax.integer_pow(scale, -2))(
+        factor.parameters["scale"], factor.weight
+    )
+    return deviation, precision
+
+
+NOISE = "\0noise"
+_ROTATED = "diagonal in a basis found once"
+_LARGEST_ROTATION = 1500
+_REFINEMENTS = 3
+
+
+@dataclass(frozen=True)
+class GaussianBlock:
+    size: int
+    drawn: dict[str, Node]
+    """The sites' new values, given standard normal `NOISE`."""
+    log_determinant: Node
+    """Of the precision."""
+    method: str
+
+    @property
+    def is_rotated(self) -> bool:
+        return self.method == _ROTATED
+
+    def means(self, at: Values) -> dict[str, HostArray]:
+        """The conditional means. From far away one Newton step lands only within its rounding, so it takes several."""
+        for _ in range(_REFINEMENTS):
+            means = dict(
+                zip(
+                    self.drawn,
+                    evaluate_on_host(list(self.drawn.values()), {**at, NOISE: np.zeros(self.size)}),
+                    strict=True,
+                )
+            )
+            at = {**at, **means}
+        return means
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    """A share `scalar * root' root` of the precision, with a constant root."""
+
+    scalar: Node
+    root: sparse.csr_array
+
+
+@dataclass(frozen=True)
+class _ByRow:
+    """A share `design' diag(precisions) design`."""
+
+    design: Matrix
+    precisions: Node
+
+    @property
+    def matrix(self) -> Matrix:
+        return self.design.T @ (Matrix.diagonal(self.precisions) @ self.design)
+
+    def turned(self, basis: HostArray) -> Matrix:
+        """Turning the design, and not its cross-products, keeps their digits."""
+        if self.design.varying is not None:
+            return _turned(self.matrix, basis)
+        return _ByRow(Matrix(sparse.csr_array(self.design.layout @ basis)), self.precisions).matrix
+
+
+def _turned(share: Matrix, basis: HostArray) -> Matrix:
+    turn = Matrix(sparse.csr_array(basis))
+    return turn.T @ (share @ turn)
+
+
+def derive(
+    program: Program, names: Sequence[str], points: Sequence[Values], largest_core: int = LARGEST_DENSE
+) -> GaussianBlock:
+    """The joint draw, checked against the joint density at the `points`; or a `MissError`."""
+    layout = program.layout(names)
+    noise = variable(NOISE, (sum(layout.values()),))
+    factors = residuals(program, names)
+    try:
+        with phase("warmup"):
+            shares = [_share(each, layout) for each in factors]
+        slope = gradient(program.conditional(names), [program.sites[name].variable for name in names])
+        step, log_determinant, method = _step(shares, slope, noise, largest_core)
+    except TooLargeError:
+        raise MissError(f"a joint draw would need a dense matrix of more than {largest_core:,} rows") from None
+    starts = np.cumsum([0, *layout.values()])
+    drawn = {}
+    for name, start in zip(names, starts, strict=False):
+        site = program.sites[name]
+        drawn[name] = add(site.variable, build.take(step, start + np.arange(site.size).reshape(site.shape)))
+    *values, log_determinant = fused([*drawn.values(), log_determinant])
+    block = GaussianBlock(noise.size, dict(zip(names, values, strict=True)), log_determinant, method)
+    _confirm(program, block, points)
+    return block
+
+
+def gradient(density: Node, variables: Sequence[Node]) -> Node:
+    """The gradient in these variables, laid end to end."""
+    own = {min(node.reads): node for node in variables}
+    others = {min(node.reads): node for node in ordered([density]) if node.op == "variable" and node not in variables}
+    found = apply(jax.grad(lambda own, others: evaluate([density], own | others)[0]), own, others)
+    return build.join([found[name] for name in own])
+
+
+def _share(gaussian: Residuals, layout: Layout) -> _Fixed | _ByRow | Matrix:
+    """One factor's share of the precision matrix."""
+    factor, residual, precision = gaussian
+    mask = build.reshape(factor.mask, factor.shape + (1,) * (len(residual.shape) - len(factor.shape)))
+    precision = build.broadcast(precision, residual.shape)
+    scaled = scalar_times_constant(precision) if mask.is_constant else None
+    if scaled is not None:
+        weights = np.where(np.broadcast_to(mask.value, residual.shape).ravel(), np.abs(scaled[1]), 0)
+        root, moving = _design(weighted_form(residual, weights), layout)
+        scalar = lifted(jnp.abs)(scaled[0]) if (scaled[1] < 0).any() else scaled[0]
+        if not moving:
+            return _Fixed(scalar, root.layout)
+        if 2 * sum(inner.shape[0] for _, inner in moving) <= residual.size:  # cross-products first, so they are hoisted
+            wide = sparse.hstack([root.layout, *(outer.layout for outer, _ in moving)], format="csr")
+            chain = Matrix.stacked(
+                [Matrix(sparse.eye_array(root.shape[1], format="csr")), *(inner for _, inner in moving)]
+            )
+            return (chain.T @ (_gram(wide) @ chain)).scaled(scalar)
+    design, moving = _design(linear_form(residual), layout)
+    design = sum((outer @ inner for outer, inner in moving), design)
+    by_row = build.flatten(build.broadcast(where(mask, precision, 0.0), residual.shape))
+    return _ByRow(design, by_row)
+
+
+def _design(form: LinearForm, layout: Layout) -> tuple[Matrix, list[tuple[Matrix, Matrix]]]:
+    """The form's Jacobian in the block: a constant matrix, plus products whose second factor reads other sites."""
+    fixed, moving = Matrix(sparse.csr_array((form.offset.size, sum(layout.values())))), []
+    for feature, matrix in form.matrices.items():
+        if not feature.reads.isdisjoint(layout):
+            inner = jacobian(feature, layout)
+            if inner.varying is None:
+                fixed += Matrix(matrix) @ inner
+            else:
+                moving.append((Matrix(matrix), inner))
+    return fixed, moving
+
+
+def _gram(root: sparse.csr_array) -> Matrix:
+    return Matrix(root).T @ Matrix(root)
+
+
+def _step(
+    shares: list[_Fixed | _ByRow | Matrix], gradient: Node, noise: Node, largest_core: int
+) -> tuple[Node, Node, str]:
+    size = noise.size
+    groups: dict[Node, list[sparse.csr_array]] = {}
+    for share in shares:
+        if isinstance(share, _Fixed):
+            is_known = share.scalar.is_constant
+            root = share.root * np.sqrt(share.scalar.value) if is_known else share.root
+            groups.setdefault(constant(1.0) if is_known else share.scalar, []).append(root)
+    roots = {scalar: sparse.vstack(parts, format="csr") for scalar, parts in groups.items()}
+    general = [share for share in shares if isinstance(share, Matrix)]
+    by_row = [share for share in shares if isinstance(share, _ByRow)]
+    filled = max(size, size * size / 3)
+    crowded = [
+        root
+        for root in [*roots.values(), *(each.design.layout for each in by_row if each.design.varying is None)]
+        if size <= min(_LARGEST_ROTATION, largest_core) and _gram(root).layout.nnz > filled
+    ]
+    if crowded and not (general or by_row) and (rotated := _rotated(roots)) is not None:
+        rotation, grams = rotated
+        precision = sum(
+            (Matrix(gram).scaled(scalar) for scalar, gram in zip(roots, grams, strict=True)),
+            Matrix(sparse.csr_array((size, size))),
+        )
+        matmul = lifted(jnp.matmul)
+        step, log_determinant = gaussian_step(precision, matmul(rotation.T.copy(), gradient), noise, largest_core)
+        return matmul(rotation, step), _before_turning(log_determinant, rotation), _ROTATED
+    basis = next((axes for axes in map(steadier, crowded) if axes is not None), None)
+    if basis is not None:
+        turn = Matrix(sparse.csr_array(basis))
+        roots = {scalar: sparse.csr_array(triangular_root([root]) @ basis) for scalar, root in roots.items()}
+        general, gradient = [_turned(share, basis) for share in general], turn.T.times(gradient)
+    general += [share.matrix if basis is None else share.turned(basis) for share in by_row]
+    parts = [*(_gram(root).scaled(scalar) for scalar, root in roots.items()), *general]
+    step, log_determinant = gaussian_step(
+        sum(parts, Matrix(sparse.csr_array((size, size)))), gradient, noise, largest_core
+    )
+    dense = [node.shape[0] for node in ordered([step]) if node.op == "triangular_solve" and NOISE in node.reads]
+    method = "dense" if dense == [size] else "sparse" + "".join(f", with a dense core of {rows}" for rows in dense)
+    return (
+        (step, log_determinant, method)
+        if basis is None
+        else (turn.times(step), _before_turning(log_determinant, basis), method)
+    )
+
+
+def _before_turning(log_determinant: Node, basis: HostArray) -> Node:
+    return add(log_determinant, constant(-2 * np.linalg.slogdet(basis).logabsdet))
+
+
+def _confirm(program: Program, block: GaussianBlock, points: Sequence[Values]) -> None:
+    """From the mean, the noise z must cost |z|²/2 of log density, in either direction."""
+    names, noise = list(block.drawn), np.random.default_rng(0).normal(size=block.size)
+
+    def drawn(at: Values, z: HostArray) -> Values:
+        return dict(zip(names, evaluate_on_host(list(block.drawn.values()), {**at, NOISE: z}), strict=True))
+
+    for point in points:
+        centre = {**point, **block.means(point)}
+        changes = [program.change(centre, drawn(centre, sign * noise)) for sign in (1, -1)]
+        # Where the other sites are far from their posterior, the last digit of the mean can outweigh the noise.
+        last_digit = {
+            name: centre[name] * (1 + 1e-15 * noise[: centre[name].size].reshape(centre[name].shape)) for name in names
+        }
+        slack = 30 * abs(program.change(centre, last_digit)[0]) + 1e-3 * np.sqrt(noise.size)
+        if all(abs(change + noise @ noise / 2) <= rounding + slack for change, rounding in changes):
+            continue
+        flat = [name for name in names if not program.sites[name].is_proper]
+        if flat and _is_singular(program, names, point):
+            raise ModelError(
+                f"The posterior is improper: the data do not determine {', '.join(map(repr, flat))}, under a flat "
+                "prior. Drop a predictor that others add up to, or give a proper prior."
+            )
+        raise MissError("a joint Gaussian draw was derived, but it failed its numerical check")
+
+
+def _is_singular(program: Program, names: Sequence[str], point: Values) -> bool:
+    layout = program.layout(names)
+    rows = [sparse.csr_array((0, sum(layout.values())))]
+    for each in residuals(program, names):
+        design = jacobian(each.residual, layout)
+        entries, mask = evaluate_on_host([design.entries, each.factor.mask], point)
+        matrix = sparse.csr_array((entries, design.layout.indices, design.layout.indptr), shape=design.shape)
+        rows.append(matrix[np.flatnonzero(np.repeat(mask.ravel(), design.shape[0] // mask.size))])
+    if rows[0].shape[1] > LARGEST_DENSE:
+        return False
+    root = triangular_root([sparse.vstack(rows, format="csr")])
+    lengths = np.linalg.norm(root, axis=0)
+    return not lengths.all() or np.linalg.matrix_rank(root / lengths, tol=1e-12) < root.shape[1]

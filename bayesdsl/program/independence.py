@@ -1,0 +1,102 @@
+"""Which elements share no factor, so that they may be updated at the same time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from bayesdsl.graph.element_dependence import NOBODY, read
+from bayesdsl.graph.jacobian import pattern
+from bayesdsl.graph.matrix import MOST_ENTRIES
+from bayesdsl.graph.node import Node, constant
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.sparse import product_work, row_of_entries
+from bayesdsl.program.program import Program
+
+MOST_COLOURS = 8
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Groups of elements that may all be updated at once."""
+
+    group: HostArray
+    """The group of each element of the sites, laid end to end; -1 for one that waits."""
+    count: int
+    owners: dict[str, Node]
+    """For each factor of the blanket, the group that each of its terms reads, or -1."""
+
+
+def all_at_once(program: Program, name: str) -> Turn | None:
+    """Each element as its own group, if no term reads two of them."""
+    site = program.sites[name]
+    owners = {}
+    for factor in program.blanket([name]):
+        found = read(factor.terms, site.variable)
+        if found is None:
+            return None
+        owners[factor.name] = found.owner
+    return Turn(np.arange(site.size), site.size, owners)
+
+
+class Coupling:
+    """Which elements of some sites each term of their blanket reads."""
+
+    def __init__(self, patterns: dict[str, sparse.csr_array], shapes: dict[str, tuple[int, ...]]) -> None:
+        self._patterns, self._shapes = patterns, shapes
+        self._reads = sparse.vstack(list(patterns.values()), format="csr")
+
+    @classmethod
+    def of(cls, program: Program, names: Sequence[str]) -> "Coupling | None":
+        """None if some term may read them all."""
+        patterns = {}
+        for factor in program.blanket(names):
+            found = pattern(factor.terms, program.layout(names))
+            if found is None:
+                return None
+            patterns[factor.name] = found
+        return cls(patterns, {name: program.factors[name].shape for name in patterns})
+
+    def components(self) -> Turn:
+        """The smallest groups that no term reads two of."""
+        terms, size = self._reads.shape
+        joined = sparse.block_array(
+            [[sparse.csr_array((size, size)), self._reads.T], [None, sparse.csr_array((terms, terms))]]
+        )
+        labels = connected_components(joined, directed=False)[1][:size]
+        return self._turn(np.unique(labels, return_inverse=True)[1])
+
+    def colours(self) -> list[Turn] | None:
+        """A few turns that between them update every element, each on its own; None if it takes many."""
+        transposed = sparse.csr_array(self._reads.T)
+        if np.diff(self._reads.indptr).max() > MOST_COLOURS or product_work(transposed, self._reads) > MOST_ENTRIES:
+            return None
+        neighbours = transposed @ self._reads
+        colour = np.full(neighbours.shape[0], -1)
+        for element in range(colour.size):
+            taken = set(
+                colour[neighbours.indices[neighbours.indptr[element] : neighbours.indptr[element + 1]]].tolist()
+            )
+            colour[element] = next(k for k in range(MOST_COLOURS + 1) if k not in taken)
+            if colour[element] == MOST_COLOURS:
+                return None
+        return [self._turn(np.where(colour == k, np.cumsum(colour == k) - 1, -1)) for k in range(colour.max() + 1)]
+
+    def _turn(self, group: HostArray) -> Turn:
+        owners = {}
+        for name, reads in self._patterns.items():
+            met = group[reads.indices]
+            owner = np.full(reads.shape[0], NOBODY)
+            owner[row_of_entries(reads)[met >= 0]] = met[met >= 0]
+            owners[name] = constant(owner.reshape(self._shapes[name]))
+        return Turn(group, int(group.max()) + 1, owners)
+
+
+def turns(program: Program, name: str) -> list[Turn] | None:
+    """All elements at once, or by colours; None if they must go one at a time."""
+    if (turn := all_at_once(program, name)) is not None:
+        return [turn]
+    coupling = Coupling.of(program, [name])
+    return None if coupling is None else coupling.colours()

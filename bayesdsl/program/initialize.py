@@ -1,0 +1,211 @@
+"""A point where the density is positive, near the centre of the prior. The search runs in NumPy."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from scipy import sparse
+from scipy.cluster import vq
+
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.evaluate import Values, evaluate_on_host
+from bayesdsl.graph.jacobian import pattern
+from bayesdsl.graph.node import Node, ordered
+from bayesdsl.language.checks import rows_in_words
+from bayesdsl.language.statements import Factor, Site
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.program.conditionals import hmm
+from bayesdsl.program.conditionals.enumeration import value_counts
+from bayesdsl.program.program import Program
+from bayesdsl.program.transforms import Chart, chart, free_name
+
+_MOST_TRIES = 1500
+_MOST_ROWS_TRIED = 2e8
+_WIDEST_START = 2.0
+_FEW_VALUES = 200
+_ROWS_TO_CLUSTER = 2000
+_COMPARISONS = ("lt", "le", "gt", "ge")
+
+
+class StartFinder:
+    """Each site is placed by an offset from its prior's centre, so a child follows when its parent moves."""
+
+    def __init__(self, program: Program, given: Mapping[str, HostArray]) -> None:
+        self.program, self._given = program, given
+        self._charts = {name: chart(site) for name, site in program.sites.items() if not site.support.is_discrete}
+        self._patterns: dict[tuple[str, str], sparse.csr_array | None] = {}
+        self.labelled = labelled_data(program)
+        self._to_cluster = {name: task for name, task in self.labelled.items() if name not in given}
+        self._chains: dict[str, hmm.StateChain | None] = {}
+        self._terms = [factor.terms for factor in program.factors.values()]
+        checks = [
+            check.holds for factor in program.factors.values() for check in (factor.support, *factor.requirements)
+        ]
+        checks += [factor.terms for factor in program.factors.values() if factor.role == "factor"]
+        self._comparisons = [node for node in ordered(checks) if node.op in _COMPARISONS]
+        for name, value in given.items():
+            low, high = program.ranges[name]
+            if (outside := (value < low) | (value > high)).any():
+                place = f" in {rows_in_words(outside)}" if value.ndim else ""
+                raise ModelError(f"init puts '{name}' outside its support, or on its edge{place}.")
+
+    def find(self, rng: np.random.Generator) -> dict[str, HostArray]:
+        shapes = {
+            name: self._charts[name].free.shape if name in self._charts else site.shape
+            for name, site in self.program.sites.items()
+        }
+        offsets = {name: rng.uniform(-1, 1, shape) for name, shape in shapes.items()}
+        values = self._placed(offsets)
+        impossible, score = self._judged(values)
+        tries = int(min(_MOST_TRIES, 30 + _MOST_ROWS_TRIED / (1 + sum(terms.size for terms in self._terms))))
+        for attempt in range(tries):
+            culprits = self._culprits(impossible)
+            if not culprits:
+                break
+            trial, reach = dict(offsets), 10 ** rng.uniform(-3 if attempt % 3 == 2 else 0, min(0.3 + attempt / 30, 12))
+            for name in rng.permutation(list(culprits))[: rng.integers(1, len(culprits) + 1)]:
+                fresh = rng.uniform(-1, 1, shapes[name]) * reach + (offsets[name] if attempt % 3 else 0)
+                trial[name] = np.where(culprits[name], fresh, offsets[name])
+                if (chain := self._chain(name)) is not None:  # single changes cannot mend a path
+                    trial[name] = (2 * chain.feasible(values, rng) + 1) / chain.states - 1
+            trial_values = self._placed(trial)
+            trial_impossible, trial_score = self._judged(trial_values)
+            if trial_score <= score:
+                offsets, values, impossible, score = trial, trial_values, trial_impossible, trial_score
+        if impossible:
+            raise self._refusal(impossible, values)
+        clustered = values | {
+            name: _clusters(*task, rng).reshape(values[name].shape) for name, task in self._to_cluster.items()
+        }
+        return values if not self._to_cluster or self._judged(clustered)[0] else clustered
+
+    def _chain(self, name: str) -> hmm.StateChain | None:
+        if name not in self._chains:
+            is_short = value_counts(self.program, name).max() <= _FEW_VALUES
+            self._chains[name] = hmm.derive(self.program, name) if is_short else None
+        return self._chains[name]
+
+    def _placed(self, offsets: Mapping[str, HostArray]) -> dict[str, HostArray]:
+        values: dict[str, HostArray] = {}
+        for name, site in self.program.sites.items():
+            if name in self._given:
+                values[name] = self._given[name]
+            elif site.support.is_discrete:
+                values[name] = _discrete(site, offsets[name], values)
+            else:
+                values[name] = _continuous(site, self._charts[name], offsets[name], values)
+        return values
+
+    def _judged(self, values: Values) -> tuple[dict[str, HostArray], tuple[int, float]]:
+        """The impossible rows by factor, and a score: their count, then how far the failed comparisons are off."""
+        rows = zip(self.program.factors, evaluate_on_host(self._terms, values), strict=True)
+        impossible = {name: ~np.isfinite(terms) for name, terms in rows if not np.isfinite(terms).all()}
+        if not impossible:
+            return {}, (0, 0.0)
+        parts = evaluate_on_host([part for node in self._comparisons for part in (node, *node.inputs)], values)
+        gaps = [
+            np.where(held, 0, np.log1p(np.abs(a * 1.0 - b)))
+            for held, a, b in zip(*(parts[k::3] for k in range(3)), strict=True)
+        ]
+        return impossible, (
+            sum(int(bad.sum()) for bad in impossible.values()),
+            float(sum(np.nan_to_num(gap, nan=1e3).sum() for gap in gaps)),
+        )
+
+    def _culprits(self, impossible: Mapping[str, HostArray]) -> dict[str, HostArray]:
+        """The elements that the impossible rows read, and the sites that those are placed by."""
+        found: dict[str, HostArray] = {}
+        for factor, rows in impossible.items():
+            terms = self.program.factors[factor].terms
+            for name in sorted(terms.reads - set(self._given)):
+                site = self.program.sites[name]
+                if (factor, name) not in self._patterns:
+                    self._patterns[factor, name] = (
+                        pattern(terms, {name: site.size}) if site.support.joint is None else None
+                    )
+                reads = self._patterns[factor, name]
+                touched = np.array(True) if reads is None else (reads.T @ rows.ravel() > 0).reshape(site.shape)
+                found[name] = found.get(name, np.False_) | touched
+        for name in list(found):
+            support = self.program.sites[name].support
+            for parent in sorted(
+                set[str]().union(*(end.reads for end in (support.low, support.high) if end)) - set(self._given)
+            ):
+                found.setdefault(parent, np.array(True))
+        return found
+
+    def _refusal(self, impossible: Mapping[str, HostArray], values: Values) -> ModelError:
+        name, rows = next(iter(impossible.items()))
+        factor = self.program.factors[name]
+        place = f" in {rows_in_words(rows)}" if rows.ndim else ""
+        reads = ", ".join(f"'{site}'" for site in sorted(factor.terms.reads))
+        mend = f" Check the data against the priors of {reads}, or give init=." if reads else ""
+        kept = " The values in init= were kept as given." if self._given else ""
+        return ModelError(
+            f"No start was found where the density is positive: '{name}' stays impossible{place}, at {factor.line}"
+            f"{_cause(factor, values)}.{mend}{kept}"
+        )
+
+
+def labelled_data(program: Program) -> dict[str, tuple[HostArray, int]]:
+    """The sites that pick a component for each row of some data, with those rows and the number of components."""
+    found = {}
+    for name, site in program.sites.items():
+        counts = value_counts(program, name)
+        if site.size > 1 and 1 < counts.min() == counts.max() <= _FEW_VALUES and not program.ranges[name][0].any():
+            for child in program.children(name):
+                picks = any(
+                    node.op == "take" and name in node.inputs[1].reads and node.inputs[0].reads
+                    for node in ordered(child.parameters.values())
+                )
+                if picks and child.value.is_constant and child.value.shape[: len(site.shape)] == site.shape:
+                    found[name] = child.value.value.reshape(site.size, -1).astype(float), int(counts[0])
+    return found
+
+
+def _clusters(rows: HostArray, count: int, rng: np.random.Generator) -> HostArray:
+    scaled = (rows - rows.mean(axis=0)) / (rows.std(axis=0) + 1e-300)
+    sample = scaled[rng.permutation(len(scaled))[:_ROWS_TO_CLUSTER]]
+    return np.asarray(vq.vq(scaled, vq.kmeans(sample, min(count, len(sample)), iter=5, rng=rng)[0])[0], np.int64)
+
+
+def _cause(factor: Factor, values: Values) -> str:
+    checks = (*factor.requirements, factor.support)
+    for check, holds in zip(checks, evaluate_on_host([check.holds for check in checks], values), strict=True):
+        if not holds.all():
+            return f"; its {check.subject} must be {check.must_be}"
+    return ""
+
+
+def _known(node: Node | None, values: Values, otherwise: float) -> HostArray:
+    found = np.array(np.nan) if node is None else evaluate_on_host([node], values)[0]
+    return np.asarray(np.where(np.isfinite(found), found, otherwise))
+
+
+def _continuous(site: Site, coordinates: Chart, offset: HostArray, values: Values) -> HostArray:
+    def free(value: HostArray) -> HostArray:
+        return evaluate_on_host([coordinates.inverse], {**values, site.name: np.broadcast_to(value, site.shape)})[0]
+
+    mean = _known(site.mean, values, np.nan)
+    centre, width = np.zeros(offset.shape), np.full(offset.shape, _WIDEST_START)
+    if site.support.joint is None or np.isfinite(mean).all():
+        centre = free(mean)
+    if site.support.joint is None:
+        width = np.fmin(2 * np.abs(free(mean + np.sqrt(_known(site.variance, values, np.nan))) - centre), width)
+    is_usable = np.abs(centre) < (np.inf if site.support.low is site.support.high else 600)
+    point = np.where(is_usable, centre, 0) + offset * np.where(is_usable & (width > 0), width, 1)
+    return np.array(evaluate_on_host([coordinates.stored], {**values, free_name(site.name): point})[0])
+
+
+def _discrete(site: Site, offset: HostArray, values: Values) -> HostArray:
+    low, high = _known(site.support.low, values, -np.inf), _known(site.support.high, values, np.inf)
+    mean = _known(site.mean, values, 0.0)
+    if site.support.joint is not None:  # counts with a fixed total
+        shares = np.cumsum(np.maximum(mean, 1e-300) * np.exp(np.clip(offset, -30, 30) / 2), axis=-1)
+        running = np.round(shares / shares[..., -1:] * mean.sum(-1, keepdims=True))
+        return np.asarray(np.diff(running, prepend=0), np.int64)
+    anywhere = low + np.floor((offset + 1) / 2 % 1 * (high - low + 1))
+    nearby = np.round(mean + offset * (1 + np.sqrt(_known(site.variance, values, 1.0))))
+    chosen = np.clip(
+        np.where(high - low < _FEW_VALUES, anywhere, nearby), np.maximum(low, -(2.0**53)), np.minimum(high, 2.0**53)
+    )
+    return np.asarray(chosen).astype(np.int64)

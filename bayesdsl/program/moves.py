@@ -1,0 +1,138 @@
+"""One-dimensional moves: the densities that a slice sampler or a random walk works on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from bayesdsl.graph import build
+from bayesdsl.graph.algebra import add, as_float, lifted, simplify, sum_of
+from bayesdsl.graph.evaluate import substitute
+from bayesdsl.graph.node import Node, constant, variable
+from bayesdsl.graph.sums import by_group, total
+from bayesdsl.language.statements import Site
+from bayesdsl.numerics.arrays import Array, Shape
+from bayesdsl.numerics.elementary import barrier
+from bayesdsl.program.independence import Turn, turns
+from bayesdsl.program.program import Program
+from bayesdsl.program.transforms import Block, chart
+
+POINT, POSITION, CHANCE = "\0point", "\0position", "\0chance"
+"""The variables of a move: the coordinates that move, which repeat this is, and a uniform number drawn for it."""
+
+position = variable(POSITION, (), np.int64)
+
+
+@dataclass(frozen=True)
+class Move:
+    """Coordinates that are independent given everything else. Each has its own density, and all move at once."""
+
+    current: Node
+    density: Node
+    """Of the variable `POINT`, and of its shape."""
+    results: dict[str, Node]
+    """The sites' new values, given `POINT`."""
+    repeats: int = 1
+    """It is made this many times in a row, for each `POSITION`."""
+    is_integer: bool = False
+    widest: float = np.inf
+    """The farthest that one step may go."""
+    may_round: bool = False
+    """Much of the mass may lie nearer to an end of the support than a float can, so `current` may lose the point."""
+
+
+def point(shape: Shape) -> Node:
+    return variable(POINT, shape)
+
+
+def by_element(program: Program, name: str, conditional: Node | None = None) -> tuple[list[Move], str]:
+    """Moves that update each element of a site, and how, in words. A scalar site may be given its `conditional`."""
+    site = program.sites[name]
+    if site.support.joint is not None:
+        return [
+            _transfers(program, site) if site.support.is_discrete else one_at_a_time(program, [name])
+        ], "one coordinate at a time"
+    if site.size == 1:
+        scalar = conditional or program.conditional([name])
+        return [_in_turn(program, site, Turn(np.zeros(1, int), 1, {}), build.reshape(scalar, (1,)))], ""
+    found = turns(program, name)
+    if found is None:
+        return [one_at_a_time(program, [name])], f"{site.size} one at a time"
+    moves = [_in_turn(program, site, turn, grouped_conditional(program, [name], turn)) for turn in found]
+    return moves, f"{site.size} in parallel" if len(found) == 1 else f"{site.size} in {len(found)} colours"
+
+
+def grouped_conditional(program: Program, names: Sequence[str], turn: Turn) -> Node:
+    """The conditional log density of each group of a turn."""
+    parts = (by_group(program.factors[name].terms, owner, turn.count, names) for name, owner in turn.owners.items())
+    return build.broadcast(sum_of(parts), (turn.count,))
+
+
+def _in_turn(program: Program, site: Site, turn: Turn, density: Node) -> Move:
+    moving, active = point((turn.count,)), np.flatnonzero(turn.group >= 0)
+    place = np.where(turn.group >= 0, turn.group, turn.count + np.arange(site.size)).reshape(site.shape)
+
+    def spread(new: Node, old: Node) -> Node:
+        return build.take(new if turn.count == site.size else build.join([new, old]), place)
+
+    if site.support.is_discrete:
+        value = spread(lifted(lambda x: x.astype(np.int64))(moving), site.variable)
+        walls = build.take(_walls(site, value), active)
+        current = as_float(build.take(site.variable, active))
+        return Move(
+            current, add(substitute([density], {site.variable: value})[0], walls), {site.name: value}, is_integer=True
+        )
+    coordinates = chart(site)
+    parts = [coordinates.value, coordinates.stored, coordinates.log_jacobian]
+    value, stored, log_jacobian = (
+        build.take(part, active) for part in substitute(parts, {coordinates.free: spread(moving, coordinates.inverse)})
+    )
+    (moved,) = simplify(substitute([density], {site.variable: spread(value, site.variable)}))
+    current, results = build.take(coordinates.inverse, active), {site.name: spread(stored, site.variable)}
+    return Move(current, add(moved, log_jacobian), results, may_round=_may_have_a_pole(program, site.name))
+
+
+def _may_have_a_pole(program: Program, name: str) -> bool:
+    prior = program.factors[name]
+    shapes = [node for role, node in prior.parameters.items() if role.startswith("concentration")]
+    return any((program.bounds.of(shape)[0] < 0.5).any() for shape in shapes)
+
+
+def _walls(site: Site, value: Node) -> Node:
+    low, high = site.support.low or constant(-np.inf), site.support.high or constant(np.inf)
+    return lifted(lambda x, low, high: barrier((x >= low) & (x <= high)))(value, low, high)
+
+
+def one_at_a_time(program: Program, names: Sequence[str]) -> Move:
+    """Each coordinate in turn, against the whole conditional. The sites are continuous, or one discrete site."""
+    moving, conditional = point((1,)), program.conditional(names)
+    replaced = lifted(lambda vector, at, new: jnp.where(np.arange(vector.size) == at, new.astype(vector.dtype), vector))
+    picked = lifted(lambda vector, at: vector[at].astype(float).reshape(1))
+    site = program.sites[names[0]]
+    if site.support.is_discrete:
+        flat = build.flatten(site.variable)
+        value = build.reshape(replaced(flat, position, moving), site.shape)
+        density = add(substitute([conditional], {site.variable: value})[0], total(_walls(site, value)))
+        return Move(
+            picked(flat, position), build.reshape(density, (1,)), {site.name: value}, site.size, is_integer=True
+        )
+    block = Block.of([program.sites[name] for name in names])
+    free = {block.free: replaced(block.inverse, position, moving)}
+    density, *stored = substitute([block.density(conditional), *block.stored.values()], free)
+    results = dict(zip(block.stored, stored, strict=True))
+    return Move(picked(block.inverse, position), build.reshape(density, (1,)), results, block.free.size)
+
+
+def _transfers(program: Program, site: Site) -> Move:
+    """Counts with a fixed total: units pass from each cell to another of its event, chosen at random."""
+    cells = site.shape[-1]
+
+    def transferred(counts: Array, at: Array, chance: Array, units: Array) -> Array:
+        other = at // cells * cells + (at + 1 + (chance * (cells - 1)).astype(int)) % cells
+        index = np.arange(site.size).reshape(site.shape)
+        return counts + units[0].astype(np.int64) * ((index == at).astype(int) - (index == other))
+
+    value = lifted(transferred)(site.variable, position, variable(CHANCE, ()), point((1,)))
+    density = add(substitute([program.conditional([site.name])], {site.variable: value})[0], total(_walls(site, value)))
+    return Move(constant(np.zeros(1)), build.reshape(density, (1,)), {site.name: value}, site.size, is_integer=True)

@@ -1,0 +1,102 @@
+"""A model as sites and factors, with who reads what."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.algebra import sum_of
+from bayesdsl.graph.bounds import Bounds, Range
+from bayesdsl.graph.evaluate import Values, evaluate_on_host
+from bayesdsl.graph.jacobian import Layout
+from bayesdsl.graph.node import Node
+from bayesdsl.graph.sums import total
+from bayesdsl.language.statements import Factor, Site, Statements, ranges
+from bayesdsl.program.simplify import in_parts, tidied, with_idle_cells_unmasked
+
+
+class MissError(Exception):
+    """A derivation does not apply. The message says why, in words fit for a plan."""
+
+
+@dataclass(frozen=True)
+class Program:
+    sites: Mapping[str, Site]
+    factors: Mapping[str, Factor]
+    """By name, in the order declared. A site's prior has the site's name."""
+    given: frozenset[str] = frozenset()
+    """Sites that never move: data that differ from one chain to another."""
+    lumped: frozenset[str] = frozenset()
+    """Sites whose priors `underflow.py` has changed at the ends of their ranges."""
+
+    @classmethod
+    def of(cls, statements: Statements) -> "Program":
+        """The program for sites that are within their `ranges`, where every kernel keeps them."""
+        tidy = functools.partial(tidied, Bounds(ranges(statements.sites)))
+        factors = [part for factor in statements.factors.values() for part in in_parts(factor.rewritten(tidy))]
+        return cls(statements.sites, {factor.name: with_idle_cells_unmasked(factor, factors) for factor in factors})
+
+    @functools.cached_property
+    def ranges(self) -> dict[str, Range]:
+        return ranges(self.sites)
+
+    @functools.cached_property
+    def bounds(self) -> Bounds:
+        return Bounds(self.ranges)
+
+    @functools.cached_property
+    def _readers(self) -> dict[str, set[str]]:
+        readers = {name: {name} for name in self.sites}
+        for factor in self.factors.values():
+            for name in factor.terms.reads:
+                readers.setdefault(name, set()).add(factor.name)
+        return readers
+
+    def blanket(self, names: Iterable[str]) -> list[Factor]:
+        """The factors that make up the conditional density of these sites."""
+        wanted = set[str]().union(*(self._readers[name] for name in names))
+        return [factor for name, factor in self.factors.items() if name in wanted]
+
+    def children(self, name: str) -> list[Factor]:
+        return [factor for factor in self.blanket([name]) if factor.name != name]
+
+    def neighbours(self, name: str) -> set[str]:
+        """The other sites that share a factor with this one."""
+        return {other for factor in self.blanket([name]) for other in factor.terms.reads} - {name} - self.given
+
+    def layout(self, names: Iterable[str]) -> Layout:
+        return {name: self.sites[name].size for name in names}
+
+    def without(self, names: Iterable[str]) -> "Program":
+        """Less these sites and their priors. Nothing that remains may read them."""
+        gone = set(names)
+        return Program(
+            {name: site for name, site in self.sites.items() if name not in gone},
+            {name: factor for name, factor in self.factors.items() if name not in gone},
+            self.given,
+            self.lumped - gone,
+        )
+
+    def refuse_unreachable_atoms(self) -> None:
+        """A continuous unknown never lands on a point mass, nor puts one on a given value."""
+        moving = {name for name, site in self.sites.items() if not site.support.is_discrete} - self.given
+        for name, factor in self.factors.items():
+            if factor.atoms is not None and (culprits := sorted(factor.atoms.reads & moving)):
+                raise ModelError(
+                    f"'{name}' has a point mass, at {factor.line}, and whether it is at that point depends on the "
+                    f"continuous unknown '{culprits[0]}', which no sampler would move onto it. Declare a Bernoulli "
+                    "switch and a continuous site, and combine them with jnp.where."
+                )
+
+    def conditional(self, names: Iterable[str]) -> Node:
+        """The log density of these sites given the rest, up to a constant."""
+        names = list(names)
+        return sum_of(total(factor.terms, names) for factor in self.blanket(names))
+
+    def change(self, before: Values, moved: Values) -> tuple[float, float]:
+        """What moving some sites adds to the joint density, row by row as the model wrote it; and a rounding bound."""
+        terms = [factor.terms for factor in self.blanket(moved)]
+        old, new = (np.concatenate(evaluate_on_host(terms, at), axis=None) for at in (before, {**before, **moved}))
+        return float((new - old).sum()), float(1e-11 * (np.abs(old).sum() + np.abs(new).sum()))

@@ -1,0 +1,276 @@
+"""A block of sweeps as one compiled loop, and what any way of running it must offer."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from bayesdsl.errors import ModelError
+from bayesdsl.graph.compiled import compiled, compiled_across
+from bayesdsl.graph.evaluate import Values, evaluate
+from bayesdsl.graph.node import Node
+from bayesdsl.kernels.protocol import Kernel, State, States, of_chains, stacked
+from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.numerics.lockstep import side_by_side
+from bayesdsl.numerics.random import Noise
+from bayesdsl.sampling.options import bytes_in_words
+
+_WATCHED_SCALARS = 60
+
+Block = dict[str, HostArray]
+"""Draws by name, as (chain, draw, ...)."""
+
+
+def counters(first: int = 0, done: int = 0, count: int = 0, thin: int = 1, tuning: bool = False) -> HostArray:
+    """A block runs `count` sweeps from the number `first`, after `done` of the present stretch."""
+    return np.array([first, done, count, thin, tuning], np.int64)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    kernel: Kernel
+    recorded: Mapping[str, Node]
+    watched: Collection[str]
+    """Those of the recorded quantities that warm-up looks at."""
+
+    @property
+    def bytes_a_draw(self) -> int:
+        return max(sum(node.size * node.dtype.itemsize for node in self.recorded.values()), 1)
+
+    def block(
+        self, rows: int, values: Values, state: State, key: Array, counters: Array
+    ) -> tuple[Values, State, Values]:
+        """The new values and state, and up to `rows` draws along a first axis. Several keys run side by side."""
+        first, done, count, thin, tuning = counters
+        mapped: Callable[..., Any] = side_by_side if key.shape else lambda function: function
+
+        def sweep(index: Array, carry: tuple[Values, State, Values]) -> tuple[Values, State, Values]:
+            values, state, draws = carry
+            gain = tuning * lax.rsqrt(1 + (done + index) * (1 + (done + index) / 16) / 4)
+
+            def of_one_chain(values: Values, state: State, key: Array) -> tuple[Values, State, list[Array]]:
+                updates, state = self.kernel.step(values, state, Noise(key).at(first + index), gain)
+                values = {**values, **updates}
+                return values, state, evaluate(list(self.recorded.values()), values)
+
+            values, state, latest = mapped(of_one_chain)(values, state, key)
+            row = lax.div(lax.rem(done, thin) + index, thin)
+            draws = {
+                name: lax.dynamic_update_index_in_dim(draws[name], value, row, 0, allow_negative_indices=False)
+                for name, value in zip(self.recorded, latest, strict=True)
+            }
+            return values, state, draws
+
+        empty = {name: jnp.zeros((rows, *key.shape, *node.shape), node.dtype) for name, node in self.recorded.items()}
+        return lax.fori_loop(0, count, sweep, (values, state, empty))  # type: ignore[no-any-return]
+
+    def glimpse(self, draws: Mapping[str, Array], xp: Any) -> Array:
+        """Some scalars of each watched quantity, as (chain, draw, scalar). `xp` is NumPy or `jax.numpy`."""
+        flat = [draws[name].reshape(*draws[name].shape[:2], self.recorded[name].size) for name in self.watched]
+        return xp.concatenate([each[..., :: 1 + each.shape[2] // _WATCHED_SCALARS] for each in flat], 2, dtype=float)
+
+
+class Runner(ABC):
+    """Holds this machine's chains between blocks. Arrays come in and go out on the host, with chains first.
+
+    What goes out may have further chains at its end, which only fill a device.
+    """
+
+    rows: int
+    """The most draws in a block."""
+    _values: Any
+    _states: Any
+
+    @property
+    def place(self) -> tuple[Any, Any]:
+        """Where the chains are. It copies nothing, and setting it takes them back there."""
+        return self._values, self._states
+
+    @place.setter
+    def place(self, place: tuple[Any, Any]) -> None:
+        self._values, self._states = place
+
+    @abstractmethod
+    def load_starts(self, starts: Values, start_of_chain: HostArray, keys: HostArray) -> None: ...
+
+    @abstractmethod
+    def load_states(self, states: States) -> None: ...
+
+    @abstractmethod
+    def advance(self, counters: HostArray) -> None:
+        """Run a block to its end. If it is interrupted, the chains are as they were."""
+
+    @abstractmethod
+    def values(self, chains: int) -> Values:
+        """Of the first chains."""
+
+    @abstractmethod
+    def states(self) -> States: ...
+
+    @abstractmethod
+    def draws(self, rows: slice) -> Block:
+        """Of the last block."""
+
+    @abstractmethod
+    def glimpse(self, chains: int, rows: slice) -> HostArray:
+        """`Sweep.glimpse` of the first chains in the last block."""
+
+
+def in_rows_of(width: int, array: HostArray) -> HostArray:
+    """(chain, ...) as (row, width, ...), with chains repeated to fill the last row."""
+    rows = math.ceil(len(array) / width)
+    filled = array if rows * width == len(array) else array[np.arange(rows * width) % len(array)]
+    return filled.reshape(rows, width, *array.shape[1:])
+
+
+def shaped_like(one_chain: Any, *leading: int) -> Any:
+    return jax.tree.map(lambda array: jax.ShapeDtypeStruct((*leading, *array.shape), array.dtype), one_chain)
+
+
+def bytes_in(tree: Any) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))
+
+
+# Chains on the CPU: each runs the program of a single chain, in a pool of threads.
+
+_BLOCK_BYTES = 2**20
+_LONGEST_BLOCK = 4096
+
+
+class Threads(Runner):
+    """One call runs a batch of `width` chains in turn, since a call for each of thousands would cost more than they."""
+
+    def __init__(self, sweep: Sweep, example: tuple[Values, State, Array], width: int, pool: Executor) -> None:
+        self._sweep, self._width, self._pool = sweep, width, pool
+        self.rows = int(np.clip(_BLOCK_BYTES // (width * sweep.bytes_a_draw), 1, _LONGEST_BLOCK))
+        self._program = compiled(self._in_turn, shaped_like(example, width), counters())
+        self._draws: list[Block] = []
+
+    def _in_turn(self, batch: Any, counters: Array) -> Any:
+        def block(chain: Any) -> Any:
+            values, state, key = chain
+            return self._sweep.block(self.rows, values, state, key, counters)
+
+        if self._width > 1:
+            return lax.map(block, batch)
+        return jax.tree.map(lambda array: array[None], block(jax.tree.map(lambda array: array[0], batch)))
+
+    def load_starts(self, starts: Values, start_of_chain: HostArray, keys: HostArray) -> None:
+        self._keys = in_rows_of(self._width, keys)
+        self._values = [
+            {name: array[batch] for name, array in starts.items()} for batch in in_rows_of(self._width, start_of_chain)
+        ]
+
+    def load_states(self, states: States) -> None:
+        batches = jax.tree.map(functools.partial(in_rows_of, self._width), states)
+        self._states = [of_chains(batches, batch) for batch in range(len(self._keys))]
+
+    def advance(self, counters: HostArray) -> None:
+        batches = zip(self._values, self._states, self._keys, strict=True)
+        results = self._pool.map(functools.partial(self._run, counters), batches)
+        self._values, self._states, self._draws = map(list, zip(*results, strict=True))
+
+    def _run(self, counters: HostArray, batch: Any) -> Any:
+        with float64():
+            return jax.tree.map(np.asarray, self._program(batch, counters))
+
+    def values(self, chains: int) -> Values:
+        return stacked(self._values[: math.ceil(chains / self._width)])  # type: ignore[no-any-return]
+
+    def states(self) -> States:
+        return stacked(self._states)
+
+    def draws(self, rows: slice, batches: int | None = None) -> Block:
+        return {
+            name: np.concatenate([batch[name][:, rows] for batch in self._draws[:batches]])
+            for name in self._sweep.recorded
+        }
+
+    def glimpse(self, chains: int, rows: slice) -> HostArray:
+        return np.asarray(self._sweep.glimpse(self.draws(rows, math.ceil(chains / self._width)), np))
+
+
+# Chains side by side on JAX devices. They stay there between blocks, and no device waits for another within one.
+
+_DEVICE_BLOCK_BYTES = 2**26  # of each device; all of it is copied to the host, however few sweeps the block had
+_LONGEST_DEVICE_BLOCK = 32
+_BY_DEVICE = PartitionSpec(None, "device")
+
+
+class Shards(Runner):
+    """Arrays are (place, device, ...), so chains are dealt out in turn and the first ones need no regrouping."""
+
+    def __init__(
+        self,
+        sweep: Sweep,
+        example: tuple[Values, State, Array],
+        devices: Sequence[Any],
+        chains: int,
+        watched_chains: int,
+        bytes_a_device: int,
+    ) -> None:
+        self._sweep, self._count, places = sweep, len(devices), math.ceil(chains / len(devices))
+        self._watched_places = math.ceil(watched_chains / self._count)
+        self._sharding = NamedSharding(Mesh(np.array(devices), ("device",)), _BY_DEVICE)
+        self.rows = int(np.clip(_DEVICE_BLOCK_BYTES // (places * sweep.bytes_a_draw), 1, _LONGEST_DEVICE_BLOCK))
+
+        def admit(size: int) -> None:
+            if size > bytes_a_device:
+                raise ModelError(
+                    f"{places:,} chains on one device would take {bytes_in_words(size)}, and it has "
+                    f"{bytes_in_words(bytes_a_device)}. Ask for fewer chains, or name less in keep=."
+                )
+
+        self._program = compiled_across(
+            self._sharding, self._on_one_device, shaped_like(example, places, 1), counters(), admit
+        )
+
+    def _on_one_device(self, chains: Any, counters: Array) -> Any:
+        values, states, keys = jax.tree.map(lambda array: array[:, 0], chains)
+        values, states, draws = self._sweep.block(self.rows, values, states, keys, counters)
+        draws = {name: array.swapaxes(0, 1) for name, array in draws.items()}
+        glimpse = self._sweep.glimpse({name: array[: self._watched_places] for name, array in draws.items()}, jnp)
+        return jax.tree.map(lambda array: array[:, None], (values, states, draws, glimpse))
+
+    def _placed(self, tree: Any) -> Any:
+        return jax.device_put(jax.tree.map(lambda array: in_rows_of(self._count, array), tree), self._sharding)
+
+    def load_starts(self, starts: Values, start_of_chain: HostArray, keys: HostArray) -> None:
+        self._keys = self._placed(keys)
+        self._values = {name: self._placed(array[start_of_chain]) for name, array in starts.items()}
+
+    def load_states(self, states: States) -> None:
+        self._states = self._placed(states)
+
+    def advance(self, counters: HostArray) -> None:
+        self._draws = self._glimpse = None  # they make room for the next
+        results = jax.block_until_ready(self._program((self._values, self._states, self._keys), counters))
+        self._values, self._states, self._draws, self._glimpse = results
+
+    def values(self, chains: int) -> Values:
+        places = math.ceil(chains / self._count)
+        return {name: _fetched(array[:places]) for name, array in self._values.items()}
+
+    def states(self) -> States:
+        return _fetched(self._states)
+
+    def draws(self, rows: slice) -> Block:
+        return {name: array[:, rows].copy() for name, array in _fetched(self._draws).items()}
+
+    def glimpse(self, chains: int, rows: slice) -> HostArray:
+        return np.asarray(_fetched(self._glimpse)[:, rows])
+
+
+def _fetched(tree: Any) -> Any:
+    return jax.tree.map(
+        lambda array: array.reshape(array.shape[0] * array.shape[1], *array.shape[2:]), jax.device_get(tree)
+    )

@@ -1,0 +1,173 @@
+"""Judging a run's draws with what is known of the model: its continuous sites, its mixture, its truncations."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bayesdsl.dist.sticks import StickBreaking
+from bayesdsl.graph import build
+from bayesdsl.graph.evaluate import Values
+from bayesdsl.graph.node import Node
+from bayesdsl.language.statements import Statements, ranges
+from bayesdsl.numerics.arrays import HostArray, positions
+from bayesdsl.program.frozen import frozen_element
+from bayesdsl.program.program import Program
+from bayesdsl.program.underflow import at_an_end
+from bayesdsl.results.convergence import (
+    LONGER_WARMUP,
+    Assessment,
+    Labels,
+    burn_in,
+    drift_in_words,
+    listed,
+    worst_element,
+)
+from bayesdsl.results.label_switching import Symmetry
+from bayesdsl.results.nested_rhat import drifts, remembers
+from bayesdsl.sampling.relabelling import changed_by, continuous_sites, without_data
+
+MANY_ELEMENTS = 200
+_LAST_WEIGHT = "\0last weight of "
+_TOLERATED_USE = 0.05
+_TOLERATED_CLIPPING = 0.05  # from here it shows in the quantiles of a summary
+_HARMFUL_CLIPPING = 0.005
+_DRAWS_TO_SHOW_DRIFT = 8
+
+Draws = Mapping[str, HostArray]
+
+
+@dataclass(frozen=True)
+class Judge:
+    statements: Statements
+    program: Program
+    symmetry: Symmetry | None
+    monitored: Mapping[str, Node]
+    point: Values
+    """Any feasible one."""
+
+    @property
+    def sentinels(self) -> dict[str, Node]:
+        """What must be recorded for it, whatever the user keeps."""
+        sticks = [
+            site
+            for name, site in self.statements.sites.items()
+            if self.statements.factors[name].family is StickBreaking
+        ]
+        return {_LAST_WEIGHT + site.name: build.take(site.variable, positions(site.shape)[..., -1]) for site in sticks}
+
+    def assess(self, draws: Draws, largest: float = math.inf) -> Assessment:
+        """Of the quantities with up to `largest` elements."""
+        judged, by = self._comparable({name: each for name, each in draws.items() if each[0, 0].size <= largest})
+        return replace(Assessment.of(judged, continuous_sites(self.statements), self._labels), sorted_by=by)
+
+    @property
+    def _labels(self) -> Labels:
+        coords = self.statements.coords
+        return {name: [coords.get(dim, ()) for dim in dims] for name, dims in self.statements.dims.items()}
+
+    def burn_in(self, draws: Draws) -> dict[str, int]:
+        """By quantity, how many of the first draws are burn-in, where any are. Many labels are not looked at."""
+        few = {name: each for name, each in draws.items() if each.dtype.kind == "f" or each[0, 0].size <= MANY_ELEMENTS}
+        return {name: count for name, each in self._comparable(few)[0].items() if (count := burn_in(each))}
+
+    def remembered(self, landmarks: Draws, later: Draws, caution: float = 1.0) -> list[str]:
+        """The scalars in which many chains keep their places, from the landmarks of warm-up to the later draws."""
+        both, scalars = self._in_sequence(landmarks, later)
+        times = next(iter(landmarks.values())).shape[1]
+        return _flagged(
+            {
+                name: remembers(each[:, :times], each[:, times:].mean(axis=1), scalars, caution)
+                for name, each in both.items()
+            }
+        )
+
+    def unforgotten(self, landmarks: Draws | None, draws: Draws) -> list[str]:
+        """The problems of many chains that only a look back at warm-up shows."""
+        is_brief = next(iter(draws.values())).shape[1] < _DRAWS_TO_SHOW_DRIFT
+        if landmarks is None:
+            return [
+                "The run is too short to show that the chains forgot their starts. Give a longer warmup=."
+            ] * is_brief
+        if remembered := self.remembered(landmarks, draws):
+            return [
+                f"The chains have not forgotten their starts: in {listed(remembered)}, some or all are still where "
+                f"they were halfway through warm-up. {LONGER_WARMUP}"
+            ]
+        if not is_brief:
+            return []
+        both, scalars = self._in_sequence({name: each[:, -2:] for name, each in landmarks.items()}, draws)
+        drifting = _flagged({name: drifts(each, scalars) for name, each in both.items()})
+        return [drift_in_words(drifting)] * bool(drifting)
+
+    def _in_sequence(self, earlier: Draws, later: Draws) -> tuple[dict[str, HostArray], int]:
+        both, _ = self._comparable({name: np.concatenate([earlier[name], later[name]], axis=1) for name in later})
+        return {name: each for name, each in both.items() if each.size}, sum(each[0, 0].size for each in both.values())
+
+    def _comparable(self, draws: Draws) -> tuple[dict[str, HostArray], str | None]:
+        """The monitored draws; where labels have switched, with the components sorted by the site that is named."""
+        symmetry, names = self.symmetry, [name for name in self.monitored if name in draws]
+        by = symmetry.switched_by(draws) if symmetry and symmetry.renamings.keys() & set(names) else None
+        if symmetry is not None and by is not None:
+            derived = {name: node for name, node in self.monitored.items() if name not in self.statements.sites}
+            draws, changed = symmetry.sorted_by(draws, by), changed_by(symmetry, derived, self.point)
+            names = [name for name in names if name not in changed]
+        return {name: without_data(self.statements, name, draws[name]) for name in names}, by
+
+    def frozen(self, draws: Draws, states: Sequence[Values]) -> list[str]:
+        """The problem of discrete sites that have one value in all draws, and are not certain."""
+        found = []
+        for name, site in self.program.sites.items():
+            if name in self.monitored and site.support.is_discrete:
+                still = draws[name].min(axis=(0, 1)) == draws[name].max(axis=(0, 1))
+                count = math.prod(draws[name].shape[:2])
+                if still.any() and (k := frozen_element(self.program, name, still, states, count)) is not None:
+                    found.append(worst_element(name, positions(site.shape) == k, self._labels))
+        words = (
+            f"{listed(found)} never moved, yet other values are about as probable: it can change only together with "
+            "the unknowns that it is tied to. Write one of them as a function of the others, such as a total as a sum."
+        )
+        return [words] if found else []
+
+    def clipped(self, draws: Draws, harmful: Collection[str]) -> list[str]:
+        """The problem of draws at the end of the floats. Those of the `harmful` sites also bias the other sites."""
+        found, is_biased = [], False
+        for name, (low, high) in ranges(self.statements.sites).items():
+            is_sticks = self.statements.factors[name].family is StickBreaking  # its last weights are meant to vanish
+            if name not in self.monitored or draws[name].dtype.kind != "f" or is_sticks or not draws[name].size:
+                continue
+            extremes = np.stack([draws[name].min(axis=(0, 1)), draws[name].max(axis=(0, 1))])
+            high = np.array(np.inf) if self.statements.sites[name].event_shape and (high == 1).all() else high
+            if at_an_end(extremes, low, high).any():
+                share = at_an_end(draws[name], low, high).mean(axis=(0, 1))
+                if share.max() > (_HARMFUL_CLIPPING if name in harmful else _TOLERATED_CLIPPING):
+                    found.append(f"{worst_element(name, share, self._labels)} ({share.max():.0%} of draws)")
+                    is_biased |= name in harmful
+        harm = "may bias the other sites" if is_biased else "makes logs, ratios and comparisons of such draws wrong"
+        words = (
+            f"The posterior of {listed(found)} goes nearer to an end of its range than a float can. It is stored at "
+            f"that end, which {harm}. Use a prior with less mass there, such as one with a larger concentration, or "
+            "sample the log or the logit."
+        )
+        return [words] if found else []
+
+    def truncations(self, draws: Draws) -> list[str]:
+        problems = []
+        for key in self.sentinels:
+            name = key.removeprefix(_LAST_WEIGHT)
+            rows = (
+                sum(factor.terms.size for factor in self.statements.factors.values() if name in factor.terms.reads) - 1
+            )
+            in_use = float((1 - (1 - np.minimum(draws[key], 1)) ** rows).mean(axis=(0, 1)).max())
+            if in_use > _TOLERATED_USE:
+                problems.append(
+                    f"The posterior runs into the truncation of '{name}': its last component would hold data in "
+                    f"{in_use:.0%} of draws. Give StickBreaking a larger size than "
+                    f"{self.statements.sites[name].shape[-1]}."
+                )
+        return problems
+
+
+def _flagged(flags: Mapping[str, HostArray]) -> list[str]:
+    return [worst_element(name, each) for name, each in flags.items() if each.any()]

@@ -1,0 +1,269 @@
+"""Users' estimators and losses, applied to many data sets."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import Distribution
+
+from bayesdsl.decision import estimate
+from bayesdsl.decision import loss as losses
+from bayesdsl.dist.variates import draw
+from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.language.columns import to_array
+from bayesdsl.numerics.arrays import Array, HostArray, Shape
+from bayesdsl.numerics.random import Noise
+from bayesdsl.results.draws import as_draws
+from bayesdsl.studies.design import Design
+from bayesdsl.studies.refits import Refitter
+
+Data = Mapping[str, HostArray]
+"""Outcomes by name, as (data set, ...)."""
+
+_NUMBERS_AT_ONCE = 2**18
+_ROWS_AT_ONCE = 2**12
+
+
+class Randomised(NamedTuple):
+    """What a randomised rule returns: it takes `actions[k]` with chance `probabilities[k]`."""
+
+    actions: Any
+    probabilities: Any
+
+
+class ByRow:
+    """A function of one row of each argument. It is compiled once, or called row by row if JAX cannot trace it.
+
+    Rows are never broadcast through it, as a sum over the data would then run over the data sets too.
+    """
+
+    def __init__(self, function: Callable[..., Any], numbers: int = 0) -> None:
+        """`numbers` is the size of the work on one row, where that is more than the row itself."""
+        self._function, self._numbers = function, numbers
+        self._program: Any = jax.jit(jax.vmap(function))
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves = jax.tree.leaves(arguments)
+        count, numbers = len(leaves[0]), max(self._numbers, sum(leaf[0].size for leaf in leaves))
+        size = int(np.clip(_NUMBERS_AT_ONCE // numbers, 1, _ROWS_AT_ONCE))
+        if self._program is not None:
+            with contextlib.suppress(Exception):  # a true fault is raised again below
+                blocks = (_block(first, size, count) for first in range(0, count, size))
+                parts = [self._program(*rows_of(arguments, block)) for block in blocks]
+                return jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
+        parts = [self._function(*jax.tree.map(_own_copy, rows_of(arguments, row))) for row in range(count)]
+        self._program = None
+        return jax.tree.map(lambda *each: np.stack(each), *parts)
+
+
+def _block(first: int, size: int, count: int) -> slice | HostArray:
+    """The last is filled up with repeats, so that all have one shape."""
+    return slice(first, first + size) if first + size <= count else np.arange(first, first + size).clip(max=count - 1)
+
+
+def rows_of(arrays: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda each: each[rows], arrays)
+
+
+def _own_copy(value: HostArray) -> HostArray:
+    return value.copy()
+
+
+def as_table(arrays: Data) -> HostArray:
+    """A row for each data set, and a column for each element."""
+    return np.hstack([each.reshape(len(each), -1) for each in arrays.values()])
+
+
+def in_words(data: Data, row: int) -> str:
+    return ", ".join(
+        f"{name} = {np.array2string(np.asarray(each[row]), precision=4, threshold=10)}" for name, each in data.items()
+    )
+
+
+def one_data_set(design: Design, data: Any) -> dict[str, HostArray]:
+    """A user's `{observed site: value}`, checked."""
+    if not isinstance(data, Mapping) or not set(design.outcomes) <= set(data):
+        raise ModelError(f"The data must map each of {design.outcomes} to its value; got {data!r}.")
+    found = {}
+    for name in design.outcomes:
+        site, value = design.statements.sites[name], to_array(name, data[name])
+        if value.shape != site.shape:
+            raise ModelError(f"The data give '{name}' shape {value.shape}, and in the model it has shape {site.shape}.")
+        if site.support.is_discrete and (value % 1).any():
+            raise ModelError(f"The data give '{name}' a value that is not a whole number.")
+        found[name] = value.astype(site.variable.dtype)
+    return found
+
+
+class _Outcomes(dict[str, Array]):
+    def __missing__(self, name: str) -> Array:
+        raise ModelError(f"A function of the data asks for {name!r}, and is given only the outcomes {list(self)}.")
+
+
+def called(function: Callable[..., Any], data: Mapping[str, Array]) -> Any:
+    return function(_Outcomes(data))
+
+
+def real_numbers(value: Any, what: str) -> Array:
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    array = jnp.asarray(value) if is_traced else np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise ModelError(f"{what} must return real numbers, and returned {value!r}.")
+    return array
+
+
+class Estimator:
+    """A user's rule, read as actions (data set, choice, ...) and their probabilities (data set, choice)."""
+
+    def __init__(self, function: Any, shape: Shape | None, what: str) -> None:
+        if not callable(function) or isinstance(function, type | Distribution):
+            raise ModelError(
+                f"{what} must be a function of the data, as in lambda data: data['x'].mean(), or bd.BayesRule(); got "
+                f"{function!r}."
+            )
+        self._function, self._shape, self._what, self._by_row = function, shape, what, ByRow(self._of_one)
+        self.draws_actions = False
+        """Whether it has returned a distribution whose values cannot be listed."""
+
+    def unchecked(self, data: Data, seed: int) -> Randomised:
+        keys = np.random.default_rng([seed, 2]).integers(2**64, size=len(next(iter(data.values()))), dtype=np.uint64)
+        if each := getattr(self._function, "for_each", None):
+            found = each(data)
+            self.shaped(found[:1])
+            return Randomised(found[:, None], np.ones((len(keys), 1)))
+        return Randomised(*self._by_row(data, keys))
+
+    def __call__(self, data: Data, seed: int) -> Randomised:
+        actions, chances = self.unchecked(data, seed)
+        if (is_nan := np.isnan(actions).reshape(len(actions), -1).any(axis=1)).any():
+            raise ModelError(
+                f"{self._what} gives NaN for {in_words(data, int(is_nan.argmax()))}. Give it a value for all data that "
+                "the model can produce, with jnp.where if need be."
+            )
+        if not (is_sound := (chances >= 0).all(axis=1) & (abs(chances.sum(axis=1) - 1) < 1e-6)).all():
+            row = int(is_sound.argmin())
+            raise ModelError(
+                f"{self._what} gives the probabilities {chances[row]} for {in_words(data, row)}. They must be at least "
+                "0 and add up to 1."
+            )
+        return Randomised(actions, chances)
+
+    def _of_one(self, data: Mapping[str, Array], key: Array) -> tuple[Array, Array]:
+        result = called(self._function, data)
+        if isinstance(result, Distribution):
+            if result.has_enumerate_support and not result.shape():
+                with contextlib.suppress(jax.errors.JAXTypeError):  # how many values it has may depend on the data
+                    values = result.enumerate_support()
+                    result = Randomised(values, jnp.exp(result.log_prob(values)))
+            if isinstance(result, Distribution):
+                self.draws_actions, result = True, draw(Noise(key), result)
+        if not isinstance(result, Randomised):
+            return self.shaped(real_numbers(result, self._what)[None]), np.ones(1)
+        actions, chances = (real_numbers(each, self._what) for each in result)
+        if chances.ndim != 1 or actions.shape[:1] != chances.shape:
+            raise ModelError(
+                f"{self._what} gives actions of shape {actions.shape} and probabilities of shape {chances.shape}. List "
+                "one probability for each action."
+            )
+        return self.shaped(actions), chances
+
+    def shaped(self, actions: Array) -> Array:
+        shape = actions.shape[1:]
+        if self._shape is None or shape == self._shape:
+            return actions
+        if np.prod(shape) == np.prod(self._shape) == 1:
+            return actions.reshape(-1, *self._shape)
+        raise ModelError(
+            f"{self._what} returns shape {shape}, and the target has shape {self._shape}. Return one estimate for each "
+            "element of the target."
+        )
+
+
+class Losses:
+    """A loss, summed over elements, of each row's truth and action."""
+
+    def __init__(self, loss: Any) -> None:
+        if not callable(loss) or isinstance(loss, type):
+            raise ModelError(f"loss must be a function (theta, action), such as bd.loss.Quadratic(); got {loss!r}.")
+        self.of_one = lambda truth, action: real_numbers(loss(truth, action), "The loss").sum() * 1.0
+        self._by_row = ByRow(self.of_one)
+
+    def __call__(self, truth: HostArray, actions: HostArray) -> HostArray:
+        return np.asarray(self._by_row(truth, actions))
+
+    def checked(self, truth: HostArray, actions: HostArray, whose: str) -> HostArray:
+        losses = self(truth, actions)
+        if (is_nan := np.isnan(losses)).any():
+            row = is_nan.argmax()
+            raise ModelError(
+                f"The loss is NaN where the target is {truth[row]} and {whose} is {actions[row]}. Keep the actions "
+                "within what the loss allows."
+            )
+        return losses
+
+
+# The Bayes rule as an estimator: a refit, and the action that is best under it, for each data set.
+
+_ESS = (1000, 20_000)
+_BUILT_IN = tuple(getattr(losses, name) for name in losses.__all__)
+
+
+@dataclass(frozen=True)
+class BayesRule:
+    """For `bd.risk`: fit the model to each data set, and take the Bayes action under the call's loss."""
+
+
+class BayesActions:
+    """Discrete data sets recur. Each is fitted once, and more closely the fewer they are."""
+
+    def __init__(self, design: Design, target: str, loss: Any, replicates: int, **options: Any) -> None:
+        self._design, self._target, self._loss = design, target, loss
+        self._losses, self._replicates, self._options = Losses(loss), replicates, options
+        self._may_recur = all(design.statements.sites[name].support.is_discrete for name in design.outcomes)
+        self._known: dict[bytes, HostArray] = {}
+        self.refitter: Refitter | None = None
+
+    def __call__(self, data: Data) -> tuple[HostArray, HostArray, HostArray]:
+        """The actions, their Monte Carlo errors, and a number that is the same for rows that share a fit."""
+        table, first, group = np.unique(as_table(data), axis=0, return_index=True, return_inverse=True)
+        known, keys = self._known if self._may_recur else {}, [row.tobytes() for row in table]
+        if new := [row for row, key in enumerate(keys) if key not in known]:
+            known.update(
+                zip((keys[row] for row in new), self._fitted(rows_of(data, first[new]), len(new)), strict=True)
+            )
+        found = np.stack([known[key] for key in keys])[group.ravel()]
+        return found[:, 0], found[:, 1], group.ravel()
+
+    def _fitted(self, data: Data, count: int) -> HostArray:
+        if self.refitter is None:
+            ess = np.clip(_ESS[0] * self._replicates / count if self._may_recur else 0, *_ESS)
+            self.refitter = Refitter(self._design, [self._target], ess=float(ess), **self._options)
+        found = np.empty((count, 2, *self._design.statements.quantities[self._target].shape))
+        for rows, draws in self.refitter.each(data):
+            found[rows] = np.stack(self._of_batch(draws[self._target]), axis=1)
+        return found
+
+    def _of_batch(self, draws: HostArray) -> tuple[HostArray, ...]:
+        loss, is_scalar = self._loss, draws.ndim == 3
+        is_intrinsic = isinstance(loss, losses.Intrinsic)
+        if isinstance(loss, _BUILT_IN) and (is_scalar or not (is_intrinsic or getattr(loss, "weight", None))):
+            return _estimated(draws, loss)
+        if is_scalar:  # shown all replicates at once, a user's loss might sum over them
+            return _estimated(draws, self._pair_by_pair)
+        each = [_estimated(one, loss) for one in np.moveaxis(draws, 2, 0)]
+        return tuple(map(np.stack, zip(*each, strict=True)))
+
+    def _pair_by_pair(self, theta: HostArray, action: HostArray) -> HostArray:
+        theta, action = np.broadcast_arrays(theta, action)
+        return self._losses(theta.ravel(), action.ravel()).reshape(theta.shape)
+
+
+def _estimated(draws: HostArray, loss: Any) -> tuple[HostArray, HostArray]:
+    with warnings.catch_warnings(action="ignore", category=FitWarning):  # about the expected loss, which is not used
+        found = estimate(as_draws(draws, chains=True), loss)
+    return np.asarray(found.value), np.nan_to_num(np.asarray(found.mcse), posinf=0)
