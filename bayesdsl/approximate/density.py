@@ -75,7 +75,7 @@ class GapIntegral:
         group, self.owners = _groups(program, [site.name for site in self._continuous + self._discrete])
         """For each factor that reads a gap: the group of each term, or -1."""
         count, reals = group.max() + 1, sum(site.size for site in self._continuous)
-        self._reals, self._labels = _Slots.of(group[:reals], count), _Slots.of(group[reals:], count)
+        self._reals, self._labels = _GapSlots.of(group[:reals], count), _GapSlots.of(group[reals:], count)
         self._block = Block.of(self._continuous) if self._continuous else None
         self._density = self._grouped_density(count)
         self._radices = self._labels.padded(self._value_counts(level), 1)
@@ -105,7 +105,7 @@ class GapIntegral:
         """The log integral, over each group, of all the terms that read it."""
 
     def _grouped_density(self, count: int) -> Node:
-        """In the free coordinates of the continuous gaps."""
+        """In the unconstrained coordinates of the continuous gaps."""
         factors = self._program.factors
         density = sum_of(by_group(factors[name].terms, constant(owner), count) for name, owner in self.owners.items())
         if self._block is None:
@@ -172,7 +172,7 @@ class GapIntegral:
 
 
 @dataclass(frozen=True)
-class _Slots:
+class _GapSlots:
     """Elements laid out as (group, place in the group)."""
 
     group: HostArray
@@ -181,7 +181,7 @@ class _Slots:
     """The element in each slot, or -1."""
 
     @classmethod
-    def of(cls, group: HostArray, count: int) -> "_Slots":
+    def of(cls, group: HostArray, count: int) -> "_GapSlots":
         place = pd.Series(group).groupby(group).cumcount().to_numpy()
         index = np.full((count, place.max(initial=-1) + 1), -1)
         index[group, place] = np.arange(group.size)
@@ -204,7 +204,7 @@ def _groups(program: Program, names: Sequence[str]) -> tuple[HostArray, dict[str
         owners = {factor.name: np.zeros(factor.shape, np.int32) for factor in program.blanket(names)}
         return np.zeros(sum(program.layout(names).values()), int), owners
     turn = coupling.components()
-    owners = {name: owner.value for name, owner in turn.owners.items()}
+    owners = {name: owner.value for name, owner in turn.source_indices.items()}
     for name, group in zip(names, np.split(turn.group, np.cumsum([*program.layout(names).values()])), strict=False):
         if owners[name].size == group.size:  # a uniform density does not read its own gap, but belongs with it
             owners[name] = np.where(owners[name] < 0, group.reshape(owners[name].shape), owners[name])
@@ -227,7 +227,7 @@ _TOLERANCE = 0.02
 _MOST_WORK = 3e8
 
 
-class Density:
+class ParameterDensity:
     def __init__(self, statements: Statements, *, priors: bool, level: int = 0) -> None:
         self.statements, self.priors, self._level = statements, priors, level
         self.program, gaps = Program.of(statements), gap_sites(statements)
@@ -270,13 +270,13 @@ class Density:
             raise cannot_integrate(self.gaps, "that takes too many nodes for so many rows")
         return sum_of(map(lifted(jnp.sum), terms))
 
-    def accurate_at(self, values: Values) -> "Density":
+    def accurate_at(self, values: Values) -> "ParameterDensity":
         """This one, unless finer quadrature changes its value there."""
         if all(each.is_exact for each in self.integrals):
             return self
         if self._level > 2:
             raise cannot_integrate(self.gaps, "the density is too rough in them for quadrature to settle")
-        finer = Density(self.statements, priors=self.priors, level=self._level + 1)
+        finer = ParameterDensity(self.statements, priors=self.priors, level=self._level + 1)
         own, better = (
             sum(map(np.sum, evaluate_on_host([integral.by_group for integral in each.integrals], values)))
             for each in (self, finer)

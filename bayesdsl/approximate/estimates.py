@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bayesdsl.approximate.mode import Summit, Survey, in_words, search
-from bayesdsl.approximate.target import Target
+from bayesdsl.approximate.mode import LocalMaximum, Multistart, in_words, search
+from bayesdsl.approximate.target import ModeTarget
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.language.model import Model, as_model
@@ -19,13 +19,13 @@ from bayesdsl.numerics.optimize import NO_CURVATURE, principal_axes
 from bayesdsl.numerics.runtime import Remade
 from bayesdsl.program.program import Program
 
-# The normal approximation at a summit, carried from free coordinates to the user's.
+# The normal approximation at a summit, carried from unconstrained coordinates to the user's.
 
 LARGEST_MATRIX = 3000
 
 
 @dataclass(frozen=True, eq=False)
-class Quadratic:
+class NormalApproximation:
     """The gradient is zero at a mode, so the curvature changes coordinates by the Jacobian alone."""
 
     height: float
@@ -34,7 +34,7 @@ class Quadratic:
     log_determinant: float
     """Of the curvature, in the coordinates that the density is written for."""
     free_root: HostArray
-    """The same as `root`, for the free coordinates."""
+    """The same as `root`, for the unconstrained coordinates."""
 
     @property
     def log_mass(self) -> float:
@@ -48,11 +48,11 @@ class Quadratic:
         return np.asarray(np.linalg.pinv(self.root / spread[:, None]) / spread)
 
 
-def element_names(target: Target) -> tuple[str, ...]:
+def element_names(target: ModeTarget) -> tuple[str, ...]:
     return tuple(element_name(name, at) for name, site in target.continuous.items() for at in np.ndindex(site.shape))
 
 
-def refuse_if_too_wide(target: Target, what: str) -> None:
+def refuse_if_too_wide(target: ModeTarget, what: str) -> None:
     if (size := sum(site.size for site in target.continuous.values())) > LARGEST_MATRIX:
         raise ModelError(
             f"{what} needs a dense matrix, for at most {LARGEST_MATRIX:,} numbers, and the model has {size:,}. Use "
@@ -60,7 +60,7 @@ def refuse_if_too_wide(target: Target, what: str) -> None:
         )
 
 
-def quadratic(target: Target, summit: Summit, what: str) -> Quadratic:
+def quadratic(target: ModeTarget, summit: LocalMaximum, what: str) -> NormalApproximation:
     refuse_if_too_wide(target, what)
     for names, fault in (
         (target.discrete, "is discrete"),
@@ -82,10 +82,10 @@ def quadratic(target: Target, summit: Summit, what: str) -> Quadratic:
     log_jacobian = sum(each.sum() for each in target.at(list(target.log_jacobians.values()), summit.place))
     log_determinant = np.log(values).sum() + np.log(np.diag(curvature)).sum() - 2 * log_jacobian
     root = axes / np.sqrt(values)
-    return Quadratic(summit.height, target.jacobian(summit.place) @ root, float(log_determinant), root)
+    return NormalApproximation(summit.height, target.jacobian(summit.place) @ root, float(log_determinant), root)
 
 
-def reported(target: Target, summit: Summit) -> dict[str, HostArray]:
+def reported(target: ModeTarget, summit: LocalMaximum) -> dict[str, HostArray]:
     """The sites and the deterministic quantities that they settle, in the order declared."""
     values = summit.contact.values
     derived = {name: node for name, node in target.statements.deterministics.items() if node.reads <= set(values)}
@@ -94,7 +94,7 @@ def reported(target: Target, summit: Summit) -> dict[str, HostArray]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Mode:
+class PointEstimate:
     values: Mapping[str, HostArray]
     """The sites and deterministic quantities."""
     boundary: tuple[str, ...]
@@ -112,7 +112,7 @@ class Mode:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MapEstimate(Mode):
+class MapEstimate(PointEstimate):
     log_density: float
 
     def __repr__(self) -> str:
@@ -120,7 +120,7 @@ class MapEstimate(Mode):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class MaximumLikelihood(Mode):
+class MaximumLikelihood(PointEstimate):
     log_likelihood: float
     names: tuple[str, ...]
     """Of the rows of `information`."""
@@ -174,14 +174,14 @@ def _searched_again(m: Model) -> Callable[[], HostArray]:
         return functools.partial(_information, *search(m, priors=False))
 
 
-def _information(target: Target, found: Survey) -> HostArray:
+def _information(target: ModeTarget, found: Multistart) -> HostArray:
     with float64():
         peak = quadratic(target, found.best, "The observed information")
         whitening = peak.whitening if len(peak.root) == peak.root.shape[1] else np.linalg.pinv(peak.root)
         return np.asarray(whitening.T @ whitening)
 
 
-def _fields(target: Target, found: Survey, problems: list[str]) -> dict[str, Any]:
+def _fields(target: ModeTarget, found: Multistart, problems: list[str]) -> dict[str, Any]:
     return {
         "values": reported(target, found.best),
         "boundary": found.best.boundary,

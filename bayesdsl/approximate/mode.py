@@ -8,15 +8,15 @@ import numpy as np
 from numpyro.distributions import constraints
 from scipy import optimize
 
-from bayesdsl.approximate.density import Density
-from bayesdsl.approximate.target import Edge, Place, Point, Target
+from bayesdsl.approximate.density import ParameterDensity
+from bayesdsl.approximate.target import Edge, ModeTarget, Place, Point
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.evaluate import evaluate_on_host, work
 from bayesdsl.graph.node import ordered
 from bayesdsl.language.model import Model
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.numerics.optimize import LARGEST_DENSE, NO_CURVATURE, Ascent, Surface, ascend, principal_axes
+from bayesdsl.numerics.optimize import LARGEST_DENSE, NO_CURVATURE, Ascent, Maximand, maximize, principal_axes
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.initialize import StartFinder
 
@@ -43,7 +43,7 @@ class Contact:
     corners: tuple[str, ...]
 
 
-def find_contact(target: Target, padded: Place, final: Place) -> Contact:
+def find_contact(target: ModeTarget, padded: Place, final: Place) -> Contact:
     before, after, values = target.values(padded), target.values(final), target.values(final)
 
     def closed(edge: Edge) -> HostArray:
@@ -81,7 +81,7 @@ def _snap(edge: Edge, where: HostArray, values: Point) -> None:
             return
 
 
-def collapsed(target: Target, start: Place, end: Place) -> list[str]:
+def collapsed(target: ModeTarget, start: Place, end: Place) -> list[str]:
     """The sites that went far towards the edge of their support, the furthest first."""
     nodes = list(target.log_jacobians.values())
     pairs = zip(target.log_jacobians, target.at(nodes, start), target.at(nodes, end), strict=True)
@@ -89,12 +89,12 @@ def collapsed(target: Target, start: Place, end: Place) -> list[str]:
     return sorted((name for name in falls if falls[name] > 10), key=lambda name: -falls[name])[:1]
 
 
-def moved_by(target: Target, direction: HostArray) -> tuple[str, ...]:
+def moved_by(target: ModeTarget, direction: HostArray) -> tuple[str, ...]:
     return tuple(map(str, dict.fromkeys(target.owners[np.abs(direction) >= 1e-3 * np.abs(direction).max()])))
 
 
 def level_directions(
-    target: Target, surface: Surface, top: Ascent, pinned: HostArray
+    target: ModeTarget, surface: Maximand, top: Ascent, pinned: HostArray
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The sites along which the height does not fall: one way only, towards infinity; and both ways, on a ridge."""
     loose = np.flatnonzero(~pinned)
@@ -125,7 +125,7 @@ def level_directions(
     return (), tuple(name for name in target.sites if name in ridge)
 
 
-def _falls(surface: Surface, top: Ascent, probe: HostArray) -> HostArray:
+def _falls(surface: Maximand, top: Ascent, probe: HostArray) -> HostArray:
     heights = np.array([surface.slope(top.point + way * probe)[0] for way in (1, -1)])
     return np.asarray(np.nan_to_num(top.height - heights, nan=np.inf))
 
@@ -136,7 +136,7 @@ _NEAR, _NEARER = 1e-40, 1e-80
 _RISE = 1.0
 
 
-def pole(target: Target, mode: Point) -> str | None:
+def pole(target: ModeTarget, mode: Point) -> str | None:
     """A positive site towards whose zero the density rises without limit."""
     for name, site in target.continuous.items():
         if site.support.joint is None and site.support.low is not None and site.support.low.equals(0):
@@ -147,7 +147,7 @@ def pole(target: Target, mode: Point) -> str | None:
     return None
 
 
-def _necks(target: Target, mode: Point, scale: str, size: float) -> Iterator[Point]:
+def _necks(target: ModeTarget, mode: Point, scale: str, size: float) -> Iterator[Point]:
     """A population shrunk onto its mean; then one component shrunk onto one observation."""
     values = mode | {scale: np.full_like(mode[scale], size)}
     locations = {name: site for name, site in target.continuous.items() if site.support.is_whole_line}
@@ -173,10 +173,10 @@ _CORNERS = ("select_n", "max", "min", "clamp", "sign", "floor", "ceil", "round",
 
 
 @dataclass(frozen=True)
-class Summit:
+class LocalMaximum:
     place: Place
     height: float
-    surface: Surface
+    surface: Maximand
     contact: Contact
     ridge: tuple[str, ...]
     is_smooth: bool
@@ -187,7 +187,7 @@ class Summit:
 
 
 @dataclass(frozen=True)
-class Escape:
+class Unbounded:
     """A climb that met no summit."""
 
     height: float
@@ -196,12 +196,12 @@ class Escape:
     is_bounded: bool = False
 
 
-def approach(target: Target, start: Place) -> Ascent:
+def approach(target: ModeTarget, start: Place) -> Ascent:
     """The first stage, which is enough to tell which starts lead to the same summit."""
-    return ascend(target.surface(start, _SOFTNESS[0], target.widths(start)), start.free, 1e-8)
+    return maximize(target.surface(start, _SOFTNESS[0], target.widths(start)), start.free, 1e-8)
 
 
-def climb(target: Target, start: Place, top: Ascent) -> Summit | Escape:
+def climb(target: ModeTarget, start: Place, top: Ascent) -> LocalMaximum | Unbounded:
     """The rest of the way, from the end of the `approach`."""
     place = padded = Place(top.point, start.labels)
     widths = [
@@ -210,17 +210,17 @@ def climb(target: Target, start: Place, top: Ascent) -> Summit | Escape:
     for softness in () if target.is_plain else _SOFTNESS[1:]:
         if not top.arrived:
             break
-        top = ascend(target.surface(place, softness, widths), place.free, max(1e-4 * softness, _TOLERANCE))
+        top = maximize(target.surface(place, softness, widths), place.free, max(1e-4 * softness, _TOLERANCE))
         place = Place(top.point, start.labels)
         padded = place if softness >= _STILL_PADDED else padded
     contact = find_contact(target, padded, place)
     surface = target.surface(place, 0.0, widths)
     is_held = bool(contact.walls or contact.corners)
     if top.arrived and not (is_held or contact.bounds):
-        top = ascend(surface, place.free, _TOLERANCE)
+        top = maximize(surface, place.free, _TOLERANCE)
         place = Place(top.point, start.labels)
         contact = find_contact(target, place, place)
-    elif top.arrived and not is_held and (closer := ascend(surface, place.free, _TOLERANCE**1.5)).arrived:
+    elif top.arrived and not is_held and (closer := maximize(surface, place.free, _TOLERANCE**1.5)).arrived:
         top, place = closer, Place(closer.point, start.labels)  # a bound with no slope at it is neared slowly
         contact = find_contact(target, padded, place)
     if not top.arrived:
@@ -232,23 +232,25 @@ def climb(target: Target, start: Place, top: Ascent) -> Summit | Escape:
         rounded = target.surface(padded, _SOFTNESS[1], widths)
         endless, ridge = (
             (),
-            level_directions(target, rounded, ascend(rounded, padded.free, _TOLERANCE), pinned)[1],
+            level_directions(target, rounded, maximize(rounded, padded.free, _TOLERANCE), pinned)[1],
         )
     else:
         endless, ridge = level_directions(target, surface, top, pinned)
     if endless:
         cause = f"The {target.noun} keeps rising as {in_words(endless)} goes to infinity, as with separated data"
-        return Escape(top.height, cause, "Give it a proper prior and use bd.map_estimate or bd.fit.", is_bounded=True)
-    return Summit(place, top.height, surface, contact, ridge, is_smooth=not contact.corners)
+        return Unbounded(
+            top.height, cause, "Give it a proper prior and use bd.map_estimate or bd.fit.", is_bounded=True
+        )
+    return LocalMaximum(place, top.height, surface, contact, ridge, is_smooth=not contact.corners)
 
 
-def _after_stalling(target: Target, surface: Surface, start: Place, top: Ascent) -> Summit | Escape:
+def _after_stalling(target: ModeTarget, surface: Maximand, start: Place, top: Ascent) -> LocalMaximum | Unbounded:
     if poles := collapsed(target, start, Place(top.point, start.labels)):
         cause = (
             f"The {target.noun} is unbounded: it rises without limit as {in_words(poles)} nears the edge of its support"
         )
         mend = "Use bd.fit, or a prior that vanishes there; a hierarchy can be written in non-centred form."
-        return Escape(top.height, cause, mend)
+        return Unbounded(top.height, cause, mend)
     has_corners = any(
         node.op in _CORNERS and node.dtype.kind == "f" for node in ordered([target.density]) if node.dtype
     )
@@ -256,13 +258,13 @@ def _after_stalling(target: Target, surface: Surface, start: Place, top: Ascent)
         place = Place(_without_gradient(surface, top.point), start.labels)
         if _is_a_corner(surface, place.free):
             contact = find_contact(target, place, place)
-            return Summit(place, surface.slope(place.free)[0], surface, contact, (), is_smooth=False)
+            return LocalMaximum(place, surface.slope(place.free)[0], surface, contact, (), is_smooth=False)
     moving = in_words(moved_by(target, np.nan_to_num(top.point - start.free)))
     cause = f"The {target.noun} was still rising along {moving} when the search ended: it is unbounded, or too rough"
-    return Escape(top.height, cause, "Use bd.fit, or priors that hold these sites.")
+    return Unbounded(top.height, cause, "Use bd.fit, or priors that hold these sites.")
 
 
-def _without_gradient(surface: Surface, point: HostArray) -> HostArray:
+def _without_gradient(surface: Maximand, point: HostArray) -> HostArray:
     """Nelder and Mead's search, begun afresh a few times since it can stall too."""
     for size in (1e-1, 1e-2, 1e-3, 1e-5):
         simplex = np.vstack([point, point + np.diag(size * (np.abs(point) + 1e-3))])
@@ -276,7 +278,7 @@ def _without_gradient(surface: Surface, point: HostArray) -> HostArray:
     return point
 
 
-def _is_a_corner(surface: Surface, point: HostArray) -> bool:
+def _is_a_corner(surface: Maximand, point: HostArray) -> bool:
     """A corner has a finite slope on each side; a pole, or the end of the floating-point numbers, has none."""
     height = surface.slope(point)[0]
     steps = np.diag(1e-9 * (np.abs(point) + 1e-3))
@@ -294,9 +296,9 @@ _ENOUGH_ALIKE = 6
 
 
 @dataclass(frozen=True)
-class Survey:
-    best: Summit
-    others: tuple[Summit, ...]
+class Multistart:
+    best: LocalMaximum
+    others: tuple[LocalMaximum, ...]
     """Highest first."""
     problems: tuple[str, ...]
 
@@ -312,41 +314,43 @@ class NoModeError(ModelError):
         return ". So it has no mode to give. ".join(self.args)
 
 
-def search(m: Model, *, priors: bool, check: Callable[[Target], None] = lambda _: None) -> tuple[Target, Survey]:
+def search(
+    m: Model, *, priors: bool, check: Callable[[ModeTarget], None] = lambda _: None
+) -> tuple[ModeTarget, Multistart]:
     """The search is made again if the integral over the gaps proves too coarse at the mode. `check` may refuse."""
     m.require_sought_labels()
-    density = Density(m.statements, priors=priors)
+    density = ParameterDensity(m.statements, priors=priors)
     if spiked := [m.statements.parts[name] for name in density.sites if name in m.statements.parts]:
         raise ModelError(
             f"The prior of '{spiked[0]}' has a point mass, and a probability cannot be weighed against a density to "
             "find a mode. Use bd.fit, or a prior with a density."
         )
     while True:
-        target = Target(density)
+        target = ModeTarget(density)
         if not target.sites:
             raise ModelError(f"The {target.noun} of '{m.name}' depends on no unknown, so there is nothing to estimate.")
         check(target)
-        found = survey(target)
+        found = multistart(target)
         if (finer := density.accurate_at(target.values(found.best.place))) is density:
             return target, found
         density = finer
 
 
-def survey(target: Target) -> Survey:
+def multistart(target: ModeTarget) -> Multistart:
     states, starts = _states(target), _starts(target)
     by_state = [_ends(target, [Place(start.free, labels) for start in starts], len(states)) for labels in states]
     ends = sorted(itertools.chain(*by_state), key=lambda end: -end.height)
     if not ends:
         raise ModelError(f"No start was found where the {target.noun} is positive and has a gradient. Use bd.fit.")
     summits, escapes = (
-        [end for end in ends if isinstance(end, Summit)],
-        [end for end in ends if isinstance(end, Escape)],
+        [end for end in ends if isinstance(end, LocalMaximum)],
+        [end for end in ends if isinstance(end, Unbounded)],
     )
     escapes = [end for end in escapes if not summits or end.height > summits[0].height - _SAME_HEIGHT]
     if not summits or any(end.is_bounded for end in escapes):
         worst = next((end for end in escapes if end.is_bounded), escapes[0])
         raise NoModeError(worst.cause, worst.mend)
-    best, others = summits[0], list[Summit]()
+    best, others = summits[0], list[LocalMaximum]()
     for summit in summits[1:]:
         if _same_labels(best, summit) and not any(_are_joined(summit, known) for known in (best, *others)):
             others.append(summit)
@@ -369,12 +373,12 @@ def survey(target: Target) -> Survey:
             f"The {target.noun} is flat along a ridge in {in_words(best.ridge)}, and this is one mode of many. Fix one "
             f"with bd.fix, or {advice}."
         )
-    return Survey(best, tuple(others), tuple(problems))
+    return Multistart(best, tuple(others), tuple(problems))
 
 
-def _ends(target: Target, starts: list[Place], states: int) -> list[Summit | Escape]:
+def _ends(target: ModeTarget, starts: list[Place], states: int) -> list[LocalMaximum | Unbounded]:
     reached: list[Ascent] = []
-    ends: list[Summit | Escape] = []
+    ends: list[LocalMaximum | Unbounded] = []
     surfaces = ((start, target.surface(start, 0.0, target.widths(start))) for start in starts)
     usable = (
         (start, surface) for start, surface in surfaces if np.isfinite(np.append(*surface.slope(start.free))).all()
@@ -384,17 +388,17 @@ def _ends(target: Target, starts: list[Place], states: int) -> list[Summit | Esc
         gaps = [top.point - known.point for known in reached if top.arrived and top.point.size <= LARGEST_DENSE]
         if not any(abs(gap @ surface.bend(top.point, gap)) < 1e-2 for gap in gaps):
             ends.append(climb(target, start, top))
-            reached += [top] * isinstance(ends[-1], Summit)
+            reached += [top] * isinstance(ends[-1], LocalMaximum)
         if len(ends) >= _ENOUGH_ALIKE and (not reached or np.ptp([end.height for end in ends]) < _SAME_HEIGHT):
             break
     return ends
 
 
-def _same_labels(one: Summit, other: Summit) -> bool:
+def _same_labels(one: LocalMaximum, other: LocalMaximum) -> bool:
     return all((one.place.labels[name] == value).all() for name, value in other.place.labels.items())
 
 
-def _are_joined(lower: Summit, higher: Summit) -> bool:
+def _are_joined(lower: LocalMaximum, higher: LocalMaximum) -> bool:
     """No valley lies between them, or they lie on one ridge."""
     if higher.ridge and higher.height - lower.height < _SAME_HEIGHT:
         return True
@@ -402,7 +406,7 @@ def _are_joined(lower: Summit, higher: Summit) -> bool:
     return all(higher.surface.slope(point)[0] > lower.height - _SAME_HEIGHT for point in line)
 
 
-def _is_far_along_a_ridge(best: Summit, other: Summit) -> bool:
+def _is_far_along_a_ridge(best: LocalMaximum, other: LocalMaximum) -> bool:
     """How a ridge shows where there are too many coordinates for eigenvalues."""
     gap = other.place.free - best.place.free
     if gap.size <= LARGEST_DENSE or best.boundary or not best.is_smooth or not _same_labels(best, other):
@@ -412,7 +416,7 @@ def _is_far_along_a_ridge(best: Summit, other: Summit) -> bool:
     return is_far and best.height - other.height < _SAME_HEIGHT
 
 
-def _states(target: Target) -> list[Point]:
+def _states(target: ModeTarget) -> list[Point]:
     """Every combination of the discrete sites' values."""
     program, states = target.program, [Point()]
     for name in target.discrete:
@@ -429,7 +433,7 @@ def _states(target: Target) -> list[Point]:
     return states
 
 
-def _starts(target: Target) -> list[Place]:
+def _starts(target: ModeTarget) -> list[Place]:
     """In turn: near the prior's centre, spread as widely as the prior, and with locations put at observed values."""
     cost = (work([target.density]) + _WORK_OF_A_CALL) * max(target.owners.size, 1)
     count = int(np.clip(_WORK_FOR_STARTS / cost, _FEWEST_STARTS, _MOST_STARTS)) if target.continuous else 1

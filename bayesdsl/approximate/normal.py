@@ -11,7 +11,7 @@ from scipy import optimize, special, stats
 from scipy.special import logsumexp, softmax
 
 from bayesdsl.approximate.estimates import (
-    Quadratic,
+    NormalApproximation,
     described,
     element_names,
     quadratic,
@@ -19,8 +19,8 @@ from bayesdsl.approximate.estimates import (
     reported,
     warned,
 )
-from bayesdsl.approximate.mode import Summit, Survey, search
-from bayesdsl.approximate.target import Place, Target
+from bayesdsl.approximate.mode import LocalMaximum, Multistart, search
+from bayesdsl.approximate.target import ModeTarget, Place
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import HostArray, float64
@@ -28,7 +28,7 @@ from bayesdsl.numerics.arrays import HostArray, float64
 # How far a posterior is from its Laplace approximation, by sequential Monte Carlo from the one to the other.
 #
 # Where the two are close this is one round of importance sampling. It reuses the compiled gradient, with fixed random
-# numbers, and works in free coordinates that are whitened by the curvature.
+# numbers, and works in unconstrained coordinates that are whitened by the curvature.
 
 _PARTICLES = 200
 _MOST_STAGES = 15
@@ -57,10 +57,10 @@ class Accuracy(NamedTuple):
     draws: HostArray
     """Of the posterior, with the sites flattened end to end."""
     tails: HostArray
-    """By free coordinate, the share of the mass that lies beyond about three standard deviations."""
+    """By unconstrained coordinate, the share of the mass that lies beyond about three standard deviations."""
 
 
-def accuracy(target: Target, summit: Summit, peak: Quadratic) -> Accuracy | None:
+def accuracy(target: ModeTarget, summit: LocalMaximum, peak: NormalApproximation) -> Accuracy | None:
     """None if the posterior is too far away to be reached."""
     centre, rng = summit.place.free, np.random.default_rng(0)
     density = target.surface(summit.place, 0.0, target.widths(summit.place), jacobian=True).slope
@@ -153,7 +153,7 @@ class Ellipsoid:
     centre: HostArray
     radius_squared: float
     log_size: float
-    _peak: Quadratic
+    _peak: NormalApproximation
 
     @property
     def size(self) -> float:
@@ -189,7 +189,7 @@ class Laplace:
     """None where a prior is improper."""
     problems: list[str]
     _centre: HostArray
-    _peak: Quadratic
+    _peak: NormalApproximation
 
     def region(self, prob: float = 0.95) -> Ellipsoid:
         """The smallest set that holds `prob` of the normal approximation."""
@@ -245,7 +245,7 @@ def checked_laplace(m: Model) -> Checked:
         return Checked(approximation, None if check is None or problems else peak.log_mass + check.log_ratio)
 
 
-def _other_modes(target: Target, found: Survey, peak: Quadratic) -> list[str]:
+def _other_modes(target: ModeTarget, found: Multistart, peak: NormalApproximation) -> list[str]:
     """They are weighed by their mass, since a low one may be wide."""
     for other in found.others:
         try:
@@ -260,7 +260,9 @@ def _other_modes(target: Target, found: Survey, peak: Quadratic) -> list[str]:
     return []
 
 
-def _inaccuracies(check: Accuracy | None, target: Target, peak: Quadratic, centre: HostArray) -> list[str]:
+def _inaccuracies(
+    check: Accuracy | None, target: ModeTarget, peak: NormalApproximation, centre: HostArray
+) -> list[str]:
     if check is None:
         faults = ["draws of the approximation could not be reweighted to it"]
     else:

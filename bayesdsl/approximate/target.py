@@ -1,4 +1,4 @@
-"""What is maximised: the posterior or the likelihood, as a function of free coordinates."""
+"""What is maximised: the posterior or the likelihood, as a function of unconstrained coordinates."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesdsl.approximate.density import Density
+from bayesdsl.approximate.density import ParameterDensity
 from bayesdsl.graph.algebra import lifted, simplify, subtract, sum_of
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import evaluate, evaluate_on_host, substitute
@@ -16,8 +16,8 @@ from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.language.statements import Factor, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import barrier
-from bayesdsl.numerics.optimize import Surface
-from bayesdsl.program.transforms import Block, chart
+from bayesdsl.numerics.optimize import Maximand
+from bayesdsl.program.transforms import Block, transform_of
 
 # Where a density stops or has a corner, read from its graph.
 
@@ -82,10 +82,10 @@ class Place:
     """The values of the discrete sites."""
 
 
-class Target:
+class ModeTarget:
     """Walls are padded by a barrier and corners rounded, both in proportion to a `softness` that is taken to zero."""
 
-    def __init__(self, density: Density) -> None:
+    def __init__(self, density: ParameterDensity) -> None:
         self.statements, self.program, self.sites = density.statements, density.program, density.sites
         self.noun = "posterior density" if density.priors else "likelihood"
         self.continuous = {name: site for name, site in self.sites.items() if not site.support.is_discrete}
@@ -97,9 +97,9 @@ class Target:
         self.walls = walls(density.factors, set(self.continuous))
         self.kinks = kinks(self.density, set(self.continuous))
         self.block = Block.of(list(self.continuous.values())) if self.continuous else None
-        sizes = [chart(site).free.size for site in self.continuous.values()]
+        sizes = [transform_of(site).free.size for site in self.continuous.values()]
         self.owners = np.repeat(list(self.continuous), sizes)
-        """The site of each free coordinate."""
+        """The site of each unconstrained coordinate."""
         volumes = dict(zip(self.continuous, self.block.log_jacobians, strict=True)) if self.block else {}
         self.log_jacobians = {name: node for name, node in volumes.items() if node.reads}
         self._programs: tuple[Array, Array] | None = None
@@ -111,7 +111,7 @@ class Target:
         return not (self.log_jacobians or self.walls or self.kinks)
 
     def at(self, nodes: list[Node], place: Place) -> list[HostArray]:
-        """Nodes that read the free coordinates."""
+        """Nodes that read the unconstrained coordinates."""
         return evaluate_on_host(nodes, self._inputs(place.free, place.labels))
 
     def values(self, place: Place) -> Point:
@@ -124,7 +124,7 @@ class Target:
         return Place(free, {name: values[name] for name in self.discrete})
 
     def jacobian(self, place: Place) -> HostArray:
-        """Of the continuous sites, flattened end to end, by the free coordinates."""
+        """Of the continuous sites, flattened end to end, by the unconstrained coordinates."""
         nodes = self._freed([site.variable for site in self.continuous.values()])
 
         def flat(free: Array) -> Array:
@@ -132,10 +132,10 @@ class Target:
 
         return np.asarray(compiled(jax.jacfwd(flat), place.free)(place.free))
 
-    def surface(self, near: Place, softness: float, widths: list[HostArray], *, jacobian: bool = False) -> Surface:
+    def surface(self, near: Place, softness: float, widths: list[HostArray], *, jacobian: bool = False) -> Maximand:
         """The barriers level off beyond `near`, so that they push nothing to infinity.
 
-        With `jacobian`, it is the density of the free coordinates, which draws follow.
+        With `jacobian`, it is the density of the unconstrained coordinates, which draws follow.
         """
         volumes, gaps = self.at(list(self.log_jacobians.values()), near), self.at(self._wall_gaps, near)
         rounding = [np.asarray(max(softness, 1e-12) * width) for width in widths]
@@ -146,7 +146,7 @@ class Target:
             both = np.asarray(slope(free, setting))
             return float(both[0]), both[1:]
 
-        return Surface(on_host, lambda free, vector: np.asarray(bend(free, vector, setting)))
+        return Maximand(on_host, lambda free, vector: np.asarray(bend(free, vector, setting)))
 
     def widths(self, place: Place) -> list[HostArray]:
         """The natural scale of each kink."""

@@ -29,7 +29,7 @@ from bayesdsl.language.running import Message, distribution_of
 from bayesdsl.language.statements import Site, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.elementary import barrier, finite_or_impossible
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.results.draws import NEEDS_WEIGHTS, as_draws
 from bayesdsl.results.fit import Draws, labelled
 from bayesdsl.results.pareto import pareto_k
@@ -112,14 +112,14 @@ class Proposer:
                     yield from ((element, edge + way * distance) for distance in distances)
 
     def _one(self, number: Array, key: Array) -> tuple[dict[str, Array], Array]:
-        noise = Noise(key).at(number)
-        proposed = {name: law.draw({}, noise)[name] for name, law in self._laws.items()}
+        random = RandomStream(key).at(number)
+        proposed = {name: law.draw({}, random)[name] for name, law in self._laws.items()}
         log_weight = -sum(law.log_density({}, proposed) for law in self._laws.values())
-        values = self._with_the_rest(proposed, noise)
+        values = self._with_the_rest(proposed, random)
         cancelled = {each for name in values if name not in self._laws for each in (name, steps_of(name))}
         return self._completed(values), finite_or_impossible(log_weight + self._density(values, cancelled))
 
-    def _with_the_rest(self, proposed: dict[str, Array], noise: Noise) -> dict[str, Array]:
+    def _with_the_rest(self, proposed: dict[str, Array], random: RandomStream) -> dict[str, Array]:
         """The other sites, from their priors. The body is run, since a chain or a scan has no law of its own."""
 
         def supply(message: Message) -> Array | None:
@@ -128,14 +128,14 @@ class Proposer:
             d = distribution_of(message)
             message["fn"], message["kwargs"]["sample_shape"] = d, ()  # a scan reads the value's rank from these
             try:
-                return draw(Noise.from_key(numpyro.prng_key()), d)
+                return draw(RandomStream.from_key(numpyro.prng_key()), d)
             except NotImplementedError:
                 raise ModelError(f"'{message['name']}' has no `sample`. Add it to the proposal.") from None
 
         sites = self._statements.sites
         if len(proposed) == len(sites):
             return proposed
-        messages = self._model.unchanged_body().run(supply, key=noise.key())
+        messages = self._model.unchanged_body().run(supply, key=random.key())
         return {name: jnp.reshape(messages[name]["value"], site.shape) for name, site in sites.items()}
 
     def _scored(self, name: str, values: Values) -> tuple[dict[str, Array], Array, Array]:
@@ -174,7 +174,7 @@ def _law(site: Site, given: Any) -> UserLaw:
         raise ModelError(f"Only one of '{site.name}' and its proposal lies on a simplex. Both must, or neither.")
     law = UserLaw([site], lambda _: given)
     try:
-        jax.eval_shape(lambda key: law.draw({}, Noise(key)), np.uint64(0))
+        jax.eval_shape(lambda key: law.draw({}, RandomStream(key)), np.uint64(0))
     except NotImplementedError:
         raise ModelError(f"The proposal for '{site.name}' cannot be drawn from. Give a proper distribution.") from None
     return law

@@ -11,7 +11,7 @@ from scipy.optimize import brentq
 from scipy.special import expit, gammaln, logsumexp, softmax
 
 from bayesdsl.comparison import missed_modes
-from bayesdsl.comparison.marginal import Marginal, Points, Scorer
+from bayesdsl.comparison.marginal import BatchedDensity, Marginal, Points
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.student_t import growing_mixtures
@@ -170,7 +170,12 @@ def from_draws(
 
 
 def _beyond(
-    edge: float, marginal: Marginal, scorer: Scorer, proposal: Proposal, draws: HostArray, rng: np.random.Generator
+    edge: float,
+    marginal: Marginal,
+    scorer: BatchedDensity,
+    proposal: Proposal,
+    draws: HostArray,
+    rng: np.random.Generator,
 ) -> Integral | None:
     """The integral over where the density is more than exp(edge) times the proposal, as at a mode that was missed."""
 
@@ -181,10 +186,12 @@ def _beyond(
         return _log_ratios(scorer, proposal, unlabelled(x)) > edge
 
     walkers = int(np.clip(_WORK_OF_A_STEP / (marginal.work * marginal.states), 32, 512))
-    strays = missed_modes.strays(lambda x: scorer(unlabelled(x)), is_unvisited, draws, walkers, rng)
-    if strays is None:
+    find_missed_modes = missed_modes.find_missed_modes(
+        lambda x: scorer(unlabelled(x)), is_unvisited, draws, walkers, rng
+    )
+    if find_missed_modes is None:
         return None
-    own = Proposal.fitted(unlabelled(strays), _label_ranges(marginal), covers=True)
+    own = Proposal.fitted(unlabelled(find_missed_modes), _label_ranges(marginal), covers=True)
     trials = own.sample(_FIRST_PROPOSALS * (1 + walkers // 128), rng)
     logs = np.where(is_unvisited(trials.reals), _log_ratios(scorer, own, trials), -np.inf)
     return by_weights(logs) if np.isfinite(logs).any() else None
@@ -216,7 +223,7 @@ def by_weights(log_weights: HostArray) -> Integral:
     return Integral(log_mean, mcse, (problem,) * (k > _HIGHEST_K and mcse > WANTED_ERROR / 4))
 
 
-def _log_ratios(scorer: Scorer, proposal: Proposal, points: Points) -> HostArray:
+def _log_ratios(scorer: BatchedDensity, proposal: Proposal, points: Points) -> HostArray:
     logs = scorer(points)
     return np.where(logs > -np.inf, logs - proposal.log_density(points), -np.inf)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import numpyro.distributions as nd
 
-from bayesdsl.approximate.density import Density
+from bayesdsl.approximate.density import ParameterDensity
 from bayesdsl.approximate.estimates import hyperparameters
 from bayesdsl.approximate.mode import NoModeError, search
 from bayesdsl.comparison.validity import ambiguous, frequencies, irregularity
@@ -43,7 +43,7 @@ def maximised(m: Model) -> Maximised:
     """With missing data integrated out. Refused where the model is not regular."""
     statements = m.statements
     with float64():
-        likelihood, counts = Density(statements, priors=False), _observations(statements)
+        likelihood, counts = ParameterDensity(statements, priors=False), _observations(statements)
         observations = sum(counts.values())
         if why := irregularity(likelihood):
             raise ModelError(f"{_IRREGULAR}, and {why}.")
@@ -74,7 +74,7 @@ def maximised(m: Model) -> Maximised:
     return Maximised(found.best.height, target.owners.size, observations)
 
 
-def _refuse_factors(likelihood: Density, maximum: Values) -> None:
+def _refuse_factors(likelihood: ParameterDensity, maximum: Values) -> None:
     """All but a constraint, which is 0 where it holds."""
     for factor in likelihood.statements.factors.values():
         is_known = factor.terms.reads <= maximum.keys()
@@ -82,7 +82,7 @@ def _refuse_factors(likelihood: Density, maximum: Values) -> None:
             raise ambiguous(factor, "BIC and AIC")
 
 
-def _incidental(likelihood: Density, counts: dict[str, float]) -> list[str]:
+def _incidental(likelihood: ParameterDensity, counts: dict[str, float]) -> list[str]:
     """The sites that more data would lengthen, and not settle."""
     factors = likelihood.statements.factors
 

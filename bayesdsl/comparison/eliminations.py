@@ -21,14 +21,14 @@ from bayesdsl.kernels.gibbs import ForwardBackward
 from bayesdsl.kernels.protocol import Updates
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.planning.exact_rules import affine_blocks, is_gaussian
 from bayesdsl.planning.plan import connected
 from bayesdsl.program.conditionals import conjugate, enumeration, gaussian, hmm
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
 from bayesdsl.program.conditionals.enumeration import CANDIDATE, CHOSEN, Choice
 from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock, has_normal_prior
-from bayesdsl.program.program import MissError, Program
+from bayesdsl.program.program import NotApplicableError, Program
 
 _NEWTON_STEPS = 3  # the later ones mend the rounding of the first
 
@@ -65,7 +65,7 @@ class Conjugate(Elimination):
 
     def settled(self, values: Values) -> tuple[Updates, Array]:
         family, parameters = self.conditional.family, evaluate(self.nodes, values)
-        value = family.draw(Noise(np.uint64(0)), *parameters)
+        value = family.draw(RandomStream(np.uint64(0)), *parameters)
         return {self.names[0]: value}, family.log_density(value, *parameters).sum()
 
 
@@ -88,7 +88,7 @@ class Gaussian(Elimination):
 
 
 @dataclass
-class Labels(Elimination):
+class FiniteSites(Elimination):
     """Finite sites whose elements fall into independent groups."""
 
     names: tuple[str, ...]
@@ -131,7 +131,7 @@ class HiddenStates(Elimination):
         return self.kernel.work(None)
 
     def settled(self, values: Values) -> tuple[Updates, Array]:
-        drawn = self.kernel.step(values, (), Noise(np.uint64(0)), 0.0)[0]
+        drawn = self.kernel.step(values, (), RandomStream(np.uint64(0)), 0.0)[0]
         return drawn, self.kernel.log_conditional({**values, **drawn})
 
 
@@ -142,12 +142,12 @@ def of_continuous_sites(program: Program, names: Sequence[str], points: Sequence
         for block in affine_blocks(program, group):
             largest = [max(block, key=lambda name: program.sites[name].size)]
             for tried in [block, largest][: 1 + (len(block) > 1)]:
-                with contextlib.suppress(MissError):
+                with contextlib.suppress(NotApplicableError):
                     yield Gaussian(tuple(tried), gaussian.derive(program, tried, points))
                     left = [name for name in left if name not in tried]
                     break
     for name in left:
-        with contextlib.suppress(MissError):
+        with contextlib.suppress(NotApplicableError):
             conditional = conjugate.derive(program, name)
             conjugate.confirm(program, conditional, points)
             yield Conjugate((name,), conditional)
@@ -157,16 +157,16 @@ def of_discrete_sites(program: Program, names: Sequence[str]) -> Iterator[Elimin
     finite = [name for name in names if enumeration.value_counts(program, name).max() <= enumeration.MOST_VALUES]
     for group in connected(finite, program.neighbours):
         if (found := enumeration.jointly(program, group)) is not None:
-            yield Labels(tuple(group), found[0])
+            yield FiniteSites(tuple(group), found[0])
             continue
         for name in group:
             if (chain := hmm.derive(program, name)) is not None:
                 yield HiddenStates((name,), ForwardBackward(chain))
                 continue
-            with contextlib.suppress(MissError):
+            with contextlib.suppress(NotApplicableError):
                 first, *others = enumeration.by_element(program, name)[0]
                 if not others and first.repeats == 1:
-                    yield Labels((name,), first)
+                    yield FiniteSites((name,), first)
 
 
 def compatible(eliminations: Sequence[Elimination]) -> list[Elimination]:

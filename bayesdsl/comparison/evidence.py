@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from bayesdsl.approximate.density import Density
+from bayesdsl.approximate.density import ParameterDensity
 from bayesdsl.approximate.normal import LARGEST_ERROR, checked_laplace
 from bayesdsl.comparison.bridge import WANTED_ERROR, Integral, by_weights, from_draws
 from bayesdsl.comparison.criteria import maximised
@@ -135,7 +135,7 @@ class Approximation(NamedTuple):
 
 def approximated(m: Model, method: str, in_full: Callable[[], float]) -> Approximation:
     """`in_full` gives the log evidence by the usual means. It checks BIC where the posterior has no normal form."""
-    posterior = Density(m.statements, priors=True)
+    posterior = ParameterDensity(m.statements, priors=True)
     if why := irregularity(posterior):
         raise ModelError(f"method={method!r} holds for regular models only, and {why}. Use method='auto'.")
     if not posterior.sites:

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp
 
-from bayesdsl.approximate.density import Density, GapIntegral
+from bayesdsl.approximate.density import GapIntegral, ParameterDensity
 from bayesdsl.comparison.validity import ambiguous, frequencies, irregularity
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, divide, lifted, where
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute, work
-from bayesdsl.graph.jacobian import pattern
+from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.statements import Statements, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray
@@ -86,7 +86,7 @@ def rows_of(statements: Statements, split: list[str], typical: Values) -> Rows:
 
 
 def _gap_integrals(statements: Statements, typical: Values) -> list[GapIntegral]:
-    density = Density(statements, priors=True)
+    density = ParameterDensity(statements, priors=True)
     is_weighted = any(not each.weight.equals(1) for each in statements.factors.values())
     if is_weighted or not density.sites.keys() <= typical.keys():
         return []
@@ -96,15 +96,15 @@ def _gap_integrals(statements: Statements, typical: Values) -> list[GapIntegral]
 def _without_own_gaps(statements: Statements, terms: dict[str, Node], integral: GapIntegral) -> dict[str, Node]:
     """With the gaps that bear on one row alone integrated out."""
 
-    def owners(name: str, shape: tuple[int, ...]) -> HostArray:
+    def source_indices(name: str, shape: tuple[int, ...]) -> HostArray:
         return integral.owners.get(name, np.full(shape, -1)).astype(np.int64)
 
     groups = {
-        name: by_element(statements, name, lambda each: constant(owners(each.name, each.shape))).value.ravel()
+        name: by_element(statements, name, lambda each: constant(source_indices(each.name, each.shape))).value.ravel()
         for name in terms
     }
     own = {each for name in (*terms, *integral.names) for each in (name, steps_of(name))}
-    others = [owner for name, owner in integral.owners.items() if name not in own]
+    others = [source_index for name, source_index in integral.owners.items() if name not in own]
     readers = np.bincount(1 + np.concatenate([*groups.values(), *others], axis=None))[1:]
     is_alone = np.append(readers == 1, False)
     return {
@@ -136,7 +136,7 @@ def _log_sum(first: Array, second: Array) -> Array:
 
 
 def _is_by_row(terms: Node, label: str) -> bool:
-    reads = pattern(terms, {label: terms.size})
+    reads = sparsity(terms, {label: terms.size})
     return reads is not None and not np.subtract(*reads.nonzero()).any()
 
 
@@ -182,14 +182,14 @@ def leave_one_out(statements: Statements, fit: Draws, split: list[str]) -> LeftO
 
 def deviance_criterion(statements: Statements, fit: Draws) -> float:
     """Twice the mean deviance, less the deviance at the posterior mean. Missing data are integrated out."""
-    likelihood = Density(statements, priors=False)
+    likelihood = ParameterDensity(statements, priors=False)
     if why := irregularity(likelihood):
         raise ModelError(f"DIC needs a posterior mean that stands for the draws, and {why}.")
     for name in statements.observed:
         frequencies(statements.factors[name])
     if _refuse_factors(statements, fit, "DIC"):
         observed = {name: each for name, each in statements.factors.items() if each.role != "factor"}
-        likelihood = Density(replace(statements, factors=observed), priors=False)
+        likelihood = ParameterDensity(replace(statements, factors=observed), priors=False)
     means = {name: each.mean(axis=0) for name, each in site_draws(statements, fit, frozenset(likelihood.sites)).items()}
     log_likelihood = likelihood.accurate_at(means).log
     at_the_mean, on_average = evaluate_on_host([log_likelihood], means)[0], _in_draws(statements, fit, log_likelihood)

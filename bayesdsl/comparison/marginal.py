@@ -161,7 +161,7 @@ class Marginal:
             values, log_conditional = values | updates, log_conditional + log_density
         return evaluate([self._joint], values)[0] - log_conditional
 
-    def scorer(self, context: Callable[[Array], Values] | None = None) -> "Scorer":
+    def scorer(self, context: Callable[[Array], Values] | None = None) -> "BatchedDensity":
         """`context` makes the `given` variables from a row of numbers that comes with each point."""
 
         def density(reals: Array, labels: Array, state: Array, row: Array) -> Array:
@@ -171,10 +171,10 @@ class Marginal:
                 log_jacobian + (self.folded(self.at, values) if self.folded else self.at(values))
             )
 
-        return Scorer(density, self.states, int(np.clip(_WORK_AT_ONCE // self.work, 1, _LARGEST_BATCH)))
+        return BatchedDensity(density, self.states, int(np.clip(_WORK_AT_ONCE // self.work, 1, _LARGEST_BATCH)))
 
 
-class Scorer:
+class BatchedDensity:
     """A marginal's log density at many points, compiled once."""
 
     def __init__(self, density: Callable[..., Array], states: int, batch: int) -> None:
@@ -234,7 +234,7 @@ STRICT = 1e-8
 
 @dataclass(frozen=True)
 class Gammas:
-    """In each of several problems, exp(power * coordinate) is Gamma(shape, rate) for each free coordinate."""
+    """In each of several problems, exp(power * coordinate) is Gamma(shape, rate) for each unconstrained coordinate."""
 
     powers: HostArray
     shapes: HostArray
@@ -246,7 +246,7 @@ class Gammas:
 @dataclass(frozen=True)
 class ClosedForm:
     marginal: Marginal
-    scorer: Scorer
+    scorer: BatchedDensity
     powers: HostArray
     start: HostArray
     slack: float

@@ -15,7 +15,7 @@ _NEGLIGIBLE = 12.0  # below the log density of a typical draw, besides one for e
 Density = Callable[[HostArray], HostArray]
 
 
-def strays(
+def find_missed_modes(
     density: Density, is_unvisited: Density, draws: HostArray, walkers: int, rng: np.random.Generator
 ) -> HostArray | None:
     """Points spread over whatever mass is unvisited, if there is any. All points are (point, coordinate)."""

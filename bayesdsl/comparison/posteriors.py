@@ -7,7 +7,7 @@ import numpy as np
 import numpyro.distributions as nd
 from numpyro.distributions.transforms import AffineTransform, ExpTransform, PowerTransform
 
-from bayesdsl.comparison.eliminations import Conjugate, Elimination, Gaussian, Labels
+from bayesdsl.comparison.eliminations import Conjugate, Elimination, FiniteSites, Gaussian
 from bayesdsl.comparison.evidence import Integrator
 from bayesdsl.comparison.marginal import Gammas, Marginal, closed_form
 from bayesdsl.dist.precise import precise
@@ -84,7 +84,7 @@ def _marginals(each: Elimination, marginal: Marginal, gammas: Gammas) -> dict[st
         return {each.names[0]: _conjugate(each, evaluate_on_host(each.nodes, marginal.base))}
     site, lowest = marginal.program.sites[each.names[0]], marginal.program.ranges[each.names[0]][0]
     if (
-        not isinstance(each, Labels)
+        not isinstance(each, FiniteSites)
         or each.choice.density.size != site.size
         or len(each.names) > 1
         or lowest.min() < 0

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpyro.distributions as nd
 
-from bayesdsl.approximate.density import Density
+from bayesdsl.approximate.density import ParameterDensity
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model
 from bayesdsl.language.statements import Factor, Statements, missing_cells_of
@@ -112,7 +112,7 @@ def _censoring(statements: Statements) -> list[list[float]]:
     return sorted(bounds for each in statements.censored.values() for bounds in each.tolist())
 
 
-def irregularity(density: Density) -> str | None:
+def irregularity(density: ParameterDensity) -> str | None:
     """Why the parameters have no one round peak. A mixture prior or a discrete gap is no such reason."""
     for name, factor in density.statements.factors.items():
         is_of_data = factor.role == "likelihood" or name in density.gaps

@@ -32,7 +32,7 @@ _MOST_CELLS = 2**28
 
 
 @dataclass(frozen=True)
-class Losses:
+class LossTable:
     posterior: Posterior
     function: Loss
     name: str = "loss"
@@ -120,8 +120,8 @@ _SCANNED_DRAWS = 1000
 _DRAWS_AT_ONCE = 2**15
 
 
-class Range:
-    def __init__(self, losses: Losses, low: float, high: float) -> None:
+class ActionRange:
+    def __init__(self, losses: LossTable, low: float, high: float) -> None:
         self._losses, self._ends = losses, (low, high)
         losses.of((low + high) / 2)  # it shows which sites the loss reads
         sites = (losses.posterior[name] for name in losses.posterior.names_read)
@@ -219,7 +219,7 @@ def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: tuple[flo
         raise ModelError(
             "Give actions, as a list or {label: value}, or bounds=(low, high) for a continuous choice; not both."
         )
-    losses = Losses(Posterior(posterior), loss)
+    losses = LossTable(Posterior(posterior), loss)
     if bounds is None:
         labels, values = listed_actions(actions)
         table = losses.table(values)
@@ -276,8 +276,8 @@ def _is_clearly_worse(rows: pd.DataFrame) -> HostArray:
     return np.asarray((rows["regret"] > CLEAR_Z * rows["regret_mcse"]) | np.isinf(rows["regret"]))
 
 
-def _between(losses: Losses, low: float, high: float) -> Decision:
-    searched = Range(losses, low, high)
+def _between(losses: LossTable, low: float, high: float) -> Decision:
+    searched = ActionRange(losses, low, high)
     action = searched.best()
     actions = np.union1d(searched.busy, action)
     best, table = int(np.searchsorted(actions, action)), losses.table(actions.tolist())
@@ -297,7 +297,7 @@ def _between(losses: Losses, low: float, high: float) -> Decision:
     )
 
 
-def _error_towards(losses: Losses, action: float, end: float, own: HostArray) -> float:
+def _error_towards(losses: LossTable, action: float, end: float, own: HostArray) -> float:
     """Near a minimum, the z-score of the regret at a distance d is d over twice the error of the action."""
     distance = abs(end - action)
     error = distance

@@ -16,7 +16,7 @@ import numpy as np
 from scipy.special import ndtr
 from scipy.stats import norm
 
-from bayesdsl.decision.choices import Loss, Losses, error_of_mean, listed_actions
+from bayesdsl.decision.choices import Loss, LossTable, error_of_mean, listed_actions
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name
 from bayesdsl.numerics.regression import MOST_PREDICTORS, Regression, best_regression, normal_scores
@@ -41,7 +41,7 @@ class Regrets:
                 f"The value of information needs at least {FEWEST_DRAWS} draws, and there are {draws.count}."
             )
         listed = listed_actions(actions)[1]
-        table = Losses(draws, loss).table(listed)
+        table = LossTable(draws, loss).table(listed)
         if np.isinf(table).any():
             raise ModelError(
                 "The value of information needs a finite loss. Give a forbidden action a large one instead."
@@ -130,7 +130,7 @@ class Regrets:
 
     def _table_at(self, values: HostArray) -> HostArray:
         sites = {name: each.astype(self.draws[name].dtype) for name, each in self._split(values).items()}
-        losses = Losses(Posterior({name: as_draws(each, chains=False) for name, each in sites.items()}), self._loss)
+        losses = LossTable(Posterior({name: as_draws(each, chains=False) for name, each in sites.items()}), self._loss)
         table = np.column_stack([losses.by_draw(lambda _, a=a: a, slice(None)) for a in self._actions])  # type: ignore[misc]
         return np.asarray(table - table[:, :1])
 

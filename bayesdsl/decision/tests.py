@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from bayesdsl.decision.arguments import check_cost, each_draw
-from bayesdsl.decision.choices import CLEAR_Z, Losses, Range, checked_bounds, error_of_mean, listed_actions
+from bayesdsl.decision.choices import CLEAR_Z, ActionRange, LossTable, checked_bounds, error_of_mean, listed_actions
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.results.diagnostics import mcse_mean
@@ -149,11 +149,11 @@ def distance_test(
     if members is not None and bounds is not None:
         raise ModelError("Give members= to list the model's members, or bounds= for a range of them; not both.")
     if bounds is not None:
-        distances = Range(Losses(draws, distance, "distance"), *checked_bounds(bounds)).least_by_draw()
+        distances = ActionRange(LossTable(draws, distance, "distance"), *checked_bounds(bounds)).least_by_draw()
     elif members is not None:
-        distances = Losses(draws, distance, "distance").table(listed_actions(members, "members")[1]).min(axis=1)
+        distances = LossTable(draws, distance, "distance").table(listed_actions(members, "members")[1]).min(axis=1)
     else:
-        distances = Losses(draws, lambda draw, _: distance(draw), "distance").of("the model")
+        distances = LossTable(draws, lambda draw, _: distance(draw), "distance").of("the model")
     if (bad := ~np.isfinite(distances) | (distances < -1e-9)).any():
         raise ModelError(
             f"A distance must be finite and not negative, and is {distances[bad][0]:g} in {bad.sum():,} draws."

@@ -18,7 +18,7 @@ from bayesdsl.dist.supports import Derived, End, ends_of, support_of, with_zero
 from bayesdsl.dist.variates import draw
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, Shape
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 
 
 class Ordered(Derived):
@@ -128,13 +128,13 @@ class SmoothEmbedding(Distribution):  # type: ignore[misc]
 
     def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
         """By rejection from the base."""
-        shape, stream = self.shape(sample_shape), Noise.from_key(key)
+        shape, stream = self.shape(sample_shape), RandomStream.from_key(key)
         ceiling = tilt(self.coefficients, jnp.linspace(0, 1, 1001)).max() + 0.01
 
         def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            noise = stream.at(state[0])
-            value = draw(noise, self.base_dist.expand(shape))
-            is_taken = jnp.isnan(state[1]) & (jnp.log(noise.uniform(shape)) < self._tilt(value) - ceiling)
+            random = stream.at(state[0])
+            value = draw(random, self.base_dist.expand(shape))
+            is_taken = jnp.isnan(state[1]) & (jnp.log(random.uniform(shape)) < self._tilt(value) - ceiling)
             return state[0] + 1, jnp.where(is_taken, value, state[1])
 
         def is_waiting(state: tuple[Array, Array]) -> Array:

@@ -17,16 +17,16 @@ from bayesdsl.dist.scoring import unvalidated, unwrap
 from bayesdsl.dist.supports import HURDLES, ZERO_INFLATED, support_of
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array, Shape
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 
 _LONGEST_RUNNING_SUM = 32
 _TRIES = 14  # each is accepted at least 95% of the time, so all fail once in 1e18
 _SMALL_RATE = 1000.0  # `jax.random.poisson` works in 32 bits, which is enough up to here
 
 
-def gamma_above_one(noise: Noise, shape: Array) -> Array:
+def gamma_above_one(random: RandomStream, shape: Array) -> Array:
     """Gamma(shape, 1) for shape >= 1, by the rejection method of Marsaglia and Tsang (2000)."""
-    size, stream = jnp.shape(shape), noise.fork()
+    size, stream = jnp.shape(shape), random.fork()
     centre = shape - 1 / 3
     step = lax.rsqrt(9 * centre)
 
@@ -53,37 +53,37 @@ def gamma_above_one(noise: Noise, shape: Array) -> Array:
     )
 
 
-def log_gamma(noise: Noise, shape: Array) -> Array:
+def log_gamma(random: RandomStream, shape: Array) -> Array:
     """The log of Gamma(shape, 1), which is finite even where the variate would underflow."""
-    return jnp.log(gamma_above_one(noise, shape + 1)) + jnp.log(noise.uniform(jnp.shape(shape))) / shape
+    return jnp.log(gamma_above_one(random, shape + 1)) + jnp.log(random.uniform(jnp.shape(shape))) / shape
 
 
-def gamma(noise: Noise, shape: Array, rate: Array) -> Array:
-    boost = jnp.exp(jnp.log(noise.uniform(jnp.shape(shape))) / shape)
-    return jnp.clip(gamma_above_one(noise, shape + 1) / rate * boost, TINY, HUGE)
+def gamma(random: RandomStream, shape: Array, rate: Array) -> Array:
+    boost = jnp.exp(jnp.log(random.uniform(jnp.shape(shape))) / shape)
+    return jnp.clip(gamma_above_one(random, shape + 1) / rate * boost, TINY, HUGE)
 
 
-def inverse_gamma(noise: Noise, shape: Array, scale: Array) -> Array:
-    return 1 / jnp.minimum(gamma(noise, shape, scale), 1 / TINY)
+def inverse_gamma(random: RandomStream, shape: Array, scale: Array) -> Array:
+    return 1 / jnp.minimum(gamma(random, shape, scale), 1 / TINY)
 
 
-def dirichlet(noise: Noise, weights: Array) -> Array:
-    return jnp.maximum(jax.nn.softmax(log_gamma(noise, weights), axis=-1), TINY)
+def dirichlet(random: RandomStream, weights: Array) -> Array:
+    return jnp.maximum(jax.nn.softmax(log_gamma(random, weights), axis=-1), TINY)
 
 
-def beta(noise: Noise, a: Array, b: Array) -> Array:
-    logs = log_gamma(noise, jnp.stack(jnp.broadcast_arrays(a, b)))
+def beta(random: RandomStream, a: Array, b: Array) -> Array:
+    logs = log_gamma(random, jnp.stack(jnp.broadcast_arrays(a, b)))
     return jnp.clip(jax.nn.sigmoid(logs[0] - logs[1]), TINY, BELOW_ONE)
 
 
-def pareto(noise: Noise, scale: Array, alpha: Array) -> Array:
-    return jnp.minimum(scale * noise.uniform(jnp.shape(scale)) ** (-1 / alpha), HUGE)
+def pareto(random: RandomStream, scale: Array, alpha: Array) -> Array:
+    return jnp.minimum(scale * random.uniform(jnp.shape(scale)) ** (-1 / alpha), HUGE)
 
 
-def _bartlett(noise: Noise, freedom: Array, size: int) -> Array:
+def _bartlett(random: RandomStream, freedom: Array, size: int) -> Array:
     """The Cholesky factor of a standard Wishart matrix."""
-    diagonal = jnp.sqrt(gamma(noise, (freedom[..., None] - np.arange(size)) / 2, 0.5))
-    return jnp.tril(noise.normal((*freedom.shape, size, size)), -1) + diagonal[..., None] * np.eye(size)
+    diagonal = jnp.sqrt(gamma(random, (freedom[..., None] - np.arange(size)) / 2, 0.5))
+    return jnp.tril(random.normal((*freedom.shape, size, size)), -1) + diagonal[..., None] * np.eye(size)
 
 
 def _gram(root: Array) -> Array:
@@ -91,20 +91,20 @@ def _gram(root: Array) -> Array:
     return (square + square.mT) / 2
 
 
-def wishart(noise: Noise, freedom: Array, rate_matrix: Array) -> Array:
+def wishart(random: RandomStream, freedom: Array, rate_matrix: Array) -> Array:
     """Wishart with the inverse of `rate_matrix` for its scale."""
-    factor = _bartlett(noise, freedom, rate_matrix.shape[-1])
+    factor = _bartlett(random, freedom, rate_matrix.shape[-1])
     return _gram(lax.linalg.triangular_solve(jnp.linalg.cholesky(rate_matrix), factor.mT, lower=True))
 
 
-def inverse_wishart(noise: Noise, freedom: Array, scale_matrix: Array) -> Array:
-    factor = _bartlett(noise, freedom, scale_matrix.shape[-1])
+def inverse_wishart(random: RandomStream, freedom: Array, scale_matrix: Array) -> Array:
+    factor = _bartlett(random, freedom, scale_matrix.shape[-1])
     return _gram(lax.linalg.triangular_solve(factor, jnp.linalg.cholesky(scale_matrix).mT, left_side=True, lower=True))
 
 
-def poisson(noise: Noise, rate: Array) -> Array:
+def poisson(random: RandomStream, rate: Array) -> Array:
     """A large rate is cut down by drawing the time of an arrival that lies 8 sd short of it."""
-    stream = noise.fork()
+    stream = random.fork()
 
     def skip_ahead(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         turn, count, left = state
@@ -116,81 +116,81 @@ def poisson(noise: Noise, rate: Array) -> Array:
     rate = jnp.minimum(rate, 2.0**62)  # the count must fit an int64
     start = (0, jnp.zeros(rate.shape), rate)
     _, count, left = lax.while_loop(lambda state: (state[2] > _SMALL_RATE).any(), skip_ahead, start)
-    return count.astype(int) + jax.random.poisson(noise.key(), left)
+    return count.astype(int) + jax.random.poisson(random.key(), left)
 
 
-def categorical(noise: Noise, weights: Array) -> Array:
+def categorical(random: RandomStream, weights: Array) -> Array:
     """An index along the last axis, by weights that need not sum to one."""
     *batch, size = weights.shape
     if size > _LONGEST_RUNNING_SUM:  # a block first, then a place in it: running sums are slow in XLA
         width = math.isqrt(size - 1) + 1
         blocks = jnp.pad(weights, [(0, 0)] * len(batch) + [(0, -size % width)]).reshape(*batch, -1, width)
-        block = categorical(noise, blocks.sum(-1))
+        block = categorical(random, blocks.sum(-1))
         inside = jnp.take_along_axis(blocks, block[..., None, None], axis=-2, mode="promise_in_bounds")[..., 0, :]
-        return block * width + categorical(noise, inside)
+        return block * width + categorical(random, inside)
     running = weights @ np.triu(np.ones((size, size)))
-    return (running[..., :-1] < noise.uniform((*batch, 1)) * running[..., -1:]).sum(-1)
+    return (running[..., :-1] < random.uniform((*batch, 1)) * running[..., -1:]).sum(-1)
 
 
-def _truncated(noise: Noise, d: Any, shape: Shape) -> Array:
+def _truncated(random: RandomStream, d: Any, shape: Shape) -> Array:
     low, high = getattr(d, "low", None), getattr(d, "high", None)
-    return jnp.clip(between(d.base_dist, low, high, noise.uniform(shape)), low, high)
+    return jnp.clip(between(d.base_dist, low, high, random.uniform(shape)), low, high)
 
 
-def _by_numpyro(noise: Noise, d: Any, shape: Shape) -> Array:
-    return d.expand(shape).sample(noise.key())
+def _by_numpyro(random: RandomStream, d: Any, shape: Shape) -> Array:
+    return d.expand(shape).sample(random.key())
 
 
 def _spread(shape: Shape, *parameters: Array) -> list[Array]:
     return [jnp.broadcast_to(jnp.asarray(parameter, float), shape) for parameter in parameters]
 
 
-def _gamma(noise: Noise, d: Any, shape: Shape) -> Array:
-    return gamma(noise, *_spread(shape, d.concentration, d.rate))
+def _gamma(random: RandomStream, d: Any, shape: Shape) -> Array:
+    return gamma(random, *_spread(shape, d.concentration, d.rate))
 
 
-def _multinomial(noise: Noise, d: Any, shape: Shape) -> Array:
+def _multinomial(random: RandomStream, d: Any, shape: Shape) -> Array:
     (probs,) = _spread(shape + d.event_shape, d.probs)
     (total,) = _spread(shape, d.total_count)
-    return jax.random.multinomial(noise.key(), total, probs / probs.sum(-1, keepdims=True))
+    return jax.random.multinomial(random.key(), total, probs / probs.sum(-1, keepdims=True))
 
 
-def _mixture(noise: Noise, d: Any, shape: Shape) -> Array:
+def _mixture(random: RandomStream, d: Any, shape: Shape) -> Array:
     if type(d) is nd.MixtureSameFamily:
-        offers = draw(noise, d.component_distribution.expand((*shape, d.mixture_size)))
+        offers = draw(random, d.component_distribution.expand((*shape, d.mixture_size)))
     else:
-        offers = jnp.stack([draw(noise, part.expand(shape)) for part in d.component_distributions], len(shape))
-    label = categorical(noise, *_spread((*shape, d.mixture_size), jnp.exp(label_weights(d.mixing_distribution))))
+        offers = jnp.stack([draw(random, part.expand(shape)) for part in d.component_distributions], len(shape))
+    label = categorical(random, *_spread((*shape, d.mixture_size), jnp.exp(label_weights(d.mixing_distribution))))
     return jnp.take_along_axis(offers, label.reshape(shape + (1,) * (d.event_dim + 1)), len(shape)).squeeze(len(shape))
 
 
-def _zero_inflated(noise: Noise, d: Any, shape: Shape) -> Array:
-    return jnp.where(noise.uniform(shape) < d.gate, 0, draw(noise, d.base_dist.expand(shape)))
+def _zero_inflated(random: RandomStream, d: Any, shape: Shape) -> Array:
+    return jnp.where(random.uniform(shape) < d.gate, 0, draw(random, d.base_dist.expand(shape)))
 
 
-def _hurdle(noise: Noise, d: Any, shape: Shape) -> Array:
+def _hurdle(random: RandomStream, d: Any, shape: Shape) -> Array:
     if not d.is_discrete:
-        return _zero_inflated(noise, d, shape)
+        return _zero_inflated(random, d, shape)
     return jnp.where(
-        noise.uniform(shape) < d.gate, 0, between(unwrap(d.base_dist).base, 1.0, None, noise.uniform(shape))
+        random.uniform(shape) < d.gate, 0, between(unwrap(d.base_dist).base, 1.0, None, random.uniform(shape))
     )
 
 
 _GAMMA_POISSON = (nd.GammaPoisson, nd.NegativeBinomial2, nd.NegativeBinomialProbs, nd.NegativeBinomialLogits)
-_VARIATES: dict[type, Callable[[Noise, Any, Shape], Array]] = {
-    nd.Normal: lambda noise, d, shape: d.loc + d.scale * noise.normal(shape),
-    nd.Delta: lambda noise, d, shape: jnp.broadcast_to(d.v, shape + d.event_shape),
-    nd.Levy: lambda noise, d, shape: d.loc + d.scale / noise.normal(shape) ** 2,
+_VARIATES: dict[type, Callable[[RandomStream, Any, Shape], Array]] = {
+    nd.Normal: lambda random, d, shape: d.loc + d.scale * random.normal(shape),
+    nd.Delta: lambda random, d, shape: jnp.broadcast_to(d.v, shape + d.event_shape),
+    nd.Levy: lambda random, d, shape: d.loc + d.scale / random.normal(shape) ** 2,
     nd.Gamma: _gamma,
     nd.Chi2: _gamma,
-    nd.InverseGamma: lambda noise, d, shape: inverse_gamma(noise, *_spread(shape, d.concentration, d.rate)),
-    nd.Beta: lambda noise, d, shape: beta(noise, *_spread(shape, d.concentration1, d.concentration0)),
-    nd.Dirichlet: lambda noise, d, shape: dirichlet(noise, *_spread(shape + d.event_shape, d.concentration)),
-    nd.Poisson: lambda noise, d, shape: poisson(noise, *_spread(shape, d.rate)),
-    nd.BernoulliProbs: lambda noise, d, shape: noise.uniform(shape) < d.probs,
-    nd.CategoricalProbs: lambda noise, d, shape: categorical(noise, *_spread(shape + d.probs.shape[-1:], d.probs)),
+    nd.InverseGamma: lambda random, d, shape: inverse_gamma(random, *_spread(shape, d.concentration, d.rate)),
+    nd.Beta: lambda random, d, shape: beta(random, *_spread(shape, d.concentration1, d.concentration0)),
+    nd.Dirichlet: lambda random, d, shape: dirichlet(random, *_spread(shape + d.event_shape, d.concentration)),
+    nd.Poisson: lambda random, d, shape: poisson(random, *_spread(shape, d.rate)),
+    nd.BernoulliProbs: lambda random, d, shape: random.uniform(shape) < d.probs,
+    nd.CategoricalProbs: lambda random, d, shape: categorical(random, *_spread(shape + d.probs.shape[-1:], d.probs)),
     nd.MultinomialProbs: _multinomial,
-    **dict.fromkeys(_GAMMA_POISSON, lambda noise, d, shape: poisson(noise, _gamma(noise, d, shape))),
+    **dict.fromkeys(_GAMMA_POISSON, lambda random, d, shape: poisson(random, _gamma(random, d, shape))),
     **dict.fromkeys((nd.MixtureSameFamily, nd.MixtureGeneral), _mixture),
     **dict.fromkeys(ZERO_INFLATED, _zero_inflated),
     **dict.fromkeys(HURDLES, _hurdle),
@@ -199,14 +199,14 @@ _VARIATES: dict[type, Callable[[Noise, Any, Shape], Array]] = {
 
 
 @unvalidated()
-def draw(noise: Noise, distribution: Any) -> Array:
+def draw(random: RandomStream, distribution: Any) -> Array:
     """One value of any distribution that can be drawn from: int64 if it is discrete, else float64."""
     elements = unwrap(distribution)
-    value = _VARIATES.get(type(elements.base), _by_numpyro)(noise, elements.base, elements.shape)
+    value = _VARIATES.get(type(elements.base), _by_numpyro)(random, elements.base, elements.shape)
     return jnp.asarray(value).astype(int if support_of(elements.base).is_discrete else float)
 
 
 def sample(key: Array, distribution: Any) -> Array:
     """One value from a JAX key, in the precision that is in force."""
     is_precise = jnp.result_type(float) == jnp.float64
-    return draw(Noise.from_key(key), distribution) if is_precise else distribution.sample(key)
+    return draw(RandomStream.from_key(key), distribution) if is_precise else distribution.sample(key)

@@ -15,7 +15,7 @@ from bayesdsl.graph.node import Node, constant, ordered, reading
 from bayesdsl.numerics.arrays import HostArray, Shape, positions
 from bayesdsl.numerics.sparse import row_of_entries
 
-NOBODY = np.int32(-1)
+NONE = np.int32(-1)
 _MOVES = ("reshape", "broadcast", "transpose", "join", "take", "select_n")
 _CHOICES = {"take": 1, "select_n": 0}  # the input that says where an element comes from
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
@@ -35,31 +35,31 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Reading:
-    owner: Node
+class Dependence:
+    source_index: Node
     """The flat index of the element read, or -1. It is a constant unless other unknowns choose it."""
     form: Form | None
 
 
-def read(root: Node, site: Node, *, positive: bool = False) -> Reading | None:
+def dependence(root: Node, site: Node, *, positive: bool = False) -> Dependence | None:
     """How the root reads the variable `site`; None if some element may read several of its elements."""
-    found: dict[Node, Reading] = {}
+    found: dict[Node, Dependence] = {}
     for node in reading([root], site.reads):
         inputs = [found.get(source) for source in node.inputs]
         choice = _CHOICES.get(node.op)
         if node is site:
-            result: Reading | None = Reading(constant(positions(site.shape).astype(np.int32)), _plain(site))
+            result: Dependence | None = Dependence(constant(positions(site.shape).astype(np.int32)), _plain(site))
         elif node.op in _MOVES and (choice is None or inputs[choice] is None):
             result = _moved(node, inputs, choice)
         elif is_pointwise(node) or (node.op == "take" and inputs[0] is None):
-            owner = _merged([each.owner for each in inputs if each is not None], node)
-            result = None if owner is None else _computed(node, inputs, owner, positive)
+            source_index = _merged([each.source_index for each in inputs if each is not None], node)
+            result = None if source_index is None else _computed(node, inputs, source_index, positive)
         else:
             result = _combined(node, inputs, site)
         if result is None and site.size > 1:
             return None
-        found[node] = result or Reading(_filled(np.int32(0), node), None)
-    return found.get(root, Reading(_filled(NOBODY, root), None))
+        found[node] = result or Dependence(_filled(np.int32(0), node), None)
+    return found.get(root, Dependence(_filled(NONE, root), None))
 
 
 def _filled(value: float | np.int32, like: Node) -> Node:
@@ -70,53 +70,56 @@ def _plain(like: Node) -> Form:
     return Form(1.0, _filled(1.0, like), _filled(0.0, like))
 
 
-def _moved(node: Node, inputs: list[Reading | None], choice: int | None) -> Reading:
+def _moved(node: Node, inputs: list[Dependence | None], choice: int | None) -> Dependence:
     def replay(parts: list[Node | None], filler: float | np.int32) -> Node:
         operands = [part or _filled(filler, source) for part, source in zip(parts, node.inputs, strict=True)]
         if choice is not None:
             operands[choice] = node.inputs[choice]
         return build.remake(node, operands, np.asarray(filler).dtype)
 
-    owner = replay([None if each is None else each.owner for each in inputs], NOBODY)
+    source_index = replay([None if each is None else each.source_index for each in inputs], NONE)
     forms = [None if each is None else each.form for each in inputs]
     powers = {None if each.form is None else each.form.power for each in inputs if each is not None}
     if len(powers) > 1 or (power := powers.pop()) is None:
-        return Reading(owner, None)
+        return Dependence(source_index, None)
     slope = replay([None if form is None else form.slope for form in forms], 1.0)
-    return Reading(owner, Form(power, slope, replay([None if form is None else form.offset for form in forms], 0.0)))
+    return Dependence(
+        source_index, Form(power, slope, replay([None if form is None else form.offset for form in forms], 0.0))
+    )
 
 
-def _merged(owners: list[Node], node: Node) -> Node | None:
-    owners = list(dict.fromkeys(build.broadcast(owner, node.shape) for owner in owners))
-    if len(owners) == 1:
-        return owners[0]
-    if not all(owner.is_constant for owner in owners):
+def _merged(source_indices: list[Node], node: Node) -> Node | None:
+    source_indices = list(dict.fromkeys(build.broadcast(source_index, node.shape) for source_index in source_indices))
+    if len(source_indices) == 1:
+        return source_indices[0]
+    if not all(source_index.is_constant for source_index in source_indices):
         return None
-    stacked = np.stack([owner.value for owner in owners])
+    stacked = np.stack([source_index.value for source_index in source_indices])
     highest = stacked.max(axis=0)
     return constant(highest) if ((stacked == highest) | (stacked < 0)).all() else None
 
 
-def _computed(node: Node, inputs: list[Reading | None], owner: Node, positive: bool) -> Reading:
-    if node.op == "mul" and owner.is_constant:
+def _computed(node: Node, inputs: list[Dependence | None], source_index: Node, positive: bool) -> Dependence:
+    if node.op == "mul" and source_index.is_constant:
         for factor, each in zip(node.inputs, inputs, strict=True):
             if each is None and (zero := known_zeros(factor)).any():
-                owner = constant(np.where(zero, NOBODY, owner.value))
+                source_index = constant(np.where(zero, NONE, source_index.value))
     if node.dtype.kind != "f" or any(each is not None and each.form is None for each in inputs):
-        return Reading(owner, None)
-    form = _sum(node, inputs, owner) if node.op in ("add", "sub") else _product(node, inputs, positive)
+        return Dependence(source_index, None)
+    form = _sum(node, inputs, source_index) if node.op in ("add", "sub") else _product(node, inputs, positive)
     if form is None:
-        return Reading(owner, None)
-    return Reading(
-        owner, Form(form.power, build.broadcast(form.slope, node.shape), build.broadcast(form.offset, node.shape))
+        return Dependence(source_index, None)
+    return Dependence(
+        source_index,
+        Form(form.power, build.broadcast(form.slope, node.shape), build.broadcast(form.offset, node.shape)),
     )
 
 
-def _where_owned(owner: Node, owned: Node | float, otherwise: Node | float) -> Node:
-    return where(lifted(lambda owner: owner >= 0)(owner), owned, otherwise)
+def _where_owned(source_index: Node, owned: Node | float, otherwise: Node | float) -> Node:
+    return where(lifted(lambda source_index: source_index >= 0)(source_index), owned, otherwise)
 
 
-def _sum(node: Node, inputs: list[Reading | None], owner: Node) -> Form | None:
+def _sum(node: Node, inputs: list[Dependence | None], source_index: Node) -> Form | None:
     live = [each for each in inputs if each is not None]
     powers = {each.form.power for each in live if each.form is not None}
     if len(powers) > 1:
@@ -126,17 +129,17 @@ def _sum(node: Node, inputs: list[Reading | None], owner: Node) -> Form | None:
         slope, offset = (
             (constant(0.0), source) if each is None or each.form is None else (each.form.slope, each.form.offset)
         )
-        if each is not None and build.broadcast(each.owner, node.shape) is not owner:
-            slope, offset = _where_owned(each.owner, slope, 0.0), _where_owned(each.owner, offset, source)
+        if each is not None and build.broadcast(each.source_index, node.shape) is not source_index:
+            slope, offset = _where_owned(each.source_index, slope, 0.0), _where_owned(each.source_index, offset, source)
         slopes.append(multiply(sign, slope))
         offsets.append(multiply(sign, offset))
     offset = add(*offsets)
-    if owner.is_constant and (known_zeros(offset) | (owner.value < 0)).all():
+    if source_index.is_constant and (known_zeros(offset) | (source_index.value < 0)).all():
         offset = constant(0.0)
     return Form(powers.pop(), add(*slopes), offset)
 
 
-def _product(node: Node, inputs: list[Reading | None], positive: bool) -> Form | None:
+def _product(node: Node, inputs: list[Dependence | None], positive: bool) -> Form | None:
     left, right = (None if each is None else each.form for each in (inputs[0], inputs[-1]))
     if node.op == "neg" and left:
         return Form(left.power, multiply(-1.0, left.slope), multiply(-1.0, left.offset))
@@ -151,8 +154,8 @@ def _product(node: Node, inputs: list[Reading | None], positive: bool) -> Form |
             return None
         if not left:
             return Form(-right.power, divide(node.inputs[0], right.slope), right.offset)
-        owners = {build.broadcast(each.owner, node.shape) for each in inputs if each is not None}
-        if not left.is_monomial or len(owners) > 1:
+        source_indices = {build.broadcast(each.source_index, node.shape) for each in inputs if each is not None}
+        if not left.is_monomial or len(source_indices) > 1:
             return None
         return Form(
             left.power + (right.power if node.op == "mul" else -right.power),
@@ -167,11 +170,11 @@ def _product(node: Node, inputs: list[Reading | None], positive: bool) -> Form |
     return Form(left.power * exponent, build.remake(node, [left.slope, *node.inputs[1:]]), left.offset)
 
 
-def _combined(node: Node, inputs: list[Reading | None], site: Node) -> Reading | None:
+def _combined(node: Node, inputs: list[Dependence | None], site: Node) -> Dependence | None:
     """A sum or product over an axis, where each result happens to meet one element: a one-hot matrix, say."""
     moving = [k for k, each in enumerate(inputs) if each is not None]
     source = inputs[moving[0]]
-    if len(moving) > 1 or source is None or not source.owner.is_constant:
+    if len(moving) > 1 or source is None or not source.source_index.is_constant:
         return None
     try:
         links = reach(node, moving[0])
@@ -179,20 +182,20 @@ def _combined(node: Node, inputs: list[Reading | None], site: Node) -> Reading |
         return None
     if links is None:
         return None
-    rows, met = row_of_entries(links), source.owner.value.ravel()[links.indices]
+    rows, met = row_of_entries(links), source.source_index.value.ravel()[links.indices]
     rows, met = rows[met >= 0], met[met >= 0]
-    owner = np.full(node.size, NOBODY)
-    owner[rows] = met
-    if not np.array_equal(owner[rows], met):
+    source_index = np.full(node.size, NONE)
+    source_index[rows] = met
+    if not np.array_equal(source_index[rows], met):
         return None
-    owners = constant(owner.reshape(node.shape))
+    source_indices = constant(source_index.reshape(node.shape))
     if source.form is None or source.form.power <= 0 or not is_linear(node, moving):
-        return Reading(owners, None)
-    slope = derivative(node, moving[0]).times(_where_owned(source.owner, source.form.slope, 0.0))
+        return Dependence(source_indices, None)
+    slope = derivative(node, moving[0]).times(_where_owned(source.source_index, source.form.slope, 0.0))
     (offset,) = substitute([node], {site: _filled(0.0, site)})
-    if (known_zeros(offset) | (owners.value < 0)).all():
+    if (known_zeros(offset) | (source_indices.value < 0)).all():
         offset = _filled(0.0, node)
-    return Reading(owners, Form(source.form.power, build.reshape(slope, node.shape), offset))
+    return Dependence(source_indices, Form(source.form.power, build.reshape(slope, node.shape), offset))
 
 
 def known_zeros(root: Node) -> HostArray:
@@ -207,43 +210,45 @@ def known_zeros(root: Node) -> HostArray:
     return np.broadcast_to(zero.get(root, False), root.shape)
 
 
-def event_owner(root: Node, site: Node, event_shape: Shape) -> tuple[Node, Node] | None:
+def event_source(root: Node, site: Node, event_shape: Shape) -> tuple[Node, Node] | None:
     """Which whole event of `site` each event of the root is a multiple of (or -1), and the multiple."""
     size, batch = math.prod(event_shape), root.shape[: len(root.shape) - len(event_shape)]
-    found = read(root, site)
+    found = dependence(root, site)
     if found is None or found.form is None or root.shape != batch + event_shape:
         return None
-    if found.form.power != 1 or not found.form.is_monomial or not _runs_through_events(found.owner, size):
+    if found.form.power != 1 or not found.form.is_monomial or not _runs_through_events(found.source_index, size):
         return None
     slope = found.form.slope
     origins = slope.value if slope.is_constant else np.broadcast_to(positions(build.core(slope).shape), root.shape)
     if np.ptp(origins.reshape(-1, size), axis=1).any():
         return None
     first = positions(root.shape).reshape(-1, size)[:, 0].reshape(batch)
-    owner = lifted(lambda owner: jnp.floor_divide(owner, np.int32(size)))(build.take(found.owner, first))
-    return owner, build.take(slope, first)
+    source_index = lifted(lambda source_index: jnp.floor_divide(source_index, np.int32(size)))(
+        build.take(found.source_index, first)
+    )
+    return source_index, build.take(slope, first)
 
 
-def _runs_through_events(owner: Node, size: int) -> bool:
+def _runs_through_events(source_index: Node, size: int) -> bool:
     """Whether each run of `size` owners is k * size + (0, 1, ...), or is nobody throughout."""
-    if owner.is_constant:
-        runs = owner.value.reshape(-1, size)
+    if source_index.is_constant:
+        runs = source_index.value.reshape(-1, size)
         whole = (runs == runs[:, :1] // size * size + np.arange(size)).all(axis=1)
         return bool((whole | (runs < 0).all(axis=1)).all())
-    if owner.op in ("broadcast", "reshape"):
-        inner = owner.inputs[0]
-        origins = build.sources(owner)
+    if source_index.op in ("broadcast", "reshape"):
+        inner = source_index.inputs[0]
+        origins = build.sources(source_index)
         return (
             origins is not None and _runs_through_events(constant(origins), size) and _runs_through_events(inner, size)
         )
-    if owner.op == "take":
-        return all(_runs_through_events(part, size) for part in owner.inputs)
-    if owner.op != "add":
+    if source_index.op == "take":
+        return all(_runs_through_events(part, size) for part in source_index.inputs)
+    if source_index.op != "add":
         return False
-    fixed, moving = sorted(owner.inputs, key=lambda part: not part.is_constant)
-    per_run = np.broadcast_to(positions(moving.shape), owner.shape).reshape(-1, size)
+    fixed, moving = sorted(source_index.inputs, key=lambda part: not part.is_constant)
+    per_run = np.broadcast_to(positions(moving.shape), source_index.shape).reshape(-1, size)
     steady = bool((per_run == per_run[:, :1]).all()) and _is_multiple(moving, size)
-    return fixed.is_constant and steady and _runs_through_events(build.broadcast(fixed, owner.shape), size)
+    return fixed.is_constant and steady and _runs_through_events(build.broadcast(fixed, source_index.shape), size)
 
 
 def _is_multiple(node: Node, size: int) -> bool:

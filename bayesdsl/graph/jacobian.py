@@ -153,7 +153,7 @@ def _variable_rows(node: Node, layout: Layout) -> sparse.csr_array:
     return selection(start + np.arange(node.size), sum(layout.values()))
 
 
-def pattern(root: Node, layout: Layout) -> sparse.csr_array | None:
+def sparsity(root: Node, layout: Layout) -> sparse.csr_array | None:
     """Which elements of the variables each element of the root may read. None stands for all of them."""
     found: dict[Node, sparse.csr_array] = {}
     for node in reading([root], layout):

@@ -66,14 +66,14 @@ def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
     """Under a trace, what reads no argument is computed at once, and is traced all the same."""
 
     def run(*arguments: Any) -> Any:
-        with jax_core.take_current_trace() as parent, jax_core.set_current_trace(trace := _Recorder(parent)):
+        with jax_core.take_current_trace() as parent, jax_core.set_current_trace(trace := _RecordingTrace(parent)):
             results = function(*arguments)
         return jax.tree.map(trace.traced, results)
 
     return run
 
 
-class _Recorder(jax.core.Trace):
+class _RecordingTrace(jax.core.Trace):
     def __init__(self, parent: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._parent = parent
@@ -266,7 +266,7 @@ class _Finder(Importer):
             lookup = Lookup(labels, result.size // max(labels.size, 1), line, may_skip=True)
             if (doubt := self._note(lookup)) is not None:
                 is_last = result.shape[:-1] == labels.shape
-                return [self.doubted(result, lookup.strays[..., None] if is_last else np.array(True), doubt)]
+                return [self.doubted(result, lookup.find_missed_modes[..., None] if is_last else np.array(True), doubt)]
         return results
 
     def _unknowns(self, equation: Any) -> list[Node]:
@@ -281,7 +281,7 @@ class _Finder(Importer):
 
     def _note(self, lookup: Lookup) -> Node | None:
         """The doubt that it casts, if any label is out of range."""
-        if lookup.labels.is_constant and not lookup.strays.any():
+        if lookup.labels.is_constant and not lookup.find_missed_modes.any():
             return None
         self.found.append((lookup, doubt := self.doubt()))
         return doubt if lookup.labels.is_constant else None
@@ -304,7 +304,7 @@ class _Finder(Importer):
                 labels = constant(np.where(is_wrapped, written, 0) if mode == "skip" else written)
             lookup = Lookup(labels, choices, line, is_write=name in ("scatter", "dynamic_update_slice"))
             if mode != "clip" and (labels.is_constant or not mode) and (doubt := self._note(lookup)) is not None:
-                doubts.append((np.expand_dims(lookup.strays, window.window_axes), doubt))
+                doubts.append((np.expand_dims(lookup.find_missed_modes, window.window_axes), doubt))
         if not is_needed:
             return self._unknowns(equation)[0]
         inputs = [*inputs]
@@ -379,14 +379,16 @@ def _window(equation: Any) -> Window:
     return Window.of_slice(shapes[0], params["slice_sizes"] if name == "dynamic_slice" else shapes[1])
 
 
-def _overwritten(name: str, strays: HostArray, updates: Node, places: Sequence[Node] | None, shape: Shape) -> HostArray:
+def _overwritten(
+    name: str, find_missed_modes: HostArray, updates: Node, places: Sequence[Node] | None, shape: Shape
+) -> HostArray:
     """The cells that stray updates spoil: none if they add 0, and all if they are lost."""
     if name == "scatter-add":
         low, high = bounds(updates, {})
-        strays = strays & ((low != 0) | (high != 0))
-    if places is None or (strays & ~places[1].value).any():
-        return np.asarray(strays.any())
+        find_missed_modes = find_missed_modes & ((low != 0) | (high != 0))
+    if places is None or (find_missed_modes & ~places[1].value).any():
+        return np.asarray(find_missed_modes.any())
     spoilt = np.zeros(shape, bool)
-    at, strays = np.broadcast_arrays(places[0].value, strays)
-    spoilt.flat[at[strays]] = True
+    at, find_missed_modes = np.broadcast_arrays(places[0].value, find_missed_modes)
+    spoilt.flat[at[find_missed_modes]] = True
     return spoilt

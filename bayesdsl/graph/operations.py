@@ -207,7 +207,7 @@ class Lookup:
     is_write: bool = False
 
     @property
-    def strays(self) -> HostArray:
+    def find_missed_modes(self) -> HostArray:
         """Which labels are out of range, if they are known."""
         return np.asarray((self.labels.value < 0) | (self.labels.value >= self.size))
 

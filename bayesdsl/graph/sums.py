@@ -74,14 +74,20 @@ def total(terms: Node, reading: Iterable[str] | None = None) -> Node:
     return build.reshape(by_group(terms, everyone, 1, reading), ())
 
 
-def by_group(terms: Node, owner: Node, count: int, reading: Iterable[str] | None = None) -> Node:
+def by_group(terms: Node, source_index: Node, count: int, reading: Iterable[str] | None = None) -> Node:
     """Like `total`, for each owner from 0 to `count - 1`. Elements of owner -1 are left out."""
-    if owner.op == "take" and owner.inputs[0].is_constant and owner.inputs[0].size < owner.size:
-        table, label = owner.inputs
+    if (
+        source_index.op == "take"
+        and source_index.inputs[0].is_constant
+        and source_index.inputs[0].size < source_index.size
+    ):
+        table, label = source_index.inputs
         shape = np.broadcast_shapes(terms.shape, label.shape)
         by_label = by_group(terms, build.broadcast(label, shape), table.size, reading)
         return by_group(by_label, build.flatten(table), count)
-    return _Summation(owner, np.broadcast_shapes(terms.shape, owner.shape), count, reading).run(as_float(terms))
+    return _Summation(source_index, np.broadcast_shapes(terms.shape, source_index.shape), count, reading).run(
+        as_float(terms)
+    )
 
 
 @dataclass(frozen=True)
@@ -95,13 +101,13 @@ class _Piece:
 
 
 class _Summation:
-    def __init__(self, owner: Node, shape: Shape, count: int, reading: Iterable[str] | None) -> None:
-        self.owner, self.shape, self.count = build.broadcast(owner, shape), shape, count
+    def __init__(self, source_index: Node, shape: Shape, count: int, reading: Iterable[str] | None) -> None:
+        self.source_index, self.shape, self.count = build.broadcast(source_index, shape), shape, count
         self.reading = None if reading is None else frozenset(reading)
-        self.is_total = count == 1 and owner.is_constant
+        self.is_total = count == 1 and source_index.is_constant
 
     def run(self, terms: Node) -> Node:
-        kept = compact(self.owner.value) >= 0 if self.owner.is_constant else np.array(True)
+        kept = compact(self.source_index.value) >= 0 if self.source_index.is_constant else np.array(True)
         stack = [_Piece(terms, np.ones(()), kept)]
         sums: dict[tuple[Node, ...], list[Node]] = {}
         row_by_row: dict[tuple[Node, ...], list[Node]] = {}
@@ -181,15 +187,15 @@ class _Summation:
         """The node by group, if it is the same on all rows of a group."""
         if node.size == 1:
             return build.reshape(node, ())
-        if not self.owner.is_constant:
-            is_table = node.op == "take" and node.inputs[1] is build.core(self.owner)
+        if not self.source_index.is_constant:
+            is_table = node.op == "take" and node.inputs[1] is build.core(self.source_index)
             return build.flatten(node.inputs[0]) if is_table and node.inputs[0].size == self.count else None
         if self.is_total:
             return None
         origins = build.sources(node)
         source, origins = (node, positions(node.shape)) if origins is None else (node.inputs[0], origins)
         kept = np.broadcast_to(kept, self.shape)
-        groups, origins = self.owner.value[kept], np.broadcast_to(origins, self.shape)[kept]
+        groups, origins = self.source_index.value[kept], np.broadcast_to(origins, self.shape)[kept]
         chosen = np.zeros(self.count, np.int32)
         chosen[groups] = origins
         return build.take(source, chosen) if np.array_equal(chosen[groups], origins) else None
@@ -227,11 +233,11 @@ class _Summation:
         if self.is_total:
             return multiply(np.prod(self.shape) / rows.size, lifted(jnp.sum)(rows))
         rows = build.broadcast(rows, self.shape)
-        if rows.is_constant and self.count == 2 and (split := split_at_threshold(self.owner)) is not None:
+        if rows.is_constant and self.count == 2 and (split := split_at_threshold(self.source_index)) is not None:
             return split.sums(rows.value)
-        if not self.owner.is_constant:
-            return build.make(summing_by_label(self.count), [rows, self.owner], (self.count,), rows.dtype)
-        groups = self.owner.value.ravel()
+        if not self.source_index.is_constant:
+            return build.make(summing_by_label(self.count), [rows, self.source_index], (self.count,), rows.dtype)
+        groups = self.source_index.value.ravel()
         kept = np.flatnonzero(groups >= 0)
         grouping = sparse.csr_array((np.ones(kept.size), (groups[kept], kept)), shape=(self.count, groups.size))
         return build.matvec(grouping, rows, isolate=True)

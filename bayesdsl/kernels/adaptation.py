@@ -1,4 +1,4 @@
-"""The centre and covariance of a block in free coordinates: first from its mode, then from the chains."""
+"""The centre and covariance of a block in unconstrained coordinates: first from its mode, then from the chains."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from bayesdsl.graph.node import Node, digest_of, ordered
 from bayesdsl.kernels.protocol import State, States, Updates, for_chains, of_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.numerics.optimize import Peak, by_differences, find_peak
+from bayesdsl.numerics.optimize import Mode, by_differences, find_mode
 from bayesdsl.program.transforms import Block
 from bayesdsl.results.nested_rhat import start_count
 
@@ -26,8 +26,8 @@ _FAR_APART = 4.0  # the variance between chains, over that within them
 
 
 @dataclass(frozen=True)
-class Target:
-    """A block of continuous sites, with its conditional density in free coordinates."""
+class BlockTarget:
+    """A block of continuous sites, with its conditional density in unconstrained coordinates."""
 
     block: Block
     density: Node
@@ -59,8 +59,8 @@ class Target:
         stored = run(list(self.block.stored.values()), {**values, self.block.name: free})
         return dict(zip(self.block.stored, stored, strict=True))
 
-    def stretch(self, state: State, white: Array) -> Array:
-        return state["root"] @ white if self.is_dense else state["root"] * white
+    def unwhiten(self, state: State, white: Array) -> Array:
+        return state["cholesky"] @ white if self.is_dense else state["cholesky"] * white
 
     def observe(self, state: State, free: Array) -> State:
         """The state, with one more point in its sums."""
@@ -73,26 +73,26 @@ class Target:
             "squares": state["squares"] + squares,
         }
 
-    def cleared(self, chains: int, centre: HostArray, root: HostArray) -> States:
-        return for_chains(chains, centre=centre, root=root, count=0, sum=0 * centre, squares=0 * root)
+    def cleared(self, chains: int, centre: HostArray, cholesky: HostArray) -> States:
+        return for_chains(chains, centre=centre, cholesky=cholesky, count=0, sum=0 * centre, squares=0 * cholesky)
 
     def start(self, chains: Sequence[Values]) -> tuple[list[Updates], States, bool]:
         """Each chain climbs from its own start, so that separate modes still show. Says whether a mode was found."""
         points = [evaluate_on_host([self.block.inverse], values)[0] for values in chains]
-        peaks = self._peaks(chains, points) if self.is_dense and self.seeks_mode else []
-        if not any(peaks):
-            root = np.eye(self.size) if self.is_dense else np.ones(self.size)
-            return [{} for _ in chains], self.cleared(len(chains), np.mean(points, axis=0), root), False
-        best = max(filter(None, peaks), key=lambda peak: peak.log_mass)
+        modes = self._modes(chains, points) if self.is_dense and self.seeks_mode else []
+        if not any(modes):
+            cholesky = np.eye(self.size) if self.is_dense else np.ones(self.size)
+            return [{} for _ in chains], self.cleared(len(chains), np.mean(points, axis=0), cholesky), False
+        best = max(filter(None, modes), key=lambda mode: mode.log_mass)
         if not self.others:  # a lesser peak of the whole posterior is no place for a chain
-            peaks = [peak if peak and peak.log_mass > best.log_mass - _NEGLIGIBLE_LOG_MASS else best for peak in peaks]
+            modes = [mode if mode and mode.log_mass > best.log_mass - _NEGLIGIBLE_LOG_MASS else best for mode in modes]
         updates = [
-            {} if peak is None else self._near(peak, values, point)
-            for peak, values, point in zip(peaks, chains, points, strict=True)
+            {} if mode is None else self._near(mode, values, point)
+            for mode, values, point in zip(modes, chains, points, strict=True)
         ]
         return (
             updates,
-            stacked([self.cleared(1, peak.mode, peak.root) for peak in (peak or best for peak in peaks)]),
+            stacked([self.cleared(1, mode.mode, mode.root) for mode in (mode or best for mode in modes)]),
             True,
         )
 
@@ -104,10 +104,10 @@ class Target:
         differentiated = (lambda density: density) if self.by_differences else jax.value_and_grad
         return compiled(lambda free, others: differentiated(self.given(others))(free), np.zeros(self.size), others)
 
-    def _peaks(self, chains: Sequence[Values], points: list[HostArray]) -> list[Peak | None]:
+    def _modes(self, chains: Sequence[Values], points: list[HostArray]) -> list[Mode | None]:
         others = [{name: values[name] for name in self.others} for values in chains]
         program = self._climbed
-        peaks: list[Peak | None] = []
+        modes: list[Mode | None] = []
         for point, given in zip(points, others, strict=True):
 
             def slope(free: HostArray, given: Values = given) -> tuple[float, HostArray]:
@@ -116,17 +116,17 @@ class Target:
                 value, gradient = program(free, given)
                 return float(value), np.asarray(gradient)
 
-            peaks.append(find_peak(slope, point, [] if self.others else [*filter(None, peaks)]))
-        return peaks
+            modes.append(find_mode(slope, point, [] if self.others else [*filter(None, modes)]))
+        return modes
 
-    def _near(self, peak: Peak, values: Values, seed: HostArray) -> Updates:
-        jitter = _OVERDISPERSION * peak.root @ np.random.default_rng(list(digest_of(seed))).normal(size=self.size)
+    def _near(self, mode: Mode, values: Values, seed: HostArray) -> Updates:
+        jitter = _OVERDISPERSION * mode.root @ np.random.default_rng(list(digest_of(seed))).normal(size=self.size)
         for _ in range(40):
-            (height,) = evaluate_on_host([self.density], {**values, self.block.name: peak.mode + jitter})
-            if height > peak.height - 3 * self.size - 3:
+            (height,) = evaluate_on_host([self.density], {**values, self.block.name: mode.mode + jitter})
+            if height > mode.height - 3 * self.size - 3:
                 break
             jitter = jitter / 2
-        return self.sites(values, peak.mode + jitter, evaluate_on_host)
+        return self.sites(values, mode.mode + jitter, evaluate_on_host)
 
     def adapted(self, states: States, adapt: Callable[[States], States]) -> States:
         """Adapt all chains together; or those of each start alone if they lie far apart, as separate modes do.
@@ -149,27 +149,27 @@ class Target:
 
         With `within`, differences between the chains do not count.
         """
-        count, old_centre, old_root = states["count"][0], states["centre"][0], states["root"][0]
+        count, old_centre, old_cholesky = states["count"][0], states["centre"][0], states["cholesky"][0]
         if count < 4 or effective < 2:
-            return old_centre, old_root
+            return old_centre, old_cholesky
         offsets, share = states["sum"] / count, effective / (effective + trust)
         means = states["centre"] + offsets
         between = (means - means.mean(axis=0)) * (not within)
         centre = old_centre + share * (means.mean(axis=0) - old_centre)
         spreads = between.T @ between - offsets.T @ offsets if self.is_dense else (between**2 - offsets**2).sum(axis=0)
         seen = states["squares"].mean(axis=0) / count + spreads / len(means)
-        old = old_root @ old_root.T if self.is_dense else old_root**2
+        old = old_cholesky @ old_cholesky.T if self.is_dense else old_cholesky**2
         variances, old_variances = (np.diag(each) if self.is_dense else each for each in (seen, old))
         if not (np.isfinite(seen).all() and (variances > 0).all()):
-            return old_centre, old_root
+            return old_centre, old_cholesky
         # Scales blend on a log scale, so that a start wrong by orders of magnitude is soon forgotten.
         spread = np.sqrt(variances**share * old_variances ** (1 - share))
         if not self.is_dense:
             return centre, spread
         shape_share = effective / (effective + trust + self.size)
-        white = np.linalg.solve(old_root * (np.sqrt(variances / old_variances))[:, None], np.eye(self.size))
+        white = np.linalg.solve(old_cholesky * (np.sqrt(variances / old_variances))[:, None], np.eye(self.size))
         sizes, axes = np.linalg.eigh(white @ seen @ white.T)
         blended = np.linalg.solve(white, axes * np.maximum(sizes, 1e-3) ** (shape_share / 2))
         blended *= (spread / np.linalg.norm(blended, axis=1))[:, None]
-        root = np.linalg.qr(blended.T).R.T
-        return centre, root * np.sign(np.diag(root))
+        cholesky = np.linalg.qr(blended.T).R.T
+        return centre, cholesky * np.sign(np.diag(cholesky))

@@ -16,7 +16,7 @@ from bayesdsl.kernels.metropolis import heavy_tails, log_proposal
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains, repeated
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.moves import CHANCE, POINT, Move
 
 _TRIES = 2
@@ -25,7 +25,7 @@ _SUMS = ("sum", "squares", "fitted", "fitted_accepted", "accepted")
 
 
 @dataclass(frozen=True)
-class FittedElements(Kernel):
+class ElementwiseMetropolis(Kernel):
     move: Move
     warmup = 400
 
@@ -38,24 +38,25 @@ class FittedElements(Kernel):
         sums = dict.fromkeys(_SUMS, 0 * centre)
         return for_chains(chains, centre=centre, spread=spread, scale=scale, share=share, count=0, **sums)
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        move, stream, shape = self.move, noise.fork(), self.move.density.shape
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
+        move, stream, shape = self.move, random.fork(), self.move.density.shape
         density = hoisted([move.density], values, [POINT])
 
         def attempt(turn: Array, carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
             """Turn 0 only scores the current point, so that the density is compiled once."""
             current, old, state = carry
-            noise, is_a_try = stream.at(turn), turn > 0
-            white = noise.normal(shape) * heavy_tails(noise, shape)
-            is_fitted = is_a_try & (noise.uniform(shape) < state["share"])
+            random, is_a_try = stream.at(turn), turn > 0
+            white = random.normal(shape) * heavy_tails(random, shape)
+            is_fitted = is_a_try & (random.uniform(shape) < state["share"])
             proposed = jnp.where(
                 is_fitted, state["centre"] + state["spread"] * white, current + is_a_try * state["scale"] * white
             )
             back = log_proposal(((current - state["centre"]) / state["spread"]) ** 2, 1)
             new = finite_or_impossible(density({POINT: proposed})[0])
-            accepted, chance = accepts(noise, new - old + jnp.where(is_fitted, back - log_proposal(white**2, 1), 0))
+            accepted, chance = accepts(random, new - old + jnp.where(is_fitted, back - log_proposal(white**2, 1), 0))
             state = state | {
-                "scale": state["scale"] * jnp.exp(gain * (is_a_try & ~is_fitted) * (chance - _BEST_WALK_RATE)),
+                "scale": state["scale"]
+                * jnp.exp(adaptation_rate * (is_a_try & ~is_fitted) * (chance - _BEST_WALK_RATE)),
                 "fitted": state["fitted"] + is_fitted,
                 "fitted_accepted": state["fitted_accepted"] + is_fitted * chance,
                 "accepted": state["accepted"] + is_a_try * chance,
@@ -118,30 +119,34 @@ class ElementWalk(Kernel):
     def _cleared(self, chains: int, scale: Array) -> States:
         return for_chains(chains, scale=scale, accepted=0 * scale, tried=np.zeros(len(scale)))
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        def once(values: Values, state: State, noise: Noise) -> tuple[Updates, State]:
-            move, values = self.move, {**values, CHANCE: noise.uniform()}
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
+        def once(values: Values, state: State, random: RandomStream) -> tuple[Updates, State]:
+            move, values = self.move, {**values, CHANCE: random.uniform()}
             density, results = (
                 hoisted(roots, values, [POINT]) for roots in ([move.density], list(move.results.values()))
             )
             (current,) = evaluate([move.current], values)
-            jump = state["scale"] * noise.normal(current.shape)
+            jump = state["scale"] * random.normal(current.shape)
             proposed = current + (jnp.sign(jump) * jnp.ceil(jnp.abs(jump)) if move.is_integer else jump)
             new, old = (finite_or_impossible(density({POINT: at})[0]) for at in (proposed, current))
-            accepted, chance = accepts(noise, new - old)
+            accepted, chance = accepts(random, new - old)
             moved = zip(
                 move.results,
                 results({POINT: jnp.where(accepted, proposed, current)}),
                 results({POINT: current}),
                 strict=True,
             )
-            # A refusal keeps the very same number, which a trip through free coordinates might not.
+            # A refusal keeps the very same number, which a trip through unconstrained coordinates might not.
             updates = {name: jnp.where(after == before, values[name], after) for name, after, before in moved}
-            scale = state["scale"] if self.fixed_scale else state["scale"] * jnp.exp(2 * gain * (chance - _BEST_RATE))
+            scale = (
+                state["scale"]
+                if self.fixed_scale
+                else state["scale"] * jnp.exp(2 * adaptation_rate * (chance - _BEST_RATE))
+            )
             scale = jnp.maximum(scale, 0.5) if move.is_integer and not self.fixed_scale else scale
             return updates, {"scale": scale, "accepted": state["accepted"] + accepted, "tried": state["tried"] + 1}
 
-        return repeated(self.move.repeats, once, self.move.results, values, state, noise)
+        return repeated(self.move.repeats, once, self.move.results, values, state, random)
 
     def adapt(self, states: States, *, reshape: bool) -> States:
         scale = states["scale"][0] if self.fixed_scale else np.exp(np.log(states["scale"]).mean(axis=0))

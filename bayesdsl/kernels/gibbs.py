@@ -17,7 +17,7 @@ from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates,
 from bayesdsl.language.statements import Law
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
 from bayesdsl.program.conditionals.enumeration import CANDIDATE, CHOSEN, Choice, candidate
 from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock
@@ -30,9 +30,9 @@ _VARIATE_WORK = 40
 class ConjugateDraw(Kernel):
     conditional: Conditional
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         parameters = evaluate(self.conditional.parameters, values)
-        name, drawn = self.conditional.site.name, self.conditional.family.draw(noise, *parameters)
+        name, drawn = self.conditional.site.name, self.conditional.family.draw(random, *parameters)
         return {name: jnp.where(jnp.isnan(drawn), values[name], drawn)}, state  # NaN would spread to every site
 
     def work(self, states: States) -> float:
@@ -43,8 +43,8 @@ class ConjugateDraw(Kernel):
 class GaussianDraw(Kernel):
     block: GaussianBlock
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        drawn = evaluate(list(self.block.drawn.values()), {**values, NOISE: noise.normal((self.block.size,))})
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
+        drawn = evaluate(list(self.block.drawn.values()), {**values, NOISE: random.normal((self.block.size,))})
         # The factorisation can fail at extreme scales. That depends on other sites alone, so staying put is valid.
         is_sound = jnp.isfinite(sum(each.sum() for each in drawn))
         return {
@@ -62,8 +62,8 @@ class ForwardDraw(Kernel):
     name: str
     law: Law
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        return {self.name: draw(noise, self.law.build(evaluate(self.law.leaves, values)))}, state
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
+        return {self.name: draw(random, self.law.build(evaluate(self.law.leaves, values)))}, state
 
     def work(self, states: States) -> float:
         return work(self.law.leaves) + CALL_WORK
@@ -88,19 +88,19 @@ class Enumerate(Kernel):
             substitute([self.choice.density], {candidate: constant(np.int32(k))})[0] for k in range(self.choice.states)
         ]
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        return repeated(self.choice.repeats, self._once, self.choice.results, values, state, noise)
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
+        return repeated(self.choice.repeats, self._once, self.choice.results, values, state, random)
 
-    def _once(self, values: Values, state: State, noise: Noise) -> tuple[Updates, State]:
+    def _once(self, values: Values, state: State, random: RandomStream) -> tuple[Updates, State]:
         chosen = (
-            self._among_many(values, noise)
+            self._among_many(values, random)
             if self._unrolled is None
-            else _among_few(evaluate(self._unrolled, values), noise)
+            else _among_few(evaluate(self._unrolled, values), random)
         )
         results = evaluate(list(self.choice.results.values()), {**values, CHOSEN: chosen})
         return dict(zip(self.choice.results, results, strict=True)), state
 
-    def _among_many(self, values: Values, noise: Noise) -> Array:
+    def _among_many(self, values: Values, random: RandomStream) -> Array:
         choice = self.choice
         if choice.table is not None:
             scores = evaluate([choice.table], values)[0][None]
@@ -110,7 +110,7 @@ class Enumerate(Kernel):
             states = np.arange(choice.states, dtype=np.int32)
             scores = lax.map(lambda state: density({CANDIDATE: state})[0], states, batch_size=batch).T
         scores = finite_or_impossible(scores)
-        return categorical(noise, jnp.exp(scores - scores.max(axis=-1, keepdims=True)))
+        return categorical(random, jnp.exp(scores - scores.max(axis=-1, keepdims=True)))
 
     def work(self, states: States) -> float:
         return self.choice.work + self.choice.repeats * (
@@ -118,9 +118,9 @@ class Enumerate(Kernel):
         )
 
 
-def _among_few(scores: list[Array], noise: Noise) -> Array:
+def _among_few(scores: list[Array], random: RandomStream) -> Array:
     scores = [finite_or_impossible(score) for score in scores]
-    uniform = noise.uniform(scores[0].shape)
+    uniform = random.uniform(scores[0].shape)
     if len(scores) == 2:
         return uniform * (1 + jnp.exp(scores[0] - scores[1])) < 1
     highest = functools.reduce(jnp.maximum, scores)
@@ -139,7 +139,7 @@ _IMPOSSIBLE = -1e300  # finite, so that a state that cannot be reached gives no 
 class ForwardBackward(Kernel):
     chain: StateChain
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         chain, (single, pair) = self.chain, self.scores(values)
 
         def forward(filtered: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -154,7 +154,7 @@ class ForwardBackward(Kernel):
             return current, current
 
         last, filtered = lax.scan(forward, single[0], (pair, single[1:]))
-        gumbel = -jnp.log(-jnp.log(noise.uniform(single.shape)))
+        gumbel = -jnp.log(-jnp.log(random.uniform(single.shape)))
         end = jnp.argmax(last + gumbel[-1], axis=0)
         _, earlier = lax.scan(backward, end, (filtered + gumbel[:-1], pair), reverse=True)
         states = jnp.concatenate([earlier, end[None]]).T

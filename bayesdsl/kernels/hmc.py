@@ -17,7 +17,7 @@ from bayesdsl.kernels.nuts import Energy, NoUTurn, Trajectory
 from bayesdsl.kernels.protocol import State, States, Updates, accepts, for_chains
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 
 _MOST_STEPS = 1024
 _PROBING_SWEEP = 3  # of a window; by then the step size suits the new metric
@@ -38,38 +38,42 @@ class Hamiltonian(NoUTurn):
         steps = np.clip(np.ceil(time / np.median(states["step_size"])), 1, _MOST_STEPS)
         return states | for_chains(len(states["count"]), time=time, steps=steps, turned_at=np.nan)
 
-    def _trajectory(self, energy: Energy, state: State, noise: Noise, gain: Array) -> tuple[Trajectory, State]:
-        is_probe = (gain > 0) & (state["count"] == _PROBING_SWEEP)
+    def _trajectory(
+        self, energy: Energy, state: State, random: RandomStream, adaptation_rate: Array
+    ) -> tuple[Trajectory, State]:
+        is_probe = (adaptation_rate > 0) & (state["count"] == _PROBING_SWEEP)
         share = jnp.where(is_probe, _PROBE_LENGTH, (0.5 + _GOLDEN * state["count"]) % 1)
         steps = lockstep.largest(jnp.clip(jnp.ceil(share * state["steps"]), 1, _MOST_STEPS).astype(int))
-        step_size = state["step_size"] * jnp.where(is_probe, 1, jnp.minimum(noise.uniform() / _SHARE_OF_SHORT_STEPS, 1))
-        origin, momentum = jnp.zeros(self.target.size), noise.normal((self.target.size,))
-        potential, slope = jax.value_and_grad(energy)(origin)
+        step_size = state["step_size"] * jnp.where(
+            is_probe, 1, jnp.minimum(random.uniform() / _SHARE_OF_SHORT_STEPS, 1)
+        )
+        origin, momentum = jnp.zeros(self.target.size), random.normal((self.target.size,))
+        potential, gradient = jax.value_and_grad(energy)(origin)
         start = potential + momentum @ momentum / 2
 
         def leapfrog(_: Array, at: dict[str, Array]) -> dict[str, Array]:
             halfway = at["momentum"] - step_size / 2 * at["slope"]
             point = at["point"] + step_size * halfway
-            potential, slope = jax.value_and_grad(energy)(point)
-            momentum = halfway - step_size / 2 * slope
+            potential, gradient = jax.value_and_grad(energy)(point)
+            momentum = halfway - step_size / 2 * gradient
             error = jnp.nan_to_num(potential + momentum @ momentum / 2 - start, nan=jnp.inf)
             diverged = at["diverged"] | (error > _DIVERGENT_ERROR)
             is_outward = at["is_outward"] & (point @ momentum > 0) & ~diverged
             return {
-                "point": point, "momentum": momentum, "slope": slope, "error": error, "diverged": diverged,
+                "point": point, "momentum": momentum, "slope": gradient, "error": error, "diverged": diverged,
                 "is_outward": is_outward, "outward_steps": at["outward_steps"] + at["is_outward"],
                 "chances": at["chances"] + jnp.where(diverged, 0, jnp.exp(-jnp.maximum(error, 0))),
                 "sound_steps": at["sound_steps"] + ~at["diverged"],
             }  # fmt: skip
 
-        first = {"point": origin, "momentum": momentum, "slope": slope, "diverged": False, "is_outward": True}
+        first = {"point": origin, "momentum": momentum, "slope": gradient, "diverged": False, "is_outward": True}
         end = lax.fori_loop(
             0, steps, leapfrog, first | dict.fromkeys(("error", "outward_steps", "chances", "sound_steps"), 0.0)
         )
-        accepted, _ = accepts(noise, -end["error"])
+        accepted, _ = accepts(random, -end["error"])
         trajectory = Trajectory(
             jnp.where(accepted, end["point"], origin),
-            jnp.where(accepted, end["slope"], slope),
+            jnp.where(accepted, end["slope"], gradient),
             end["chances"] / end["sound_steps"],
             steps,
             end["diverged"],

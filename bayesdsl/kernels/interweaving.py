@@ -13,17 +13,17 @@ from bayesdsl.kernels.protocol import Kernel, State, States, Updates, for_chains
 from bayesdsl.kernels.slice import SliceSampler
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 
 _LEAST_SHARE = 0.05  # it must still be made now and then, for the neck of a funnel that warm-up did not visit
 
 
 @dataclass(frozen=True)
-class Interweaved(Kernel):
+class Interweaving(Kernel):
     extra: SliceSampler
     own: Kernel
     coordinate: Node
-    """The site in free coordinates, in which the two moves' squared jumps are compared."""
+    """The site in unconstrained coordinates, in which the two moves' squared jumps are compared."""
 
     @property
     def warmup(self) -> int:  # type: ignore[override]
@@ -33,17 +33,19 @@ class Interweaved(Kernel):
         updates, own = self.own.init(chains)
         return updates, (self.extra.init(chains)[1], own, for_chains(len(chains), share=1, jumps=np.zeros(2)))
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         extra, own, tuning = state
-        stream, unmoved = noise.fork(), {name: values[name] for name in self.extra.move.results}
-        is_made = (noise.uniform() < tuning["share"]) | (gain > 0)
-        first, extra = lockstep.branch(is_made, lambda: self.extra.step(values, extra, stream, gain), (unmoved, extra))
-        second, own = self.own.step({**values, **first}, own, noise.fork(), gain)
+        stream, unmoved = random.fork(), {name: values[name] for name in self.extra.move.results}
+        is_made = (random.uniform() < tuning["share"]) | (adaptation_rate > 0)
+        first, extra = lockstep.branch(
+            is_made, lambda: self.extra.step(values, extra, stream, adaptation_rate), (unmoved, extra)
+        )
+        second, own = self.own.step({**values, **first}, own, random.fork(), adaptation_rate)
         places = [
             evaluate([self.coordinate], {**values, **moved})[0].reshape(())
             for moved in (unmoved, first, first | second)
         ]
-        jumps = tuning["jumps"] + (gain > 0) * jnp.diff(jnp.stack(places)) ** 2
+        jumps = tuning["jumps"] + (adaptation_rate > 0) * jnp.diff(jnp.stack(places)) ** 2
         return first | second, (extra, own, tuning | {"jumps": jumps})
 
     def adapt(self, states: States, *, reshape: bool) -> States:
@@ -56,10 +58,10 @@ class Interweaved(Kernel):
         return self.extra.adapt(extra, reshape=reshape), self.own.adapt(own, reshape=reshape), tuning
 
     def for_many_chains(self) -> Kernel:
-        return Interweaved(self.extra.for_many_chains(), self.own.for_many_chains(), self.coordinate)
+        return Interweaving(self.extra.for_many_chains(), self.own.for_many_chains(), self.coordinate)
 
-    def with_more_care(self, states: States) -> States | None:
-        careful = self.own.with_more_care(states[1])
+    def after_divergences(self, states: States) -> States | None:
+        careful = self.own.after_divergences(states[1])
         return None if careful is None else (states[0], careful, states[2])
 
     def work(self, states: States) -> float:

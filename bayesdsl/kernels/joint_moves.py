@@ -18,7 +18,7 @@ from bayesdsl.graph.node import variable
 from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.protocol import Kernel, State, States, Updates, for_chains, of_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.moves import POINT, Move
 from bayesdsl.program.program import Program
 from bayesdsl.results.nested_rhat import start_count
@@ -29,14 +29,14 @@ _WINDOWS_TO_CLIMB = 2  # the first mode was sought with the effects at their sta
 
 
 @dataclass(frozen=True)
-class Sheared(Kernel):
+class JointMetropolis(Kernel):
     metropolis: BlockMetropolis
     effects: Move
     """All the effects in parallel. It is not made: its densities give the curvature."""
     warmup = BlockMetropolis.warmup
 
     @classmethod
-    def of(cls, program: Program, plain: BlockMetropolis, effects: Move) -> "Sheared":
+    def of(cls, program: Program, plain: BlockMetropolis, effects: Move) -> "JointMetropolis":
         block, (name,) = plain.target.block, effects.results
         site = program.sites[name]
         moved = lifted(lambda old, shear, jump: old + jnp.reshape(shear @ jump, site.shape))(
@@ -62,18 +62,18 @@ class Sheared(Kernel):
         names = (self.effects.density.reads | self.metropolis.target.others) - {POINT, _SHEAR}
         return {name: values[name] for name in names}
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         own, tuning, _ = state
-        updates, own = self.metropolis.step({**values, _SHEAR: tuning["shear"]}, own, noise, gain)
+        updates, own = self.metropolis.step({**values, _SHEAR: tuning["shear"]}, own, random, adaptation_rate)
         return updates, (own, tuning, self._read({**values, **updates}))
 
     def adapt(self, states: States, *, reshape: bool) -> States:
         own, tuning, latest = states
         if not reshape:
             return self.metropolis.adapt(own, reshape=False), tuning, latest
-        count = len(own["root"])
+        count = len(own["cholesky"])
         chains = [of_chains(latest, k) for k in range(start_count(count))]
-        bends, twists = map(np.array, zip(*map(self._curvature, chains, own["root"]), strict=True))
+        bends, twists = map(np.array, zip(*map(self._curvature, chains, own["cholesky"]), strict=True))
         shear = -twists.sum(axis=0) / bends.sum(axis=0)
         shear, windows = np.where((bends < 0).all(axis=0) & np.isfinite(shear), shear, 0), tuning["windows"][0]
         if windows < _WINDOWS_TO_CLIMB:
@@ -83,7 +83,7 @@ class Sheared(Kernel):
             own = self.metropolis.adapt(own, reshape=True)
         return own, for_chains(count, shear=shear, windows=windows + 1), latest
 
-    def _curvature(self, values: Values, root: HostArray) -> tuple[HostArray, HostArray]:
+    def _curvature(self, values: Values, cholesky: HostArray) -> tuple[HostArray, HostArray]:
         """The log density's second derivatives in each effect, and in it and each of the block's coordinates."""
         target = self.metropolis.target
         values = {**values, _SHEAR: np.zeros((self.effects.density.size, target.size))}
@@ -98,8 +98,8 @@ class Sheared(Kernel):
             return np.asarray((far - near) / (side * nudge))
 
         here = slope(free, 1)
-        along = np.column_stack([(slope(free + _NUDGE * axis, 1) - here) / _NUDGE for axis in root.T])
-        return (here - slope(free, -1))[:, None] / nudge, along @ np.linalg.inv(root)
+        along = np.column_stack([(slope(free + _NUDGE * axis, 1) - here) / _NUDGE for axis in cholesky.T])
+        return (here - slope(free, -1))[:, None] / nudge, along @ np.linalg.inv(cholesky)
 
     def work(self, states: States) -> float:
         return self.metropolis.work(states[0])

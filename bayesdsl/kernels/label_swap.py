@@ -20,7 +20,7 @@ from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates,
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.results.label_switching import Symmetry
 
 _NEGLIGIBLE_ODDS = 0.1
@@ -37,13 +37,13 @@ class SwapComponents(Kernel):
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
         return [{} for _ in chains], for_chains(len(chains), share=self.always, odds=0, tried=0)
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         count, index = self.symmetry.count, np.arange(self.symmetry.count)
         # Early components are picked more often, since a stick-breaking prior leaves the late ones empty.
-        first = (count ** noise.uniform()).astype(int) - 1
-        second = first + ((count - first) ** noise.uniform()).astype(int)
+        first = (count ** random.uniform()).astype(int) - 1
+        second = first + ((count - first) ** random.uniform()).astype(int)
         order = jnp.where(index == first, second, jnp.where(index == second, first, index))
-        unmoved, stream = {name: values[name] for name in self.symmetry.renamings}, noise.fork()
+        unmoved, stream = {name: values[name] for name in self.symmetry.renamings}, random.fork()
 
         def log_ratio(density: Node, swapped: Values) -> Array:
             new, old = (finite_or_impossible(evaluate([density], at)[0]) for at in ({**values, **swapped}, values))
@@ -56,8 +56,8 @@ class SwapComponents(Kernel):
 
         read_by_priors = {name: value for name, value in unmoved.items() if name in self.priors.reads}
         by_priors = log_ratio(self.priors, self.symmetry.apply(read_by_priors, order, jnp))
-        passes, chance = accepts(noise, by_priors)
-        is_tuning = (gain > 0) & (not self.always)
+        passes, chance = accepts(random, by_priors)
+        is_tuning = (adaptation_rate > 0) & (not self.always)
         is_promising = jnp.where(is_tuning, by_priors > 0, passes & (state["share"] > 0))
         counts = is_tuning & (by_priors <= 0)
         state = state | {"odds": state["odds"] + counts * chance, "tried": state["tried"] + counts}

@@ -25,10 +25,10 @@ from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates,
 from bayesdsl.language.statements import Site, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.conditionals import gaussian
 from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock, has_normal_prior
-from bayesdsl.program.program import MissError, Program
+from bayesdsl.program.program import NotApplicableError, Program
 from bayesdsl.program.smoothness import roughness
 
 # A Gaussian chain seen through a likelihood that is not Gaussian, as in stochastic volatility.
@@ -47,7 +47,7 @@ class LatentGaussian:
 def derive(program: Program, name: str, points: Sequence[Values]) -> LatentGaussian:
     site, first = program.sites[name], program.factors[name]
     if first.value is site.variable or not has_normal_prior(program, name) or roughness(program, [name]):
-        raise MissError("it is not a Gaussian chain with a smooth likelihood")
+        raise NotApplicableError("it is not a Gaussian chain with a smooth likelihood")
     prior = {name: first, steps_of(name): program.factors.get(steps_of(name), first)}
     data, error, ones = (
         variable(PSEUDO_DATA, site.shape),
@@ -87,31 +87,31 @@ class AuxiliaryGradient(Kernel):
         blank = 0 * by_element
         return for_chains(chains, error=error, by_element=by_element, turns=blank, jumps=blank, accepted=0, tried=0)
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        site, stream, error = self.latent.site, noise.fork(), state["error"] * state["by_element"]
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
+        site, stream, error = self.latent.site, random.fork(), state["error"] * state["by_element"]
         likelihood = hoisted([self.latent.likelihood], values, [site.name])
         draw = hoisted(
             [self.latent.block.drawn[site.name]], {**values, PSEUDO_ERROR: error}, [site.name, PSEUDO_DATA, NOISE]
         )
         scored = jax.value_and_grad(lambda x: finite_or_impossible(likelihood({site.name: x})[0]))
 
-        def weight(data: Array, x: Array, value: Array, slope: Array) -> Array:
-            return value + ((data - x - error**2 * slope / 2) * slope).sum()
+        def weight(data: Array, x: Array, value: Array, gradient: Array) -> Array:
+            return value + ((data - x - error**2 * gradient / 2) * gradient).sum()
 
         def attempt(turn: Array, carry: tuple[tuple[Array, ...], Array]) -> tuple[tuple[Array, ...], Array]:
-            (current, chances), noise = carry, stream.at(turn)
-            data = current[0] + error**2 * current[2] + error * noise.normal(site.shape)
-            (x,) = draw({site.name: current[0], PSEUDO_DATA: data, NOISE: noise.normal((site.size,))})
+            (current, chances), random = carry, stream.at(turn)
+            data = current[0] + error**2 * current[2] + error * random.normal(site.shape)
+            (x,) = draw({site.name: current[0], PSEUDO_DATA: data, NOISE: random.normal((site.size,))})
             proposed = (x, *scored(x))
-            accepted, chance = accepts(noise, weight(data, *proposed) - weight(data, *current))
+            accepted, chance = accepts(random, weight(data, *proposed) - weight(data, *current))
             return jax.tree.map(lambda new, old: jnp.where(accepted, new, old), proposed, current), chances + chance
 
         first = (values[site.name], *scored(values[site.name]))
-        (x, _, slope), chances = lax.fori_loop(0, _TRIES, attempt, (first, jnp.zeros(())))
+        (x, _, gradient), chances = lax.fori_loop(0, _TRIES, attempt, (first, jnp.zeros(())))
         rate = chances / _TRIES
         return {site.name: x}, state | {
-            "error": jnp.minimum(state["error"] * jnp.exp(0.7 * gain * (rate - _BEST_RATE)), 1e6),
-            "turns": state["turns"] + (slope - first[2]) ** 2,
+            "error": jnp.minimum(state["error"] * jnp.exp(0.7 * adaptation_rate * (rate - _BEST_RATE)), 1e6),
+            "turns": state["turns"] + (gradient - first[2]) ** 2,
             "jumps": state["jumps"] + (x - first[0]) ** 2,
             "accepted": state["accepted"] + rate,
             "tried": state["tried"] + 1,

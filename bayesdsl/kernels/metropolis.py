@@ -15,10 +15,10 @@ from jax import lax
 from scipy.special import gammaln
 
 from bayesdsl.graph.evaluate import Values, work
-from bayesdsl.kernels.adaptation import Target
+from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 
 # The shape of a fitted proposal: Normal, with a share from a wider Student's t so that no tail can trap a chain.
 
@@ -27,10 +27,10 @@ _FREEDOM = 4  # so that its chi-square is the sum of two exponentials
 _SPREAD = 1.3
 
 
-def heavy_tails(noise: Noise, shape: Shape) -> Array:
+def heavy_tails(random: RandomStream, shape: Shape) -> Array:
     """The factor that turns standard normal noise into this shape."""
-    heavy = _SPREAD * jnp.sqrt(-2 / jnp.log(noise.uniform(shape) * noise.uniform(shape)))
-    return jnp.where(noise.uniform(shape) < _SHARE, heavy, 1)
+    heavy = _SPREAD * jnp.sqrt(-2 / jnp.log(random.uniform(shape) * random.uniform(shape)))
+    return jnp.where(random.uniform(shape) < _SHARE, heavy, 1)
 
 
 def log_proposal(squared_length: Array, dimension: int) -> Array:
@@ -48,7 +48,7 @@ _MOST_INDEPENDENT = 0.9
 
 @dataclass(frozen=True)
 class BlockMetropolis(Kernel):
-    target: Target
+    target: BlockTarget
     independent: bool = True
     fixed_scale: float | None = None
     warmup = 500
@@ -65,11 +65,11 @@ class BlockMetropolis(Kernel):
         # The density is kept with its point, and used only if nothing else has moved.
         states |= for_chains(count, kept_at=np.full(target.size, np.nan), kept=0)
         return updates, states | stacked(
-            [self._tuning(1, root, scale, share, self._most_tries) for root in states["root"]]
+            [self._tuning(1, cholesky, scale, share, self._most_tries) for cholesky in states["cholesky"]]
         )
 
-    def _tuning(self, chains: int, root: HostArray, scale: float, share: float, tries: int) -> States:
-        inverse = {"inverse_root": np.linalg.inv(root)} if self.independent else {}
+    def _tuning(self, chains: int, cholesky: HostArray, scale: float, share: float, tries: int) -> States:
+        inverse = {"inverse_cholesky": np.linalg.inv(cholesky)} if self.independent else {}
         return for_chains(
             chains, scale=scale, share=share, tries=tries, accepted=np.zeros(2), tried=np.zeros(2), **inverse
         )
@@ -79,19 +79,19 @@ class BlockMetropolis(Kernel):
         """Where other sites move, each sweep must score the current point afresh. Further tries share that cost."""
         return _TRIES_AMONG_OTHERS if self.target.others and self.independent and not self.target.by_differences else 1
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        target, stream = self.target, noise.fork()
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
+        target, stream = self.target, random.fork()
         density, start = target.given(values), target.free(values)
 
         def attempt(turn: Array, carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
             """Turn 0 only scores the current point, so that the density is compiled once."""
             current, old, tuning = carry
-            noise, is_a_try = stream.at(turn), turn > 0
-            proposed, correction, is_independent = self._propose(current, state | tuning, noise)
+            random, is_a_try = stream.at(turn), turn > 0
+            proposed, correction, is_independent = self._propose(current, state | tuning, random)
             new = density(jnp.where(is_a_try, proposed, current))
-            accepted, chance = accepts(noise, new - old + correction)
+            accepted, chance = accepts(random, new - old + correction)
             kind = is_a_try * jnp.stack([1.0 - is_independent, 1.0 * is_independent])
-            stretch = 0 if self.fixed_scale else 2 * gain * kind[0] * (chance - 0.234 - 0.2 / target.size)
+            stretch = 0 if self.fixed_scale else 2 * adaptation_rate * kind[0] * (chance - 0.234 - 0.2 / target.size)
             tuning = {
                 "scale": tuning["scale"] * jnp.exp(stretch / state["tries"]),
                 "accepted": tuning["accepted"] + kind * accepted,
@@ -113,17 +113,17 @@ class BlockMetropolis(Kernel):
             "kept": score,
         }
 
-    def _propose(self, current: Array, state: State, noise: Noise) -> tuple[Array, Array, Array]:
+    def _propose(self, current: Array, state: State, random: RandomStream) -> tuple[Array, Array, Array]:
         """A point, the log of its proposal ratio, and whether it came from the fitted distribution."""
-        white = noise.normal((self.target.size,)) * (1 if self.fixed_scale else heavy_tails(noise, ()))
-        jump = self.target.stretch(state, white)
+        white = random.normal((self.target.size,)) * (1 if self.fixed_scale else heavy_tails(random, ()))
+        jump = self.target.unwhiten(state, white)
         walked = current + state["scale"] * jump
         if not self.independent:
             return walked, jnp.zeros(()), jnp.zeros((), bool)
-        is_independent = noise.uniform() < state["share"]
+        is_independent = random.uniform() < state["share"]
         back, forth = (
             log_proposal((each**2).sum(), self.target.size)
-            for each in (state["inverse_root"] @ (current - state["centre"]), white)
+            for each in (state["inverse_cholesky"] @ (current - state["centre"]), white)
         )
         return (
             jnp.where(is_independent, state["centre"] + jump, walked),
@@ -137,24 +137,24 @@ class BlockMetropolis(Kernel):
     def _adapt(self, states: States, *, reshape: bool) -> States:
         target, count = self.target, len(states["count"])
         accepted, tried = states["accepted"].sum(axis=0), states["tried"].sum(axis=0)
-        centre, root = states["centre"][0], states["root"][0]
+        centre, cholesky = states["centre"][0], states["cholesky"][0]
         scale, share = self.fixed_scale or float(np.exp(np.log(states["scale"]).mean())), states["share"][0]
         rate = accepted[1] / max(tried[1], 1)
         if reshape and not self.fixed_scale:
             effective = min(accepted[1] * max(rate, 0.3) + accepted[0] / target.size, states["count"].sum())
             # A proposal that is mostly accepted is better than one estimated from few draws.
-            centre, new_root = target.learnt(
+            centre, new_cholesky = target.learnt(
                 states, effective, 1 + 30 * target.size**2 * rate**3, within=not self.independent
             )
-            diagonals = (np.diag(each) if target.is_dense else each for each in (root, new_root))
-            scale, root = scale * float(np.exp(np.log(np.divide(*diagonals)).mean())), new_root
+            diagonals = (np.diag(each) if target.is_dense else each for each in (cholesky, new_cholesky))
+            scale, cholesky = scale * float(np.exp(np.log(np.divide(*diagonals)).mean())), new_cholesky
             scale = min(scale, 3 / np.sqrt(target.size))
         if self.independent and tried[1]:
             share = float(
                 np.clip(rate * target.size * 1.5, 0.3 if reshape else 0.05, _MOST_INDEPENDENT if rate > 0.5 else 0.6)
             )
         tries = min(self._most_tries, 1 + sum(rate < enough for enough in _RATES_FOR_FEWER_TRIES))
-        return states | target.cleared(count, centre, root) | self._tuning(count, root, scale, share, tries)
+        return states | target.cleared(count, centre, cholesky) | self._tuning(count, cholesky, scale, share, tries)
 
     def work(self, states: States) -> float:
         once, moving = work([self.target.density]), work([self.target.density], [self.target.block.name])

@@ -16,10 +16,10 @@ import numpy as np
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
 from bayesdsl.graph.evaluate import Values, work
-from bayesdsl.kernels.adaptation import Target
+from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, for_chains
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 
 _ACCEPTANCE_WANTED = 0.8
 _DEEPEST_TREE = 10
@@ -34,7 +34,7 @@ Energy = Callable[[Array], Array]
 
 class Trajectory(NamedTuple):
     point: Array
-    slope: Array
+    gradient: Array
     acceptance: Array
     leapfrogs: Array
     diverged: Array
@@ -42,7 +42,7 @@ class Trajectory(NamedTuple):
 
 @dataclass(frozen=True)
 class NoUTurn(Kernel):
-    target: Target
+    target: BlockTarget
     is_only_kernel: bool = True
     """If other kernels update the same sites, they go where this one diverges."""
     is_requested: bool = False
@@ -52,35 +52,38 @@ class NoUTurn(Kernel):
         updates, states, has_mode = self.target.start(chains)
         return updates, states | self._tuning(len(chains), (0.7 if has_mode else 0.1) * self.target.size**-0.25, 0)
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         target = self.target
         density, current = target.given(values), target.free(values)
-        is_short = (state["cuts"] > 0) & (noise.uniform() < 1 / _ONE_SHORT_IN)
+        is_short = (state["cuts"] > 0) & (random.uniform() < 1 / _ONE_SHORT_IN)
         tuning = state | {"step_size": state["step_size"] * jnp.where(is_short, _CUT_OF_SHORT ** state["cuts"], 1)}
         path, own = self._trajectory(
-            lambda white: -density(current + target.stretch(state, white)), tuning, noise, gain
+            lambda white: -density(current + target.unwhiten(state, white)), tuning, random, adaptation_rate
         )
-        point, slope = current + target.stretch(state, path.point), path.slope
+        point, gradient = current + target.unwhiten(state, path.point), path.gradient
         has_moved = (path.point != 0).any()
         updates = {
             name: jnp.where(has_moved, value, values[name]) for name, value in target.sites(values, point).items()
         }
         return updates, target.observe(state, point) | own | {
-            "step_size": state["step_size"] * jnp.exp(1.5 * gain * ~is_short * (path.acceptance - _ACCEPTANCE_WANTED)),
-            "slopes": state["slopes"] + (jnp.outer(slope, slope) if target.is_dense else slope**2),
+            "step_size": state["step_size"]
+            * jnp.exp(1.5 * adaptation_rate * ~is_short * (path.acceptance - _ACCEPTANCE_WANTED)),
+            "slopes": state["slopes"] + (jnp.outer(gradient, gradient) if target.is_dense else gradient**2),
             "accepted": state["accepted"] + path.acceptance,
             "leapfrogs": state["leapfrogs"] + path.leapfrogs,
             "divergences": state["divergences"]
             + path.diverged * jnp.where(state["cuts"] > 0, _ONE_SHORT_IN * is_short, 1),
         }
 
-    def _trajectory(self, energy: Energy, state: State, noise: Noise, gain: Array) -> tuple[Trajectory, State]:
+    def _trajectory(
+        self, energy: Energy, state: State, random: RandomStream, adaptation_rate: Array
+    ) -> tuple[Trajectory, State]:
         """The move, and any further state that it changes."""
         size, kinetic = self.target.size, euclidean_kinetic_energy
         begin, leapfrog = velocity_verlet(energy, kinetic)
-        start = begin(jnp.zeros(size), noise.normal((size,)))
+        start = begin(jnp.zeros(size), random.normal((size,)))
         tree = build_tree(
-            leapfrog, kinetic, start, jnp.ones(size), state["step_size"], noise.key(), max_tree_depth=_DEEPEST_TREE
+            leapfrog, kinetic, start, jnp.ones(size), state["step_size"], random.key(), max_tree_depth=_DEEPEST_TREE
         )
         acceptance = tree.sum_accept_probs / tree.num_proposals
         return Trajectory(tree.z_proposal, tree.z_proposal_grad, acceptance, tree.num_proposals, tree.diverging), {}
@@ -89,43 +92,43 @@ class NoUTurn(Kernel):
         return self.target.adapted(states, functools.partial(self._adapt, reshape=reshape))
 
     def _adapt(self, states: States, *, reshape: bool) -> States:
-        chains, centre, root = len(states["count"]), states["centre"][0], states["root"][0]
+        chains, centre, cholesky = len(states["count"]), states["centre"][0], states["cholesky"][0]
         step_size = float(np.exp(np.log(states["step_size"]).mean()))
         if reshape:
-            centre, root = self._metric(states)
+            centre, cholesky = self._metric(states)
             step_size = max(step_size, 0.05 * self.target.size**-0.25)
-        return self.target.cleared(chains, centre, root) | self._tuning(chains, step_size, states["cuts"][0])
+        return self.target.cleared(chains, centre, cholesky) | self._tuning(chains, step_size, states["cuts"][0])
 
     def _metric(self, states: States) -> tuple[HostArray, HostArray]:
         """The geometric mean of the draws' covariance and the inverse of the gradients'.
 
         For a Gaussian it is exact from few draws, since the errors of the two cancel.
         """
-        target, count, root = self.target, states["count"].sum(), states["root"][0]
+        target, count, cholesky = self.target, states["count"].sum(), states["cholesky"][0]
         offsets = states["sum"] / np.maximum(states["count"], 1)[:, None]
         centre, slopes = (states["centre"] + offsets).mean(axis=0), states["slopes"].sum(axis=0) / count
         spread = states["squares"].sum(axis=0) / count - (
             offsets.T @ offsets if target.is_dense else (offsets**2).sum(axis=0)
         ) / len(offsets)
         if target.is_dense:
-            spread = np.linalg.solve(root, np.linalg.solve(root, spread).T)
-        variances, squares = (np.diag(spread), np.diag(slopes)) if target.is_dense else (spread / root**2, slopes)
+            spread = np.linalg.solve(cholesky, np.linalg.solve(cholesky, spread).T)
+        variances, squares = (np.diag(spread), np.diag(slopes)) if target.is_dense else (spread / cholesky**2, slopes)
         if count < 8 or not (np.isfinite(variances + squares).all() and (variances > 0).all() and (squares > 0).all()):
-            return states["centre"][0], root
+            return states["centre"][0], cholesky
         scale = (variances / squares) ** 0.25
         if not target.is_dense:
-            return centre, root * scale
+            return centre, cholesky * scale
         ridge = np.eye(target.size) * target.size / count * _RIDGE
         spread, slopes = spread / np.outer(scale, scale) + ridge, slopes * np.outer(scale, scale) + ridge
         half = _power(slopes, 0.5)
         covariance = np.linalg.solve(half, np.linalg.solve(half, _power(half @ spread @ half, 0.5)).T)
-        return centre, (root * scale) @ np.linalg.cholesky((covariance + covariance.T) / 2)
+        return centre, (cholesky * scale) @ np.linalg.cholesky((covariance + covariance.T) / 2)
 
     def _tuning(self, chains: int, step_size: float, cuts: float) -> States:
         slopes = np.zeros((self.target.size,) * (1 + self.target.is_dense))
         return for_chains(chains, step_size=step_size, cuts=cuts, slopes=slopes, accepted=0, leapfrogs=0, divergences=0)
 
-    def with_more_care(self, states: States) -> States | None:
+    def after_divergences(self, states: States) -> States | None:
         if not self.is_only_kernel or not states["divergences"].any() or states["cuts"][0] >= _MOST_CUTS:
             return None
         return states | {"step_size": _CUT_OF_ALL * states["step_size"], "cuts": states["cuts"] + 1}

@@ -10,7 +10,7 @@ from bayesdsl.kernels.gibbs import ForwardDraw
 from bayesdsl.kernels.protocol import Kernel, State, States, Updates, accepts
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.underflow import spread_over_bands
 
 
@@ -21,13 +21,13 @@ class PriorProposal(Kernel):
     """Of each element."""
     ends: tuple[int, ...]
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         name = self.prior.name
-        drawn = self.prior.step(values, (), noise, gain)[0][name]
-        proposed = spread_over_bands(drawn, self.ends, noise.uniform(drawn.shape))
+        drawn = self.prior.step(values, (), random, adaptation_rate)[0][name]
+        proposed = spread_over_bands(drawn, self.ends, random.uniform(drawn.shape))
         likelihood = hoisted([self.likelihood], values, [name])
         new, old = (finite_or_impossible(likelihood({name: at})[0]) for at in (proposed, values[name]))
-        return {name: jnp.where(accepts(noise, new - old)[0].reshape(drawn.shape), proposed, values[name])}, state
+        return {name: jnp.where(accepts(random, new - old)[0].reshape(drawn.shape), proposed, values[name])}, state
 
     def work(self, states: States) -> float:
         return self.prior.work(()) + 2 * work([self.likelihood])

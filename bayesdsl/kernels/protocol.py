@@ -12,7 +12,7 @@ from jax import lax
 
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.moves import POSITION
 
 State = Any
@@ -39,8 +39,8 @@ class Kernel(ABC):
         return [{} for _ in chains], ()
 
     @abstractmethod
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        """Move one chain. `gain` is how far it may retune itself, and is 0 once warm-up is over."""
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
+        """Move one chain. `adaptation_rate` is how far it may retune itself, and is 0 once warm-up is over."""
 
     def adapt(self, states: States, *, reshape: bool) -> States:
         """Pool the tuning of all chains after a window, and clear the sums.
@@ -53,7 +53,7 @@ class Kernel(ABC):
         """A kernel in which no chain may take much longer than the others, since side by side all would wait."""
         return self
 
-    def with_more_care(self, states: States) -> States | None:
+    def after_divergences(self, states: States) -> States | None:
         """More cautious states, if a window without tuning showed a need for them."""
         return None
 
@@ -85,11 +85,11 @@ class InOrder(Kernel):
             states.append(state)
         return updates, states
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         updates: Updates = {}
         states = []
         for kernel, own in zip(self.kernels, state, strict=True):
-            moved, own = kernel.step({**values, **updates}, own, noise.fork(), gain)
+            moved, own = kernel.step({**values, **updates}, own, random.fork(), adaptation_rate)
             updates |= moved
             states.append(own)
         return updates, states
@@ -100,8 +100,8 @@ class InOrder(Kernel):
     def for_many_chains(self) -> Kernel:
         return InOrder(tuple(kernel.for_many_chains() for kernel in self.kernels))
 
-    def with_more_care(self, states: States) -> States | None:
-        careful = [kernel.with_more_care(own) for kernel, own in zip(self.kernels, states, strict=True)]
+    def after_divergences(self, states: States) -> States | None:
+        careful = [kernel.after_divergences(own) for kernel, own in zip(self.kernels, states, strict=True)]
         if all(each is None for each in careful):
             return None
         return [own if each is None else each for own, each in zip(states, careful, strict=True)]
@@ -130,25 +130,25 @@ def of_chains(states: States, chains: Any) -> States:
 
 def repeated(
     repeats: int,
-    once: Callable[[Values, State, Noise], tuple[Updates, State]],
+    once: Callable[[Values, State, RandomStream], tuple[Updates, State]],
     changing: Values,
     values: Values,
     state: State,
-    noise: Noise,
+    random: RandomStream,
 ) -> tuple[Updates, State]:
     """Run `once` for each `POSITION`, with that row of the state. It updates the sites named in `changing`."""
     if repeats == 1:
-        updates, row = once({**values, POSITION: 0}, jax.tree.map(lambda rows: rows[0], state), noise)
+        updates, row = once({**values, POSITION: 0}, jax.tree.map(lambda rows: rows[0], state), random)
         return updates, jax.tree.map(lambda each: each[None], row)
 
     def body(moved: Updates, inputs: tuple[Array, State]) -> tuple[Updates, State]:
         position, row = inputs
-        return once({**values, **moved, POSITION: position}, row, noise.at(position))
+        return once({**values, **moved, POSITION: position}, row, random.at(position))
 
     return lax.scan(body, {name: values[name] for name in changing}, (jnp.arange(repeats), state))
 
 
-def accepts(noise: Noise, log_ratio: Array) -> tuple[Array, Array]:
+def accepts(random: RandomStream, log_ratio: Array) -> tuple[Array, Array]:
     """The Metropolis decision, and its probability. NaN, as between two impossible points, refuses."""
     chance = jnp.where(jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
-    return noise.uniform(jnp.shape(log_ratio)) < chance, chance
+    return random.uniform(jnp.shape(log_ratio)) < chance, chance

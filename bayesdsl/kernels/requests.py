@@ -11,7 +11,7 @@ from bayesdsl.errors import ModelError
 
 @dataclass(frozen=True)
 class RandomWalk:
-    """Random-walk Metropolis in free coordinates (the log of a positive site). A `scale` that is given is not tuned."""
+    """Random-walk Metropolis on the unconstrained scale (the log of a positive site). A given `scale` is not tuned."""
 
     scale: float | None = None
 

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, lifted, multiply, sum_of
-from bayesdsl.graph.element_dependence import read
+from bayesdsl.graph.element_dependence import dependence
 from bayesdsl.graph.evaluate import Values, substitute
 from bayesdsl.graph.jacobian import is_affine
 from bayesdsl.graph.linear import linear_form
@@ -73,11 +73,13 @@ def _meeting_point(program: Program, roots: list[Node], names: set[str]) -> Node
 
 
 def _own_slope(feature: Node, effects: Site) -> Node | None:
-    found = read(feature, effects.variable)
+    found = dependence(feature, effects.variable)
     if found is None or found.form is None or feature.shape != effects.shape:
         return None
     return (
-        found.form.slope if found.owner.is_constant and (found.owner.value == positions(effects.shape)).all() else None
+        found.form.slope
+        if found.source_index.is_constant and (found.source_index.value == positions(effects.shape)).all()
+        else None
     )
 
 

@@ -17,7 +17,7 @@ from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates,
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.moves import CHANCE, POINT, Move
 
 _MOST_SHRINKS = 200
@@ -46,20 +46,20 @@ class SliceSampler(Kernel):
         kept = {"point": blank, "stored_as": blank + np.nan} if self.move.may_round else {}
         return [{} for _ in chains], for_chains(len(chains), width=blank + 4, jumps=blank, weight=blank, **kept)
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         move = self.move
 
-        def once(values: Values, state: State, noise: Noise) -> tuple[Updates, State]:
-            values = {**values, CHANCE: noise.uniform()}
+        def once(values: Values, state: State, random: RandomStream) -> tuple[Updates, State]:
+            values = {**values, CHANCE: random.uniform()}
             (current,) = evaluate([move.current], values)
             if move.may_round:
                 current = jnp.where(current == state["stored_as"], state["point"], current)
-            point, jump = self._slice(values, current, state["width"], noise)
+            point, jump = self._slice(values, current, state["width"], random)
             updates = dict(
                 zip(move.results, evaluate(list(move.results.values()), {**values, POINT: point}), strict=True)
             )
-            stretch = 1 + gain * 0.7 * (jnp.minimum(self._width_in_jumps * jump / state["width"], 6) - 1)
-            weight = jnp.where(gain > 0, gain**-2, 0)  # the end of a window counts most
+            stretch = 1 + adaptation_rate * 0.7 * (jnp.minimum(self._width_in_jumps * jump / state["width"], 6) - 1)
+            weight = jnp.where(adaptation_rate > 0, adaptation_rate**-2, 0)  # the end of a window counts most
             state = {
                 "width": jnp.minimum(state["width"] * stretch, _WIDEST),
                 "jumps": state["jumps"] + weight * jump,
@@ -69,19 +69,19 @@ class SliceSampler(Kernel):
                 state |= {"point": point, "stored_as": evaluate([move.current], {**values, **updates})[0]}
             return updates, state
 
-        return repeated(move.repeats, once, move.results, values, state, noise)
+        return repeated(move.repeats, once, move.results, values, state, random)
 
-    def _slice(self, values: Values, current: Array, width: Array, noise: Noise) -> tuple[Array, Array]:
+    def _slice(self, values: Values, current: Array, width: Array, random: RandomStream) -> tuple[Array, Array]:
         """A new point, and how far it is from the old. An integer k stands for the interval from k to k + 1."""
-        shape, stream = self.move.density.shape, noise.fork()
+        shape, stream = self.move.density.shape, random.fork()
         density = hoisted([self.move.density], values, [POINT])
         rounded = jnp.floor if self.move.is_integer else lambda x: x
-        level = finite_or_impossible(density({POINT: current})[0]) + jnp.log(noise.uniform(shape))
-        current = current + noise.uniform(shape) if self.move.is_integer else current
-        width = jnp.minimum(width * lax.rsqrt(noise.uniform(shape)), self.move.widest)
+        level = finite_or_impossible(density({POINT: current})[0]) + jnp.log(random.uniform(shape))
+        current = current + random.uniform(shape) if self.move.is_integer else current
+        width = jnp.minimum(width * lax.rsqrt(random.uniform(shape)), self.move.widest)
         if self.is_brief:
-            width *= jnp.minimum(noise.uniform(shape) / _NARROW_SHARE, 1) ** 4
-        low = current - width * noise.uniform(shape)
+            width *= jnp.minimum(random.uniform(shape) / _NARROW_SHARE, 1) ** 4
+        low = current - width * random.uniform(shape)
 
         def shrink(carry: tuple[Array, ...]) -> tuple[Array, ...]:
             count, low, high, found, done = carry

@@ -16,7 +16,7 @@ from jax.scipy.linalg import solve_triangular
 from bayesdsl.dist.improper import ConstantDensity
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted, sum_of
-from bayesdsl.graph.element_dependence import read
+from bayesdsl.graph.element_dependence import dependence
 from bayesdsl.graph.elimination import LARGEST_DENSE
 from bayesdsl.graph.evaluate import Values, evaluate, substitute, work
 from bayesdsl.graph.linear import linear_form, scalar_times_constant, weighted_form
@@ -25,10 +25,10 @@ from bayesdsl.graph.sums import total
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates
 from bayesdsl.language.statements import Factor, Site, label_of
 from bayesdsl.numerics.arrays import Array, positions
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.conditionals.gaussian import gradient, has_normal_prior, residuals
-from bayesdsl.program.program import MissError, Program
+from bayesdsl.program.program import NotApplicableError, Program
 
 # Variable selection: a switch and a Normal coefficient for each predictor of a Gaussian regression.
 #
@@ -68,7 +68,7 @@ def derive(program: Program, switch_name: str, coefficient_name: str, free: Sequ
     is_binary = (value_counts(program, switch_name) == 2).all() and not program.ranges[switch_name][0].any()
     is_worthwhile = switch.size > 1 or switch_name.endswith(label_of(""))  # a slab is often vague
     if not is_binary or switch.shape != coefficient.shape or not is_worthwhile or switch.size > LARGEST_DENSE:
-        raise MissError("it is not a switch for each coefficient")
+        raise NotApplicableError("it is not a switch for each coefficient")
     own = [program.factors[switch_name].terms, prior.terms]
     is_normal = prior.family is nd.Normal and prior.is_plain and prior.value is coefficient.variable
     if (
@@ -76,7 +76,7 @@ def derive(program: Program, switch_name: str, coefficient_name: str, free: Sequ
         or coefficient_name in own[0].reads
         or not all(_is_own(node, site) for node in own for site in (switch, coefficient))
     ):
-        raise MissError("the priors tie the predictors together")
+        raise NotApplicableError("the priors tie the predictors together")
     others = [factor for factor in program.blanket(names) if factor.name not in names]
     gaussian = [each for each in residuals(program, [coefficient_name]) if each.factor.name not in names]
     if (
@@ -84,7 +84,7 @@ def derive(program: Program, switch_name: str, coefficient_name: str, free: Sequ
         or len(gaussian) != 1
         or any(coefficient_name in node.reads for node in prior.parameters.values())
     ):
-        raise MissError("more than one regression reads it")
+        raise NotApplicableError("more than one regression reads it")
     factor, residual, precision = gaussian[0]
     matrices = {feature: matrix for feature, matrix in linear_form(residual).matrices.items() if feature.reads & names}
     scaled = scalar_times_constant(build.broadcast(precision, residual.shape))
@@ -95,9 +95,9 @@ def derive(program: Program, switch_name: str, coefficient_name: str, free: Sequ
         or precision.reads & names
         or residual.shape != factor.shape
     ):
-        raise MissError("the regression is not a constant design times the effects")
+        raise NotApplicableError("the regression is not a constant design times the effects")
     (effect,) = matrices
-    found = read(effect, coefficient.variable)
+    found = dependence(effect, coefficient.variable)
     if (
         found is None
         or found.form is None
@@ -105,7 +105,7 @@ def derive(program: Program, switch_name: str, coefficient_name: str, free: Sequ
         or not _vanishes_with(program, effect, coefficient)
         or not (_is_own(effect, switch) and _is_own(effect, coefficient))
     ):
-        raise MissError("an effect is not a multiple of its own coefficient")
+        raise NotApplicableError("an effect is not a multiple of its own coefficient")
     stand_in = variable(_EFFECT, effect.shape)
     likelihood = _likelihood(factor.terms, effect, stand_in, names)
     columns = weighted_form(residual, np.abs(scaled[1]) * factor.mask.value.ravel()).matrices
@@ -135,7 +135,9 @@ def derive(program: Program, switch_name: str, coefficient_name: str, free: Sequ
         constant(root.T @ root),
         off_and_on(
             build.reshape(
-                lifted(lambda slope, owner: jnp.where(owner >= 0, slope, 0))(found.form.slope, found.owner),
+                lifted(lambda slope, source_index: jnp.where(source_index >= 0, slope, 0))(
+                    found.form.slope, found.source_index
+                ),
                 switch.shape,
             )
         ),
@@ -162,11 +164,11 @@ def _vanishes_with(program: Program, effect: Node, coefficient: Site) -> bool:
 
 def _is_own(node: Node, site: Site) -> bool:
     """Whether each element reads the site's element at its own place, if any."""
-    found = read(node, site.variable)
+    found = dependence(node, site.variable)
     if found is None or node.size != site.size:
         return False
-    owner = found.owner
-    choices = owner.inputs[1:] if owner.op == "select_n" else [owner]
+    source_index = found.source_index
+    choices = source_index.inputs[1:] if source_index.op == "select_n" else [source_index]
     return all(
         each.is_constant and ((each.value == positions(node.shape)) | (each.value < 0)).all() for each in choices
     )
@@ -175,7 +177,7 @@ def _is_own(node: Node, site: Site) -> bool:
 def _likelihood(terms: Node, effect: Node, stand_in: Node, names: set[str]) -> Node:
     (terms,) = substitute([terms], {effect: stand_in})
     if terms.reads & names:
-        raise MissError("the regression reads it other than through the effects")
+        raise NotApplicableError("the regression reads it other than through the effects")
     return total(terms, [_EFFECT])
 
 
@@ -183,7 +185,7 @@ _TYPICAL_SHARE_ON = 0.2
 
 
 @dataclass(frozen=True)
-class SwitchAndCoefficient(Kernel):
+class SpikeSlabGibbs(Kernel):
     selection: Selection
 
     @property
@@ -191,7 +193,7 @@ class SwitchAndCoefficient(Kernel):
         s = self.selection
         return [s.effect, s.gradient, s.precision, s.slope, s.prior_mean, s.prior_precision, s.log_prior]
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         selection, size = self.selection, self.selection.switch.size
         effect, gradient, precision, slope, mean, prior_precision, log_prior = evaluate(self._nodes, values)
         everything, index = selection.cross_products.value, np.arange(size, dtype=np.int32)
@@ -208,7 +210,7 @@ class SwitchAndCoefficient(Kernel):
         curvature = precision * np.diag(cross_products).copy() - (loadings**2).sum(axis=1)
         variance, prior_shift = 1 / (prior_precision + slope**2 * curvature), mean * prior_precision
         score = log_prior + (jnp.log(prior_precision * variance) - mean * prior_shift) / 2
-        uniform, jitter = noise.uniform((size,)), noise.normal((size,)) * jnp.sqrt(variance)
+        uniform, jitter = random.uniform((size,)), random.normal((size,)) * jnp.sqrt(variance)
         threshold = jnp.log(uniform / (1 - uniform)) + score[0] - score[1]
 
         def drawn(pull: Array) -> tuple[Array, Array, Array]:
@@ -233,7 +235,7 @@ class SwitchAndCoefficient(Kernel):
         on, coefficient, new_effect = drawn(pull)
         updates = {selection.switch.name: on.astype(np.int64), selection.coefficient.name: coefficient}
         if selection.fixed:
-            white = fixed_pull - (new_effect - effect) @ loadings + noise.normal(fixed_pull.shape)
+            white = fixed_pull - (new_effect - effect) @ loadings + random.normal(fixed_pull.shape)
             steps = jnp.split(
                 solve_triangular(root, white, lower=True, trans=1),
                 np.cumsum([site.size for site in selection.fixed])[:-1],

@@ -15,7 +15,7 @@ from bayesdsl.dist.variates import draw
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.bounds import Range
 from bayesdsl.graph.compiled import compiled
-from bayesdsl.graph.element_dependence import read
+from bayesdsl.graph.element_dependence import dependence
 from bayesdsl.graph.evaluate import Values, hoisted, work
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, variable
@@ -23,7 +23,7 @@ from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates,
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import Array, positions
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.program import Program
 
 # A user's own distributions over some sites: proposals and full conditionals.
@@ -46,10 +46,10 @@ class UserLaw:
             raise ModelError(f"For {names}, give a distribution, or one for each site by name; got {given!r}.")
         return [(self.sites, _fitted(given, self.sites))]
 
-    def draw(self, values: Values, noise: Noise) -> dict[str, Array]:
+    def draw(self, values: Values, random: RandomStream) -> dict[str, Array]:
         drawn: dict[str, Array] = {}
         for sites, distribution in self._parts(values):
-            pieces = jnp.split(draw(noise, distribution).ravel(), np.cumsum([site.size for site in sites])[:-1])
+            pieces = jnp.split(draw(random, distribution).ravel(), np.cumsum([site.size for site in sites])[:-1])
             drawn |= {
                 site.name: piece.reshape(site.shape).astype(site.variable.dtype)
                 for site, piece in zip(sites, pieces, strict=True)
@@ -84,12 +84,12 @@ class UserLaw:
             return self.log_density({site.name: old}, {site.name: new}, by_element=True)
 
         node = apply(terms, site.variable, new) if len(self.sites) == 1 else None
-        found = None if node is None else read(node, site.variable)
+        found = None if node is None else dependence(node, site.variable)
         own = positions((site.size,))
         return (
             found is not None
-            and found.owner.is_constant
-            and bool(((found.owner.value == own) | (found.owner.value < 0)).all())
+            and found.source_index.is_constant
+            and bool(((found.source_index.value == own) | (found.source_index.value < 0)).all())
         )
 
 
@@ -101,7 +101,7 @@ def require_full_conditional(program: Program, law: UserLaw, points: Sequence[Va
 
     def trial(here: Values, there: Values, key: Array) -> tuple[Values, Array, Array]:
         """A draw, or for key 0 the sites as they are `there`; and the log densities of going there and back."""
-        drawn = law.draw(here, Noise(key))
+        drawn = law.draw(here, RandomStream(key))
         new = {name: jnp.where(key == 0, there[name], drawn[name]) for name in names}
         return new, law.log_density(here, new), law.log_density({**here, **new}, here)
 
@@ -153,8 +153,8 @@ def _fitted(distribution: Any, sites: Sequence[Site]) -> Distribution:
 class UserGibbs(Kernel):
     law: UserLaw
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        return self.law.draw(values, noise), state
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
+        return self.law.draw(values, random), state
 
     def work(self, states: States) -> float:
         return 3 * CALL_WORK
@@ -171,8 +171,8 @@ class UserMetropolis(Kernel):
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
         return [{} for _ in chains], for_chains(len(chains), accepted=0, tried=0)
 
-    def step(self, values: Values, state: State, noise: Noise, gain: Array) -> tuple[Updates, State]:
-        by_element, proposed = bool(self.density.shape), self.law.draw(values, noise)
+    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
+        by_element, proposed = bool(self.density.shape), self.law.draw(values, random)
         density = hoisted([self.density], values, proposed)
         log_proposal = functools.partial(self.law.log_density, by_element=by_element)
         new, old = (finite_or_impossible(density(at)[0]) for at in (proposed, values))
@@ -180,7 +180,7 @@ class UserMetropolis(Kernel):
         for name, value in proposed.items():
             inside = (value >= self.ranges[name][0]) & (value <= self.ranges[name][1])
             log_ratio = jnp.where(inside.ravel() if by_element else inside.all(), log_ratio, -jnp.inf)
-        accepted, _ = accepts(noise, log_ratio)
+        accepted, _ = accepts(random, log_ratio)
         updates = {
             name: jnp.where(accepted.reshape(value.shape) if by_element else accepted, value, values[name])
             for name, value in proposed.items()

@@ -29,7 +29,7 @@ _TESTS_FOR_NAN = (np.isnan, np.isfinite, np.fmax, np.fmin)
 class Watch:
     stand_in: int | None = None
     """Which of a few rows is to be read for a label out of range."""
-    strays: list[Lookup] = field(default_factory=list)
+    find_missed_modes: list[Lookup] = field(default_factory=list)
     tested: list[HostArray] = field(default_factory=list)
     """The gaps of each array that was tested for NaN."""
 
@@ -71,15 +71,17 @@ def _kind(part: Any) -> str | None:
 
 def _labels_in_range(table: HostArray, axis: int, part: Any) -> Any:
     labels, size, watch = np.asarray(part), table.shape[axis], _watch.get()
-    if not (strays := (labels < 0) | (labels >= size)).any():
+    if not (find_missed_modes := (labels < 0) | (labels >= size)).any():
         return part
     if watch is not None:
-        watch.strays.append(Lookup(constant(labels.copy()), size, users_line(traceback.walk_stack(sys._getframe()))))
+        watch.find_missed_modes.append(
+            Lookup(constant(labels.copy()), size, users_line(traceback.walk_stack(sys._getframe())))
+        )
     if watch is None or watch.stand_in is None:
         return np.clip(labels + size * (labels < 0), 0, size - 1)
     codes = pd.factorize(np.ravel(table), sort=table.dtype.kind in "biuf", use_na_sentinel=False)[0]
     cell = np.argmax(codes == round(watch.stand_in * codes.max() / (STAND_INS - 1)))  # from its least value to its most
-    return np.where(strays, np.unravel_index(cell, table.shape)[axis], labels)
+    return np.where(find_missed_modes, np.unravel_index(cell, table.shape)[axis], labels)
 
 
 _derived: ContextVar[list[HostArray] | None] = ContextVar("derived", default=None)

@@ -68,7 +68,7 @@ class _Checker:
     def _lookups(self, body: Body) -> list[Lookup]:
         """As they were written. A trace has wrapped the negative labels, and does not look into loops and branches."""
         run = as_written(body, self._statements, is_scored=False)
-        return [*(lookup for lookup, _ in self._of_jax(run) or ()), *run.watch.strays]
+        return [*(lookup for lookup, _ in self._of_jax(run) or ()), *run.watch.find_missed_modes]
 
     def _of_jax(self, run: Written, held: dict[str, HostArray] | None = None) -> list[tuple[Lookup, Any]] | None:
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # unfolded, it may hold a random key
@@ -103,9 +103,9 @@ class _Checker:
             return True
 
     def check_known(self, lookup: Lookup) -> None:
-        if not lookup.strays.any() or self._is_meant(lookup):
+        if not lookup.find_missed_modes.any() or self._is_meant(lookup):
             return
-        if lookup in self._scored.watch.strays:
+        if lookup in self._scored.watch.find_missed_modes:
             is_harmful = self._strays_of_numpy_matter
         else:
             same = [reached for each, reached in self._strays_of_jax if each == lookup]

@@ -14,7 +14,7 @@ from bayesdsl.language.columns import to_array
 from bayesdsl.language.data import Codes, Data, is_traced
 from bayesdsl.language.labels import Labels
 from bayesdsl.language.missing import Gaps, limits
-from bayesdsl.language.running import Run, current_run, expand_to_data
+from bayesdsl.language.running import BodyRun, current_run, expand_to_data
 from bayesdsl.language.statements import completed
 from bayesdsl.numerics.arrays import Array, Shape
 
@@ -113,7 +113,7 @@ def index(dim: str, labels: Any, *, levels: Any = None) -> Array:
     return codes if codes.ndim else int(codes)
 
 
-def _run(name: str) -> Run:
+def _run(name: str) -> BodyRun:
     if (run := current_run()) is None:
         raise ModelError(f"'{name}' is declared outside a model. Decorate the function with @bd.model.")
     return run

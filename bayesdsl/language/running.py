@@ -120,12 +120,12 @@ _thread = threading.local()
 
 
 @dataclass(frozen=True)
-class Run:
+class BodyRun:
     axes: Axes
     freed: frozenset[str]
 
 
-def current_run() -> Run | None:
+def current_run() -> BodyRun | None:
     return getattr(_thread, "run", None)
 
 
@@ -191,7 +191,7 @@ class Body:
         recorder = _Recorder(supplier := handlers.substitute(expander, substitute_fn=value_of))
         expander.outer = supplier, recorder
         with (
-            _running(Run(Axes(dict(self.levels), {} if axes is None else axes), self.freed)),
+            _running(BodyRun(Axes(dict(self.levels), {} if axes is None else axes), self.freed)),
             handlers.block(),
             widening(self.function),
             jax.ensure_compile_time_eval() if folding else nullcontext(),
@@ -212,7 +212,7 @@ def _of_wrapper(wrapper: Any, fields: dict[str, Any]) -> Body:
 
 
 @contextmanager
-def _running(run: Run) -> Iterator[None]:
+def _running(run: BodyRun) -> Iterator[None]:
     with unvalidated(), np.errstate(all="ignore"):
         before, _thread.run = current_run(), run
         try:

@@ -16,7 +16,7 @@ _NEARLY_THERE = 1e-4
 
 
 @dataclass(frozen=True)
-class Surface:
+class Maximand:
     slope: Callable[[HostArray], tuple[float, HostArray]]
     """The height, with its gradient."""
     bend: Callable[[HostArray, HostArray], HostArray]
@@ -44,7 +44,7 @@ def principal_axes(curvature: HostArray, least: HostArray | float = 0.0) -> tupl
     return values, scale[:, None] * vectors
 
 
-def ascend(surface: Surface, point: HostArray, tolerance: float) -> Ascent:
+def maximize(surface: Maximand, point: HostArray, tolerance: float) -> Ascent:
     """Uphill, until a Newton step promises less than `tolerance`."""
     height, gradient = surface.slope(point)
     step, scale = np.zeros(point.size), np.ones(point.size)
@@ -68,7 +68,7 @@ def ascend(surface: Surface, point: HostArray, tolerance: float) -> Ascent:
     return Ascent(point, height, False, step)
 
 
-def _dense_step(surface: Surface, point: HostArray, gradient: HostArray) -> HostArray:
+def _dense_step(surface: Maximand, point: HostArray, gradient: HostArray) -> HostArray:
     curvature = surface.curvature(point)
     if not (np.isfinite(curvature).all() and np.isfinite(gradient**2).all()):
         return np.full(point.size, np.nan)
@@ -78,7 +78,7 @@ def _dense_step(surface: Surface, point: HostArray, gradient: HostArray) -> Host
     return np.asarray(axes @ np.where(is_level, 0, pull / np.maximum(np.abs(values), NO_CURVATURE / 100)))
 
 
-def _equilibrated(surface: Surface, point: HostArray, gradient: HostArray, scale: HostArray) -> HostArray:
+def _equilibrated(surface: Maximand, point: HostArray, gradient: HostArray, scale: HostArray) -> HostArray:
     """Scales at which the curvature's rows have about unit length, from a few products with random signs."""
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (4, 4, point.size))
     for probes in signs:
@@ -88,7 +88,7 @@ def _equilibrated(surface: Surface, point: HostArray, gradient: HostArray, scale
     return scale
 
 
-def _iterative_step(surface: Surface, point: HostArray, gradient: HostArray, scale: HostArray) -> HostArray:
+def _iterative_step(surface: Maximand, point: HostArray, gradient: HostArray, scale: HostArray) -> HostArray:
     """Conjugate gradients, cut short where the surface bends upwards. SciPy's would carry on there."""
     residual = direction = scale * gradient
     step, squared = np.zeros(point.size), float(residual @ residual)
@@ -106,7 +106,7 @@ def _iterative_step(surface: Surface, point: HostArray, gradient: HostArray, sca
 
 
 def _along(
-    surface: Surface, point: HostArray, height: float, step: HostArray, promise: float
+    surface: Maximand, point: HostArray, height: float, step: HostArray, promise: float
 ) -> tuple[HostArray, float, HostArray] | None:
     """A higher point on the line, near its highest. SciPy's line searches give up at the -inf that marks a wall."""
 
@@ -141,7 +141,7 @@ _NEWTON_STEPS = 6
 
 
 @dataclass(frozen=True)
-class Peak:
+class Mode:
     mode: HostArray
     height: float
     root: HostArray
@@ -152,7 +152,7 @@ class Peak:
         return self.height + float(np.log(np.diag(self.root)).sum())
 
 
-def find_peak(slope: Slope, start: HostArray, known: list[Peak]) -> Peak | None:
+def find_mode(slope: Slope, start: HostArray, known: list[Mode]) -> Mode | None:
     """The peak uphill from `start`, which may be one of those `known`. None if there is no round peak to be found."""
     point = _climb(slope, start)
     for peak in known:
@@ -172,7 +172,7 @@ def find_peak(slope: Slope, start: HostArray, known: list[Peak]) -> Peak | None:
                 return None
             continue
         if was_fine and np.linalg.norm(root.T @ gradient) < 0.05:
-            return Peak(point, height, root)
+            return Mode(point, height, root)
         point = _line_search(slope, point, height, root @ (root.T @ gradient), 0.0)[0]
     return None
 

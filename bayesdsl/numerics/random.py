@@ -24,7 +24,7 @@ def _scramble(bits: Array) -> Array:
     return bits ^ (bits >> np.uint64(31))
 
 
-class Noise:
+class RandomStream:
     """A stream of random arrays from one uint64 key. Each request moves it on; use it in 64-bit mode.
 
     The body of a compiled loop is traced once, so it takes its own stream: `stream.at(iteration)`.
@@ -38,14 +38,14 @@ class Noise:
         self._requests += 1
         return _scramble(jnp.asarray(self._key) + np.uint64(self._requests * _STRIDE % 2**64))
 
-    def fork(self) -> "Noise":
+    def fork(self) -> "RandomStream":
         """An independent stream."""
-        return Noise(self._next_key())
+        return RandomStream(self._next_key())
 
-    def at(self, position: Array) -> "Noise":
+    def at(self, position: Array) -> "RandomStream":
         """The independent stream with this number. Make no other request of a stream that is read by position."""
         steps = jnp.asarray(position).astype(np.uint64) + np.uint64(1)  # from 1, since scrambling leaves 0 as it is
-        return Noise(_scramble(self._key + steps * np.uint64(_STRIDE)))
+        return RandomStream(_scramble(self._key + steps * np.uint64(_STRIDE)))
 
     def uniform(self, shape: Shape = ()) -> Array:
         """Uniform on (0, 1), never at either end."""
@@ -63,6 +63,6 @@ class Noise:
         return jax.random.wrap_key_data(lax.bitcast_convert_type(self._next_key(), np.uint32), impl="threefry2x32")
 
     @classmethod
-    def from_key(cls, key: Array) -> "Noise":
+    def from_key(cls, key: Array) -> "RandomStream":
         """The stream that a `jax.random` key stands for."""
         return cls(jax.random.bits(key, dtype=np.uint64))

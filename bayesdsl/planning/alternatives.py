@@ -7,12 +7,12 @@ import functools
 from bayesdsl.kernels.gibbs import GaussianDraw
 from bayesdsl.kernels.latent_gaussian import AuxiliaryGradient
 from bayesdsl.kernels.nuts import NoUTurn
-from bayesdsl.kernels.spike_slab import SwitchAndCoefficient
+from bayesdsl.kernels.spike_slab import SpikeSlabGibbs
 from bayesdsl.planning import generic_rules
-from bayesdsl.planning.plan import Draft, Plan, PlannedStep, Rival
+from bayesdsl.planning.plan import Alternative, Draft, Plan, PlannedStep
 from bayesdsl.program.conditionals import gaussian
 from bayesdsl.program.conditionals.gaussian import has_normal_prior
-from bayesdsl.program.program import MissError
+from bayesdsl.program.program import NotApplicableError
 from bayesdsl.program.smoothness import roughness
 
 _REASON = "in warm-up it gave more effective draws for its work than the plan without it"
@@ -21,11 +21,11 @@ _REASON = "in warm-up it gave more effective draws for its work than the plan wi
 def with_rival(plan: Plan, draft: Draft, asked_for: set[str]) -> Plan:
     program = draft.program
     names = [name for name, site in program.sites.items() if not site.support.is_discrete and name not in asked_for]
-    if any(isinstance(step.transition, SwitchAndCoefficient) for step in plan.steps):
+    if any(isinstance(step.transition, SpikeSlabGibbs) for step in plan.steps):
         normal = [name for name in names if has_normal_prior(program, name)]
         words = "a joint Gaussian draw of the coefficients"
         return dataclasses.replace(
-            plan, rival=Rival(words, functools.partial(_with_gaussian_draw, plan, draft, normal))
+            plan, rival=Alternative(words, functools.partial(_with_gaussian_draw, plan, draft, normal))
         )
     if roughness(program, names) is not None:
         names = [name for name in names if roughness(program, [name]) is None]
@@ -37,12 +37,12 @@ def with_rival(plan: Plan, draft: Draft, asked_for: set[str]) -> Plan:
     if is_one_draw or is_held_by_labels or sum(program.sites[name].size for name in names) < 2:
         return plan
     return dataclasses.replace(
-        plan, rival=Rival("NUTS on all smooth sites together", functools.partial(_with_nuts, plan, draft, names))
+        plan, rival=Alternative("NUTS on all smooth sites together", functools.partial(_with_nuts, plan, draft, names))
     )
 
 
 def _with_gaussian_draw(plan: Plan, draft: Draft, names: list[str]) -> Plan | None:
-    with contextlib.suppress(MissError):
+    with contextlib.suppress(NotApplicableError):
         block = gaussian.derive(draft.program, names, draft.points)
         words = f"exact joint Gaussian draw of {block.size:,} ({block.method})"
         joint = PlannedStep(tuple(names), words, True, _REASON, transition=GaussianDraw(block))

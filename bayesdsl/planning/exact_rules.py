@@ -6,13 +6,13 @@ import math
 from bayesdsl.kernels import ridge_moves, spike_slab
 from bayesdsl.kernels.gibbs import ConjugateDraw, Enumerate, ForwardBackward, GaussianDraw
 from bayesdsl.kernels.protocol import InOrder
-from bayesdsl.kernels.spike_slab import SwitchAndCoefficient
+from bayesdsl.kernels.spike_slab import SpikeSlabGibbs
 from bayesdsl.planning.plan import Draft, connected, in_parallel, quoted
 from bayesdsl.program import effects
 from bayesdsl.program.conditionals import conjugate, enumeration, gaussian, hmm
 from bayesdsl.program.conditionals.gaussian import has_normal_prior, residuals
-from bayesdsl.program.independence import turns
-from bayesdsl.program.program import MissError, Program
+from bayesdsl.program.independence import colouring
+from bayesdsl.program.program import NotApplicableError, Program
 
 _LARGEST_SHARED = 30
 
@@ -24,7 +24,7 @@ def switches(draft: Draft) -> None:
         for other in [
             other for other in draft.open if other in program.neighbours(name) and has_normal_prior(program, other)
         ]:
-            with contextlib.suppress(MissError):
+            with contextlib.suppress(NotApplicableError):
                 found = spike_slab.derive(program, name, other, draft.open)
                 kernel = (
                     f"exact draw of each of {found.switch.size:,} switches with its coefficient summed out, then of "
@@ -35,7 +35,7 @@ def switches(draft: Draft) -> None:
                 draft.add(
                     [name, other, *(site.name for site in found.fixed)],
                     kernel,
-                    SwitchAndCoefficient(found),
+                    SpikeSlabGibbs(found),
                     reason,
                     exact=True,
                 )
@@ -62,15 +62,15 @@ def finite_sites(draft: Draft) -> None:
     finite = [name for name in discrete if enumeration.value_counts(program, name).max() <= enumeration.MOST_VALUES]
     for names in connected(finite, program.neighbours):
         if (found := enumeration.jointly(program, names)) is not None:
-            choice, turn = found
-            kernel = f"joint enumeration of {choice.states} states{in_parallel(turn.count)}"
+            choice, colour = found
+            kernel = f"joint enumeration of {choice.states} states{in_parallel(colour.count)}"
             draft.add(
                 names, kernel, Enumerate(choice), "the elements are tied together, and their states are few", exact=True
             )
     for name in [name for name in discrete if name in draft.open]:
         try:
             choices, how = enumeration.by_element(program, name)
-        except MissError as miss:
+        except NotApplicableError as miss:
             draft.miss(name, miss)
             continue
         kernel = f"enumeration of {max(choice.states for choice in choices):,} values" + (f", {how}" if how else "")
@@ -117,7 +117,7 @@ def _crossed(draft: Draft, names: list[str]) -> bool:
     core = sum(program.sites[name].size for name in shared) + _LARGEST_SHARED
 
     def attempt(factors: list[str]) -> gaussian.GaussianBlock | None:
-        with contextlib.suppress(MissError):
+        with contextlib.suppress(NotApplicableError):
             return gaussian.derive(program, [name for name in names if name in shared + factors], draft.points, core)
         return None
 
@@ -140,7 +140,7 @@ def _crossed(draft: Draft, names: list[str]) -> bool:
     if not shared or any(
         program.factors[name].terms.reads & set(shared) for name in large
     ):  # no intercept to drift against
-        with contextlib.suppress(MissError):
+        with contextlib.suppress(NotApplicableError):
             draws.append(ridge_moves.common_shifts(program, names, draft.points))
             kernel += ", then of a common shift of each site"
     draft.add(names, kernel, InOrder(tuple(map(GaussianDraw, draws))), reason, exact=True)
@@ -149,13 +149,13 @@ def _crossed(draft: Draft, names: list[str]) -> bool:
 
 def _is_design(program: Program, name: str) -> bool:
     """Whether terms read many of its elements at once, as with the coefficients of a regression."""
-    return turns(program, name) is None
+    return colouring(program, name) is None
 
 
 def is_gaussian(program: Program, names: list[str]) -> bool:
     try:
         residuals(program, names)
-    except MissError:
+    except NotApplicableError:
         return False
     return True
 
@@ -174,7 +174,7 @@ def affine_blocks(program: Program, names: list[str]) -> list[list[str]]:
 def _gaussian(draft: Draft, names: list[str]) -> bool:
     try:
         block = gaussian.derive(draft.program, names, draft.points)
-    except MissError as miss:
+    except NotApplicableError as miss:
         for name in names:
             draft.miss(name, miss)
         return False
@@ -202,7 +202,7 @@ def _conjugate(draft: Draft, name: str, *, quietly: bool) -> bool:
     try:
         conditional = conjugate.derive(program, name)
         conjugate.confirm(program, conditional, draft.points)
-    except MissError as miss:
+    except NotApplicableError as miss:
         if not quietly:
             draft.miss(name, miss)
         return False

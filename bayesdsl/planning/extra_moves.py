@@ -6,10 +6,10 @@ from bayesdsl.dist.sticks import StickBreaking
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.sums import total
 from bayesdsl.kernels import ridge_moves
-from bayesdsl.kernels.elementwise_metropolis import FittedElements
+from bayesdsl.kernels.elementwise_metropolis import ElementwiseMetropolis
 from bayesdsl.kernels.gibbs import ForwardDraw
-from bayesdsl.kernels.interweaving import Interweaved
-from bayesdsl.kernels.joint_moves import Sheared
+from bayesdsl.kernels.interweaving import Interweaving
+from bayesdsl.kernels.joint_moves import JointMetropolis
 from bayesdsl.kernels.label_swap import SwapComponents
 from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.nuts import NoUTurn
@@ -21,7 +21,7 @@ from bayesdsl.program import underflow
 from bayesdsl.program.effects import other_form, scaled_by
 from bayesdsl.program.independence import all_at_once
 from bayesdsl.program.moves import grouped_conditional
-from bayesdsl.program.transforms import chart
+from bayesdsl.program.transforms import transform_of
 from bayesdsl.results.label_switching import Symmetry
 
 _FEWEST_EFFECTS = 4
@@ -33,7 +33,7 @@ def shear_effects(draft: Draft, asked_for: set[str]) -> None:
     parallel = {
         step.sites[0]: step.transition.move
         for step in draft.steps
-        if isinstance(step.transition, SliceSampler | FittedElements)
+        if isinstance(step.transition, SliceSampler | ElementwiseMetropolis)
         and step.sites[0] not in asked_for | draft.in_a_sum
         and step.transition.move.density.size == program.sites[step.sites[0]].size >= _FEWEST_EFFECTS
         and program.sites[step.sites[0]].support.is_whole_line
@@ -44,7 +44,9 @@ def shear_effects(draft: Draft, asked_for: set[str]) -> None:
             continue
         tied = sorted(plain.target.others & parallel.keys(), key=lambda name: (-program.sites[name].size, name))
         if tied and plain.target.block.inverse.reads <= names:
-            draft.steps[index] = step.extended(Sheared.of(program, plain, parallel[tied[0]]), f"'{tied[0]}' follows")
+            draft.steps[index] = step.extended(
+                JointMetropolis.of(program, plain, parallel[tied[0]]), f"'{tied[0]}' follows"
+            )
 
 
 def interweave(draft: Draft, asked_for: set[str]) -> None:
@@ -59,8 +61,8 @@ def interweave(draft: Draft, asked_for: set[str]) -> None:
                 bool(scaled_by(program, name)),
             )
             if move is not None and not asked_for & set(move.results):
-                both = Interweaved(
-                    SliceSampler(move), draft.steps[index].transition, chart(program.sites[name]).inverse
+                both = Interweaving(
+                    SliceSampler(move), draft.steps[index].transition, transform_of(program.sites[name]).inverse
                 )
                 words = f"'{name}' also moves with {quoted(other for other in move.results if other != name)}"
                 draft.steps[index] = draft.steps[index].extended(both, words + " against a funnel" * is_a_scale)
@@ -86,9 +88,14 @@ def leap_between_tails(draft: Draft, asked_for: set[str]) -> None:
     program = draft.program
     for index, step in enumerate(draft.steps):
         for name in sorted(program.lumped.intersection(step.sites) - asked_for):
-            site, turn = program.sites[name], all_at_once(program, name)
-            if not step.exact and site.law is not None and turn is not None:
-                children = replace(turn, owners={key: owner for key, owner in turn.owners.items() if key != name})
+            site, colour = program.sites[name], all_at_once(program, name)
+            if not step.exact and site.law is not None and colour is not None:
+                children = replace(
+                    colour,
+                    source_indices={
+                        key: source_index for key, source_index in colour.source_indices.items() if key != name
+                    },
+                )
                 ends = tuple(underflow.tail_powers(program, name))
                 leap = PriorProposal(ForwardDraw(name, site.law), grouped_conditional(program, [name], children), ends)
                 both = InOrder((leap, draft.steps[index].transition))

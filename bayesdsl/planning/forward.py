@@ -8,7 +8,7 @@ import numpy as np
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.kernels.gibbs import ForwardDraw
 from bayesdsl.kernels.user import UserLaw
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.planning.plan import PlannedStep
 from bayesdsl.program.program import Program
 
@@ -38,7 +38,7 @@ def _can_draw(kernel: ForwardDraw, program: Program) -> bool:
     """A user's own distribution class may have no `sample`, or fields that NumPyro does not carry along."""
     shapes = {name: jax.ShapeDtypeStruct(site.shape, site.variable.dtype) for name, site in program.sites.items()}
     try:
-        jax.eval_shape(lambda values: kernel.step(values, (), Noise(np.uint64(0)), 0.0), shapes)
+        jax.eval_shape(lambda values: kernel.step(values, (), RandomStream(np.uint64(0)), 0.0), shapes)
     except (NotImplementedError, AttributeError, TypeError, ValueError, jax.errors.UnexpectedTracerError):
         return False
     return True

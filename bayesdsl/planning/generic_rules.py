@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from bayesdsl.graph.evaluate import work
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels import latent_gaussian
-from bayesdsl.kernels.adaptation import Target
-from bayesdsl.kernels.elementwise_metropolis import FittedElements
+from bayesdsl.kernels.adaptation import BlockTarget
+from bayesdsl.kernels.elementwise_metropolis import ElementwiseMetropolis
 from bayesdsl.kernels.latent_gaussian import AuxiliaryGradient
 from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.nuts import NoUTurn
@@ -16,8 +16,8 @@ from bayesdsl.kernels.protocol import InOrder, Kernel
 from bayesdsl.kernels.slice import SliceSampler
 from bayesdsl.planning.plan import Draft, connected, quoted
 from bayesdsl.program import effects, marginalize, moves
-from bayesdsl.program.independence import turns
-from bayesdsl.program.program import MissError, Program
+from bayesdsl.program.independence import colouring
+from bayesdsl.program.program import NotApplicableError, Program
 from bayesdsl.program.smoothness import roughness
 from bayesdsl.program.transforms import Block
 
@@ -30,9 +30,9 @@ _COSTLY_ELEMENT = 80  # counted operations, past which two evaluations beat the 
 
 def target(
     program: Program, names: Sequence[str], conditional: Node | None = None, *, seeks_mode: bool = True
-) -> Target:
+) -> BlockTarget:
     block = Block.of([site for name, site in program.sites.items() if name in names])
-    return Target(block, block.density(conditional or program.conditional(names)), seeks_mode)
+    return BlockTarget(block, block.density(conditional or program.conditional(names)), seeks_mode)
 
 
 def sliced(program: Program, name: str, conditional: Node | None = None) -> tuple[Kernel, str]:
@@ -85,7 +85,7 @@ def scales_of_effects(draft: Draft) -> None:
 
 def gaussian_chains(draft: Draft) -> None:
     for name in [name for name in draft.open if draft.program.sites[name].size > _SMALL_BLOCK]:
-        with contextlib.suppress(MissError):
+        with contextlib.suppress(NotApplicableError):
             latent = latent_gaussian.derive(draft.program, name, draft.points)
             words = (
                 f"Metropolis on {latent.site.size:,}, from its Gaussian prior given pseudo-data a gradient step away"
@@ -98,7 +98,7 @@ def independent_elements(draft: Draft) -> None:
     program = draft.program
 
     def is_parallel(name: str) -> bool:
-        return program.sites[name].support.joint is None and len(turns(program, name) or ()) == 1
+        return program.sites[name].support.joint is None and len(colouring(program, name) or ()) == 1
 
     for name in list(draft.open):
         site, tied = program.sites[name], program.neighbours(name) & set(draft.open)
@@ -114,7 +114,7 @@ def independent_elements(draft: Draft) -> None:
                 draft.add(
                     [name],
                     f"Metropolis (a fitted proposal and a random walk), {how}",
-                    FittedElements(move),
+                    ElementwiseMetropolis(move),
                     draft.why_not_exact([name]),
                 )
             else:
@@ -165,5 +165,5 @@ def _smooth_block(program: Program, names: list[str], conditional: Node | None) 
     return _metropolis(block)
 
 
-def _metropolis(block: Target) -> tuple[Kernel, str]:
+def _metropolis(block: BlockTarget) -> tuple[Kernel, str]:
     return BlockMetropolis(block), f"Metropolis on {block.size} (a fitted proposal and a random walk)"

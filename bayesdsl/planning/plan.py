@@ -17,7 +17,7 @@ from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
 from bayesdsl.program.conditionals.gaussian import GaussianBlock
 from bayesdsl.program.initialize import StartFinder
-from bayesdsl.program.program import MissError, Program
+from bayesdsl.program.program import NotApplicableError, Program
 from bayesdsl.results.display import card, steps_table
 from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.results.records import Step, steps_in_words
@@ -45,7 +45,7 @@ class Plan:
     """The steps of one sweep, in order."""
 
     steps: tuple[PlannedStep, ...]
-    rival: "Rival | None" = None
+    rival: "Alternative | None" = None
     symmetry: Symmetry | None = None
     """How the components of a mixture can change places."""
     underflow: "Underflow | None" = None
@@ -65,7 +65,7 @@ class Plan:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is for reading: kernels cannot leave the process."""
         steps = tuple(Step(step.sites, step.kernel, step.exact, step.reason) for step in self.steps)
-        return Plan, (steps, self.rival and Rival(self.rival.adds, type(None)))
+        return Plan, (steps, self.rival and Alternative(self.rival.adds, type(None)))
 
     @property
     def _notes(self) -> list[str]:
@@ -79,7 +79,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Rival:
+class Alternative:
     """A costlier plan, for warm-up to try if the first mixes slowly. Its first step is the one that it adds."""
 
     adds: str
@@ -131,7 +131,7 @@ class Draft:
         self.steps.append(step)
         self.in_a_sum |= {*summing.sites, *step.sites}
 
-    def miss(self, name: str, error: MissError) -> None:
+    def miss(self, name: str, error: NotApplicableError) -> None:
         is_scanned = any(
             node.op == "scan" for node in reading([factor.terms for factor in self.program.blanket([name])], [name])
         )

@@ -18,11 +18,11 @@ from bayesdsl.kernels.requests import Request
 from bayesdsl.kernels.user import UserGibbs, UserLaw, UserMetropolis, require_full_conditional
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import Array
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.planning.generic_rules import sliced, target
 from bayesdsl.planning.plan import Draft, quoted
 from bayesdsl.program import moves
-from bayesdsl.program.independence import all_at_once, turns
+from bayesdsl.program.independence import all_at_once, colouring
 from bayesdsl.program.program import Program
 
 Requests = dict[tuple[str, ...], Request]
@@ -81,7 +81,7 @@ def user_law(statements: Statements, names: tuple[str, ...], request: Request) -
     law = UserLaw([statements.sites[name] for name in names], function)
     shapes = {name: jax.ShapeDtypeStruct(site.shape, site.variable.dtype) for name, site in statements.sites.items()}
     try:
-        jax.eval_shape(lambda values: law.draw(values, Noise(np.uint64(0))), shapes)
+        jax.eval_shape(lambda values: law.draw(values, RandomStream(np.uint64(0))), shapes)
     except (TypeError, ValueError, KeyError, NotImplementedError) as error:
         if isinstance(error, ModelError):
             raise
@@ -100,11 +100,11 @@ def _requested(program: Program, names: tuple[str, ...], request: Request, law: 
     if law is not None and isinstance(request, requests.Gibbs):
         return UserGibbs(law), "your Gibbs step"
     if law is not None:
-        turn = all_at_once(program, names[0]) if program.sites[names[0]].size > 1 and law.is_elementwise() else None
-        density = program.conditional(names) if turn is None else moves.grouped_conditional(program, names, turn)
+        colour = all_at_once(program, names[0]) if program.sites[names[0]].size > 1 and law.is_elementwise() else None
+        density = program.conditional(names) if colour is None else moves.grouped_conditional(program, names, colour)
         kind = "independence Metropolis" if isinstance(request, requests.Independence) else "Metropolis"
         return UserMetropolis(law, density, program.ranges), f"{kind} from your proposal" + (
-            f", {turn.count} in parallel" if turn else ""
+            f", {colour.count} in parallel" if colour else ""
         )
     if isinstance(request, requests.Slice):
         parts = [sliced(program, name) for name in names]
@@ -133,4 +133,4 @@ def _requested(program: Program, names: tuple[str, ...], request: Request, law: 
 
 
 def _are_independent(program: Program, name: str) -> bool:
-    return program.sites[name].support.joint is None and len(turns(program, name) or ()) == 1
+    return program.sites[name].support.joint is None and len(colouring(program, name) or ()) == 1

@@ -23,7 +23,7 @@ from bayesdsl.plot.scalars import Names, Scalar, bin_edges, density, fair_share,
 from bayesdsl.predictive.predict import bounds_of, existence_of
 from bayesdsl.results.diagnostics import diagnose, effective_size
 from bayesdsl.results.display import rounded
-from bayesdsl.results.draws import Draws, as_draws, read_draws, with_same_rows
+from bayesdsl.results.draws import DrawArray, as_draws, read_draws, with_same_rows
 
 _MOST_PANELS = 16
 _MOST_BARS = 70
@@ -200,7 +200,7 @@ def joint(a: Any, b: Any, prob: float = 0.95) -> Figure:
     return figure
 
 
-def _name(site: Draws, otherwise: str) -> str:
+def _name(site: DrawArray, otherwise: str) -> str:
     """With the labels that `.sel` leaves behind."""
     notes = (*bounds_of(str(site.name)), existence_of(str(site.name)))
     labels = ",".join(str(coord.values.ravel()[0]) for key, coord in site.coords.items() if key not in notes)

@@ -13,7 +13,7 @@ from scipy.ndimage import gaussian_filter1d
 
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name
-from bayesdsl.results.draws import Draws, columns_by_chain, read_draws
+from bayesdsl.results.draws import DrawArray, columns_by_chain, read_draws
 from bayesdsl.results.posteriors import sites_of
 
 Names = str | Iterable[str] | None
@@ -70,7 +70,7 @@ def _cells(draws: Any, name: Any, observed: xr.DataArray | None) -> list[Scalar]
     return [Scalar(str(name), at, flat[..., cell]) for cell, at in enumerate(labels) if shown[cell]]
 
 
-def _labels(site: Draws) -> list[list[str]]:
+def _labels(site: DrawArray) -> list[list[str]]:
     return [
         [str(label) for label in pd.Index(site.coords[dim].values, tupleize_cols=False).astype(str)]
         if dim in site.coords

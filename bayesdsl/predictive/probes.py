@@ -16,7 +16,7 @@ import pandas as pd
 
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
-from bayesdsl.graph.jacobian import pattern
+from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node
 from bayesdsl.language.binding import is_rows, is_text_list
 from bayesdsl.language.labels import Labels
@@ -243,7 +243,7 @@ def _most_readers(statements: Statements, name: str) -> float:
     counts = np.zeros(size, int)
     for factor in statements.factors.values():
         if name in factor.terms.reads and factor.name != steps_of(name):
-            if (reads := pattern(factor.terms, {name: size})) is None:
+            if (reads := sparsity(factor.terms, {name: size})) is None:
                 return np.inf
             counts += np.bincount(reads.indices, minlength=size)
     return float(np.max(counts))

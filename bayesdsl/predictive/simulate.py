@@ -19,7 +19,7 @@ from bayesdsl.language.running import Body, Message, distribution_of
 from bayesdsl.language.statements import Statements, missing_cells_of
 from bayesdsl.language.tracing import IMPROPER
 from bayesdsl.numerics.arrays import Array, HostArray, float64
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.results.fit import Draws, in_groups, labelled
 from bayesdsl.sampling.options import chosen_seed, refuse_if_too_large, whole_number
 
@@ -76,12 +76,12 @@ class Simulator:
         kept = [name for name in self._statements.observed if name in wanted and name not in self._body.freed]
 
         def one_run(held: Mapping[str, Array], key: Array, number: Array) -> Any:
-            noise = Noise(key).at(number)
-            values, validity = _one_draw(self._body, held, self._known, noise.key())
+            random = RandomStream(key).at(number)
+            values, validity = _one_draw(self._body, held, self._known, random.key())
             sites = {name: values[name] for name in self._statements.sites if name in values}
             for name in kept:
                 body = dataclasses.replace(self._body, freed=self._body.freed | {name})
-                values[name] = _one_draw(body, sites, {}, noise.key())[0][name]
+                values[name] = _one_draw(body, sites, {}, random.key())[0][name]
             return {name: values[name] for name in wanted}, validity
 
         first, program = self._runs, None
@@ -141,7 +141,7 @@ def _one_draw(
         if name in known and type(d) is Markov:
             return d.continued(numpyro.prng_key(), held[name], known[name])
         try:
-            value = draw(Noise.from_key(numpyro.prng_key()), d)
+            value = draw(RandomStream.from_key(numpyro.prng_key()), d)
         except NotImplementedError:
             raise ModelError(
                 f"'{name}' cannot be simulated: {type(unwrap(d).base).__name__} has no `sample`."

@@ -25,7 +25,7 @@ _MOST_ELEMENTS = 100
 
 
 @dataclass(frozen=True)
-class Range:
+class Side:
     """One side of the box, and the logit, log or asinh that stretches it over the whole line."""
 
     low: float
@@ -60,7 +60,7 @@ class Range:
 class Space:
     support: Any
     shape: tuple[int, ...]
-    ranges: list[Range]
+    ranges: list[Side]
     order: tuple[int, ...]
     """The elements of theta, in the order of the box's sides. The last of a simplex has no side."""
 
@@ -105,19 +105,19 @@ def read_space(family: Callable[[Any], Any], support: Any, size: int | None, fir
         order = _order(first, size)
         if not is_simplex and list(order) != sorted(order):
             raise ModelError("On an ordered vector the groups must follow its own order. Or write the family in gaps.")
-        ranges = [Range(0.0, 1.0)] * (size - 1) if is_simplex else [Range(-np.inf, np.inf)] * size
+        ranges = [Side(0.0, 1.0)] * (size - 1) if is_simplex else [Side(-np.inf, np.inf)] * size
         return Space(support, (size,), ranges, order)
     is_list = isinstance(support, list | tuple)
     low, high = np.array([_ends(each) for each in support]).reshape(-1, 2).T if is_list else _ends(support)
     if low.ndim > 1 or not low.size or not (low < high).all() or (size and low.ndim and size != len(low)):
         raise ModelError(f"support must give one range, low to high, for each element of theta, and is {support!r}.")
     if not low.ndim:
-        inside = Range(float(low), float(high)).at(np.float64(0.1))
+        inside = Side(float(low), float(high)).at(np.float64(0.1))
         if size or support.event_dim or _shape_from(family, inside) is None:
             size = size or _size_read_by(family, lambda k: np.full(k, inside), least=1)
             low, high = np.full(size, low), np.full(size, high)
     order = _order(first, low.size)
-    ranges = [Range(float(low.flat[j]), float(high.flat[j])) for j in order]
+    ranges = [Side(float(low.flat[j]), float(high.flat[j])) for j in order]
     if low.ndim:
         ends = [None if np.isinf(end).all() else end for end in (low, high)]
         is_free = all(end is None for end in ends)

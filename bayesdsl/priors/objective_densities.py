@@ -17,11 +17,11 @@ from scipy.interpolate import CubicSpline
 from bayesdsl.dist.improper import Flat, ImproperPrior, LogFlat, PowerLaw
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
-from bayesdsl.priors.metric import Metric, Range, Space
+from bayesdsl.priors.metric import Metric, Side, Space
 
 
 @dataclass(frozen=True, eq=False)
-class Density:
+class PriorDensity:
     """In the coordinates of a space's box, which run along a last axis. Without `draw` it is improper."""
 
     space: Space
@@ -37,7 +37,7 @@ class Objective(Distribution):  # type: ignore[misc]
 
     pytree_aux_fields = ("density",)
 
-    def __init__(self, density: Density) -> None:
+    def __init__(self, density: PriorDensity) -> None:
         self.density = density
         super().__init__((), density.space.shape, validate_args=False)
 
@@ -70,7 +70,7 @@ _FURTHER, _BEND = np.array([1.3, 1.6, 2.0, 2.5, 3.0]), 0.1
 class Samples:
     """A log density at knots that reach this far each way along the stretched range."""
 
-    def __init__(self, function: Callable[[float], float], side: Range, reach: float, anchor: float) -> None:
+    def __init__(self, function: Callable[[float], float], side: Side, reach: float, anchor: float) -> None:
         self.function, self.side = function, side
         u = np.sinh(np.linspace(-1, 1, _KNOTS) * np.arcsinh(reach))
         self.u = self._told_apart(np.union1d(u, side.stretched(np.array([anchor]))))
@@ -205,7 +205,7 @@ def joint_prior(space: Space, log_density: Callable[[Array], Array]) -> Any:
     size = len(space.ranges)
     weighted = None if _escapes(log_mass, size) else _weighted_points(log_mass, size)
     if weighted is None:
-        return Density(space, log, None).distribution()
+        return PriorDensity(space, log, None).distribution()
     u, logs = weighted
     points, below = space.point(u.clip(-_REACH, _REACH)), np.cumsum(special.softmax(logs))
     log_total = float(special.logsumexp(logs) - np.log(len(logs)))
@@ -213,7 +213,7 @@ def joint_prior(space: Space, log_density: Callable[[Array], Array]) -> Any:
     def draw(key: Array, shape: Shape) -> Array:
         return jnp.asarray(points)[jnp.searchsorted(below[:-1], jax.random.uniform(key, shape))]
 
-    return Density(space, lambda point: log(point) - log_total, draw).distribution()
+    return PriorDensity(space, lambda point: log(point) - log_total, draw).distribution()
 
 
 def _escapes(log_mass: Callable[[HostArray], HostArray], size: int) -> bool:
@@ -285,7 +285,7 @@ def product_prior(metric: Metric, log_density: Callable[[HostArray], float]) -> 
     return _product(space, factors)
 
 
-def _standard(side: Range, powers: list[float]) -> Any:
+def _standard(side: Side, powers: list[float]) -> Any:
     if not any(powers):
         return Flat(_constraint(side))
     if (side.low, side.high) == (0, np.inf):
@@ -295,7 +295,7 @@ def _standard(side: Range, powers: list[float]) -> Any:
     return None
 
 
-def _constraint(side: Range) -> Any:
+def _constraint(side: Side) -> Any:
     if len(side.ends) == 1:
         return constraints.greater_than(side.low) if side.low in side.ends else constraints.less_than(side.high)
     return constraints.interval(side.low, side.high) if side.ends else constraints.real
@@ -305,13 +305,13 @@ def _tabulated(spline: Spline) -> Any:
     space = Space(_constraint(spline.side), (), [spline.side], (0,))
     mass = spline.mass()
     if mass is None:
-        return Density(space, lambda point: spline(point[..., 0]), None).distribution()
+        return PriorDensity(space, lambda point: spline(point[..., 0]), None).distribution()
     u, below, log_total = mass
 
     def draw(key: Array, shape: Shape) -> Array:
         return spline.side.at(jnp.interp(jax.random.uniform(key, (*shape, 1)), below, u))
 
-    return Density(space, lambda point: spline(point[..., 0]) - log_total, draw).distribution()
+    return PriorDensity(space, lambda point: spline(point[..., 0]) - log_total, draw).distribution()
 
 
 def _product(space: Space, factors: list[Any]) -> Any:
@@ -323,4 +323,4 @@ def _product(space: Space, factors: list[Any]) -> Any:
         return jnp.stack([factor.sample(own, shape) for factor, own in zip(factors, keys, strict=True)], -1)
 
     is_improper = any(isinstance(factor, ImproperPrior) for factor in factors)
-    return Density(space, log, None if is_improper else draw).distribution()
+    return PriorDensity(space, log, None if is_improper else draw).distribution()

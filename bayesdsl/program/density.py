@@ -18,15 +18,15 @@ from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.runtime import Remade, refuse_if_forked
 from bayesdsl.program.initialize import StartFinder
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import Chart, chart, free_name
+from bayesdsl.program.transforms import Transform, free_name, transform_of
 
-# The log density in free coordinates, for samplers that know nothing of supports.
+# The log density in unconstrained coordinates, for samplers that know nothing of supports.
 
 Position = Mapping[str, Any]
 
 
 class UnconstrainedDensity:
-    """A function of `{site: free coordinates}`, with the log Jacobian included."""
+    """A function of `{site: unconstrained coordinates}`, with the log Jacobian included."""
 
     def __init__(self, m: Model, density: Callable[[Position], Array], statements: Callable[[], Statements]) -> None:
         """`statements` gives those for the precision in force."""
@@ -36,7 +36,7 @@ class UnconstrainedDensity:
                 "dist.MixtureSameFamily; hold them with bd.fix; or sample with bd.fit."
             )
         self._model, self._density, self._statements = m, density, statements
-        self._charts: dict[int, dict[str, Chart]] = {}
+        self._charts: dict[int, dict[str, Transform]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
 
@@ -63,7 +63,7 @@ class UnconstrainedDensity:
         with float64():
             values = StartFinder(Program.of(statements), {}).find(np.random.default_rng(0))
             return {
-                name: np.array(evaluate_on_host([chart(site).inverse], values)[0])
+                name: np.array(evaluate_on_host([transform_of(site).inverse], values)[0])
                 for name, site in statements.sites.items()
             }
 
@@ -71,7 +71,7 @@ class UnconstrainedDensity:
         statements = self._statements()
         if id(statements) not in self._charts:
             with np.errstate(over="ignore"):  # a limit of float64 that is not used here
-                self._charts[id(statements)] = {name: chart(site) for name, site in statements.sites.items()}
+                self._charts[id(statements)] = {name: transform_of(site) for name, site in statements.sites.items()}
         charts, values, log_jacobian = self._charts[id(statements)], dict[str, Array](), jnp.zeros(())
         shapes = {name: each.free.shape for name, each in charts.items()}
         if not isinstance(position, Mapping) or {name: np.shape(free) for name, free in position.items()} != shapes:
@@ -90,7 +90,7 @@ def log_density(m: Model, *, unconstrained: bool = False) -> Callable[[Mapping[s
     """The joint log density as a pure function of `{site: value}`.
 
     It keeps all constants, gives -inf outside a support or for an invalid parameter, and works under `jit`, `grad`
-    and `vmap`, in the precision that is in force when it is called. With `unconstrained`, it takes free coordinates,
+    and `vmap`, in the precision that is in force when it is called. With `unconstrained`, it takes such coordinates,
     as BlackJAX needs, and has `.initial` and `.constrain`.
     """
     m = as_model(m) if unconstrained else as_model(m).declared

@@ -25,7 +25,7 @@ from bayesdsl.numerics.arrays import Array
 from bayesdsl.program.conditionals.gaussian import has_normal_prior
 from bayesdsl.program.moves import POINT, Move, point
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import chart
+from bayesdsl.program.transforms import transform_of
 
 _LOCATION_SCALE = (nd.Normal, nd.StudentT, nd.Laplace, nd.Cauchy, nd.Logistic, ICAR)
 _FEWEST_EFFECTS = 2
@@ -163,7 +163,7 @@ def _with_effects_fixed(program: Program, name: str) -> Move | None:
     if len({(scale, z) for _, scale, z in products}) != 1:
         return None
     _, scale, z = products[0]
-    free = chart(z).free.size
+    free = transform_of(z).free.size
     value, stored, log_jacobian, current = _scalar_chart(site)
     ratio = lifted(lambda old, new: (old / new).reshape(()))(scale, substitute([scale], {site.variable: value})[0])
     moved = {site.variable: value, z.variable: lifted(jnp.multiply)(z.variable, ratio)}
@@ -207,8 +207,8 @@ def _product(program: Program, node: Node, name: str) -> tuple[Node, Node, Site]
 
 
 def _scalar_chart(site: Site) -> tuple[Node, Node, Node, Node]:
-    """The site, the site as stored, and the log Jacobian, after a shift of its free coordinate; and no shift."""
-    coordinates = chart(site)
+    """The site, the site as stored, and the log Jacobian, after an unconstrained shift; and no shift."""
+    coordinates = transform_of(site)
     free = add(coordinates.inverse, build.reshape(point((1,)), site.shape))
     value, stored, log_jacobian = substitute(
         [coordinates.value, coordinates.stored, coordinates.log_jacobian], {coordinates.free: free}

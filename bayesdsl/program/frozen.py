@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, work
-from bayesdsl.graph.jacobian import pattern
+from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.program.program import Program
@@ -123,7 +123,7 @@ class _Search:
     def _read(self, terms: Node, name: str, rows: HostArray) -> HostArray:
         size = self._program.sites[name].size
         if (terms, name) not in self._patterns:
-            self._patterns[terms, name] = pattern(terms, {name: size})
+            self._patterns[terms, name] = sparsity(terms, {name: size})
         reads = self._patterns[terms, name]
         return np.arange(size) if reads is None else np.flatnonzero(reads.T @ rows)
 

@@ -7,8 +7,8 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from bayesdsl.graph.element_dependence import NOBODY, read
-from bayesdsl.graph.jacobian import pattern
+from bayesdsl.graph.element_dependence import NONE, dependence
+from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.matrix import MOST_ENTRIES
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.numerics.arrays import HostArray
@@ -19,26 +19,26 @@ MOST_COLOURS = 8
 
 
 @dataclass(frozen=True)
-class Turn:
+class ColourClass:
     """Groups of elements that may all be updated at once."""
 
     group: HostArray
     """The group of each element of the sites, laid end to end; -1 for one that waits."""
     count: int
-    owners: dict[str, Node]
+    source_indices: dict[str, Node]
     """For each factor of the blanket, the group that each of its terms reads, or -1."""
 
 
-def all_at_once(program: Program, name: str) -> Turn | None:
+def all_at_once(program: Program, name: str) -> ColourClass | None:
     """Each element as its own group, if no term reads two of them."""
     site = program.sites[name]
-    owners = {}
+    source_indices = {}
     for factor in program.blanket([name]):
-        found = read(factor.terms, site.variable)
+        found = dependence(factor.terms, site.variable)
         if found is None:
             return None
-        owners[factor.name] = found.owner
-    return Turn(np.arange(site.size), site.size, owners)
+        source_indices[factor.name] = found.source_index
+    return ColourClass(np.arange(site.size), site.size, source_indices)
 
 
 class Coupling:
@@ -53,13 +53,13 @@ class Coupling:
         """None if some term may read them all."""
         patterns = {}
         for factor in program.blanket(names):
-            found = pattern(factor.terms, program.layout(names))
+            found = sparsity(factor.terms, program.layout(names))
             if found is None:
                 return None
             patterns[factor.name] = found
         return cls(patterns, {name: program.factors[name].shape for name in patterns})
 
-    def components(self) -> Turn:
+    def components(self) -> ColourClass:
         """The smallest groups that no term reads two of."""
         terms, size = self._reads.shape
         joined = sparse.block_array(
@@ -68,7 +68,7 @@ class Coupling:
         labels = connected_components(joined, directed=False)[1][:size]
         return self._turn(np.unique(labels, return_inverse=True)[1])
 
-    def colours(self) -> list[Turn] | None:
+    def colours(self) -> list[ColourClass] | None:
         """A few turns that between them update every element, each on its own; None if it takes many."""
         transposed = sparse.csr_array(self._reads.T)
         if np.diff(self._reads.indptr).max() > MOST_COLOURS or product_work(transposed, self._reads) > MOST_ENTRIES:
@@ -84,19 +84,19 @@ class Coupling:
                 return None
         return [self._turn(np.where(colour == k, np.cumsum(colour == k) - 1, -1)) for k in range(colour.max() + 1)]
 
-    def _turn(self, group: HostArray) -> Turn:
-        owners = {}
+    def _turn(self, group: HostArray) -> ColourClass:
+        source_indices = {}
         for name, reads in self._patterns.items():
             met = group[reads.indices]
-            owner = np.full(reads.shape[0], NOBODY)
-            owner[row_of_entries(reads)[met >= 0]] = met[met >= 0]
-            owners[name] = constant(owner.reshape(self._shapes[name]))
-        return Turn(group, int(group.max()) + 1, owners)
+            source_index = np.full(reads.shape[0], NONE)
+            source_index[row_of_entries(reads)[met >= 0]] = met[met >= 0]
+            source_indices[name] = constant(source_index.reshape(self._shapes[name]))
+        return ColourClass(group, int(group.max()) + 1, source_indices)
 
 
-def turns(program: Program, name: str) -> list[Turn] | None:
+def colouring(program: Program, name: str) -> list[ColourClass] | None:
     """All elements at once, or by colours; None if they must go one at a time."""
-    if (turn := all_at_once(program, name)) is not None:
-        return [turn]
+    if (colour := all_at_once(program, name)) is not None:
+        return [colour]
     coupling = Coupling.of(program, [name])
     return None if coupling is None else coupling.colours()

@@ -8,7 +8,7 @@ from scipy.cluster import vq
 
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
-from bayesdsl.graph.jacobian import pattern
+from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node, ordered
 from bayesdsl.language.checks import rows_in_words
 from bayesdsl.language.statements import Factor, Site
@@ -16,7 +16,7 @@ from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.program.conditionals import hmm
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import Chart, chart, free_name
+from bayesdsl.program.transforms import Transform, free_name, transform_of
 
 _MOST_TRIES = 1500
 _MOST_ROWS_TRIED = 2e8
@@ -31,7 +31,9 @@ class StartFinder:
 
     def __init__(self, program: Program, given: Mapping[str, HostArray]) -> None:
         self.program, self._given = program, given
-        self._charts = {name: chart(site) for name, site in program.sites.items() if not site.support.is_discrete}
+        self._charts = {
+            name: transform_of(site) for name, site in program.sites.items() if not site.support.is_discrete
+        }
         self._patterns: dict[tuple[str, str], sparse.csr_array | None] = {}
         self.labelled = labelled_data(program)
         self._to_cluster = {name: task for name, task in self.labelled.items() if name not in given}
@@ -120,7 +122,7 @@ class StartFinder:
                 site = self.program.sites[name]
                 if (factor, name) not in self._patterns:
                     self._patterns[factor, name] = (
-                        pattern(terms, {name: site.size}) if site.support.joint is None else None
+                        sparsity(terms, {name: site.size}) if site.support.joint is None else None
                     )
                 reads = self._patterns[factor, name]
                 touched = np.array(True) if reads is None else (reads.T @ rows.ravel() > 0).reshape(site.shape)
@@ -181,7 +183,7 @@ def _known(node: Node | None, values: Values, otherwise: float) -> HostArray:
     return np.asarray(np.where(np.isfinite(found), found, otherwise))
 
 
-def _continuous(site: Site, coordinates: Chart, offset: HostArray, values: Values) -> HostArray:
+def _continuous(site: Site, coordinates: Transform, offset: HostArray, values: Values) -> HostArray:
     def free(value: HostArray) -> HostArray:
         return evaluate_on_host([coordinates.inverse], {**values, site.name: np.broadcast_to(value, site.shape)})[0]
 

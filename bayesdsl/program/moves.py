@@ -14,9 +14,9 @@ from bayesdsl.graph.sums import by_group, total
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import Array, Shape
 from bayesdsl.numerics.elementary import barrier
-from bayesdsl.program.independence import Turn, turns
+from bayesdsl.program.independence import ColourClass, colouring
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import Block, chart
+from bayesdsl.program.transforms import Block, transform_of
 
 POINT, POSITION, CHANCE = "\0point", "\0position", "\0chance"
 """The variables of a move: the coordinates that move, which repeat this is, and a uniform number drawn for it."""
@@ -55,26 +55,29 @@ def by_element(program: Program, name: str, conditional: Node | None = None) -> 
         ], "one coordinate at a time"
     if site.size == 1:
         scalar = conditional or program.conditional([name])
-        return [_in_turn(program, site, Turn(np.zeros(1, int), 1, {}), build.reshape(scalar, (1,)))], ""
-    found = turns(program, name)
+        return [_in_turn(program, site, ColourClass(np.zeros(1, int), 1, {}), build.reshape(scalar, (1,)))], ""
+    found = colouring(program, name)
     if found is None:
         return [one_at_a_time(program, [name])], f"{site.size} one at a time"
-    moves = [_in_turn(program, site, turn, grouped_conditional(program, [name], turn)) for turn in found]
+    moves = [_in_turn(program, site, colour, grouped_conditional(program, [name], colour)) for colour in found]
     return moves, f"{site.size} in parallel" if len(found) == 1 else f"{site.size} in {len(found)} colours"
 
 
-def grouped_conditional(program: Program, names: Sequence[str], turn: Turn) -> Node:
+def grouped_conditional(program: Program, names: Sequence[str], colour: ColourClass) -> Node:
     """The conditional log density of each group of a turn."""
-    parts = (by_group(program.factors[name].terms, owner, turn.count, names) for name, owner in turn.owners.items())
-    return build.broadcast(sum_of(parts), (turn.count,))
+    parts = (
+        by_group(program.factors[name].terms, source_index, colour.count, names)
+        for name, source_index in colour.source_indices.items()
+    )
+    return build.broadcast(sum_of(parts), (colour.count,))
 
 
-def _in_turn(program: Program, site: Site, turn: Turn, density: Node) -> Move:
-    moving, active = point((turn.count,)), np.flatnonzero(turn.group >= 0)
-    place = np.where(turn.group >= 0, turn.group, turn.count + np.arange(site.size)).reshape(site.shape)
+def _in_turn(program: Program, site: Site, colour: ColourClass, density: Node) -> Move:
+    moving, active = point((colour.count,)), np.flatnonzero(colour.group >= 0)
+    place = np.where(colour.group >= 0, colour.group, colour.count + np.arange(site.size)).reshape(site.shape)
 
     def spread(new: Node, old: Node) -> Node:
-        return build.take(new if turn.count == site.size else build.join([new, old]), place)
+        return build.take(new if colour.count == site.size else build.join([new, old]), place)
 
     if site.support.is_discrete:
         value = spread(lifted(lambda x: x.astype(np.int64))(moving), site.variable)
@@ -83,7 +86,7 @@ def _in_turn(program: Program, site: Site, turn: Turn, density: Node) -> Move:
         return Move(
             current, add(substitute([density], {site.variable: value})[0], walls), {site.name: value}, is_integer=True
         )
-    coordinates = chart(site)
+    coordinates = transform_of(site)
     parts = [coordinates.value, coordinates.stored, coordinates.log_jacobian]
     value, stored, log_jacobian = (
         build.take(part, active) for part in substitute(parts, {coordinates.free: spread(moving, coordinates.inverse)})

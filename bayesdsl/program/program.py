@@ -17,7 +17,7 @@ from bayesdsl.language.statements import Factor, Site, Statements, ranges
 from bayesdsl.program.simplify import in_parts, tidied, with_idle_cells_unmasked
 
 
-class MissError(Exception):
+class NotApplicableError(Exception):
     """A derivation does not apply. The message says why, in words fit for a plan."""
 
 

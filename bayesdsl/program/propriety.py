@@ -12,7 +12,7 @@ from bayesdsl.dist.improper import ConstantDensity
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute, work
-from bayesdsl.graph.jacobian import Layout, is_linear, jacobian, pattern
+from bayesdsl.graph.jacobian import Layout, is_linear, jacobian, sparsity
 from bayesdsl.graph.matrix import TooLargeError
 from bayesdsl.graph.node import Node, constant, reading, variable
 from bayesdsl.graph.sums import total
@@ -21,8 +21,8 @@ from bayesdsl.language.tracing import IMPROPER
 from bayesdsl.numerics.arrays import TINY, HostArray, element_name
 from bayesdsl.program.conditionals.gaussian import Residuals, has_normal_prior, residuals, standard_form
 from bayesdsl.program.effects import refuse_improper_scale
-from bayesdsl.program.independence import Turn, all_at_once
-from bayesdsl.program.program import MissError, Program
+from bayesdsl.program.independence import ColourClass, all_at_once
+from bayesdsl.program.program import NotApplicableError, Program
 
 # Flat coefficients go off together, along a line on which no row of the data objects: collinearity and separation.
 
@@ -44,7 +44,7 @@ def _check_directions(program: Program, names: Sequence[str], point: Values) -> 
     try:
         residuals(program, names)
         return  # their Gaussian step finds the rank itself
-    except MissError:
+    except NotApplicableError:
         others = {
             site.variable: constant(np.asarray(point[name], site.variable.dtype))
             for name, site in program.sites.items()
@@ -174,7 +174,7 @@ def as_scalars(program: Program, name: str, point: Values) -> tuple[Program, dic
 def _least_read(program: Program, name: str) -> list[int]:
     """The elements with the fewest rows are the likeliest to have too few."""
     size = program.sites[name].size
-    patterns = [pattern(child.terms, {name: size}) for child in program.children(name)]
+    patterns = [sparsity(child.terms, {name: size}) for child in program.children(name)]
     rows = sum((np.bincount(each.indices, minlength=size) for each in patterns if each is not None), np.zeros(size))
     return sorted(np.argsort(rows, kind="stable")[:_MOST_SCALES].tolist())
 
@@ -211,7 +211,7 @@ def _check_scales(program: Program, name: str, point: Values, most_work: float) 
         if sum(part.residual.size for part in parts) * sum(program.layout(means).values()) ** 2 > most_work:
             return
         design, offsets = _linear_system(program, parts, means, point)
-    except (MissError, TooLargeError):
+    except (NotApplicableError, TooLargeError):
         return
     for sign in (-1, 1) if site.support.high is None else (-1,):
         ends = [{**point, name: np.full(site.shape, x)} for x in (np.exp(sign * _FAR) if is_positive else sign * _FAR)]
@@ -243,7 +243,7 @@ def _means(program: Program, name: str) -> list[str]:
                     for part in residuals(program, [*found, other])
                 ):
                     found.append(other)
-            except MissError:
+            except NotApplicableError:
                 continue
     return found
 
@@ -360,25 +360,29 @@ def _settings(program: Program, name: str, points: Sequence[Values]) -> Iterator
                     yield f" while '{other}' is at {value.flat[0]:g}", setting
 
 
-def _alone(program: Program, name: str, k: int) -> Turn:
-    owners = {factor.name: constant(np.int32(0)) for factor in program.blanket([name])}
-    return Turn(np.where(np.arange(program.sites[name].size) == k, 0, -1), 1, owners)
+def _alone(program: Program, name: str, k: int) -> ColourClass:
+    source_indices = {factor.name: constant(np.int32(0)) for factor in program.blanket([name])}
+    return ColourClass(np.where(np.arange(program.sites[name].size) == k, 0, -1), 1, source_indices)
 
 
 def _keeping_their_mass(
-    program: Program, name: str, point: Values, turn: Turn, moving: HostArray, path: HostArray
+    program: Program, name: str, point: Values, turn: ColourClass, moving: HostArray, path: HostArray
 ) -> HostArray:
     """Of the moving elements, those for which each power of ten on the way holds as much mass as the one before."""
-    terms, before = [program.factors[each].terms for each in turn.owners], None
-    owners = evaluate_on_host(list(turn.owners.values()), point)
-    owner = np.concatenate([np.broadcast_to(each, node.shape) for each, node in zip(owners, terms, strict=True)], None)
+    terms, before = [program.factors[each].terms for each in turn.source_indices], None
+    source_indices = evaluate_on_host(list(turn.source_indices.values()), point)
+    source_index = np.concatenate(
+        [np.broadcast_to(each, node.shape) for each, node in zip(source_indices, terms, strict=True)], None
+    )
     for previous, position in zip(np.roll(path, 1), path, strict=True):
         if not moving.any():
             break
         value = np.where(moving.reshape(np.shape(point[name])), position, point[name])
         rows = np.concatenate(evaluate_on_host(terms, {**point, name: value}), axis=None)
         if before is not None:
-            gain = np.bincount(owner + 1, rows - before, turn.count + 1)[turn.group + 1] + np.log(position / previous)
+            gain = np.bincount(source_index + 1, rows - before, turn.count + 1)[turn.group + 1] + np.log(
+                position / previous
+            )
             moving = moving & (gain > -1e-6) & (gain < 1e6)
         before = rows
     return moving

@@ -12,7 +12,7 @@ from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted, multiply, where
 from bayesdsl.graph.bounds import Bounds
 from bayesdsl.graph.evaluate import rewrite
-from bayesdsl.graph.jacobian import pattern
+from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.statements import Factor
 
@@ -75,7 +75,7 @@ def with_idle_cells_unmasked(prior: Factor, factors: Sequence[Factor]) -> Factor
         return prior
     is_read = np.zeros(prior.value.size, bool)
     for factor in factors:
-        reads = pattern(factor.terms, {prior.name: prior.value.size})
+        reads = sparsity(factor.terms, {prior.name: prior.value.size})
         if reads is None or not prior.mask.is_constant:
             return prior
         is_read[reads.indices] = True

@@ -1,4 +1,4 @@
-"""Free coordinates: each continuous site as a smooth function of numbers that may take any value."""
+"""Unconstrained coordinates: each continuous site as a smooth function of numbers that may take any value."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,11 +22,11 @@ from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array
 
 
 @dataclass(frozen=True)
-class Chart:
-    """One site in free coordinates. The nodes may also read the sites that bound it."""
+class Transform:
+    """One site in unconstrained coordinates. The nodes may also read the sites that bound it."""
 
     free: Node
-    """The variable for the free coordinates."""
+    """The variable for the unconstrained coordinates."""
     value: Node
     """The site, as a function of `free`."""
     stored: Node
@@ -34,18 +34,18 @@ class Chart:
     log_jacobian: Node
     """By element of the batch."""
     inverse: Node
-    """The free coordinates, as a function of the site."""
+    """The unconstrained coordinates, as a function of the site."""
 
 
 def free_name(name: str) -> str:
     return f"{name}\0free"
 
 
-def chart(site: Site) -> Chart:
+def transform_of(site: Site) -> Transform:
     support, dtype = site.support, site.variable.dtype
     if isinstance(support.joint, type(constraints.simplex)):
         free = variable(free_name(site.name), (*site.shape[:-1], site.shape[-1] - 1), dtype)
-        return Chart(free, *apply(_on_simplex, free, site.variable))
+        return Transform(free, *apply(_on_simplex, free, site.variable))
     if support.joint is not None:
         transform = _bijection(site)
         free = variable(free_name(site.name), transform.inverse_shape(site.shape), dtype)
@@ -53,15 +53,15 @@ def chart(site: Site) -> Chart:
         if isinstance(support.joint, type(constraints.ordered_vector)) and not support.low is support.high is None:
             value, stored, stretch, unbounded = apply(_rising, value, site.variable, support.low, support.high)
             log_jacobian = apply(lambda own, stretch: own + stretch.sum(-1), log_jacobian, stretch)
-            return Chart(free, value, stored, log_jacobian, apply(lambda x: transform.inv(x), unbounded))
-        return Chart(free, value, value, log_jacobian, apply(lambda x: transform.inv(x), site.variable))
+            return Transform(free, value, stored, log_jacobian, apply(lambda x: transform.inv(x), unbounded))
+        return Transform(free, value, value, log_jacobian, apply(lambda x: transform.inv(x), site.variable))
     free = variable(free_name(site.name), site.shape, dtype)
     if support.low is None and support.high is None:
-        return Chart(free, free, free, constant(np.zeros(site.shape, dtype)), site.variable)
+        return Transform(free, free, free, constant(np.zeros(site.shape, dtype)), site.variable)
     sources = ordered([end for end in (support.low, support.high) if end is not None])
     may_be_open = any(node.is_constant and node.dtype is not None and np.isinf(node.value).any() for node in sources)
     parts = apply(_rising if may_be_open else _on_interval, free, site.variable, support.low, support.high)
-    return Chart(free, *(build.broadcast(part, site.shape) for part in parts))
+    return Transform(free, *(build.broadcast(part, site.shape) for part in parts))
 
 
 def _bijection(site: Site) -> Any:
@@ -69,7 +69,7 @@ def _bijection(site: Site) -> Any:
         return biject_to(site.support.joint)
     except NotImplementedError:
         raise ModelError(
-            f"'{site.name}' lies on {site.support.joint}, which has no free coordinates. Write it as a function of "
+            f"'{site.name}' lies on {site.support.joint}, which has no unconstrained form. Write it as a function of "
             "other sites, or give it a kernel of your own."
         ) from None
 
@@ -113,7 +113,7 @@ def _rising(free: Array, site: Array, low: Array | None, high: Array | None) -> 
 
 @dataclass(frozen=True)
 class Block:
-    """Several sites as functions of one vector of free coordinates."""
+    """Several sites as functions of one vector of unconstrained coordinates."""
 
     free: Node
     values: dict[Node, Node]
@@ -125,7 +125,7 @@ class Block:
     @classmethod
     def of(cls, sites: Sequence[Site]) -> "Block":
         """The sites must come in the order declared, since the bounds of one may be earlier ones."""
-        charts = [chart(site) for site in sites]
+        charts = [transform_of(site) for site in sites]
         free = variable(free_name(""), (sum(each.free.size for each in charts),), sites[0].variable.dtype)
         values: dict[Node, Node] = {}
         stored: dict[Node, Node] = {}
@@ -149,6 +149,6 @@ class Block:
         return next(iter(self.free.reads))
 
     def density(self, conditional: Node) -> Node:
-        """A log density of the sites as one of the free coordinates."""
+        """A log density of the sites as one of the unconstrained coordinates."""
         (moved,) = simplify(substitute([conditional], self.values))
         return lifted(lambda moved, parts: moved + sum(part.sum() for part in parts))(moved, self.log_jacobians)

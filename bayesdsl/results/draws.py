@@ -136,7 +136,7 @@ ByElement = float | xr.DataArray
 
 
 @dataclass(frozen=True, eq=False)
-class Draws:
+class DrawArray:
     """The checked draws of one site."""
 
     values: NDArray[Any]
@@ -203,7 +203,7 @@ def _by_its_labels(array: Any) -> xr.DataArray | None:
     return labelled if isinstance(labelled, xr.DataArray) and "draw" in labelled.dims else None
 
 
-def read_draws(draws: ArrayLike, *, name: Hashable | None = None, finite: bool = True) -> Draws:
+def read_draws(draws: ArrayLike, *, name: Hashable | None = None, finite: bool = True) -> DrawArray:
     """Check the `draws` argument of a verb: anything labelled by chain and draw, or anything 1-D."""
     if NEEDS_WEIGHTS in getattr(draws, "attrs", ()):
         raise ModelError(
@@ -216,9 +216,9 @@ def read_draws(draws: ArrayLike, *, name: Hashable | None = None, finite: bool =
             for key, coord in draws.coords.items()
             if key not in SAMPLE_DIMS and set(coord.dims).isdisjoint(SAMPLE_DIMS)
         }
-        checked = Draws(_numbers(draws), draws.dims[2:], coords, name or draws.name)
+        checked = DrawArray(_numbers(draws), draws.dims[2:], coords, name or draws.name)
     else:
-        checked = Draws(_one_chain(draws)[None], (), {}, name or _name(draws))
+        checked = DrawArray(_one_chain(draws)[None], (), {}, name or _name(draws))
     _refuse_unusable(checked, finite)
     return checked
 
@@ -265,7 +265,7 @@ def _numbers(draws: Any) -> NDArray[Any]:
     return np.where(draws.mask, np.nan, values) if np.ma.is_masked(draws) else values
 
 
-def _refuse_unusable(draws: Draws, finite: bool) -> None:
+def _refuse_unusable(draws: DrawArray, finite: bool) -> None:
     if draws.values.size == 0:
         raise ModelError(f"{draws.title} are empty, with shape {draws.values.shape}. Pass at least one draw.")
     bad = ~np.isfinite(draws.values)

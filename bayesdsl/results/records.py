@@ -74,7 +74,7 @@ class StepReport(Step):
 
     acceptance_rate: float | None = None
     scale: float | None = None
-    """The tuned scale of a walk, width of a slice or step size of NUTS, in free coordinates; a median over elements."""
+    """The tuned scale of a walk, width of a slice or step size of NUTS, unconstrained; a median over elements."""
     divergences: int | None = None
 
 

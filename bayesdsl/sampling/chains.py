@@ -19,7 +19,7 @@ from bayesdsl.planning.plan import Plan
 from bayesdsl.results.nested_rhat import are_many, start_count
 from bayesdsl.results.records import Arrays, StepReport
 from bayesdsl.sampling.devices.hardware import MOST_HOST_BYTES, Hardware
-from bayesdsl.sampling.devices.runners import Block, Runner, Shards, Sweep, Threads, bytes_in, counters
+from bayesdsl.sampling.devices.runners import DrawBlock, Runner, Shards, Sweep, Threads, bytes_in, counters
 from bayesdsl.sampling.options import bytes_in_words
 
 WATCHED_CHAINS = 128
@@ -63,7 +63,7 @@ class Chains:
         by_start = {name: np.stack([values[name] for values in self.starts]) for name in starts[0]}
         self._runner.load_starts(by_start, self._own % len(starts), setting.keys[self._own])
         self.states = of_chains(states, np.arange(self.count) % len(starts))
-        self.landmarks: dict[int, Block] = {}
+        self.landmarks: dict[int, DrawBlock] = {}
         self._sweeps_a_block = 4.0
 
     def _make_runner(self, states: States) -> Runner:
@@ -134,7 +134,7 @@ class Chains:
         values = self.values(count)
         return Chains(plan, self.setting, [of_chains(values, k) for k in range(count)], frozenset(), self.sweeps)
 
-    def run(self, done: int, sweeps: int, thin: int) -> Iterator[tuple[int, Block]]:
+    def run(self, done: int, sweeps: int, thin: int) -> Iterator[tuple[int, DrawBlock]]:
         """Run on from `done` sweeps after warm-up to `sweeps`, giving the sweeps and the draws of each block."""
         for count in self._blocks(done, sweeps, thin, (), tuning=False):
             yield count, self._draws(slice((done % thin + count) // thin))
@@ -148,7 +148,7 @@ class Chains:
             glimpse = self._runner.glimpse(self._own_of(WATCHED_CHAINS), slice(count))
             yield count, self._gathered(glimpse, WATCHED_CHAINS)
 
-    def _draws(self, rows: slice) -> Block:
+    def _draws(self, rows: slice) -> DrawBlock:
         draws = self._gathered(self._runner.draws(rows), self.count)
         return {name: draws[name] for name in self.sweep.recorded}
 
@@ -170,7 +170,7 @@ class Chains:
         )
 
 
-def joined(blocks: Sequence[Block]) -> Block:
+def joined(blocks: Sequence[DrawBlock]) -> DrawBlock:
     return (
         blocks[0]
         if len(blocks) == 1

@@ -22,7 +22,7 @@ from bayesdsl.sampling.call import Call, Checkpoint, Default
 from bayesdsl.sampling.devices.choice import plain_placement
 from bayesdsl.sampling.devices.hardware import Hardware, candidates, usable_cores
 from bayesdsl.sampling.launching import Launcher
-from bayesdsl.sampling.monitor import Judge
+from bayesdsl.sampling.monitor import Monitor
 from bayesdsl.sampling.options import chosen_seed, positive_number, refuse_if_too_large
 from bayesdsl.sampling.progress import Progress
 from bayesdsl.sampling.stopping import Collector, Run
@@ -181,7 +181,7 @@ def _warmed(
     machines.require_the_same({"kernels=": [(step.sites, step.kernel) for step in plan.steps]})
     watch.switch("warmup")
     launcher = Launcher(statements, finder, request, hardware, seed, frozenset(call.init), pool)
-    judge = Judge(statements, finder.program, plan.symmetry, request.monitored, launcher.starts(1)[0])
+    judge = Monitor(statements, finder.program, plan.symmetry, request.monitored, launcher.starts(1)[0])
     is_cut_short = False
 
     def must_end_warmup() -> bool:

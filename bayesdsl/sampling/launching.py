@@ -42,7 +42,7 @@ class Launcher:
 
     def launch(self, plan: Plan, warmup: Warmup) -> Warmed:
         """How well a plan mixes is a guess until warm-up. If that changes the best placement much, it starts again."""
-        request, recorded = self.request, {**self.request.stored, **warmup.judge.sentinels}
+        request, recorded = self.request, {**self.request.stored, **warmup.judge.extra_records}
 
         def warmed(plan: Plan, placement: Placement) -> Warmed:
             setting = Setting(placement.hardware, self.pool, self._keys(placement.chains), recorded, request.monitored)
@@ -70,7 +70,7 @@ class Launcher:
     def relaunch(self, plan: Plan, warmup: Warmup, fit: Fit, state: SamplerState, *, same_kernels: bool) -> Chains:
         """The chains where a fit left them. If its tuning is not for today's steps, they tune again from there."""
         hardware = next((each for each in self.candidates if str(each) == fit.device), self.candidates[0])
-        count, recorded = len(state.keys), {**self.request.stored, **warmup.judge.sentinels}
+        count, recorded = len(state.keys), {**self.request.stored, **warmup.judge.extra_records}
         starts = [of_chains(state.values, k) for k in range(start_count(count))]
 
         def placed(plan: Plan, keys: HostArray, sweeps: int) -> Chains:

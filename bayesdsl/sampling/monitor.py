@@ -39,7 +39,7 @@ Draws = Mapping[str, HostArray]
 
 
 @dataclass(frozen=True)
-class Judge:
+class Monitor:
     statements: Statements
     program: Program
     symmetry: Symmetry | None
@@ -48,7 +48,7 @@ class Judge:
     """Any feasible one."""
 
     @property
-    def sentinels(self) -> dict[str, Node]:
+    def extra_records(self) -> dict[str, Node]:
         """What must be recorded for it, whatever the user keeps."""
         sticks = [
             site
@@ -83,7 +83,7 @@ class Judge:
             }
         )
 
-    def unforgotten(self, landmarks: Draws | None, draws: Draws) -> list[str]:
+    def start_dependence(self, landmarks: Draws | None, draws: Draws) -> list[str]:
         """The problems of many chains that only a look back at warm-up shows."""
         is_brief = next(iter(draws.values())).shape[1] < _DRAWS_TO_SHOW_DRIFT
         if landmarks is None:
@@ -154,7 +154,7 @@ class Judge:
 
     def truncations(self, draws: Draws) -> list[str]:
         problems = []
-        for key in self.sentinels:
+        for key in self.extra_records:
             name = key.removeprefix(_LAST_WEIGHT)
             rows = (
                 sum(factor.terms.size for factor in self.statements.factors.values() if name in factor.terms.reads) - 1

@@ -22,9 +22,9 @@ from bayesdsl.results.nested_rhat import are_many
 from bayesdsl.results.records import Arrays, Identity, SamplerState
 from bayesdsl.sampling.call import Call
 from bayesdsl.sampling.chains import Chains, joined
-from bayesdsl.sampling.devices.runners import Block
+from bayesdsl.sampling.devices.runners import DrawBlock
 from bayesdsl.sampling.identity import identity_of
-from bayesdsl.sampling.monitor import MANY_ELEMENTS, Judge
+from bayesdsl.sampling.monitor import MANY_ELEMENTS, Monitor
 from bayesdsl.sampling.options import MOST_STORED_BYTES
 from bayesdsl.sampling.progress import Progress
 
@@ -43,14 +43,14 @@ class Collector:
 
     chains: Chains
     thin: int
-    judge: Judge
+    judge: Monitor
     progress: Progress
     is_out_of_time: Callable[[], bool]
     after_block: Callable[[], None] = lambda: None
     goal: int = 0
     """The length at which the draws will next be judged."""
     cut_short_by: str | None = None
-    _blocks: list[Block] = field(default_factory=list)
+    _blocks: list[DrawBlock] = field(default_factory=list)
     _assessment: Assessment | None = None
 
     def __post_init__(self) -> None:
@@ -61,7 +61,7 @@ class Collector:
         """One assignment, which Ctrl-C cannot split, notes how far the draws go and where the chains then were."""
         self._reached = sweeps, self.chains.bookmark()
 
-    def begin_with(self, draws: Block, sweeps: int) -> None:
+    def begin_with(self, draws: DrawBlock, sweeps: int) -> None:
         self._blocks, self._began_at = [draws], self.chains.sweeps - sweeps
         self._reach(sweeps)
 
@@ -85,7 +85,7 @@ class Collector:
         return self.sweeps // self.thin
 
     @property
-    def draws(self) -> Block:
+    def draws(self) -> DrawBlock:
         self._blocks = [joined(self._blocks)]
         return self._blocks[0]
 
@@ -135,7 +135,7 @@ class Collector:
     def _shortened_steps(self, ess: float | None) -> bool:
         """Retune after too many divergences, and say whether the kernels could."""
         chains = self.chains
-        careful = chains.kernel.with_more_care(chains.states)
+        careful = chains.kernel.after_divergences(chains.states)
         if careful is None or not chains.machines.agreed(
             any(diverged_too_often(step, ess or self.assessment.ess) for step in chains.reports())
         ):
@@ -256,7 +256,7 @@ class Run:
                 "time."
             )
         if are_many(collector.chains.count):
-            found += collector.judge.unforgotten(self.landmarks, collector.draws)
+            found += collector.judge.start_dependence(self.landmarks, collector.draws)
         elif early := collector.judge.burn_in(collector.draws):
             found.append(
                 f"The first {max(early.values()):,} draws of a chain are still burn-in: {listed(list(early))} began "
@@ -300,7 +300,7 @@ class Run:
             keys=chains.setting.keys,
             position=chains.sweeps,
             sweeps=collector.sweeps,
-            sentinels={name: collector.draws[name] for name in collector.judge.sentinels},
+            sentinels={name: collector.draws[name] for name in collector.judge.extra_records},
             landmarks=self.landmarks,
             goal=collector.goal,
             is_finished=is_finished,

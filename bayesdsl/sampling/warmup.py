@@ -15,8 +15,8 @@ from bayesdsl.program.underflow import would_underflow
 from bayesdsl.results.diagnostics import diagnose
 from bayesdsl.results.nested_rhat import are_many, largest_z_by_chance, start_count
 from bayesdsl.sampling.chains import Chains, joined
-from bayesdsl.sampling.devices.runners import Block
-from bayesdsl.sampling.monitor import Judge
+from bayesdsl.sampling.devices.runners import DrawBlock
+from bayesdsl.sampling.monitor import Monitor
 from bayesdsl.sampling.options import Request
 from bayesdsl.sampling.progress import Progress
 
@@ -43,7 +43,7 @@ class Warmed:
     """Sweeps for each effective draw; a lower bound unless the chains have settled."""
     work_a_sweep: float
     has_settled: bool
-    landmarks: Block | None
+    landmarks: DrawBlock | None
     """Where many chains were at four times, from halfway through to the end."""
     underflows: bool
     """Draws came so near to 0 or 1 that clipping them would bias this plan."""
@@ -59,7 +59,7 @@ class Warmed:
 @dataclass(frozen=True)
 class Warmup:
     request: Request
-    judge: Judge
+    judge: Monitor
     progress: Progress
     is_out_of_time: Callable[[], bool]
 
@@ -121,7 +121,7 @@ class Warmup:
             chains.states = chains.kernel.adapt(chains.states, reshape=reshape)
         untuned = sweeps - sum(int(share * sweeps) for share, _ in windows)
         seen.append(window(untuned, tuning=False))
-        while (careful := chains.kernel.with_more_care(chains.states)) is not None and not self.is_out_of_time():
+        while (careful := chains.kernel.after_divergences(chains.states)) is not None and not self.is_out_of_time():
             if self.request.warmup is not None:
                 chains.states = careful
                 break

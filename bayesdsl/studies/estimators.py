@@ -17,7 +17,7 @@ from bayesdsl.dist.variates import draw
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.language.columns import to_array
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.results.draws import as_draws
 from bayesdsl.studies.design import Design
 from bayesdsl.studies.refits import Refitter
@@ -161,7 +161,7 @@ class Estimator:
                     values = result.enumerate_support()
                     result = Randomised(values, jnp.exp(result.log_prob(values)))
             if isinstance(result, Distribution):
-                self.draws_actions, result = True, draw(Noise(key), result)
+                self.draws_actions, result = True, draw(RandomStream(key), result)
         if not isinstance(result, Randomised):
             return self.shaped(real_numbers(result, self._what)[None]), np.ones(1)
         actions, chances = (real_numbers(each, self._what) for each in result)

@@ -29,7 +29,7 @@ class States(NamedTuple):
     """Those just past the depth, whose share of a sum tells what the unlisted ones would add."""
 
 
-class Density:
+class OutcomeDensity:
     """The log density of the sites `names`, given those that they read."""
 
     def __init__(self, statements: Statements, names: Collection[str]) -> None:
@@ -57,7 +57,7 @@ def with_point(values: Data, point: Data) -> dict[str, HostArray]:
 def ancestry(statements: Statements, names: Collection[str], held: Collection[str]) -> list[str]:
     """These sites, and all that they depend on other than through the `held` ones."""
     found = set(names) - set(held)
-    while new := Density(statements, found).reads - found - set(held):
+    while new := OutcomeDensity(statements, found).reads - found - set(held):
         found |= new
     return [name for name in statements.sites if name in found]
 
@@ -66,7 +66,7 @@ class Lattice:
     """The values of some sites, found by spreading outwards from simulated ones."""
 
     def __init__(self, statements: Statements, names: Collection[str]) -> None:
-        self.sites, self.density = [statements.sites[name] for name in names], Density(statements, names)
+        self.sites, self.density = [statements.sites[name] for name in names], OutcomeDensity(statements, names)
         self._size = sum(site.size for site in self.sites)
         self.is_countable = (
             self._size <= _MOST_ELEMENTS

@@ -27,7 +27,7 @@ from bayesdsl.studies.estimators import (
     real_numbers,
     rows_of,
 )
-from bayesdsl.studies.lattice import DEPTHS, PILOT, Density, Lattice
+from bayesdsl.studies.lattice import DEPTHS, PILOT, Lattice, OutcomeDensity
 
 # The mean of estimates given a statistic, from data sets at one value of the unknowns.
 #
@@ -128,7 +128,9 @@ _MEND = "Its conditional mean would depend on the unknowns, and so be no estimat
 Statistic = Callable[[Mapping[str, Array]], Array]
 
 
-def require_sufficient(design: Design, density: Density, statistic: Statistic, plausible: Data, seed: int) -> None:
+def require_sufficient(
+    design: Design, density: OutcomeDensity, statistic: Statistic, plausible: Data, seed: int
+) -> None:
     """Refuses a statistic that is seen not to be. To pass is no proof."""
     if not plausible:
         raise ModelError("The data depend on no unknown, so there is nothing to estimate. Declare one with bd.sample.")

@@ -20,7 +20,7 @@ from bayesdsl.program.program import Program
 from bayesdsl.results.diagnostics import diagnose
 from bayesdsl.sampling.chains import joined
 from bayesdsl.sampling.devices.hardware import candidates, usable_cores
-from bayesdsl.sampling.devices.runners import Block, Runner, Shards, Sweep, Threads, bytes_in, counters
+from bayesdsl.sampling.devices.runners import DrawBlock, Runner, Shards, Sweep, Threads, bytes_in, counters
 from bayesdsl.sampling.each_draw import in_each_draw
 from bayesdsl.sampling.options import positive_number
 from bayesdsl.sampling.progress import Progress
@@ -68,7 +68,7 @@ class Refitter:
             "set with bd.fit to see why."
         ] * bool(self.unconverged)
 
-    def each(self, data: Mapping[str, HostArray]) -> Iterator[tuple[HostArray, Block]]:
+    def each(self, data: Mapping[str, HostArray]) -> Iterator[tuple[HostArray, DrawBlock]]:
         """The replicates of each batch, and their draws as (chain, draw, replicate, ...)."""
         data = {
             name: data[name].astype(self._design.statements.sites[name].variable.dtype)
@@ -124,10 +124,10 @@ class Refitter:
                 values[name][chain] = value
         return values
 
-    def _converged(self, runner: Runner, batch: int, data: Mapping[str, HostArray]) -> Block:
+    def _converged(self, runner: Runner, batch: int, data: Mapping[str, HostArray]) -> DrawBlock:
         count = len(next(iter(data.values())))
         values, states = self._first_values(data, count), of_chains(self._states, np.arange(_CHAINS * count) % _CHAINS)
-        left, results = np.arange(count), Block()
+        left, results = np.arange(count), DrawBlock()
         for thin in _THINNINGS:
             chains = _CHAINS * len(left)
             filled = np.arange(_CHAINS * batch if isinstance(runner, Shards) else chains) % chains
@@ -143,7 +143,7 @@ class Refitter:
         self.replicates, self.unconverged = self.replicates + count, self.unconverged + len(left)
         return results
 
-    def _warm_and_draw(self, runner: Runner, states: States, filled: HostArray, chains: int, thin: int) -> Block:
+    def _warm_and_draw(self, runner: Runner, states: States, filled: HostArray, chains: int, thin: int) -> DrawBlock:
         kernel, clock = self._sweep.kernel, 0
         warmup, learns = kernel.warmup * math.ceil(thin / 2), kernel.warmup > _LONGEST_PLAIN_WARMUP
         windows = _WINDOWS * learns
@@ -167,7 +167,7 @@ class Refitter:
         }
         return {name: np.moveaxis(each, 0, 2) for name, each in by_replicate.items()}
 
-    def _have_converged(self, draws: Block) -> HostArray:
+    def _have_converged(self, draws: DrawBlock) -> HostArray:
         verdicts = []
         for name, each in draws.items():
             found, site = diagnose(each), self._design.statements.sites.get(name)

@@ -22,7 +22,7 @@ from bayesdsl.results.pareto import mean_looks_infinite, outgrows_a_log_normal, 
 from bayesdsl.sampling.options import chosen_seed, whole_number
 from bayesdsl.studies.design import Design
 from bayesdsl.studies.estimators import BayesActions, ByRow, Data, Losses, in_words, rows_of
-from bayesdsl.studies.lattice import DEPTHS, MOST_STATES, PILOT, Density, Lattice, States, ancestry, with_point
+from bayesdsl.studies.lattice import DEPTHS, MOST_STATES, PILOT, Lattice, OutcomeDensity, States, ancestry, with_point
 from bayesdsl.studies.scoring import Averages, Running, Scorer, Scores, summed
 
 # Finding the risks, mean squared errors and biases that are infinite, though an average over some data is not.
@@ -219,7 +219,7 @@ class _Study:
         self._figures = len(scorer.labels) * scorer.width
         self._are_discrete = [design.statements.sites[name].support.is_discrete for name in design.outcomes]
         self._truth = ByRow(lambda values: evaluate([self._node], values)[0])
-        self._density = Density(design.statements, design.outcomes)
+        self._density = OutcomeDensity(design.statements, design.outcomes)
         self._is_unsettled = False
         self._infinite: list[_Infinity] = []
 

@@ -21,7 +21,7 @@ from bayesdsl.dist.truncated import Censored
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import evaluate
-from bayesdsl.graph.jacobian import pattern
+from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements, steps_of
@@ -29,7 +29,7 @@ from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.regression import fold_of_each
 from bayesdsl.predictive.predict import Matched, matched
 from bayesdsl.predictive.simulate import Simulator
-from bayesdsl.program.transforms import chart, free_name
+from bayesdsl.program.transforms import free_name, transform_of
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.sampling.each_draw import in_each_draw
 from bayesdsl.sampling.options import chosen_seed
@@ -178,7 +178,7 @@ Values = Mapping[str, HostArray]
 
 
 class Modes:
-    """It searches in free coordinates, over the elements that the study reads. Discrete sites stay as they start."""
+    """It searches, unconstrained, over the elements that the study reads. Discrete sites stay as they start."""
 
     def __init__(self, study: Matched, likelihood: Likelihood) -> None:
         self._likelihood, statements = likelihood, study.statements
@@ -195,7 +195,7 @@ class Modes:
                 terms.append(prior)
                 self._priors.append((prior, is_new if is_new.shape == prior.shape else np.array(True)))
             if not site.support.is_discrete:
-                self._charts[name] = own = chart(site)
+                self._charts[name] = own = transform_of(site)
                 is_whole = site.support.joint is not None
                 self._is_new[name] = np.full(own.free.shape, is_new.any()) if is_whole else is_new
                 moving[name] = self._is_new[name].ravel() | (is_whole or _is_read(name, site.size, readers))
@@ -275,7 +275,7 @@ class Modes:
 
 def _is_read(name: str, size: int, readers: list[Node]) -> HostArray:
     found = np.zeros(size, bool)
-    for reads in (pattern(each, {name: size}) for each in readers):
+    for reads in (sparsity(each, {name: size}) for each in readers):
         found[slice(None) if reads is None else reads.indices] = True
     return found
 

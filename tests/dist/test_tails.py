@@ -10,7 +10,7 @@ from bayesdsl import dist
 from bayesdsl.dist import transforms, variates
 from bayesdsl.dist.masses import log_cdf, log_mass, log_sf
 from bayesdsl.dist.scoring import unvalidated
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 
 POINTS = np.array([-np.inf, -30, -1, 0, 1e-9, 0.3, 0.999, 1, 2.5, 7, 30, 200, np.inf])
 # Each is a function of a parameter, and SciPy's at 2.
@@ -113,7 +113,7 @@ def test_truncated_variates(name, low, high):
     make, law = LAWS[name]
     with jax.enable_x64():
         d = jax.tree.map(lambda leaf: leaf, dist.Truncated(make(2.0), low, high)).expand((4000,))
-        draws = np.asarray(jax.jit(lambda key: variates.draw(Noise(key), d))(np.uint64(1)))
+        draws = np.asarray(jax.jit(lambda key: variates.draw(RandomStream(key), d))(np.uint64(1)))
     assert (low <= draws).all() and (draws <= high).all()
     tail = law.sf if low > law.median() else law.cdf
     start = np.ceil(low) - 1 if d.is_discrete else low

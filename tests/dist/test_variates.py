@@ -8,7 +8,7 @@ from scipy import special, stats
 
 from bayesdsl import dist
 from bayesdsl.dist import variates
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 
 SIZE, LEVEL = 20_000, 1e-5
 COV = np.array([[2.0, 0.6], [0.6, 1.0]])
@@ -16,12 +16,12 @@ COV = np.array([[2.0, 0.6], [0.6, 1.0]])
 
 def drawn(function):
     with jax.enable_x64():
-        return np.asarray(jax.jit(lambda key: function(Noise(key)))(np.uint64(1)))
+        return np.asarray(jax.jit(lambda key: function(RandomStream(key)))(np.uint64(1)))
 
 
 def draws_of(make):
     with validation_enabled(False):
-        return drawn(lambda noise: variates.draw(noise, make().expand((SIZE,))))
+        return drawn(lambda random: variates.draw(random, make().expand((SIZE,))))
 
 
 CONTINUOUS = {
@@ -99,7 +99,7 @@ def test_wisharts():
     for draws, scale in [
         (draws_of(lambda: dist.Wishart(3.5, COV)), COV),
         (np.linalg.inv(draws_of(lambda: dist.InverseWishart(3.5, COV))), precision),
-        (drawn(lambda noise: variates.wishart(noise, freedom, matrices)), precision),
-        (np.linalg.inv(drawn(lambda noise: variates.inverse_wishart(noise, freedom, matrices))), precision),
+        (drawn(lambda random: variates.wishart(random, freedom, matrices)), precision),
+        (np.linalg.inv(drawn(lambda random: variates.inverse_wishart(random, freedom, matrices))), precision),
     ]:
         assert stats.kstest(draws @ v @ v / (v @ scale @ v), stats.chi2(3.5).cdf).pvalue > LEVEL

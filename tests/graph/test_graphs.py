@@ -8,9 +8,9 @@ from jax import lax
 
 from bayesdsl.graph.algebra import simplify
 from bayesdsl.graph.bounds import bounds
-from bayesdsl.graph.element_dependence import read
+from bayesdsl.graph.element_dependence import dependence
 from bayesdsl.graph.evaluate import evaluate, evaluate_on_host
-from bayesdsl.graph.jacobian import is_affine, jacobian, pattern
+from bayesdsl.graph.jacobian import is_affine, jacobian, sparsity
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.linear import fused
 from bayesdsl.graph.node import constant, variable
@@ -87,7 +87,7 @@ def test_values_gradients_and_what_is_proved(name):
     np.testing.assert_allclose([on_host(node), on_host(fused([node])[0])], [value, value], rtol=1e-10, atol=1e-12)
     np.testing.assert_allclose(np.r_[traced[0], traced[1].ravel()], np.r_[value.sum(), slopes.sum(0)], atol=1e-9)
 
-    reads = pattern(node, {"x": X.size})
+    reads = sparsity(node, {"x": X.size})
     assert reads is None or not slopes[reads.toarray() == 0].any()
     low, high = bounds(node, {"x": (np.array(0.5), np.array(2.0)), "z": (np.array(0.0), np.array(1.0))})
     assert ((low <= value + 1e-12) & (value - 1e-12 <= high)).all()
@@ -95,13 +95,13 @@ def test_values_gradients_and_what_is_proved(name):
     assert is_affine(node, {"x": X.size}) == (name in AFFINE)
     if name in AFFINE:
         np.testing.assert_allclose(on_host(jacobian(node, {"x": X.size}).dense()), slopes, atol=1e-12)
-    if (found := read(node, X, positive=True)) is not None:
-        owner = on_host(found.owner).ravel()
-        assert not slopes[owner[:, None] != np.arange(X.size)].any()
+    if (found := dependence(node, X, positive=True)) is not None:
+        source_index = on_host(found.source_index).ravel()
+        assert not slopes[source_index[:, None] != np.arange(X.size)].any()
         if found.form is not None:
             slope, offset = (on_host(part).ravel() for part in (found.form.slope, found.form.offset))
-            claimed = slope * VALUES["x"].ravel()[owner] ** found.form.power + offset
-            np.testing.assert_allclose(claimed[owner >= 0], value.ravel()[owner >= 0])
+            claimed = slope * VALUES["x"].ravel()[source_index] ** found.form.power + offset
+            np.testing.assert_allclose(claimed[source_index >= 0], value.ravel()[source_index >= 0])
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -110,8 +110,8 @@ def test_rearranged_sums(name):
     moved = VALUES | {"x": VALUES["x"][::-1]}
     np.testing.assert_allclose(on_host(total(node)), on_host(node).sum(), atol=1e-9)
     groups = (GROUP if node.size == 200 else np.arange(node.size) % 7 - 1).reshape(node.shape)
-    for owner in (constant(groups.astype(np.int32)), apply(lambda z: (groups * z[0]).astype(np.int32), Z)):
-        sums, change = by_group(node, owner, 6, ["x"]), on_host(node, moved) - on_host(node)
+    for source_index in (constant(groups.astype(np.int32)), apply(lambda z: (groups * z[0]).astype(np.int32), Z)):
+        sums, change = by_group(node, source_index, 6, ["x"]), on_host(node, moved) - on_host(node)
         expected = np.bincount(groups.ravel() + 1, change.ravel(), 7)[1:]
         np.testing.assert_allclose(on_host(sums, moved) - on_host(sums), expected, atol=1e-9)
 

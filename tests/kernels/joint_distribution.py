@@ -19,7 +19,7 @@ from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.node import variable
 from bayesdsl.kernels.protocol import InOrder
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.planning import generic_rules
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
 from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock
@@ -54,13 +54,16 @@ def largest_z(model, transitions):
 
         def run(values, number):
             def sweep(index, values):
-                return values | kernel.step(values, state, Noise(np.uint64(1)).at(number).at(index), jnp.zeros(()))[0]
+                return (
+                    values
+                    | kernel.step(values, state, RandomStream(np.uint64(1)).at(number).at(index), jnp.zeros(()))[0]
+                )
 
             return lax.fori_loop(0, SWEEPS, sweep, values)
 
         after = jax.tree.map(np.asarray, jax.jit(jax.vmap(run))(before, np.arange(REPLICATES)))
         density = jax.vmap(bd.log_density(model))
-        gain = np.subtract(*(np.maximum(np.asarray(density(values)), -1e3) for values in (after, before)))
+        adaptation_rate = np.subtract(*(np.maximum(np.asarray(density(values)), -1e3) for values in (after, before)))
     old, new = (
         np.hstack([values[name].reshape(REPLICATES, -1)[:, :6] for name in before]) for values in (before, after)
     )
@@ -71,7 +74,7 @@ def largest_z(model, transitions):
         rows, columns = np.triu_indices(bounded.shape[1])
         return bounded[:, rows] * bounded[:, columns]
 
-    differences = np.c_[functions(new) - functions(old), gain]
+    differences = np.c_[functions(new) - functions(old), adaptation_rate]
     z = np.abs(differences.mean(axis=0)) / (differences.std(axis=0) + 1e-12) * np.sqrt(REPLICATES)
     moved = [
         (after[name] != before[name]).reshape(REPLICATES, -1).any(axis=1).mean() for name in before if name[0] != "y"
@@ -91,8 +94,8 @@ def with_fault(part):
     if isinstance(part, Conditional):
         return dataclasses.replace(part, parameters=(multiply(part.parameters[0], FAULT), *part.parameters[1:]))
     if isinstance(part, GaussianBlock):
-        noise = variable(NOISE, (part.size,))
-        drawn = substitute(list(part.drawn.values()), {noise: multiply(noise, FAULT)})
+        random = variable(NOISE, (part.size,))
+        drawn = substitute(list(part.drawn.values()), {random: multiply(random, FAULT)})
         return dataclasses.replace(part, drawn=dict(zip(part.drawn, drawn, strict=True)))
     changes = {}
     for name, value in vars(part).items():

@@ -12,7 +12,7 @@ import bayesdsl as bd
 from bayesdsl import dist
 from bayesdsl.kernels import NUTS, Gibbs, Independence, Metropolis, RandomWalk, Slice
 from bayesdsl.kernels.hmc import Hamiltonian
-from bayesdsl.kernels.interweaving import Interweaved
+from bayesdsl.kernels.interweaving import Interweaving
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.user import UserLaw
 from bayesdsl.numerics.arrays import float64
@@ -321,7 +321,7 @@ def test_kernel_keeps_the_joint_distribution_and_a_planted_fault_does_not(case):
     assert z < LARGEST_Z
     assert moved > 0.3
     suspects = [step.transition for step in steps if words in step.kernel]
-    if isinstance(suspects[0], Interweaved):  # on its own, since the site's other move would mend most of a fault
+    if isinstance(suspects[0], Interweaving):  # on its own, since the site's other move would mend most of a fault
         suspects = [suspects[0].extra]
         assert largest_z(model, suspects)[0] < LARGEST_Z
     with float64():
@@ -366,9 +366,9 @@ def test_a_wrongly_parallel_update_is_caught():
     (step,) = plan_given_data(model, {"x": Slice()})
 
     class AllFromTheOldValues(type(step.transition)):
-        def step(self, values, state, noise, gain):
+        def step(self, values, state, noise, adaptation_rate):
             moved = [
-                kernel.step(values, own, noise.fork(), gain)[0]["x"]
+                kernel.step(values, own, noise.fork(), adaptation_rate)[0]["x"]
                 for kernel, own in zip(self.kernels, state, strict=True)
             ]
             return {"x": values["x"] + sum(each - values["x"] for each in moved)}, state

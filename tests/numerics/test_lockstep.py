@@ -10,7 +10,7 @@ from bayesdsl.dist.variates import gamma
 from bayesdsl.graph.operations import summing_by_label
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.numerics.sparse import gather, multiplier
 
 RNG = np.random.default_rng(0)
@@ -43,7 +43,7 @@ def test_sums_by_label():
 
 def test_gamma_variates():
     def variates(key):
-        return gamma(Noise(key), np.geomspace(0.01, 100, 5000), 2.0)
+        return gamma(RandomStream(key), np.geomspace(0.01, 100, 5000), 2.0)
 
     keys = np.arange(3, dtype=np.uint64)
     with float64():

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 
 SIZE = 100_000
 
@@ -17,13 +17,13 @@ def computed(function, key=0):
 
 def test_requests_forks_positions_and_elements_are_independent_uniforms():
     def streams(key):
-        noise, count = Noise(key), jnp.arange(SIZE + 1)
-        stream = noise.fork()
+        random, count = RandomStream(key), jnp.arange(SIZE + 1)
+        stream = random.fork()
         by_position = jax.vmap(lambda k: stream.at(k).uniform((2,)))(count)
-        by_key = jax.vmap(lambda k: Noise(key + k.astype(np.uint64)).uniform())(count[2:] + 7)
-        elements = noise.uniform((SIZE + 1,))
-        whole = [noise.uniform((SIZE,)), noise.fork().uniform((SIZE,)), noise.fork().fork().uniform((SIZE,))]
-        whole += [jax.random.uniform(noise.key(), (SIZE,)), jnp.append(by_key, 0.5)]
+        by_key = jax.vmap(lambda k: RandomStream(key + k.astype(np.uint64)).uniform())(count[2:] + 7)
+        elements = random.uniform((SIZE + 1,))
+        whole = [random.uniform((SIZE,)), random.fork().uniform((SIZE,)), random.fork().fork().uniform((SIZE,))]
+        whole += [jax.random.uniform(random.key(), (SIZE,)), jnp.append(by_key, 0.5)]
         return jnp.stack([*whole, elements[1:], elements[:-1], *by_position[1:].T, by_position[:-1, 0]])
 
     rows = computed(streams)
@@ -35,12 +35,12 @@ def test_requests_forks_positions_and_elements_are_independent_uniforms():
 
 def test_no_number_is_shared_between_nested_streams():
     def tree(key):
-        def branch(noise):
-            return jnp.concatenate([noise.uniform((4,)), noise.uniform()[None], noise.fork().uniform((4,))])
+        def branch(random):
+            return jnp.concatenate([random.uniform((4,)), random.uniform()[None], random.fork().uniform((4,))])
 
         def sweep(k):
-            noise = Noise(key).at(k)
-            own, inner = branch(noise), noise.fork()
+            random = RandomStream(key).at(k)
+            own, inner = branch(random), random.fork()
             return jnp.concatenate([own, *(branch(inner.at(turn)) for turn in range(3))])
 
         return jax.vmap(sweep)(jnp.arange(50))
@@ -51,6 +51,6 @@ def test_no_number_is_shared_between_nested_streams():
 
 
 def test_normals():
-    draws = computed(lambda key: Noise(key).normal((10 * SIZE,)))
+    draws = computed(lambda key: RandomStream(key).normal((10 * SIZE,)))
     assert stats.kstest(draws, "norm").pvalue > 1e-5
     assert stats.binomtest((np.abs(draws) > 3.5).sum(), draws.size, 2 * stats.norm.sf(3.5)).pvalue > 1e-5

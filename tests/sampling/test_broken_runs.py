@@ -14,7 +14,7 @@ from sameness import assert_same, assert_same_run
 
 import bayesdsl as bd
 from bayesdsl import dist
-from bayesdsl.sampling.monitor import Judge
+from bayesdsl.sampling.monitor import Monitor
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesdsl.errors.FitWarning")
 
@@ -124,7 +124,7 @@ def test_ctrl_c_in_the_diagnosis_gives_the_draws_unchecked(length, monkeypatch, 
     call = {"seed": 0, **length}
     whole = bd.fit(normal_mean(), **call)
     with monkeypatch.context() as patch:
-        pressing_in(patch, Judge, "assess")
+        pressing_in(patch, Monitor, "assess")
         cut = bd.fit(normal_mean(), checkpoint=tmp_path / "run.nc", **call)
     assert_same(cut.dataset, whole.dataset)
     assert cut.interrupted

@@ -10,7 +10,7 @@ from bayesdsl.decision.estimates.formulas import FORMULAS, Action, Estimate, Los
 from bayesdsl.decision.estimates.functions import under_function, under_intrinsic
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name, float64
-from bayesdsl.results.draws import Draws, read_draws
+from bayesdsl.results.draws import DrawArray, read_draws
 from bayesdsl.results.pareto import mean_looks_infinite, pareto_k
 
 __all__ = ["Estimate", "estimate"]
@@ -40,7 +40,7 @@ def estimate(draws: ArrayLike, loss: Loss = _QUADRATIC) -> Estimate:
     return Estimate(site.label(action.value), expected_loss, site.label(action.mcse), loss, problems)
 
 
-def _expected_loss(site: Draws, action: Action) -> tuple[HostArray, tuple[str, ...]]:
+def _expected_loss(site: DrawArray, action: Action) -> tuple[HostArray, tuple[str, ...]]:
     by_draw = action.losses.reshape(site.count, *action.losses.shape[2:])
     source = site.values if action.source is None else action.source
     if source.shape != action.losses.shape:  # a loss on the whole site grows with its farthest element

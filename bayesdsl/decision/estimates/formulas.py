@@ -22,7 +22,7 @@ from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name
 from bayesdsl.results.diagnostics import mcse_mean
 from bayesdsl.results.display import element_frame, rounded
-from bayesdsl.results.draws import ByElement, Draws
+from bayesdsl.results.draws import ByElement, DrawArray
 
 # What `estimate` returns.
 
@@ -95,14 +95,14 @@ def _mean(theta: HostArray) -> tuple[HostArray, HostArray]:
     return _weighted_mean(theta, np.ones(theta.shape))
 
 
-def _quadratic(site: Draws, loss: Quadratic) -> Action:
+def _quadratic(site: DrawArray, loss: Quadratic) -> Action:
     theta = site.values.astype(np.float64)
     weight = np.ones(theta.shape) if loss.weight is None else _weights(site, loss.weight)
     value, mcse = _weighted_mean(theta, weight)
     return Action(value, mcse, weight * (theta - value) ** 2)
 
 
-def _weights(site: Draws, function: Callable[[Any], Any]) -> HostArray:
+def _weights(site: DrawArray, function: Callable[[Any], Any]) -> HostArray:
     theta = site.values.astype(np.float64)
     try:
         weight = np.asarray(function(theta), dtype=np.float64)
@@ -128,7 +128,7 @@ def _weights(site: Draws, function: Callable[[Any], Any]) -> HostArray:
     return weight
 
 
-def _quantile(site: Draws, loss: Absolute | Linear) -> Action:
+def _quantile(site: DrawArray, loss: Absolute | Linear) -> Action:
     prob = loss.under / (loss.under + loss.over) if isinstance(loss, Linear) else 0.5
     # Unlike interpolation, both minimise the mean loss over the draws exactly; the second keeps integers whole.
     method: Method = "averaged_inverted_cdf" if site.values.dtype.kind == "f" else "inverted_cdf"
@@ -136,7 +136,7 @@ def _quantile(site: Draws, loss: Absolute | Linear) -> Action:
     return Action(value, mcse, loss(site.values.astype(np.float64), value))
 
 
-def _within(site: Draws, loss: Any, allowed: HostArray, need: str) -> HostArray:
+def _within(site: DrawArray, loss: Any, allowed: HostArray, need: str) -> HostArray:
     if not allowed.all():
         raise ModelError(
             f"{site.title} include {site.values[~allowed][0]:g}, and {loss!r} is defined only where theta is {need}. "
@@ -145,21 +145,21 @@ def _within(site: Draws, loss: Any, allowed: HostArray, need: str) -> HostArray:
     return site.values.astype(np.float64)
 
 
-def _relative(site: Draws, loss: Relative) -> Action:
+def _relative(site: DrawArray, loss: Relative) -> Action:
     theta = _within(site, loss, site.values != 0, "not 0")
     inverse = np.abs(theta).min(axis=(0, 1)) / theta
     value, mcse = _weighted_mean(theta, inverse**2)
     return Action(value, mcse, loss(theta, value), inverse, steepest=inverse**2)
 
 
-def _stein(site: Draws, loss: Stein) -> Action:
+def _stein(site: DrawArray, loss: Stein) -> Action:
     theta = _within(site, loss, site.values > 0, "positive")
     inverse = theta.min(axis=(0, 1)) / theta
     value, mcse = _weighted_mean(theta, inverse)
     return Action(value, mcse, loss(theta, value), inverse, steepest=inverse)
 
 
-def _geometric_mean(site: Draws, loss: LogQuadratic) -> Action:
+def _geometric_mean(site: DrawArray, loss: LogQuadratic) -> Action:
     theta = _within(site, loss, site.values > 0, "positive")
     logs = np.log(theta)
     centre, mcse = _mean(logs)
@@ -167,7 +167,7 @@ def _geometric_mean(site: Draws, loss: LogQuadratic) -> Action:
     return Action(value, value * mcse, (logs - centre) ** 2, logs)
 
 
-def _linex(site: Draws, loss: Linex) -> Action:
+def _linex(site: DrawArray, loss: Linex) -> Action:
     theta = site.values.astype(np.float64)
     # From the draw with the largest term, no exponent is positive.
     origin = theta.min(axis=(0, 1)) if loss.c > 0 else theta.max(axis=(0, 1))
@@ -177,7 +177,7 @@ def _linex(site: Draws, loss: Linex) -> Action:
     return Action(value, mcse / ((1 + mean) * abs(loss.c)), loss(theta, value), steepest=np.exp(exponent))
 
 
-def _mode(site: Draws, loss: ZeroOne) -> Action:
+def _mode(site: DrawArray, loss: ZeroOne) -> Action:
     batch = batch_of_each(site.count)
     modes, errors = [], []
     for element in np.ndindex(site.shape):
@@ -206,7 +206,7 @@ def _is_atom(hits: HostArray) -> bool:
     return bool((visits >= 3 and hits.mean() >= 0.002) or (hits.sum() > 1 and hits.mean() >= 0.25) or hits.all())
 
 
-FORMULAS: dict[type, Callable[[Draws, Any], Action]] = {
+FORMULAS: dict[type, Callable[[DrawArray, Any], Action]] = {
     Quadratic: _quadratic,
     Absolute: _quantile,
     Linear: _quantile,

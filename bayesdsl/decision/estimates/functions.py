@@ -13,33 +13,33 @@ from scipy.special import ndtr, ndtri
 
 from bayesdsl.decision.arguments import each_draw
 from bayesdsl.decision.estimates.formulas import Action, Loss
-from bayesdsl.decision.estimates.search import Losses, Risk, joint_action, separate_actions
+from bayesdsl.decision.estimates.search import ExpectedLoss, Losses, joint_action, separate_actions
 from bayesdsl.decision.loss.intrinsic import BLOCK, Intrinsic
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, Shape
-from bayesdsl.results.draws import Draws
+from bayesdsl.results.draws import DrawArray
 
 _UNDEFINED = (ArithmeticError, ValueError, LookupError)  # how `math` and tables say NaN
 _SPOT_CHECKS = 7
 
 
-def under_function(site: Draws, loss: Loss) -> Action:
+def under_function(site: DrawArray, loss: Loss) -> Action:
     theta = site.values.reshape(site.count, -1).astype(np.float64)
     spots = theta[np.linspace(0, len(theta) - 1, _SPOT_CHECKS).astype(int)]
     loss, shape, returned = _read(loss, site, spots)
     losses, costly = _quickest(loss, shape, spots)
-    risk = Risk(losses, theta, len(site.values), costly)
+    risk = ExpectedLoss(losses, theta, len(site.values), costly)
     if shape and not returned:
         return joint_action(risk)
     if shape and _is_coupled(losses, spots):
-        summed = Risk(lambda *pair: losses(*pair).sum(axis=1, keepdims=True), theta, risk.chains, costly)
+        summed = ExpectedLoss(lambda *pair: losses(*pair).sum(axis=1, keepdims=True), theta, risk.chains, costly)
         action = joint_action(summed)
         return action._replace(losses=risk.by_draw(action.value).reshape(site.values.shape))
     action = separate_actions(replace(risk, in_parts=not costly))
     return action._replace(losses=action.losses.reshape(site.values.shape))
 
 
-def _read(loss: Loss, site: Draws, spots: HostArray) -> tuple[Loss, Shape, Shape]:
+def _read(loss: Loss, site: DrawArray, spots: HostArray) -> tuple[Loss, Shape, Shape]:
     """The function to call, the shape of its arguments (the site's, or one number), and that of its result."""
     whole = (spots == np.round(spots)).all()
     failures: list[Exception] = []
@@ -161,14 +161,14 @@ _HALVINGS = 7  # of the draws of a vector, into cells
 _EXACT_DRAWS = 2000
 
 
-def under_intrinsic(site: Draws, loss: Intrinsic) -> Action:
+def under_intrinsic(site: DrawArray, loss: Intrinsic) -> Action:
     values = site.values.astype(np.float64)
     vector = loss.reads_vector(values[0, 0])
     theta = values.reshape(site.count, -1, *values.shape[values.ndim - vector :])
     _refuse_invalid(site, loss, theta)
     chains = len(values)
     if not vector and loss.has_formula(theta[0, 0]):
-        action = separate_actions(Risk(_exact(loss, vector), theta, chains))
+        action = separate_actions(ExpectedLoss(_exact(loss, vector), theta, chains))
         return action._replace(losses=action.losses.reshape(values.shape))
     parts = [(_of_vector if vector else _of_scalar)(loss, part, chains) for part in np.moveaxis(theta, 1, 0)]
     value, mcse, losses = (np.array([part[field] for part in parts]) for field in range(3))
@@ -177,7 +177,7 @@ def under_intrinsic(site: Draws, loss: Intrinsic) -> Action:
     return Action(value, mcse, np.moveaxis(losses, 0, -1).reshape(values.shape))
 
 
-def _refuse_invalid(site: Draws, loss: Intrinsic, theta: HostArray) -> None:
+def _refuse_invalid(site: DrawArray, loss: Intrinsic, theta: HostArray) -> None:
     """Looks at the draws that hold the least and greatest value of each element."""
     draws = theta.reshape(-1, *theta.shape[2:])
     flat = draws.reshape(len(draws), -1)
@@ -227,15 +227,15 @@ def _of_scalar(loss: Intrinsic, theta: HostArray, chains: int) -> Action:
                 result[wanted] = CubicSpline(x, y)(side * (places[wanted] - kink))
         return np.asarray(result.clip(0)[level_of, None])
 
-    return separate_actions(Risk(losses, theta[:, None], chains, costly=True))
+    return separate_actions(ExpectedLoss(losses, theta[:, None], chains, costly=True))
 
 
 def _of_vector(loss: Intrinsic, theta: HostArray, chains: int) -> Action:
     exact = _exact(loss, vector=True)
     if loss.has_formula(theta[0]):
-        return joint_action(Risk(exact, theta, chains))
+        return joint_action(ExpectedLoss(exact, theta, chains))
     points, cell_of = _cells(theta)
-    action = joint_action(Risk(lambda _, action: exact(points, action)[cell_of], theta, chains, costly=True))
+    action = joint_action(ExpectedLoss(lambda _, action: exact(points, action)[cell_of], theta, chains, costly=True))
     # Exact losses for an even share of the draws take the bias of the cells out of the expected loss.
     share = slice(None, None, 1 + (len(theta) - 1) // _EXACT_DRAWS)
     losses = action.losses.ravel()

@@ -25,7 +25,7 @@ STEP_IN_ERRORS = 3
 
 
 @dataclass
-class Risk:
+class ExpectedLoss:
     losses: Losses
     theta: HostArray
     """As (draw, element), with the chains end to end."""
@@ -127,7 +127,7 @@ _AROUND = np.array([-2, -1.2, -0.7, -0.3, 0, 0.3, 0.7, 1.2, 2])  # in steps from
 _SHORT_TAIL = -0.4  # a Pareto k below which the draws show where the posterior ends
 
 
-def separate_actions(risk: Risk) -> Action:
+def separate_actions(risk: ExpectedLoss) -> Action:
     """Arrays have one axis for the elements."""
     centre, unit = risk.centre_and_unit()
     ordered = np.sort(risk.theta, axis=0).astype(np.float64)
@@ -153,7 +153,7 @@ def _grid(ordered: HostArray, unit: HostArray, count: int) -> HostArray:
     return np.sort(np.vstack([ranked, np.linspace(low, high, count // 2)[1:-1], below, above]), axis=0)
 
 
-def _best(risk: Risk, grid: HostArray, centre: HostArray) -> HostArray:
+def _best(risk: ExpectedLoss, grid: HostArray, centre: HostArray) -> HostArray:
     def search(points: HostArray) -> tuple[Minimum, HostArray]:
         start = len(risk.tried)
         found = minimise(risk, points, beyond=True, tolerance=1e-5 if len(grid) < 40 else 1e-8)
@@ -177,7 +177,7 @@ def _best(risk: Risk, grid: HostArray, centre: HostArray) -> HostArray:
     return found.point
 
 
-def _prefer_valley_among_draws(risk: Risk, grid: HostArray, ordered: HostArray, value: HostArray) -> HostArray:
+def _prefer_valley_among_draws(risk: ExpectedLoss, grid: HostArray, ordered: HostArray, value: HostArray) -> HostArray:
     """A periodic loss has an equal valley in every turn."""
     outside = (value < ordered[0]) | (value > ordered[-1])
     if not outside.any():
@@ -193,7 +193,7 @@ def _ties(other: HostArray, best: HostArray) -> HostArray:
         return np.asarray(gap.sum(axis=0) <= 1e-9 * np.abs(best).sum(axis=0) + gap.std(axis=0))
 
 
-def _prefer_repeated_draws(risk: Risk, ordered: HostArray, value: HostArray, most: int) -> HostArray:
+def _prefer_repeated_draws(risk: ExpectedLoss, ordered: HostArray, value: HostArray, most: int) -> HostArray:
     """A value that theta itself takes may be best alone, as under a 0-1 loss, and it wins a tie."""
     if not (ordered[len(ordered) // 500 + 1 :] == ordered[: -(len(ordered) // 500 + 1)]).any():
         return value
@@ -209,7 +209,7 @@ def _prefer_repeated_draws(risk: Risk, ordered: HostArray, value: HostArray, mos
     return np.where(risks.min(axis=0) <= least + 1e-14 * np.abs(least), winner, value)
 
 
-def _is_held_by_extreme_draw(risk: Risk, value: HostArray, unit: HostArray) -> HostArray:
+def _is_held_by_extreme_draw(risk: ExpectedLoss, value: HostArray, unit: HostArray) -> HostArray:
     """Where the action stops only because the loss turns infinite on the outermost draw, and the posterior goes on."""
     held = np.zeros(len(value), dtype=bool)
     for side in (-1, 1):
@@ -226,7 +226,7 @@ def _is_held_by_extreme_draw(risk: Risk, value: HostArray, unit: HostArray) -> H
     return held
 
 
-def _error(risk: Risk, value: HostArray, unit: HostArray) -> HostArray:
+def _error(risk: ExpectedLoss, value: HostArray, unit: HostArray) -> HostArray:
     """The spread of the best action over half samples, which sees kinks, steps and rival minima alike."""
     step = error_step(lambda shift: risk.by_batch(value + shift), 0.05 * unit)
     near = in_half_samples(np.array([risk.by_batch(value + offset * step) for offset in _AROUND]))
@@ -239,7 +239,9 @@ def _error(risk: Risk, value: HostArray, unit: HostArray) -> HostArray:
     return np.asarray(spread(shift) * np.where(np.isfinite(correction), correction.clip(0.5, 4), 1))
 
 
-def _with_rivals(risk: Risk, value: HostArray, step: HostArray, shift: HostArray, least: HostArray) -> HostArray:
+def _with_rivals(
+    risk: ExpectedLoss, value: HostArray, step: HostArray, shift: HostArray, least: HostArray
+) -> HostArray:
     """Each half sample's `shift`, or that to a far action which beats its `least` and is no copy of the best valley."""
     reach = _AROUND[-1] * step
     shifts = np.array([action for action, _ in risk.tried]) - value
@@ -259,7 +261,7 @@ def _with_rivals(risk: Risk, value: HostArray, step: HostArray, shift: HostArray
         ignored = copy & (np.abs(shifts - farthest) <= reach)
 
 
-def _is_copy(risk: Risk, value: HostArray, rival: HostArray, reach: HostArray) -> HostArray:
+def _is_copy(risk: ExpectedLoss, value: HostArray, rival: HostArray, reach: HostArray) -> HostArray:
     """Whether the valley of `rival` ties with the best one, batch by batch, as each turn does under a periodic loss."""
     bottom = minimise(risk, [rival - reach, rival, rival + reach], valleys=1, tolerance=1e-6).point
     other, best = risk.by_batch(bottom), risk.by_batch(value)
@@ -289,7 +291,7 @@ _LINE = np.array([-1, -0.1, 0, 0.1, 1])[:, None]
 _SIMPLEX_ELEMENTS = 6
 
 
-def joint_action(risk: Risk) -> Action:
+def joint_action(risk: ExpectedLoss) -> Action:
     """`value` and `mcse` have one axis for the elements."""
     size = risk.theta.shape[1]
     if size > (_MOST_IF_COSTLY if risk.costly else _MOST_ELEMENTS):
@@ -320,7 +322,7 @@ def joint_action(risk: Risk) -> Action:
     return Action(value, zero_if_certain(mcse, risk.by_chain(risk.theta)), risk.by_chain(risk.by_draw(value)[:, 0]))
 
 
-def _starts(risk: Risk, centre: HostArray, unit: HostArray) -> HostArray:
+def _starts(risk: ExpectedLoss, centre: HostArray, unit: HostArray) -> HostArray:
     """The middle, the commonest draws, draws from all along the chains, and corners beyond them all."""
     theta = risk.theta.astype(np.float64)
     count = 8 if risk.costly else 60
@@ -393,7 +395,7 @@ def _along(expected: Expected, action: HostArray, direction: HostArray) -> HostA
     return moved if found.value[0] < expected(action) else action
 
 
-def _joint_error(risk: Risk, value: HostArray, unit: HostArray) -> HostArray:
+def _joint_error(risk: ExpectedLoss, value: HostArray, unit: HostArray) -> HostArray:
     """The error of the mean slope over the curvature; or, if more, the spread among rival actions."""
     axes = np.eye(len(value))
     steps = error_step(lambda shift: np.hstack([risk.by_batch(value + row) for row in shift * axes]), 0.05 * unit)

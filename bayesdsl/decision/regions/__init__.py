@@ -15,7 +15,7 @@ from bayesdsl.decision.regions.reals import real_region
 from bayesdsl.decision.regions.reference import Reference
 from bayesdsl.decision.regions.region import TURN, Region, Regions
 from bayesdsl.errors import ModelError
-from bayesdsl.results.draws import Draws, read_draws
+from bayesdsl.results.draws import DrawArray, read_draws
 
 # The verb `hpd`: check the request, and send each element to the method for its kind of draws.
 
@@ -71,7 +71,7 @@ def _is_integer(values: NDArray[Any]) -> bool:
     return bool((values == np.round(values)).all() and np.abs(values).max() < 1 / np.finfo(values.dtype).eps)
 
 
-def _refuse_degrees(site: Draws) -> None:
+def _refuse_degrees(site: DrawArray) -> None:
     span = np.ptp(site.values.astype(np.float64), axis=(0, 1)).max()
     if span > _MOST_TURNS * TURN:
         raise ModelError(
@@ -80,7 +80,7 @@ def _refuse_degrees(site: Draws) -> None:
         )
 
 
-def _refuse_too_few(site: Draws, prob: float, integer: bool) -> None:
+def _refuse_too_few(site: DrawArray, prob: float, integer: bool) -> None:
     fewest = _FEWEST_DRAWS
     if not integer:
         fewest = max(fewest, math.ceil(round(_FEWEST_EACH_SIDE / min(prob, 1 - prob), 6)))

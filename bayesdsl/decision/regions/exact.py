@@ -12,7 +12,7 @@ from scipy.special import eval_legendre, roots_jacobi, roots_legendre
 
 from bayesdsl.decision.regions.reference import Reference
 from bayesdsl.decision.regions.region import TURN, Region
-from bayesdsl.decision.regions.scalar_law import Curve, Law, is_distribution, read_law
+from bayesdsl.decision.regions.scalar_law import Curve, ScalarLaw, is_distribution, read_law
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HUGE, HostArray, float64
 
@@ -24,7 +24,7 @@ _SHORT_RANGE = 2**20
 
 
 class IntegerSets:
-    def __init__(self, law: Law, height: Curve) -> None:
+    def __init__(self, law: ScalarLaw, height: Curve) -> None:
         self.law, self.height = law, height
         self.anchors = np.unique(np.append(law.centres, law.breaks).clip(law.low, law.high).round())
         self._rank(_SHORT_RANGE if law.high - law.low < _SHORT_RANGE else _FIRST_REACH)
@@ -79,10 +79,10 @@ _LOBATTO_NODES = np.concatenate([[-1], roots_jacobi(11, 1, 1)[0], [1]])
 _LOBATTO = _LOBATTO_NODES, 2 / (13 * 12 * eval_legendre(12, _LOBATTO_NODES) ** 2)
 
 
-class Mesh:
+class Cover:
     """The distribution function of a continuous law, from its density alone."""
 
-    def __init__(self, law: Law) -> None:
+    def __init__(self, law: ScalarLaw) -> None:
         self.law = law
         self.breaks = _within(law, np.append(law.breaks, [law.low, law.high]))
         anchors = _within(law, np.append(self.breaks, law.centres))
@@ -198,7 +198,7 @@ def _between(start: HostArray, stop: HostArray) -> HostArray:
     return np.asarray(start[:, None] + (stop - start)[:, None] * _STEPS)
 
 
-def _within(law: Law, places: HostArray) -> HostArray:
+def _within(law: ScalarLaw, places: HostArray) -> HostArray:
     return np.unique(places[np.isfinite(places) & (law.low <= places) & (places <= law.high)])
 
 
@@ -210,8 +210,8 @@ _LOG_LIMIT = 2000.0  # beyond the log of any ratio of floats
 class RealSets:
     """`height` is the log of the density over the reference measure. Between two knots it is monotone."""
 
-    def __init__(self, law: Law, height: Curve, origin: float | None) -> None:
-        self.mesh, self.height, self.origin = Mesh(law), height, origin
+    def __init__(self, law: ScalarLaw, height: Curve, origin: float | None) -> None:
+        self.mesh, self.height, self.origin = Cover(law), height, origin
         knots = self.mesh.knots
         heights = self._heights(knots)
         self.knots = np.unique(np.concatenate([knots, *(turning_points(height, knots, heights, s) for s in (1, -1))]))
@@ -305,7 +305,7 @@ def exact_sets(distribution: Any, measure: Measure | None, circular: bool) -> Re
     return RealSets(law, _height(law, measure), origin)
 
 
-def _height(law: Law, measure: Measure | None) -> Curve:
+def _height(law: ScalarLaw, measure: Measure | None) -> Curve:
     if measure is None:
         return law.log_density
 

@@ -197,7 +197,7 @@ class Span(NamedTuple):
     stop: int
 
 
-class Fit(NamedTuple):
+class MonotoneFit(NamedTuple):
     ends: NDArray[np.float64]  # (sample, piece, 2)
     level: NDArray[np.float64]  # (sample,); 0 where the pieces cannot hold enough
 
@@ -218,10 +218,12 @@ class Grid:
         cells = spacings.cells(self.knots)
         self.width, self.by_batch, self.count = cells.width, cells.by_batch, cells.count
 
-    def fit_whole(self, pieces: list[Span]) -> Fit:
+    def fit_whole(self, pieces: list[Span]) -> MonotoneFit:
         return self.fit(pieces, self.count[None], np.array([self.needed - 1]))
 
-    def fit(self, pieces: list[Span], counts: NDArray[Any], targets: NDArray[Any], near: float = math.inf) -> Fit:
+    def fit(
+        self, pieces: list[Span], counts: NDArray[Any], targets: NDArray[Any], near: float = math.inf
+    ) -> MonotoneFit:
         """For each row of `counts`, take the densest cells until they hold that row's target.
 
         Several rows need a level that theirs are `near`.
@@ -246,7 +248,7 @@ class Grid:
         ends = np.array(pieces)[:, 1:3] + reach * [-1, 1]
         for index in range(len(pieces) - 1):
             self._slide_gap(ends[:, index : index + 2], slice(places[index, 2], places[index + 1, 1]), counts, level)
-        return Fit(ends, level)
+        return MonotoneFit(ends, level)
 
     def _slide_gap(self, ends: NDArray[Any], valley: slice, counts: NDArray[Any], level: NDArray[Any]) -> None:
         """Move the gap between two pieces, in place, to where as many draws take up most room.
@@ -316,7 +318,7 @@ class _Doubt(NamedTuple):
         return evidence / (_GAP_EVIDENCE if self.is_gap else _PIECE_EVIDENCE)
 
 
-def prune(grid: Grid, pieces: list[Span]) -> tuple[list[Span], Fit]:
+def prune(grid: Grid, pieces: list[Span]) -> tuple[list[Span], MonotoneFit]:
     """Drop pieces and close gaps, the least sure first, until the draws vouch for all that are left."""
     fit = grid.fit_whole(pieces)
     while len(pieces) > 1:
@@ -332,7 +334,7 @@ def prune(grid: Grid, pieces: list[Span]) -> tuple[list[Span], Fit]:
     return pieces, fit
 
 
-def _doubts(pieces: list[Span], fit: Fit, needed: int) -> Iterator[_Doubt]:
+def _doubts(pieces: list[Span], fit: MonotoneFit, needed: int) -> Iterator[_Doubt]:
     ends = np.rint(fit.ends[0]).astype(int).tolist()
     held = sum(piece.last_top - piece.first_top for piece in pieces)  # at any level
     for index, (low, high) in enumerate(ends):
@@ -388,7 +390,7 @@ def level_set(spacings: Spacings, needed: int, needed_by_half: NDArray[Any]) -> 
 
 def _fit(
     spacings: Spacings, hills: list[Hill], needed: int, needed_by_half: NDArray[Any]
-) -> tuple[list[Span], Fit, Fit]:
+) -> tuple[list[Span], MonotoneFit, MonotoneFit]:
     """The pieces that the draws vouch for, fitted to all of them and to each half sample."""
     grid = Grid(spacings, hills, needed)
     pieces, whole = prune(grid, [Span(hill.start, hill.top, hill.top, hill.stop) for hill in hills])

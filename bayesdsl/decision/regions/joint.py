@@ -67,7 +67,7 @@ def normalising_warp(x: HostArray) -> Warp:
 
 
 @dataclass(frozen=True, eq=False)
-class Chart:
+class Standardisation:
     """A warp for each scalar, and then a linear map that leaves the bulk of the draws round."""
 
     warps: tuple[Warp, ...]
@@ -75,7 +75,7 @@ class Chart:
     root: HostArray  # of the scatter
 
     @classmethod
-    def of(cls, points: HostArray, warps: tuple[Warp, ...]) -> "Chart":
+    def of(cls, points: HostArray, warps: tuple[Warp, ...]) -> "Standardisation":
         warped = np.column_stack([warp.forward(x)[0] for warp, x in zip(warps, points.T, strict=True)])
         centre, root = np.median(warped, axis=0), np.eye(len(warps))
         for _ in range(20):  # the scatter of a Cauchy fit, which far draws cannot sway
@@ -172,7 +172,7 @@ def _continuous(chains: HostArray, name: str) -> HostArray:
 
 def _refuse_collinear(points: HostArray, names: list[str]) -> None:
     some = points[:: max(1, len(points) // 2000)]
-    widths = np.linalg.svd(Chart.of(some, tuple(map(linear_warp, some.T))).root, compute_uv=False)
+    widths = np.linalg.svd(Standardisation.of(some, tuple(map(linear_warp, some.T))).root, compute_uv=False)
     if widths[-1] < _THINNEST * widths[0]:
         raise ModelError(
             f"The draws of {', '.join(names)} are collinear: one is a linear function of the others, as in a simplex, "
@@ -187,8 +187,8 @@ _CAUTION = 1.0  # the fall in log size that doubling the components must earn, t
 
 
 @dataclass(frozen=True, eq=False)
-class Surface:
-    chart: Chart
+class FittedDensity:
+    chart: Standardisation
     mixture: Mixture
 
     def log_density(self, points: HostArray) -> HostArray:
@@ -208,11 +208,11 @@ class Surface:
         return running[np.searchsorted(-heights[order], -log_levels, side="right")]
 
 
-def best_surface(training: HostArray, checking: HostArray, prob: float, effective_draws: float) -> Surface:
+def best_surface(training: HostArray, checking: HostArray, prob: float, effective_draws: float) -> FittedDensity:
     """The fit to `training` that needs least room to hold about `prob` of `checking`."""
     outside = expit(-logit(prob) + np.linspace(-0.5, 0.5, 7))
 
-    def cost(surface: Surface) -> float:
+    def cost(surface: FittedDensity) -> float:
         levels = np.quantile(surface.log_density(checking), outside, method="lower")
         log_size = surface.log_sizes(levels, _ROUGH_POINTS).mean()
         return (
@@ -224,11 +224,11 @@ def best_surface(training: HostArray, checking: HostArray, prob: float, effectiv
     return min(_surfaces(training, np.vstack([training, checking])), key=cost)
 
 
-def _surfaces(training: HostArray, seen: HostArray) -> Iterator[Surface]:
+def _surfaces(training: HostArray, seen: HostArray) -> Iterator[FittedDensity]:
     choices = (tuple(map(choose, seen.T)) for choose in (linear_warp, normalising_warp))
     for warps in dict.fromkeys(choices):
-        chart = Chart.of(training, warps)
-        yield from (Surface(chart, mixture) for mixture in growing_mixtures(chart.forward(training)[0]))
+        chart = Standardisation.of(training, warps)
+        yield from (FittedDensity(chart, mixture) for mixture in growing_mixtures(chart.forward(training)[0]))
 
 
 _MOST_FITTED = 20_000
@@ -250,7 +250,7 @@ class JointRegion:
     prob: float
     names: tuple[str, ...]
     """The scalars, in the order of a point's coordinates."""
-    _surface: Surface
+    _surface: FittedDensity
     _log_level: float
 
     @property

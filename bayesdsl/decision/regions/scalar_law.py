@@ -26,7 +26,7 @@ _MOST_TURNS = 16  # each way, of a density that is wound round the circle
 
 
 @dataclass(frozen=True, eq=False)
-class Law:
+class ScalarLaw:
     name: str
     score: Curve
     low: float
@@ -41,7 +41,7 @@ class Law:
         logs = self.score(x.ravel()).reshape(x.shape)
         return np.where(logs < np.inf, logs, -np.inf)
 
-    def on_circle(self, origin: float) -> "Law":
+    def on_circle(self, origin: float) -> "ScalarLaw":
         """The law of the angle in the turn that starts at `origin`."""
         middle = np.clip(np.median(self.centres), self.low, self.high)
         reach = np.clip(middle + _MOST_TURNS * TURN * np.array([-1, 1]), self.low, self.high)
@@ -50,7 +50,7 @@ class Law:
         def score(x: HostArray) -> HostArray:
             return np.asarray(np.logaddexp.reduce(self.log_density(x[:, None] + shifts), axis=1))
 
-        return Law(
+        return ScalarLaw(
             self.name, score, origin, origin + TURN, False, wrap(self.centres, origin), wrap(self.breaks, origin)
         )
 
@@ -59,12 +59,12 @@ def is_distribution(thing: Any) -> bool:
     return isinstance(thing, nd.Distribution) or (hasattr(thing, "dist") and hasattr(thing, "ppf"))
 
 
-def read_law(distribution: Any) -> Law:
+def read_law(distribution: Any) -> ScalarLaw:
     """Call it, and use the law, in 64 bits."""
     return _numpyro_law(distribution) if isinstance(distribution, nd.Distribution) else _scipy_law(distribution)
 
 
-def _scipy_law(frozen: Any) -> Law:
+def _scipy_law(frozen: Any) -> ScalarLaw:
     name = frozen.dist.name
     low, high = frozen.support()
     _refuse_vector(name, np.shape(low))
@@ -78,11 +78,11 @@ def _scipy_law(frozen: Any) -> Law:
     if discrete and (centres % 1 > 0).any():
         raise ModelError(f"This {name} has values that are not whole numbers. Pass draws from it instead.")
     poles = centres[score(centres) == np.inf]
-    return Law(name, score, float(low), float(high), discrete, _finite(centres), _finite([low, *poles, high]))
+    return ScalarLaw(name, score, float(low), float(high), discrete, _finite(centres), _finite([low, *poles, high]))
 
 
 @unvalidated()
-def _numpyro_law(distribution: Any) -> Law:
+def _numpyro_law(distribution: Any) -> ScalarLaw:
     name = type(distribution).__name__
     _refuse_vector(name, distribution.shape())
     base = _widened(unwrap(distribution).base)
@@ -100,7 +100,7 @@ def _numpyro_law(distribution: Any) -> Law:
     low, high = (
         sign * math.inf if end is None else float(end) for sign, end in zip((-1, 1), ends or (None, None), strict=True)
     )
-    return Law(name, score, low, high, bool(base.is_discrete), _finite([*centres, 0]), _finite(breaks))
+    return ScalarLaw(name, score, low, high, bool(base.is_discrete), _finite([*centres, 0]), _finite(breaks))
 
 
 def _widened(part: Any) -> Any:

@@ -13,7 +13,7 @@ from bayesdsl.dist.sticks import StickBreaking, remaining
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, lifted, multiply, sum_of, where
-from bayesdsl.graph.element_dependence import NOBODY, Form, event_owner, known_zeros, read
+from bayesdsl.graph.element_dependence import NONE, Form, dependence, event_source, known_zeros
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, ordered, variable
@@ -24,18 +24,18 @@ from bayesdsl.program.conditionals import conjugate_pairs
 from bayesdsl.program.conditionals import conjugate_pairs as pairs
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
 from bayesdsl.program.conditionals.gaussian import has_normal_prior, residuals
-from bayesdsl.program.program import MissError, Program
+from bayesdsl.program.program import NotApplicableError, Program
 
 
 def derive(program: Program, name: str) -> Conditional:
-    """The full conditional in closed form, or a `MissError` that says what stands in the way."""
+    """The full conditional in closed form, or a `NotApplicableError` that says what stands in the way."""
     site, prior = program.sites[name], program.factors[name]
     if has_normal_prior(program, name):
         return _normal(program, site)
     if prior.value is not site.variable:
-        raise MissError("it is a Markov chain that is neither Gaussian nor finite")
+        raise NotApplicableError("it is a Markov chain that is neither Gaussian nor finite")
     if not prior.is_plain or any(name in node.reads for node in prior.parameters.values()):
-        raise MissError("its prior is masked, scaled or inside a scan")
+        raise NotApplicableError("its prior is masked, scaled or inside a scan")
     children = program.children(name)
     is_positive = site.support.low is not None and site.support.low.equals(0) and not site.support.is_discrete
     on_half_line = is_positive and site.support.high is None and site.support.joint is None
@@ -50,7 +50,7 @@ def derive(program: Program, name: str) -> Conditional:
         return _dirichlet(site, prior, children)
     if prior.family in pairs.WISHART_PRIORS:
         return _wishart(site, prior, children)
-    raise MissError(f"its {prior.family_name} prior is not conjugate")
+    raise NotApplicableError(f"its {prior.family_name} prior is not conjugate")
 
 
 def confirm(program: Program, conditional: Conditional, points: Sequence[Values]) -> None:
@@ -62,7 +62,9 @@ def confirm(program: Program, conditional: Conditional, points: Sequence[Values]
         claimed = float((after - before).sum())
         slack = rounding + 1e-6 * (1 + abs(change)) + 1e-11 * np.abs(before).sum()
         if not (abs(claimed - change) <= slack if np.isfinite(change) else not np.isfinite(claimed)):
-            raise MissError(f"a {conditional.family.name} conditional was derived, but it failed its numerical check")
+            raise NotApplicableError(
+                f"a {conditional.family.name} conditional was derived, but it failed its numerical check"
+            )
 
 
 def _role(child: Factor, site: Site, wanted: Iterable[str]) -> str:
@@ -74,27 +76,27 @@ def _role(child: Factor, site: Site, wanted: Iterable[str]) -> str:
     if len(roles) == 1 and roles[0] in wanted:
         return roles[0]
     if child.role == "factor":
-        raise MissError(f"the factor '{child.name}' reads it")
+        raise NotApplicableError(f"the factor '{child.name}' reads it")
     how = f"the {' and the '.join(roles)} of" if roles else "read by"
-    raise MissError(f"it is {how} '{child.name}', a {child.family_name}, which is no conjugate pair")
+    raise NotApplicableError(f"it is {how} '{child.name}', a {child.family_name}, which is no conjugate pair")
 
 
 def _single(node: Node, child: Factor, role: str, site: Site, *, positive: bool) -> tuple[Node, Form]:
-    found = read(node, site.variable, positive=positive)
+    found = dependence(node, site.variable, positive=positive)
     if found is None:
-        raise MissError(f"the {role} of '{child.name}' combines several of its elements")
+        raise NotApplicableError(f"the {role} of '{child.name}' combines several of its elements")
     if found.form is None or (positive and not found.form.is_monomial):
         shape = "a multiple of a power of it" if positive else "linear in it"
-        raise MissError(f"the {role} of '{child.name}' is not {shape}")
-    return found.owner, found.form
+        raise NotApplicableError(f"the {role} of '{child.name}' is not {shape}")
+    return found.source_index, found.form
 
 
-def _rows(child: Factor, owner: Node) -> Node:
-    return build.broadcast(where(child.mask, owner, NOBODY), child.shape)
+def _rows(child: Factor, source_index: Node) -> Node:
+    return build.broadcast(where(child.mask, source_index, NONE), child.shape)
 
 
-def _sums(child: Factor, owner: Node, statistics: Sequence[Node], count: int) -> list[Node]:
-    return [by_group(multiply(child.weight, each), _rows(child, owner), count) for each in statistics]
+def _sums(child: Factor, source_index: Node, statistics: Sequence[Node], count: int) -> list[Node]:
+    return [by_group(multiply(child.weight, each), _rows(child, source_index), count) for each in statistics]
 
 
 def _totals(shape: Shape, start: Sequence[Node], added: Sequence[Sequence[Node]]) -> tuple[Node, ...]:
@@ -121,9 +123,11 @@ def _refuse_if_improper(site: Site, *positive: Node) -> None:
 def _normal(program: Program, site: Site) -> Conditional:
     added = []
     for factor, residual, precision in residuals(program, [site.name]):
-        owner, form = _single(residual, factor, "mean", site, positive=False)
+        source_index, form = _single(residual, factor, "mean", site, positive=False)
         extra = (1,) * (len(residual.shape) - len(factor.shape))
-        rows = build.broadcast(where(build.reshape(factor.mask, factor.shape + extra), owner, NOBODY), residual.shape)
+        rows = build.broadcast(
+            where(build.reshape(factor.mask, factor.shape + extra), source_index, NONE), residual.shape
+        )
         statistics = apply(lambda w, a, c: (w * jnp.square(a), -(w * a * c)), precision, form.slope, form.offset)
         added.append([by_group(each, rows, site.size) for each in statistics])
     precision, shift = _totals(site.shape, [constant(0.0)] * 2, added)
@@ -137,21 +141,27 @@ def _gamma(program: Program, site: Site, prior: Factor, children: list[Factor]) 
     for child in children:
         role = _role(child, site, [role for family, role in pairs.GAMMA_CHILDREN if family is child.family])
         row, parameter = pairs.GAMMA_CHILDREN[child.family, role], child.parameters[role]
-        owner, form = _single(parameter, child, role, site, positive=True)
+        source_index, form = _single(parameter, child, role, site, positive=True)
         slope = form.slope
         if child.family is nd.MultivariateNormal:
-            if site.size > 1 or not owner.is_constant or not (known_zeros(parameter) | (owner.value >= 0)).all():
-                raise MissError(f"it does not scale the whole {role} of '{child.name}'")
-            owner, slope = constant(np.int32(0)), where(owner.value >= 0, slope, 0.0)
+            if (
+                site.size > 1
+                or not source_index.is_constant
+                or not (known_zeros(parameter) | (source_index.value >= 0)).all()
+            ):
+                raise NotApplicableError(f"it does not scale the whole {role} of '{child.name}'")
+            source_index, slope = constant(np.int32(0)), where(source_index.value >= 0, slope, 0.0)
         needed = form.power * row.exponent
         power = needed if power is None else power
         if not math.isclose(needed, power) or not needed:
-            raise MissError(
+            raise NotApplicableError(
                 f"the {role} of '{child.name}' goes as its power {form.power:g}, and a conjugate pair with its "
                 f"{prior.family_name} prior needs the power {power / row.exponent:g}"
             )
         others = {key: node for key, node in child.parameters.items() if site.name not in node.reads}
-        added.append(_sums(child, owner, _table(row.shape_and_rate, child.value, others | {role: slope}), site.size))
+        added.append(
+            _sums(child, source_index, _table(row.shape_and_rate, child.value, others | {role: slope}), site.size)
+        )
     exponent = power or 1.0
     shape, rate = _totals(site.shape, _table(lambda d: start(d, exponent), dict(prior.parameters)), added)
     _refuse_if_improper(site, shape, rate)
@@ -163,10 +173,10 @@ def _beta(program: Program, site: Site, prior: Factor, children: list[Factor]) -
     added = []
     for child in children:
         role = _role(child, site, ["probs"] if child.family in pairs.BETA_CHILDREN else [])
-        owner, form = _single(child.parameters[role], child, role, site, positive=False)
+        source_index, form = _single(child.parameters[role], child, role, site, positive=False)
         at_zero, at_one = form.offset, add(form.offset, form.slope)
-        if form.power != 1 or not all(_is_switch(program, end, owner) for end in (at_zero, at_one)):
-            raise MissError(f"the probs of '{child.name}' is neither the site nor its complement")
+        if form.power != 1 or not all(_is_switch(program, end, source_index) for end in (at_zero, at_one)):
+            raise NotApplicableError(f"the probs of '{child.name}' is neither the site nor its complement")
         others = {key: node for key, node in child.parameters.items() if key != role}
         counts = _table(pairs.BETA_CHILDREN[child.family], child.value, others)
         sorted_counts = apply(
@@ -176,15 +186,15 @@ def _beta(program: Program, site: Site, prior: Factor, children: list[Factor]) -
             ),
             at_zero, at_one, *counts,
         )  # fmt: skip
-        added.append(_sums(child, owner, sorted_counts, site.size))
+        added.append(_sums(child, source_index, sorted_counts, site.size))
     start = _table(pairs.BETA_PRIORS[prior.family], dict(prior.parameters))
     return Conditional(site, conjugate_pairs.BETA, _totals(site.shape, start, added))
 
 
-def _is_switch(program: Program, node: Node, owner: Node) -> bool:
+def _is_switch(program: Program, node: Node, source_index: Node) -> bool:
     """Whether the node is 0 or 1 wherever there is an owner."""
     if node.is_constant:
-        return bool((np.isin(node.value, (0, 1)) | (owner.is_constant and owner.value < 0)).all())
+        return bool((np.isin(node.value, (0, 1)) | (source_index.is_constant and source_index.value < 0)).all())
     exact = ("add", "sub", "mul", "neg", "reshape", "broadcast", "take", "join", "select_n", "convert_element_type")
     for part in ordered([node], lambda part: part.dtype is None or part.dtype.kind == "f"):
         if not (not (part.value % 1).any() if part.is_constant else part.op in exact):
@@ -197,11 +207,11 @@ def _dirichlet(site: Site, prior: Factor, children: list[Factor]) -> Conditional
     (size,), added = site.event_shape, []
     for child in children:
         role = _role(child, site, ["probs"] if child.family in (nd.CategoricalProbs, nd.MultinomialProbs) else [])
-        found = event_owner(child.parameters[role], site.variable, site.event_shape)
+        found = event_source(child.parameters[role], site.variable, site.event_shape)
         if found is None or not found[1].equals(1):
-            raise MissError(f"the probs of '{child.name}' is not one whole simplex of the site")
+            raise NotApplicableError(f"the probs of '{child.name}' is not one whole simplex of the site")
         rows = _rows(child, found[0])
-        cell = lifted(lambda row, k: jnp.where(row >= 0, row * size + k.astype(np.int32), NOBODY))
+        cell = lifted(lambda row, k: jnp.where(row >= 0, row * size + k.astype(np.int32), NONE))
         if child.family is nd.CategoricalProbs:
             added.append([by_group(child.weight, build.broadcast(cell(rows, child.value), child.shape), site.size)])
         else:
@@ -220,12 +230,12 @@ def _pareto(site: Site, prior: Factor, children: list[Factor]) -> Conditional:
     added = []
     for child in children:
         role = _role(child, site, ["high"] if child.family is nd.Uniform else [])
-        owner, form = _single(child.parameters[role], child, role, site, positive=True)
+        source_index, form = _single(child.parameters[role], child, role, site, positive=True)
         if form.power != 1 or not child.parameters["low"].equals(0):
-            raise MissError(f"'{child.name}' is not uniform from 0 to a multiple of it")
-        added.append(_sums(child, owner, [constant(1.0)], site.size))
+            raise NotApplicableError(f"'{child.name}' is not uniform from 0 to a multiple of it")
+        added.append(_sums(child, source_index, [constant(1.0)], site.size))
         largest = lifted(lambda y, c, rows: jax.ops.segment_max((y / c).ravel(), rows.ravel(), site.size))
-        reach = largest(build.broadcast(child.value, child.shape), form.slope, _rows(child, owner))
+        reach = largest(build.broadcast(child.value, child.shape), form.slope, _rows(child, source_index))
         scale = lifted(jnp.maximum)(scale, build.reshape(reach, site.shape))
     (alpha,) = _totals(site.shape, [alpha], added)
     _refuse_if_improper(site, scale, alpha)
@@ -244,11 +254,13 @@ def _wishart(site: Site, prior: Factor, children: list[Factor]) -> Conditional:
             (matrix,) = substitute([matrix], {inverse: stand_in})
         source = site.variable if role == natural else stand_in
         found = (
-            event_owner(matrix, source, site.event_shape) if role == natural or site.name not in matrix.reads else None
+            event_source(matrix, source, site.event_shape) if role == natural or site.name not in matrix.reads else None
         )
         if found is None:
-            raise MissError(f"the {natural} of '{child.name}' is not a multiple of one whole matrix of the site")
-        owner, multiple = found
+            raise NotApplicableError(
+                f"the {natural} of '{child.name}' is not a multiple of one whole matrix of the site"
+            )
+        source_index, multiple = found
         weight = multiply(child.weight, multiple if role == "precision_matrix" else lifted(jnp.reciprocal)(multiple))
         outer = lifted(lambda y, loc, w: w[..., None, None] * (y - loc)[..., :, None] * (y - loc)[..., None, :])
         cell = lifted(
@@ -256,9 +268,9 @@ def _wishart(site: Site, prior: Factor, children: list[Factor]) -> Conditional:
                 row[..., None, None] >= 0, row[..., None, None] * cells + positions(site.event_shape), -1
             ).astype(np.int32)
         )
-        counts.append(_sums(child, owner, [constant(1.0)], math.prod(batch)))
+        counts.append(_sums(child, source_index, [constant(1.0)], math.prod(batch)))
         squares.append(
-            [by_group(outer(child.value, child.parameters["loc"], weight), cell(_rows(child, owner)), site.size)]
+            [by_group(outer(child.value, child.parameters["loc"], weight), cell(_rows(child, source_index)), site.size)]
         )
     freedom, scatter = _table(start, dict(prior.parameters))
     family = conjugate_pairs.WISHART if prior.family is nd.Wishart else conjugate_pairs.INVERSE_WISHART

@@ -20,7 +20,7 @@ from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import HUGE, TINY, Array
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 
 Parameters = SimpleNamespace
 """A distribution's parameters as attributes. In a child, the one that reads the site holds its coefficient."""
@@ -118,7 +118,7 @@ def with_parameters(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @dataclass(frozen=True)
-class Family:
+class ConjugateFamily:
     name: str
     draw: Callable[..., Array]
     """Of noise and the parameters."""
@@ -133,7 +133,7 @@ class Conditional:
     """A site's full conditional: independent elements, with parameters at the site's batch shape."""
 
     site: Site
-    family: Family
+    family: ConjugateFamily
     parameters: tuple[Node, ...]
 
     def log_density(self) -> Node:
@@ -141,11 +141,13 @@ class Conditional:
         return found
 
 
-def powered_gamma(power: float, *, shape_above_one: bool) -> Family:
+def powered_gamma(power: float, *, shape_above_one: bool) -> ConjugateFamily:
     """The law of x where x^power is Gamma(shape, rate)."""
 
-    def draw(noise: Noise, shape: Array, rate: Array) -> Array:
-        value = variates.gamma_above_one(noise, shape) / rate if shape_above_one else variates.gamma(noise, shape, rate)
+    def draw(random: RandomStream, shape: Array, rate: Array) -> Array:
+        value = (
+            variates.gamma_above_one(random, shape) / rate if shape_above_one else variates.gamma(random, shape, rate)
+        )
         return jnp.clip(value ** (1 / power) if power != -1 else 1 / value, TINY, HUGE)
 
     def log_density(x: Array, shape: Array, rate: Array) -> Array:
@@ -153,7 +155,7 @@ def powered_gamma(power: float, *, shape_above_one: bool) -> Family:
         return (shape * power - 1) * jnp.log(x) - rate * x**power + constant
 
     name = {1: "Gamma", -1: "inverse Gamma"}.get(power, f"Gamma (of its power {power:g})")  # type: ignore[call-overload]
-    return Family(name, draw, log_density, power)
+    return ConjugateFamily(name, draw, log_density, power)
 
 
 def _wishart_density(sign: int, x: Array, freedom: Array, squares: Array) -> Array:
@@ -166,8 +168,8 @@ def _wishart_density(sign: int, x: Array, freedom: Array, squares: Array) -> Arr
     return (sign * freedom - size - 1) / 2 * log_det - trace / 2 + constant
 
 
-def _draw_sticks(noise: Noise, taken: Array, left: Array) -> Array:
-    logs = variates.log_gamma(noise, jnp.stack([taken, left]))
+def _draw_sticks(random: RandomStream, taken: Array, left: Array) -> Array:
+    logs = variates.log_gamma(random, jnp.stack([taken, left]))
     return from_breaks(*(logs - jnp.logaddexp(logs[0], logs[1])))
 
 
@@ -177,26 +179,26 @@ def _sticks_density(x: Array, taken: Array, left: Array) -> Array:
     return (shares - rest[..., :-1] + gammaln(taken + left) - gammaln(taken) - gammaln(left)).sum(-1)
 
 
-STICKS = Family("stick-breaking", _draw_sticks, _sticks_density)
-NORMAL = Family(
+STICKS = ConjugateFamily("stick-breaking", _draw_sticks, _sticks_density)
+NORMAL = ConjugateFamily(
     "Normal",
-    lambda noise, precision, shift: shift / precision + noise.normal(shift.shape) / jnp.sqrt(precision),
+    lambda random, precision, shift: shift / precision + random.normal(shift.shape) / jnp.sqrt(precision),
     lambda x, precision, shift: (jnp.log(precision / (2 * jnp.pi)) - precision * (x - shift / precision) ** 2) / 2,
 )
-BETA = Family(
+BETA = ConjugateFamily(
     "Beta",
     variates.beta,
     lambda x, a, b: (a - 1) * jnp.log(x) + (b - 1) * jnp.log1p(-x) + gammaln(a + b) - gammaln(a) - gammaln(b),
 )
-DIRICHLET = Family(
+DIRICHLET = ConjugateFamily(
     "Dirichlet",
     variates.dirichlet,
     lambda x, weights: ((weights - 1) * jnp.log(x) - gammaln(weights)).sum(-1) + gammaln(weights.sum(-1)),
 )
-PARETO = Family(
+PARETO = ConjugateFamily(
     "Pareto",
     variates.pareto,
     lambda x, scale, alpha: jnp.where(x >= scale, jnp.log(alpha / x) + alpha * jnp.log(scale / x), -jnp.inf),
 )
-WISHART = Family("Wishart", variates.wishart, functools.partial(_wishart_density, 1))
-INVERSE_WISHART = Family("inverse Wishart", variates.inverse_wishart, functools.partial(_wishart_density, -1))
+WISHART = ConjugateFamily("Wishart", variates.wishart, functools.partial(_wishart_density, 1))
+INVERSE_WISHART = ConjugateFamily("inverse Wishart", variates.inverse_wishart, functools.partial(_wishart_density, -1))

@@ -19,9 +19,9 @@ from bayesdsl.graph.sums import by_group, split_at_threshold, total
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import barrier
-from bayesdsl.program.independence import Coupling, Turn, turns
+from bayesdsl.program.independence import ColourClass, Coupling, colouring
 from bayesdsl.program.moves import grouped_conditional, position
-from bayesdsl.program.program import MissError, Program
+from bayesdsl.program.program import NotApplicableError, Program
 
 # All values of a change point scored at once, in time linear in the rows.
 #
@@ -83,9 +83,9 @@ def _split(terms: Node, site: Site, values: HostArray) -> Node | None:
     cuts = np.searchsorted(
         levels, _at_each(split.threshold, site, values).value, "right" if split.ties_are_below else "left"
     )
-    owner = level_of_row.reshape(terms.shape).astype(np.int32)
+    source_index = level_of_row.reshape(terms.shape).astype(np.int32)
     last = np.int32(levels.size - 1)
-    return add(_first(before, owner, cuts), _first(after, last - owner, levels.size - cuts))
+    return add(_first(before, source_index, cuts), _first(after, last - source_index, levels.size - cuts))
 
 
 def _is_row_by_row(terms: Node, comparisons: set[Node]) -> bool:
@@ -101,19 +101,19 @@ def _is_row_by_row(terms: Node, comparisons: set[Node]) -> bool:
     return True
 
 
-def _first(terms: Node, owner: HostArray, counts: HostArray) -> Node:
+def _first(terms: Node, source_index: HostArray, counts: HostArray) -> Node:
     """For each count, the sum of the terms whose owner is below it."""
-    levels = int(owner.max()) + 1
+    levels = int(source_index.max()) + 1
     form = linear_form(terms)
     if form.width <= _FEW_FEATURES and np.isfinite(form.offset).all():  # then the running sums are of data alone
         columns = np.column_stack([form.offset, *(matrix.toarray() for matrix in form.matrices.values())])
         running = np.zeros((levels + 1, columns.shape[1]))
-        np.add.at(running, owner.ravel() + 1, columns)
+        np.add.at(running, source_index.ravel() + 1, columns)
         running = np.cumsum(running, axis=0)[counts]
         features = build.join([constant(1.0), *form.matrices])
         scaled = lifted(lambda column, feature: jnp.where(column == 0, 0, column * feature))
         return sum_of(scaled(running[:, k].copy(), build.take(features, np.array(k))) for k in range(running.shape[1]))
-    sums = lifted(jnp.cumsum)(by_group(terms, constant(owner), levels))
+    sums = lifted(jnp.cumsum)(by_group(terms, constant(source_index), levels))
     return build.take(build.join([constant(0.0), sums]), counts)
 
 
@@ -156,32 +156,32 @@ def value_counts(program: Program, name: str) -> HostArray:
     return np.broadcast_to(high - low + 1 if is_finite else np.inf, site.shape).ravel()
 
 
-def jointly(program: Program, names: Sequence[str]) -> tuple[Choice, Turn] | None:
+def jointly(program: Program, names: Sequence[str]) -> tuple[Choice, ColourClass] | None:
     """Each set of elements that terms tie together as one group, if all such sets are small."""
     counts = np.concatenate([value_counts(program, name) for name in names])
     coupling = Coupling.of(program, names)
     if coupling is None:
-        owners = {factor.name: constant(np.zeros(factor.shape, np.int32)) for factor in program.blanket(names)}
-        turn = Turn(np.zeros(counts.size, int), 1, owners)
+        source_indices = {factor.name: constant(np.zeros(factor.shape, np.int32)) for factor in program.blanket(names)}
+        colour = ColourClass(np.zeros(counts.size, int), 1, source_indices)
     else:
-        turn = coupling.components()
-    states = np.exp(np.bincount(turn.group, np.log(counts))).max()
-    if turn.count == counts.size or states > _MOST_JOINT_STATES + 0.5:
+        colour = coupling.components()
+    states = np.exp(np.bincount(colour.group, np.log(counts))).max()
+    if colour.count == counts.size or states > _MOST_JOINT_STATES + 0.5:
         return None
-    choice = _in_turn(program, names, turn)
-    return (choice, turn) if choice.states <= _ALWAYS_WORTH_IT or choice.work <= _CHEAP else None
+    choice = _in_turn(program, names, colour)
+    return (choice, colour) if choice.states <= _ALWAYS_WORTH_IT or choice.work <= _CHEAP else None
 
 
 def by_element(program: Program, name: str) -> tuple[list[Choice], str]:
     """Choices that update each element of one site, and how, in words."""
     site, most = program.sites[name], value_counts(program, name).max()
     if most > MOST_VALUES:
-        raise MissError("it has no bound" if np.isinf(most) else f"it has more than {MOST_VALUES:,} values")
-    found = turns(program, name)
+        raise NotApplicableError("it has no bound" if np.isinf(most) else f"it has more than {MOST_VALUES:,} values")
+    found = colouring(program, name)
     if found is None:
         choices, how = [_one_at_a_time(program, name)], f"{site.size} one at a time"
     else:
-        choices = [_in_turn(program, [name], turn) for turn in found]
+        choices = [_in_turn(program, [name], colour) for colour in found]
         if site.size == 1 and most > _ALWAYS_WORTH_IT and (table := _change_point_table(program, name)) is not None:
             return [dataclasses.replace(choices[0], table=table)], "by running sums"
         how = (
@@ -192,29 +192,31 @@ def by_element(program: Program, name: str) -> tuple[list[Choice], str]:
             else f"{site.size} in {len(found)} colours"
         )
     if any(choice.states * choice.density.size > _MOST_SCORES for choice in choices):
-        raise MissError(f"its elements have more than {_MOST_SCORES:,} values in all to score at once")
+        raise NotApplicableError(f"its elements have more than {_MOST_SCORES:,} values in all to score at once")
     is_label = "Categorical" in program.factors[name].family_name  # its values have no order for a slice to use
     budget = _MOST_WORK if site.size == 1 else _CHEAP
     if most > _ALWAYS_WORTH_IT and not is_label and sum(choice.work for choice in choices) > budget:
-        raise MissError(f"scoring all its {int(most):,} values would cost too much")
+        raise NotApplicableError(f"scoring all its {int(most):,} values would cost too much")
     return choices, how
 
 
-def _in_turn(program: Program, names: Sequence[str], turn: Turn) -> Choice:
+def _in_turn(program: Program, names: Sequence[str], colour: ColourClass) -> Choice:
     """A group's state is a number whose digits are its elements' values."""
     counts = np.concatenate([value_counts(program, name) for name in names]).astype(np.int32)
-    active = np.flatnonzero(turn.group >= 0)
-    order = active[np.argsort(turn.group[active], kind="stable")]
+    active = np.flatnonzero(colour.group >= 0)
+    order = active[np.argsort(colour.group[active], kind="stable")]
     logs = np.log(counts[order])
-    group_logs = np.bincount(turn.group[order], logs)
+    group_logs = np.bincount(colour.group[order], logs)
     strides = np.ones(counts.size, np.int32)
-    strides[order] = np.round(np.exp(np.cumsum(logs) - logs - (np.cumsum(group_logs) - group_logs)[turn.group[order]]))
+    strides[order] = np.round(
+        np.exp(np.cumsum(logs) - logs - (np.cumsum(group_logs) - group_logs)[colour.group[order]])
+    )
     states = np.round(np.exp(group_logs)).astype(np.int32)
-    chosen, trial, results, start = variable(CHOSEN, (turn.count,), np.int32), {}, {}, 0
+    chosen, trial, results, start = variable(CHOSEN, (colour.count,), np.int32), {}, {}, 0
     for name in names:
         site = program.sites[name]
         group, stride, count = (
-            each[start : start + site.size].reshape(site.shape) for each in (turn.group, strides, counts)
+            each[start : start + site.size].reshape(site.shape) for each in (colour.group, strides, counts)
         )
         low = program.ranges[name][0].astype(np.int64)
         is_plain = (stride == 1).all() and (count == states.max()).all()
@@ -228,7 +230,7 @@ def _in_turn(program: Program, names: Sequence[str], turn: Turn) -> Choice:
             group >= 0, digit(build.take(chosen, np.maximum(group, 0)), low, stride, count), site.variable
         )
         start += site.size
-    (density,) = substitute([grouped_conditional(program, names, turn)], trial)
+    (density,) = substitute([grouped_conditional(program, names, colour)], trial)
     if np.ptp(states):
         density = add(density, lifted(lambda state: barrier(state < states))(candidate))
     return Choice(int(states.max()), density, results)

@@ -30,7 +30,7 @@ from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.language.statements import Factor
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.stopwatch import phase
-from bayesdsl.program.program import MissError, Program
+from bayesdsl.program.program import NotApplicableError, Program
 
 # Bases in which a Gaussian block's precision is diagonal, or at least keeps its digits.
 
@@ -124,22 +124,24 @@ def has_normal_prior(program: Program, name: str) -> bool:
 
 
 def residuals(program: Program, names: Sequence[str]) -> list[Residuals]:
-    """The whole blanket of these sites, if it is Gaussian in them jointly; else a `MissError`."""
+    """The whole blanket of these sites, if it is Gaussian in them jointly; else a `NotApplicableError`."""
     found = []
     for factor in program.blanket(names):
         if factor.terms.reads.isdisjoint(names) or (factor.name in names and factor.family in _FLAT):
             continue
         if factor.role == "factor":
-            raise MissError(f"the factor '{factor.name}' reads it")
+            raise NotApplicableError(f"the factor '{factor.name}' reads it")
         if factor.family not in _GAUSSIAN:
-            raise MissError(f"it is read by '{factor.name}', a {factor.family_name}, which is no conjugate pair")
+            raise NotApplicableError(
+                f"it is read by '{factor.name}', a {factor.family_name}, which is no conjugate pair"
+            )
         others = {**factor.parameters, "mask": factor.mask, "weight": factor.weight}
         for role, node in others.items():
             if role != "loc" and not node.reads.isdisjoint(names):
-                raise MissError(f"the {role} of '{factor.name}' reads it")
+                raise NotApplicableError(f"the {role} of '{factor.name}' reads it")
         residual, precision = standard_form(factor)
         if not is_affine(residual, program.layout(names)):
-            raise MissError(f"the mean of '{factor.name}' is not linear in it")
+            raise NotApplicableError(f"the mean of '{factor.name}' is not linear in it")
         found.append(Residuals(factor, residual, precision))
     return found
 
@@ -223,7 +225,7 @@ def _turned(share: Matrix, basis: HostArray) -> Matrix:
 def derive(
     program: Program, names: Sequence[str], points: Sequence[Values], largest_core: int = LARGEST_DENSE
 ) -> GaussianBlock:
-    """The joint draw, checked against the joint density at the `points`; or a `MissError`."""
+    """The joint draw, checked against the joint density at the `points`; or a `NotApplicableError`."""
     layout = program.layout(names)
     noise = variable(NOISE, (sum(layout.values()),))
     factors = residuals(program, names)
@@ -233,7 +235,7 @@ def derive(
         slope = gradient(program.conditional(names), [program.sites[name].variable for name in names])
         step, log_determinant, method = _step(shares, slope, noise, largest_core)
     except TooLargeError:
-        raise MissError(f"a joint draw would need a dense matrix of more than {largest_core:,} rows") from None
+        raise NotApplicableError(f"a joint draw would need a dense matrix of more than {largest_core:,} rows") from None
     starts = np.cumsum([0, *layout.values()])
     drawn = {}
     for name, start in zip(names, starts, strict=False):
@@ -368,7 +370,7 @@ def _confirm(program: Program, block: GaussianBlock, points: Sequence[Values]) -
                 f"The posterior is improper: the data do not determine {', '.join(map(repr, flat))}, under a flat "
                 "prior. Drop a predictor that others add up to, or give a proper prior."
             )
-        raise MissError("a joint Gaussian draw was derived, but it failed its numerical check")
+        raise NotApplicableError("a joint Gaussian draw was derived, but it failed its numerical check")
 
 
 def _is_singular(program: Program, names: Sequence[str], point: Values) -> bool:

@@ -7,9 +7,9 @@ import numpy as np
 
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted, sum_of
-from bayesdsl.graph.element_dependence import NOBODY
+from bayesdsl.graph.element_dependence import NONE
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
-from bayesdsl.graph.jacobian import pattern
+from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.sums import by_group
 from bayesdsl.language.statements import Site
@@ -62,7 +62,7 @@ def derive(program: Program, name: str) -> StateChain | None:
     length = site.shape[-1]
     sums: tuple[list[Node], list[Node]] = ([], [])
     for factor in program.blanket([name]):
-        reads = pattern(factor.terms, {name: site.size})
+        reads = sparsity(factor.terms, {name: site.size})
         if reads is None:
             return None
         reads.sort_indices()
@@ -72,8 +72,8 @@ def derive(program: Program, name: str) -> StateChain | None:
             return None
         for count, parts in enumerate(sums, 1):
             if (counts == count).any():
-                owner = constant(np.where(counts == count, first, NOBODY).astype(np.int32).reshape(factor.shape))
-                parts.append(by_group(factor.terms, owner, site.size, [name]))
+                source_index = constant(np.where(counts == count, first, NONE).astype(np.int32).reshape(factor.shape))
+                parts.append(by_group(factor.terms, source_index, site.size, [name]))
     if not sums[1]:
         return None
     lowest = int(low.min())

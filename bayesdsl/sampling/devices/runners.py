@@ -21,12 +21,12 @@ from bayesdsl.graph.node import Node
 from bayesdsl.kernels.protocol import Kernel, State, States, of_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.lockstep import side_by_side
-from bayesdsl.numerics.random import Noise
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.sampling.options import bytes_in_words
 
 _WATCHED_SCALARS = 60
 
-Block = dict[str, HostArray]
+DrawBlock = dict[str, HostArray]
 """Draws by name, as (chain, draw, ...)."""
 
 
@@ -55,10 +55,10 @@ class Sweep:
 
         def sweep(index: Array, carry: tuple[Values, State, Values]) -> tuple[Values, State, Values]:
             values, state, draws = carry
-            gain = tuning * lax.rsqrt(1 + (done + index) * (1 + (done + index) / 16) / 4)
+            adaptation_rate = tuning * lax.rsqrt(1 + (done + index) * (1 + (done + index) / 16) / 4)
 
             def of_one_chain(values: Values, state: State, key: Array) -> tuple[Values, State, list[Array]]:
-                updates, state = self.kernel.step(values, state, Noise(key).at(first + index), gain)
+                updates, state = self.kernel.step(values, state, RandomStream(key).at(first + index), adaptation_rate)
                 values = {**values, **updates}
                 return values, state, evaluate(list(self.recorded.values()), values)
 
@@ -117,7 +117,7 @@ class Runner(ABC):
     def states(self) -> States: ...
 
     @abstractmethod
-    def draws(self, rows: slice) -> Block:
+    def draws(self, rows: slice) -> DrawBlock:
         """Of the last block."""
 
     @abstractmethod
@@ -153,7 +153,7 @@ class Threads(Runner):
         self._sweep, self._width, self._pool = sweep, width, pool
         self.rows = int(np.clip(_BLOCK_BYTES // (width * sweep.bytes_a_draw), 1, _LONGEST_BLOCK))
         self._program = compiled(self._in_turn, shaped_like(example, width), counters())
-        self._draws: list[Block] = []
+        self._draws: list[DrawBlock] = []
 
     def _in_turn(self, batch: Any, counters: Array) -> Any:
         def block(chain: Any) -> Any:
@@ -189,7 +189,7 @@ class Threads(Runner):
     def states(self) -> States:
         return stacked(self._states)
 
-    def draws(self, rows: slice, batches: int | None = None) -> Block:
+    def draws(self, rows: slice, batches: int | None = None) -> DrawBlock:
         return {
             name: np.concatenate([batch[name][:, rows] for batch in self._draws[:batches]])
             for name in self._sweep.recorded
@@ -263,7 +263,7 @@ class Shards(Runner):
     def states(self) -> States:
         return _fetched(self._states)
 
-    def draws(self, rows: slice) -> Block:
+    def draws(self, rows: slice) -> DrawBlock:
         return {name: array[:, rows].copy() for name, array in _fetched(self._draws).items()}
 
     def glimpse(self, chains: int, rows: slice) -> HostArray:
