@@ -13,7 +13,7 @@ from bayesdsl.decision.information import value_of_information
 from bayesdsl.decision.regions.joint import joint_hpd
 from bayesdsl.decision.regions.set_loss import bayes_set
 from bayesdsl.decision.tests import distance_test, hypothesis
-from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.errors import FitWarning, ModelError, Problem
 from bayesdsl.information import cramer_rao, fisher_information, normality_gap, score
 from bayesdsl.language.model import Model, fix, model, restrict
 from bayesdsl.language.primitives import deterministic, factor, index, observe, sample
@@ -42,6 +42,7 @@ __all__ = [
     "FitWarning",
     "Model",
     "ModelError",
+    "Problem",
     "Randomised",
     "as_draws",
     "bayes_factor",

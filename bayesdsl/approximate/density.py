@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from jax import lax
 
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted, simplify, sum_of, where
 from bayesdsl.graph.compiled import compiled
@@ -23,7 +23,7 @@ from bayesdsl.numerics import quadrature
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import finite_or_impossible, log_sum
 from bayesdsl.planning.exact_rules import is_gaussian
-from bayesdsl.planning.plan import connected, quoted
+from bayesdsl.planning.plan import connected
 from bayesdsl.program.conditionals import hmm
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.independence import Coupling

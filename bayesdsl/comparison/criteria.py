@@ -11,13 +11,12 @@ from bayesdsl.approximate.estimates import hyperparameters
 from bayesdsl.approximate.mode import NoModeError, search
 from bayesdsl.comparison.validity import ambiguous, frequencies, irregularity
 from bayesdsl.dist.supports import describe
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.model import Model
 from bayesdsl.language.statements import Factor, Statements, steps_of
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.planning.plan import quoted
 from bayesdsl.predictive.log_likelihood import by_element, seen_cells
 
 _IRREGULAR = "BIC and AIC hold for regular models only"

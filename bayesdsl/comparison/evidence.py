@@ -21,7 +21,7 @@ from bayesdsl.comparison.criteria import maximised
 from bayesdsl.comparison.marginal import Marginal, closed_form, marginals
 from bayesdsl.comparison.validity import irregularity, refuse_if_improper, refuse_unknown_normalisers
 from bayesdsl.dist.sticks import StickBreaking
-from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.errors import FitWarning, ModelError, quoted
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, work
 from bayesdsl.graph.sums import total
@@ -29,7 +29,7 @@ from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import missing_cells_of, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.planning.plan import Draft, quoted
+from bayesdsl.planning.plan import Draft
 from bayesdsl.planning.planner import first_draft
 from bayesdsl.predictive.simulate import Simulator
 from bayesdsl.program import symmetry

@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 
 from bayesdsl.approximate.density import GapIntegral, ParameterDensity
 from bayesdsl.comparison.validity import ambiguous, frequencies, irregularity
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, divide, lifted, where
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute, work
@@ -18,7 +18,6 @@ from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.statements import Statements, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.planning.plan import quoted
 from bayesdsl.predictive.log_likelihood import (
     ELLIPTICAL,
     active_factors,

@@ -12,12 +12,11 @@ from bayesdsl.comparison.evidence import Integrator
 from bayesdsl.comparison.marginal import Gammas, Marginal, closed_form
 from bayesdsl.dist.precise import precise
 from bayesdsl.dist.scoring import unvalidated
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.planning.plan import quoted
 from bayesdsl.program.conditionals import conjugate_pairs
 from bayesdsl.program.conditionals.enumeration import CANDIDATE, value_counts
 from bayesdsl.program.conditionals.gaussian import NOISE

@@ -7,12 +7,11 @@ import numpy as np
 import numpyro.distributions as nd
 
 from bayesdsl.approximate.density import ParameterDensity
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.language.model import Model
 from bayesdsl.language.statements import Factor, Statements, missing_cells_of
 from bayesdsl.language.tracing import IMPROPER
 from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.planning.plan import quoted
 from bayesdsl.program.program import Program
 
 

@@ -3,11 +3,12 @@
 import contextlib
 import math
 
+from bayesdsl.errors import quoted
 from bayesdsl.kernels import ridge_moves, spike_slab
 from bayesdsl.kernels.gibbs import ConjugateDraw, Enumerate, ForwardBackward, GaussianDraw
 from bayesdsl.kernels.protocol import InOrder
 from bayesdsl.kernels.spike_slab import SpikeSlabGibbs
-from bayesdsl.planning.plan import Draft, connected, in_parallel, quoted
+from bayesdsl.planning.plan import Draft, connected, in_parallel
 from bayesdsl.program import effects
 from bayesdsl.program.conditionals import conjugate, enumeration, gaussian, hmm
 from bayesdsl.program.conditionals.gaussian import has_normal_prior, residuals

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from bayesdsl.dist.sticks import StickBreaking
+from bayesdsl.errors import quoted
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.sums import total
 from bayesdsl.kernels import ridge_moves
@@ -16,7 +17,7 @@ from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.prior_proposal import PriorProposal
 from bayesdsl.kernels.protocol import InOrder
 from bayesdsl.kernels.slice import SliceSampler
-from bayesdsl.planning.plan import Draft, quoted
+from bayesdsl.planning.plan import Draft
 from bayesdsl.program import underflow
 from bayesdsl.program.effects import other_form, scaled_by
 from bayesdsl.program.independence import all_at_once

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 
+from bayesdsl.errors import quoted
 from bayesdsl.graph.evaluate import work
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels import latent_gaussian
@@ -14,7 +15,7 @@ from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.protocol import InOrder, Kernel
 from bayesdsl.kernels.slice import SliceSampler
-from bayesdsl.planning.plan import Draft, connected, quoted
+from bayesdsl.planning.plan import Draft, connected
 from bayesdsl.program import effects, marginalize, moves
 from bayesdsl.program.independence import colouring
 from bayesdsl.program.program import NotApplicableError, Program

@@ -156,13 +156,6 @@ def in_parallel(count: int) -> str:
     return f", {count:,} in parallel" if count > 1 else ""
 
 
-def quoted(names: Iterable[str], most: int = 4) -> str:
-    names = list(names)
-    return ", ".join(f"'{name}'" for name in names[:most]) + (
-        f" and {len(names) - most} more" if len(names) > most else ""
-    )
-
-
 def connected(names: Sequence[str], neighbours: Callable[[str], set[str]]) -> list[list[str]]:
     """The names in groups that no link joins, each in the order given."""
     groups, left = [], set(names)

@@ -37,7 +37,25 @@ RULES = (
 
 
 def plan(m: Model, kernels: Mapping[Any, Any] | None = None) -> Plan:
-    """The steps of the sampler for this model, each with its reason. `kernels` overrides the choice for some sites."""
+    """The steps of the sampler for this model, each with its reason.
+
+    Args:
+        m: A model with its data bound.
+        kernels: `{site or tuple of sites: kernel}`, from `bd.kernels`, to override the choice for those sites.
+
+    Returns:
+        A `Plan`. Its `.steps` are in the order of a sweep, and each has `.sites`, `.kernel` (in words), `.exact` and
+        `.reason`.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads, tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("heads", dist.Binomial(tosses, p), heads)
+        >>> (step,) = bd.plan(coin(7, 10)).steps
+        >>> step.sites, step.kernel
+        (('p',), 'exact Beta draw')
+    """
     with float64():
         return make_plan(as_model(m).statements, kernels, {})[0]
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph.evaluate import Values, evaluate
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels import requests
@@ -20,7 +20,7 @@ from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.planning.generic_rules import sliced, target
-from bayesdsl.planning.plan import Draft, quoted
+from bayesdsl.planning.plan import Draft
 from bayesdsl.program import moves
 from bayesdsl.program.independence import all_at_once, colouring
 from bayesdsl.program.program import Program

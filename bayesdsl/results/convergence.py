@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bayesdsl.errors import listed
 from bayesdsl.numerics.arrays import HostArray, element_name
 from bayesdsl.results.diagnostics import can_be_judged, diagnose
 from bayesdsl.results.nested_rhat import GROUPS, are_many, largest_z_by_chance
@@ -17,7 +18,6 @@ LONGER_WARMUP = "Give a longer warmup=. If that does not help, the posterior may
 _FAR_APART = 1.1
 _DIVERGENCES_AN_EFFECTIVE_DRAW = 0.002  # in a funnel, 5 in 1,000 hid 6% of the mass
 _CHANCE_DIVERGENCES = 4
-_NAMED = 4
 _BY_CHANCE = 1e-3
 _LONG_CHAIN = 200  # among thousands of shorter ones, a few may refuse every move by chance
 
@@ -192,10 +192,6 @@ def step_problems(steps: Sequence[StepReport], sweeps: int, ess: float) -> list[
                 "and write the model without it or use Slice()."
             )
     return found
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
 
 
 # Draws at the start of a chain that were still burn-in.

@@ -11,9 +11,9 @@ from bayesdsl.graph.evaluate import evaluate, work
 from bayesdsl.graph.node import Node
 from bayesdsl.language.statements import Statements, missing_cells_of
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.batching import batch_size, map_batches
 from bayesdsl.results.fit import Draws
 
-_NUMBERS_AT_ONCE = 2**21
 _WORK_A_NUMBER = 16
 """Work stands for the size of the arrays along the way."""
 
@@ -33,12 +33,7 @@ def site_draws(statements: Statements, fit: Draws, names: frozenset[str]) -> dic
 def in_each_draw(nodes: Sequence[Node], draws: Mapping[str, HostArray], count: int) -> list[HostArray]:
     """The nodes as (draw, ...), computed in batches of bounded memory."""
     size = sum(node.size for node in nodes) + sum(each[0].size for each in draws.values())
-    batch = int(np.clip(_NUMBERS_AT_ONCE // max(size, work(nodes) / _WORK_A_NUMBER, 1), 1, count))
-    results, program = [np.empty((count, *node.shape), node.dtype) for node in nodes], None
-    for start in range(0, count, batch):
-        rows = np.minimum(start + np.arange(batch), count - 1)
-        values = {name: each[rows] for name, each in draws.items()}
-        program = program or compiled(jax.vmap(lambda at: evaluate(nodes, at), axis_size=batch), values)
-        for result, found in zip(results, program(values), strict=True):
-            result[rows] = found
-    return results
+    batch = batch_size(max(size, work(nodes) / _WORK_A_NUMBER), count)
+    example = {name: each[np.zeros(batch, int)] for name, each in draws.items()}
+    program = compiled(jax.vmap(lambda at: evaluate(nodes, at), axis_size=batch), example)
+    return list(map_batches(lambda rows: program({name: each[rows] for name, each in draws.items()}), count, batch))

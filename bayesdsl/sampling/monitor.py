@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayesdsl.dist.sticks import StickBreaking
+from bayesdsl.errors import listed
 from bayesdsl.graph import build
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import Node
@@ -15,15 +16,7 @@ from bayesdsl.numerics.arrays import HostArray, positions
 from bayesdsl.program.frozen import frozen_element
 from bayesdsl.program.program import Program
 from bayesdsl.program.underflow import at_an_end
-from bayesdsl.results.convergence import (
-    LONGER_WARMUP,
-    Assessment,
-    Labels,
-    burn_in,
-    drift_in_words,
-    listed,
-    worst_element,
-)
+from bayesdsl.results.convergence import LONGER_WARMUP, Assessment, Labels, burn_in, drift_in_words, worst_element
 from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.results.nested_rhat import drifts, remembers
 from bayesdsl.sampling.relabelling import changed_by, continuous_sites, without_data

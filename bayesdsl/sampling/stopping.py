@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from bayesdsl.errors import listed
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.kernels.protocol import of_chains
 from bayesdsl.numerics.stopwatch import phase
@@ -14,7 +15,6 @@ from bayesdsl.results.convergence import (
     LONGER_WARMUP,
     Assessment,
     diverged_too_often,
-    listed,
     step_problems,
 )
 from bayesdsl.results.fit import Fit, labelled
