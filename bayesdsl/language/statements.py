@@ -9,8 +9,9 @@ import pandas as pd
 from numpyro.distributions import constraints
 
 from bayesdsl.dist.improper import ConstantDensity
+from bayesdsl.graph import build
 from bayesdsl.graph.bounds import Range, bounds
-from bayesdsl.graph.node import Node
+from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.numerics.arrays import BELOW_ONE, TINY, HostArray, Shape
 
 
@@ -42,6 +43,14 @@ class Factor:
     is_discrete: bool = False
     atoms: Node | None = None
     """For a distribution with point masses on a continuous support: whether each element is at one."""
+
+    @classmethod
+    def of(cls, name: str, family: type, value: Node, terms: Node, **parameters: Node) -> "Factor":
+        """One that the compiler adds. Its parameters are valid, and its value is within the support."""
+        everywhere, ones = (build.broadcast(constant(each), terms.shape) for each in (True, 1.0))
+        return cls(
+            name, "", "likelihood", family, value, parameters, terms, everywhere, ones, (), Check("", "", everywhere)
+        )
 
     @property
     def shape(self) -> Shape:
@@ -120,6 +129,12 @@ class Site:
     variance: Node | None
     is_outcome: bool = False
     """It was declared by `observe`, with no data."""
+
+    @classmethod
+    def auxiliary(cls, name: str, shape: Shape, low: float | None = None, high: float | None = None) -> "Site":
+        """A continuous one that the compiler adds. Its variable's name is one that no user's site can have."""
+        ends = (None if end is None else constant(end) for end in (low, high))
+        return cls(f"\0{name}", variable(f"\0{name}", shape), (), Support(False, *ends), True, None, None, None)
 
     @property
     def shape(self) -> Shape:

@@ -23,7 +23,7 @@ def batches(rows: int, size: int) -> Iterator[slice]:
 
 def padded(batch: slice, size: int) -> HostArray:
     """The batch's rows, with the last repeated up to `size`, so that one compiled program serves every batch."""
-    return np.minimum(batch.start + np.arange(size), batch.stop - 1)
+    return np.arange(batch.start, batch.start + size).clip(max=batch.stop - 1)
 
 
 def map_batches(function: Callable[[HostArray], Any], rows: int, size: int) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -68,6 +68,13 @@ class Program:
 
     def layout(self, names: Iterable[str]) -> Layout:
         return {name: self.sites[name].size for name in names}
+
+    def with_site(self, site: Site) -> "Program":
+        return replace(self, sites={**self.sites, site.name: site})
+
+    def with_factor(self, factor: Factor) -> "Program":
+        """In the place of the factor of that name, if there is one."""
+        return replace(self, factors={**self.factors, factor.name: factor})
 
     def without(self, names: Iterable[str]) -> "Program":
         """Less these sites and their priors. Nothing that remains may read them."""
