@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayesdsl.errors import listed
+from bayesdsl.errors import Problem, listed
 from bayesdsl.numerics.arrays import HostArray, element_name
 from bayesdsl.results.diagnostics import can_be_judged, diagnose
 from bayesdsl.results.nested_rhat import GROUPS, are_many, largest_z_by_chance
@@ -23,6 +23,9 @@ _LONG_CHAIN = 200  # among thousands of shorter ones, a few may refuse every mov
 
 Labels = Mapping[str, Sequence[Sequence[object]]]
 """By quantity, the labels along each axis; empty for an axis that has none."""
+
+Elements = Mapping[str, str]
+"""By quantity, the scalar of it that a message names, such as `theta[3]`."""
 
 
 @dataclass(frozen=True)
@@ -82,50 +85,60 @@ class Assessment:
         return any(each.frozen_at for each in self.worst.values())
 
     @property
-    def drifting(self) -> list[str]:
-        return [each.drift_at for each in self.worst.values() if each.drift > largest_z_by_chance(2 * self.scalars)]
+    def drifting(self) -> Elements:
+        return {
+            name: each.drift_at
+            for name, each in self.worst.items()
+            if each.drift > largest_z_by_chance(2 * self.scalars)
+        }
 
     def meets(self, ess: float) -> bool:
         return self.ess >= ess and self.r_hat <= LARGEST_R_HAT and not self.is_frozen and not self.drifting
 
-    def problems(self, ess: float, more: str) -> list[str]:
+    def problems(self, ess: float, more: str) -> list[Problem]:
         """`more` says how to get more draws."""
         if not can_be_judged(self.chains, self.length):
-            return [f"{self.length} draws a chain are too few to judge. {more}"]
-        found, worst = [], list(self.worst.values())
+            return [Problem("too_few_draws", f"{self.length} draws a chain are too few to judge. {more}")]
+        found = []
         if self.sorted_by is not None:
-            found.append(
+            message = (
                 "Label switching: the components of the mixture change places between draws or chains, so a summary of "
                 f"one component blends several. Use bd.relabel(m, fit, by={self.sorted_by!r})."
             )
-        if frozen := [each.frozen_at for each in worst if each.frozen_at]:
-            found.append(
-                f"{listed(frozen)} never moved in at least one chain, so the draws say nothing of the posterior. If "
-                "you chose the kernel, mend its proposal or leave it out; else look for a point of infinite density."
+            found.append(Problem("label_switching", message, [self.sorted_by]))
+        if stuck := {name: each.frozen_at for name, each in self.worst.items() if each.frozen_at}:
+            message = (
+                f"{listed(stuck.values())} never moved in at least one chain, so the draws say nothing of the "
+                "posterior. If you chose the kernel, fix its proposal or leave it out; else look for a point of "
+                "infinite density."
             )
+            found.append(Problem("stuck", message, stuck))
         if broken := [name for name, each in self.worst.items() if not each.is_finite]:
-            found.append(
+            message = (
                 f"{listed(broken)} has draws that are NaN or infinite. Look for an overflow or a log of a negative "
                 "number."
             )
-        moving = [each for each in worst if not each.frozen_at]
-        if apart := [each.apart for each in moving if each.apart]:
-            is_nested = are_many(self.chains)
-            advice = f"They have not forgotten their starts. {LONGER_WARMUP}" if is_nested else more
-            if max(each.r_hat for each in moving) > _FAR_APART and self.length >= 100 and not is_nested:
-                advice = (
-                    "The posterior may have several modes, be improper, or be far wider in some direction than the "
-                    f"data can pin down: compare the chains, and tighten or order the priors. {advice}"
-                )
-            found.append(
-                f"The chains disagree: {'nested ' * is_nested}R-hat is above {LARGEST_R_HAT} for {listed(apart)}. "
-                f"{advice}"
-            )
-        if self.drifting:
-            found.append(drift_in_words(self.drifting))
-        if scarce := [f"{each.ess_at} ({each.ess:.0f})" for each in moving if each.ess < ess]:
-            found.append(f"The effective sample size (ESS) is below {ess:,.0f} for {listed(scarce)}. {more}")
+            found.append(Problem("not_finite", message, broken))
+        moving = {name: each for name, each in self.worst.items() if name not in stuck}
+        if apart := {name: each.apart for name, each in moving.items() if each.apart}:
+            found.append(self._disagreement(apart, max(each.r_hat for each in moving.values()), more))
+        found += drift_problems(self.drifting)
+        if scarce := {name: f"{each.ess_at} ({each.ess:.0f})" for name, each in moving.items() if each.ess < ess}:
+            message = f"The effective sample size (ESS) is below {ess:,.0f} for {listed(scarce.values())}. {more}"
+            found.append(Problem("ess", message, scarce))
         return found
+
+    def _disagreement(self, apart: Elements, r_hat: float, more: str) -> Problem:
+        statistic, advice = "R-hat", more
+        if are_many(self.chains):
+            statistic, advice = "nested R-hat", f"They have not forgotten their starts. {LONGER_WARMUP}"
+        elif r_hat > _FAR_APART and self.length >= 100:
+            advice = (
+                "The posterior may have several modes, be improper, or be far wider in some direction than the data "
+                f"can pin down: compare the chains, and tighten or order the priors. {more}"
+            )
+        message = f"The chains disagree: {statistic} is above {LARGEST_R_HAT} for {listed(apart.values())}. {advice}"
+        return Problem("r_hat", message, apart)
 
 
 def _worst(name: str, draws: HostArray, is_continuous: bool, scalars: int, labels: Labels | None) -> Worst:
@@ -150,8 +163,9 @@ def _worst(name: str, draws: HostArray, is_continuous: bool, scalars: int, label
     )
 
 
-def drift_in_words(names: Sequence[str]) -> str:
-    return f"The chains have not forgotten their starts: {listed(names)} still drifts. {LONGER_WARMUP}"
+def drift_problems(drifting: Elements) -> list[Problem]:
+    message = f"The chains have not forgotten their starts: {listed(drifting.values())} still drifts. {LONGER_WARMUP}"
+    return [Problem("drift", message, drifting)] if drifting else []
 
 
 def worst_element(name: str, scores: HostArray, labels: Labels | None = None) -> str:
@@ -176,21 +190,23 @@ def diverged_too_often(step: StepReport, ess: float) -> bool:
     return (step.divergences or 0) > max(_DIVERGENCES_AN_EFFECTIVE_DRAW * ess, _CHANCE_DIVERGENCES)
 
 
-def step_problems(steps: Sequence[StepReport], sweeps: int, ess: float) -> list[str]:
+def step_problems(steps: Sequence[StepReport], sweeps: int, ess: float) -> list[Problem]:
     """What the kernels themselves saw, over this many sweeps of all chains, which gave this many effective draws."""
     found = []
     for step in steps:
         if step.acceptance_rate == 0:
-            found.append(
-                f"The step for {listed(step.sites)} never accepted a move. Mend its proposal, or leave the kernel to "
+            message = (
+                f"The step for {listed(step.sites)} never accepted a move. Fix its proposal, or leave the kernel to "
                 "the planner."
             )
+            found.append(Problem("never_accepted", message, step.sites))
         if diverged_too_often(step, ess):
-            found.append(
+            message = (
                 f"{step.kernel.partition(' on ')[0]} diverged in {step.divergences:,} of {sweeps:,} steps for "
                 f"{listed(step.sites)}, so it may miss part of the posterior. Look for a funnel or a hard boundary, "
                 "and write the model without it or use Slice()."
             )
+            found.append(Problem("divergences", message, step.sites))
     return found
 
 

@@ -1,8 +1,8 @@
-"""Results as HTML for a notebook. All text is escaped, and kept from MathJax."""
+"""Results as text, and as HTML for a notebook, in which all text is escaped and kept from MathJax."""
 
 import html
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,11 @@ from bayesdsl.results.records import Step
 
 _MOST_ROWS = 40
 _MOST_ELEMENTS = 6  # of each site in a fit's table
+
+
+def with_problems(lines: Iterable[str], problems: Iterable[str]) -> str:
+    """The `repr` of any result: its own lines, and then one for each problem."""
+    return "\n".join([*lines, *(f"Problem: {problem}" for problem in problems)])
 
 
 def card(lines: Sequence[str], table: pd.DataFrame | None = None, *, index: bool = True) -> str:
@@ -39,16 +44,13 @@ def fit_html(draws: Any) -> str:
     cut = {dim: slice(_MOST_ELEMENTS) for name in names for dim in draws[name].dims[2:]}
     table = replace(draws, dataset=draws.dataset[names].isel(cut)).summary()
     is_cut = len(table) < sum(each[0, 0].size for each in draws.values())
-    return card(repr(draws).splitlines() + ["The first elements; .summary() has all."] * is_cut, table)
+    return card(repr(draws).splitlines() + (["The first elements; .summary() has all."] if is_cut else []), table)
 
 
 def steps_table(steps: Sequence[Step]) -> pd.DataFrame:
     return pd.DataFrame(
         [(", ".join(step.sites), step.kernel, step.reason) for step in steps], columns=["sites", "step", "why"]
     )
-
-
-# Results as text.
 
 
 def rounded(value: float, resolution: float) -> str:

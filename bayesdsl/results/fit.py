@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, Problem
 from bayesdsl.numerics.arrays import HostArray, element_name
 from bayesdsl.results.diagnostics import diagnose, mcse_mean
-from bayesdsl.results.display import fit_html
+from bayesdsl.results.display import fit_html, with_problems
 from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.files import PathName
 from bayesdsl.results.records import Identity, SamplerState, StepReport
@@ -135,11 +135,11 @@ class Fit(Draws):
     observed: xr.Dataset
     fingerprint: str
     steps: tuple[StepReport, ...]
-    problems: list[str]
+    problems: list[Problem]
     """What is wrong and what to do about it; empty when the draws are sound."""
     warmup: int
     """The sweeps of each chain before the first draw."""
-    run_problems: tuple[str, ...] = ()
+    run_problems: tuple[Problem, ...] = ()
     """Those of the problems that the draws alone would not show."""
     interrupted: bool = False
     device: str = "cpu"
@@ -169,5 +169,5 @@ class Fit(Draws):
         )
 
     def __repr__(self) -> str:
-        verdict = [f"Problem: {problem}" for problem in self.problems] or ["No problems."]
-        return "\n".join([f"Fit: {self._size_in_words()}, in {sum(self.timings.values()):.1f} s", *verdict])
+        heading = f"Fit: {self._size_in_words()}, in {sum(self.timings.values()):.1f} s"
+        return with_problems([heading], self.problems) if self.problems else f"{heading}\nNo problems."

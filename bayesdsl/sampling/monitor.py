@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayesdsl.dist.sticks import StickBreaking
-from bayesdsl.errors import listed
+from bayesdsl.errors import Problem, listed
 from bayesdsl.graph import build
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import Node
@@ -16,7 +16,15 @@ from bayesdsl.numerics.arrays import HostArray, positions
 from bayesdsl.program.frozen import frozen_element
 from bayesdsl.program.program import Program
 from bayesdsl.program.underflow import at_an_end
-from bayesdsl.results.convergence import LONGER_WARMUP, Assessment, Labels, burn_in, drift_in_words, worst_element
+from bayesdsl.results.convergence import (
+    LONGER_WARMUP,
+    Assessment,
+    Elements,
+    Labels,
+    burn_in,
+    drift_problems,
+    worst_element,
+)
 from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.results.nested_rhat import drifts, remembers
 from bayesdsl.sampling.relabelling import changed_by, continuous_sites, without_data
@@ -65,7 +73,7 @@ class Monitor:
         few = {name: each for name, each in draws.items() if each.dtype.kind == "f" or each[0, 0].size <= MANY_ELEMENTS}
         return {name: count for name, each in self._comparable(few)[0].items() if (count := burn_in(each))}
 
-    def remembered(self, landmarks: Draws, later: Draws, caution: float = 1.0) -> list[str]:
+    def remembered(self, landmarks: Draws, later: Draws, caution: float = 1.0) -> Elements:
         """The scalars in which many chains keep their places, from the landmarks of warm-up to the later draws."""
         both, scalars = self._in_sequence(landmarks, later)
         times = next(iter(landmarks.values())).shape[1]
@@ -76,23 +84,22 @@ class Monitor:
             }
         )
 
-    def start_dependence(self, landmarks: Draws | None, draws: Draws) -> list[str]:
+    def start_dependence(self, landmarks: Draws | None, draws: Draws) -> list[Problem]:
         """The problems of many chains that only a look back at warm-up shows."""
         is_brief = next(iter(draws.values())).shape[1] < _DRAWS_TO_SHOW_DRIFT
         if landmarks is None:
-            return [
-                "The run is too short to show that the chains forgot their starts. Give a longer warmup=."
-            ] * is_brief
+            message = "The run is too short to show that the chains forgot their starts. Give a longer warmup=."
+            return [Problem("short_warmup", message)] if is_brief else []
         if remembered := self.remembered(landmarks, draws):
-            return [
-                f"The chains have not forgotten their starts: in {listed(remembered)}, some or all are still where "
-                f"they were halfway through warm-up. {LONGER_WARMUP}"
-            ]
+            message = (
+                f"The chains have not forgotten their starts: in {listed(remembered.values())}, some or all are still "
+                f"where they were halfway through warm-up. {LONGER_WARMUP}"
+            )
+            return [Problem("start_dependence", message, remembered)]
         if not is_brief:
             return []
         both, scalars = self._in_sequence({name: each[:, -2:] for name, each in landmarks.items()}, draws)
-        drifting = _flagged({name: drifts(each, scalars) for name, each in both.items()})
-        return [drift_in_words(drifting)] * bool(drifting)
+        return drift_problems(_flagged({name: drifts(each, scalars) for name, each in both.items()}))
 
     def _in_sequence(self, earlier: Draws, later: Draws) -> tuple[dict[str, HostArray], int]:
         both, _ = self._comparable({name: np.concatenate([earlier[name], later[name]], axis=1) for name in later})
@@ -108,24 +115,25 @@ class Monitor:
             names = [name for name in names if name not in changed]
         return {name: without_data(self.statements, name, draws[name]) for name in names}, by
 
-    def frozen(self, draws: Draws, states: Sequence[Values]) -> list[str]:
+    def frozen(self, draws: Draws, states: Sequence[Values]) -> list[Problem]:
         """The problem of discrete sites that have one value in all draws, and are not certain."""
-        found = []
+        found = {}
         for name, site in self.program.sites.items():
             if name in self.monitored and site.support.is_discrete:
                 still = draws[name].min(axis=(0, 1)) == draws[name].max(axis=(0, 1))
                 count = math.prod(draws[name].shape[:2])
                 if still.any() and (k := frozen_element(self.program, name, still, states, count)) is not None:
-                    found.append(worst_element(name, positions(site.shape) == k, self._labels))
-        words = (
-            f"{listed(found)} never moved, yet other values are about as probable: it can change only together with "
-            "the unknowns that it is tied to. Write one of them as a function of the others, such as a total as a sum."
+                    found[name] = worst_element(name, positions(site.shape) == k, self._labels)
+        message = (
+            f"{listed(found.values())} never moved, yet other values are about as probable: it can change only "
+            "together with the unknowns that it is tied to. Write one of them as a function of the others, such as a "
+            "total as a sum."
         )
-        return [words] if found else []
+        return [Problem("frozen", message, found)] if found else []
 
-    def clipped(self, draws: Draws, harmful: Collection[str]) -> list[str]:
+    def clipped(self, draws: Draws, harmful: Collection[str]) -> list[Problem]:
         """The problem of draws at the end of the floats. Those of the `harmful` sites also bias the other sites."""
-        found, is_biased = [], False
+        found, is_biased = {}, False
         for name, (low, high) in ranges(self.statements.sites).items():
             is_sticks = self.statements.factors[name].family is StickBreaking  # its last weights are meant to vanish
             if name not in self.monitored or draws[name].dtype.kind != "f" or is_sticks or not draws[name].size:
@@ -135,17 +143,17 @@ class Monitor:
             if at_an_end(extremes, low, high).any():
                 share = at_an_end(draws[name], low, high).mean(axis=(0, 1))
                 if share.max() > (_HARMFUL_CLIPPING if name in harmful else _TOLERATED_CLIPPING):
-                    found.append(f"{worst_element(name, share, self._labels)} ({share.max():.0%} of draws)")
+                    found[name] = f"{worst_element(name, share, self._labels)} ({share.max():.0%} of draws)"
                     is_biased |= name in harmful
         harm = "may bias the other sites" if is_biased else "makes logs, ratios and comparisons of such draws wrong"
-        words = (
-            f"The posterior of {listed(found)} goes nearer to an end of its range than a float can. It is stored at "
-            f"that end, which {harm}. Use a prior with less mass there, such as one with a larger concentration, or "
-            "sample the log or the logit."
+        message = (
+            f"The posterior of {listed(found.values())} goes nearer to an end of its range than a float can. It is "
+            f"stored at that end, which {harm}. Use a prior with less mass there, such as one with a larger "
+            "concentration, or sample the log or the logit."
         )
-        return [words] if found else []
+        return [Problem("underflow", message, found)] if found else []
 
-    def truncations(self, draws: Draws) -> list[str]:
+    def truncations(self, draws: Draws) -> list[Problem]:
         problems = []
         for key in self.extra_records:
             name = key.removeprefix(_LAST_WEIGHT)
@@ -154,13 +162,14 @@ class Monitor:
             )
             in_use = float((1 - (1 - np.minimum(draws[key], 1)) ** rows).mean(axis=(0, 1)).max())
             if in_use > _TOLERATED_USE:
-                problems.append(
+                message = (
                     f"The posterior runs into the truncation of '{name}': its last component would hold data in "
                     f"{in_use:.0%} of draws. Give StickBreaking a larger size than "
                     f"{self.statements.sites[name].shape[-1]}."
                 )
+                problems.append(Problem("truncation", message, [name]))
         return problems
 
 
-def _flagged(flags: Mapping[str, HostArray]) -> list[str]:
-    return [worst_element(name, each) for name, each in flags.items() if each.any()]
+def _flagged(flags: Mapping[str, HostArray]) -> Elements:
+    return {name: worst_element(name, each) for name, each in flags.items() if each.any()}

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from bayesdsl.errors import listed
+from bayesdsl.errors import Problem, listed
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.kernels.protocol import of_chains
 from bayesdsl.numerics.stopwatch import phase
@@ -190,7 +190,7 @@ _MORE_DRAWS = {
         "The run reached its cap on sweeps: ask for more with draws= and thin=, or write the model with less "
         "correlated sites."
     ),
-    "hopeless": "The run stopped early, since more draws were not mending this.",
+    "hopeless": "The run stopped early, since more draws were not helping.",
     "memory": "The stored draws reached the memory limit: store fewer with keep= or thin=.",
 }
 
@@ -228,13 +228,13 @@ class Run:
                 raise
             collector.stop_at_last_block()
 
-    def so_far(self, mend: str) -> Fit:
+    def so_far(self, advice: str) -> Fit:
         """The draws as they are, not judged."""
-        problem = (
+        message = (
             f"The run is unfinished: these are the {self.collector.length:,} draws a chain so far, and they have "
-            f"not been checked. {mend}"
+            f"not been checked. {advice}"
         )
-        return self._fit([problem], [], is_interrupted=True)
+        return self._fit([Problem("unfinished", message)], [], is_interrupted=True)
 
     def judged(self) -> Fit:
         cause = self.collector.cut_short_by
@@ -242,26 +242,29 @@ class Run:
             of_draws = self.collector.assessment.problems(self.call.ess or LEAST_ESS, _MORE_DRAWS[cause])
             return self._fit(self._problems(), of_draws, is_interrupted=cause == "interrupt")
 
-    def _problems(self) -> list[str]:
+    def _problems(self) -> list[Problem]:
         collector, draws = self.collector, self.call.request.draws
         found, cause = [], collector.cut_short_by
         if cause == "interrupt":
-            found.append(
+            message = (
                 f"The run was interrupted after {collector.length:,} draws a chain, and is unfinished. These are the "
                 "draws so far."
             )
+            found.append(Problem("interrupted", message))
         elif cause == "max_time" and draws is not None:
-            found.append(
+            message = (
                 f"The run stopped at max_time, after {collector.length:,} of {draws:,} draws a chain. Allow it more "
                 "time."
             )
+            found.append(Problem("max_time", message))
         if are_many(collector.chains.count):
             found += collector.judge.start_dependence(self.landmarks, collector.draws)
         elif early := collector.judge.burn_in(collector.draws):
-            found.append(
-                f"The first {max(early.values()):,} draws of a chain are still burn-in: {listed(list(early))} began "
+            message = (
+                f"The first {max(early.values()):,} draws of a chain are still burn-in: {listed(early)} began "
                 f"far from all later draws. {LONGER_WARMUP}"
             )
+            found.append(Problem("burn_in", message, early))
         sweeps, ess = collector.sweeps * collector.chains.count, collector.assessment.ess
         found += step_problems(collector.chains.reports(), sweeps, min(max(ess, self.call.ess or 0), sweeps))
         found += collector.judge.frozen(collector.draws, self._last_points(_POINTS_FOR_FREEZING))
@@ -273,7 +276,7 @@ class Run:
         values = self.collector.chains.values(count)
         return [of_chains(values, k) for k in range(count)]
 
-    def _fit(self, of_run: list[str], of_draws: list[str], *, is_interrupted: bool) -> Fit:
+    def _fit(self, of_run: list[Problem], of_draws: list[Problem], *, is_interrupted: bool) -> Fit:
         m, chains, draws = self.call.model, self.collector.chains, self.collector.draws
         observed = {name: node.value.copy() for name, node in m.statements.observed.items() if node.is_constant}
         return Fit(

@@ -23,7 +23,7 @@ def test_effective_size_and_error_of_short_chains(rho, length):
         assert abs((exact / size).mean() - 1) < 4.5 * np.sqrt(2 / 511 / 200)
     assert abs((draws.mean(axis=(0, 1)) / mcse_mean(draws)).std() - 1) < 4.5 / np.sqrt(2 * 200)
     if length > 1:
-        assert Assessment.of({"x": draws}, ["x"]).drifting == []
+        assert not Assessment.of({"x": draws}, ["x"]).drifting
 
 
 @pytest.mark.parametrize("chains", [64, 1000])
