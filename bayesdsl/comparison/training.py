@@ -4,7 +4,7 @@ import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import gammaln, logsumexp, softmax
+from scipy.special import logsumexp, softmax
 
 from bayesdsl.comparison.evidence import Integrator
 from bayesdsl.comparison.marginal import STRICT, Marginal, Points, closed_form, marginals
@@ -13,6 +13,7 @@ from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted
 from bayesdsl.graph.node import constant, variable
 from bayesdsl.language.statements import Site, Support, steps_of
+from bayesdsl.numerics import student_t
 from bayesdsl.numerics.arrays import Array, HostArray, positions
 from bayesdsl.program.program import Program
 
@@ -95,19 +96,11 @@ class Training:
         count, size = len(weights), len(self._centre)
         unit = self._root * np.sqrt(self.rows / max(weights[0].sum(), 1))
         means, roots = np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1))
-        constant = (
-            gammaln((_FREEDOM + size) / 2)
-            - gammaln(_FREEDOM / 2)
-            - size / 2 * np.log(np.pi * _FREEDOM)
-            - np.log(np.diag(unit)).sum()
-        )
         for draws in [_DRAWS_A_ROUND] * _ROUNDS + [4 * _DRAWS_A_ROUND]:
-            white = rng.normal(size=(count, draws, size)) / np.sqrt(
-                rng.chisquare(_FREEDOM, (count, draws, 1)) / _FREEDOM
-            )
+            white = student_t.standard_sample(rng, (count, draws, size), _FREEDOM)
             z = means[:, None] + white @ roots.mT
             log_volumes = np.log(np.diagonal(roots, axis1=1, axis2=2)).sum(axis=1, keepdims=True)
-            proposed = constant - log_volumes - (_FREEDOM + size) / 2 * np.log1p((white**2).sum(axis=2) / _FREEDOM)
+            proposed = student_t.standard_log_density(white, _FREEDOM) - log_volumes - np.log(np.diag(unit)).sum()
             points = Points((self._centre + z @ unit.T).reshape(-1, size), np.zeros((count * draws, 0), np.int64))
             logs = self._scorer(points, np.repeat(weights, draws, axis=0)).reshape(count, draws) - proposed
             # Clipping the largest weights keeps a poor start from collapsing onto one draw.

@@ -16,6 +16,7 @@ from scipy.interpolate import CubicSpline
 
 from bayesdsl.dist.improper import Flat, ImproperPrior, LogFlat, PowerLaw
 from bayesdsl.errors import ModelError
+from bayesdsl.numerics import student_t
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.priors.metric import Metric, Side, Space
 
@@ -229,7 +230,7 @@ def _weighted_points(log_mass: Callable[[HostArray], HostArray], size: int) -> t
     """Quasi-random points from a Student t that is fitted in rounds, and their log weights; None if no t will fit."""
     shares = stats.qmc.Sobol(size + 1, seed=0).random(_MANY) + 2.0**-31
     standard = special.ndtri(shares[:, 1:]) / np.sqrt(stats.chi2.ppf(shares[:, :1], _FREEDOM) / _FREEDOM)
-    proposal = stats.multivariate_t(np.zeros(size), df=_FREEDOM).logpdf(standard)
+    proposal = student_t.standard_log_density(standard, _FREEDOM)
     centre, root = np.zeros(size), np.eye(size)
 
     def weighed(count: int) -> tuple[HostArray, HostArray]:

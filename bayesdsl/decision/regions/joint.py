@@ -14,7 +14,7 @@ from bayesdsl.decision.regions.reals import find_atoms
 from bayesdsl.decision.regions.tally import Tally
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name, float64
-from bayesdsl.numerics.student_t import Mixture, growing_mixtures
+from bayesdsl.numerics.student_t import StudentMixture, fit_cauchy, growing_mixtures
 from bayesdsl.results.diagnostics import effective_size, mcse_mean
 from bayesdsl.results.draws import read_draws, with_same_rows
 
@@ -77,13 +77,7 @@ class Standardisation:
     @classmethod
     def of(cls, points: HostArray, warps: tuple[Warp, ...]) -> "Standardisation":
         warped = np.column_stack([warp.forward(x)[0] for warp, x in zip(warps, points.T, strict=True)])
-        centre, root = np.median(warped, axis=0), np.eye(len(warps))
-        for _ in range(20):  # the scatter of a Cauchy fit, which far draws cannot sway
-            z = np.linalg.solve(root, (warped - centre).T).T
-            weights = (1 + len(warps)) / (1 + (z**2).sum(axis=1))
-            centre = weights @ warped / weights.sum()
-            root = root @ np.linalg.cholesky((z.T * weights) @ z / len(z) + 1e-12 * np.eye(len(warps)))
-        return cls(warps, centre, root)
+        return cls(warps, *fit_cauchy(warped))
 
     def forward(self, points: HostArray) -> tuple[HostArray, HostArray]:
         """The images, and the log of the Jacobian determinant."""
@@ -189,7 +183,7 @@ _CAUTION = 1.0  # the fall in log size that doubling the components must earn, t
 @dataclass(frozen=True, eq=False)
 class FittedDensity:
     chart: Standardisation
-    mixture: Mixture
+    mixture: StudentMixture
 
     def log_density(self, points: HostArray) -> HostArray:
         z, log_jacobian = self.chart.forward(points)
@@ -198,8 +192,8 @@ class FittedDensity:
 
     def log_sizes(self, log_levels: HostArray, count: int) -> HostArray:
         """The log volume above each level, by importance sampling from a wider copy of the mixture."""
-        wider = replace(self.mixture, scatters=1.5 * self.mixture.scatters)
-        z = wider.even_sample(count)
+        wider = replace(self.mixture, choleskys=np.sqrt(1.5) * self.mixture.choleskys)
+        z = wider.quasi_random_sample(count)
         points = self.chart.back(z)
         heights = self.log_density(points)
         log_volumes = -wider.log_density(z) - self.chart.forward(points)[1] - np.log(count)
