@@ -1,7 +1,7 @@
 """What a fit remembers of its model and its sampler, as plain data. The fields' names are part of the file format."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from bayesdsl.numerics.arrays import HostArray
@@ -49,6 +49,10 @@ class SamplerState:
     init: Arrays
     kernels: list[list[Any]]
     """The sites, the class and the scale of each."""
+    plan: str = "first"
+    """The kind of the plan that the chains run."""
+    costs: Mapping[str, float] = field(default_factory=dict)
+    """By kind of plan, the counted work for an effective draw as last measured. A plan that is not here is untried."""
 
 
 # The steps of a sampler, as a plan or a fit describes them.
