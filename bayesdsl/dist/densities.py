@@ -16,7 +16,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln, i0e, logsumexp, ndtr
 
 from bayesdsl.numerics.arrays import Array
-from bayesdsl.numerics.elementary import barrier
+from bayesdsl.numerics.elementary import barrier, log_sigmoid, log_sigmoid_of_negative, softplus_remainder
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -29,19 +29,6 @@ def families(*names: str) -> tuple[Any, ...]:
 def at_most_zero(x: Array) -> Array:
     """For a difference that cannot be positive. It also keeps the compiler from summing the two sides apart."""
     return jnp.where(x > 0, 0, x)
-
-
-def log_sigmoid(x: Array) -> Array:
-    """Shares its one costly part with the same function of -x, and has the right gradient at 0."""
-    return jnp.where(x < 0, x, 0) - _softplus_remainder(x)
-
-
-def log_sigmoid_of_negative(x: Array) -> Array:
-    return jnp.where(x < 0, 0, -x) - _softplus_remainder(x)
-
-
-def _softplus_remainder(x: Array) -> Array:
-    return jnp.log1p(jnp.exp(jnp.where(x < 0, x, -x)))
 
 
 def log_half_erfc(x: Array, sign: int) -> Array:
@@ -238,7 +225,7 @@ def _trials_by_logits(logits: Array, successes: Array, failures: Array) -> Array
     logits = real(logits)
     negative = logits < 0
     misses = jnp.where(negative, successes, -failures)  # chosen first, so that an infinite logit meets no zero
-    return jnp.where(misses == 0, 0, misses * logits) - (successes + failures) * _softplus_remainder(logits)
+    return jnp.where(misses == 0, 0, misses * logits) - (successes + failures) * softplus_remainder(logits)
 
 
 def _pick(table: Array, label: Array) -> Array:

@@ -16,17 +16,10 @@ import numpyro.distributions as nd
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 
-from bayesdsl.dist.densities import (
-    GAMMA_POISSON,
-    at_most_zero,
-    log_sigmoid,
-    log_sigmoid_of_negative,
-    real,
-    side_by_side,
-)
+from bayesdsl.dist.densities import GAMMA_POISSON, at_most_zero, real, side_by_side
 from bayesdsl.dist.supports import is_known
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.numerics.elementary import STIRLING_FROM, stirling_remainder
+from bayesdsl.numerics.elementary import STIRLING_FROM, log_sigmoid, log_sigmoid_of_negative, stirling_remainder
 
 
 @jax.jit

@@ -12,16 +12,10 @@ import numpyro.distributions as nd
 from jax import lax
 from jax.scipy.special import erf
 
-from bayesdsl.dist.densities import (
-    GAMMA_POISSON,
-    log_complement,
-    log_half_erfc,
-    log_rising,
-    log_sigmoid,
-    log_sigmoid_of_negative,
-)
+from bayesdsl.dist.densities import GAMMA_POISSON, log_complement, log_half_erfc, log_rising
 from bayesdsl.dist.saddle_points import by_logits, log_beta_kernel, log_gamma_kernel
 from bayesdsl.numerics.arrays import Array
+from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
 
 # The incomplete gamma and beta functions as log odds, which hold both tails to full precision.
 #

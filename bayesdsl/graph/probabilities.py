@@ -9,11 +9,12 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from bayesdsl.dist.densities import log_half_erfc, log_sigmoid, log_sigmoid_of_negative
+from bayesdsl.dist.densities import log_half_erfc
 from bayesdsl.graph import build
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, ordered
 from bayesdsl.numerics.arrays import Array, HostArray, positions
+from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
 
 MOVES = ("take", "reshape", "broadcast")
 _STEPS_TO_A_TOTAL = ("reshape", "broadcast", "add", "log", "abs", "reduce_sum")

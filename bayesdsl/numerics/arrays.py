@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -44,6 +45,11 @@ def float64(*, needs_jax: bool = True) -> Iterator[None]:
         np.errstate(all="ignore"),
     ):
         yield
+
+
+def namespace(*values: Any) -> Any:
+    """`jax.numpy` if any of these is a JAX array or a tracer, and else NumPy."""
+    return jnp if any(isinstance(value, jax.Array) for value in values) else np
 
 
 def compact(array: HostArray) -> HostArray:

@@ -55,6 +55,19 @@ def _slope_of_sum(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return sum_of_log1p(*primals), (tangents[0] * (1 / (1 + primals[0]))).sum()
 
 
+def log_sigmoid(x: Array) -> Array:
+    """Shares its one costly part with the same function of -x, and has the right gradient at 0."""
+    return jnp.where(x < 0, x, 0) - softplus_remainder(x)
+
+
+def log_sigmoid_of_negative(x: Array) -> Array:
+    return jnp.where(x < 0, 0, -x) - softplus_remainder(x)
+
+
+def softplus_remainder(x: Array) -> Array:
+    return jnp.log1p(jnp.exp(jnp.where(x < 0, x, -x)))
+
+
 def finite_or_impossible(log_density: Array) -> Array:
     """NaN and +inf become -inf: a sampler would accept either and never leave."""
     return jnp.where(log_density < jnp.inf, log_density, -jnp.inf)

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import biject_to, constraints
 
-from bayesdsl.dist.densities import log_sigmoid, log_sigmoid_of_negative
 from bayesdsl.dist.sticks import remaining
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
@@ -18,7 +16,9 @@ from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.language.statements import Site
-from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array
+from bayesdsl.numerics.arrays import TINY, Array
+from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
+from bayesdsl.numerics.transforms import on_interval, on_open_interval
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def transform_of(site: Site) -> Transform:
         free = variable(free_name(site.name), transform.inverse_shape(site.shape), dtype)
         value, log_jacobian = apply(lambda z: (x := transform(z), transform.log_abs_det_jacobian(z, x)), free)
         if isinstance(support.joint, type(constraints.ordered_vector)) and not support.low is support.high is None:
-            value, stored, stretch, unbounded = apply(_rising, value, site.variable, support.low, support.high)
+            value, stored, stretch, unbounded = apply(on_open_interval, value, site.variable, support.low, support.high)
             log_jacobian = apply(lambda own, stretch: own + stretch.sum(-1), log_jacobian, stretch)
             return Transform(free, value, stored, log_jacobian, apply(lambda x: transform.inv(x), unbounded))
         return Transform(free, value, value, log_jacobian, apply(lambda x: transform.inv(x), site.variable))
@@ -60,7 +60,7 @@ def transform_of(site: Site) -> Transform:
         return Transform(free, free, free, constant(np.zeros(site.shape, dtype)), site.variable)
     sources = ordered([end for end in (support.low, support.high) if end is not None])
     may_be_open = any(node.is_constant and node.dtype is not None and np.isinf(node.value).any() for node in sources)
-    parts = apply(_rising if may_be_open else _on_interval, free, site.variable, support.low, support.high)
+    parts = apply(on_open_interval if may_be_open else on_interval, free, site.variable, support.low, support.high)
     return Transform(free, *(build.broadcast(part, site.shape) for part in parts))
 
 
@@ -81,34 +81,6 @@ def _on_simplex(free: Array, site: Array) -> tuple[Array, ...]:
     logs = jnp.pad(taken, [*ends, (0, 1)]) + jnp.pad(jnp.cumsum(left, axis=-1), [*ends, (1, 0)])
     inverse = jnp.log(site[..., :-1]) - jnp.log(remaining(site)[..., 1:]) + offset
     return jnp.exp(logs), jnp.maximum(jnp.exp(logs), TINY), logs.sum(-1), jnp.clip(inverse, -1000, 1000)
-
-
-def _on_interval(free: Array, site: Array, low: Array | None, high: Array | None) -> tuple[Array, ...]:
-    if low is not None and high is not None:
-        value = low + (high - low) * jax.lax.logistic(free)
-        log_jacobian = jnp.log(high - low) + log_sigmoid(free) + log_sigmoid_of_negative(free)
-        inverse = jnp.log(site - low) - jnp.log(high - site)
-    elif low is not None:
-        value, log_jacobian, inverse = low + jnp.exp(free), free, jnp.log(site - low)
-    else:
-        assert high is not None
-        value, log_jacobian, inverse = high - jnp.exp(free), free, jnp.log(high - site)
-    least = -HUGE if low is None else low + jnp.maximum(jnp.abs(low) * (1 - BELOW_ONE) * 2, TINY)
-    most = HUGE if high is None else high - jnp.maximum(jnp.abs(high) * (1 - BELOW_ONE) * 2, TINY)
-    return value, jnp.clip(value, least, most), log_jacobian, jnp.clip(inverse, -1000, 1000)
-
-
-def _rising(free: Array, site: Array, low: Array | None, high: Array | None) -> tuple[Array, ...]:
-    """As `_on_interval`, but it keeps order, and each element's ends may be infinite."""
-    low, high = -jnp.inf if low is None else low, jnp.inf if high is None else high
-    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
-    low = jnp.where(has_low, low, jnp.where(has_high, high, 0) - 1)
-    high = jnp.where(has_high, high, low + 1)
-    both = _on_interval(free, site, low, high)
-    above = _on_interval(jnp.where(has_low & ~has_high, free, 0), site, low, None)
-    *below, inverse = _on_interval(jnp.where(has_high & ~has_low, -free, 0), site, None, high)
-    cases = zip(both, above, (*below, -inverse), (free, free, 0.0, site), strict=True)
-    return tuple(jnp.where(has_low, jnp.where(has_high, a, b), jnp.where(has_high, c, d)) for a, b, c, d in cases)
 
 
 @dataclass(frozen=True)

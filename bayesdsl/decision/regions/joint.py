@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,6 +15,7 @@ from bayesdsl.decision.regions.tally import Tally
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name, float64
 from bayesdsl.numerics.student_t import StudentMixture, fit_cauchy, growing_mixtures
+from bayesdsl.numerics.transforms import IntervalMap
 from bayesdsl.results.diagnostics import effective_size, mcse_mean
 from bayesdsl.results.draws import read_draws, with_same_rows
 
@@ -23,31 +24,27 @@ from bayesdsl.results.draws import read_draws, with_same_rows
 
 @dataclass(frozen=True)
 class Warp:
-    """A monotone function of (x - `origin`) / `unit`. Beyond a bound it is NaN."""
+    """(x - `origin`) / `unit`, and then a map to the line if there is one. Beyond a bound it is NaN."""
 
-    kind: Literal["linear", "asinh", "log", "logit"]
+    to_line: IntervalMap | None
     origin: float
     unit: float
 
     def forward(self, x: HostArray) -> tuple[HostArray, HostArray]:
-        """The image, and the log of the slope."""
-        u, log_unit = (x - self.origin) / self.unit, np.log(abs(self.unit))
-        if self.kind == "asinh":
-            return np.arcsinh(u), -np.log(np.hypot(1, u)) - log_unit
-        if self.kind == "log":
-            return np.log(u), -np.log(u) - log_unit
-        if self.kind == "logit":
-            return np.log(u) - np.log1p(-u), -np.log(u) - np.log1p(-u) - log_unit
-        return u, np.full(u.shape, -log_unit)
+        """The image, and the log of its derivative."""
+        scaled, log_unit = (x - self.origin) / self.unit, np.log(abs(self.unit))
+        if self.to_line is None:
+            return scaled, np.full(scaled.shape, -log_unit)
+        y = self.to_line.unconstrain(scaled)
+        return y, -self.to_line.log_jacobian(y) - log_unit
 
     def back(self, y: HostArray) -> HostArray:
-        inverse = {"linear": np.positive, "asinh": np.sinh, "log": np.exp, "logit": expit}[self.kind]
-        return np.asarray(self.origin + self.unit * inverse(y))
+        return np.asarray(self.origin + self.unit * (y if self.to_line is None else self.to_line.constrain(y)))
 
 
 def linear_warp(x: HostArray) -> Warp:
     low, middle, high = np.quantile(x, [0.1, 0.5, 0.9])
-    return Warp("linear", middle, high - low or np.ptp(x))
+    return Warp(None, middle, high - low or np.ptp(x))
 
 
 def normalising_warp(x: HostArray) -> Warp:
@@ -56,8 +53,9 @@ def normalising_warp(x: HostArray) -> Warp:
     rank = min(5, len(ordered) - 1)
     # A bound lies a few gaps beyond the last draw.
     low, high = 2 * ordered[0] - ordered[rank], 2 * ordered[-1] - ordered[-1 - rank]
-    warps = [plain, Warp("log", low, plain.unit), Warp("log", high, -plain.unit), Warp("logit", low, high - low)]
-    warps += [Warp("asinh", plain.origin, plain.unit / 3**power) for power in range(6)]
+    by_log, by_logit = IntervalMap(0), IntervalMap(0, 1)
+    warps = [plain, Warp(by_log, low, plain.unit), Warp(by_log, high, -plain.unit), Warp(by_logit, low, high - low)]
+    warps += [Warp(IntervalMap(), plain.origin, plain.unit / 3**power) for power in range(6)]
 
     def misfit(warp: Warp) -> float:
         y, log_slope = warp.forward(x)
