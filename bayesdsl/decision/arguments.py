@@ -1,4 +1,4 @@
-"""Checks of the arguments that several verbs share."""
+"""What users pass to the verbs of decision theory: a probability, a cost, or their own function of one draw."""
 
 import contextlib
 import math
@@ -12,6 +12,12 @@ import numpy as np
 
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray, float64
+
+Pick = Callable[[HostArray], Array]
+"""Takes the present draw from an array whose first axis runs over the draws."""
+_OfADraw = Callable[[Pick], Any]
+
+_SPOT_CHECKS = 6
 
 
 def check_prob(prob: float) -> float:
@@ -42,16 +48,7 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-# A user's function of one draw, applied to all of them as quickly as its style allows.
-
-Pick = Callable[[HostArray], Array]
-"""Takes the present draw from an array whose first axis runs over the draws."""
-OfADraw = Callable[[Pick], Any]
-
-_SPOT_CHECKS = 6
-
-
-def each_draw(function: OfADraw, count: int, what: str) -> HostArray:
+def each_draw(function: _OfADraw, count: int, what: str) -> HostArray:
     """The results as (draw, ...), in 64 bits. `what` names the function in errors.
 
     It may be written with operators, NumPy, `jax.numpy`, `math` or `if`. A way to do all draws at once is used only if
@@ -68,19 +65,19 @@ def each_draw(function: OfADraw, count: int, what: str) -> HostArray:
         return _one_by_one(function, np.arange(count), what)
 
 
-def _broadcast(function: OfADraw, count: int) -> HostArray:
+def _broadcast(function: _OfADraw, count: int) -> HostArray:
     """The draws go last, so that indexing a site means what it does for one draw."""
     return np.moveaxis(np.asarray(function(lambda array: np.moveaxis(array, 0, -1))), -1, 0)
 
 
-def _mapped(function: OfADraw, count: int) -> HostArray:
+def _mapped(function: _OfADraw, count: int) -> HostArray:
     def at(index: Array) -> Array:
         return jnp.asarray(function(lambda array: jnp.asarray(array)[index]))
 
     return np.asarray(jax.vmap(at)(np.arange(count)))
 
 
-def _one_by_one(function: OfADraw, indices: HostArray, what: str) -> HostArray:
+def _one_by_one(function: _OfADraw, indices: HostArray, what: str) -> HostArray:
     results = [np.asarray(function(lambda array, index=index: array[index])) for index in indices]  # type: ignore[misc]
     if odd := [result for result in results if result.dtype.kind not in "biuf"]:
         raise ModelError(f"{what} must return real numbers, and returned {odd[0].tolist()!r}.")

@@ -1,4 +1,7 @@
-"""`decide`: the action with the least posterior expected loss."""
+"""`decide`: the Bayes action, which has the least posterior expected loss, among listed actions or in a range.
+
+Every action is scored on the same draws, so the Monte Carlo error of a difference between two is a paired one.
+"""
 
 import dataclasses
 import functools
@@ -21,8 +24,6 @@ from bayesdsl.results.display import card, rounded
 from bayesdsl.results.pareto import mean_looks_infinite
 from bayesdsl.results.posteriors import Posterior
 
-# The loss of each action in each draw.
-
 Loss = Callable[[Mapping[str, Any], Any], Any]
 
 CLEAR_Z = 3.0
@@ -30,9 +31,90 @@ CLEAR_Z = 3.0
 
 _MOST_CELLS = 2**28
 
+_EVEN_POINTS = 65
+_HALVINGS = 30
+_QUANTILES = np.linspace(0, 1, 33)
+_MOST_OWN_VALUES = 4
+_SCANNED_DRAWS = 1000
+_DRAWS_AT_ONCE = 2**15
+
+_NEAR = 0.1  # of the table: a continuous choice is resolved when all actions further off are clearly worse
+_MOST_HALVINGS = 40
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Decision:
+    action: Any
+    """The label of the best action."""
+    expected_loss: float
+    mcse: float
+    """Of the expected loss."""
+    table: pd.DataFrame
+    """A row an action.
+
+    `regret` is its expected loss above the best one's, and `regret_mcse` the paired error of that.
+    """
+    resolved: bool
+    """The lead is clear of its paired Monte Carlo error."""
+    prob_best: float
+    """The posterior chance that this action loses least. Actions that tie in a draw share it."""
+    evpi: float
+    """The expected value of perfect information: what knowing every unknown would save."""
+    evpi_mcse: float
+    action_mcse: float | None = None
+    """For a continuous choice, the Monte Carlo error of the action."""
+
+    def __repr__(self) -> str:
+        return self._in_words() + ("" if self.action_mcse is not None else f"\n{self.table!r}")
+
+    def _repr_html_(self) -> str:
+        return card(self._in_words().splitlines(), self.table if self.action_mcse is None else None)
+
+    def _in_words(self) -> str:
+        doubt = "" if self.resolved else "\nIts lead is within Monte Carlo error: more draws could change the choice."
+        worth = f"Perfect information is worth {self.evpi:.4g} (mcse {self.evpi_mcse:.2g})."
+        loss = f"expected loss {rounded(self.expected_loss, self.mcse)} (mcse {self.mcse:.2g})"
+        if self.action_mcse is not None:
+            action = f"{rounded(self.action, self.action_mcse)} (mcse {self.action_mcse:.2g})"
+            return f"Decision: {action}, with {loss}{doubt}\n{worth}"
+        return f"Decision: {self.action!r}, with {loss}{doubt}\n{worth}"
+
+
+def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: tuple[float, float] | None = None) -> Decision:
+    """The action with the least posterior expected loss.
+
+    Args:
+        posterior: A fit, an ArviZ object, or a mapping of names to draws.
+        loss: `loss(draw, action)`, where `draw` maps names to one draw.
+        actions: A list, or `{label: value}`.
+        bounds: `(low, high)`, for a continuous choice in place of `actions`.
+    """
+    if (actions is None) == (bounds is None):
+        raise ModelError(
+            "Give actions, as a list or {label: value}, or bounds=(low, high) for a continuous choice; not both."
+        )
+    losses = LossTable(Posterior(posterior), loss)
+    if bounds is None:
+        labels, values = listed_actions(actions)
+        table = losses.table(values)
+        decision = _among(losses.posterior, labels, table, table.min(axis=1))
+    else:
+        decision = _between(losses, *checked_bounds(bounds))
+    doubtful = decision.table.index[np.isinf(decision.table["mcse"]) & np.isfinite(decision.table["expected_loss"])]
+    if len(doubtful):
+        warnings.warn(
+            f"The loss of {doubtful[:4].tolist()} has so heavy a tail that its expectation looks infinite, so the mean "
+            "over the draws is no guide, and its mcse is inf. Bound the loss, or use priors with lighter tails.",
+            FitWarning,
+            stacklevel=2,
+        )
+    return decision
+
 
 @dataclass(frozen=True)
 class LossTable:
+    """The loss of each action in each draw."""
+
     posterior: Posterior
     function: Loss
     name: str = "loss"
@@ -110,17 +192,9 @@ def checked_bounds(bounds: Any) -> tuple[float, float]:
     return low, high
 
 
-# Searching a range of actions, which may be far wider than the stretch where anything happens.
-
-_EVEN_POINTS = 65
-_HALVINGS = 30
-_QUANTILES = np.linspace(0, 1, 33)
-_MOST_OWN_VALUES = 4
-_SCANNED_DRAWS = 1000
-_DRAWS_AT_ONCE = 2**15
-
-
 class ActionRange:
+    """The search of a range of actions, which may be far wider than the stretch where the loss changes."""
+
     def __init__(self, losses: LossTable, low: float, high: float) -> None:
         self._losses, self._ends = losses, (low, high)
         losses.of((low + high) / 2)  # it shows which sites the loss reads
@@ -162,79 +236,6 @@ class ActionRange:
 
     def _each_its_own(self, rows: slice, actions: HostArray) -> HostArray:
         return self._losses.by_draw(lambda pick: pick(actions), rows)
-
-
-_NEAR = 0.1  # of the table: a continuous choice is resolved when all actions further off are clearly worse
-_MOST_HALVINGS = 40
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Decision:
-    action: Any
-    """The label of the best action."""
-    expected_loss: float
-    mcse: float
-    """Of the expected loss."""
-    table: pd.DataFrame
-    """A row an action.
-
-    `regret` is its expected loss above the best one's, and `regret_mcse` the paired error of that.
-    """
-    resolved: bool
-    """The lead is clear of its paired Monte Carlo error."""
-    prob_best: float
-    """The posterior chance that this action loses least. Actions that tie in a draw share it."""
-    evpi: float
-    """The expected value of perfect information: what knowing every unknown would save."""
-    evpi_mcse: float
-    action_mcse: float | None = None
-    """For a continuous choice, the Monte Carlo error of the action."""
-
-    def __repr__(self) -> str:
-        return self._in_words() + ("" if self.action_mcse is not None else f"\n{self.table!r}")
-
-    def _repr_html_(self) -> str:
-        return card(self._in_words().splitlines(), self.table if self.action_mcse is None else None)
-
-    def _in_words(self) -> str:
-        doubt = "" if self.resolved else "\nIts lead is within Monte Carlo error: more draws could change the choice."
-        worth = f"Perfect information is worth {self.evpi:.4g} (mcse {self.evpi_mcse:.2g})."
-        loss = f"expected loss {rounded(self.expected_loss, self.mcse)} (mcse {self.mcse:.2g})"
-        if self.action_mcse is not None:
-            action = f"{rounded(self.action, self.action_mcse)} (mcse {self.action_mcse:.2g})"
-            return f"Decision: {action}, with {loss}{doubt}\n{worth}"
-        return f"Decision: {self.action!r}, with {loss}{doubt}\n{worth}"
-
-
-def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: tuple[float, float] | None = None) -> Decision:
-    """The action with the least posterior expected loss.
-
-    Args:
-        posterior: A fit, an ArviZ object, or a mapping of names to draws.
-        loss: `loss(draw, action)`, where `draw` maps names to one draw.
-        actions: A list, or `{label: value}`.
-        bounds: `(low, high)`, for a continuous choice in place of `actions`.
-    """
-    if (actions is None) == (bounds is None):
-        raise ModelError(
-            "Give actions, as a list or {label: value}, or bounds=(low, high) for a continuous choice; not both."
-        )
-    losses = LossTable(Posterior(posterior), loss)
-    if bounds is None:
-        labels, values = listed_actions(actions)
-        table = losses.table(values)
-        decision = _among(losses.posterior, labels, table, table.min(axis=1))
-    else:
-        decision = _between(losses, *checked_bounds(bounds))
-    doubtful = decision.table.index[np.isinf(decision.table["mcse"]) & np.isfinite(decision.table["expected_loss"])]
-    if len(doubtful):
-        warnings.warn(
-            f"The loss of {doubtful[:4].tolist()} has so heavy a tail that its expectation looks infinite, so the mean "
-            "over the draws is no guide, and its mcse is inf. Bound the loss, or use priors with lighter tails.",
-            FitWarning,
-            stacklevel=2,
-        )
-    return decision
 
 
 def _among(

@@ -1,4 +1,4 @@
-"""`value_of_information`: what learning some of the unknowns would save.
+"""`value_of_information`: the expected value of partial perfect information (EVPPI).
 
 A rule for choosing from them is learnt by regression (Strong, Oakley and Brennan, 2014). Noise in it makes its gain too
 low on draws that it was not learnt from, and too high on the others. For a linear rule between two actions that are
@@ -24,21 +24,56 @@ from bayesdsl.results.display import rounded
 from bayesdsl.results.draws import as_draws
 from bayesdsl.results.posteriors import Posterior
 
-# Each action's regret in each draw, and what to expect of it once some information has come.
-
-FEWEST_DRAWS = 100
+_FEWEST_DRAWS = 100
 _PAIRS = 4  # of opposite residuals, over which the loss is averaged
 _MOST_NUMBERS = 2**23
 _LEFT_OUT = 1e-4  # of the variance of the regrets, by their principal components
 _ROWS_A_PREDICTOR = 200  # beyond which a linear fit is much the same in sample as held out
 
+_DOUBT = 0.25  # of the gap between the two gains: what their mean may still be off by
+
+
+@dataclass(frozen=True, repr=False)
+class InformationValue:
+    value: float
+    """The expected loss that is saved by deciding after the information comes."""
+    mcse: float
+    evpi: float
+    """The same for knowing every unknown, which is the most that any information is worth."""
+    prob_change: float
+    """The chance that the information changes the decision."""
+    about: str
+
+    def __repr__(self) -> str:
+        return (
+            f"Learning {self.about} is worth {rounded(self.value, self.mcse)} (mcse {self.mcse:.2g}), of "
+            f"{self.evpi:.4g} for perfect information. It changes the decision with probability {self.prob_change:.2f}."
+        )
+
+
+def value_of_information(posterior: Any, loss: Loss, actions: Any, *, about: str | Iterable[str]) -> InformationValue:
+    """The expected gain from learning only the sites in `about` before deciding. `"b[2]"` names one element."""
+    draws, names = Posterior(posterior), [about] if isinstance(about, str) else list(about)
+    regrets = Regrets(draws, loss, actions)
+    if not names:
+        raise ModelError(f"about= must name some of {draws.names}.")
+    elements = [_elements(draws, name) for name in names]
+    if set(regrets.reads) <= set(names):
+        return value_of_rule(regrets, [regrets.table, regrets.table], ", ".join(names))
+    known = np.hstack([draws[site].reshape(draws.count, -1)[:, own] for site, own in elements]).astype(float)
+    if known.shape[1] > MOST_PREDICTORS:
+        raise ModelError(f"about= has {known.shape[1]:,} scalars, and the limit is {MOST_PREDICTORS:,}. Name fewer.")
+    return value_of_rule(regrets, regrets.expected([known], exact=elements), ", ".join(names))
+
 
 class Regrets:
+    """Each action's regret in each draw, and what to expect of it once some information has come."""
+
     def __init__(self, draws: Posterior, loss: Loss, actions: Any) -> None:
         """Nothing else must have read from `draws`."""
-        if draws.count < FEWEST_DRAWS:
+        if draws.count < _FEWEST_DRAWS:
             raise ModelError(
-                f"The value of information needs at least {FEWEST_DRAWS} draws, and there are {draws.count}."
+                f"The value of information needs at least {_FEWEST_DRAWS} draws, and there are {draws.count}."
             )
         listed = listed_actions(actions)[1]
         table = LossTable(draws, loss).table(listed)
@@ -133,42 +168,6 @@ class Regrets:
         losses = LossTable(Posterior({name: as_draws(each, chains=False) for name, each in sites.items()}), self._loss)
         table = np.column_stack([losses.by_draw(lambda _, a=a: a, slice(None)) for a in self._actions])  # type: ignore[misc]
         return np.asarray(table - table[:, :1])
-
-
-_DOUBT = 0.25  # of the gap between the two gains: what their mean may still be off by
-
-
-@dataclass(frozen=True, repr=False)
-class InformationValue:
-    value: float
-    """The expected loss that is saved by deciding after the information comes."""
-    mcse: float
-    evpi: float
-    """The same for knowing every unknown, which is the most that any information is worth."""
-    prob_change: float
-    """The chance that the information changes the decision."""
-    about: str
-
-    def __repr__(self) -> str:
-        return (
-            f"Learning {self.about} is worth {rounded(self.value, self.mcse)} (mcse {self.mcse:.2g}), of "
-            f"{self.evpi:.4g} for perfect information. It changes the decision with probability {self.prob_change:.2f}."
-        )
-
-
-def value_of_information(posterior: Any, loss: Loss, actions: Any, *, about: str | Iterable[str]) -> InformationValue:
-    """The expected gain from learning only the sites in `about` before deciding. `"b[2]"` names one element."""
-    draws, names = Posterior(posterior), [about] if isinstance(about, str) else list(about)
-    regrets = Regrets(draws, loss, actions)
-    if not names:
-        raise ModelError(f"about= must name some of {draws.names}.")
-    elements = [_elements(draws, name) for name in names]
-    if set(regrets.reads) <= set(names):
-        return value_of_rule(regrets, [regrets.table, regrets.table], ", ".join(names))
-    known = np.hstack([draws[site].reshape(draws.count, -1)[:, own] for site, own in elements]).astype(float)
-    if known.shape[1] > MOST_PREDICTORS:
-        raise ModelError(f"about= has {known.shape[1]:,} scalars, and the limit is {MOST_PREDICTORS:,}. Name fewer.")
-    return value_of_rule(regrets, regrets.expected([known], exact=elements), ", ".join(names))
 
 
 def value_of_rule(regrets: Regrets, expected: Sequence[HostArray], about: str) -> InformationValue:

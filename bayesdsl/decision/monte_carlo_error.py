@@ -1,4 +1,8 @@
-"""Monte Carlo error from batches of consecutive draws, which keep the autocorrelation within them."""
+"""Monte Carlo errors of statistics that are not means.
+
+Most come from balanced half samples (McCarthy, 1969) of batches of consecutive draws, which keep the autocorrelation
+within them.
+"""
 
 from typing import Any, Literal
 
@@ -8,6 +12,8 @@ from numpy.typing import NDArray
 from bayesdsl.results.diagnostics import mcse_quantile
 
 BATCHES = 31
+
+Method = Literal["linear", "inverted_cdf", "averaged_inverted_cdf"]
 
 
 def _balanced_halves() -> NDArray[np.float64]:
@@ -22,6 +28,7 @@ HALF_SAMPLES = _balanced_halves()
 
 A statistic varies over these half samples about as it would over fresh runs, and no random numbers are needed.
 """
+
 
 PAIRED_HALVES = np.concatenate([HALF_SAMPLES, 2 - HALF_SAMPLES])
 """The half samples, and then the other half of each."""
@@ -47,11 +54,6 @@ def spread_of_average(by_paired_half: NDArray[Any]) -> NDArray[np.float64]:
     first, second = np.split(by_paired_half - by_paired_half[0], 2)
     whole, shared = spread(by_paired_half), spread(first / 2 + second / 2)
     return np.asarray(whole * np.sqrt(np.maximum(1 - 2 * (shared / np.where(whole > 0, whole, 1)) ** 2, 0.2)))
-
-
-# Quantiles of draws, with their Monte Carlo errors.
-
-Method = Literal["linear", "inverted_cdf", "averaged_inverted_cdf"]
 
 
 def quantile(values: NDArray[Any], prob: float, method: Method) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-Floats = NDArray[np.float64]
-Objective = Callable[[Floats], Floats]
+from bayesdsl.numerics.arrays import HostArray
+
+_Function = Callable[[HostArray], HostArray]
 
 _GOLDEN = (3 - 5**0.5) / 2
 _MOST_STEPS = 120
@@ -22,15 +23,15 @@ _FARTHEST = 1e300
 class Minimum(NamedTuple):
     """One entry a problem."""
 
-    point: Floats
-    value: Floats
+    point: HostArray
+    value: HostArray
     """Infinite where the function was defined at no point that was tried."""
     unbounded: NDArray[np.bool_]
     """The function falls for ever, or towards a floor that it never reaches."""
 
 
 def minimise(
-    function: Objective, grid: ArrayLike, *, beyond: bool = False, valleys: int = 3, tolerance: float = 1e-9
+    function: _Function, grid: ArrayLike, *, beyond: bool = False, valleys: int = 3, tolerance: float = 1e-9
 ) -> Minimum:
     """Scan the sorted `grid` (point, problem), then narrow down each of its deepest `valleys`.
 
@@ -38,7 +39,7 @@ def minimise(
     space between the points around a valley.
     """
 
-    def defined(point: Floats) -> Floats:
+    def defined(point: HostArray) -> HostArray:
         value = np.asarray(function(point), dtype=np.float64)
         return np.where(np.isnan(value), np.inf, value)
 
@@ -59,7 +60,7 @@ def minimise(
     return best
 
 
-def _valleys(values: Floats, most: int) -> NDArray[np.intp]:
+def _valleys(values: HostArray, most: int) -> NDArray[np.intp]:
     """The places (rank, problem) of the lowest local minima. The middle of a flat floor stands for it."""
     walled = np.pad(values, ((1, 1), (0, 0)), constant_values=np.inf)
     depth = np.where((values < walled[:-2]) & (values <= walled[2:]), values, np.inf)
@@ -74,10 +75,10 @@ def _valleys(values: Floats, most: int) -> NDArray[np.intp]:
     return order
 
 
-def _follow(function: Objective, x: Floats, y: Floats) -> NDArray[np.bool_]:
+def _follow(function: _Function, x: HostArray, y: HostArray) -> NDArray[np.bool_]:
     """Move each bracket (low, best, high) whose best point is an end, in growing steps, until the function rises."""
     way = ((x[1] == x[2]) * 1.0 - (x[1] == x[0])) * np.isfinite(y[1])
-    origin, height = np.where(way > 0, x[0], x[2]), np.where(way > 0, y[0], y[2])
+    origin, at_origin = np.where(way > 0, x[0], x[2]), np.where(way > 0, y[0], y[2])
     step, growth = x[2] - x[0], _GROWTH
     level = np.zeros(len(way), dtype=int)
     unbounded, flat = np.zeros((2, len(way)), dtype=bool)
@@ -91,7 +92,7 @@ def _follow(function: Objective, x: Floats, y: Floats) -> NDArray[np.bool_]:
         flat |= (way != 0) & (level > 3)
         unbounded |= (way != 0) & ~rose & ((value == -np.inf) | (np.abs(trial) == _FARTHEST))
         way = np.where(rose | flat | unbounded, 0, way)
-    flat &= height > y[1]
+    flat &= at_origin > y[1]
     if flat.any():
         # A floor is either reached, as by a hinge, or only neared until rounding hides the fall.
         above, edge = np.where(flat, origin, x[1]), x[1].copy()
@@ -99,12 +100,12 @@ def _follow(function: Objective, x: Floats, y: Floats) -> NDArray[np.bool_]:
             middle = above / 2 + edge / 2
             reached = function(middle) <= y[1]
             above, edge = np.where(reached, above, middle), np.where(reached, middle, edge)
-        unbounded |= flat & (function(edge + (origin - edge) / 10) - y[1] < 1e-9 * (height - y[1]))
+        unbounded |= flat & (function(edge + (origin - edge) / 10) - y[1] < 1e-9 * (at_origin - y[1]))
         x[:, flat] = edge[flat]
     return unbounded
 
 
-def _update(x: Floats, y: Floats, trial: Floats, value: Floats, live: NDArray[np.bool_]) -> None:
+def _update(x: HostArray, y: HostArray, trial: HostArray, value: HostArray, live: NDArray[np.bool_]) -> None:
     """Put a new point into each live bracket."""
     better, right = live & (value < y[1]), trial > x[1]
     worse = live & ~better
@@ -115,8 +116,8 @@ def _update(x: Floats, y: Floats, trial: Floats, value: Floats, live: NDArray[np
 
 
 def _narrow(
-    function: Objective, x: Floats, y: Floats, coarsest: Floats, live: NDArray[np.bool_]
-) -> tuple[Floats, Floats]:
+    function: _Function, x: HostArray, y: HostArray, coarsest: HostArray, live: NDArray[np.bool_]
+) -> tuple[HostArray, HostArray]:
     """Parabolic steps while they shrink the bracket quickly, and golden sections otherwise."""
     earlier = [np.full(len(live), np.inf)] * 2
     live = live & np.isfinite(y[1])

@@ -1,4 +1,8 @@
-"""`hypothesis`: a test as a choice between accepting and rejecting."""
+"""Tests as choices between accepting and rejecting.
+
+`hypothesis` weighs the posterior probability of a null by the costs of the two errors. `distance_test` asks whether a
+simpler model is close enough to the truth.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -17,7 +21,7 @@ from bayesdsl.results.diagnostics import mcse_mean
 from bayesdsl.results.display import element_frame
 from bayesdsl.results.posteriors import Posterior
 
-Null = Callable[[Mapping[str, Any]], Any]
+_Null = Callable[[Mapping[str, Any]], Any]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -52,7 +56,31 @@ class Hypothesis:
         return f"{verdict} the null: its probability is {self.prob_null:.4g} (mcse {self.mcse:.2g}), and {rule}.{doubt}"
 
 
-def hypothesis(posterior: Any, null: Null, *, cost_false_reject: float = 1, cost_false_accept: float = 1) -> Hypothesis:
+@dataclass(frozen=True, repr=False)
+class DistanceTest:
+    distance: float
+    """The posterior mean of the distance D to the model."""
+    mcse: float
+    reject: bool
+    resolved: bool
+    """`distance` is clear of the tolerance by more than its Monte Carlo error."""
+    risk_accept: float
+    """The posterior mean of (D - tolerance)₊."""
+    risk_reject: float
+    """The posterior mean of (tolerance - D)₊."""
+    tolerance: float
+
+    def __repr__(self) -> str:
+        doubt = "" if self.resolved else " That is within Monte Carlo error: more draws could change the verdict."
+        return (
+            f"{'Reject' if self.reject else 'Accept'} the model: its expected distance is {self.distance:.4g} (mcse "
+            f"{self.mcse:.2g}), against a tolerance of {self.tolerance:.4g}.{doubt}"
+        )
+
+
+def hypothesis(
+    posterior: Any, null: _Null, *, cost_false_reject: float = 1, cost_false_accept: float = 1
+) -> Hypothesis:
     """Reject the null where that has the lesser expected cost. `null(draw)` is a condition, or an array of them."""
     of_rejecting = check_cost("cost_false_reject", cost_false_reject)
     of_accepting = check_cost("cost_false_accept", cost_false_accept)
@@ -74,62 +102,6 @@ def hypothesis(posterior: Any, null: Null, *, cost_false_reject: float = 1, cost
     fields = (prob, prob < threshold, mcse, np.abs(prob - threshold) > CLEAR_Z * mcse)
     risks = (of_accepting * (1 - prob), of_rejecting * prob)
     return Hypothesis(*map(draws.like_a_site, (*fields, *risks)), threshold=threshold)  # type: ignore[misc]
-
-
-def _tests_a_point(draws: Posterior, null: Null) -> bool:
-    """Whether `null` asks if a continuous quantity equals something.
-
-    A value that draws do take is an atom, and fair.
-    """
-    found = []
-
-    class Watched(np.ndarray[Any, Any]):
-        def __array_wrap__(self, result: Any, context: Any = None, return_scalar: bool = False) -> Any:
-            if context is not None and context[0] in (np.equal, np.not_equal):
-                sides = context[1][:2]
-                is_continuous = any(isinstance(side, Watched) and (np.asarray(side) % 1).any() for side in sides)
-                has_atom = any(not isinstance(side, Watched) and _is_drawn(side, draws) for side in sides)
-                found.append(is_continuous and not has_atom and not np.equal(*map(np.asarray, sides)).any())
-            return np.asarray(result).view(Watched)
-
-        def __getitem__(self, index: Any) -> Any:
-            return np.asarray(super().__getitem__(index)).view(Watched)
-
-    with (
-        float64(needs_jax=False),
-        contextlib.suppress(TypeError, ValueError),
-    ):  # as from a function that will not take a subclass
-        null(draws.draw(lambda array: np.asarray(array[0]).view(Watched)))
-    return any(found)
-
-
-def _is_drawn(value: Any, draws: Posterior) -> bool:
-    return any(np.isin(draws[name], value).any() for name in draws.names_read if draws[name].dtype.kind == "f")
-
-
-# `distance_test`: is a simpler model close enough to the truth?
-
-
-@dataclass(frozen=True, repr=False)
-class DistanceTest:
-    distance: float
-    """The posterior mean of the distance D to the model."""
-    mcse: float
-    reject: bool
-    resolved: bool
-    """`distance` is clear of the tolerance by more than its Monte Carlo error."""
-    risk_accept: float
-    """The posterior mean of (D - tolerance)₊."""
-    risk_reject: float
-    """The posterior mean of (tolerance - D)₊."""
-    tolerance: float
-
-    def __repr__(self) -> str:
-        doubt = "" if self.resolved else " That is within Monte Carlo error: more draws could change the verdict."
-        return (
-            f"{'Reject' if self.reject else 'Accept'} the model: its expected distance is {self.distance:.4g} (mcse "
-            f"{self.mcse:.2g}), against a tolerance of {self.tolerance:.4g}.{doubt}"
-        )
 
 
 def distance_test(
@@ -163,3 +135,34 @@ def distance_test(
     return DistanceTest(
         mean, mcse, mean > tolerance, abs(mean - tolerance) > CLEAR_Z * mcse, risk_accept, risk_reject, tolerance
     )
+
+
+def _tests_a_point(draws: Posterior, null: _Null) -> bool:
+    """Whether `null` asks if a continuous quantity equals something.
+
+    A value that draws do take is an atom, and fair.
+    """
+    found = []
+
+    class Watched(np.ndarray[Any, Any]):
+        def __array_wrap__(self, result: Any, context: Any = None, return_scalar: bool = False) -> Any:
+            if context is not None and context[0] in (np.equal, np.not_equal):
+                sides = context[1][:2]
+                is_continuous = any(isinstance(side, Watched) and (np.asarray(side) % 1).any() for side in sides)
+                has_atom = any(not isinstance(side, Watched) and _is_drawn(side, draws) for side in sides)
+                found.append(is_continuous and not has_atom and not np.equal(*map(np.asarray, sides)).any())
+            return np.asarray(result).view(Watched)
+
+        def __getitem__(self, index: Any) -> Any:
+            return np.asarray(super().__getitem__(index)).view(Watched)
+
+    with (
+        float64(needs_jax=False),
+        contextlib.suppress(TypeError, ValueError),
+    ):  # as from a function that will not take a subclass
+        null(draws.draw(lambda array: np.asarray(array[0]).view(Watched)))
+    return any(found)
+
+
+def _is_drawn(value: Any, draws: Posterior) -> bool:
+    return any(np.isin(draws[name], value).any() for name in draws.names_read if draws[name].dtype.kind == "f")

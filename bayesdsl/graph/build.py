@@ -11,7 +11,7 @@ from bayesdsl.graph.operations import JOIN, TAKE, TO_INDEX, broadcasting, multip
 from bayesdsl.numerics.arrays import HostArray, Shape, compact, positions
 from bayesdsl.numerics.sparse import product_work, selection
 
-INDEX = np.dtype(np.int32)
+_INDEX = np.dtype(np.int32)
 _MOST_COMPOSED = 20_000_000
 
 
@@ -102,7 +102,7 @@ def sources(node: Node) -> HostArray | None:
 
 def take(source: Node, index: Node | HostArray) -> Node:
     """`source.flat[index]`."""
-    index = index if isinstance(index, Node) else constant(np.broadcast_to(compact(index).astype(INDEX), index.shape))
+    index = index if isinstance(index, Node) else constant(np.broadcast_to(compact(index).astype(_INDEX), index.shape))
     if index.size == 0:
         return constant(np.zeros(index.shape, source.dtype))
     if core(source).size == 1:
@@ -164,7 +164,7 @@ def _elementwise(operation: Operation, inputs: Sequence[Node], dtype: Any) -> No
         return _fold(operation, inputs, shape, dtype)
     simpler = _by_identity(operation.name, inputs, dtype) or _before_taking(operation, inputs, dtype)
     if simpler is None and operation.name == "select_n" and _chooses_among_scalars(*inputs):
-        simpler = take(join(inputs[1:]), make(TO_INDEX, inputs[:1], shape, INDEX))
+        simpler = take(join(inputs[1:]), make(TO_INDEX, inputs[:1], shape, _INDEX))
     return applied(operation, inputs, shape, dtype) if simpler is None else broadcast(simpler, shape)
 
 

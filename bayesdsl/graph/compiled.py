@@ -37,14 +37,14 @@ def compiled_across(
     `admit` is given the bytes that each device will need, before anything is put there.
     """
     with phase("compile"):
-        lowered, constants = lowered_across(sharding, function, part, common)
+        lowered, constants = _lowered_across(sharding, function, part, common)
         program = _program(lowered, list(sharding.mesh.devices.flat))
         needs = program.memory_analysis()
         admit(needs.argument_size_in_bytes + needs.output_size_in_bytes + needs.temp_size_in_bytes)
         return functools.partial(program, jax.device_put(constants, NamedSharding(sharding.mesh, PartitionSpec())))
 
 
-def lowered_across(
+def _lowered_across(
     sharding: NamedSharding, function: Callable[[Any, Any], Any], part: Any, common: Any
 ) -> tuple[Any, list[Any]]:
     """The program of `compiled_across` before XLA sees it, and the constants that it takes first."""

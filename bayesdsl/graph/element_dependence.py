@@ -23,7 +23,7 @@ _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
 
 @dataclass(frozen=True)
 class Form:
-    """`slope * x ** power + offset`, where neither changes with x. It says nothing where there is no owner."""
+    """`slope * x ** power + offset`, where neither changes with x. It holds for the elements that read x."""
 
     power: float
     slope: Node
@@ -115,8 +115,8 @@ def _computed(node: Node, inputs: list[Dependence | None], source_index: Node, p
     )
 
 
-def _where_owned(source_index: Node, owned: Node | float, otherwise: Node | float) -> Node:
-    return where(lifted(lambda source_index: source_index >= 0)(source_index), owned, otherwise)
+def _where_read(source_index: Node, if_read: Node | float, otherwise: Node | float) -> Node:
+    return where(lifted(lambda source_index: source_index >= 0)(source_index), if_read, otherwise)
 
 
 def _sum(node: Node, inputs: list[Dependence | None], source_index: Node) -> Form | None:
@@ -130,7 +130,7 @@ def _sum(node: Node, inputs: list[Dependence | None], source_index: Node) -> For
             (constant(0.0), source) if each is None or each.form is None else (each.form.slope, each.form.offset)
         )
         if each is not None and build.broadcast(each.source_index, node.shape) is not source_index:
-            slope, offset = _where_owned(each.source_index, slope, 0.0), _where_owned(each.source_index, offset, source)
+            slope, offset = _where_read(each.source_index, slope, 0.0), _where_read(each.source_index, offset, source)
         slopes.append(multiply(sign, slope))
         offsets.append(multiply(sign, offset))
     offset = add(*offsets)
@@ -191,7 +191,7 @@ def _combined(node: Node, inputs: list[Dependence | None], site: Node) -> Depend
     source_indices = constant(source_index.reshape(node.shape))
     if source.form is None or source.form.power <= 0 or not is_linear(node, moving):
         return Dependence(source_indices, None)
-    slope = derivative(node, moving[0]).times(_where_owned(source.source_index, source.form.slope, 0.0))
+    slope = derivative(node, moving[0]).times(_where_read(source.source_index, source.form.slope, 0.0))
     (offset,) = substitute([node], {site: _filled(0.0, site)})
     if (known_zeros(offset) | (source_indices.value < 0)).all():
         offset = _filled(0.0, node)
@@ -230,7 +230,7 @@ def event_source(root: Node, site: Node, event_shape: Shape) -> tuple[Node, Node
 
 
 def _runs_through_events(source_index: Node, size: int) -> bool:
-    """Whether each run of `size` owners is k * size + (0, 1, ...), or is nobody throughout."""
+    """Whether each run of `size` source indices is k * size + (0, 1, ...), or is `NONE` throughout."""
     if source_index.is_constant:
         runs = source_index.value.reshape(-1, size)
         whole = (runs == runs[:, :1] // size * size + np.arange(size)).all(axis=1)

@@ -1,7 +1,10 @@
-"""A draw from a Gaussian with a sparse precision matrix, as array code.
+"""A draw from a Gaussian with a sparse precision matrix, by Cholesky elimination written as array code (Rue, 2001).
 
 Each round removes, all at once, unknowns that share no entry. That is a diagonal draw, batched small blocks or an
 arrowhead, as the structure has it. What is left once it has filled in goes to a dense Cholesky factorisation.
+
+A band, as in a Markov chain, gets the Kalman filter and smoother in information form. That is two loops whatever the
+length, where rounds of elimination would each add to the compiled program.
 """
 
 import functools
@@ -22,17 +25,58 @@ from bayesdsl.graph.node import Node, constant
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.sparse import indicator
 
-# Elimination along a band, as in a Markov chain: the Kalman filter and smoother in information form.
-#
-# It is two loops whatever the length, where rounds of elimination would each add to the compiled program.
-
 _WIDEST_BAND = 7
 _WIDEST_BORDER = 8
 _SHORTEST_CHAIN = 24
 
+LARGEST_DENSE = 4000
+_MOST_ROUNDS = 40
+_MOST_SLOTS = 3
+_LEAST_PIVOT = 1e-13
+_FILL_AN_ENTRY = 12
+_NO_CALL_BELOW = 4  # a LAPACK call costs more than this many rounds
+
+
+def gaussian_step(precision: Matrix, gradient: Node, noise: Node, largest_core: int) -> tuple[Node, Node]:
+    """`precision⁻¹ gradient` plus a normal vector of that precision, made from standard normal `noise`.
+
+    Also the log determinant, which is NaN where cancellation has left a pivot without digits. Raises `TooLargeError`
+    if it takes a dense matrix of more than `largest_core` rows, or as much fill.
+    """
+    if (band := _Band.of(precision.layout)) is not None:
+        return _along_a_band(band, precision, gradient, noise)
+    most_fill = max(largest_core**2, _FILL_AN_ENTRY * precision.layout.nnz)
+    first_diagonal, log_pivots = precision.diagonal_entries(), []
+    rounds: list[tuple[HostArray, Node, _OffDiagonal]] = []
+    while precision.shape[0] and len(rounds) < _MOST_ROUNDS and (gone := _next_to_go(precision.layout)) is not None:
+        here, rest = np.flatnonzero(gone), np.flatnonzero(~gone)
+        pivots = build.take(precision.diagonal_entries(), here)
+        variance = divide(1.0, pivots)
+        log_pivots.append(lifted(_sum_of_logs)(pivots, build.take(first_diagonal, here)))
+        links, pull = precision.part(gone, ~gone), build.take(gradient, here)
+        degree = np.diff(links.layout.indptr).astype(np.int64)
+        if (degree**2).sum() > most_fill:
+            raise TooLargeError
+        coupling = _Slots(links, variance) if 0 < degree.max() <= _MOST_SLOTS else _OffDiagonal(links, variance)
+        own = lifted(lambda variance, pull, noise: variance * pull + jnp.sqrt(variance) * noise)
+        rounds.append((np.argsort(np.r_[here, rest]), own(variance, pull, build.take(noise, here)), coupling))
+        precision = precision.part(~gone, ~gone) + coupling.fill().scaled(constant(-1.0))
+        gradient = subtract(build.take(gradient, rest), coupling.passed_on(multiply(variance, pull)))
+        noise, first_diagonal = build.take(noise, rest), build.take(first_diagonal, rest)
+    if precision.shape[0] > largest_core:
+        raise TooLargeError
+    step = gradient
+    if precision.shape[0]:
+        step, pivots = apply(_dense_step, precision.dense(), gradient, noise)
+        log_pivots.append(lifted(_sum_of_logs)(pivots, first_diagonal))
+    for order, independent, coupling in reversed(rounds):
+        given_the_rest = subtract(independent, multiply(coupling.variance, coupling.pull_of(step)))
+        step = build.take(build.join([given_the_rest, step]), order)
+    return step, sum_of(log_pivots)
+
 
 @dataclass(frozen=True)
-class Band:
+class _Band:
     """An order of most unknowns in which each meets only the next `width`, and a few that may meet them all."""
 
     order: HostArray
@@ -40,7 +84,7 @@ class Band:
     width: int
 
     @classmethod
-    def of(cls, layout: sparse.csr_array) -> "Band | None":
+    def of(cls, layout: sparse.csr_array) -> "_Band | None":
         is_border = np.diff(layout.indptr) > 2 * _WIDEST_BAND + _WIDEST_BORDER + 1
         inner = np.flatnonzero(~is_border)
         if is_border.sum() > _WIDEST_BORDER or inner.size < _SHORTEST_CHAIN:
@@ -102,53 +146,7 @@ class Band:
         )[1]
 
 
-LARGEST_DENSE = 4000
-_MOST_ROUNDS = 40
-_MOST_SLOTS = 3
-_LEAST_PIVOT = 1e-13
-_FILL_AN_ENTRY = 12
-_NO_CALL_BELOW = 4  # a LAPACK call costs more than this many rounds
-
-
-def gaussian_step(precision: Matrix, gradient: Node, noise: Node, largest_core: int) -> tuple[Node, Node]:
-    """`precision⁻¹ gradient` plus a normal vector of that precision, made from standard normal `noise`.
-
-    Also the log determinant, which is NaN where cancellation has left a pivot without digits. Raises `TooLargeError`
-    if it takes a dense matrix of more than `largest_core` rows, or as much fill.
-    """
-    if (band := Band.of(precision.layout)) is not None:
-        return _along_a_band(band, precision, gradient, noise)
-    most_fill = max(largest_core**2, _FILL_AN_ENTRY * precision.layout.nnz)
-    first_diagonal, log_pivots = precision.diagonal_entries(), []
-    rounds: list[tuple[HostArray, Node, _Coupling]] = []
-    while precision.shape[0] and len(rounds) < _MOST_ROUNDS and (gone := _next_to_go(precision.layout)) is not None:
-        here, rest = np.flatnonzero(gone), np.flatnonzero(~gone)
-        pivots = build.take(precision.diagonal_entries(), here)
-        variance = divide(1.0, pivots)
-        log_pivots.append(lifted(_sum_of_logs)(pivots, build.take(first_diagonal, here)))
-        links, pull = precision.part(gone, ~gone), build.take(gradient, here)
-        degree = np.diff(links.layout.indptr).astype(np.int64)
-        if (degree**2).sum() > most_fill:
-            raise TooLargeError
-        coupling = _Slots(links, variance) if 0 < degree.max() <= _MOST_SLOTS else _Coupling(links, variance)
-        own = lifted(lambda variance, pull, noise: variance * pull + jnp.sqrt(variance) * noise)
-        rounds.append((np.argsort(np.r_[here, rest]), own(variance, pull, build.take(noise, here)), coupling))
-        precision = precision.part(~gone, ~gone) + coupling.fill().scaled(constant(-1.0))
-        gradient = subtract(build.take(gradient, rest), coupling.passed_on(multiply(variance, pull)))
-        noise, first_diagonal = build.take(noise, rest), build.take(first_diagonal, rest)
-    if precision.shape[0] > largest_core:
-        raise TooLargeError
-    step = gradient
-    if precision.shape[0]:
-        step, pivots = apply(_dense_step, precision.dense(), gradient, noise)
-        log_pivots.append(lifted(_sum_of_logs)(pivots, first_diagonal))
-    for order, independent, coupling in reversed(rounds):
-        given_the_rest = subtract(independent, multiply(coupling.variance, coupling.pull_of(step)))
-        step = build.take(build.join([given_the_rest, step]), order)
-    return step, sum_of(log_pivots)
-
-
-def _along_a_band(band: Band, precision: Matrix, gradient: Node, noise: Node) -> tuple[Node, Node]:
+def _along_a_band(band: _Band, precision: Matrix, gradient: Node, noise: Node) -> tuple[Node, Node]:
     rows, diagonal, size = band.filtered(precision, gradient), precision.diagonal_entries(), band.border.size
     log_determinant = lifted(lambda rows, diagonal: _sum_of_logs(rows[:, 0], diagonal))(
         rows, build.take(diagonal, band.order)
@@ -174,7 +172,7 @@ def _sum_of_logs(pivots: Array, diagonal: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class _Coupling:
+class _OffDiagonal:
     """The entries between the unknowns that a round removes (rows) and the rest."""
 
     links: Matrix
@@ -190,7 +188,7 @@ class _Coupling:
         return self.links.times(rest)
 
 
-class _Slots(_Coupling):
+class _Slots(_OffDiagonal):
     """The same for rows of few entries, as one vector for each k-th entry. Their products then need no indexing."""
 
     @functools.cached_property
@@ -223,10 +221,10 @@ class _Slots(_Coupling):
 
 
 def _dense_step(precision: Array, gradient: Array, noise: Array) -> tuple[Array, Array]:
-    root = lax.linalg.cholesky(precision, symmetrize_input=False)
-    white = lax.linalg.triangular_solve(root, gradient[:, None], left_side=True, lower=True) + noise[:, None]
-    step = lax.linalg.triangular_solve(root, white, left_side=True, lower=True, transpose_a=True)[:, 0]
-    return step, root[np.diag_indices(len(root))] ** 2
+    cholesky = lax.linalg.cholesky(precision, symmetrize_input=False)
+    white = lax.linalg.triangular_solve(cholesky, gradient[:, None], left_side=True, lower=True) + noise[:, None]
+    step = lax.linalg.triangular_solve(cholesky, white, left_side=True, lower=True, transpose_a=True)[:, 0]
+    return step, cholesky[np.diag_indices(len(cholesky))] ** 2
 
 
 def _next_to_go(layout: sparse.csr_array) -> HostArray | None:

@@ -1,4 +1,4 @@
-"""How the elements of one node draw on the elements of one of its inputs."""
+"""The sparsity pattern of a node's Jacobian, and the Jacobian itself where the node is affine."""
 
 import math
 from collections.abc import Mapping

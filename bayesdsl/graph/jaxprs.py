@@ -25,7 +25,7 @@ from bayesdsl.numerics.sparse import indicator
 _TYPICAL_TURNS = 5
 _ARRAYS_ALIVE = 6
 CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
-INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
+_INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
 _ELEMENTWISE = {*HOST_ELEMENTWISE, "integer_pow", "convert_element_type"}
 _CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 _OPENED = ("_softmax", "_logsumexp_impl")  # so that the logarithm of a share can be taken exactly
@@ -143,7 +143,7 @@ class Importer:
 
     def _equation(self, equation: Any, inputs: list[Node], line: str) -> list[Node]:
         name, params, result = equation.primitive.name, equation.params, equation.outvars[0].aval
-        if self._lookups is not None and not line and name in CALLS | INDEXING:
+        if self._lookups is not None and not line and name in CALLS | _INDEXING:
             line = line_of(equation)
         if self._lookups is not None and params.get("name") == "_one_hot":
             self._lookups.append(Lookup(inputs[0], result.size // max(inputs[0].size, 1), line, may_skip=True))
@@ -165,7 +165,7 @@ class Importer:
             return [build.broadcast(build.reshape(inputs[0], aligned), result.shape)]
         if name in _REARRANGING:
             return _rearranged(functools.partial(_REARRANGING[name], params), inputs)
-        is_checked = self._lookups is not None and name in INDEXING and not chosen_mode(equation)
+        is_checked = self._lookups is not None and name in _INDEXING and not chosen_mode(equation)
         indexed = self._indexed(name, params, inputs, result.shape, line if is_checked else None)
         if indexed is not None:
             return [indexed]

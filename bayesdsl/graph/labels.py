@@ -1,4 +1,8 @@
-"""Labels as a JAX function uses them, before JAX wraps the negative ones and clamps the rest; and what they reach."""
+"""Labels as a JAX function uses them, before JAX wraps the negative ones and clamps the rest; and what they reach.
+
+This is taint analysis. The elements that a label out of range touches are made to depend on a flag, the "doubt", and
+the sparsity of each operation then tells which results depend on that flag.
+"""
 
 import functools
 import itertools
@@ -21,90 +25,12 @@ from bayesdsl.graph.node import Node, constant, reading, variable
 from bayesdsl.graph.operations import Lookup, Window
 from bayesdsl.numerics.arrays import Array, HostArray, Shape, positions
 
-# Where doubtful elements can have an effect.
-
-Cycles = Mapping[Node, Sequence[Node]]
+_Cycles = Mapping[Node, Sequence[Node]]
 """Variables that stand for the carries of loops, each with the nodes that it comes from, which may read it in turn."""
-
-
-def spread(roots: Sequence[Node], doubt: Node, cycles: Cycles) -> list[HostArray]:
-    """The elements of each root that may depend on the variable `doubt`."""
-    seeds, bounds = {doubt}, Bounds({})
-    while True:
-        found: dict[Node, HostArray] = {}
-        for node in reading([*roots, *itertools.chain(*cycles.values())], [min(seed.reads) for seed in seeds]):
-            found[node] = np.full(node.size, node.operation is None)
-            for position, source in enumerate(node.inputs):
-                if source in found and found[source].any():
-                    found[node] |= _passed_on(node, position, found[source]) & ~_is_cut(node, position, bounds)
-        more = {each for each, nodes in cycles.items() if any(node in found and found[node].any() for node in nodes)}
-        if more <= seeds:
-            return [found.get(root, np.zeros(root.size, bool)).reshape(root.shape) for root in roots]
-        seeds |= more
-
-
-def _passed_on(node: Node, position: int, flags: HostArray) -> HostArray:
-    try:
-        links = None if node.dtype is None else reach(node, position)
-    except TooLargeError:
-        links = None
-    return np.asarray(links is None or links @ flags.astype(float) > 0)
-
-
-def _is_cut(node: Node, position: int, bounds: Bounds) -> HostArray:
-    """Where the other input settles the result, as 0 does that of a product."""
-    if node.op not in ("mul", "and") and not (node.op == "or" and node.dtype == np.bool_):
-        return np.array(False)
-    (low, high), settling = bounds.of(node.inputs[1 - position]), node.op == "or"
-    return np.broadcast_to((low == settling) & (high == settling), node.shape).ravel()
-
-
-# Tracing that hides nothing, for a function that needs values as it runs, as in `int(jnp.max(g))`.
-
-
-def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under a trace, what reads no argument is computed at once, and is traced all the same."""
-
-    def run(*arguments: Any) -> Any:
-        with jax_core.take_current_trace() as parent, jax_core.set_current_trace(trace := _RecordingTrace(parent)):
-            results = function(*arguments)
-        return jax.tree.map(trace.traced, results)
-
-    return run
-
-
-class _RecordingTrace(jax.core.Trace):
-    def __init__(self, parent: Any) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._parent = parent
-        self._twins: dict[int, tuple[Array, Array]] = {}
-
-    def traced(self, array: Array) -> Array:
-        return self._twins.get(id(array), (array, array))[1]
-
-    def stage_value(self, value: Array) -> Array:
-        with jax.core.eval_context():
-            return value if isinstance(value, jax.Array) else jax.device_put(value)
-
-    def process_primitive(self, primitive: Any, arrays: Sequence[Array], params: Any, /) -> Any:
-        twins = self._parent.process_primitive(primitive, [*map(self.traced, arrays)], params)
-        if any(isinstance(array, jax.core.Tracer) for array in arrays):
-            return twins
-        values = primitive.impl(*arrays, **params)
-        self._twins |= {id(pair[0]): pair for pair in zip(*map(jax.tree.leaves, (values, twins)), strict=True)}
-        return values
-
-    def process_custom_jvp_call(self, _: Any, function: Any, *rules_and_arrays: Any, **__: Any) -> Any:
-        """No derivative is taken of what is recorded."""
-        with jax_core.set_current_trace(self):
-            return function.call_wrapped(*rules_and_arrays[-1])
-
-    process_custom_vjp_call = process_custom_jvp_call
-
 
 Reached = dict[str, HostArray]
 """For each result of the function, the elements that may depend on something."""
-AsWritten = Callable[[HostArray, int], HostArray]
+_AsWritten = Callable[[HostArray, int], HostArray]
 """From labels for an array of some size to those that were written, where they were wrapped before tracing."""
 
 _WRAPPED = -(2**30)  # added to a negative label in place of the length, so that it can be told later
@@ -120,7 +46,7 @@ class Traced:
         self._names = sorted(results)
 
     def lookups(
-        self, as_written: AsWritten | None = None, held: Mapping[str, HostArray] | None = None
+        self, as_written: _AsWritten | None = None, held: Mapping[str, HostArray] | None = None
     ) -> Iterator[tuple[Lookup, Callable[[], Reached]]]:
         """Those with labels out of range, each with what these reach; and those whose labels read variables.
 
@@ -160,8 +86,83 @@ class Traced:
                 gappy.update(var for var in equation.outvars if var.aval.dtype.kind == "f")
         return False
 
-    def _reached(self, results: Sequence[Node], doubt: Node, cycles: Cycles) -> Reached:
-        return dict(zip(self._names, spread(results, doubt, cycles), strict=True))
+    def _reached(self, results: Sequence[Node], doubt: Node, cycles: _Cycles) -> Reached:
+        return dict(zip(self._names, _spread(results, doubt, cycles), strict=True))
+
+
+def _spread(roots: Sequence[Node], doubt: Node, cycles: _Cycles) -> list[HostArray]:
+    """The elements of each root that may depend on the variable `doubt`."""
+    seeds, bounds = {doubt}, Bounds({})
+    while True:
+        found: dict[Node, HostArray] = {}
+        for node in reading([*roots, *itertools.chain(*cycles.values())], [min(seed.reads) for seed in seeds]):
+            found[node] = np.full(node.size, node.operation is None)
+            for position, source in enumerate(node.inputs):
+                if source in found and found[source].any():
+                    found[node] |= _passed_on(node, position, found[source]) & ~_is_cut(node, position, bounds)
+        more = {each for each, nodes in cycles.items() if any(node in found and found[node].any() for node in nodes)}
+        if more <= seeds:
+            return [found.get(root, np.zeros(root.size, bool)).reshape(root.shape) for root in roots]
+        seeds |= more
+
+
+def _passed_on(node: Node, position: int, flags: HostArray) -> HostArray:
+    try:
+        links = None if node.dtype is None else reach(node, position)
+    except TooLargeError:
+        links = None
+    return np.asarray(links is None or links @ flags.astype(float) > 0)
+
+
+def _is_cut(node: Node, position: int, bounds: Bounds) -> HostArray:
+    """Where the other input settles the result, as 0 does that of a product."""
+    if node.op not in ("mul", "and") and not (node.op == "or" and node.dtype == np.bool_):
+        return np.array(False)
+    (low, high), settling = bounds.of(node.inputs[1 - position]), node.op == "or"
+    return np.broadcast_to((low == settling) & (high == settling), node.shape).ravel()
+
+
+def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, such that under a trace what reads no argument is computed at once, and is traced all the same.
+
+    So the trace hides nothing, even of a function that needs values as it runs, as in `int(jnp.max(g))`.
+    """
+
+    def run(*arguments: Any) -> Any:
+        with jax_core.take_current_trace() as parent, jax_core.set_current_trace(trace := _RecordingTrace(parent)):
+            results = function(*arguments)
+        return jax.tree.map(trace.traced, results)
+
+    return run
+
+
+class _RecordingTrace(jax.core.Trace):
+    def __init__(self, parent: Any) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._parent = parent
+        self._twins: dict[int, tuple[Array, Array]] = {}
+
+    def traced(self, array: Array) -> Array:
+        return self._twins.get(id(array), (array, array))[1]
+
+    def stage_value(self, value: Array) -> Array:
+        with jax.core.eval_context():
+            return value if isinstance(value, jax.Array) else jax.device_put(value)
+
+    def process_primitive(self, primitive: Any, arrays: Sequence[Array], params: Any, /) -> Any:
+        twins = self._parent.process_primitive(primitive, [*map(self.traced, arrays)], params)
+        if any(isinstance(array, jax.core.Tracer) for array in arrays):
+            return twins
+        values = primitive.impl(*arrays, **params)
+        self._twins |= {id(pair[0]): pair for pair in zip(*map(jax.tree.leaves, (values, twins)), strict=True)}
+        return values
+
+    def process_custom_jvp_call(self, _: Any, function: Any, *rules_and_arrays: Any, **__: Any) -> Any:
+        """No derivative is taken of what is recorded."""
+        with jax_core.set_current_trace(self):
+            return function.call_wrapped(*rules_and_arrays[-1])
+
+    process_custom_vjp_call = process_custom_jvp_call
 
 
 def _variables_in(atoms: Iterable[Any]) -> list[Any]:
@@ -190,7 +191,7 @@ def _starts(equation: Any) -> slice | None:
 class _Finder(Importer):
     """Imports only what leads to a label or a result. What a label out of range touches is put in doubt."""
 
-    def __init__(self, as_written: AsWritten | None) -> None:
+    def __init__(self, as_written: _AsWritten | None) -> None:
         super().__init__(None)
         self.found: list[tuple[Lookup, Node]] = []
         self.cycles: dict[Node, list[Node]] = {}
@@ -266,7 +267,7 @@ class _Finder(Importer):
             lookup = Lookup(labels, result.size // max(labels.size, 1), line, may_skip=True)
             if (doubt := self._note(lookup)) is not None:
                 is_last = result.shape[:-1] == labels.shape
-                return [self.doubted(result, lookup.find_missed_modes[..., None] if is_last else np.array(True), doubt)]
+                return [self.doubted(result, lookup.out_of_range[..., None] if is_last else np.array(True), doubt)]
         return results
 
     def _unknowns(self, equation: Any) -> list[Node]:
@@ -281,7 +282,7 @@ class _Finder(Importer):
 
     def _note(self, lookup: Lookup) -> Node | None:
         """The doubt that it casts, if any label is out of range."""
-        if lookup.labels.is_constant and not lookup.find_missed_modes.any():
+        if lookup.labels.is_constant and not lookup.out_of_range.any():
             return None
         self.found.append((lookup, doubt := self.doubt()))
         return doubt if lookup.labels.is_constant else None
@@ -304,7 +305,7 @@ class _Finder(Importer):
                 labels = constant(np.where(is_wrapped, written, 0) if mode == "skip" else written)
             lookup = Lookup(labels, choices, line, is_write=name in ("scatter", "dynamic_update_slice"))
             if mode != "clip" and (labels.is_constant or not mode) and (doubt := self._note(lookup)) is not None:
-                doubts.append((np.expand_dims(lookup.find_missed_modes, window.window_axes), doubt))
+                doubts.append((np.expand_dims(lookup.out_of_range, window.window_axes), doubt))
         if not is_needed:
             return self._unknowns(equation)[0]
         inputs = [*inputs]
@@ -380,15 +381,15 @@ def _window(equation: Any) -> Window:
 
 
 def _overwritten(
-    name: str, find_missed_modes: HostArray, updates: Node, places: Sequence[Node] | None, shape: Shape
+    name: str, out_of_range: HostArray, updates: Node, places: Sequence[Node] | None, shape: Shape
 ) -> HostArray:
-    """The cells that stray updates spoil: none if they add 0, and all if they are lost."""
+    """The cells that updates out of range spoil: none if they add 0, and all if they are lost."""
     if name == "scatter-add":
         low, high = bounds(updates, {})
-        find_missed_modes = find_missed_modes & ((low != 0) | (high != 0))
-    if places is None or (find_missed_modes & ~places[1].value).any():
-        return np.asarray(find_missed_modes.any())
+        out_of_range = out_of_range & ((low != 0) | (high != 0))
+    if places is None or (out_of_range & ~places[1].value).any():
+        return np.asarray(out_of_range.any())
     spoilt = np.zeros(shape, bool)
-    at, find_missed_modes = np.broadcast_arrays(places[0].value, find_missed_modes)
-    spoilt.flat[at[find_missed_modes]] = True
+    at, out_of_range = np.broadcast_arrays(places[0].value, out_of_range)
+    spoilt.flat[at[out_of_range]] = True
     return spoilt

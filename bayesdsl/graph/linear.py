@@ -1,4 +1,7 @@
-"""A node as constant matrices times a few small nodes."""
+"""A node as constant matrices times a few small nodes.
+
+That lets a run of linear steps become one product, and a weighted sum of squares cost the same for any number of rows.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -18,6 +21,12 @@ from bayesdsl.graph.node import Node, constant, digest_of, ordered
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.sparse import product_work
 from bayesdsl.numerics.stopwatch import phase
+
+_NUMBERS_AT_ONCE = 100_000
+_FEWEST_ROWS_WORTH_IT = 24
+_NARROW = 32
+_MOST_BLOCKS = 4
+_squares: WeakKeyDictionary[Node, dict[bytes, Node | None]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -148,15 +157,7 @@ def _is_rearranging(node: Node) -> bool:
     return node.op != "matvec" or node.params["matrix"].nnz <= 4 * max(node.params["matrix"].shape)
 
 
-# Weighted sums of squares of a linear form, at a cost that does not grow with its rows.
-
-_NUMBERS_AT_ONCE = 100_000
-_FEWEST_ROWS_WORTH_IT = 24
-_NARROW = 32
-_MOST_BLOCKS = 4
-
 _forms: WeakKeyDictionary[Node, dict[bytes, LinearForm]] = WeakKeyDictionary()
-_squares: WeakKeyDictionary[Node, dict[bytes, Node | None]] = WeakKeyDictionary()
 
 
 def triangular_root(blocks: Sequence[sparse.csr_array], weights: HostArray | None = None) -> HostArray:
@@ -230,12 +231,12 @@ def _compressed(form: LinearForm) -> Node | None:
     ends = np.cumsum([0, *(part.size for part in parts)])
     spans = [slice(*pair) for pair in itertools.pairwise(ends)]
     steps = [subtract(build.flatten(part), centre[span]) for part, span in zip(parts, spans, strict=True)]
-    half, slope = sparse.csr_array(sparse.triu(gram) + sparse.triu(gram, 1)), 2 * (matrix.T @ left)
+    half, gradient = sparse.csr_array(sparse.triu(gram) + sparse.triu(gram, 1)), 2 * (matrix.T @ left)
     squares = constant(left @ left)
     for k, (step, span) in enumerate(zip(steps, spans, strict=True)):
         pull = sum_of(
             [
-                constant(slope[span]),
+                constant(gradient[span]),
                 *(build.matvec(half[span, other], each) for each, other in zip(steps[k:], spans[k:], strict=True)),
             ]
         )

@@ -26,21 +26,6 @@ from bayesdsl.numerics.sparse import gather, multiplier
 _FEW_CHOICES = 4
 _CROWDED_LABELS = 128  # with more, threads that add to them seldom meet
 
-
-def _take(source: Array, index: Array) -> Array:
-    flat = jnp.ravel(source)
-    if isinstance(index, np.ndarray):
-        first = int(index.flat[0])
-        if np.array_equal(index.ravel(), np.arange(first, first + index.size)):
-            return lax.slice(flat, (first,), (first + index.size,)).reshape(index.shape)
-    elif flat.size <= _FEW_CHOICES < index.size:  # selects vectorise, and gathers do not
-        return functools.reduce(lambda rest, k: jnp.where(index == k, flat[k], rest), range(1, flat.size), flat[0])
-    return gather(flat, index)
-
-
-TAKE = Operation("take", b"take", _take, lambda source, index: np.ravel(source)[index])
-"""`source.flat[index]`, for an index that is always in range."""
-
 JOIN = Operation(
     "join",
     b"join",
@@ -59,6 +44,28 @@ TO_INDEX = Operation(
 LOG_GAMMA_ABOVE_ZERO = Operation(
     "lgamma", b"lgamma above zero", log_gamma_above_zero, special.gammaln, elementwise=True
 )
+
+REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "reduce_sum": np.sum, "reduce_prod": np.prod, "reduce_max": np.max, "reduce_min": np.min,
+    "reduce_and": np.all, "reduce_or": np.any, "argmax": np.argmax, "argmin": np.argmin,
+}  # fmt: skip
+
+RUNNING: dict[str, np.ufunc] = {"cumsum": np.add, "cumprod": np.multiply, "cummax": np.maximum, "cummin": np.minimum}
+
+
+def _take(source: Array, index: Array) -> Array:
+    flat = jnp.ravel(source)
+    if isinstance(index, np.ndarray):
+        first = int(index.flat[0])
+        if np.array_equal(index.ravel(), np.arange(first, first + index.size)):
+            return lax.slice(flat, (first,), (first + index.size,)).reshape(index.shape)
+    elif flat.size <= _FEW_CHOICES < index.size:  # selects vectorise, and gathers do not
+        return functools.reduce(lambda rest, k: jnp.where(index == k, flat[k], rest), range(1, flat.size), flat[0])
+    return gather(flat, index)
+
+
+TAKE = Operation("take", b"take", _take, lambda source, index: np.ravel(source)[index])
+"""`source.flat[index]`, for an index that is always in range."""
 
 
 def output(position: int) -> Operation:
@@ -132,19 +139,12 @@ HOST_ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "stop_gradient": lambda x: x,
 }  # fmt: skip
 
-REDUCTIONS: dict[str, Callable[..., Any]] = {
-    "reduce_sum": np.sum, "reduce_prod": np.prod, "reduce_max": np.max, "reduce_min": np.min,
-    "reduce_and": np.all, "reduce_or": np.any, "argmax": np.argmax, "argmin": np.argmin,
-}  # fmt: skip
-
-RUNNING: dict[str, np.ufunc] = {"cumsum": np.add, "cumprod": np.multiply, "cummax": np.maximum, "cummin": np.minimum}
-
 
 def contraction_layout(array: HostArray, contracted: tuple[int, ...], batch: tuple[int, ...]) -> HostArray:
-    """One side of a `dot_general` as (batch, free, contracted)."""
-    free = [axis for axis in range(array.ndim) if axis not in (*contracted, *batch)]
-    sizes = [int(np.prod([array.shape[axis] for axis in axes])) for axes in (batch, free, contracted)]
-    return array.transpose(*batch, *free, *contracted).reshape(sizes)
+    """One side of a `dot_general` as (batch, kept, contracted)."""
+    kept = [axis for axis in range(array.ndim) if axis not in (*contracted, *batch)]
+    sizes = [int(np.prod([array.shape[axis] for axis in axes])) for axes in (batch, kept, contracted)]
+    return array.transpose(*batch, *kept, *contracted).reshape(sizes)
 
 
 def _cholesky(matrices: HostArray) -> HostArray:
@@ -192,9 +192,6 @@ def host_version(name: str, params: dict[str, Any], shape: Shape) -> Callable[..
     return simple.get(name)
 
 
-# JAX's gathers and scatters, as flat positions in the array that they index.
-
-
 @dataclass(frozen=True)
 class Lookup:
     """A use of labels as indices, which must lie from 0 to `size - 1`. JAX itself would clamp them."""
@@ -207,14 +204,17 @@ class Lookup:
     is_write: bool = False
 
     @property
-    def find_missed_modes(self) -> HostArray:
+    def out_of_range(self) -> HostArray:
         """Which labels are out of range, if they are known."""
         return np.asarray((self.labels.value < 0) | (self.labels.value >= self.size))
 
 
 @dataclass(frozen=True)
 class Window:
-    """The slices of an array that a gather reads or a scatter writes; the fields follow XLA's gather."""
+    """The slices of an array that a gather reads or a scatter writes, as flat positions in it.
+
+    The fields follow XLA's gather.
+    """
 
     array_shape: Shape
     slice_sizes: Shape

@@ -1,4 +1,8 @@
-"""Probabilities that a link function gives, whose logarithms stay exact where they themselves round to 0 or 1."""
+"""Probabilities whose logarithms stay exact where they themselves round to 0 or 1.
+
+For one that a link function gives, the logarithm is written from the link's argument. For one that is built from
+others, 1 - p is found without the subtraction, since near 1, p itself has lost the digits.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,24 +20,9 @@ from bayesdsl.graph.node import Node, constant, ordered
 from bayesdsl.numerics.arrays import Array, HostArray, positions
 from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
 
-MOVES = ("take", "reshape", "broadcast")
+_MOVES = ("take", "reshape", "broadcast")
 _STEPS_TO_A_TOTAL = ("reshape", "broadcast", "add", "log", "abs", "reduce_sum")
 _COMPARISONS = {"gt": (1, jnp.less), "ge": (1, jnp.less_equal), "lt": (-1, jnp.less), "le": (-1, jnp.less_equal)}
-
-
-def _log_one_minus_exp(x: Array) -> Array:
-    near = jnp.log(-jnp.expm1(jnp.where(x < 0, x, -1)))
-    far = jnp.log1p(-jnp.exp(jnp.where(x < -1, x, -1)))
-    return jnp.where(x < -1, far, jnp.where(x < 0, near, jnp.where(x == 0, -jnp.inf, jnp.nan)))
-
-
-_LOGARITHMS: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
-    "logistic": (log_sigmoid, log_sigmoid_of_negative),
-    "tanh": (lambda x: log_sigmoid(2 * x), lambda x: log_sigmoid_of_negative(2 * x)),
-    "erfc": (lambda x: log_half_erfc(x, 1), lambda x: log_half_erfc(x, -1)),
-    "exp": (lambda x: x, _log_one_minus_exp),
-}
-"""Of each link's probability q, and of 1 - q."""
 _VALUES: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
     "logistic": (lax.logistic, lambda x: lax.logistic(-x)),
     "tanh": (lambda x: lax.logistic(2 * x), lambda x: lax.logistic(-2 * x)),
@@ -51,9 +40,28 @@ _SPELLINGS = {
 }
 """Each operation as its link, and a slope and an offset in that link's probability."""
 
+_DEEPEST = 10
+_MIRRORED = {"lt": jnp.greater, "le": jnp.greater_equal}
+_PRODUCTS_AND_SUMS = ("add", "mul", "div", "pow", "integer_pow", "square", "reduce_sum", "reduce_prod", "cumprod")
+
+
+def _log_one_minus_exp(x: Array) -> Array:
+    near = jnp.log(-jnp.expm1(jnp.where(x < 0, x, -1)))
+    far = jnp.log1p(-jnp.exp(jnp.where(x < -1, x, -1)))
+    return jnp.where(x < -1, far, jnp.where(x < 0, near, jnp.where(x == 0, -jnp.inf, jnp.nan)))
+
+
+_LOGARITHMS: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
+    "logistic": (log_sigmoid, log_sigmoid_of_negative),
+    "tanh": (lambda x: log_sigmoid(2 * x), lambda x: log_sigmoid_of_negative(2 * x)),
+    "erfc": (lambda x: log_half_erfc(x, 1), lambda x: log_half_erfc(x, -1)),
+    "exp": (lambda x: x, _log_one_minus_exp),
+}
+"""Of each link's probability q, and of 1 - q."""
+
 
 @dataclass(frozen=True)
-class Linked:
+class _Linked:
     """`slope * q + offset`, where q is the link's probability at `argument`."""
 
     link: str
@@ -61,7 +69,7 @@ class Linked:
     slope: float
     offset: float
 
-    def then(self, slope: float, offset: float) -> "Linked":
+    def then(self, slope: float, offset: float) -> "_Linked":
         return replace(self, slope=slope * self.slope, offset=slope * self.offset + offset)
 
     @property
@@ -84,7 +92,7 @@ def _number(node: Node) -> float | None:
     return float(node.value.item()) if node.is_constant and node.size == 1 else None
 
 
-def linked(node: Node, *, for_complement: bool = False) -> Linked | None:
+def _linked(node: Node, *, for_complement: bool = False) -> _Linked | None:
     """`for_complement` says that 1 less the node is wanted, which for a softmax takes more work."""
     slope, offset = 1.0, 0.0
     while node.op in ("add", "sub", "mul", "div", "neg"):
@@ -104,25 +112,27 @@ def linked(node: Node, *, for_complement: bool = False) -> Linked | None:
     return None if found is None else found.then(slope, offset)
 
 
-def _link_of(node: Node, for_complement: bool) -> Linked | None:
-    if for_complement and (softmax := softmax_of(node)) is not None:
-        return Linked("logistic", apply(lambda x: _log_odds_of_shares(x, softmax[1]), softmax[0]), 1.0, 0.0)
+def _link_of(node: Node, for_complement: bool) -> _Linked | None:
+    if for_complement and (softmax := _softmax_of(node)) is not None:
+        return _Linked("logistic", apply(lambda x: _log_odds_of_shares(x, softmax[1]), softmax[0]), 1.0, 0.0)
     if node.op in _SPELLINGS:
         link, slope, offset = _SPELLINGS[node.op]
-        return Linked(link, node.inputs[0], slope, offset)
-    if node.op in MOVES and (inner := linked(node.inputs[0], for_complement=for_complement)) is not None:
+        return _Linked(link, node.inputs[0], slope, offset)
+    if node.op in _MOVES and (inner := _linked(node.inputs[0], for_complement=for_complement)) is not None:
         argument = build.broadcast(inner.argument, node.inputs[0].shape)
         return replace(inner, argument=build.remake(node, [argument, *node.inputs[1:]]))
     if node.params.get("name") == "_ndtr":
-        return Linked("erfc", apply(lambda x: x * math.sqrt(0.5), node.inputs[0]), -1.0, 1.0)
+        return _Linked("erfc", apply(lambda x: x * math.sqrt(0.5), node.inputs[0]), -1.0, 1.0)
     if node.op == "select_n" and _is_twice_ndtr(node):
-        return Linked("erfc", node.inputs[0].inputs[0].inputs[0], -2.0, 2.0)
-    if node.op == "div" and softmax_of(node) is not None:
-        return Linked("exp", apply(lambda x, total: x - jnp.log(total), node.inputs[0].inputs[0], node.inputs[1]), 1, 0)
+        return _Linked("erfc", node.inputs[0].inputs[0].inputs[0], -2.0, 2.0)
+    if node.op == "div" and _softmax_of(node) is not None:
+        return _Linked(
+            "exp", apply(lambda x, total: x - jnp.log(total), node.inputs[0].inputs[0], node.inputs[1]), 1, 0
+        )
     return None
 
 
-def softmax_of(node: Node) -> tuple[Node, int] | None:
+def _softmax_of(node: Node) -> tuple[Node, int] | None:
     """The logits and the axis, for `exp(x) / sum(exp(x))`, `exp(x - log(sum(exp(x))))` or `exp(x - logsumexp(x))`."""
     if node.op == "div" and node.inputs[0].op == "exp":
         logits, total, has_log = node.inputs[0].inputs[0], node.inputs[1], False
@@ -187,12 +197,12 @@ def exact_logarithm(node: Node) -> Node | None:
 
 
 def _logarithm(node: Node, slope: float, offset: float) -> Node | None:
-    found = linked(node, for_complement=slope < 0)
+    found = _linked(node, for_complement=slope < 0)
     if found is None or not ((found := found.then(slope, offset)).is_multiple or found.is_multiple_of_complement):
         return None
     logarithm, shift = _LOGARITHMS[found.link][not found.is_multiple], math.log(abs(found.slope))
     result: Node = apply(lambda x: logarithm(x) + shift, found.argument)
-    if found.link == "exp" and found.is_multiple and linked(found.argument) is not None:
+    if found.link == "exp" and found.is_multiple and _linked(found.argument) is not None:
         result = apply(lambda x: jnp.maximum(x, -(np.finfo(x.dtype).max ** 0.9)), result)  # 0 * -inf would be NaN
     return result
 
@@ -202,7 +212,7 @@ def exact_comparison(node: Node) -> Node | None:
     if node.op not in _COMPARISONS or (end := _number(node.inputs[1])) is None:
         return None
     sign, below = _COMPARISONS[node.op]
-    found = linked(node.inputs[0], for_complement=sign < 0)
+    found = _linked(node.inputs[0], for_complement=sign < 0)
     if found is None or not ((found := found.then(sign, -sign * end)).is_multiple or found.is_multiple_of_complement):
         return None
     if found.is_multiple_of_complement and found.link == "exp":
@@ -213,16 +223,9 @@ def exact_comparison(node: Node) -> Node | None:
 
 def _is_finite(node: Node) -> bool:
     """Whether it holds no infinite constant, as `log(hours)` does where the hours are 0."""
-    through = ("add", "sub", "neg", "mul", "select_n", "join", *MOVES)
+    through = ("add", "sub", "neg", "mul", "select_n", "join", *_MOVES)
     parts = ordered([node], lambda part: part.is_constant or part.op in through)
     return not any(part.is_constant and np.isinf(part.value).any() for part in parts)
-
-
-# 1 - p without the subtraction, for a probability that is built from others. Near 1, p itself has lost the digits.
-
-_DEEPEST = 10
-_MIRRORED = {"lt": jnp.greater, "le": jnp.greater_equal}
-_PRODUCTS_AND_SUMS = ("add", "mul", "div", "pow", "integer_pow", "square", "reduce_sum", "reduce_prod", "cumprod")
 
 
 class Complements:
@@ -267,11 +270,11 @@ class Complements:
         return self._complement(node) or _apply(lambda x: 1 - x, node)
 
     def _new_value(self, node: Node) -> Node | None:
-        if node.op not in MOVES and (found := linked(node)) is not None and (value := found.exactly()) is not None:
+        if node.op not in _MOVES and (found := _linked(node)) is not None and (value := found.exactly()) is not None:
             return value
         if node.op == "sub":
             return self._difference(*node.inputs)
-        if node.op in (*MOVES, "join", "select_n", *_PRODUCTS_AND_SUMS):
+        if node.op in (*_MOVES, "join", "select_n", *_PRODUCTS_AND_SUMS):
             inputs = tuple(map(self._value, node.inputs))
             return None if inputs == node.inputs else build.remake(node, inputs)
         return None
@@ -289,12 +292,12 @@ class Complements:
 
     def _new_complement(self, node: Node) -> Node | None:
         inputs = node.inputs
-        if node.op in (*MOVES, "join", "select_n"):
+        if node.op in (*_MOVES, "join", "select_n"):
             chosen = {"take": inputs[:1], "select_n": inputs[1:]}.get(node.op, inputs)
             if not any(map(self._complement, chosen)):
                 return None
             return build.remake(node, [self._one_minus(each) if each in chosen else each for each in inputs])
-        if (found := linked(node, for_complement=True)) is not None and (rest := found.then(-1, 1).exactly()):
+        if (found := _linked(node, for_complement=True)) is not None and (rest := found.then(-1, 1).exactly()):
             return rest
         match node.op:
             case "sub" if inputs[0].equals(1):
@@ -319,7 +322,7 @@ class Complements:
     def _may_be_one(self, node: Node) -> bool:
         if node.is_constant:
             return bool(node.value.max() == 1)
-        while node.op in MOVES:
+        while node.op in _MOVES:
             node = node.inputs[0]
         is_switch = node.op == "convert_element_type" and node.inputs[0].dtype.kind in "bi"
         return is_switch or self._complement(node) is not None
@@ -379,7 +382,7 @@ def _summed_cells(node: Node) -> tuple[Node, HostArray] | None:
 
 def _other_shares(node: Node) -> Node | None:
     """For a sum of some shares of a softmax, the sum of the rest."""
-    if not node.size or (summed := _summed_cells(node)) is None or (found := softmax_of(summed[0])) is None:
+    if not node.size or (summed := _summed_cells(node)) is None or (found := _softmax_of(summed[0])) is None:
         return None
     (shares, cells), size = summed, summed[0].shape[-1]
     rows = cells[..., :1] // size * size + positions((size,))

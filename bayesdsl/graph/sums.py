@@ -19,13 +19,39 @@ from bayesdsl.graph.operations import summing_by_label
 from bayesdsl.numerics.arrays import Array, HostArray, Shape, compact, positions
 from bayesdsl.numerics.elementary import sum_of_log1p
 
-# Comparisons of a constant array with a scalar, such as `year < k`. They cut the rows in two, in a known order.
-
 _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+
+_MANY_ROWS = 128
+_HEAVIEST_ROW = 1e6  # `sum_of_log1p` errs by 1e-16 a row, however small its terms
+_ROWS_A_GROUP = 3  # below this, grouping the rows saves nothing
+
+
+def total(terms: Node, reading: Iterable[str] | None = None) -> Node:
+    """The sum of all elements, less the additive parts that read none of the variables in `reading`."""
+    everyone = constant(np.broadcast_to(np.int32(0), terms.shape))
+    return build.reshape(by_group(terms, everyone, 1, reading), ())
+
+
+def by_group(terms: Node, source_index: Node, count: int, reading: Iterable[str] | None = None) -> Node:
+    """Like `total`, for each source index from 0 to `count - 1`. Elements with the index -1 are left out."""
+    if (
+        source_index.op == "take"
+        and source_index.inputs[0].is_constant
+        and source_index.inputs[0].size < source_index.size
+    ):
+        table, label = source_index.inputs
+        shape = np.broadcast_shapes(terms.shape, label.shape)
+        by_label = by_group(terms, build.broadcast(label, shape), table.size, reading)
+        return by_group(by_label, build.flatten(table), count)
+    return _Summation(source_index, np.broadcast_shapes(terms.shape, source_index.shape), count, reading).run(
+        as_float(terms)
+    )
 
 
 @dataclass(frozen=True)
 class Split:
+    """A comparison of a constant array with a scalar, such as `year < k`. It cuts the rows in two, in a known order."""
+
     comparison: Node
     array: Node
     threshold: Node
@@ -61,33 +87,6 @@ def split_at_threshold(node: Node) -> Split | None:
         return None
     op = node.op if array is node.inputs[0] else _MIRRORED[node.op]
     return Split(node, array, threshold, op in ("le", "gt"), op in ("lt", "le"))
-
-
-_MANY_ROWS = 128
-_HEAVIEST_ROW = 1e6  # `sum_of_log1p` errs by 1e-16 a row, however small its terms
-_ROWS_A_GROUP = 3  # below this, grouping the rows saves nothing
-
-
-def total(terms: Node, reading: Iterable[str] | None = None) -> Node:
-    """The sum of all elements, less the additive parts that read none of the variables in `reading`."""
-    everyone = constant(np.broadcast_to(np.int32(0), terms.shape))
-    return build.reshape(by_group(terms, everyone, 1, reading), ())
-
-
-def by_group(terms: Node, source_index: Node, count: int, reading: Iterable[str] | None = None) -> Node:
-    """Like `total`, for each owner from 0 to `count - 1`. Elements of owner -1 are left out."""
-    if (
-        source_index.op == "take"
-        and source_index.inputs[0].is_constant
-        and source_index.inputs[0].size < source_index.size
-    ):
-        table, label = source_index.inputs
-        shape = np.broadcast_shapes(terms.shape, label.shape)
-        by_label = by_group(terms, build.broadcast(label, shape), table.size, reading)
-        return by_group(by_label, build.flatten(table), count)
-    return _Summation(source_index, np.broadcast_shapes(terms.shape, source_index.shape), count, reading).run(
-        as_float(terms)
-    )
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""Data with a value for each level of an axis keep each value with its label, though the body matches by position."""
+"""The order of an axis's levels, which the body relies on whenever it matches arrays by position.
+
+`aligned` keeps each value with its label, where data have a value for each level. `check_order` refuses text labels
+whose alphabetical order stands in for the order of time or of a scale.
+"""
 
 import contextlib
 import dataclasses
@@ -31,8 +35,6 @@ from bayesdsl.language.text import sorts_by_meaning
 from bayesdsl.language.tracing import trace
 from bayesdsl.numerics.arrays import HostArray, compact, positions
 
-# Text labels are sorted by the alphabet, which must never stand in for the order of time or of a scale.
-
 _WALKS = (nd.GaussianRandomWalk, nd.GaussianStateSpace, nd.EulerMaruyama)
 _SORTED = (type(constraints.ordered_vector), type(constraints.positive_ordered_vector))
 _UNORDERED = (nd.CategoricalProbs, nd.CategoricalLogits, nd.MixtureSameFamily)
@@ -49,22 +51,34 @@ _MOST_LAG = 2
 _MOST_TRIES = 64
 
 
-class _Series(NamedTuple):
-    """An array whose elements follow one another along an axis."""
-
-    node: Node
-    axis: int
-    words: str
+def aligned(body: Body, statements: Statements, lookups: Sequence[Lookup]) -> Body:
+    """The same body, unless its data or its levels must take another order."""
+    for dim in statements.axes:
+        _refuse_other_labels(body, dim, statements.axes[dim], lookups)
+        for step in (_Alignment.with_tables_in_order, _Alignment.with_levels_in_order):
+            if (other := step(_Alignment(body, statements, dim))) is not body:
+                body, statements = other, trace(other)[0]
+    return body
 
 
 def check_order(body: Body, statements: Statements) -> None:
     for dim, axis in statements.axes.items():
-        if is_accidental(axis) and (use := _sure_use(body, statements, dim) or _use_of_calendar(body, statements, dim)):
+        if _is_accidental(axis) and (
+            use := _sure_use(body, statements, dim) or _use_of_calendar(body, statements, dim)
+        ):
             raise ModelError(
                 f"The levels of '{dim}' are text, so they are in the order of the alphabet, "
                 f"{axis.levels[:4].tolist()}, and {use}. Convert the labels to dates or numbers, or give their order "
                 "in levels= of bd.index."
             )
+
+
+class _Sequence(NamedTuple):
+    """An array whose elements follow one another along an axis."""
+
+    node: Node
+    axis: int
+    words: str
 
 
 def _reordered(body: Body, dim: str, levels: pd.Index) -> Statements | None:
@@ -75,10 +89,10 @@ def _reordered(body: Body, dim: str, levels: pd.Index) -> Statements | None:
 
 def _sure_use(body: Body, statements: Statements, dim: str) -> str | None:
     """Other data may equal the codes by chance. They do not follow them into another order."""
-    if use := use_of_order(statements, dim):
+    if use := _use_of_order(statements, dim):
         levels = statements.axes[dim].levels
         other = _reordered(body, dim, levels[np.r_[1, 0, np.arange(len(levels))[:1:-1]]])
-        return use if other is None or use_of_order(other, dim) else None
+        return use if other is None or _use_of_order(other, dim) else None
     return None
 
 
@@ -118,43 +132,43 @@ def _rearrangements(value: HostArray, dims: tuple[str, ...], dim: str, order: Ho
     ]
 
 
-def is_accidental(axis: Axis) -> bool:
+def _is_accidental(axis: Axis) -> bool:
     return axis.is_alphabetical and not sorts_by_meaning(axis.levels)
 
 
-def use_of_order(statements: Statements, dim: str) -> str | None:
+def _use_of_order(statements: Statements, dim: str) -> str | None:
     """In words, how the model depends on the order of the levels as on time or a scale."""
     axis = statements.axes[dim]
     roots = [factor.terms for factor in statements.factors.values()]
     nodes = ordered([*roots, *statements.deterministics.values()])
-    for series in _series(statements, nodes):
-        if 0 <= len(axis.levels) - series.node.shape[series.axis] <= _MOST_LAG and _runs_along(
-            series, statements, dim, nodes
+    for sequence in _sequences(statements, nodes):
+        if 0 <= len(axis.levels) - sequence.node.shape[sequence.axis] <= _MOST_LAG and _runs_along(
+            sequence, statements, dim, nodes
         ):
-            return series.words
+            return sequence.words
     return _use_as_numbers(statements, axis, nodes)
 
 
-def _series(statements: Statements, nodes: list[Node]) -> Iterator[_Series]:
+def _sequences(statements: Statements, nodes: list[Node]) -> Iterator[_Sequence]:
     for name, node in statements.quantities.items():
         if (factor := statements.factors.get(name)) is None:
             continue
         if steps_of(name) in statements.factors or issubclass(factor.family, _WALKS):
-            yield _Series(node, len(factor.shape), f"'{name}' takes its steps in that order")
+            yield _Sequence(node, len(factor.shape), f"'{name}' takes its steps in that order")
         elif name in statements.sites and _is_sorted(statements.sites[name]):
-            yield _Series(node, len(node.shape) - 1, f"'{name}' rises in that order")
+            yield _Sequence(node, len(node.shape) - 1, f"'{name}' rises in that order")
     for node in nodes:
         if node.op in RUNNING:
-            yield _Series(node, node.params["axis"], f"a {node.op} runs in that order")
+            yield _Sequence(node, node.params["axis"], f"a {node.op} runs in that order")
         elif (
             node.op == "output" and node.inputs[0].op == "scan" and node.shape[:1] == (node.inputs[0].params["length"],)
         ):
-            yield _Series(node, 0, "a scan runs in that order")
+            yield _Sequence(node, 0, "a scan runs in that order")
         elif (axis := _axis_without(node, -1)) is not None:
             later = (each for each in nodes if each.inputs[:1] == node.inputs[:1] and _axis_without(each, 0) == axis)
             padded = (each for each in nodes if each.op == "join" and each.inputs[-1] is build.flatten(node))
             if any(later) or any(padded):
-                yield _Series(node.inputs[0], axis, "each level is tied to the one before it")
+                yield _Sequence(node.inputs[0], axis, "each level is tied to the one before it")
 
 
 def _axis_without(node: Node, end: int) -> int | None:
@@ -169,21 +183,23 @@ def _axis_without(node: Node, end: int) -> int | None:
     return None
 
 
-def _runs_along(series: _Series, statements: Statements, dim: str, nodes: list[Node]) -> bool:
+def _runs_along(sequence: _Sequence, statements: Statements, dim: str, nodes: list[Node]) -> bool:
     """By the names of its sites' axes, or else by whether the codes pick from it."""
     for name, node in statements.quantities.items():
-        is_source = node is series.node or (name in series.node.reads and len(node.shape) == len(series.node.shape))
-        is_as_long = is_source and node.shape[series.axis] == series.node.shape[series.axis]
-        if is_as_long and (own := statements.dims[name][series.axis]) in statements.axes:
+        is_source = node is sequence.node or (
+            name in sequence.node.reads and len(node.shape) == len(sequence.node.shape)
+        )
+        is_as_long = is_source and node.shape[sequence.axis] == sequence.node.shape[sequence.axis]
+        if is_as_long and (own := statements.dims[name][sequence.axis]) in statements.axes:
             return own == dim
-    size, below = len(statements.axes[dim].levels), {series.node}
+    size, below = len(statements.axes[dim].levels), {sequence.node}
     for node in nodes:
         if below.intersection(node.inputs):
             below.add(node)
             if node.op == "take" and node.inputs[1].is_constant and node.inputs[0].shape:
                 source, codes = node.inputs[0], statements.axes[dim].codes
                 places = np.unravel_index(compact(node.inputs[1].value).ravel(), source.shape)
-                along = places[min(series.axis, len(places) - 1)]
+                along = places[min(sequence.axis, len(places) - 1)]
                 if size in source.shape and any(np.array_equal(along, each.ravel()) for each in codes):
                     return True
     return False
@@ -195,7 +211,7 @@ def _use_as_numbers(statements: Statements, axis: Axis, nodes: list[Node]) -> st
         if node.is_constant and any(np.array_equal(node.value.ravel(), each) for each in codes):
             factor = statements.factors[name]
             cuts = [
-                each for each in _series(statements, ordered([factor.terms])) if each.node.reads & factor.terms.reads
+                each for each in _sequences(statements, ordered([factor.terms])) if each.node.reads & factor.terms.reads
             ]
             is_ordinal = "Ordered" in factor.family.__name__ or any(
                 abs(each.node.shape[each.axis] - len(axis.levels)) == 1 for each in cuts
@@ -221,16 +237,6 @@ def _is_sorted(site: Site) -> bool:
     return isinstance(site.support.joint, _SORTED)
 
 
-def aligned(body: Body, statements: Statements, lookups: Sequence[Lookup]) -> Body:
-    """The same body, unless its data or its levels must take another order."""
-    for dim in statements.axes:
-        _refuse_other_labels(body, dim, statements.axes[dim], lookups)
-        for step in (_Alignment.with_tables_in_order, _Alignment.with_levels_in_order):
-            if (other := step(_Alignment(body, statements, dim))) is not body:
-                body, statements = other, trace(other)[0]
-    return body
-
-
 def _refuse_other_labels(body: Body, dim: str, axis: Axis, lookups: Sequence[Lookup]) -> None:
     """A table that is about the levels, and has other labels too, cannot be read by their codes."""
     for name, table in body.arguments.tables.items():
@@ -241,7 +247,7 @@ def _refuse_other_labels(body: Body, dim: str, axis: Axis, lookups: Sequence[Loo
         if len(index) == len(has) and is_text and 0.5 <= has.mean() < 1:
             raise ModelError(
                 f"'{name}' is indexed by the levels of '{dim}', but has {index[~index.isin(axis.levels)][0]!r} and "
-                f"lacks {axis.levels[~has][0]!r}. Mend its index."
+                f"lacks {axis.levels[~has][0]!r}. Fix its index."
             )
         if len(index) > len(has) and has.all() and not index[: len(has)].equals(axis.levels):
             uses = [each for each in lookups if each.size == len(index) and each.labels.is_constant]
@@ -302,7 +308,7 @@ class _Alignment:
     @functools.cached_property
     def _may_move_levels(self) -> bool:
         axis = self.axis
-        return not axis.has_given_order and (is_accidental(axis) or not use_of_order(self.statements, self.dim))
+        return not axis.has_given_order and (_is_accidental(axis) or not _use_of_order(self.statements, self.dim))
 
     def _has_levels(self, labels: pd.Index) -> bool:
         """Each once, and not in the order of another axis that has them too."""

@@ -64,7 +64,7 @@ class Axes:
         if (unknown := codes < 0).any():
             raise ModelError(
                 f"The label {spellings[places[unknown]].tolist()[0]!r}, in {rows_in_words(unknown)}, is not "
-                f"one of the {len(axis.levels):,} levels of '{dim}', which begin {axis.levels[:4].tolist()}. Mend it, "
+                f"one of the {len(axis.levels):,} levels of '{dim}', which begin {axis.levels[:4].tolist()}. Fix it, "
                 "or list them all in levels= of the first bd.index."
             )
         axis.is_used[codes] = True
@@ -79,7 +79,7 @@ class Axes:
             rows = (used == pair[1])[places]
             raise ModelError(
                 f"The labels of '{dim}' have both {pair[0]!r} and, in {rows_in_words(rows)}, {pair[1]!r}, which differ "
-                "only in case. Mend the spelling, as with .str.lower(); or if both are meant, list them in levels=."
+                "only in case. Fix the spelling, as with .str.lower(); or if both are meant, list them in levels=."
             )
         if given is not None:
             levels = given

@@ -14,7 +14,7 @@ from bayesdsl.numerics.arrays import HostArray, compact
 
 _SHOWN_ROWS = 5
 EXTREMES = (-1e30, 1e30)
-GAP_MEND = (
+GAP_ADVICE = (
     "Drop those rows; or leave them out with observe(..., where=); or give them a distribution with "
     "observe(..., missing='impute'), and use the array that it returns."
 )
@@ -26,7 +26,7 @@ def check(statements: Statements, arrays: Mapping[str, HostArray]) -> None:
     # NaN in an argument breaks every other rule too; without it, NaN is more often the result of a broken rule.
     gaps = gaps_in_words(arrays)
     if gaps:
-        _check_gaps(statements, f"The argument {gaps}. {GAP_MEND}")
+        _check_gaps(statements, f"The argument {gaps}. {GAP_ADVICE}")
     for factor in statements.factors.values():
         _check_parameters(factor)
         if factor.role == "likelihood":
@@ -89,13 +89,13 @@ def without_hidden_gaps(statements: Statements) -> Statements:
     return dataclasses.replace(statements, factors=factors)
 
 
-def probe(statements: Statements, slope: float = 0, spread: float = 0) -> dict[str, HostArray]:
+def probe(statements: Statements, trend: float = 0, spread: float = 0) -> dict[str, HostArray]:
     """Trial values near 1, which rise or fall from one continuous site to the next, and by `spread` within one."""
     values = {}
     for k, (name, site) in enumerate(statements.sites.items()):
         within = 1 + spread * np.arange(site.size).reshape(site.shape) / site.size
         value = (
-            np.ones(site.shape) if site.support.is_discrete else within * 2 ** (slope * (k + 1) / len(statements.sites))
+            np.ones(site.shape) if site.support.is_discrete else within * 2 ** (trend * (k + 1) / len(statements.sites))
         )
         values[name] = (
             value
@@ -119,8 +119,8 @@ def _rows_with_gaps(factor: Factor, statements: Statements) -> HostArray:
     roots += [_filled([factor.terms], np.isnan, number)[0] for number in (1, *EXTREMES)]
     spoilt, always_nan = np.zeros(factor.shape, bool), np.ones(factor.shape, bool)
     may_choose = _unknown_may_choose_a_gap(factor, statements)
-    for slope in (0, 3, -3):
-        terms, value, mask, *others = evaluate_on_host(roots, probe(statements, slope))
+    for trend in (0, 3, -3):
+        terms, value, mask, *others = evaluate_on_host(roots, probe(statements, trend))
         missing = np.isnan(value).reshape(*factor.shape, -1).any(-1) & factor.value.is_constant
         moved = ~np.isclose(terms, others, rtol=1e-12, atol=0, equal_nan=True).all(0)
         spoilt, always_nan = spoilt | (mask & (missing | moved | may_choose)), always_nan & np.isnan(terms)
@@ -137,7 +137,7 @@ def _unknown_may_choose_a_gap(factor: Factor, statements: Statements) -> bool:
             options += [case for case in node.inputs[1:] if case.size > 1]
     results = evaluate_on_host([*options, *_filled(options, np.isnan, 1)], probe(statements))
     pairs = zip(results[: len(options)], results[len(options) :], strict=True)
-    return any((np.isnan(option) & ~np.isnan(mended)).any() for option, mended in pairs)
+    return any((np.isnan(option) & ~np.isnan(filled)).any() for option, filled in pairs)
 
 
 def gaps_in_words(arrays: Mapping[str, HostArray]) -> str:
@@ -160,11 +160,11 @@ def _check_infinities(factor: Factor, statements: Statements, arrays: Mapping[st
     for name, array in arrays.items():
         if np.isinf(array).any() and factor.role != "prior":
             roots = [factor.terms, *_filled([factor.terms], np.isinf, 1)]
-            terms, mended = evaluate_on_host(roots, probe(statements))
-            if (spoilt := ~np.isfinite(terms) & np.isfinite(mended)).any():
+            terms, filled = evaluate_on_host(roots, probe(statements))
+            if (spoilt := ~np.isfinite(terms) & np.isfinite(filled)).any():
                 raise ModelError(
                     f"'{factor.name}' has no finite density in {rows_in_words(spoilt)}, at {factor.line}. The argument "
-                    f"'{name}' is infinite in {rows_in_words(np.isinf(array))}: mend or drop those rows."
+                    f"'{name}' is infinite in {rows_in_words(np.isinf(array))}: fix or drop those rows."
                 )
 
 
@@ -194,5 +194,5 @@ def _check_data(factor: Factor) -> None:
         first = ", ".join(f"{number:g}" for number in values[outside][0][:_SHOWN_ROWS])
         raise ModelError(
             f"'{factor.name}' is outside the support of {factor.family_name} in {rows_in_words(outside)}: {first} is "
-            f"not {factor.support.must_be}. Mend the data or choose another distribution, at {factor.line}."
+            f"not {factor.support.must_be}. Fix the data or choose another distribution, at {factor.line}."
         )

@@ -1,4 +1,8 @@
-"""Arrays as a model's body sees them."""
+"""Arrays as a model's body sees them.
+
+What the body does to them with NumPy shows in no trace, so they note it themselves: labels out of range, tests for NaN
+and the integer arrays that are derived from them.
+"""
 
 import sys
 import traceback
@@ -19,17 +23,18 @@ from bayesdsl.graph.node import constant
 from bayesdsl.graph.operations import Lookup
 from bayesdsl.numerics.arrays import HostArray
 
-# What a body does to its data with NumPy, of which no trace shows anything.
-
 STAND_INS = 5
 _TESTS_FOR_NAN = (np.isnan, np.isfinite, np.fmax, np.fmin)
+
+_derived: ContextVar[list[HostArray] | None] = ContextVar("derived", default=None)
 
 
 @dataclass
 class Watch:
     stand_in: int | None = None
     """Which of a few rows is to be read for a label out of range."""
-    find_missed_modes: list[Lookup] = field(default_factory=list)
+    bad_lookups: list[Lookup] = field(default_factory=list)
+    """Those with a label out of range."""
     tested: list[HostArray] = field(default_factory=list)
     """The gaps of each array that was tested for NaN."""
 
@@ -46,12 +51,12 @@ def watching(stand_in: int | None = None) -> Iterator[Watch]:
         _watch.reset(token)
 
 
-def note_test_for_nan(function: Any, inputs: tuple[Any, ...]) -> None:
+def _note_test_for_nan(function: Any, inputs: tuple[Any, ...]) -> None:
     if function in _TESTS_FOR_NAN and (watch := _watch.get()) is not None:
         watch.tested += [np.isnan(np.asarray(each)) for each in inputs]
 
 
-def in_range(table: HostArray, parts: tuple[Any, ...]) -> tuple[Any, ...]:
+def _in_range(table: HostArray, parts: tuple[Any, ...]) -> tuple[Any, ...]:
     """An index, with labels out of range wrapped or clamped as JAX would. Binding refuses them if they matter."""
     if sys._getframe(2).f_globals.get("__name__", "").startswith(("numpy.", "pandas.")):
         return parts
@@ -71,20 +76,17 @@ def _kind(part: Any) -> str | None:
 
 def _labels_in_range(table: HostArray, axis: int, part: Any) -> Any:
     labels, size, watch = np.asarray(part), table.shape[axis], _watch.get()
-    if not (find_missed_modes := (labels < 0) | (labels >= size)).any():
+    if not (out_of_range := (labels < 0) | (labels >= size)).any():
         return part
     if watch is not None:
-        watch.find_missed_modes.append(
+        watch.bad_lookups.append(
             Lookup(constant(labels.copy()), size, users_line(traceback.walk_stack(sys._getframe())))
         )
     if watch is None or watch.stand_in is None:
         return np.clip(labels + size * (labels < 0), 0, size - 1)
     codes = pd.factorize(np.ravel(table), sort=table.dtype.kind in "biuf", use_na_sentinel=False)[0]
     cell = np.argmax(codes == round(watch.stand_in * codes.max() / (STAND_INS - 1)))  # from its least value to its most
-    return np.where(find_missed_modes, np.unravel_index(cell, table.shape)[axis], labels)
-
-
-_derived: ContextVar[list[HostArray] | None] = ContextVar("derived", default=None)
+    return np.where(out_of_range, np.unravel_index(cell, table.shape)[axis], labels)
 
 
 @contextmanager
@@ -147,7 +149,7 @@ class Data(np.ndarray[Any, Any]):
         parts = index if isinstance(index, tuple) else (index,)
         if is_traced(parts):
             return jnp.asarray(self)[index]
-        index = in_range(np.asarray(self), parts)
+        index = _in_range(np.asarray(self), parts)
         return noted(super().__getitem__(index))
 
     def __eq__(self, other: object) -> Any:
@@ -163,7 +165,7 @@ class Data(np.ndarray[Any, Any]):
         )
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        note_test_for_nan(*(context or (None, ()))[:2])
+        _note_test_for_nan(*(context or (None, ()))[:2])
         if array.ndim == 0:
             return np.asarray(array)[()]
         return noted(array).view(Data)

@@ -85,7 +85,7 @@ class Table:
                 note_codes(self.source if self.is_series else self.source[key])
             return self.source.copy(deep=False) if isinstance(self.source, pd.Series | pd.DataFrame) else self.source
         if not self.is_series and not self.is_matrix:
-            return Frame(self)
+            return _Frame(self)
         index = None if self.index is None or self.index.nlevels > 1 else self.index
         view = named(fresh_view(self.columns[None]), (index,)) if self.is_series else matrix_of(self.columns, index)
         view.read_index = self.read_index
@@ -137,7 +137,7 @@ class Table:
         return replace(self, columns={key: self.columns[key] for key in keys}, source=source)
 
 
-class Frame:
+class _Frame:
     """A data frame with columns that are not numbers, which is therefore no matrix."""
 
     def __init__(self, table: Table) -> None:

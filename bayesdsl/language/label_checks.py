@@ -68,7 +68,7 @@ class _Checker:
     def _lookups(self, body: Body) -> list[Lookup]:
         """As they were written. A trace has wrapped the negative labels, and does not look into loops and branches."""
         run = as_written(body, self._statements, is_scored=False)
-        return [*(lookup for lookup, _ in self._of_jax(run) or ()), *run.watch.find_missed_modes]
+        return [*(lookup for lookup, _ in self._of_jax(run) or ()), *run.watch.bad_lookups]
 
     def _of_jax(self, run: Written, held: dict[str, HostArray] | None = None) -> list[tuple[Lookup, Any]] | None:
         with contextlib.suppress(TypeError, ValueError, NotImplementedError):  # unfolded, it may hold a random key
@@ -91,11 +91,11 @@ class _Checker:
         return as_written(self._body, self._statements, is_scored=True)
 
     @functools.cached_property
-    def _strays_of_jax(self) -> list[tuple[Lookup, Any]]:
+    def _bad_lookups_of_jax(self) -> list[tuple[Lookup, Any]]:
         return [pair for pair in self._of_jax(self._scored) or () if pair[0].labels.is_constant]
 
     @functools.cached_property
-    def _strays_of_numpy_matter(self) -> bool:
+    def _bad_lookups_of_numpy_matter(self) -> bool:
         runs = (as_written(self._body, self._statements, is_scored=True, stand_in=k) for k in range(STAND_INS))
         try:
             return matters(self._scored.traced.changes(run.traced for run in runs), self._statements)
@@ -103,13 +103,13 @@ class _Checker:
             return True
 
     def check_known(self, lookup: Lookup) -> None:
-        if not lookup.find_missed_modes.any() or self._is_meant(lookup):
+        if not lookup.out_of_range.any() or self._is_meant(lookup):
             return
-        if lookup in self._scored.watch.find_missed_modes:
-            is_harmful = self._strays_of_numpy_matter
+        if lookup in self._scored.watch.bad_lookups:
+            is_harmful = self._bad_lookups_of_numpy_matter
         else:
-            same = [reached for each, reached in self._strays_of_jax if each == lookup]
-            same = same or [reached for each, reached in self._strays_of_jax if _are_alike(each, lookup)]
+            same = [reached for each, reached in self._bad_lookups_of_jax if each == lookup]
+            same = same or [reached for each, reached in self._bad_lookups_of_jax if _are_alike(each, lookup)]
             is_harmful = not same or any(matters(reached(), self._statements) for reached in same)
         if is_harmful:
             raise _refusal(lookup, self._sources(lookup))
@@ -156,7 +156,7 @@ class _Checker:
         low, high = _ends(lookup.labels, statements)
         if (low >= 0 and high < lookup.size) or (lookup.may_skip and low <= 0):
             return
-        cases = _stray_cases(lookup, statements)
+        cases = _cases_out_of_range(lookup, statements)
         if _has_tight_bounds(lookup.labels, statements):
             is_harmful = not cases or any(self._is_unguarded(lookup, held) is not False for held in cases)
         else:  # the bounds may never be reached, so it takes a case that the priors allow
@@ -169,7 +169,7 @@ class _Checker:
             raise ModelError(
                 f"The unknown {' with '.join(map(repr, sorted(lookup.labels.reads)))} gives labels from {low:g} to "
                 f"{high:g} for an array of {lookup.size}, at {lookup.line}. Labels count from 0 to "
-                f"{lookup.size - 1}: mend its prior or the array."
+                f"{lookup.size - 1}: fix its prior or the array."
             )
 
     def _is_unguarded(self, lookup: Lookup, held: dict[str, HostArray]) -> bool | None:
@@ -211,7 +211,7 @@ def _raised(rows: Any) -> Any:
     return rows + 1 if isinstance(rows, np.ndarray) and rows.dtype.kind in "if" else rows
 
 
-def _stray_cases(lookup: Lookup, statements: Statements) -> list[dict[str, HostArray]]:
+def _cases_out_of_range(lookup: Lookup, statements: Statements) -> list[dict[str, HostArray]]:
     """Values of discrete sites, nearest to the range first: alike in all elements, and mixed."""
     sites, reach = {name: statements.sites[name] for name in sorted(lookup.labels.reads)}, ranges(statements.sites)
     if not all(site.support.is_discrete for site in sites.values()):
@@ -272,7 +272,7 @@ def _check_python_indexing(body: Body, statements: Statements, name: str, labels
     if lines:
         raise ModelError(
             f"The label {labels[rows][0]} of '{name}', in {rows_in_words(rows)}, is negative, at {lines[0]}. "
-            "Labels count from 0: mend or drop those rows, and write % the length if they are meant to wrap around."
+            "Labels count from 0: fix or drop those rows, and write % the length if they are meant to wrap around."
         )
 
 

@@ -38,7 +38,7 @@ def noting_comparisons() -> Iterator[dict[tuple[Any, ...], str]]:
 
 
 def _in_order(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def method(self: "Categories", other: Any) -> Any:
+    def method(self: "_Categories", other: Any) -> Any:
         if self.is_ordered and not is_traced(other):
             ranks = cleaned(pd.Index(self.levels)).unique()
             own, others = (ranks.get_indexer(_without_gaps(each)) for each in (self, other))
@@ -60,7 +60,7 @@ def _in_order(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return method
 
 
-class Categories(Series):
+class _Categories(Series):
     """A categorical column of numbers. `index` reads its order."""
 
     levels: list[Any] | None
@@ -70,7 +70,7 @@ class Categories(Series):
 
     def __array_finalize__(self, source: Any) -> None:
         self.levels, self.is_ordered = (
-            (source.levels, source.is_ordered) if isinstance(source, Categories) else (None, False)
+            (source.levels, source.is_ordered) if isinstance(source, _Categories) else (None, False)
         )
 
     def __reduce__(self) -> Any:
@@ -97,7 +97,7 @@ class Categories(Series):
         return self._like(np.asarray(flags, bool).view(Data))
 
 
-class Labels(Categories):
+class Labels(_Categories):
     """A column of text, dates or anything else that is not numbers."""
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
@@ -130,7 +130,7 @@ class Labels(Categories):
         listed = wanted.isin([clean(level) for level in self.levels or ()])
         if pair := case_variants(wanted[~listed], present):
             raise ModelError(
-                f"A column is compared with {pair[0]!r}, and has {pair[1]!r}, which differs only in case. Mend the "
+                f"A column is compared with {pair[0]!r}, and has {pair[1]!r}, which differs only in case. Fix the "
                 "spelling. If both are meant, list them among its categories, with pd.Categorical or polars.Enum."
             )
         if (sought := _sought.get()) is None or wanted.empty:
@@ -155,8 +155,8 @@ class TextList(list[str]):
         return ~(self == other) if isinstance(other, str) else super().__ne__(other)
 
 
-def categories(array: Any, levels: list[Any] | None, is_ordered: bool) -> Categories:
-    column: Categories = array.view(Categories if array.dtype.kind in "biuf" else Labels)
+def categories(array: Any, levels: list[Any] | None, is_ordered: bool) -> _Categories:
+    column: _Categories = array.view(_Categories if array.dtype.kind in "biuf" else Labels)
     column.flags.writeable, column.levels, column.is_ordered = False, levels, is_ordered
     return column
 

@@ -1,4 +1,4 @@
-"""`@model`, and the model that binding data to it gives."""
+"""`@model`, the model that binding data to it gives, and the models that `fix` and `restrict` make from that."""
 
 import dataclasses
 import functools
@@ -29,7 +29,10 @@ from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.runtime import refuse_if_forked
 from bayesdsl.results.display import card
 
-P = ParamSpec("P")
+_P = ParamSpec("P")
+
+Change = Callable[[Any, Any], Any]
+"""From the distribution of each element, and the site's data if it has any, to the new distribution."""
 
 
 class Model:
@@ -126,19 +129,45 @@ class Model:
         return card([line.strip() for line in repr(self).splitlines()])
 
 
-def model(function: Callable[P, Any]) -> Callable[P, Model]:
+def model(function: Callable[_P, Any]) -> Callable[_P, Model]:
     """Make a model of a function, which may be an unchanged NumPyro model. Calling the result binds the data.
 
     Called from inside another model, it runs as a helper function does.
     """
 
     @functools.wraps(function)
-    def bound(*positional: P.args, **keywords: P.kwargs) -> Any:
+    def bound(*positional: _P.args, **keywords: _P.kwargs) -> Any:
         if current_run() is not None:
             return function(*positional, **keywords)
         return Model(Body(function, bind(function, positional, keywords), {}))
 
     return bound
+
+
+def fix(m: Model, /, **values: Any) -> Model:
+    """The model with these sites held at constants, and their priors dropped."""
+    body = as_model(m).unchanged_body()
+    return Model(dataclasses.replace(body, fixed={**body.fixed, **site_values(m.declared, values, "fix")}))
+
+
+def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
+    """The model with these sites kept within `(low, high)`, and their priors renormalised. `None` is an open end."""
+    m = as_model(m)
+    for name, ends in bounds.items():
+        if name not in m.statements.sites:
+            raise ModelError(
+                f"restrict names '{name}', which is not an unknown of the model: {list(m.statements.sites)}."
+            )
+        site, parents = m.statements.sites[name], m.statements.factors[name].terms.reads - {name}
+        if not isinstance(ends, tuple | list) or len(ends) != 2:
+            raise ModelError(f"restrict takes a pair for '{name}', as in {name}=(0, None); got {ends!r}.")
+        if parents or site.event_shape or not site.is_proper:
+            raise ModelError(
+                f"restrict needs a proper scalar prior that reads no other unknown, and '{name}' has none. Write the "
+                "hypothesis as a model of its own, with dist.Truncated."
+            )
+        m = with_law(m, name, functools.partial(_truncating, *ends))
+    return m
 
 
 def as_model(m: Any) -> Model:
@@ -180,18 +209,6 @@ def starting_values(m: Model, values: Any) -> dict[str, Any]:
     return found | site_values(m, parts, "init")
 
 
-def fix(m: Model, /, **values: Any) -> Model:
-    """The model with these sites held at constants, and their priors dropped."""
-    body = as_model(m).unchanged_body()
-    return Model(dataclasses.replace(body, fixed={**body.fixed, **site_values(m.declared, values, "fix")}))
-
-
-# Models made from another by changing the distribution of one site.
-
-Change = Callable[[Any, Any], Any]
-"""From the distribution of each element, and the site's data if it has any, to the new distribution."""
-
-
 def with_law(m: Model, name: str, prepare: Callable[[], Change]) -> Model:
     """`prepare` runs before the body, and may declare sites of its own."""
     body = m.unchanged_body()
@@ -208,26 +225,6 @@ class _Changer(Messenger):  # type: ignore[misc]
             old, elements = message["fn"], unwrap(message["fn"])
             new = self._change(elements.base, message["value"]).expand(elements.shape)
             message["fn"] = (new if elements.mask is None else new.mask(elements.mask)).to_event(old.event_dim)
-
-
-def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
-    """The model with these sites kept within `(low, high)`, and their priors renormalised. `None` is an open end."""
-    m = as_model(m)
-    for name, ends in bounds.items():
-        if name not in m.statements.sites:
-            raise ModelError(
-                f"restrict names '{name}', which is not an unknown of the model: {list(m.statements.sites)}."
-            )
-        site, parents = m.statements.sites[name], m.statements.factors[name].terms.reads - {name}
-        if not isinstance(ends, tuple | list) or len(ends) != 2:
-            raise ModelError(f"restrict takes a pair for '{name}', as in {name}=(0, None); got {ends!r}.")
-        if parents or site.event_shape or not site.is_proper:
-            raise ModelError(
-                f"restrict needs a proper scalar prior that reads no other unknown, and '{name}' has none. Write the "
-                "hypothesis as a model of its own, with dist.Truncated."
-            )
-        m = with_law(m, name, functools.partial(_truncating, *ends))
-    return m
 
 
 def _truncating(low: Any, high: Any) -> Change:

@@ -12,7 +12,7 @@ from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.graph.labels import Reached, Traced, recorded
 from bayesdsl.graph.node import Node, ordered
-from bayesdsl.language.checks import EXTREMES, GAP_MEND, gaps_in_words, probe
+from bayesdsl.language.checks import EXTREMES, GAP_ADVICE, gaps_in_words, probe
 from bayesdsl.language.data import Watch, watching
 from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Factor, Statements
@@ -94,8 +94,8 @@ def is_same_model(first: Statements, second: Statements | None, *, in_rows_of_fi
         return not pairs and first.deterministics == second.deterministics
     if any(site.variable is not second.sites[name].variable for name, site in first.sites.items()):
         return False
-    for slope in (3, -3):
-        values = probe(first, slope, spread=0.1)
+    for trend in (3, -3):
+        values = probe(first, trend, spread=0.1)
         for own, other in pairs:
             terms, others, mask = evaluate_on_host([own.terms, other.terms, own.mask], values)
             if own.shape != other.shape or not (in_rows_of_first or own.mask is other.mask):
@@ -125,7 +125,7 @@ def check_swallowed_gaps(body: Body, statements: Statements) -> None:
         ):
             raise ModelError(
                 f"The argument {gaps_in_words({name: array})}, and the model treats that as a number, for instance "
-                f"in a comparison. {GAP_MEND}"
+                f"in a comparison. {GAP_ADVICE}"
             )
 
 

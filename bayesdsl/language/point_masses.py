@@ -24,7 +24,7 @@ from bayesdsl.language.statements import Statements, label_of, ranges
 from bayesdsl.numerics.arrays import Array, HostArray
 
 Message = dict[str, Any]
-Declare = Callable[[str | None, Any], Array]
+_Declare = Callable[[str | None, Any], Array]
 """From a role, which is None for the label, and a distribution to the value of a new site."""
 
 
@@ -82,7 +82,7 @@ class Expander(Messenger):  # type: ignore[misc]
             message.update(type="deterministic", value=value)
 
 
-def _assembled(d: Any, shape: tuple[int, ...], declare: Declare) -> Array | None:
+def _assembled(d: Any, shape: tuple[int, ...], declare: _Declare) -> Array | None:
     """None for a family that cannot be taken apart."""
     if isinstance(d, nd.TransformedDistribution):
         base = d.base_dist

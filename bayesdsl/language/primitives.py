@@ -18,11 +18,11 @@ from bayesdsl.language.running import BodyRun, current_run, expand_to_data
 from bayesdsl.language.statements import completed
 from bayesdsl.numerics.arrays import Array, Shape
 
-Sizes = int | Sequence[int] | None
+_Sizes = int | Sequence[int] | None
 Dims = str | Sequence[str] | None
 
 
-def sample(name: str, d: Distribution, *, shape: Sizes = None, dims: Dims = None) -> Array:
+def sample(name: str, d: Distribution, *, shape: _Sizes = None, dims: Dims = None) -> Array:
     """Declare an unknown with prior `d`, expanded to the batch `shape`. `dims` names its axes, and gives their
     sizes where `index` has defined them.
     """
@@ -34,7 +34,7 @@ def observe(
     d: Distribution,
     value: Any = None,
     *,
-    shape: Sizes = None,
+    shape: _Sizes = None,
     dims: Dims = None,
     missing: Literal["raise", "impute"] = "raise",
     where: Any = None,
@@ -131,7 +131,7 @@ def _expands(small: Shape, large: Shape) -> bool:
     )
 
 
-def _expanded(name: str, d: Distribution, shape: Sizes, dims: Dims) -> Distribution:
+def _expanded(name: str, d: Distribution, shape: _Sizes, dims: Dims) -> Distribution:
     _check_name(name)
     if not isinstance(d, Distribution):
         raise ModelError(f"'{name}' needs a distribution from bayesdsl.dist, such as dist.Normal(0, 1); got {d!r}.")

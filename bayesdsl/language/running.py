@@ -34,11 +34,6 @@ from bayesdsl.language.statements import Axis
 from bayesdsl.language.text import text_among_numbers
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 
-# Code that was written for 32 bits, in a model that runs in 64.
-#
-# A loop that starts from `jnp.zeros(n, jnp.int32)` then gives back an int64, and `lax` will not promote one to the
-# other.
-
 _STRICT = (
     "scan", "while_loop", "fori_loop", "cond", "switch", "associative_scan", "select", "clamp", "concatenate", "conv",
     "dynamic_slice", "dynamic_update_slice", "dynamic_update_slice_in_dim", "dynamic_update_index_in_dim",
@@ -46,63 +41,10 @@ _STRICT = (
 _NARROW = re.compile(r"(int|float|\b[if])(8|16|32)")
 _lock = threading.RLock()
 
-
-def _widened(tree: Any) -> Any:
-    """The arrays in the default types of their kinds. The functions give such arrays."""
-
-    def widened(leaf: Any) -> Array:
-        if callable(leaf):
-            return lambda *positional: _widened(leaf(*positional))
-        if _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating):
-            return jnp.asarray(leaf, float)
-        return jnp.asarray(leaf, int) if _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.signedinteger) else leaf
-
-    return jax.tree.map(widened, tree)
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | np.generic)
-
-
-def _lenient(strict: Callable[..., Any]) -> Callable[..., Any]:
-    """It differs only in calls that JAX refuses."""
-
-    @functools.wraps(strict)
-    def lenient(*positional: Any, **keywords: Any) -> Any:
-        try:
-            return strict(*positional, **keywords)
-        except TypeError as error:
-            if not _NARROW.search(str(error)):
-                raise
-        return strict(*_widened(positional), **_widened(keywords))
-
-    return lenient
-
-
-_LENIENT = {id(getattr(lax, name)): _lenient(getattr(lax, name)) for name in _STRICT}
-# Many draws are computed under `vmap`, which a callback refuses unless it is told how.
-_LENIENT[id(jax.pure_callback)] = functools.partial(jax.pure_callback, vmap_method="sequential")
-
-
-@contextmanager
-def widening(function: Callable[..., Any]) -> Iterator[None]:
-    """JAX has no hook for this, so lenient forms stand in for a while: in JAX, and where the model imported them."""
-    spaces = vars(jax), vars(lax), getattr(inspect.unwrap(function), "__globals__", {})
-    with _lock:
-        found = [(space, name, each) for space in spaces for name, each in list(space.items()) if id(each) in _LENIENT]
-        try:
-            for space, name, strict in found:
-                space[name] = _LENIENT[id(strict)]
-            yield
-        finally:
-            for space, name, strict in found:
-                space[name] = strict
-
-
 Message = dict[str, Any]
 
 _NEEDS_A_VALUE = (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError)
-_MENDS = {
+_ADVICE = {
     "dtype object": "Turn labels into codes with bd.index.",
     "dtype <U": "Turn labels into codes with bd.index.",
     "integer or boolean type": "Labels are integers with no gaps: drop the missing rows, and use .astype(int).",
@@ -193,7 +135,7 @@ class Body:
         with (
             _running(BodyRun(Axes(dict(self.levels), {} if axes is None else axes), self.freed)),
             handlers.block(),
-            widening(self.function),
+            _widening(self.function),
             jax.ensure_compile_time_eval() if folding else nullcontext(),
         ):
             try:
@@ -256,7 +198,7 @@ def expand_to_data(name: str, d: Distribution, shape: Shape) -> Distribution:
     if split < 0 or shape[split:] != d.event_shape or any(own not in (1, rows) for own, rows in pairs):
         raise ModelError(
             f"'{name}': the data have shape {shape} and the distribution has shape {d.shape()}. Each observation needs "
-            "one set of parameters: mend the shapes, for instance with .ravel() on a column."
+            "one set of parameters: fix the shapes, for instance with .ravel() on a column."
         )
     return d.expand(np.broadcast_shapes(d.batch_shape, shape[:split]))
 
@@ -295,9 +237,65 @@ def _explained(error: Exception, declared: list[str], arguments: Arguments) -> M
         )
     after = f", after the site '{declared[-1]}'" if declared else ""
     cause = str(error).strip().rstrip(".") or type(error).__name__
-    mend = next((f" {mend}" for words, mend in _MENDS.items() if words in cause), "")
+    advice = next((f" {each}" for words, each in _ADVICE.items() if words in cause), "")
     if "integer or boolean type" in cause and (gaps := gaps_in_words(arguments.arrays)):
-        mend += f" The argument {gaps}."
+        advice += f" The argument {gaps}."
     if _MEETS_TEXT.search(cause):
-        mend = text_among_numbers(arguments.values | arguments.leaves) or mend
-    return ModelError(f"The model fails at {line}{after}: {cause}.{mend}")
+        advice = text_among_numbers(arguments.values | arguments.leaves) or advice
+    return ModelError(f"The model fails at {line}{after}: {cause}.{advice}")
+
+
+def _widened(tree: Any) -> Any:
+    """The arrays in the default types of their kinds. The functions give such arrays."""
+
+    def widened(leaf: Any) -> Array:
+        if callable(leaf):
+            return lambda *positional: _widened(leaf(*positional))
+        if _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating):
+            return jnp.asarray(leaf, float)
+        return jnp.asarray(leaf, int) if _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.signedinteger) else leaf
+
+    return jax.tree.map(widened, tree)
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic)
+
+
+def _lenient(strict: Callable[..., Any]) -> Callable[..., Any]:
+    """It differs only in calls that JAX refuses."""
+
+    @functools.wraps(strict)
+    def lenient(*positional: Any, **keywords: Any) -> Any:
+        try:
+            return strict(*positional, **keywords)
+        except TypeError as error:
+            if not _NARROW.search(str(error)):
+                raise
+        return strict(*_widened(positional), **_widened(keywords))
+
+    return lenient
+
+
+_LENIENT = {id(getattr(lax, name)): _lenient(getattr(lax, name)) for name in _STRICT}
+# Many draws are computed under `vmap`, which a callback refuses unless it is told how.
+_LENIENT[id(jax.pure_callback)] = functools.partial(jax.pure_callback, vmap_method="sequential")
+
+
+@contextmanager
+def _widening(function: Callable[..., Any]) -> Iterator[None]:
+    """Let code that was written for 32 bits run in 64.
+
+    A loop that starts from `jnp.zeros(n, jnp.int32)` gives back an int64, and `lax` will not promote one to the other.
+    JAX has no hook for this, so lenient forms stand in for a while: in JAX, and where the model imported them.
+    """
+    spaces = vars(jax), vars(lax), getattr(inspect.unwrap(function), "__globals__", {})
+    with _lock:
+        found = [(space, name, each) for space in spaces for name, each in list(space.items()) if id(each) in _LENIENT]
+        try:
+            for space, name, strict in found:
+                space[name] = _LENIENT[id(strict)]
+            yield
+        finally:
+            for space, name, strict in found:
+                space[name] = strict

@@ -14,7 +14,7 @@ from bayesdsl.language.data import Codes, Data, is_traced
 from bayesdsl.language.text import cleaned
 from bayesdsl.numerics.arrays import HostArray
 
-Names = tuple[pd.Index | None, ...]
+_Names = tuple[pd.Index | None, ...]
 """For each axis, the labels along it. None stands for positions."""
 
 # NumPy hands these to the method of the same name, as it does for pandas.
@@ -69,7 +69,7 @@ def _by_cell(name: str) -> Callable[..., Any]:
 class Series(Data):
     """It has two axes if it is a frame. What pandas has no word for, such as `.ravel()`, gives a plain array."""
 
-    names: Names | None = None
+    names: _Names | None = None
     """None where it is only a plain array."""
     cells: dict[Any, HostArray] | None = None
     """The columns of a frame, each in its own type."""
@@ -90,7 +90,7 @@ class Series(Data):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
         labelled = [each for each in inputs if isinstance(each, Series) and each.names is not None]
-        names: Names | None = None
+        names: _Names | None = None
         if method == "__call__" and ufunc is np.matmul:
             names = _names_of(inputs[0])[:-1] + _names_of(inputs[1])[1:]
             inputs = inputs[0], _aligned(inputs[1], _names_of(inputs[0])[-1:])
@@ -236,7 +236,7 @@ def shadowed(name: str) -> ModelError:
     )
 
 
-def named(array: Any, names: Names) -> Any:
+def named(array: Any, names: _Names) -> Any:
     """A view of the array that behaves as a Series or a frame."""
     if not isinstance(array, np.ndarray):
         return array
@@ -264,17 +264,17 @@ def _attributes() -> frozenset[str]:
     return frozenset(dir(Series))
 
 
-def _names_of(array: Any) -> Names:
+def _names_of(array: Any) -> _Names:
     return array.names if isinstance(array, Series) and array.names is not None else (None,) * np.ndim(array)
 
 
-def _fits(array: Any, names: Names) -> bool:
+def _fits(array: Any, names: _Names) -> bool:
     return np.ndim(array) == len(names) and all(
         labels is None or len(labels) == length for labels, length in zip(names, np.shape(array), strict=True)
     )
 
 
-def _aligned(array: Any, names: Names) -> Any:
+def _aligned(array: Any, names: _Names) -> Any:
     """With its axes in the order of `names`, where it has the same labels in another."""
     for axis, (own, wanted) in enumerate(zip(_names_of(array), names, strict=False)):
         if own is None or wanted is None or own is wanted or is_row_numbers(own) or not own.is_unique:

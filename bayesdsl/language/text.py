@@ -66,7 +66,7 @@ def text_among_numbers(columns: Mapping[str, Any]) -> str:
             more = f" and text in {odd.size - 1:,} more" * (odd.size > 1)
             sentences.append(
                 f" {shown} has {flat[odd[0]]!r} in {'row' if cells.ndim < 2 else 'cell'} {place}{more}, among numbers: "
-                "mend that, or make it NaN with pd.to_numeric(..., errors='coerce')."
+                "fix that, or make it NaN with pd.to_numeric(..., errors='coerce')."
             )
         elif is_text.any() and not odd.size:
             sentences.append(f" {shown} has numbers stored as text: convert them with pd.to_numeric.")

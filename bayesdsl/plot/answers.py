@@ -1,4 +1,4 @@
-"""`decision`: how much worse each action is than the best."""
+"""Pictures of results: a decision, a test of fit, a calibration and a study of risk."""
 
 import itertools
 
@@ -20,6 +20,11 @@ from bayesdsl.studies.risk import Risk
 
 _MOST_ROWS = 25
 _ERRORS = "± 2 paired Monte Carlo errors"
+
+_MOST_PANELS = 12
+_MOST_LINES = 40
+
+_MOST_MARKERS = 15
 
 
 def decision(result: Decision) -> Figure:
@@ -85,9 +90,6 @@ def _curve(result: Decision) -> Figure:
     return figure
 
 
-# Where an outcome departs from its model.
-
-
 def goodness_of_fit(result: GoodnessOfFit) -> Figure:
     """The density of the data over the model's, along the model's cdf. A right model stays near 1."""
     if not isinstance(result, GoodnessOfFit):
@@ -104,12 +106,6 @@ def goodness_of_fit(result: GoodnessOfFit) -> Figure:
     style.name_axes(ax, "the model's cdf", "density relative to the model")
     style.legend(figure)
     return figure
-
-
-# The ranks of simulation-based calibration.
-
-_MOST_PANELS = 12
-_MOST_LINES = 40
 
 
 def calibration(result: Calibration) -> Figure:
@@ -130,11 +126,6 @@ def calibration(result: Calibration) -> Figure:
         style.name_axes(ax, "rank of the truth", "excess share below" if ax is axes[0] else "")
     style.legend(figure)
     return figure
-
-
-# `risk`: each estimator's risk across the points.
-
-_MOST_MARKERS = 15
 
 
 def risk(result: Risk, *, x: object = None, xlabel: str | None = None) -> Figure:

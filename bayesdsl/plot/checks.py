@@ -1,4 +1,8 @@
-"""`predictive`: what the model expects, against the data."""
+"""`predictive`: the posterior predictive check.
+
+Predictions, data and predictors are matched cell by cell, and the replicates are censored as the data were. They are
+then drawn as a histogram, or as bands or bars along a predictor with the data on top.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,14 +23,88 @@ from bayesdsl.predictive.predict import bounds_of, existence_of
 from bayesdsl.results.draws import columns_by_chain, is_reordering, read_draws
 from bayesdsl.results.posteriors import sites_of
 
-# Predictions, data and predictors, matched cell by cell.
-
 _MOST_REPLICATES, _FEWEST_REPLICATES = 4000, 100
 _MOST_VALUES = 4_000_000
 
+_MOST_POINTS = 5000
+_MOST_STEPS = 400
+_MOST_NAMED = 30
+_MOST_POOLS = 30
+_ROWS_POOLED = 20
+_ROUGH = 0.05  # a typical kink in a band, against its width
+_MARKS = {
+    0: ("observed", "o", style.INK),
+    1: ("right-censored", "^", style.ORANGE),
+    -1: ("left-censored", "v", style.ORANGE),
+}
+
+_MOST_PANELS = 12
+
+
+def predictive(
+    predicted: Any, observed: Any = None, name: str | None = None, x: Any = None, *, by: Any = None, prob: float = 0.95
+) -> Figure:
+    """A predictive check: the histogram of the data among those of its replicates, or bands along `x`.
+
+    Args:
+        predicted: The result of `bd.predict`, or the draws of one outcome.
+        observed: A fit, or the data, with NaN in censored or missing cells. With `x` it may be left out.
+        name: The outcome, where there are several.
+        x: A number, date or label for each cell.
+        by: A label for each cell, which gets a panel.
+    """
+    prob, outcome = check_prob(prob), _read_outcome(predicted, observed, name)
+    data, exists = outcome.data(observed), ~np.isnan(outcome.replicates[0])
+    along = None if x is None else outcome.column(x, "x").replace([np.inf, -np.inf], np.nan)
+    bounds = None if observed is None else outcome.bounds
+    is_known = np.isfinite(data)
+    if bounds is not None:
+        is_known |= np.isnan(data) & np.isfinite(bounds).any(axis=0) & ~np.isnan(bounds).any(axis=0)
+    usable = exists & (is_known | (along is not None and bounds is None))
+    usable &= along is None or along.notna().to_numpy()
+    groups = pd.Series("", range(len(data))) if by is None else outcome.column(by, "by")
+    parts = [(label, part.index.to_numpy()) for label, part in groups[usable].groupby(groups[usable], observed=True)]
+    if not parts:
+        raise ModelError(
+            f"No cell of {outcome.name!r} has data to plot. Pass observed=fit, or x= to plot the predictions alone."
+        )
+    if len(parts) > _MOST_PANELS:
+        raise ModelError(
+            f"by= has {len(parts):,} labels, and {_MOST_PANELS} panels is the most. Pass the labels as x=."
+        )
+    is_binary = all(((each == 0) | (each == 1) | np.isnan(each)).all() for each in (data, outcome.replicates))
+    size = (6.6, 4) if len(parts) == 1 else (3.3, 3.1)
+    figure, axes = style.panels(len(parts), 2 if len(parts) == 4 else 3, size, sharey=along is not None)
+    intervals = 0
+    for ax, (label, cells) in zip(axes, parts, strict=True):
+        expected, seen, remark = _Sample.exact(outcome.replicates[:, cells]), _Sample.exact(data[cells]), ""
+        if bounds is not None:
+            expected, seen, count = _censored(expected.values, seen.values, *bounds[:, cells])
+            remark, intervals = _censored_in_words(expected, seen, prob), intervals + count
+        if along is None:
+            _histogram(ax, expected, seen, prob)
+        else:
+            if is_binary:
+                _shares_against(ax, expected.values, seen.values, along[cells], prob)
+            else:
+                _against(ax, expected.values, seen, along[cells], prob)
+            ax.grid(axis="y", color=style.FAINT)
+        across, up = (
+            (outcome.name, "count") if along is None else (along.name or "x", "share of " * is_binary + outcome.name)
+        )
+        style.name_axes(ax, across, up if ax.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
+        style.title(ax, f"Predicted {outcome.name}" if by is None else label, remark, most=50 if by is None else 30)
+    notes = [f"{intervals:,} interval-censored cells are drawn within their bounds."] * bool(intervals)
+    if bounds is not None and (unknown := np.count_nonzero(exists & ~is_known & np.isnan(bounds).any(axis=0))):
+        notes.append(f"{unknown:,} censored cells with unknown bounds are left out, so the rest are a selected sample.")
+    if notes:
+        figure.suptitle("\n".join(notes), size=8.5, color=style.GREY, x=0.99, ha="right")
+    style.legend(figure)
+    return figure
+
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class _Outcome:
     name: str
     replicates: HostArray
     """(replicate, cell)"""
@@ -97,7 +175,7 @@ def _observed_sites(observed: Any) -> Any:
     return sites_of(observed)
 
 
-def read_outcome(predicted: Any, observed: Any, name: str | None) -> Outcome:
+def _read_outcome(predicted: Any, observed: Any, name: str | None) -> _Outcome:
     sites = sites_of(getattr(predicted, "posterior_predictive", predicted))
     if sites is not None:
         sites = columns_by_chain(sites)
@@ -131,25 +209,22 @@ def read_outcome(predicted: Any, observed: Any, name: str | None) -> Outcome:
     cells = xr.DataArray(np.zeros(site.shape), dims=site.dims, coords=site.coords)
     if (exists := cells.coords.get(existence_of(str(site.name)))) is not None:
         replicates[:, ~exists.broadcast_like(cells).to_numpy().ravel()] = np.nan
-    return Outcome(str(site.name or "outcome"), replicates, cells)
-
-
-# Replicates, censored as the data were.
+    return _Outcome(str(site.name or "outcome"), replicates, cells)
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class _Sample:
     """A censored value stands at its limit. Its side is 1 if the truth is above that, and -1 if below."""
 
     values: HostArray
     sides: HostArray
 
     @classmethod
-    def exact(cls, values: HostArray) -> "Sample":
+    def exact(cls, values: HostArray) -> "_Sample":
         return cls(values, np.zeros(values.shape, np.int8))
 
 
-def censored(replicates: HostArray, data: HostArray, low: HostArray, high: HostArray) -> tuple[Sample, Sample, int]:
+def _censored(replicates: HostArray, data: HostArray, low: HostArray, high: HostArray) -> tuple[_Sample, _Sample, int]:
     """The replicates and the data, whose NaN cells lie within their bounds; and how many of those are intervals.
 
     An interval depends on the value that it hides, so no replicate can be given one. The datum is drawn within it.
@@ -159,11 +234,11 @@ def censored(replicates: HostArray, data: HostArray, low: HostArray, high: HostA
     # A bound that no replicate passes is as good as open, unless the cell has no other.
     has_low, has_high = has_low | (np.isfinite(low) & ~has_high), has_high | (np.isfinite(high) & ~has_low)
     sides = has_low.astype(np.int8) - has_high
-    seen = Sample(np.where(is_hidden, np.where(has_low, low, high), data), sides * is_hidden)
+    seen = _Sample(np.where(is_hidden, np.where(has_low, low, high), data), sides * is_hidden)
     for cell in (intervals := np.flatnonzero(is_hidden & has_low & has_high)):
         inside = replicates[(low[cell] <= replicates[:, cell]) & (replicates[:, cell] <= high[cell]), cell]
         seen.values[cell] = rng.choice(inside) if inside.size else (low[cell] + high[cell]) / 2
-    expected = Sample.exact(replicates.copy())
+    expected = _Sample.exact(replicates.copy())
     for side, bound in ((1, low), (-1, high)):
         own = np.where(sides == side, side * bound, np.nan)
         limits = _limits(own, side * seen.values, seen.sides == side, ~is_hidden, len(replicates), rng)
@@ -192,29 +267,14 @@ def _limits(
     return np.where(is_known, own, np.append(times, np.inf)[np.searchsorted(hazard[1:], reached)])
 
 
-# Predictions as bands or bars along a predictor, with the data on top.
-
-_MOST_POINTS = 5000
-_MOST_STEPS = 400
-_MOST_NAMED = 30
-_MOST_POOLS = 30
-_ROWS_POOLED = 20
-_ROUGH = 0.05  # a typical kink in a band, against its width
-_MARKS = {
-    0: ("observed", "o", style.INK),
-    1: ("right-censored", "^", style.ORANGE),
-    -1: ("left-censored", "v", style.ORANGE),
-}
-
-
-def quantiles(values: HostArray, prob: float, axis: int | None = None) -> HostArray:
+def _quantiles(values: HostArray, prob: float, axis: int | None = None) -> HostArray:
     """The median, the ends of the outer band, and those of the inner."""
     return np.asarray(
         np.quantile(values, [0.5, (1 - prob) / 2, (1 + prob) / 2, 0.25, 0.75], axis, method="inverted_cdf")
     )
 
 
-def against(ax: Axes, replicates: HostArray, data: Sample, x: pd.Series, prob: float) -> None:
+def _against(ax: Axes, replicates: HostArray, data: _Sample, x: pd.Series, prob: float) -> None:
     places, are_labels = _places(ax, x)
     steps, table = _by_step(replicates, places, _pools(places, len(places) if are_labels else _MOST_STEPS), prob)
     is_rough = len(steps) > 2 and _zigzags(table)
@@ -223,7 +283,7 @@ def against(ax: Axes, replicates: HostArray, data: Sample, x: pd.Series, prob: f
     else:
         if is_rough:  # other predictors matter too, and pooling neighbours averages over them
             steps, table = _by_step(replicates, places, _pools(places, _pool_count(places)), prob)
-        bands(ax, np.r_[places.min(), steps, places.max()], np.pad(table, ((0, 0), (1, 1)), "edge"), prob)
+        _bands(ax, np.r_[places.min(), steps, places.max()], np.pad(table, ((0, 0), (1, 1)), "edge"), prob)
     points = np.column_stack([places, data.values, data.sides])[np.isfinite(data.values)]
     across, up, sides = scalars.thinned(points, _MOST_POINTS).T
     if are_labels and len(across) > len(steps):
@@ -241,7 +301,7 @@ def against(ax: Axes, replicates: HostArray, data: Sample, x: pd.Series, prob: f
             ax.scatter(across[own], up[own], zorder=4, label=label, gid=label, **look)
 
 
-def shares_against(ax: Axes, replicates: HostArray, data: HostArray, x: pd.Series, prob: float) -> None:
+def _shares_against(ax: Axes, replicates: HostArray, data: HostArray, x: pd.Series, prob: float) -> None:
     """For outcomes of 0 or 1, whose own bands would run from 0 to 1: the share of ones among neighbouring rows."""
     places, are_labels = _places(ax, x)
     if np.isnan(data).all():
@@ -259,8 +319,8 @@ def shares_against(ax: Axes, replicates: HostArray, data: HostArray, x: pd.Serie
     replicates, places, data = (each[..., np.isfinite(data)] for each in (replicates, places, data))
     pools = _pools(places, len(places) if are_labels else _pool_count(places))
     steps, seen = np.array([(places[cells].mean(), data[cells].mean()) for cells in pools]).T
-    table = np.column_stack([quantiles(replicates[:, cells].mean(axis=1), prob) for cells in pools])
-    (_bars if are_labels or len(steps) < 3 else bands)(ax, steps, table, prob)
+    table = np.column_stack([_quantiles(replicates[:, cells].mean(axis=1), prob) for cells in pools])
+    (_bars if are_labels or len(steps) < 3 else _bands)(ax, steps, table, prob)
     ax.scatter(steps, seen, s=22, color=style.INK, lw=0, zorder=4, label="observed", gid="observed")
 
 
@@ -306,11 +366,11 @@ def _pools(places: HostArray, most: int) -> list[HostArray]:
 def _by_step(
     replicates: HostArray, places: HostArray, pools: list[HostArray], prob: float
 ) -> tuple[HostArray, HostArray]:
-    table = np.column_stack([quantiles(replicates[:, cells], prob) for cells in pools])
+    table = np.column_stack([_quantiles(replicates[:, cells], prob) for cells in pools])
     return np.array([places[cells].mean() for cells in pools]), table
 
 
-def bands(ax: Axes, x: HostArray, table: HostArray, prob: float) -> None:
+def _bands(ax: Axes, x: HostArray, table: HostArray, prob: float) -> None:
     ax.fill_between(
         x, table[1], table[2], color=style.PALE_BLUE, lw=0, label=f"{style.percent(prob)} predicted", gid="band"
     )
@@ -321,84 +381,19 @@ def bands(ax: Axes, x: HostArray, table: HostArray, prob: float) -> None:
 def _bars(ax: Axes, x: HostArray, table: HostArray, prob: float) -> None:
     reach = 0.3 * (np.median(np.diff(x)) if len(x) > 1 else 1)
     sides = (x[:, None] + [-reach, reach, np.nan]).ravel()  # NaN parts each bar from the next
-    bands(ax, sides, np.repeat(table, 3, axis=1), prob)
+    _bands(ax, sides, np.repeat(table, 3, axis=1), prob)
 
 
-_MOST_PANELS = 12
-
-
-def predictive(
-    predicted: Any, observed: Any = None, name: str | None = None, x: Any = None, *, by: Any = None, prob: float = 0.95
-) -> Figure:
-    """A predictive check: the histogram of the data among those of its replicates, or bands along `x`.
-
-    Args:
-        predicted: The result of `bd.predict`, or the draws of one outcome.
-        observed: A fit, or the data, with NaN in censored or missing cells. With `x` it may be left out.
-        name: The outcome, where there are several.
-        x: A number, date or label for each cell.
-        by: A label for each cell, which gets a panel.
-    """
-    prob, outcome = check_prob(prob), read_outcome(predicted, observed, name)
-    data, exists = outcome.data(observed), ~np.isnan(outcome.replicates[0])
-    along = None if x is None else outcome.column(x, "x").replace([np.inf, -np.inf], np.nan)
-    bounds = None if observed is None else outcome.bounds
-    is_known = np.isfinite(data)
-    if bounds is not None:
-        is_known |= np.isnan(data) & np.isfinite(bounds).any(axis=0) & ~np.isnan(bounds).any(axis=0)
-    usable = exists & (is_known | (along is not None and bounds is None))
-    usable &= along is None or along.notna().to_numpy()
-    groups = pd.Series("", range(len(data))) if by is None else outcome.column(by, "by")
-    parts = [(label, part.index.to_numpy()) for label, part in groups[usable].groupby(groups[usable], observed=True)]
-    if not parts:
-        raise ModelError(
-            f"No cell of {outcome.name!r} has data to plot. Pass observed=fit, or x= to plot the predictions alone."
-        )
-    if len(parts) > _MOST_PANELS:
-        raise ModelError(
-            f"by= has {len(parts):,} labels, and {_MOST_PANELS} panels is the most. Pass the labels as x=."
-        )
-    is_binary = all(((each == 0) | (each == 1) | np.isnan(each)).all() for each in (data, outcome.replicates))
-    size = (6.6, 4) if len(parts) == 1 else (3.3, 3.1)
-    figure, axes = style.panels(len(parts), 2 if len(parts) == 4 else 3, size, sharey=along is not None)
-    intervals = 0
-    for ax, (label, cells) in zip(axes, parts, strict=True):
-        expected, seen, remark = Sample.exact(outcome.replicates[:, cells]), Sample.exact(data[cells]), ""
-        if bounds is not None:
-            expected, seen, count = censored(expected.values, seen.values, *bounds[:, cells])
-            remark, intervals = _censored_in_words(expected, seen, prob), intervals + count
-        if along is None:
-            _histogram(ax, expected, seen, prob)
-        else:
-            if is_binary:
-                shares_against(ax, expected.values, seen.values, along[cells], prob)
-            else:
-                against(ax, expected.values, seen, along[cells], prob)
-            ax.grid(axis="y", color=style.FAINT)
-        across, up = (
-            (outcome.name, "count") if along is None else (along.name or "x", "share of " * is_binary + outcome.name)
-        )
-        style.name_axes(ax, across, up if ax.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
-        style.title(ax, f"Predicted {outcome.name}" if by is None else label, remark, most=50 if by is None else 30)
-    notes = [f"{intervals:,} interval-censored cells are drawn within their bounds."] * bool(intervals)
-    if bounds is not None and (unknown := np.count_nonzero(exists & ~is_known & np.isnan(bounds).any(axis=0))):
-        notes.append(f"{unknown:,} censored cells with unknown bounds are left out, so the rest are a selected sample.")
-    if notes:
-        figure.suptitle("\n".join(notes), size=8.5, color=style.GREY, x=0.99, ha="right")
-    style.legend(figure)
-    return figure
-
-
-def _censored_in_words(expected: Sample, seen: Sample, prob: float) -> str:
+def _censored_in_words(expected: _Sample, seen: _Sample, prob: float) -> str:
     words = []
     for side, name in ((-1, "left"), (1, "right")):
-        count, (_, low, high, *_) = (seen.sides == side).sum(), quantiles((expected.sides == side).sum(1), prob)
+        count, (_, low, high, *_) = (seen.sides == side).sum(), _quantiles((expected.sides == side).sum(1), prob)
         if count or high:
             words.append(f"{count:,} {name}-censored, against {low:,} to {high:,} predicted")
     return "\n".join(words)
 
 
-def _histogram(ax: Axes, predicted: Sample, observed: Sample, prob: float) -> None:
+def _histogram(ax: Axes, predicted: _Sample, observed: _Sample, prob: float) -> None:
     """Of the values that are not censored."""
     data, rows = observed.values[observed.sides == 0], zip(predicted.values, predicted.sides == 0, strict=True)
     replicates = predicted.values[predicted.sides == 0] if not predicted.sides.all() else predicted.values
@@ -416,7 +411,7 @@ def _histogram(ax: Axes, predicted: Sample, observed: Sample, prob: float) -> No
         np.bincount(np.searchsorted(edges[1:-1], each, "right"), minlength=len(edges) - 1)
         for each in (data, *(values[is_exact] for values, is_exact in rows))
     )
-    bands(ax, np.repeat(edges, 2)[1:-1], np.repeat(quantiles(np.array(expected), prob, 0), 2, axis=1), prob)
+    _bands(ax, np.repeat(edges, 2)[1:-1], np.repeat(_quantiles(np.array(expected), prob, 0), 2, axis=1), prob)
     ax.plot(
         (edges[1:] + edges[:-1]) / 2,
         seen,

@@ -1,4 +1,4 @@
-"""`posterior`: the law of each scalar, with its HPD region shaded."""
+"""Pictures of anyone's draws: `posterior`, `joint`, `trace` and `forest`."""
 
 import math
 from collections.abc import Callable
@@ -30,6 +30,21 @@ _MOST_BARS = 70
 _MOST_ATOMS_NAMED = 6
 _TALLEST_POLE = 15  # against the mean height
 
+_MOST_POINTS = 4000
+_MOST_FITTED = 100_000
+_GRID = 110
+_THIN = 0.9  # a correlation past which the grid must lean with the cloud
+
+_MOST_ROWS = 10
+_MOST_STEPS = 1000
+_SINGLED_OUT = 3  # of many chains
+_HEAVY = 8  # the whole range against that of the bulk
+
+_ROOMY_ROWS = 40
+_LONGEST_COLUMN = 100
+_MOST_LABELLED = 500
+_LABELS_OF_A_CROWD = 40
+
 
 def posterior(
     draws: Any,
@@ -48,12 +63,12 @@ def posterior(
     columns = 2 if count == 4 else 3 if count <= 9 else 4
     figure, axes = style.panels(count, columns, (6.4, 3.4) if count == 1 else (3.2, 2.2))
     for ax, scalar in zip(axes, scalars, strict=True):
-        _panel(ax, scalar, region_of(scalar, prob, measure=measure, circular=circular), is_alone=count == 1)
+        _panel(ax, scalar, _region_of(scalar, prob, measure=measure, circular=circular), is_alone=count == 1)
     style.footnote(figure, note)
     return figure
 
 
-def region_of(scalar: Scalar, prob: float, **options: Any) -> Region:
+def _region_of(scalar: Scalar, prob: float, **options: Any) -> Region:
     region = hpd(as_draws(scalar.chains, chains=True).rename(scalar.name), prob, **options)
     assert isinstance(region, Region)
     return region
@@ -101,10 +116,10 @@ def _reals(ax: Axes, chains: HostArray, ends: HostArray, low: float, high: float
     rest, top = chains[~np.isin(chains, atoms)], 1.0
     if rest.size > 1 and high > low:
         effective = np.fmin(effective_size((chains <= np.median(rest)).astype(float)), rest.size)
-        x, heights = density(rest, low, high, float(effective), circular)
-        _curve(ax, x, heights, ends[ends[:, 0] < ends[:, 1]])
-        is_pole = heights.argmax() in (0, len(x) - 1)
-        top = min(heights.max(), _TALLEST_POLE * heights.mean() if is_pole else np.inf) or 1.0
+        x, densities = density(rest, low, high, float(effective), circular)
+        _curve(ax, x, densities, ends[ends[:, 0] < ends[:, 1]])
+        is_pole = densities.argmax() in (0, len(x) - 1)
+        top = min(densities.max(), _TALLEST_POLE * densities.mean() if is_pole else np.inf) or 1.0
     if atoms.size:
         tips = top * shares / max(shares.max(), 1 - shares.sum())
         ax.vlines(atoms, 0, tips, color=style.ORANGE, lw=1.8, zorder=5, gid="atoms")
@@ -123,14 +138,14 @@ def _reals(ax: Axes, chains: HostArray, ends: HostArray, low: float, high: float
     ax.spines["left"].set_visible(False)
 
 
-def _curve(ax: Axes, x: HostArray, heights: HostArray, ends: HostArray) -> None:
-    ax.fill_between(x, heights, color=style.FAINT, lw=0)
+def _curve(ax: Axes, x: HostArray, densities: HostArray, ends: HostArray) -> None:
+    ax.fill_between(x, densities, color=style.FAINT, lw=0)
     pieces = []
     for low, high in ends:
         along = np.r_[low, x[(x > low) & (x < high)], high]
-        pieces.append(np.column_stack([np.r_[low, along, high], np.r_[0, np.interp(along, x, heights), 0]]))
+        pieces.append(np.column_stack([np.r_[low, along, high], np.r_[0, np.interp(along, x, densities), 0]]))
     ax.add_collection(PolyCollection(pieces, facecolor=style.MID_BLUE, lw=0, gid="shade"))
-    ax.plot(x, heights, color=style.BLUE, lw=1.3)
+    ax.plot(x, densities, color=style.BLUE, lw=1.3)
 
 
 def _in_words(region: Region, most: int) -> str:
@@ -146,14 +161,6 @@ def _in_words(region: Region, most: int) -> str:
 def _quarter_turns(count: int) -> str:
     multiple, over = (count, "/2") if count % 2 else (count // 2, "")
     return f"{'−' * (count < 0)}{abs(multiple) if abs(multiple) > 1 else ''}π{over}" if count else "0"
-
-
-# `joint`: two scalars against each other.
-
-_MOST_POINTS = 4000
-_MOST_FITTED = 100_000
-_GRID = 110
-_THIN = 0.9  # a correlation past which the grid must lean with the cloud
 
 
 def joint(a: Any, b: Any, prob: float = 0.95) -> Figure:
@@ -213,9 +220,9 @@ def _edge(ax: Axes, region: JointRegion, points: HostArray, limits: HostArray) -
     across, along = np.meshgrid(_steps(x), _steps(y - slope * x))
     along = along + slope * across
     ratio = region.density(np.stack([across, along], axis=-1)) / region.level
-    height = np.log(np.clip(ratio, 1e-3, 1e3))
-    ax.contourf(across, along, height, [0, np.inf], colors=[style.PALE_BLUE], alpha=0.6, zorder=0)
-    ax.contour(across, along, height, [0], colors=[style.ORANGE], linewidths=1.5).set_gid("hpd")
+    log_ratio = np.log(np.clip(ratio, 1e-3, 1e3))
+    ax.contourf(across, along, log_ratio, [0, np.inf], colors=[style.PALE_BLUE], alpha=0.6, zorder=0)
+    ax.contour(across, along, log_ratio, [0], colors=[style.ORANGE], linewidths=1.5).set_gid("hpd")
 
 
 def _steps(values: HostArray) -> HostArray:
@@ -223,14 +230,6 @@ def _steps(values: HostArray) -> HostArray:
     margin = 0.1 * np.ptp(values)
     even = np.linspace(values.min() - margin, values.max() + margin, _GRID)
     return np.union1d(even, np.quantile(values, np.linspace(0, 1, _GRID)))
-
-
-# `trace`: the path of each chain, beside where it spent its time.
-
-_MOST_ROWS = 10
-_MOST_STEPS = 1000
-_SINGLED_OUT = 3  # of many chains
-_HEAVY = 8  # the whole range against that of the bulk
 
 
 def trace(fit: Any, names: Names = None) -> Figure:
@@ -316,14 +315,6 @@ def _histograms(ax: Axes, chains: HostArray) -> None:
     ax.spines["bottom"].set_visible(False)
 
 
-# `forest`: a row a scalar, with its median and its region.
-
-_ROOMY_ROWS = 40
-_LONGEST_COLUMN = 100
-_MOST_LABELLED = 500
-_LABELS_OF_A_CROWD = 40
-
-
 def forest(draws: Any, prob: float = 0.95, *, names: Names = None, sort: bool = False) -> Figure:
     """The median and every piece of the HPD region of each element, by label. `sort` orders the rows by median.
 
@@ -349,7 +340,7 @@ def forest(draws: Any, prob: float = 0.95, *, names: Names = None, sort: bool = 
         figure, axes = style.panels(columns, columns, (width, 0.8 + pitch * rows), sharex=True)
         for ax, start in zip(axes, range(0, len(order), rows), strict=True):
             own = order[start : start + rows]
-            _rows(ax, [region_of(scalars[k], prob).intervals for k in own], medians[own], text / 9)
+            _rows(ax, [_region_of(scalars[k], prob).intervals for k in own], medians[own], text / 9)
             style.name_rows(ax, range(len(own)), [labels[k] for k in own], text)
             ax.set_ylim(rows - 0.4, -0.6)
         kind = "HPD region"

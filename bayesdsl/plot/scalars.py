@@ -1,4 +1,4 @@
-"""Anyone's draws as named scalars, and which of them to show when there are too many."""
+"""Anyone's draws as named scalars; which of them to show, over what range, and with what density."""
 
 import math
 from collections.abc import Iterable
@@ -17,6 +17,9 @@ from bayesdsl.results.draws import DrawArray, columns_by_chain, read_draws
 from bayesdsl.results.posteriors import sites_of
 
 Names = str | Iterable[str] | None
+
+_BINS = 1024
+_REACH = 0.4  # how far a tail is followed, against the width of the bulk
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +46,8 @@ def read_scalars(source: Any, names: Names = None) -> list[Scalar]:
     observed = source.observed if isinstance(getattr(source, "observed", None), xr.Dataset) else {}
     found: list[Scalar] = []
     for name in wanted:
-        owners = [name] if name in sites else [each for each in sites if str(name).startswith(f"{each}[")]
-        cells = [cell for owner in owners for cell in _cells(sites[owner], owner, observed.get(owner))]
+        sources = [name] if name in sites else [each for each in sites if str(name).startswith(f"{each}[")]
+        cells = [cell for site in sources for cell in _cells(sites[site], site, observed.get(site))]
         picked = cells if name in sites else [cell for cell in cells if cell.name == name]
         if name not in sites and not picked:
             known = [cell.name for cell in cells] or list(sites)
@@ -90,12 +93,6 @@ def fair_share(scalars: list[Scalar], most: int) -> tuple[list[Scalar], str]:
     ], f"{most} of {len(scalars):,} scalars. Pick others with names=, or see all with bd.plot.forest."
 
 
-# The range worth showing of a sample, and its density there.
-
-_BINS = 1024
-_REACH = 0.4  # how far a tail is followed, against the width of the bulk
-
-
 def is_whole(values: HostArray) -> bool:
     return bool((values == np.round(values)).all() and np.abs(values).max() < 2**52)
 
@@ -122,15 +119,15 @@ def density(
     """A kernel estimate, reflected at the ends so that it neither crosses a bound nor sags at one."""
     ordered, step = np.sort(values), (high - low) / _BINS
     counts = np.histogram((ordered - low) / (high - low), _BINS, (0, 1))[0]
-    # The width suits the sharpest peak, which the overall spread would blur where there are several modes.
+    # The width suits the sharpest mode, which the overall spread would blur where there are several modes.
     tenth = max(1, len(ordered) // 10)
     spread = 4 * np.min(ordered[tenth:] - ordered[:-tenth], initial=high - low)
     gaps = np.diff(np.unique(ordered))
     width = max(1.1 * spread * effective**-0.2, 1.5 * step, float(np.median(gaps)) if gaps.size else 0)
-    heights = gaussian_filter1d(
+    densities = gaussian_filter1d(
         counts / (len(ordered) * step), min(width / step, _BINS), mode="wrap" if circular else "reflect"
     )
-    return np.linspace(low, high, _BINS), heights
+    return np.linspace(low, high, _BINS), densities
 
 
 def bin_edges(low: float, high: float, most: int, whole: bool) -> HostArray:

@@ -17,7 +17,7 @@ SERIES = (BLUE, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", ORANGE, "#7b5ea7", G
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-class Picture(Figure):
+class _Picture(Figure):
     """A figure that pyplot does not hold, so it needs no display and is freed like any other object."""
 
     def _repr_png_(self) -> bytes:
@@ -53,7 +53,7 @@ def panels(
     """`count` axes, each about `size` inches, in reading order."""
     columns = min(columns, count)
     rows = math.ceil(count / columns)
-    figure = Picture(
+    figure = _Picture(
         figsize=(size[0] * columns, size[1] * rows + 0.3), dpi=110, layout="constrained", facecolor="white"
     )
     axes = list(figure.subplots(rows, columns, squeeze=False, subplot_kw={"facecolor": "white"}, **grid).flat)

@@ -1,4 +1,4 @@
-"""Whether draws can be trusted, and in plain words why not."""
+"""Whether draws can be trusted: the figures of `diagnostics.py` against their limits, and the problems that follow."""
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
@@ -27,9 +27,14 @@ Labels = Mapping[str, Sequence[Sequence[object]]]
 Elements = Mapping[str, str]
 """By quantity, the scalar of it that a message names, such as `theta[3]`."""
 
+_SHORTEST = 5  # a chain may begin with a few draws far in a tail by chance
+_MARGIN = 0.15  # of the range of the later draws, which puts a Normal's limit at about 5.5 sd
+_FEWEST_VALUES = 5  # of an integer: a rare label is no outlier
+_FEWEST_LATER_DRAWS = 100
+
 
 @dataclass(frozen=True)
-class Worst:
+class _Worst:
     """The worst figures among one quantity's scalars. An undefined figure counts as sound."""
 
     ess: float
@@ -47,7 +52,7 @@ class Worst:
 
 @dataclass(frozen=True)
 class Assessment:
-    worst: Mapping[str, Worst]
+    worst: Mapping[str, _Worst]
     chains: int
     length: int
     scalars: int
@@ -141,7 +146,7 @@ class Assessment:
         return Problem("r_hat", message, apart)
 
 
-def _worst(name: str, draws: HostArray, is_continuous: bool, scalars: int, labels: Labels | None) -> Worst:
+def _worst(name: str, draws: HostArray, is_continuous: bool, scalars: int, labels: Labels | None) -> _Worst:
     found = diagnose(draws)
     bulk = np.nan_to_num(found.ess_bulk, nan=np.inf)
     ess, r_hat = np.fmin(bulk, found.ess_tail), np.nan_to_num(found.r_hat, nan=1.0, posinf=np.inf)
@@ -150,7 +155,7 @@ def _worst(name: str, draws: HostArray, is_continuous: bool, scalars: int, label
 
     at = functools.partial(worst_element, name, labels=labels)
     is_finite = draws.dtype.kind != "f" or bool(np.isfinite(draws).all())
-    return Worst(
+    return _Worst(
         ess.min(),
         bulk.min(),
         at(-ess),
@@ -210,18 +215,11 @@ def step_problems(steps: Sequence[StepReport], sweeps: int, ess: float) -> list[
     return found
 
 
-# Draws at the start of a chain that were still burn-in.
-#
-# Ranks hide how far off such draws are, so a long run passes R-hat while they still spoil its means and variances.
-
-_SHORTEST = 5  # a chain may begin with a few draws far in a tail by chance
-_MARGIN = 0.15  # of the range of the later draws, which puts a Normal's limit at about 5.5 sd
-_FEWEST_VALUES = 5  # of an integer: a rare label is no outlier
-_FEWEST_LATER_DRAWS = 100
-
-
 def burn_in(draws: HostArray) -> int:
-    """For how many draws some chain stays, from its start, far outside the range of the second half of all chains."""
+    """For how many draws some chain stays, from its start, far outside the range of the second half of all chains.
+
+    Ranks hide how far off such draws are, so a long run passes R-hat while they still spoil its means and variances.
+    """
     chains, length = draws.shape[:2]
     flat = draws.reshape(chains, length, -1)
     later = flat[:, length // 2 :]

@@ -2,7 +2,7 @@
 
 Every function takes draws of shape (chain, draw, ...) and returns arrays of the trailing shape. A statistic that is
 undefined (a constant scalar, NaN draws, fewer than 4 draws a half chain) is NaN, without a warning. Many chains are
-judged as in `groups.py`, at any length.
+judged as in `nested_rhat.py`, at any length.
 """
 
 from collections.abc import Iterator

@@ -17,51 +17,7 @@ from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.files import PathName
 from bayesdsl.results.records import Identity, SamplerState, StepReport
 
-# Draws in ArviZ's schema.
-
 _GROUP = "arviz_group"
-
-
-def in_groups(draws: xr.Dataset, outcomes: Collection[str], theirs: str, others: str) -> xr.Dataset:
-    """Simulated draws, each marked with the group that it belongs in."""
-    return draws.assign(
-        {name: each.assign_attrs({_GROUP: theirs if name in outcomes else others}) for name, each in draws.items()}
-    )
-
-
-def to_datatree(draws: Any) -> xr.DataTree:
-    """The groups of a `Fit` or `Draws`. They share its arrays."""
-    group_of = {name: each.attrs.get(_GROUP, "posterior") for name, each in draws.items()}
-    groups = {group: draws.dataset[[name for name in draws if group_of[name] == group]] for group in group_of.values()}
-    groups |= {
-        "observed_data": getattr(draws, "observed", None),
-        "log_likelihood": getattr(draws, "log_likelihood", None),
-    }
-    return xr.DataTree.from_dict({name: _tidy(group) for name, group in groups.items() if group})
-
-
-def _tidy(group: xr.Dataset) -> xr.Dataset:
-    """Without the axes that no array has, and with truth values as numbers, which ArviZ can subtract."""
-    used = {dim for array in group.values() for dim in array.dims}
-    truths = {name: array.astype("int8") for name, array in group.items() if array.dtype == bool}
-    return group.drop_dims(set(group.dims) - used).assign(truths).assign_attrs(inference_library="bayesdsl")
-
-
-class Layout(Protocol):
-    """How a model names the axes of its sites, and labels some of them."""
-
-    @property
-    def dims(self) -> Mapping[str, tuple[str, ...]]: ...
-
-    @property
-    def coords(self) -> Mapping[str, pd.Index]: ...
-
-
-def labelled(arrays: Mapping[str, HostArray], layout: Layout, leading: tuple[str, ...] = SAMPLE_DIMS) -> xr.Dataset:
-    """Every labelled axis is kept, even one that no array has."""
-    dataset = xr.Dataset({name: ((*leading, *layout.dims[name]), array) for name, array in arrays.items()})
-    numbered = {dim: np.arange(length) for dim, length in dataset.sizes.items()}
-    return dataset.assign_coords(numbered | {dim: levels.to_numpy() for dim, levels in layout.coords.items()})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,7 +50,7 @@ class Draws(Mapping[str, xr.DataArray]):
 
     def to_arviz(self) -> xr.DataTree:
         """The tree that ArviZ's functions take."""
-        return to_datatree(self)
+        return _to_datatree(self)
 
     def _repr_html_(self) -> str | None:
         return fit_html(self) if self.dataset.sizes["draw"] else None
@@ -106,26 +62,6 @@ class Draws(Mapping[str, xr.DataArray]):
 
     def __repr__(self) -> str:
         return f"Draws: {self._size_in_words()}"
-
-
-def _summary(name: str, site: xr.DataArray, cells: HostArray | slice = slice(None)) -> pd.DataFrame:
-    if not site.sizes["draw"]:
-        raise ModelError("There are no draws yet. Call bd.fit again with the same checkpoint= to make them.")
-    draws = site.to_numpy().reshape(*site.shape[:2], -1)[:, :, cells]
-    flat, diagnostics = draws.reshape(draws.shape[0] * draws.shape[1], -1).astype(float, copy=False), diagnose(draws)
-    with np.errstate(all="ignore"):
-        columns = {"mean": flat.mean(axis=0), "sd": flat.std(axis=0, ddof=min(1, len(flat) - 1))}
-        columns |= dict(zip(("q05", "median", "q95"), np.quantile(flat, [0.05, 0.5, 0.95], axis=0), strict=True))
-    columns |= {
-        "mcse": mcse_mean(draws),
-        "ess_bulk": diagnostics.ess_bulk,
-        "ess_tail": diagnostics.ess_tail,
-        "r_hat": diagnostics.r_hat,
-    }
-    index = [
-        element_name(name, at) for at in itertools.product(*(site.indexes[dim].astype(str) for dim in site.dims[2:]))
-    ]
-    return pd.DataFrame({label: column.ravel() for label, column in columns.items()}, index=pd.Index(index)[cells])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -171,3 +107,65 @@ class Fit(Draws):
     def __repr__(self) -> str:
         heading = f"Fit: {self._size_in_words()}, in {sum(self.timings.values()):.1f} s"
         return with_problems([heading], self.problems) if self.problems else f"{heading}\nNo problems."
+
+
+def _summary(name: str, site: xr.DataArray, cells: HostArray | slice = slice(None)) -> pd.DataFrame:
+    if not site.sizes["draw"]:
+        raise ModelError("There are no draws yet. Call bd.fit again with the same checkpoint= to make them.")
+    draws = site.to_numpy().reshape(*site.shape[:2], -1)[:, :, cells]
+    flat, diagnostics = draws.reshape(draws.shape[0] * draws.shape[1], -1).astype(float, copy=False), diagnose(draws)
+    with np.errstate(all="ignore"):
+        columns = {"mean": flat.mean(axis=0), "sd": flat.std(axis=0, ddof=min(1, len(flat) - 1))}
+        columns |= dict(zip(("q05", "median", "q95"), np.quantile(flat, [0.05, 0.5, 0.95], axis=0), strict=True))
+    columns |= {
+        "mcse": mcse_mean(draws),
+        "ess_bulk": diagnostics.ess_bulk,
+        "ess_tail": diagnostics.ess_tail,
+        "r_hat": diagnostics.r_hat,
+    }
+    index = [
+        element_name(name, at) for at in itertools.product(*(site.indexes[dim].astype(str) for dim in site.dims[2:]))
+    ]
+    return pd.DataFrame({label: column.ravel() for label, column in columns.items()}, index=pd.Index(index)[cells])
+
+
+def in_groups(draws: xr.Dataset, outcomes: Collection[str], theirs: str, others: str) -> xr.Dataset:
+    """Simulated draws, each marked with the group that it belongs in."""
+    return draws.assign(
+        {name: each.assign_attrs({_GROUP: theirs if name in outcomes else others}) for name, each in draws.items()}
+    )
+
+
+def _to_datatree(draws: Any) -> xr.DataTree:
+    """The groups of a `Fit` or `Draws`. They share its arrays."""
+    group_of = {name: each.attrs.get(_GROUP, "posterior") for name, each in draws.items()}
+    groups = {group: draws.dataset[[name for name in draws if group_of[name] == group]] for group in group_of.values()}
+    groups |= {
+        "observed_data": getattr(draws, "observed", None),
+        "log_likelihood": getattr(draws, "log_likelihood", None),
+    }
+    return xr.DataTree.from_dict({name: _tidy(group) for name, group in groups.items() if group})
+
+
+def _tidy(group: xr.Dataset) -> xr.Dataset:
+    """Without the axes that no array has, and with truth values as numbers, which ArviZ can subtract."""
+    used = {dim for array in group.values() for dim in array.dims}
+    truths = {name: array.astype("int8") for name, array in group.items() if array.dtype == bool}
+    return group.drop_dims(set(group.dims) - used).assign(truths).assign_attrs(inference_library="bayesdsl")
+
+
+class _Axes(Protocol):
+    """How a model names the axes of its sites, and labels some of them."""
+
+    @property
+    def dims(self) -> Mapping[str, tuple[str, ...]]: ...
+
+    @property
+    def coords(self) -> Mapping[str, pd.Index]: ...
+
+
+def labelled(arrays: Mapping[str, HostArray], layout: _Axes, leading: tuple[str, ...] = SAMPLE_DIMS) -> xr.Dataset:
+    """Every labelled axis is kept, even one that no array has."""
+    dataset = xr.Dataset({name: ((*leading, *layout.dims[name]), array) for name, array in arrays.items()})
+    numbered = {dim: np.arange(length) for dim, length in dataset.sizes.items()}
+    return dataset.assign_coords(numbered | {dim: levels.to_numpy() for dim, levels in layout.coords.items()})

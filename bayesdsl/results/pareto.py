@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import ndtri, softmax
 
-Floats = NDArray[np.float64]
+from bayesdsl.numerics.arrays import HostArray
 
 _FEWEST = 5  # different values in a tail that can be fitted
 _PRIOR_DRAWS = 10  # the weight of PSIS's prior, which is centred on 1/2
@@ -20,7 +20,7 @@ _STEEPEST_POWER = 3  # anything steeper may be an exponential or a pole, which n
 _MOST_UNEVEN = 9  # a power tail passes this about once in 300 runs
 
 
-def pareto_k(values: ArrayLike) -> Floats:
+def pareto_k(values: ArrayLike) -> HostArray:
     """The shape k of the upper tail of (draw, ...), as Pareto-smoothed importance sampling fits it.
 
     Moments of order 1/k and above are infinite. It is -inf where the tail holds fewer than 5 different values (a
@@ -56,7 +56,7 @@ def mean_looks_infinite(values: ArrayLike, source: ArrayLike | None = None) -> N
             continue
         logs = _log_distances(rows[row])
         if 1 + k[row] > (1 + _SQUARED_LOG_NORMAL_K) * margin:  # the error of k is in proportion to 1 + k
-            fades = _bends_like_log_normal(logs) and _spacings(logs)[: len(top[row]) // 6 + 1].mean() < 1
+            fades = _fades_like_log_normal(logs) and _spacings(logs)[: len(top[row]) // 6 + 1].mean() < 1
             verdict[row] = not fades and _stays_heavy(top[row], k[row])
         verdict[row] |= _is_power_tail(logs, max(_SQUARED_T3_HILL * margin, least), above.sum(), visits)
     return np.asarray(verdict.reshape(array.shape[1:]))
@@ -71,30 +71,30 @@ def outgrows_a_log_normal(values: ArrayLike) -> NDArray[np.bool_]:
     verdict = mean_looks_infinite(array).ravel()
     for row in np.flatnonzero(verdict):
         logs = _log_distances(_rows(array)[row])
-        verdict[row] = _spacings(logs)[: 4 * _EXTREMES].mean() > _POLE_HILL and not _bends_like_log_normal(logs)
+        verdict[row] = _spacings(logs)[: 4 * _EXTREMES].mean() > _POLE_HILL and not _fades_like_log_normal(logs)
     return verdict.reshape(array.shape[1:])
 
 
-def _is_power_tail(logs: Floats, least: float, size: int, visits: int) -> bool:
+def _is_power_tail(logs: HostArray, least: float, size: int, visits: int) -> bool:
     """Whether the largest `size` distances have a k above `least`, and keep it as the threshold rises."""
     spacings = _spacings(logs)[:size]
     return bool(
         len(spacings) >= _EXTREMES
         and spacings.mean() > least  # Hill's estimate of k
         and _unevenness(spacings) * visits / size < _MOST_UNEVEN
-        and not _bends_like_log_normal(logs)
+        and not _fades_like_log_normal(logs)
     )
 
 
-def _log_distances(draws: Floats) -> Floats:
+def _log_distances(draws: HostArray) -> HostArray:
     """Largest first. They are from the short end of draws with one long tail, and otherwise from the median."""
     least, low, middle, high, most = np.quantile(draws, [0, 0.05, 0.5, 0.95, 1])
     origin = least if middle - least < high - middle else most if most - middle < middle - low else middle
-    distances: Floats = np.abs(draws[draws != origin] - origin)
+    distances: HostArray = np.abs(draws[draws != origin] - origin)
     return np.log(np.sort(distances)[::-1])
 
 
-def _power(top: Floats, logs: Floats) -> float:
+def _power(top: HostArray, logs: HostArray) -> float:
     """The power of the distances that the largest values grow with; inf if that cannot be told."""
     rank = min(_EXTREMES, len(top) - 1)
     if len(logs) <= rank or not 0 < top[-1 - rank] < top[-1] or logs[0] == logs[rank]:
@@ -102,12 +102,12 @@ def _power(top: Floats, logs: Floats) -> float:
     return float(np.log(top[-1] / top[-1 - rank]) / (logs[0] - logs[rank]))
 
 
-def _spacings(logs: Floats) -> Floats:
+def _spacings(logs: HostArray) -> HostArray:
     """In a power tail these are independent exponentials, with mean k at every rank."""
     return -np.diff(logs) * np.arange(1, len(logs))
 
 
-def _bends_like_log_normal(logs: Floats) -> bool:
+def _fades_like_log_normal(logs: HostArray) -> bool:
     """Whether k falls, as the threshold rises, at nearly the pace of a log-normal's or faster."""
     size = min(len(logs) // 4, 16 * math.isqrt(len(logs)))
     if size < _EXTREMES or logs[0] == logs[size]:
@@ -120,7 +120,7 @@ def _bends_like_log_normal(logs: Floats) -> bool:
     return bool(found > 0.75 * log_normal)
 
 
-def _unevenness(spacings: Floats) -> float:
+def _unevenness(spacings: HostArray) -> float:
     """The largest log likelihood ratio for a stretch of ranks with a k of its own, as below a rare, wide component."""
     count = len(spacings)
     cuts = np.unique(np.geomspace(1, count + 1, 16).round().astype(int)) - 1
@@ -133,7 +133,7 @@ def _unevenness(spacings: Floats) -> float:
     return float(ratios.max(initial=0))
 
 
-def _stays_heavy(top: Floats, k: float) -> bool:
+def _stays_heavy(top: HostArray, k: float) -> bool:
     """A rare far mode also looks heavy from below, but not among its own values."""
     levels = np.unique(top)
     for size in (len(levels) // 3, len(levels) // 9):
@@ -143,11 +143,11 @@ def _stays_heavy(top: Floats, k: float) -> bool:
     return bool(np.log(extremes[1:] / extremes[0]).mean() > 0.27 * max(k, 1))  # Hill's estimate of k
 
 
-def _rows(array: Floats) -> Floats:
+def _rows(array: HostArray) -> HostArray:
     return array.reshape(len(array), -1).T
 
 
-def _largest(rows: Floats) -> Floats:
+def _largest(rows: HostArray) -> HostArray:
     """The sorted tail of each row, after the value just below it."""
     count = rows.shape[1]
     size = min(count, math.ceil(min(count / 5, 3 * math.sqrt(count))) + 1)
@@ -156,7 +156,7 @@ def _largest(rows: Floats) -> Floats:
     return np.sort(rows[:, count - size :], axis=1)
 
 
-def _shrunk_shape(top: Floats) -> Floats:
+def _shrunk_shape(top: HostArray) -> HostArray:
     k = np.where(np.isfinite(top[:, -1]), -np.inf, top[:, -1])
     with np.errstate(invalid="ignore"):
         fitted = np.isfinite(top).all(axis=1) & ((np.diff(top, axis=1) > 0).sum(axis=1) >= _FEWEST)
@@ -166,7 +166,7 @@ def _shrunk_shape(top: Floats) -> Floats:
     return k
 
 
-def _shape(top: Floats) -> tuple[Floats, NDArray[np.intp]]:
+def _shape(top: HostArray) -> tuple[HostArray, NDArray[np.intp]]:
     """The estimate of k from the excesses over each row's first value, and their number. Ties with it are left out."""
     excess = top[:, 1:] - top[:, :1]
     excess /= excess[:, -1:]
@@ -175,7 +175,7 @@ def _shape(top: Floats) -> tuple[Floats, NDArray[np.intp]]:
     points = 30 + math.isqrt(excess.shape[1])
     grid = 1 + (1 - np.sqrt(points / (np.arange(points)[:, None] + 0.5))) / (3 * np.maximum(quartile, 1e-300))
 
-    def shape_at(rate: Floats) -> Floats:
+    def shape_at(rate: HostArray) -> HostArray:
         return np.asarray(np.log1p(-rate[:, None] * excess).sum(axis=1) / size)
 
     shapes = np.array([shape_at(rate) for rate in grid])

@@ -1,4 +1,8 @@
-"""R-hat and the effective sample size of many series at once."""
+"""Split R-hat, the effective sample size and rank normalisation, for many series at once.
+
+The methods are those of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021), with Geyer's (1992) initial monotone
+sequence for the sum of the autocorrelations.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,6 +15,8 @@ Floats = NDArray[np.floating[Any]]
 
 # A chain that mixes well is done within this many lags, which cost less one by one than by FFT.
 _DIRECT_LAGS = 12
+
+_TAIL_PROBS = (0.05, 0.95)
 
 
 class SplitChains:
@@ -74,17 +80,12 @@ class SplitChains:
         return 2 * total - 1 + np.maximum(even[np.arange(len(rows)), last], 0), finished
 
 
-# Normal scores of the ranks of draws, for many scalars at once.
-
-TAIL_PROBS = (0.05, 0.95)
-
-
 class Ranked(NamedTuple):
     """One row a scalar. Scores are float32, which is ample for a diagnostic and twice as fast."""
 
     bulk: NDArray[np.float32]
     folded: NDArray[np.float32]  # scores of the distance from the median
-    tail_cuts: NDArray[Any]  # the draws at TAIL_PROBS
+    tail_cuts: NDArray[Any]  # the draws at the 5% and 95% quantiles
 
 
 def score_table(total: int) -> NDArray[np.float32]:
@@ -118,7 +119,7 @@ def places_from_each_end(values: NDArray[Any]) -> tuple[NDArray[np.intp], NDArra
 
 
 def _tail_places(total: int) -> list[int]:
-    return [int(prob * (total - 1)) for prob in TAIL_PROBS]
+    return [int(prob * (total - 1)) for prob in _TAIL_PROBS]
 
 
 def _row_starts(rows: int, width: int) -> NDArray[np.intp]:

@@ -1,4 +1,8 @@
-"""Fits in netCDF files. docs/saving.md describes the format, of which every version must stay readable."""
+"""Fits in netCDF files. docs/methods.md describes the format, of which every version must stay readable.
+
+Each dataset is a group that any reader can open. Beside them is a manifest, one line of JSON and then the arrays that
+it points to. It keeps any text and any label exactly, which the names and attributes of netCDF do not.
+"""
 
 import io
 import json
@@ -19,141 +23,22 @@ from bayesdsl.results.files import PathName, as_path, replacing
 from bayesdsl.results.fit import Draws, Fit
 from bayesdsl.results.records import Identity, SamplerState, StepReport
 
-# Plain data as bytes: one line of JSON, and then the arrays that it points to.
-#
-# It keeps any text and any label exactly, which the names and attributes of netCDF do not.
-
-
-def little_endian(array: HostArray) -> HostArray:
-    return np.asarray(array, array.dtype.newbyteorder("<"), order="C")
-
-
-def packed(content: Any) -> bytes:
-    """Of None, numbers, text, arrays, and lists and mappings of these."""
-    arrays = bytearray()
-
-    def plain(item: Any) -> Any:
-        if isinstance(item, Mapping):
-            return {"map": {key: plain(each) for key, each in item.items()}}
-        if isinstance(item, list | tuple):
-            return [plain(each) for each in item]
-        if isinstance(item, np.generic):
-            return plain(item.item())
-        if item is None or isinstance(item, int | float | str):
-            return item
-        if not isinstance(item, np.ndarray):
-            raise ModelError(f"A file cannot hold {item!r}. Convert it to text, a number or an array.")
-        array = little_endian(item)
-        described = {"dtype": array.dtype.str, "shape": array.shape}
-        if array.dtype == object:
-            return described | {"items": plain(array.ravel().tolist())}
-        offset = len(arrays)
-        arrays.extend(array.tobytes())
-        return described | {"offset": offset}
-
-    return json.dumps(plain(content), separators=(",", ":")).encode() + b"\n" + arrays
-
-
-def unpacked(data: bytes) -> Any:
-    line, _, arrays = data.partition(b"\n")
-
-    def restored(item: Any) -> Any:
-        if isinstance(item, list):
-            return [restored(each) for each in item]
-        if not isinstance(item, dict):
-            return item
-        if "map" in item:
-            return {key: restored(each) for key, each in item["map"].items()}
-        if "items" in item:
-            return np.array(item["items"], object).reshape(item["shape"])
-        count = int(np.prod(item["shape"]))
-        return np.frombuffer(arrays, item["dtype"], count, item["offset"]).reshape(item["shape"]).copy()
-
-    return restored(json.loads(line))
-
-
-# A dataset as a netCDF group that any reader can open, and a description from which it comes back exactly.
-
 _NOT_IN_A_NAME = re.compile(r"^\W|(?<=_)n(?=c4_non_coord_)|[/\x00-\x1f\x7f\ud800-\udfff]|\s$")
 _NOT_IN_A_LABEL = re.compile(r"[\x00\ud800-\udfff]")
 _LONGEST_NAME = 240  # bytes
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
-
-def write_group(group: Any, dataset: xr.Dataset) -> dict[str, Any]:
-    """Fill a group of h5netcdf, and give its description."""
-    names = _legal_names([*dataset.dims, *dataset.data_vars])
-    group.dimensions = {names[dim]: length for dim, length in dataset.sizes.items()}
-    for name in [*(dim for dim in dataset.dims if dim in dataset.coords), *dataset.data_vars]:
-        array, attributes = _encoded(dataset.variables[name].to_numpy())
-        dims = tuple(names[dim] for dim in dataset.variables[name].dims)
-        variable = group.create_variable(names[name], dims, array.dtype, data=array if array.size else None)
-        variable.attrs.update(attributes)
-    variables = {
-        name: {
-            "stored_as": names[name],
-            "dims": each.dims,
-            "dtype": each.dtype.newbyteorder("<").str,
-            "crc32": _checksum(each.to_numpy()),
-            "attrs": each.attrs,
-        }
-        for name, each in dataset.data_vars.variables.items()
-    }
-    coords = {name: {"dims": each.dims, "labels": each.to_numpy()} for name, each in dataset.coords.variables.items()}
-    return {"variables": variables, "coords": coords, "attrs": dataset.attrs}
-
-
-def read_group(group: h5py.Group, description: dict[str, Any]) -> xr.Dataset:
-    """Only plain numbers are read from it, since HDF5 may hang on damaged text."""
-    variables = {}
-    for name, each in description["variables"].items():
-        array = np.asarray(group[each["stored_as"]][...], each["dtype"])
-        if _checksum(array) != each["crc32"]:
-            raise ValueError(f"the numbers of {name!r} are not those that were saved")
-        variables[name] = (each["dims"], array, each["attrs"])
-    coords = {name: (each["dims"], each["labels"]) for name, each in description["coords"].items()}
-    return xr.Dataset(variables, attrs=description["attrs"]).assign_coords(coords)
-
-
-def _checksum(array: HostArray) -> int:
-    return zlib.crc32(little_endian(array).reshape(-1).view(np.uint8).data)
-
-
-def _legal_names(names: Iterable[Hashable]) -> dict[Hashable, str]:
-    """A name that netCDF allows stays as it is. Any other gets underscores, and a number if it is then taken."""
-    mended = {
-        name: _NOT_IN_A_NAME.sub("_", str(name)).encode()[:_LONGEST_NAME].decode(errors="ignore") or "_"
-        for name in names
-    }
-    legal: dict[Hashable, str] = {name: own for name, own in mended.items() if own == name}
-    taken = set(legal.values())
-    for name, stem in mended.items():
-        own, number = stem, 1
-        while name not in legal and own in taken:
-            own = f"{stem}_{(number := number + 1)}"
-        taken.add(legal.setdefault(name, own))
-    return legal
-
-
-def _encoded(array: HostArray) -> tuple[HostArray, dict[str, str]]:
-    """In a type that netCDF has, with the attributes by which xarray restores it."""
-    kind = array.dtype.kind
-    if kind == "b":
-        return array.view(np.int8), {"dtype": "bool"}
-    if kind in "mM":
-        units = _UNITS[np.datetime_data(array.dtype)[0]]
-        dates = {"units": f"{units} since 1970-01-01", "calendar": "proleptic_gregorian"}
-        return array.view(np.int64), dates if kind == "M" else {"units": units, "dtype": str(array.dtype)}
-    if kind in "OUS":
-        text = [_NOT_IN_A_LABEL.sub(lambda found: ascii(found[0])[1:-1], str(label)) for label in array.flat]
-        return np.array(text, h5py.string_dtype()).reshape(array.shape), {}
-    return array, {}
-
-
 FORMAT_VERSION = 1
 
 _VERSION, _CHECKSUM, _MANIFEST = "bayesdsl_format_version", "bayesdsl_crc32", "bayesdsl/manifest"
 _PLAIN_FIELDS = ("fingerprint", "problems", "warmup", "interrupted", "device", "arguments", "timings")
+
+
+def load(path: PathName) -> Any:
+    """The `Fit`, or the simulated draws, that `save` or `checkpoint=` wrote. It is all read into memory."""
+    path = as_path(path)
+    with opened(path) as file:
+        return read(file, path)[0]
 
 
 def save(draws: Draws, path: PathName, *, is_checkpoint: bool = False) -> None:
@@ -163,9 +48,9 @@ def save(draws: Draws, path: PathName, *, is_checkpoint: bool = False) -> None:
     path, image = as_path(path), io.BytesIO()  # HDF5 can abort the process if its own writing fails, as on a full disk
     with h5netcdf.File(image, "w") as root:
         described = {
-            name: write_group(root.create_group(name), each) for name, each in groups.items() if each is not None
+            name: _write_group(root.create_group(name), each) for name, each in groups.items() if each is not None
         }
-        manifest = packed(
+        manifest = _packed(
             {
                 "is_checkpoint": is_checkpoint,
                 "seed": hex(draws.seed),
@@ -177,13 +62,6 @@ def save(draws: Draws, path: PathName, *, is_checkpoint: bool = False) -> None:
         root.attrs.update({_VERSION: FORMAT_VERSION, _CHECKSUM: zlib.crc32(manifest)})
     with replacing(path) as file:
         file.write(image.getbuffer())
-
-
-def load(path: PathName) -> Any:
-    """The `Fit`, or the simulated draws, that `save` or `checkpoint=` wrote. It is all read into memory."""
-    path = as_path(path)
-    with opened(path) as file:
-        return read(file, path)[0]
 
 
 def opened(path: Path) -> BinaryIO:
@@ -221,8 +99,8 @@ def _contents(root: h5py.File) -> tuple[Draws, bool]:
     data = root[_MANIFEST][...].tobytes()
     if zlib.crc32(data) != np.asarray(root.attrs[_CHECKSUM]).item():
         raise ValueError("its manifest is not the one that was saved")
-    manifest = unpacked(data)
-    groups = {name: read_group(root[name], each) for name, each in manifest["groups"].items()}
+    manifest = _unpacked(data)
+    groups = {name: _read_group(root[name], each) for name, each in manifest["groups"].items()}
     seed, fields = int(manifest["seed"], 16), manifest["fit"]
     if fields is None:
         return Draws(groups["draws"], seed), False
@@ -247,3 +125,121 @@ def _fields(fit: Fit) -> dict[str, Any]:
         "identity": fit.identity and vars(fit.identity),
         "state": fit.state and vars(fit.state),
     }
+
+
+def _little_endian(array: HostArray) -> HostArray:
+    return np.asarray(array, array.dtype.newbyteorder("<"), order="C")
+
+
+def _packed(content: Any) -> bytes:
+    """Of None, numbers, text, arrays, and lists and mappings of these."""
+    arrays = bytearray()
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, Mapping):
+            return {"map": {key: plain(each) for key, each in item.items()}}
+        if isinstance(item, list | tuple):
+            return [plain(each) for each in item]
+        if isinstance(item, np.generic):
+            return plain(item.item())
+        if item is None or isinstance(item, int | float | str):
+            return item
+        if not isinstance(item, np.ndarray):
+            raise ModelError(f"A file cannot hold {item!r}. Convert it to text, a number or an array.")
+        array = _little_endian(item)
+        described = {"dtype": array.dtype.str, "shape": array.shape}
+        if array.dtype == object:
+            return described | {"items": plain(array.ravel().tolist())}
+        offset = len(arrays)
+        arrays.extend(array.tobytes())
+        return described | {"offset": offset}
+
+    return json.dumps(plain(content), separators=(",", ":")).encode() + b"\n" + arrays
+
+
+def _unpacked(data: bytes) -> Any:
+    line, _, arrays = data.partition(b"\n")
+
+    def restored(item: Any) -> Any:
+        if isinstance(item, list):
+            return [restored(each) for each in item]
+        if not isinstance(item, dict):
+            return item
+        if "map" in item:
+            return {key: restored(each) for key, each in item["map"].items()}
+        if "items" in item:
+            return np.array(item["items"], object).reshape(item["shape"])
+        count = int(np.prod(item["shape"]))
+        return np.frombuffer(arrays, item["dtype"], count, item["offset"]).reshape(item["shape"]).copy()
+
+    return restored(json.loads(line))
+
+
+def _write_group(group: Any, dataset: xr.Dataset) -> dict[str, Any]:
+    """Fill a group of h5netcdf, and give its description."""
+    names = _legal_names([*dataset.dims, *dataset.data_vars])
+    group.dimensions = {names[dim]: length for dim, length in dataset.sizes.items()}
+    for name in [*(dim for dim in dataset.dims if dim in dataset.coords), *dataset.data_vars]:
+        array, attributes = _encoded(dataset.variables[name].to_numpy())
+        dims = tuple(names[dim] for dim in dataset.variables[name].dims)
+        variable = group.create_variable(names[name], dims, array.dtype, data=array if array.size else None)
+        variable.attrs.update(attributes)
+    variables = {
+        name: {
+            "stored_as": names[name],
+            "dims": each.dims,
+            "dtype": each.dtype.newbyteorder("<").str,
+            "crc32": _checksum(each.to_numpy()),
+            "attrs": each.attrs,
+        }
+        for name, each in dataset.data_vars.variables.items()
+    }
+    coords = {name: {"dims": each.dims, "labels": each.to_numpy()} for name, each in dataset.coords.variables.items()}
+    return {"variables": variables, "coords": coords, "attrs": dataset.attrs}
+
+
+def _read_group(group: h5py.Group, description: dict[str, Any]) -> xr.Dataset:
+    """Only plain numbers are read from it, since HDF5 may hang on damaged text."""
+    variables = {}
+    for name, each in description["variables"].items():
+        array = np.asarray(group[each["stored_as"]][...], each["dtype"])
+        if _checksum(array) != each["crc32"]:
+            raise ValueError(f"the numbers of {name!r} are not those that were saved")
+        variables[name] = (each["dims"], array, each["attrs"])
+    coords = {name: (each["dims"], each["labels"]) for name, each in description["coords"].items()}
+    return xr.Dataset(variables, attrs=description["attrs"]).assign_coords(coords)
+
+
+def _checksum(array: HostArray) -> int:
+    return zlib.crc32(_little_endian(array).reshape(-1).view(np.uint8).data)
+
+
+def _legal_names(names: Iterable[Hashable]) -> dict[Hashable, str]:
+    """A name that netCDF allows stays as it is. Any other gets underscores, and a number if it is then taken."""
+    stems = {
+        name: _NOT_IN_A_NAME.sub("_", str(name)).encode()[:_LONGEST_NAME].decode(errors="ignore") or "_"
+        for name in names
+    }
+    legal: dict[Hashable, str] = {name: own for name, own in stems.items() if own == name}
+    taken = set(legal.values())
+    for name, stem in stems.items():
+        own, number = stem, 1
+        while name not in legal and own in taken:
+            own = f"{stem}_{(number := number + 1)}"
+        taken.add(legal.setdefault(name, own))
+    return legal
+
+
+def _encoded(array: HostArray) -> tuple[HostArray, dict[str, str]]:
+    """In a type that netCDF has, with the attributes by which xarray restores it."""
+    kind = array.dtype.kind
+    if kind == "b":
+        return array.view(np.int8), {"dtype": "bool"}
+    if kind in "mM":
+        units = _UNITS[np.datetime_data(array.dtype)[0]]
+        dates = {"units": f"{units} since 1970-01-01", "calendar": "proleptic_gregorian"}
+        return array.view(np.int64), dates if kind == "M" else {"units": units, "dtype": str(array.dtype)}
+    if kind in "OUS":
+        text = [_NOT_IN_A_LABEL.sub(lambda found: ascii(found[0])[1:-1], str(label)) for label in array.flat]
+        return np.array(text, h5py.string_dtype()).reshape(array.shape), {}
+    return array, {}

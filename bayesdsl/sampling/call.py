@@ -1,4 +1,7 @@
-"""The arguments of `fit` that decide the draws, and how they join with those of a fit that is continued."""
+"""A call of `fit`: the arguments that decide the draws, and the earlier run that it goes on from, if any.
+
+That run is the fit in `resume=`, or the one in the file that `checkpoint=` keeps up to date.
+"""
 
 import dataclasses
 import io
@@ -25,6 +28,10 @@ from bayesdsl.sampling.options import Request, chosen_names, positive_number, wh
 
 _ESS = 1000.0
 _WITHOUT_FUNCTIONS = {"RandomWalk": requests.RandomWalk, "Slice": requests.Slice, "NUTS": requests.NUTS}
+
+SECONDS_APART = 2.0
+_LARGEST_SHARE = 0.05  # of the time
+_MUST_MATCH = frozenset({"seed", "thin", "keep", "warmup", "init", "kernels"})
 
 
 class Default(int):
@@ -165,15 +172,11 @@ def _rebuilt(described: list[list[Any]]) -> dict[Any, Any]:
     return kernels
 
 
-# The file that a run keeps up to date, and goes on from when it is started again.
-
-SECONDS_APART = 2.0
-_LARGEST_SHARE = 0.05  # of the time
-_MUST_MATCH = frozenset({"seed", "thin", "keep", "warmup", "init", "kernels"})
-
-
 class Checkpoint:
-    """Only the first machine touches the file. Without a path, nothing is saved."""
+    """The file that a run keeps up to date, and goes on from when it is started again.
+
+    Only the first machine touches the file. Without a path, nothing is saved.
+    """
 
     def __init__(self, path: PathName | None, machines: Machines) -> None:
         self._path, self._machines = None if path is None else as_path(path), machines

@@ -1,4 +1,4 @@
-"""The Bayes actions that are a mean, a quantile or a mode of the draws."""
+"""The result of `estimate`, and the Bayes actions that have a formula: a mean, a quantile or a mode of the draws."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,22 +24,9 @@ from bayesdsl.results.diagnostics import mcse_mean
 from bayesdsl.results.display import element_frame, rounded
 from bayesdsl.results.draws import ByElement, DrawArray
 
-# What `estimate` returns.
-
 Loss = Callable[[Any, Any], Any]
 
-
-class Action(NamedTuple):
-    """A Bayes action, before its expected loss is judged."""
-
-    value: HostArray
-    mcse: HostArray
-    losses: HostArray
-    """At `value`, as (chain, draw, ...); or (chain, draw) for a loss on the whole site."""
-    source: HostArray | None = None
-    """What the losses grow with, where that is not the draws themselves."""
-    steepest: HostArray | None = None
-    """The term of the losses that decides whether their mean is finite, where the others would hide its tail."""
+_RIVAL_MODES = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,7 +65,17 @@ class Estimate:
         return "\n".join([text, *self.problems])
 
 
-_RIVAL_MODES = 100
+class Action(NamedTuple):
+    """A Bayes action, before its expected loss is judged."""
+
+    value: HostArray
+    mcse: HostArray
+    losses: HostArray
+    """At `value`, as (chain, draw, ...); or (chain, draw) for a loss on the whole site."""
+    source: HostArray | None = None
+    """What the losses grow with, where that is not the draws themselves."""
+    steepest: HostArray | None = None
+    """The term of the losses that decides whether their mean is finite, where the others would hide its tail."""
 
 
 def _weighted_mean(theta: HostArray, weight: HostArray) -> tuple[HostArray, HostArray]:

@@ -1,4 +1,7 @@
-"""Estimates under a user's own loss: what the function takes and returns, and the quickest way to call it."""
+"""Estimates under a loss that is only a function: the user's own, or an intrinsic one.
+
+Each is turned into an `ExpectedLoss` that is quick to call on all the draws, for `search.py` to minimise.
+"""
 
 import contextlib
 import warnings
@@ -21,6 +24,9 @@ from bayesdsl.results.draws import DrawArray
 
 _UNDEFINED = (ArithmeticError, ValueError, LookupError)  # how `math` and tables say NaN
 _SPOT_CHECKS = 7
+
+_HALVINGS = 7  # of the draws of a vector, into cells
+_EXACT_DRAWS = 2000
 
 
 def under_function(site: DrawArray, loss: Loss) -> Action:
@@ -155,13 +161,8 @@ def _is_coupled(losses: Losses, spots: HostArray) -> bool:
     return False
 
 
-# Estimates under an intrinsic loss. Where each value costs an integral, a few stand in for all the draws.
-
-_HALVINGS = 7  # of the draws of a vector, into cells
-_EXACT_DRAWS = 2000
-
-
 def under_intrinsic(site: DrawArray, loss: Intrinsic) -> Action:
+    """Where each value of the loss costs an integral, a few values stand in for all the draws."""
     values = site.values.astype(np.float64)
     vector = loss.reads_vector(values[0, 0])
     theta = values.reshape(site.count, -1, *values.shape[values.ndim - vector :])

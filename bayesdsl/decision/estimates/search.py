@@ -1,4 +1,8 @@
-"""The search for one action an element, with all elements side by side."""
+"""The numerical search for a Bayes action, and its Monte Carlo error.
+
+`separate_actions` finds one action for each element, with all elements side by side. `joint_action` finds a vector
+under one loss on the whole of it. Neither assumes that the loss is smooth or has one minimum.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -15,17 +19,32 @@ from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.results.diagnostics import mcse_mean
 from bayesdsl.results.pareto import pareto_k
 
-# The expected loss of actions over the draws, kept by batch so that its Monte Carlo error can be read off.
-
 Losses = Callable[[HostArray, HostArray], HostArray]
 """From draws (draw, element) and an action (element,) to losses (draw, element), or (draw, 1) for a whole site."""
 
 _IN_CACHE = 2**17  # numbers
-STEP_IN_ERRORS = 3
+_STEP_IN_ERRORS = 3
+
+_SCAN_BUDGET = 2e7  # losses
+_POWERS = 10.0 ** np.arange(-18, 18.1, 0.5)
+_ANY_SCALE = np.concatenate([-_POWERS[::-1], [0], _POWERS])
+_AROUND = np.array([-2, -1.2, -0.7, -0.3, 0, 0.3, 0.7, 1.2, 2])  # in steps from `_error_step`
+_SHORT_TAIL = -0.4  # a Pareto k below which the draws show where the posterior ends
+
+_Expected = Callable[[HostArray], float]
+
+_MOST_ELEMENTS, _MOST_IF_COSTLY = 200, 40
+_MOST_ROUNDS = 6
+_NUDGE = 1e-3
+_WALL = 100.0  # stands for an undefined loss, which would stop a line search
+_LINE = np.array([-1, -0.1, 0, 0.1, 1])[:, None]
+_SIMPLEX_ELEMENTS = 6
 
 
 @dataclass
 class ExpectedLoss:
+    """The expected loss of actions over the draws, kept by batch so that its Monte Carlo error can be read off."""
+
     losses: Losses
     theta: HostArray
     """As (draw, element), with the chains end to end."""
@@ -72,12 +91,12 @@ class ExpectedLoss:
         return middle, np.take_along_axis(widths, (widths > 0).argmax(axis=0)[None], axis=0)[0]
 
 
-def in_half_samples(by_batch: HostArray) -> HostArray:
+def _in_half_samples(by_batch: HostArray) -> HostArray:
     """From (..., batch, element) to (..., half sample, element), with inf where the loss is undefined."""
     return np.nan_to_num(HALF_SAMPLES @ by_batch, nan=np.inf, posinf=np.inf)
 
 
-def error_step(shifted: Callable[[HostArray], HostArray], step: HostArray) -> HostArray:
+def _error_step(shifted: Callable[[HostArray], HostArray], step: HostArray) -> HostArray:
     """A step of a few Monte Carlo errors of the action: wide enough to smooth over kinks, and no wider.
 
     `shifted` gives the expected loss, by batch, of the best action plus a shift.
@@ -86,11 +105,13 @@ def error_step(shifted: Callable[[HostArray], HostArray], step: HostArray) -> Ho
     live = np.ones(len(step), dtype=bool)
     for _ in range(12):
         up, down = shifted(step), shifted(-step)
-        bend = (up + down).sum(axis=0) - 2 * middle
-        wanted = STEP_IN_ERRORS * spread(HALF_SAMPLES @ (up - down)) / (2 * bend)
+        second_difference = (up + down).sum(axis=0) - 2 * middle
+        wanted = _STEP_IN_ERRORS * spread(HALF_SAMPLES @ (up - down)) / (2 * second_difference)
         rounding = 1e-11 * np.abs(middle)
-        factor = np.maximum(wanted, np.sqrt(rounding / bend)).clip(0.03, 10)
-        factor = np.where(np.isfinite(bend), np.where(bend > 1e-3 * rounding, factor, 10), 0.03)
+        factor = np.maximum(wanted, np.sqrt(rounding / second_difference)).clip(0.03, 10)
+        factor = np.where(
+            np.isfinite(second_difference), np.where(second_difference > 1e-3 * rounding, factor, 10), 0.03
+        )
         step = np.where(live, step * factor, step)
         live &= np.abs(np.log(factor)) > np.log(2)
         if not live.any():
@@ -98,7 +119,7 @@ def error_step(shifted: Callable[[HostArray], HostArray], step: HostArray) -> Ho
     return step
 
 
-def undefined(theta: HostArray, action: HostArray, loss: float) -> ModelError:
+def _undefined(theta: HostArray, action: HostArray, loss: float) -> ModelError:
     return ModelError(
         f"The loss is {'NaN' if np.isnan(loss) else 'infinite'} at theta = {theta}, action = {action}, and the search "
         "found no best action at which it is a number on every draw. Give a loss that is defined wherever the draws "
@@ -106,25 +127,18 @@ def undefined(theta: HostArray, action: HostArray, loss: float) -> ModelError:
     )
 
 
-def unbounded(action: HostArray) -> ModelError:
+def _unbounded(action: HostArray) -> ModelError:
     return ModelError(
         f"The search is unbounded: the expected loss was still falling at action = {action}, so no action is best. "
         "Check the sign (a loss is minimised, so negate a utility), or give limits with bd.decide(..., bounds=)."
     )
 
 
-def indifferent() -> ModelError:
+def _indifferent() -> ModelError:
     return ModelError(
         "The expected loss is the same for every action that was tried, so none is best. "
         "Give a loss(theta, action) that depends on the action."
     )
-
-
-_SCAN_BUDGET = 2e7  # losses
-_POWERS = 10.0 ** np.arange(-18, 18.1, 0.5)
-_ANY_SCALE = np.concatenate([-_POWERS[::-1], [0], _POWERS])
-_AROUND = np.array([-2, -1.2, -0.7, -0.3, 0, 0.3, 0.7, 1.2, 2])  # in steps from `error_step`
-_SHORT_TAIL = -0.4  # a Pareto k below which the draws show where the posterior ends
 
 
 def separate_actions(risk: ExpectedLoss) -> Action:
@@ -166,14 +180,14 @@ def _best(risk: ExpectedLoss, grid: HostArray, centre: HostArray) -> HostArray:
     if lost.any():
         element = lost.argmax()
         if found.value[element] < np.inf:
-            raise indifferent()
+            raise _indifferent()
         losses = risk.by_draw(centre)[:, element]
         draw = np.isfinite(losses).argmin()
-        raise undefined(risk.theta[draw, element], centre[element], losses[draw])
+        raise _undefined(risk.theta[draw, element], centre[element], losses[draw])
     # A fall that ends only where the loss overflows has no bottom either.
     endless = found.unbounded | (found.value < -1e290) | (np.abs(found.point) > 1e100 * np.abs(grid).max(axis=0))
     if endless.any():
-        raise unbounded(found.point[endless][0])
+        raise _unbounded(found.point[endless][0])
     return found.point
 
 
@@ -221,21 +235,21 @@ def _is_held_by_extreme_draw(risk: ExpectedLoss, value: HostArray, unit: HostArr
             theta = risk.theta[:, element].astype(np.float64)
             if pareto_k(theta * np.sign(theta[draw] - np.median(theta))) > _SHORT_TAIL:
                 if np.isnan(losses[draw, element]):
-                    raise undefined(theta[draw], action[element], np.nan)
+                    raise _undefined(theta[draw], action[element], np.nan)
                 held[element] = True
     return held
 
 
 def _error(risk: ExpectedLoss, value: HostArray, unit: HostArray) -> HostArray:
     """The spread of the best action over half samples, which sees kinks, steps and rival minima alike."""
-    step = error_step(lambda shift: risk.by_batch(value + shift), 0.05 * unit)
-    near = in_half_samples(np.array([risk.by_batch(value + offset * step) for offset in _AROUND]))
+    step = _error_step(lambda shift: risk.by_batch(value + shift), 0.05 * unit)
+    near = _in_half_samples(np.array([risk.by_batch(value + offset * step) for offset in _AROUND]))
     shift, least = _lowest(near)
     shift = _with_rivals(risk, value, step, shift * step, least)
-    # Batches are few, and may be short for a slow chain. The slope of the loss shows by how much they err.
-    slope = risk.by_draw(value + step) - risk.by_draw(value - step)
-    slope = slope - slope.mean(axis=0)
-    correction = mcse_mean(risk.by_chain(slope)) / spread(HALF_SAMPLES @ risk.in_batches(slope))
+    # Batches are few, and may be short for a slow chain. The gradient of the loss shows by how much they err.
+    gradient = risk.by_draw(value + step) - risk.by_draw(value - step)
+    gradient = gradient - gradient.mean(axis=0)
+    correction = mcse_mean(risk.by_chain(gradient)) / spread(HALF_SAMPLES @ risk.in_batches(gradient))
     return np.asarray(spread(shift) * np.where(np.isfinite(correction), correction.clip(0.5, 4), 1))
 
 
@@ -245,7 +259,7 @@ def _with_rivals(
     """Each half sample's `shift`, or that to a far action which beats its `least` and is no copy of the best valley."""
     reach = _AROUND[-1] * step
     shifts = np.array([action for action, _ in risk.tried]) - value
-    risks = np.array([in_half_samples(by_batch) for _, by_batch in risk.tried])
+    risks = np.array([_in_half_samples(by_batch) for _, by_batch in risk.tried])
     risks[~(risks < least - 1e-12 * np.abs(least))] = np.inf
     ignored = np.abs(shifts) <= reach
     while True:
@@ -279,18 +293,6 @@ def _lowest(near: HostArray) -> tuple[HostArray, HostArray]:
     return np.where(np.isfinite(vertex) & (place == middle), vertex, _AROUND[place]), near.min(axis=0)
 
 
-# The search for a vector action under one loss on the whole vector.
-
-Expected = Callable[[HostArray], float]
-
-_MOST_ELEMENTS, _MOST_IF_COSTLY = 200, 40
-_MOST_ROUNDS = 6
-_NUDGE = 1e-3
-_WALL = 100.0  # stands for an undefined loss, which would stop a line search
-_LINE = np.array([-1, -0.1, 0, 0.1, 1])[:, None]
-_SIMPLEX_ELEMENTS = 6
-
-
 def joint_action(risk: ExpectedLoss) -> Action:
     """`value` and `mcse` have one axis for the elements."""
     size = risk.theta.shape[1]
@@ -310,14 +312,14 @@ def joint_action(risk: ExpectedLoss) -> Action:
     if risks.min() == np.inf:
         losses = risk.by_draw(centre)[:, 0]
         draw = np.isfinite(losses).argmin()
-        raise undefined(risk.theta[draw], centre, losses[draw])
+        raise _undefined(risk.theta[draw], centre, losses[draw])
     value = starts[risks.argmin()]
     ends = [_descend(expected, start, unit) for start in _in_other_valleys(expected, starts, risks, risk.costly)]
     lowest = min(ends, key=lambda end: float(risk(end)[0]))
     if expected(lowest) < risks.min() - 1e-14 * abs(risks.min()):
         value = lowest
     elif risks.min() == risks.max():
-        raise indifferent()
+        raise _indifferent()
     mcse = _joint_error(risk, value, unit) if risk.can_give_errors else np.full(size, np.nan)
     return Action(value, zero_if_certain(mcse, risk.by_chain(risk.theta)), risk.by_chain(risk.by_draw(value)[:, 0]))
 
@@ -334,7 +336,7 @@ def _starts(risk: ExpectedLoss, centre: HostArray, unit: HostArray) -> HostArray
     return np.vstack([common, centre, theta.mean(axis=0), along, corners, np.full(len(centre), 0.5)])
 
 
-def _in_other_valleys(expected: Expected, starts: HostArray, risks: HostArray, costly: bool) -> list[HostArray]:
+def _in_other_valleys(expected: _Expected, starts: HostArray, risks: HostArray, costly: bool) -> list[HostArray]:
     """The best start, and up to two more that a ridge parts from those before them."""
     best, *others = np.argsort(risks, kind="stable")[: 6 if costly else 40]
     chosen = [best]
@@ -344,7 +346,7 @@ def _in_other_valleys(expected: Expected, starts: HostArray, risks: HostArray, c
     return list(starts[chosen])
 
 
-def _descend(expected: Expected, action: HostArray, unit: HostArray) -> HostArray:
+def _descend(expected: _Expected, action: HostArray, unit: HostArray) -> HostArray:
     """Searches along each axis find the scale, and those in all directions at once follow a valley."""
     for _ in range(_MOST_ROUNDS):
         before = action
@@ -354,30 +356,30 @@ def _descend(expected: Expected, action: HostArray, unit: HostArray) -> HostArra
         step, gain = _follow_valley(expected, action, unit)
         action = action + unit * step
         if not np.abs(step).max() < 1e12:
-            raise unbounded(action)
+            raise _unbounded(action)
         if np.abs(step).max() < 0.01 or gain < 1e-5 * len(action):
             break
     return action
 
 
-def _follow_valley(expected: Expected, origin: HostArray, unit: HostArray) -> tuple[HostArray, float]:
+def _follow_valley(expected: _Expected, origin: HostArray, unit: HostArray) -> tuple[HostArray, float]:
     """A step in units, and its gain as a share of what an error of one unit costs."""
     size, least = len(origin), expected(origin)
     rises = np.array([expected(origin + direction / 10) - least for direction in np.diag(unit)])
     rises = rises[np.isfinite(rises) & (rises > 0)]
-    height = 100 * np.median(rises) if len(rises) else 1
+    unit_cost = 100 * np.median(rises) if len(rises) else 1
 
     def scaled(step: HostArray) -> float:
-        return min(float((expected(origin + unit * step) - least) / height), _WALL)
+        return min(float((expected(origin + unit * step) - least) / unit_cost), _WALL)
 
-    def slope(step: HostArray) -> HostArray:
+    def gradient(step: HostArray) -> HostArray:
         """Over a width that smooths the small kinks of single draws."""
         return np.asarray(
             np.array([scaled(step + nudge) - scaled(step - nudge) for nudge in _NUDGE * np.eye(size)]) / (2 * _NUDGE)
         )
 
     options = {"ftol": 1e-8, "maxls": 8, "maxiter": 60}
-    step = optimize.minimize(scaled, np.zeros(size), jac=slope, method="L-BFGS-B", options=options).x
+    step = optimize.minimize(scaled, np.zeros(size), jac=gradient, method="L-BFGS-B", options=options).x
     step = step if scaled(step) < 0 else np.zeros(size)
     if size <= _SIMPLEX_ELEMENTS:  # a simplex passes the large kinks and steps
         simplex = {"initial_simplex": step + np.eye(size + 1, size) / 20, "xatol": 1e-3, "fatol": np.inf}
@@ -385,40 +387,40 @@ def _follow_valley(expected: Expected, origin: HostArray, unit: HostArray) -> tu
     return step, -scaled(step)
 
 
-def _along(expected: Expected, action: HostArray, direction: HostArray) -> HostArray:
+def _along(expected: _Expected, action: HostArray, direction: HostArray) -> HostArray:
     found = minimise(
         lambda t: np.array([expected(action + (t[0] - 1) * direction)]), 1 + _LINE, beyond=True, tolerance=1e-3
     )
     moved = action + (found.point[0] - 1) * direction
     if found.unbounded[0] or found.value[0] < -1e290:
-        raise unbounded(moved)
+        raise _unbounded(moved)
     return moved if found.value[0] < expected(action) else action
 
 
 def _joint_error(risk: ExpectedLoss, value: HostArray, unit: HostArray) -> HostArray:
-    """The error of the mean slope over the curvature; or, if more, the spread among rival actions."""
+    """The error of the mean gradient over the Hessian; or, if more, the spread among rival actions."""
     axes = np.eye(len(value))
-    steps = error_step(lambda shift: np.hstack([risk.by_batch(value + row) for row in shift * axes]), 0.05 * unit)
+    steps = _error_step(lambda shift: np.hstack([risk.by_batch(value + row) for row in shift * axes]), 0.05 * unit)
     moves = steps * axes
     middle = risk.by_batch(value)
 
-    def bend(move: HostArray) -> float:
+    def second_difference(move: HostArray) -> float:
         return float((risk.by_batch(value + move) + risk.by_batch(value - move) - 2 * middle).sum())
 
-    curvature = np.diag([bend(move) for move in moves])
+    hessian = np.diag([second_difference(move) for move in moves])
     for i, j in itertools.combinations(range(len(value)), 2):
-        mixed = bend(moves[i] + moves[j]) - curvature[i, i] - curvature[j, j]
-        curvature[i, j] = curvature[j, i] = mixed / 2
-    slopes = np.hstack([risk.by_draw(value + move) - risk.by_draw(value - move) for move in moves]) / 2
-    if not (np.isfinite(curvature).all() and np.isfinite(slopes).all()):
+        mixed = second_difference(moves[i] + moves[j]) - hessian[i, i] - hessian[j, j]
+        hessian[i, j] = hessian[j, i] = mixed / 2
+    gradients = np.hstack([risk.by_draw(value + move) - risk.by_draw(value - move) for move in moves]) / 2
+    if not (np.isfinite(hessian).all() and np.isfinite(gradients).all()):
         return np.full(len(value), np.nan)
-    if np.linalg.eigvalsh(curvature)[0] <= 0:  # a rough loss: its mixed differences are noise
-        curvature = np.diag(np.diag(curvature))
-    local = steps * np.nan_to_num(mcse_mean(risk.by_chain(slopes @ np.linalg.pinv(curvature))))
-    if np.mean(slopes == 0) > 0.5:  # a loss made of steps has no curvature to read, so give it rivals all around
+    if np.linalg.eigvalsh(hessian)[0] <= 0:  # a rough loss: its mixed differences are noise
+        hessian = np.diag(np.diag(hessian))
+    local = steps * np.nan_to_num(mcse_mean(risk.by_chain(gradients @ np.linalg.pinv(hessian))))
+    if np.mean(gradients == 0) > 0.5:  # a loss made of steps has no curvature to read, so give it rivals all around
         for offset in np.geomspace(0.02, 0.5, 300)[:, None] * np.random.default_rng(0).normal(size=(300, len(value))):
             risk(value + unit * offset)
         local = np.zeros(len(value))
     rivals = [(value, middle), *(pair for pair in risk.tried if (np.abs(pair[0] - value) > 3 * local).any())]
-    winners = in_half_samples(np.array([by_batch for _, by_batch in rivals]))[..., 0].argmin(axis=0)
+    winners = _in_half_samples(np.array([by_batch for _, by_batch in rivals]))[..., 0].argmin(axis=0)
     return np.asarray(np.maximum(local, spread(np.array([action for action, _ in rivals])[winners])))
