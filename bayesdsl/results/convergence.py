@@ -215,19 +215,18 @@ def step_problems(steps: Sequence[StepReport], sweeps: int, ess: float) -> list[
     return found
 
 
-def burn_in(draws: HostArray) -> int:
-    """For how many draws some chain stays, from its start, far outside the range of the second half of all chains.
+def burn_in(draws: HostArray) -> HostArray:
+    """By scalar, how long some chain stays, from its start, far outside the range of the second half of all chains.
 
     Ranks hide how far off such draws are, so a long run passes R-hat while they still spoil its means and variances.
     """
     chains, length = draws.shape[:2]
     flat = draws.reshape(chains, length, -1)
-    later = flat[:, length // 2 :]
+    later, longest = flat[:, length // 2 :], np.zeros(draws.shape[2:], int)
     if length < 2 * _SHORTEST or chains * later.shape[1] < _FEWEST_LATER_DRAWS or draws.dtype == bool:
-        return 0
+        return longest
     low, high, first = later.min(axis=(0, 1)), later.max(axis=(0, 1)), flat[:, :_SHORTEST]
     is_suspect = ((first < low) | (first > high)).all(axis=1).any(axis=0)
-    longest = 0
     for k in np.flatnonzero(is_suspect & (high - low > (0 if draws.dtype.kind == "f" else _FEWEST_VALUES))):
         lower, median, upper = np.quantile(later[..., k], [0.25, 0.5, 0.75])
         # On this scale heavy tails are light.
@@ -237,5 +236,5 @@ def burn_in(draws: HostArray) -> int:
         )
         is_far = np.abs(series - (least + most) / 2) > (0.5 + _MARGIN) * (most - least)
         is_outside = (series < least) | (series > most)
-        longest = max(longest, int(is_outside.argmin(axis=1)[is_far[:, :_SHORTEST].all(axis=1)].max(initial=0)))
+        longest.flat[k] = is_outside.argmin(axis=1)[is_far[:, :_SHORTEST].all(axis=1)].max(initial=0)
     return longest

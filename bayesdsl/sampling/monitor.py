@@ -71,7 +71,8 @@ class Monitor:
     def burn_in(self, draws: Draws) -> dict[str, int]:
         """By quantity, how many of the first draws are burn-in, where any are. Many labels are not looked at."""
         few = {name: each for name, each in draws.items() if each.dtype.kind == "f" or each[0, 0].size <= MANY_ELEMENTS}
-        return {name: count for name, each in self._comparable(few)[0].items() if (count := burn_in(each))}
+        counts = {name: int(burn_in(each).max(initial=0)) for name, each in self._comparable(few)[0].items()}
+        return {name: count for name, count in counts.items() if count}
 
     def remembered(self, landmarks: Draws, later: Draws, caution: float = 1.0) -> Elements:
         """The scalars in which many chains keep their places, from the landmarks of warm-up to the later draws."""

@@ -53,9 +53,9 @@ def test_sticky_chains_that_start_in_the_posterior_have_no_burn_in(law):
     for step in range(1, 1000):
         noise[:, step] = 0.9 * noise[:, step - 1] + 0.19**0.5 * noise[:, step]
     draws = np.interp(noise, (grid := np.linspace(-6, 6, 500)), law.ppf(stats.norm.cdf(grid)))
-    assert burn_in(draws) == 0
+    assert not burn_in(draws).any()
     draws[2, :17, 5] = law.ppf(0.5) + 1e4 * np.ptp(draws)
-    assert burn_in(draws) == 17
+    assert burn_in(draws).tolist() == [0] * 5 + [17] + [0] * 294
 
 
 def total():
