@@ -114,7 +114,7 @@ def _without_own_gaps(statements: Statements, terms: dict[str, Node], integral: 
 
 def _without_own_labels(statements: Statements, name: str) -> Node:
     """An observation's terms, with a label that belongs to its row alone summed out. A new row would not know it."""
-    (terms, cells), program = pointwise_terms(statements, name), Program.of(statements)
+    terms, program = pointwise_terms(statements, name), Program.of(statements)
     likelihood = statements.factors[name].terms
     for label in sorted(likelihood.reads):
         site, prior, counts = statements.sites[label], statements.factors[label].terms, value_counts(program, label)
@@ -126,7 +126,7 @@ def _without_own_labels(statements: Statements, name: str) -> Node:
             for step in range(int(counts.max())):
                 (term,) = substitute([joint], {site.variable: constant(lowest + step)})
                 summed = lifted(_log_sum)(summed, term)
-            return summed if cells is None else build.take(summed, cells)
+            return by_element(statements, name, lambda _, summed=summed: summed)  # type: ignore[misc]
     return terms
 
 

@@ -1,9 +1,11 @@
-"""`log_likelihood`: the term of each observation in each draw."""
+"""`log_likelihood`: the pointwise log likelihood, with a term for each observed element in each draw.
+
+A multivariate Normal or Student's t also has terms for some of its cells, marginally or given the others.
+"""
 
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ import xarray as xr
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import betaln, gammaln
 
-from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.errors import ModelError, warn
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted, multiply, where
 from bayesdsl.graph.node import Node, constant
@@ -26,58 +28,30 @@ from bayesdsl.sampling.each_draw import in_each_draw, site_draws
 from bayesdsl.sampling.identity import require_same_model
 from bayesdsl.sampling.options import refuse_if_too_large
 
-# Densities of some cells of a multivariate Normal or Student's t.
-
 ELLIPTICAL = (nd.MultivariateNormal, nd.MultivariateStudentT)
-
-
-def marginal_terms(factor: Factor, seen: HostArray) -> Node:
-    """Of the cells that were seen in each vector, whatever the others hold."""
-
-    def terms(value: Array, parameters: dict[str, Array]) -> Array:
-        white, _, log_scale = _whitened(value, parameters, seen)
-        return _log_density((white**2).sum(-1), log_scale, seen.sum(-1), parameters.get("df"))
-
-    return lifted(terms)(factor.value, dict(factor.parameters))
-
-
-def conditional_terms(factor: Factor, seen: HostArray) -> Node:
-    """Of each cell, given the others that were seen in its vector (Bürkner, Gabry and Vehtari, 2021)."""
-
-    def terms(value: Array, parameters: dict[str, Array]) -> Array:
-        white, inverse_root, log_scale = _whitened(value, parameters, seen)
-        pull, precision = (inverse_root * white[..., None]).sum(-2), (inverse_root**2).sum(-2)
-        squares, log_scale, size = (white**2).sum(-1, keepdims=True), log_scale[..., None], seen.sum(-1, keepdims=True)
-        df = parameters["df"][..., None] if "df" in parameters else None
-        others = _log_density(squares - pull**2 / precision, log_scale + jnp.log(precision) / 2, size - 1, df)
-        return _log_density(squares, log_scale, size, df) - others
-
-    return lifted(terms)(factor.value, dict(factor.parameters))
-
-
-def _whitened(value: Array, parameters: dict[str, Array], seen: HostArray) -> tuple[Array, Array, Array]:
-    """The white residuals, the matrix that makes them, and half the log determinant. Unseen cells stand apart at 0."""
-    root, identity = parameters["scale_tril"], np.eye(seen.shape[-1])
-    if not seen.all():
-        root = jnp.linalg.cholesky(jnp.where(seen[..., None] & seen[..., None, :], root @ root.mT, identity))
-    inverse_root = solve_triangular(root, jnp.broadcast_to(identity, root.shape), lower=True)
-    white = (inverse_root * jnp.where(seen, value - parameters["loc"], 0)[..., None, :]).sum(-1)
-    return white, inverse_root, jnp.log(jnp.diagonal(root, axis1=-2, axis2=-1)).sum(-1)
-
-
-def _log_density(squares: Array, log_scale: Array, size: HostArray, df: Array | None) -> Array:
-    if df is None:
-        return -squares / 2 - log_scale - size / 2 * math.log(2 * math.pi)
-    half = np.maximum(size, 1) / 2
-    normaliser = jnp.where(size > 0, gammaln(half) - betaln(df / 2, half) - half * jnp.log(df * math.pi), 0)
-    return normaliser - log_scale - (df + size) / 2 * jnp.log1p(squares / df)
 
 
 def log_likelihood(m: Model, fit: Fit) -> Fit:
     """The fit, with the log density of each observed element in each draw as `.log_likelihood`.
 
-    Cells that are missing or do not exist have no term. Where there are any, the rest lie along one axis, by their flat
-    positions. A vector that is partly missing has the density of its other cells.
+    Args:
+        m: The model, with the data that were fitted.
+        fit: Draws of it that hold every site that the observations read.
+
+    Returns:
+        A `Fit` whose `.log_likelihood` has an array for each observation. Cells that are missing or do not exist have
+        no term. Where there are any, the rest lie along one axis, by their flat positions. A vector that is partly
+        missing has the density of its other cells.
+
+    Example:
+        >>> @bd.model
+        ... def coin(tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("tosses", dist.Bernoulli(p), tosses)
+        >>> m = coin([1, 0, 1])
+        >>> fit = bd.log_likelihood(m, bd.fit(m, seed=0, progress=False))
+        >>> np.allclose(fit.log_likelihood["tosses"][..., 0], np.log(fit["p"]))
+        True
     """
     statements = as_model(m).declared.statements
     require_same_model(m, fit, "log_likelihood")
@@ -85,18 +59,17 @@ def log_likelihood(m: Model, fit: Fit) -> Fit:
         raise ModelError(f"'{m.name}' has no observed data, so it has no likelihood. A factor does not count as one.")
     chains, length = (fit.dataset.sizes[dim] for dim in SAMPLE_DIMS)
     with float64():
-        terms = {name: pointwise_terms(statements, name) for name in statements.observed}
-        nodes = {name: node for name, (node, _) in terms.items()}
+        nodes = {name: pointwise_terms(statements, name) for name in statements.observed}
         refuse_if_too_large(nodes, chains * length, "Fit with thin=, or with fewer draws.")
         reads = frozenset[str]().union(*(node.reads for node in nodes.values()))
         found = in_each_draw(list(nodes.values()), site_draws(statements, fit, reads), chains * length)
-        for name in active_factors(statements, fit)[0]:
-            message = (
-                f"The factor '{name}' is in no row's term, so LOO from these terms is right only if it is a prior."
-            )
-            warnings.warn(message, FitWarning, stacklevel=2)
+        warn(
+            f"The factor '{name}' is in no row's term, so LOO from these terms is right only if it is a prior."
+            for name in active_factors(statements, fit)[0]
+        )
     arrays = {}
-    for (name, (node, cells)), values in zip(terms.items(), found, strict=True):
+    for (name, node), values in zip(nodes.items(), found, strict=True):
+        cells = None if (exists := _exists(statements, name)).all() else np.flatnonzero(exists)
         dims = statements.dims[name][: len(node.shape)] if cells is None else (f"{name}_cell",)
         coords = {dim: fit.observed.indexes[dim] if cells is None else cells for dim in dims}
         arrays[name] = xr.DataArray(values.reshape(chains, length, *node.shape), coords, (*SAMPLE_DIMS, *dims))
@@ -123,11 +96,9 @@ def active_factors(statements: Statements, fit: Draws) -> tuple[list[str], list[
     return doubtful, apart
 
 
-def pointwise_terms(statements: Statements, name: str) -> tuple[Node, HostArray | None]:
-    """An observation's terms in the order of its data; and their flat positions, if some elements have none."""
-    exists = _exists(statements, name)
-    terms = by_element(statements, name, functools.partial(_terms_of_seen_cells, statements))
-    return terms, None if exists.all() else np.flatnonzero(exists)
+def pointwise_terms(statements: Statements, name: str) -> Node:
+    """An observation's terms in the order of its data. They are flat if some elements have none."""
+    return by_element(statements, name, functools.partial(_terms_of_seen_cells, statements))
 
 
 def by_element(statements: Statements, name: str, of: Callable[[Factor], Node]) -> Node:
@@ -147,6 +118,20 @@ def seen_cells(statements: Statements, factor: Factor) -> HostArray:
     if steps_of(name) in statements.factors:
         seen = np.moveaxis(seen, len(first.shape), 0)[0 if factor is first else slice(1, None)]
     return np.asarray(seen).reshape(factor.value.shape)
+
+
+def conditional_terms(factor: Factor, seen: HostArray) -> Node:
+    """Of each cell, given the others that were seen in its vector (Bürkner, Gabry and Vehtari, 2021)."""
+
+    def terms(value: Array, parameters: dict[str, Array]) -> Array:
+        white, inverse_root, log_scale = _whitened(value, parameters, seen)
+        gradient, precision = (inverse_root * white[..., None]).sum(-2), (inverse_root**2).sum(-2)
+        squares, log_scale, size = (white**2).sum(-1, keepdims=True), log_scale[..., None], seen.sum(-1, keepdims=True)
+        df = parameters["df"][..., None] if "df" in parameters else None
+        others = _log_density(squares - gradient**2 / precision, log_scale + jnp.log(precision) / 2, size - 1, df)
+        return _log_density(squares, log_scale, size, df) - others
+
+    return lifted(terms)(factor.value, dict(factor.parameters))
 
 
 def _exists(statements: Statements, name: str) -> HostArray:
@@ -176,4 +161,32 @@ def _terms_of_seen_cells(statements: Statements, factor: Factor) -> Node:
             f"'{factor.name}' is partly missing within a {factor.family_name}, and the density of the cells that were "
             "seen has no formula. Write it as a dist.MultivariateNormal or a dist.Markov."
         )
-    return where(is_partial, multiply(factor.weight, marginal_terms(factor, seen)), factor.terms)
+    return where(is_partial, multiply(factor.weight, _marginal_terms(factor, seen)), factor.terms)
+
+
+def _marginal_terms(factor: Factor, seen: HostArray) -> Node:
+    """Of the cells that were seen in each vector, whatever the others hold."""
+
+    def terms(value: Array, parameters: dict[str, Array]) -> Array:
+        white, _, log_scale = _whitened(value, parameters, seen)
+        return _log_density((white**2).sum(-1), log_scale, seen.sum(-1), parameters.get("df"))
+
+    return lifted(terms)(factor.value, dict(factor.parameters))
+
+
+def _whitened(value: Array, parameters: dict[str, Array], seen: HostArray) -> tuple[Array, Array, Array]:
+    """The white residuals, the matrix that makes them, and half the log determinant. Unseen cells stand apart at 0."""
+    root, identity = parameters["scale_tril"], np.eye(seen.shape[-1])
+    if not seen.all():
+        root = jnp.linalg.cholesky(jnp.where(seen[..., None] & seen[..., None, :], root @ root.mT, identity))
+    inverse_root = solve_triangular(root, jnp.broadcast_to(identity, root.shape), lower=True)
+    white = (inverse_root * jnp.where(seen, value - parameters["loc"], 0)[..., None, :]).sum(-1)
+    return white, inverse_root, jnp.log(jnp.diagonal(root, axis1=-2, axis2=-1)).sum(-1)
+
+
+def _log_density(squares: Array, log_scale: Array, size: HostArray, df: Array | None) -> Array:
+    if df is None:
+        return -squares / 2 - log_scale - size / 2 * math.log(2 * math.pi)
+    half = np.maximum(size, 1) / 2
+    normaliser = jnp.where(size > 0, gammaln(half) - betaln(df / 2, half) - half * jnp.log(df * math.pi), 0)
+    return normaliser - log_scale - (df + size) / 2 * jnp.log1p(squares / df)

@@ -1,4 +1,7 @@
-"""`predict`: outcomes for the same or new rows, from each draw of a fit."""
+"""`predict`: the posterior predictive distribution of outcomes for the same or new rows, by composition sampling.
+
+The fit's draws are matched to the sites of the model as it is now bound, and the model is run forward from each draw.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -20,11 +23,64 @@ from bayesdsl.results.fit import Draws, Fit, in_groups, labelled
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.sampling.options import chosen_seed, refuse_if_too_large
 
-# Which draws of a fit stand for which elements of a model's sites, and which elements must be drawn afresh.
+
+def predict(m: Model, fit: Fit, *, new_levels: Literal["raise", "sample"] = "raise", seed: int | None = None) -> Draws:
+    """The posterior predictive of `m`, which may be bound to new rows: its outcomes, sites and deterministics.
+
+    Args:
+        m: The model, bound to the fitted rows or to new ones. Its outcomes may be `None`.
+        fit: Draws of the model, from `bd.fit` or `bd.load`.
+        new_levels: Levels that the fit knows keep their draws. New ones are refused; or with `"sample"`, drawn from
+            their priors given each draw.
+        seed: Fixes the draws. Left out, one is drawn.
+
+    Returns:
+        `Draws` with the fit's chains and draws, which index by name as a fit does.
+
+    Example:
+        >>> @bd.model
+        ... def line(x, y=None):
+        ...     b = bd.sample("b", dist.Normal(0, 10))
+        ...     bd.observe("y", dist.Normal(b * x, 0.1), y)
+        >>> fit = bd.fit(line(np.array([1.0, 2, 3]), [2.0, 4, 6]), seed=0, progress=False)
+        >>> bd.predict(line(np.array([4.0, 5])), fit, seed=0)["y"].mean(("chain", "draw")).round().values
+        array([ 8., 10.])
+    """
+    m, seed = as_model(m), chosen_seed(seed)
+    if not isinstance(fit, Fit):
+        raise ModelError(f"predict needs the result of bd.fit or bd.load, and got a {type(fit).__name__}.")
+    if new_levels not in ("raise", "sample"):
+        raise ModelError(f"new_levels= is 'raise' or 'sample'; got {new_levels!r}.")
+    draws = Posterior(fit)
+    with float64():
+        found = matched(m, fit, draws, may_add_levels=new_levels == "sample")
+        statements = found.statements
+        for name in found.unfitted:
+            if statements.factors[name].terms.reads == {name}:
+                raise ModelError(f"The fit has no site '{name}', so this is not the model that it was made from.")
+        nodes = {name: node for name, node in statements.quantities.items() if not node.reads & found.lacking}
+        refuse_if_too_large(nodes, draws.count, "Predict fewer rows at a time, or fit with thin=.")
+        values = Simulator(found.body, statements, seed, found.known).run(found.held, draws.count, nodes)
+    shaped = {name: draws.in_chains(values[name].reshape(-1, *node.shape)) for name, node in nodes.items()}
+    outcomes = [*found.outcomes, *statements.observed]
+    dataset = labelled(shaped, statements).assign_coords(_cell_coords(statements, outcomes))
+    return Draws(in_groups(dataset, outcomes, "posterior_predictive", "predictions"), seed)
+
+
+def bounds_of(outcome: str) -> tuple[str, str]:
+    """The names of the coordinates that hold its censoring bounds."""
+    return f"{outcome} (censored from)", f"{outcome} (censored to)"
+
+
+def existence_of(outcome: str) -> str:
+    """The name of the coordinate that says which of its cells exist."""
+    return f"{outcome} (exists)"
 
 
 @dataclass
 class Matched:
+    """Which draws of a fit stand for which elements of a model's sites. The other elements must be drawn afresh."""
+
     body: Body
     statements: Statements
     """With the outcomes as sites."""
@@ -61,9 +117,8 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
         if name in hidden:
             source = hidden[name]
             if source not in draws.names or changed:
-                found.lacking |= (
-                    {name} if source in fitted | getattr(fit, "observed", {}).keys() and not changed else set()
-                )
+                if not changed and (source in fitted or source in getattr(fit, "observed", {})):
+                    found.lacking.add(name)
                 continue
             values = draws[source][:, statements.imputed[source]].reshape(-1, *site.shape)
         elif site.is_outcome:
@@ -73,8 +128,11 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
             values = draws.along(name, statements.dims[name])
         elif matcher.is_for_new_rows(name):
             continue
+        elif name in fitted:
+            found.lacking.add(name)
+            continue
         else:
-            found.lacking.add(name) if name in fitted else found.unfitted.append(name)
+            found.unfitted.append(name)
             continue
         if (sources := matcher.sources(name, values.shape[1:]) if name not in hidden else []) is not None:
             _hold(found, name, values.astype(site.variable.dtype, copy=False), sources)
@@ -233,15 +291,12 @@ class _Matcher:
 
     def _refuse_if_reordered(self, name: str, known: int) -> None:
         for dim, levels in self.statements.coords.items():
-            before = self.fitted_levels.get(dim, levels)
-            if len(before) - known in (0, 1) and not levels[: len(before)].equals(before) and not self._has(name, dim):
+            before, is_named = self.fitted_levels.get(dim, levels), dim in self.statements.dims[name]
+            if len(before) - known in (0, 1) and not levels[: len(before)].equals(before) and not is_named:
                 raise ModelError(
                     f"The levels of '{dim}' differ from the fit's, and '{name}' has an axis of their length with no "
                     f"name. Declare it with dims={dim!r}, or pass the fit's levels."
                 )
-
-    def _has(self, name: str, dim: str) -> bool:
-        return dim in self.statements.dims[name]
 
     def _mismatch(self, name: str, fitted: tuple[int, ...]) -> ModelError:
         return ModelError(
@@ -257,18 +312,8 @@ class _Matcher:
         return self._independent_axes(name) if steps_of(name) in self.statements.factors else None
 
 
-# What a predictive check must know of an outcome's cells, as coordinates that stay with its predictions.
-
-
-def bounds_of(outcome: str) -> tuple[str, str]:
-    return f"{outcome} (censored from)", f"{outcome} (censored to)"
-
-
-def existence_of(outcome: str) -> str:
-    return f"{outcome} (exists)"
-
-
-def cell_coords(statements: Statements, outcomes: Iterable[str]) -> dict[str, tuple[tuple[str, ...], HostArray]]:
+def _cell_coords(statements: Statements, outcomes: Iterable[str]) -> dict[str, tuple[tuple[str, ...], HostArray]]:
+    """What a predictive check must know of the outcomes' cells, as coordinates that stay with the predictions."""
     coords: dict[str, tuple[tuple[str, ...], HostArray]] = {}
     for name in outcomes:
         dims, factor = statements.dims[name], statements.factors[name]
@@ -281,32 +326,3 @@ def cell_coords(statements: Statements, outcomes: Iterable[str]) -> dict[str, tu
             if not (exists := mask | statements.imputed.get(name, False)).all():
                 coords[existence_of(name)] = dims, exists
     return coords
-
-
-__all__ = ["Matched", "matched", "predict"]
-
-
-def predict(m: Model, fit: Fit, *, new_levels: Literal["raise", "sample"] = "raise", seed: int | None = None) -> Draws:
-    """The posterior predictive of `m`, which may be bound to new rows: its outcomes, sites and deterministics.
-
-    Known levels keep their draws. With `new_levels="sample"`, new ones are drawn from their priors given each draw.
-    """
-    m, seed = as_model(m), chosen_seed(seed)
-    if not isinstance(fit, Fit):
-        raise ModelError(f"predict needs the result of bd.fit or bd.load, and got a {type(fit).__name__}.")
-    if new_levels not in ("raise", "sample"):
-        raise ModelError(f"new_levels= is 'raise' or 'sample'; got {new_levels!r}.")
-    draws = Posterior(fit)
-    with float64():
-        found = matched(m, fit, draws, may_add_levels=new_levels == "sample")
-        statements = found.statements
-        for name in found.unfitted:
-            if statements.factors[name].terms.reads == {name}:
-                raise ModelError(f"The fit has no site '{name}', so this is not the model that it was made from.")
-        nodes = {name: node for name, node in statements.quantities.items() if not node.reads & found.lacking}
-        refuse_if_too_large(nodes, draws.count, "Predict fewer rows at a time, or fit with thin=.")
-        values = Simulator(found.body, statements, seed, found.known).run(found.held, draws.count, nodes)
-    shaped = {name: draws.in_chains(values[name].reshape(-1, *node.shape)) for name, node in nodes.items()}
-    outcomes = [*found.outcomes, *statements.observed]
-    dataset = labelled(shaped, statements).assign_coords(cell_coords(statements, outcomes))
-    return Draws(in_groups(dataset, outcomes, "posterior_predictive", "predictions"), seed)

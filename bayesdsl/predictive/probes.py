@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, listed
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
 from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node
@@ -38,7 +38,10 @@ SiteAxis = tuple[str, int]
 
 @dataclass
 class Findings:
+    """How the axes of the model's quantities follow its data."""
+
     by_row: set[SiteAxis] = field(default_factory=set)
+    """Axes that grow with the rows."""
     by_code: set[SiteAxis] = field(default_factory=set)
     """Axes that grow with the largest label."""
     shared: set[str] = field(default_factory=set)
@@ -71,9 +74,8 @@ class Prober:
                     break
             else:
                 if length in outcomes and length > 1:
-                    self._change_the_last_row(
-                        length, [name for name, array in own.items() if array.dtype.kind in "fMmib"]
-                    )
+                    numbers = [name for name, array in own.items() if array.dtype.kind in "fMmib"]
+                    self._change_the_last_row(length, numbers)
         for dim, names in changes.by_level.items():
             levels, fitted = self.statements.coords[dim], self.fitted_levels[dim]
             if len(levels) != len(fitted) or not levels.isin(fitted).all():
@@ -82,9 +84,7 @@ class Prober:
 
     @property
     def _outcomes(self) -> list[str]:
-        return [name for name, site in self.statements.sites.items() if site.is_outcome] + list(
-            self.statements.observed
-        )
+        return [*(name for name, site in self.statements.sites.items() if site.is_outcome), *self.statements.observed]
 
     def _note_rows(self, found: Findings, longer: Statements, altered: list[str], lead: int) -> None:
         grown = self._growth(longer, self.statements)
@@ -92,7 +92,7 @@ class Prober:
         for name in {name for name, _ in grown} & self.statements.sites.keys():
             if (readers := _most_readers(longer, name)) == np.inf or readers > _most_readers(self.statements, name):
                 found.shared.add(name)
-        self._refuse_if_felt(longer, grown, altered, lead)
+        self._refuse_dependence(longer, grown, altered, lead)
 
     def _note_labels(
         self,
@@ -117,25 +117,23 @@ class Prober:
                     found.by_code.add((name, axis))
                 elif name in other.sites and not any(_counts_from_one(own[each]) for each in altered):
                     raise ModelError(
-                        f"The body numbers the labels in {_quoted(altered)} itself, so new rows would give them other "
-                        f"numbers than the fit did. Use bd.index, and size '{name}' with dims=."
+                        f"The body numbers the labels in {_arguments(altered)} itself, so new rows would give them "
+                        f"other numbers than the fit did. Use bd.index, and size '{name}' with dims=."
                     )
             if not grown:
-                self._refuse_if_felt(other, rows, altered, lead)
+                self._refuse_dependence(other, rows, altered, lead)
 
     def _add_a_level(self, dim: str, by_level: list[str]) -> None:
         """With other levels than the fit's, nothing may be computed across them."""
-        levels = self.statements.coords | {
-            dim: self.statements.coords[dim].astype(object).insert(len(self.statements.coords[dim]), _NEW_LABEL)
-        }
+        coords = self.statements.coords
+        levels = coords | {dim: coords[dim].astype(object).insert(len(coords[dim]), _NEW_LABEL)}
 
         def change(name: str, leaf: Any) -> Any:
             return np.concatenate([leaf, _altered(leaf[-1:])[0]]) if name in by_level else leaf
 
         if (other := self._traced(change, levels)) is not None:
-            self._refuse_if_felt(
-                other, {(name, -1) for name in self._outcomes}, by_level, 0, across=f"levels of '{dim}'"
-            )
+            rows = {(name, -1) for name in self._outcomes}
+            self._refuse_dependence(other, rows, by_level, 0, across=f"levels of '{dim}'")
 
     def _change_the_last_row(self, length: int, names: list[str]) -> None:
         """For a body that takes no other number of rows."""
@@ -146,7 +144,7 @@ class Prober:
 
             if (other := self._traced(change)) is not None and not self._growth(other, self.statements):
                 rows = {(name, 0) for name in self._outcomes if self.statements.quantities[name].shape[:1] == (length,)}
-                self._refuse_if_felt(other, rows, [altered], 0, last=length - 1)
+                self._refuse_dependence(other, rows, [altered], 0, last=length - 1)
 
     def _extended(
         self, length: int, reach: int, lead: int, own: Collection[str], altered: list[str]
@@ -167,9 +165,9 @@ class Prober:
             for axis in [axis for axis, size in enumerate(array.shape) if size == length and (reach > 1 or not axis)]:
                 copies = _altered(array) if name in altered else [array] * 3
                 array = np.concatenate([*copies[:lead], array, *copies[lead:]], axis)
-            return (
-                type(leaf)(array) if is_text_list(leaf) else array.view(Labels) if isinstance(leaf, Labels) else array
-            )
+            if is_text_list(leaf):
+                return type(leaf)(array)
+            return array.view(Labels) if isinstance(leaf, Labels) else array
 
         return self._traced(change)
 
@@ -200,7 +198,7 @@ class Prober:
         finder, rng = StartFinder(Program.of(self.statements), {}), np.random.default_rng(0)
         return [finder.find(rng) for _ in range(_POINTS)]
 
-    def _refuse_if_felt(
+    def _refuse_dependence(
         self,
         other: Statements,
         rows: set[SiteAxis],
@@ -216,15 +214,13 @@ class Prober:
                 starts = [lead * (longer - length) // 3 for length, longer in zip(old.shape, new.shape, strict=True)]
                 common = tuple(slice(start, start + length) for start, length in zip(starts, old.shape, strict=True))
                 for point in self._points:
-                    (before,), (after,) = (
-                        evaluate_on_host([old], point),
-                        evaluate_on_host([new], _tiled(point, other, lead)),
-                    )
+                    (before,) = evaluate_on_host([old], point)
+                    (after,) = evaluate_on_host([new], _tiled(point, other, lead))
                     is_same = np.isclose(after[common], before, rtol=1e-9, atol=1e-12, equal_nan=True)
                     if not np.atleast_1d(is_same)[:last].all():
+                        others = f"{across} in {_arguments(altered)}" if altered else across
                         raise ModelError(
-                            f"Each row of '{name}' depends on the other "
-                            f"{across}{' in ' * bool(altered)}{_quoted(altered)}, or on its place among them, as when "
+                            f"Each row of '{name}' depends on the other {others}, or on its place among them, as when "
                             "the body centres or scales a predictor. That would be done afresh, unlike in the fit. "
                             "Compute the mean, scale, origin or knots outside the model, and pass them in. For a "
                             "series, bind the fitted rows followed by the new."
@@ -278,5 +274,6 @@ def _tiled(point: Values, larger: Statements, lead: int) -> Values:
     return tiled
 
 
-def _quoted(names: list[str]) -> str:
-    return ", ".join(name if "[" in name else repr(name) for name in names)
+def _arguments(names: list[str]) -> str:
+    """A column of a frame, such as `data['x']`, has quotes of its own."""
+    return listed(name if "[" in name else repr(name) for name in names)

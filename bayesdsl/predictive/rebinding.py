@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.language.binding import digest, is_rows, length_of
 from bayesdsl.language.frames import ColumnOrder
 from bayesdsl.language.model import Model
@@ -18,11 +18,11 @@ from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
 from bayesdsl.language.text import case_variants
 from bayesdsl.language.tracing import trace
 
-# How a model's arguments differ from those that were fitted, as far as digests can tell.
-
 
 @dataclass(frozen=True)
 class Changes:
+    """How a model's arguments differ from those that were fitted, as far as digests can tell."""
+
     names: list[str]
     by_level: dict[str, list[str]]
     """For each labelled axis, the changed arrays that have an element for each level, now as then."""
@@ -65,23 +65,12 @@ class Changes:
         return cls(names, by_level, appended, {name for name, length in lengths.items() if length == longest})
 
 
-def _refuse_if_a_matrix(m: Model, name: str, order: ColumnOrder) -> None:
-    if not is_same_model(m.statements, statements_with(m.body, name, ColumnOrder(order.keys[1:] + order.keys[:1]))):
-        raise ModelError(
-            f"{name} is {list(order.keys)}, which is not what was fitted, and the model uses the frame as a matrix. "
-            "Pass the fitted columns, in the same order."
-        )
-
-
-_SHOWN = 5
-
-
 def with_fitted_levels(m: Model, fitted: Mapping[str, pd.Index], changes: Changes, may_add: bool) -> Model:
     """With the fit's codes for its labels, so that the body works on whole sites as it did then.
 
     Where the user set the order of the levels, or passed an array by level, their order stays and the draws follow it.
     """
-    preset, times = {}, time_dims(m.statements)
+    preset, times = {}, _time_dims(m.statements)
     for dim, axis in m.statements.axes.items():
         if dim not in fitted or axis.levels.equals(fitted[dim]):
             continue
@@ -90,15 +79,14 @@ def with_fitted_levels(m: Model, fitted: Mapping[str, pd.Index], changes: Change
         if not axis.has_given_order and (pair := case_variants(new, fitted[dim])):
             raise ModelError(
                 f"The new rows have {pair[0]!r} on the axis '{dim}', and the fit has {pair[1]!r}, which differs only "
-                "in case. Mend the spelling; or if it is a new level, list it in levels= of bd.index."
+                "in case. Correct the spelling; or if it is a new level, list it in levels= of bd.index."
             )
         if new and dim in times:
             _check_continuation(dim, fitted[dim], axis.levels)
         elif new and not may_add:
-            more = f" and {len(new) - _SHOWN} more" * (len(new) > _SHOWN)
             raise ModelError(
-                f"The fit has never seen {', '.join(map(repr, new[:_SHOWN]))}{more} on the axis '{dim}'. Check the "
-                "spelling, or give new_levels='sample' to draw their effects from the hierarchy."
+                f"The fit has never seen {quoted(new, 5)} on the axis '{dim}'. Check the spelling, or give "
+                "new_levels='sample' to draw their effects from the hierarchy."
             )
         if not keeps_order:
             preset[dim] = fitted[dim]
@@ -111,7 +99,35 @@ def with_fitted_levels(m: Model, fitted: Mapping[str, pd.Index], changes: Change
         ) from None
 
 
-def time_dims(statements: Statements) -> set[str]:
+def with_outcomes_freed(m: Model) -> tuple[Body, Statements]:
+    """An observation that others depend on is a predictor too, and keeps its data."""
+    observed = frozenset(m.statements.observed)
+    freed = _unread(m, observed)
+    if freed is None:
+        freed = frozenset(name for name in observed if _unread(m, frozenset([name])))
+    body = dataclasses.replace(m.body, freed=freed)
+    return body, trace(body)[0] if freed else m.statements
+
+
+def parents(statements: Statements) -> set[str]:
+    """The sites that some other statement's distribution reads."""
+    return {
+        parent
+        for name, factor in statements.factors.items()
+        for parent in factor.terms.reads
+        if name not in (parent, steps_of(parent)) and parent != missing_cells_of(name)
+    }
+
+
+def _refuse_if_a_matrix(m: Model, name: str, order: ColumnOrder) -> None:
+    if not is_same_model(m.statements, statements_with(m.body, name, ColumnOrder(order.keys[1:] + order.keys[:1]))):
+        raise ModelError(
+            f"{name} is {list(order.keys)}, which is not what was fitted, and the model uses the frame as a matrix. "
+            "Pass the fitted columns, in the same order."
+        )
+
+
+def _time_dims(statements: Statements) -> set[str]:
     """The axes along which a Markov chain runs."""
     chains = [name for name in statements.dims if steps_of(name) in statements.factors]
     return {statements.dims[name][len(statements.factors[name].shape)] for name in chains}
@@ -136,16 +152,6 @@ def _check_continuation(dim: str, fitted: pd.Index, levels: pd.Index) -> None:
         )
 
 
-def with_outcomes_freed(m: Model) -> tuple[Body, Statements]:
-    """An observation that others depend on is a predictor too, and keeps its data."""
-    observed = frozenset(m.statements.observed)
-    freed = _unread(m, observed)
-    if freed is None:
-        freed = frozenset(name for name in observed if _unread(m, frozenset([name])))
-    body = dataclasses.replace(m.body, freed=freed)
-    return body, trace(body)[0] if freed else m.statements
-
-
 def _unread(m: Model, names: frozenset[str]) -> frozenset[str] | None:
     """None if the body cannot run without their data."""
     if len(m.statements.observed) + sum(site.is_outcome for site in m.statements.sites.values()) < 2:
@@ -153,13 +159,3 @@ def _unread(m: Model, names: frozenset[str]) -> frozenset[str] | None:
     with contextlib.suppress(ModelError):
         return names - parents(trace(dataclasses.replace(m.body, freed=names))[0])
     return None
-
-
-def parents(statements: Statements) -> set[str]:
-    """The sites that some other statement's distribution reads."""
-    return {
-        parent
-        for name, factor in statements.factors.items()
-        for parent in factor.terms.reads
-        if name not in (parent, steps_of(parent)) and parent != missing_cells_of(name)
-    }

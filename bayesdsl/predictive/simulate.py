@@ -1,4 +1,4 @@
-"""`simulate`: draws from the prior, and data drawn given them."""
+"""`simulate`: the prior predictive distribution, by ancestral sampling: each statement is drawn in turn."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
@@ -19,15 +19,35 @@ from bayesdsl.language.running import Body, Message, distribution_of
 from bayesdsl.language.statements import Statements, missing_cells_of
 from bayesdsl.language.tracing import IMPROPER
 from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.numerics.batching import batch_size, batches, padded
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.results.fit import Draws, in_groups, labelled
 from bayesdsl.sampling.options import chosen_seed, refuse_if_too_large, whole_number
 
-_NUMBERS_AT_ONCE = 2**20
+_COPIES = 4  # of each value, along the way to drawing it
 
 
 def simulate(m: Model, *, given: Mapping[str, Any] | None = None, draws: int = 1000, seed: int | None = None) -> Draws:
-    """Independent draws of every site and observation from the prior, as one chain. `given` holds some sites fixed."""
+    """Independent draws of every site and observation from the prior.
+
+    Args:
+        m: A model. Its outcomes may be `None`; data that are bound to them give only their shape.
+        given: `{site: value}` for sites to hold fixed. A site with an improper prior must be among them.
+        draws: How many.
+        seed: Fixes the draws. Left out, one is drawn.
+
+    Returns:
+        `Draws` in one chain, of the sites, the deterministics and the outcomes. They index by name as a fit does.
+
+    Example:
+        >>> @bd.model
+        ... def coin(tosses, heads=None):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("heads", dist.Binomial(tosses, p), heads)
+        >>> heads = bd.simulate(coin(10), given={"p": 0.3}, seed=0)["heads"]
+        >>> heads.shape, round(float(heads.mean()))
+        ((1, 1000), 3)
+    """
     m = as_model(m).declared
     statements = m.statements
     seed, draws, held = chosen_seed(seed), whole_number("draws", draws, 1), site_values(m, given or {}, "given")
@@ -64,7 +84,7 @@ class Simulator:
         statements = self._statements
         size = sum(factor.value.size for factor in statements.factors.values())
         size += sum(node.size for node in statements.deterministics.values())
-        parts = list(self.batches(held, count, wanted, int(np.clip(_NUMBERS_AT_ONCE // max(size, 1), 1, count))))
+        parts = list(self.batches(held, count, wanted, batch_size(_COPIES * size, count)))
         return {name: np.concatenate([part[name] for part in parts])[:count] for name in wanted}
 
     def batches(
@@ -86,8 +106,8 @@ class Simulator:
 
         first, program = self._runs, None
         self._runs += count + size
-        for start in range(0, count, size):
-            rows = np.minimum(start + np.arange(size), count - 1)
+        for batch in batches(count, size):
+            rows = padded(batch, size)
             arguments = {name: each[rows] for name, each in held.items()}, self._key, first + rows
             program = program or compiled(jax.vmap(one_run, in_axes=(0, None, 0)), *arguments)
             values, validity = jax.tree.map(np.asarray, program(*arguments))
