@@ -1,7 +1,9 @@
 """Bayesian models as Python functions, compiled to the sampler that an expert would write by hand."""
 
 from bayesdsl import dist, kernels, plot, priors
-from bayesdsl.approximate import importance, laplace, map_estimate, mle
+from bayesdsl.approximate.estimates import map_estimate, mle
+from bayesdsl.approximate.importance import importance
+from bayesdsl.approximate.laplace import laplace
 from bayesdsl.comparison.bayes_factors import bayes_factor
 from bayesdsl.comparison.choosing import compare, model_average
 from bayesdsl.comparison.evidence import evidence

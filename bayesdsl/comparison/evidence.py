@@ -15,7 +15,7 @@ from jax import lax
 from jax.scipy.special import logsumexp
 
 from bayesdsl.approximate.density import ParameterDensity
-from bayesdsl.approximate.normal import LARGEST_ERROR, checked_laplace
+from bayesdsl.approximate.laplace import LARGEST_ERROR, checked_laplace
 from bayesdsl.comparison.bridge import WANTED_ERROR, Integral, by_weights, from_draws
 from bayesdsl.comparison.criteria import maximised
 from bayesdsl.comparison.marginal import Marginal, closed_form, marginals
