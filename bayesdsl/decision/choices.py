@@ -6,7 +6,6 @@ Every action is scored on the same draws, so the Monte Carlo error of a differen
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +16,11 @@ import pandas as pd
 from bayesdsl.decision.arguments import Pick, each_draw
 from bayesdsl.decision.monte_carlo_error import zero_if_certain
 from bayesdsl.decision.search import minimise
-from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.errors import ModelError, Problem, warn
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.results.diagnostics import mcse_mean
-from bayesdsl.results.display import card, rounded
+from bayesdsl.results.display import card, rounded, with_problems
 from bayesdsl.results.pareto import mean_looks_infinite
 from bayesdsl.results.posteriors import Posterior
 
@@ -36,7 +36,6 @@ _HALVINGS = 30
 _QUANTILES = np.linspace(0, 1, 33)
 _MOST_OWN_VALUES = 4
 _SCANNED_DRAWS = 1000
-_DRAWS_AT_ONCE = 2**15
 
 _NEAR = 0.1  # of the table: a continuous choice is resolved when all actions further off are clearly worse
 _MOST_HALVINGS = 40
@@ -44,25 +43,32 @@ _MOST_HALVINGS = 40
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Decision:
+    """The action with the least posterior expected loss, and how sure that choice is.
+
+    Attributes:
+        action: The label of the best action.
+        expected_loss: Its posterior expected loss.
+        mcse: The Monte Carlo standard error of that.
+        table: A row for each action, with `expected_loss`, `mcse`, `prob_best`, the `regret` against the best action
+            and the paired error of that, `regret_mcse`.
+        resolved: Whether the lead over every other action is more than 3 paired errors.
+        prob_best: The posterior chance that this action loses least. Actions that tie in a draw share it.
+        evpi: The expected value of perfect information: what knowing every unknown would save.
+        evpi_mcse: The Monte Carlo standard error of that.
+        action_mcse: For a continuous choice, the Monte Carlo standard error of the action.
+        problems: Why an `mcse` is given as `inf`.
+    """
+
     action: Any
-    """The label of the best action."""
     expected_loss: float
     mcse: float
-    """Of the expected loss."""
     table: pd.DataFrame
-    """A row an action.
-
-    `regret` is its expected loss above the best one's, and `regret_mcse` the paired error of that.
-    """
     resolved: bool
-    """The lead is clear of its paired Monte Carlo error."""
     prob_best: float
-    """The posterior chance that this action loses least. Actions that tie in a draw share it."""
     evpi: float
-    """The expected value of perfect information: what knowing every unknown would save."""
     evpi_mcse: float
     action_mcse: float | None = None
-    """For a continuous choice, the Monte Carlo error of the action."""
+    problems: tuple[Problem, ...] = ()
 
     def __repr__(self) -> str:
         return self._in_words() + ("" if self.action_mcse is not None else f"\n{self.table!r}")
@@ -71,23 +77,37 @@ class Decision:
         return card(self._in_words().splitlines(), self.table if self.action_mcse is None else None)
 
     def _in_words(self) -> str:
-        doubt = "" if self.resolved else "\nIts lead is within Monte Carlo error: more draws could change the choice."
-        worth = f"Perfect information is worth {self.evpi:.4g} (mcse {self.evpi_mcse:.2g})."
-        loss = f"expected loss {rounded(self.expected_loss, self.mcse)} (mcse {self.mcse:.2g})"
+        action = repr(self.action)
         if self.action_mcse is not None:
             action = f"{rounded(self.action, self.action_mcse)} (mcse {self.action_mcse:.2g})"
-            return f"Decision: {action}, with {loss}{doubt}\n{worth}"
-        return f"Decision: {self.action!r}, with {loss}{doubt}\n{worth}"
+        lines = [
+            f"Decision: {action}, with expected loss {rounded(self.expected_loss, self.mcse)} (mcse {self.mcse:.2g})",
+            *([] if self.resolved else ["Its lead is within Monte Carlo error: more draws could change the choice."]),
+            f"Perfect information is worth {self.evpi:.4g} (mcse {self.evpi_mcse:.2g}).",
+        ]
+        return with_problems(lines, self.problems)
 
 
 def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: tuple[float, float] | None = None) -> Decision:
-    """The action with the least posterior expected loss.
+    """Choose the action with the least posterior expected loss.
 
     Args:
-        posterior: A fit, an ArviZ object, or a mapping of names to draws.
-        loss: `loss(draw, action)`, where `draw` maps names to one draw.
+        posterior: A fit, an ArviZ object, a frame, or a mapping of names to draws.
+        loss: `loss(draw, action)`, where `draw` maps the names of sites to their values in one draw.
         actions: A list, or `{label: value}`.
         bounds: `(low, high)`, for a continuous choice in place of `actions`.
+
+    Returns:
+        A `Decision`, with the best `.action`, its `.expected_loss` and `.mcse`, whether its lead is `.resolved`, the
+        value of perfect information `.evpi`, and a `.table` of all the actions.
+
+    Example:
+        >>> posterior = {"demand": np.random.default_rng().uniform(0, 100, 4000)}
+        >>> def loss(draw, stock):
+        ...     return stock - 4 * np.minimum(stock, draw["demand"])
+        >>> choice = bd.decide(posterior, loss, {"few": 25, "many": 75, "all": 100})
+        >>> choice.action, choice.resolved
+        ('many', True)
     """
     if (actions is None) == (bounds is None):
         raise ModelError(
@@ -101,14 +121,14 @@ def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: tuple[flo
     else:
         decision = _between(losses, *checked_bounds(bounds))
     doubtful = decision.table.index[np.isinf(decision.table["mcse"]) & np.isfinite(decision.table["expected_loss"])]
-    if len(doubtful):
-        warnings.warn(
-            f"The loss of {doubtful[:4].tolist()} has so heavy a tail that its expectation looks infinite, so the mean "
-            "over the draws is no guide, and its mcse is inf. Bound the loss, or use priors with lighter tails.",
-            FitWarning,
-            stacklevel=2,
-        )
-    return decision
+    if not len(doubtful):
+        return decision
+    message = (
+        f"The loss of {doubtful[:4].tolist()} has so heavy a tail that its expectation looks infinite, so the mean "
+        "over the draws is no guide, and its mcse is inf. Bound the loss, or use priors with lighter tails."
+    )
+    warn([message])
+    return dataclasses.replace(decision, problems=(Problem("infinite_loss", message),))
 
 
 @dataclass(frozen=True)
@@ -225,12 +245,10 @@ class ActionRange:
     def least_by_draw(self) -> HostArray:
         """The loss at the action that is best for each draw alone. Its own values are tried too."""
         parts = []
-        for first in range(0, self._losses.posterior.count, _DRAWS_AT_ONCE):
-            rows = slice(first, first + _DRAWS_AT_ONCE)
+        count = self._losses.posterior.count
+        for rows in batches(count, batch_size(len(self.busy) + _MOST_OWN_VALUES, count)):
             own = self._own[rows].T
-            grid = np.sort(
-                np.vstack([np.broadcast_to(self.busy[:, None], (len(self.busy), own.shape[1])), own]), axis=0
-            )
+            grid = np.sort(np.vstack([np.tile(self.busy[:, None], own.shape[1]), own]), axis=0)
             parts.append(minimise(functools.partial(self._each_its_own, rows), grid, valleys=2, tolerance=1e-6).value)
         return np.concatenate(parts)
 

@@ -35,13 +35,20 @@ _DOUBT = 0.25  # of the gap between the two gains: what their mean may still be 
 
 @dataclass(frozen=True, repr=False)
 class InformationValue:
+    """What some information is worth to a decision.
+
+    Attributes:
+        value: The expected loss that is saved by deciding after the information comes.
+        mcse: Its standard error, from both the draws and the regression.
+        evpi: The same value for knowing every unknown, which is the most that any information is worth.
+        prob_change: The chance that the information changes the decision.
+        about: What is learnt, in words.
+    """
+
     value: float
-    """The expected loss that is saved by deciding after the information comes."""
     mcse: float
     evpi: float
-    """The same for knowing every unknown, which is the most that any information is worth."""
     prob_change: float
-    """The chance that the information changes the decision."""
     about: str
 
     def __repr__(self) -> str:
@@ -52,7 +59,26 @@ class InformationValue:
 
 
 def value_of_information(posterior: Any, loss: Loss, actions: Any, *, about: str | Iterable[str]) -> InformationValue:
-    """The expected gain from learning only the sites in `about` before deciding. `"b[2]"` names one element."""
+    """The expected gain from learning some of the unknowns exactly before deciding (EVPPI).
+
+    Args:
+        posterior: A fit, an ArviZ object, a frame, or a mapping of names to draws.
+        loss: `loss(draw, action)`, where `draw` maps the names of sites to their values in one draw.
+        actions: A list, or `{label: value}`.
+        about: The site or sites that would be learnt. `"b[2]"` names one element.
+
+    Returns:
+        An `InformationValue`, with the `.value`, its `.mcse`, the value of perfect information `.evpi`, and the chance
+        that the decision changes, `.prob_change`.
+
+    Example:
+        >>> gain, cost = np.random.default_rng().normal(size=(2, 20_000))
+        >>> def loss(draw, invest):
+        ...     return invest * (draw["cost"] - draw["gain"])
+        >>> worth = bd.value_of_information({"gain": gain, "cost": cost}, loss, [0, 1], about="gain")
+        >>> round(worth.value, 1)  # exactly 1 / sqrt(2 pi)
+        0.4
+    """
     draws, names = Posterior(posterior), [about] if isinstance(about, str) else list(about)
     regrets = Regrets(draws, loss, actions)
     if not names:
@@ -87,9 +113,8 @@ class Regrets:
         """Each action's loss above that of the one to take now, which comes first; as (draw, action)."""
         centred = self.table[:: 1 + draws.count // 4000] - self.table.mean(axis=0)
         _, strengths, axes = np.linalg.svd(centred / (np.abs(centred).max() or 1), full_matrices=False)
-        self.axes: HostArray = axes[
-            : 1 + np.searchsorted(np.cumsum(strengths**2), (1 - _LEFT_OUT) * strengths @ strengths)
-        ].T
+        rank = 1 + np.searchsorted(np.cumsum(strengths**2), (1 - _LEFT_OUT) * strengths @ strengths)
+        self.axes: HostArray = axes[:rank].T
         """The directions in which the regrets vary."""
 
     def expected(

@@ -20,12 +20,21 @@ _End = tuple[NDArray[Any], NDArray[Any]]  # its place and its Monte Carlo error
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Interval:
-    """A credible interval, one an element."""
+    """A credible interval, for each element of a site.
+
+    It unpacks as `low, high`. These are floats for a scalar site, and DataArrays with its labels for any other.
+
+    Attributes:
+        low: The lower end.
+        high: The upper end.
+        mcse: The Monte Carlo standard errors of `low` and `high`; NaN where the draws are too few to tell.
+        prob: The share of the draws that it holds.
+        kind: `"equal-tailed"`, `"shortest"` or `"upper"`.
+    """
 
     low: ByElement
     high: ByElement
     mcse: tuple[ByElement, ByElement]
-    """The Monte Carlo standard errors of `low` and `high`; NaN where the draws are too few to tell."""
     prob: float
     kind: str
 
@@ -49,10 +58,21 @@ class Interval:
 def interval(
     draws: ArrayLike, prob: float = 0.95, kind: Literal["equal-tailed", "shortest", "upper"] = "equal-tailed"
 ) -> Interval:
-    """An interval that holds a share `prob` of the draws, for each element of a site.
+    """An equal-tailed, shortest or one-sided credible interval, for each element of a site.
 
-    "equal-tailed" leaves as much out on each side. "shortest" is the narrowest one; with several modes `hpd` is smaller
-    still. "upper" is everything below the `prob` quantile, so its `low` is -inf.
+    Args:
+        draws: A DataArray with the axes chain and draw, such as `fit["name"]`, or a 1-D array.
+        prob: The share of the draws that it holds.
+        kind: `"equal-tailed"` leaves as much out on each side. `"shortest"` is the narrowest; with several modes,
+            `bd.hpd` is smaller still. `"upper"` is everything below the `prob` quantile, so its `low` is `-inf`.
+
+    Returns:
+        An `Interval`, with `.low`, `.high`, and their Monte Carlo errors in `.mcse`.
+
+    Example:
+        >>> low, high = bd.interval(np.random.default_rng().normal(size=200_000))
+        >>> round(low), round(high)
+        (-2, 2)
     """
     prob = check_prob(prob)
     if not isinstance(kind, str) or kind not in _KINDS:

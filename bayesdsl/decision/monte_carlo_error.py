@@ -8,30 +8,22 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import hadamard
 
 from bayesdsl.results.diagnostics import mcse_quantile
 
 BATCHES = 31
 
-Method = Literal["linear", "inverted_cdf", "averaged_inverted_cdf"]
-
-
-def _balanced_halves() -> NDArray[np.float64]:
-    signs = np.ones((1, 1))
-    while len(signs) <= BATCHES:
-        signs = np.block([[signs, signs], [signs, -signs]])
-    return 1 + signs[1:, 1:]
-
-
-HALF_SAMPLES = _balanced_halves()
-"""Weights (half sample, batch) of 0 or 2, from a Hadamard matrix.
+HALF_SAMPLES = 1 + hadamard(BATCHES + 1, float)[1:, 1:]
+"""Weights (half sample, batch) of 0 or 2.
 
 A statistic varies over these half samples about as it would over fresh runs, and no random numbers are needed.
 """
 
-
 PAIRED_HALVES = np.concatenate([HALF_SAMPLES, 2 - HALF_SAMPLES])
 """The half samples, and then the other half of each."""
+
+Method = Literal["linear", "inverted_cdf", "averaged_inverted_cdf"]
 
 
 def batch_of_each(count: int) -> NDArray[np.intp]:

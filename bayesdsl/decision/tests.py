@@ -23,21 +23,32 @@ from bayesdsl.results.posteriors import Posterior
 
 _Null = Callable[[Mapping[str, Any]], Any]
 
+_UNRESOLVED = " That is within Monte Carlo error: more draws could change the verdict."
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Hypothesis:
-    """For an array of conditions, each field is an array."""
+    """The probability of a null hypothesis, and whether to reject it.
+
+    For an array of conditions, each field but `threshold` is an array.
+
+    Attributes:
+        prob_null: The posterior probability of the null.
+        reject: Whether rejecting has the lesser expected cost.
+        mcse: The Monte Carlo standard error of `prob_null`.
+        resolved: Whether `prob_null` is more than 3 such errors from the threshold.
+        risk_accept: The expected cost of accepting.
+        risk_reject: The expected cost of rejecting.
+        threshold: The null is rejected when its probability is below this.
+    """
 
     prob_null: Any
     reject: Any
     mcse: Any
-    """Of `prob_null`."""
     resolved: Any
-    """`prob_null` is clear of the threshold by more than its Monte Carlo error."""
     risk_accept: Any
     risk_reject: Any
     threshold: float
-    """The null is rejected when its probability is below this."""
 
     def to_frame(self) -> pd.DataFrame:
         """One row a condition."""
@@ -51,27 +62,35 @@ class Hypothesis:
         rule = f"a null is rejected below a probability of {self.threshold:.4g}"
         if np.ndim(self.prob_null):
             return f"Tests, in which {rule}\n{self.to_frame()!r}"
-        doubt = "" if self.resolved else " That is within Monte Carlo error: more draws could change the verdict."
+        doubt = "" if self.resolved else _UNRESOLVED
         verdict = "Reject" if self.reject else "Accept"
         return f"{verdict} the null: its probability is {self.prob_null:.4g} (mcse {self.mcse:.2g}), and {rule}.{doubt}"
 
 
 @dataclass(frozen=True, repr=False)
 class DistanceTest:
+    """Whether a simpler model is close enough to the truth.
+
+    Attributes:
+        distance: The posterior mean of the distance D to the model.
+        mcse: Its Monte Carlo standard error.
+        reject: Whether `distance` is above the tolerance.
+        resolved: Whether it is more than 3 such errors from the tolerance.
+        risk_accept: The posterior mean of (D - tolerance)₊.
+        risk_reject: The posterior mean of (tolerance - D)₊.
+        tolerance: The largest distance that is accepted.
+    """
+
     distance: float
-    """The posterior mean of the distance D to the model."""
     mcse: float
     reject: bool
     resolved: bool
-    """`distance` is clear of the tolerance by more than its Monte Carlo error."""
     risk_accept: float
-    """The posterior mean of (D - tolerance)₊."""
     risk_reject: float
-    """The posterior mean of (tolerance - D)₊."""
     tolerance: float
 
     def __repr__(self) -> str:
-        doubt = "" if self.resolved else " That is within Monte Carlo error: more draws could change the verdict."
+        doubt = "" if self.resolved else _UNRESOLVED
         return (
             f"{'Reject' if self.reject else 'Accept'} the model: its expected distance is {self.distance:.4g} (mcse "
             f"{self.mcse:.2g}), against a tolerance of {self.tolerance:.4g}.{doubt}"
@@ -81,7 +100,24 @@ class DistanceTest:
 def hypothesis(
     posterior: Any, null: _Null, *, cost_false_reject: float = 1, cost_false_accept: float = 1
 ) -> Hypothesis:
-    """Reject the null where that has the lesser expected cost. `null(draw)` is a condition, or an array of them."""
+    """Test a null hypothesis, and reject it where that has the lesser expected cost.
+
+    Args:
+        posterior: A fit, an ArviZ object, a frame, or a mapping of names to draws.
+        null: `null(draw)` gives a condition, or an array of them. A point null needs `bd.bayes_factor` instead.
+        cost_false_reject: The cost of rejecting a true null.
+        cost_false_accept: The cost of accepting a false null.
+
+    Returns:
+        A `Hypothesis`, with `.prob_null`, its `.mcse`, the verdict `.reject`, and whether that is `.resolved`.
+
+    Example:
+        >>> posterior = {"effect": np.random.default_rng().normal(1, 1, 4000)}
+        >>> bd.hypothesis(posterior, lambda draw: draw["effect"] <= 0).reject
+        True
+        >>> bd.hypothesis(posterior, lambda draw: draw["effect"] <= 0, cost_false_reject=19).reject
+        False
+    """
     of_rejecting = check_cost("cost_false_reject", cost_false_reject)
     of_accepting = check_cost("cost_false_accept", cost_false_accept)
     if not callable(null):
@@ -112,10 +148,25 @@ def distance_test(
     members: Any = None,
     bounds: tuple[float, float] | None = None,
 ) -> DistanceTest:
-    """Reject a model if the truth is expected to be further from it than `tolerance`.
+    """Reject a simpler model if the truth is expected to be too far from it.
 
-    `distance(draw)` is the distance to the model. Or `distance(draw, member)` is that to one of its `members`, or to a
-    number within `bounds`, and the nearest is found for each draw.
+    Args:
+        posterior: A fit, an ArviZ object, a frame, or a mapping of names to draws.
+        distance: `distance(draw)` is the distance to the model. With `members` or `bounds`, `distance(draw, member)`
+            is that to one member, and the nearest is found for each draw.
+        tolerance: The largest expected distance that is accepted.
+        members: The members of the model, as a list.
+        bounds: `(low, high)`, for a model whose members are a range of numbers.
+
+    Returns:
+        A `DistanceTest`, with the expected `.distance`, its `.mcse`, the verdict `.reject`, and whether that is
+        `.resolved`.
+
+    Example:
+        >>> posterior = {"rate": np.random.default_rng().normal(0.52, 0.005, 4000)}
+        >>> test = bd.distance_test(posterior, lambda draw: abs(draw["rate"] - 0.5), tolerance=0.05)
+        >>> round(test.distance, 2), test.reject
+        (0.02, False)
     """
     tolerance, draws = check_cost("tolerance", tolerance), Posterior(posterior)
     if members is not None and bounds is not None:
@@ -156,10 +207,7 @@ def _tests_a_point(draws: Posterior, null: _Null) -> bool:
         def __getitem__(self, index: Any) -> Any:
             return np.asarray(super().__getitem__(index)).view(Watched)
 
-    with (
-        float64(needs_jax=False),
-        contextlib.suppress(TypeError, ValueError),
-    ):  # as from a function that will not take a subclass
+    with float64(needs_jax=False), contextlib.suppress(TypeError, ValueError):  # it may not take a subclass
         null(draws.draw(lambda array: np.asarray(array[0]).view(Watched)))
     return any(found)
 

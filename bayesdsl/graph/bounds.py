@@ -93,9 +93,8 @@ def _through(node: Node, ranges: list[Range]) -> Range | None:
         (low, high), (source, index) = ranges[0], node.inputs
         if not index.is_constant or low.size == high.size == 1:
             return np.asarray(low.min()), np.asarray(high.max())
-        return np.broadcast_to(low, source.shape).ravel()[index.value], np.broadcast_to(high, source.shape).ravel()[
-            index.value
-        ]
+        low, high = (np.broadcast_to(end, source.shape).ravel()[index.value] for end in (low, high))
+        return low, high
     if node.op == "sum_by_label" and (ranges[0][0] >= 0).all():
         return np.zeros(()), np.array(np.inf)
     if node.op == "matvec" and (node.params["matrix"].data > 0).all():

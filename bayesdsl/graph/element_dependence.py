@@ -83,9 +83,8 @@ def _moved(node: Node, inputs: list[Dependence | None], choice: int | None) -> D
     if len(powers) > 1 or (power := powers.pop()) is None:
         return Dependence(source_index, None)
     slope = replay([None if form is None else form.slope for form in forms], 1.0)
-    return Dependence(
-        source_index, Form(power, slope, replay([None if form is None else form.offset for form in forms], 0.0))
-    )
+    offset = replay([None if form is None else form.offset for form in forms], 0.0)
+    return Dependence(source_index, Form(power, slope, offset))
 
 
 def _merged(source_indices: list[Node], node: Node) -> Node | None:
@@ -109,14 +108,12 @@ def _computed(node: Node, inputs: list[Dependence | None], source_index: Node, p
     form = _sum(node, inputs, source_index) if node.op in ("add", "sub") else _product(node, inputs, positive)
     if form is None:
         return Dependence(source_index, None)
-    return Dependence(
-        source_index,
-        Form(form.power, build.broadcast(form.slope, node.shape), build.broadcast(form.offset, node.shape)),
-    )
+    slope, offset = (build.broadcast(each, node.shape) for each in (form.slope, form.offset))
+    return Dependence(source_index, Form(form.power, slope, offset))
 
 
 def _where_read(source_index: Node, if_read: Node | float, otherwise: Node | float) -> Node:
-    return where(lifted(lambda source_index: source_index >= 0)(source_index), if_read, otherwise)
+    return where(lifted(lambda index: index >= 0)(source_index), if_read, otherwise)
 
 
 def _sum(node: Node, inputs: list[Dependence | None], source_index: Node) -> Form | None:
@@ -157,11 +154,8 @@ def _product(node: Node, inputs: list[Dependence | None], positive: bool) -> For
         source_indices = {build.broadcast(each.source_index, node.shape) for each in inputs if each is not None}
         if not left.is_monomial or len(source_indices) > 1:
             return None
-        return Form(
-            left.power + (right.power if node.op == "mul" else -right.power),
-            combine(left.slope, right.slope),
-            left.offset,
-        )
+        power = left.power + (right.power if node.op == "mul" else -right.power)
+        return Form(power, combine(left.slope, right.slope), left.offset)
     exponent = 1.0 if node.op == "abs" else _POWERS.get(node.op, node.params.get("y"))
     if node.op == "pow" and node.inputs[1].is_constant and node.inputs[1].size == 1:
         exponent = node.inputs[1].value.item()
@@ -223,9 +217,7 @@ def event_source(root: Node, site: Node, event_shape: Shape) -> tuple[Node, Node
     if np.ptp(origins.reshape(-1, size), axis=1).any():
         return None
     first = positions(root.shape).reshape(-1, size)[:, 0].reshape(batch)
-    source_index = lifted(lambda source_index: jnp.floor_divide(source_index, np.int32(size)))(
-        build.take(found.source_index, first)
-    )
+    source_index = lifted(lambda index: jnp.floor_divide(index, np.int32(size)))(build.take(found.source_index, first))
     return source_index, build.take(slope, first)
 
 

@@ -201,9 +201,8 @@ class _Slots(_OffDiagonal):
 
     def fill(self) -> Matrix:
         size, parts = self.links.shape[1], []
-        for (has_one, one, first), (has_other, other, second) in itertools.combinations_with_replacement(
-            self._slots, 2
-        ):
+        pairs = itertools.combinations_with_replacement(self._slots, 2)
+        for (has_one, one, first), (has_other, other, second) in pairs:
             both = np.flatnonzero(has_one & has_other)
             products = build.take(multiply(multiply(self.variance, first), second), both)
             parts.append(Matrix.of(one[both], other[both], products, (size, size)))

@@ -66,8 +66,7 @@ def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node | None]) -> list[
     """The roots, with `rule` tried on each node once its inputs are rewritten."""
     new: dict[Node, Node] = {}
     for node in ordered(roots):
-        inputs = [new[source] for source in node.inputs]
-        current = node if all(a is b for a, b in zip(inputs, node.inputs, strict=True)) else remake(node, inputs)
+        current = _with_inputs_from(new, node)
         new[node] = rule(current) or current
     return [new[root] for root in roots]
 
@@ -76,9 +75,13 @@ def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list
     """The roots, with some nodes replaced by others of the same shape."""
     new = dict(replacements)
     for node in ordered(roots, lambda node: node not in replacements):
-        inputs = [new[source] for source in node.inputs]
-        new[node] = node if all(a is b for a, b in zip(inputs, node.inputs, strict=True)) else remake(node, inputs)
+        new[node] = _with_inputs_from(new, node)
     return [new[root] for root in roots]
+
+
+def _with_inputs_from(new: Mapping[Node, Node], node: Node) -> Node:
+    inputs = tuple(new[source] for source in node.inputs)
+    return node if inputs == node.inputs else remake(node, inputs)
 
 
 def work(roots: Sequence[Node], moving: Iterable[str] | None = None) -> float:

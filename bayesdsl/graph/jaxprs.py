@@ -157,10 +157,8 @@ class Importer:
             return inputs
         if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
             return [build.reshape(inputs[0], result.shape)]
-        if name == "broadcast_in_dim" and list(params["broadcast_dimensions"]) == sorted(
-            params["broadcast_dimensions"]
-        ):
-            lengths = dict(zip(params["broadcast_dimensions"], inputs[0].shape, strict=True))
+        if name == "broadcast_in_dim" and (axes := list(params["broadcast_dimensions"])) == sorted(axes):
+            lengths = dict(zip(axes, inputs[0].shape, strict=True))
             aligned = tuple(lengths.get(axis, 1) for axis in range(result.ndim))
             return [build.broadcast(build.reshape(inputs[0], aligned), result.shape)]
         if name in _REARRANGING:

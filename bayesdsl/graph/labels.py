@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend import core as jax_core
 
 from bayesdsl.graph import build, loops
+from bayesdsl.graph.algebra import lifted
 from bayesdsl.graph.bounds import Bounds, bounds
 from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.jacobian import reach
@@ -211,10 +212,7 @@ class _Finder(Importer):
     def doubted(self, node: Node, cells: HostArray, doubt: Node) -> Node:
         if not cells.any():
             return node
-        found: Node = apply(
-            lambda flag, x, y: jnp.where(flag & cells, x, y), doubt, self._unknown((), node.dtype), node
-        )
-        return found
+        return lifted(lambda flag, x, y: jnp.where(flag & cells, x, y))(doubt, self._unknown((), node.dtype), node)
 
     def _undoubted(self, node: Node) -> Node:
         return substitute([node], self._doubts)[0] if self._doubts else node
@@ -277,8 +275,7 @@ class _Finder(Importer):
         known = self._undoubted(labels)
         if not known.is_constant or labels.dtype.itemsize < 4:
             return labels
-        marked: Node = apply(jnp.add, labels, np.where(known.value < 0, _WRAPPED, 0).astype(labels.dtype))
-        return marked
+        return lifted(jnp.add)(labels, np.where(known.value < 0, _WRAPPED, 0).astype(labels.dtype))
 
     def _note(self, lookup: Lookup) -> Node | None:
         """The doubt that it casts, if any label is out of range."""
@@ -309,9 +306,7 @@ class _Finder(Importer):
         if not is_needed:
             return self._unknowns(equation)[0]
         inputs = [*inputs]
-        if (
-            is_known := len(used) == starts.shape[-1]
-        ):  # with the labels that JAX would use, and the doubts of those given
+        if is_known := len(used) == starts.shape[-1]:  # the labels that JAX would use, with the doubts of those given
             change = (np.stack(used, -1) - starts.value).astype(starts.dtype)
             parts = change if name.startswith("dynamic") else [change]
             inputs[where] = [apply(jnp.add, each, part) for each, part in zip(inputs[where], parts, strict=True)]
@@ -347,10 +342,8 @@ class _Finder(Importer):
         is_needed = not self._needed.isdisjoint(equation.outvars)
 
         def turn(*arrays: Array) -> list[Array]:
-            results: list[Array] = jax_core.jaxpr_as_fun(jax_core.ClosedJaxpr(*opened(equation.params["jaxpr"])))(
-                *arrays
-            )
-            return results * is_needed
+            results = jax_core.jaxpr_as_fun(jax_core.ClosedJaxpr(*opened(equation.params["jaxpr"])))(*arrays)
+            return list(results) if is_needed else []
 
         each = jax.vmap(turn, tuple(None if k < loop.fixed else 0 for k in range(len(nodes))), axis_size=loop.length)
         try:

@@ -19,10 +19,11 @@ from bayesdsl.graph.jacobian import derivative, is_linear
 from bayesdsl.graph.matrix import Matrix, TooLargeError
 from bayesdsl.graph.node import Node, constant, digest_of, ordered
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.batching import batches
 from bayesdsl.numerics.sparse import product_work
 from bayesdsl.numerics.stopwatch import phase
 
-_NUMBERS_AT_ONCE = 100_000
+_NUMBERS_IN_CACHE = 100_000
 _FEWEST_ROWS_WORTH_IT = 24
 _NARROW = 32
 _MOST_BLOCKS = 4
@@ -142,9 +143,8 @@ def fused(roots: Sequence[Node]) -> list[Node]:
         stack.pop()
         if node in forms and node not in forms[node].matrices:
             parts = [build.matvec(matrix, done[feature]) for feature, matrix in forms[node].matrices.items()]
-            done[node] = build.reshape(
-                build.broadcast(sum_of([constant(forms[node].offset), *parts]), (node.size,)), node.shape
-            )
+            flat = build.broadcast(sum_of([constant(forms[node].offset), *parts]), (node.size,))
+            done[node] = build.reshape(flat, node.shape)
         else:
             done[node] = build.remake(node, [done[source] for source in node.inputs]) if node.inputs else node
     return [done[root] for root in roots]
@@ -163,11 +163,11 @@ _forms: WeakKeyDictionary[Node, dict[bytes, LinearForm]] = WeakKeyDictionary()
 def triangular_root(blocks: Sequence[sparse.csr_array], weights: HostArray | None = None) -> HostArray:
     """An upper triangular R with R'R = A'WA, for A the blocks side by side. QR keeps the digits that A'A would lose."""
     width = sum(block.shape[1] for block in blocks)
-    root, length = np.zeros((0, width)), max(_NUMBERS_AT_ONCE // width, 4 * width)
-    for start in range(0, blocks[0].shape[0], length):
-        rows = np.hstack([block[start : start + length].toarray() for block in blocks])
+    root = np.zeros((0, width))
+    for batch in batches(blocks[0].shape[0], max(_NUMBERS_IN_CACHE // width, 4 * width)):
+        rows = np.hstack([block[batch].toarray() for block in blocks])
         if weights is not None:
-            own = weights[start : start + length]
+            own = weights[batch]
             rows = rows[own > 0] * np.sqrt(own[own > 0])[:, None]
         root = linalg.qr(np.vstack([root, rows]), mode="r", overwrite_a=True, check_finite=False)[0][:width]
     return root
@@ -234,11 +234,6 @@ def _compressed(form: LinearForm) -> Node | None:
     half, gradient = sparse.csr_array(sparse.triu(gram) + sparse.triu(gram, 1)), 2 * (matrix.T @ left)
     squares = constant(left @ left)
     for k, (step, span) in enumerate(zip(steps, spans, strict=True)):
-        pull = sum_of(
-            [
-                constant(gradient[span]),
-                *(build.matvec(half[span, other], each) for each, other in zip(steps[k:], spans[k:], strict=True)),
-            ]
-        )
-        squares = add(squares, lifted(jnp.vdot)(step, pull))
+        products = [build.matvec(half[span, other], each) for each, other in zip(steps[k:], spans[k:], strict=True)]
+        squares = add(squares, lifted(jnp.vdot)(step, sum_of([constant(gradient[span]), *products])))
     return squares

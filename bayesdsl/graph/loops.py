@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesdsl.graph import build
+from bayesdsl.graph.algebra import lifted
 from bayesdsl.graph.evaluate import evaluate, evaluate_on_host, rewrite
-from bayesdsl.graph.jaxprs import Loop, apply
+from bayesdsl.graph.jaxprs import Loop
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.numerics.arrays import Array, HostArray
 
@@ -75,8 +76,7 @@ def mapped(loop: Loop, node: Node, by_turn: Mapping[str, Node]) -> Node:
         return build.broadcast(by_turn[min(node.reads)] if node.reads else node, (loop.length, *node.shape))
     axes = {name: None if int(name) < loop.fixed else 0 for name in node.reads}
     each = jax.vmap(lambda values: evaluate([node], values)[0], (axes,), axis_size=loop.length)
-    found: Node = apply(each, {name: by_turn[name] for name in node.reads})
-    return found
+    return lifted(each)({name: by_turn[name] for name in node.reads})
 
 
 def handed_on(loop: Loop, first: Node, results: Node) -> Node:
@@ -85,5 +85,4 @@ def handed_on(loop: Loop, first: Node, results: Node) -> Node:
     def shifted(first: Array, results: Array) -> Array:
         return jnp.concatenate([results[1:], first[None]] if loop.reverse else [first[None], results[:-1]])
 
-    found: Node = apply(shifted, first, results)
-    return found
+    return lifted(shifted)(first, results)

@@ -84,8 +84,7 @@ class _Linked:
         """Its value without the offset, if it is a multiple of q or of 1 - q; an exponential needs no help."""
         if not (self.is_multiple_of_complement or (self.is_multiple and self.link != "exp")):
             return None
-        value: Node = apply(lambda x: abs(self.slope) * _VALUES[self.link][not self.is_multiple](x), self.argument)
-        return value
+        return _apply(lambda x: abs(self.slope) * _VALUES[self.link][not self.is_multiple](x), self.argument)
 
 
 def _number(node: Node) -> float | None:
@@ -191,8 +190,7 @@ def exact_logarithm(node: Node) -> Node | None:
         found = _logarithm(inner.inputs[2], sign, offset)  # behind the guard that a density puts on it
         if found is None or sign * filler + offset != 1:
             return None
-        guarded: Node = apply(lambda holds, x: jnp.where(holds, x, 0), inner.inputs[0], found)
-        return guarded
+        return _apply(lambda holds, x: jnp.where(holds, x, 0), inner.inputs[0], found)
     return _logarithm(inner, sign, offset)
 
 
@@ -201,7 +199,7 @@ def _logarithm(node: Node, slope: float, offset: float) -> Node | None:
     if found is None or not ((found := found.then(slope, offset)).is_multiple or found.is_multiple_of_complement):
         return None
     logarithm, shift = _LOGARITHMS[found.link][not found.is_multiple], math.log(abs(found.slope))
-    result: Node = apply(lambda x: logarithm(x) + shift, found.argument)
+    result = _apply(lambda x: logarithm(x) + shift, found.argument)
     if found.link == "exp" and found.is_multiple and _linked(found.argument) is not None:
         result = apply(lambda x: jnp.maximum(x, -(np.finfo(x.dtype).max ** 0.9)), result)  # 0 * -inf would be NaN
     return result
@@ -216,7 +214,7 @@ def exact_comparison(node: Node) -> Node | None:
     if found is None or not ((found := found.then(sign, -sign * end)).is_multiple or found.is_multiple_of_complement):
         return None
     if found.is_multiple_of_complement and found.link == "exp":
-        result: Node = apply(lambda x: below(x, 0), found.argument)
+        result = _apply(lambda x: below(x, 0), found.argument)
         return exact_comparison(result) or result
     return constant(True) if below is jnp.less_equal or _is_finite(found.argument) else None
 
@@ -338,8 +336,7 @@ class Complements:
 
 
 def _apply(function: Callable[..., Array], *arguments: Node | HostArray | float) -> Node:
-    node: Node = apply(function, *arguments)
-    return node
+    return _apply(function, *arguments)
 
 
 def _as_products(node: Node) -> list[tuple[Node, ...]]:

@@ -34,18 +34,13 @@ def total(terms: Node, reading: Iterable[str] | None = None) -> Node:
 
 def by_group(terms: Node, source_index: Node, count: int, reading: Iterable[str] | None = None) -> Node:
     """Like `total`, for each source index from 0 to `count - 1`. Elements with the index -1 are left out."""
-    if (
-        source_index.op == "take"
-        and source_index.inputs[0].is_constant
-        and source_index.inputs[0].size < source_index.size
-    ):
+    if source_index.op == "take" and (first := source_index.inputs[0]).is_constant and first.size < source_index.size:
         table, label = source_index.inputs
         shape = np.broadcast_shapes(terms.shape, label.shape)
         by_label = by_group(terms, build.broadcast(label, shape), table.size, reading)
         return by_group(by_label, build.flatten(table), count)
-    return _Summation(source_index, np.broadcast_shapes(terms.shape, source_index.shape), count, reading).run(
-        as_float(terms)
-    )
+    shape = np.broadcast_shapes(terms.shape, source_index.shape)
+    return _Summation(source_index, shape, count, reading).run(as_float(terms))
 
 
 @dataclass(frozen=True)

@@ -127,9 +127,8 @@ def _rearrangements(value: HostArray, dims: tuple[str, ...], dim: str, order: Ho
     if dim in dims:
         return [value.take(order, dims.index(dim))]
     orders = (order, order[1:] - 1, order[:-1])
-    return [value.take(each, k) for k, length in enumerate(value.shape) for each in orders if len(each) == length] + [
-        value
-    ]
+    moved = [value.take(each, k) for k, length in enumerate(value.shape) for each in orders if len(each) == length]
+    return [*moved, value]
 
 
 def _is_accidental(axis: Axis) -> bool:
@@ -142,9 +141,8 @@ def _use_of_order(statements: Statements, dim: str) -> str | None:
     roots = [factor.terms for factor in statements.factors.values()]
     nodes = ordered([*roots, *statements.deterministics.values()])
     for sequence in _sequences(statements, nodes):
-        if 0 <= len(axis.levels) - sequence.node.shape[sequence.axis] <= _MOST_LAG and _runs_along(
-            sequence, statements, dim, nodes
-        ):
+        lag = len(axis.levels) - sequence.node.shape[sequence.axis]
+        if 0 <= lag <= _MOST_LAG and _runs_along(sequence, statements, dim, nodes):
             return sequence.words
     return _use_as_numbers(statements, axis, nodes)
 

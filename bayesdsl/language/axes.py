@@ -1,7 +1,6 @@
 """Labels as codes, and the named axes that they define."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ import pandas as pd
 from bayesdsl.errors import ModelError
 from bayesdsl.language.checks import rows_in_words
 from bayesdsl.language.columns import as_spelt, to_column
+from bayesdsl.language.data import holding
 from bayesdsl.language.statements import Axis
 from bayesdsl.language.text import case_variants, cleaned
 from bayesdsl.numerics.arrays import HostArray, Shape
@@ -21,14 +21,9 @@ _KINDS = ("string", "integer", "floating", "mixed-integer-float", "boolean", "da
 _shifted: ContextVar[str | None] = ContextVar("shifted", default=None)
 
 
-@contextmanager
-def shifting_the_list_of(dim: str) -> Iterator[None]:
+def shifting_the_list_of(dim: str) -> AbstractContextManager[str]:
     """A `bd.index` that names each level once gives wrong codes, so as to show whether the body uses them."""
-    token = _shifted.set(dim)
-    try:
-        yield
-    finally:
-        _shifted.reset(token)
+    return holding(_shifted, dim)
 
 
 @dataclass
@@ -113,11 +108,9 @@ def _column(dim: str, labels: Any) -> HostArray:
         raise ModelError(
             f"The labels of '{dim}' are tuples, which a saved fit cannot hold. Join their parts into text."
         )
-    return (
-        labels
-        if isinstance(labels, np.ndarray)
-        else to_column(np.array(labels, object) if isinstance(labels, list | tuple) else labels)
-    )
+    if isinstance(labels, np.ndarray):
+        return labels
+    return to_column(np.array(labels, object) if isinstance(labels, list | tuple) else labels)
 
 
 def _levels(dim: str, levels: Any) -> pd.Index:

@@ -1,7 +1,6 @@
 """A model's arguments as arrays of its own."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,13 +9,14 @@ import jax
 import numpy as np
 import pandas as pd
 
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, warn
 from bayesdsl.graph.node import digest_of
 from bayesdsl.language.columns import to_column
 from bayesdsl.language.data import fresh_view
 from bayesdsl.language.frames import Change, ColumnOrder, Table, is_frame, is_series, note_codes
 from bayesdsl.language.labels import Labels, TextList
 from bayesdsl.language.outer import Replace, with_outer_data
+from bayesdsl.language.text import argument_in_words
 from bayesdsl.numerics.arrays import HostArray
 
 _FEW_CONSTANTS = 8
@@ -157,8 +157,7 @@ def bind(function: Callable[..., Any], positional: tuple[Any, ...], keywords: di
         is_starred = signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
         values[name] = (binder.convert_each if is_starred else binder.convert)(name, value)
     _reaching(function, values, binder.note_outer)
-    for advice in binder.warnings:
-        warnings.warn(advice, stacklevel=3)
+    warn(binder.warnings, UserWarning)
     return Arguments(signature, values, binder.outer)
 
 
@@ -241,7 +240,7 @@ class _Binder:
         array = array[np.isfinite(array)]
         # Whole numbers up to 2**24 are exact, and other numbers that end in a run of 0 bits are likely to be.
         rounded = array[(np.abs(array) > 2**24) | ((array % 1 != 0) & (array.view(np.uint32) % 256 != 0))]
-        shown = name if "[" in name else repr(name)
+        shown = argument_in_words(name)
         if rounded.size and isinstance(value, jax.Array):
             self.warnings.append(
                 f"{shown} is a float32 JAX array, so it is already rounded to 7 digits. Pass NumPy data to keep all 16."
@@ -254,24 +253,17 @@ class _Binder:
 
     def _check_order(self, name: str, index: pd.Index) -> None:
         for other_name, other in self._indexes.items():
-            if (
-                len(other) == len(index)
-                and not other.equals(index)
-                and index.isin(other).all()
-                and other.isin(index).all()
-            ):
+            if len(other) != len(index) or other.equals(index):
+                continue
+            if index.isin(other).all() and other.isin(index).all():
                 raise ModelError(
                     f"'{name}' and '{other_name}' have the same index labels in different orders, and rows are matched "
                     f"by position. Align them first, as in {name}.reindex({other_name}.index)."
                 )
-            if (
-                index.inferred_type == other.inferred_type == "string"
-                and len(other) == len(index)
-                and (index.isin(other) & (index != other)).any()
-            ):
-                label = index[index.isin(other) & (index != other)][0]
+            is_text = index.inferred_type == other.inferred_type == "string"
+            if is_text and len(moved := index[index.isin(other) & (index != other)]):
                 raise ModelError(
-                    f"'{name}' and '{other_name}' have the index label {label!r} in different rows, and rows are "
+                    f"'{name}' and '{other_name}' have the index label {moved[0]!r} in different rows, and rows are "
                     f"matched by position. Align them first, as in {name}.reindex({other_name}.index); or if a lag is "
                     "meant, pass .to_numpy()."
                 )

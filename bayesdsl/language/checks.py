@@ -10,6 +10,7 @@ from bayesdsl.graph.bounds import bounds
 from bayesdsl.graph.evaluate import evaluate_on_host, substitute
 from bayesdsl.graph.node import Node, constant, ordered
 from bayesdsl.language.statements import Factor, Statements
+from bayesdsl.language.text import argument_in_words
 from bayesdsl.numerics.arrays import HostArray, compact
 
 _SHOWN_ROWS = 5
@@ -41,7 +42,7 @@ def rows_in_words(flagged: HostArray) -> str:
     cells = np.argwhere(np.atleast_1d(flagged))
     shown = ", ".join(str(cell[0] if len(cell) == 1 else tuple(cell)) for cell in cells[:_SHOWN_ROWS].tolist())
     more = f" and {len(cells) - _SHOWN_ROWS} more" if len(cells) > _SHOWN_ROWS else ""
-    return f"{'row' if cells.shape[1] == 1 else 'cell'}{'s' * (len(cells) > 1)} {shown}{more}"
+    return f"{'row' if cells.shape[1] == 1 else 'cell'}{'s' if len(cells) > 1 else ''} {shown}{more}"
 
 
 def _check_names(statements: Statements) -> None:
@@ -94,14 +95,11 @@ def probe(statements: Statements, trend: float = 0, spread: float = 0) -> dict[s
     values = {}
     for k, (name, site) in enumerate(statements.sites.items()):
         within = 1 + spread * np.arange(site.size).reshape(site.shape) / site.size
-        value = (
-            np.ones(site.shape) if site.support.is_discrete else within * 2 ** (trend * (k + 1) / len(statements.sites))
-        )
-        values[name] = (
-            value
-            if site.support.joint is None or site.support.is_discrete
-            else np.asarray(site.support.joint.feasible_like(value))
-        )
+        if site.support.is_discrete:
+            values[name] = np.ones(site.shape)
+        else:
+            value, joint = within * 2 ** (trend * (k + 1) / len(statements.sites)), site.support.joint
+            values[name] = value if joint is None else np.asarray(joint.feasible_like(value))
     return values
 
 
@@ -143,7 +141,7 @@ def _unknown_may_choose_a_gap(factor: Factor, statements: Statements) -> bool:
 def gaps_in_words(arrays: Mapping[str, HostArray]) -> str:
     """Where the arguments hold NaN; empty if nowhere."""
     return "; ".join(
-        f"{name if '[' in name else repr(name)} is NaN or missing in {rows_in_words(np.isnan(array))}"
+        f"{argument_in_words(name)} is NaN or missing in {rows_in_words(np.isnan(array))}"
         for name, array in arrays.items()
         if np.isnan(array).any()
     )

@@ -7,10 +7,10 @@ and the integer arrays that are derived from them.
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,8 @@ from bayesdsl.graph.code import users_line
 from bayesdsl.graph.node import constant
 from bayesdsl.graph.operations import Lookup
 from bayesdsl.numerics.arrays import HostArray
+
+_T = TypeVar("_T")
 
 STAND_INS = 5
 _TESTS_FOR_NAN = (np.isnan, np.isfinite, np.fmax, np.fmin)
@@ -43,12 +45,17 @@ _watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
 
 @contextmanager
-def watching(stand_in: int | None = None) -> Iterator[Watch]:
-    token = _watch.set(watch := Watch(stand_in))
+def holding(variable: ContextVar[_T | None], value: _T) -> Iterator[_T]:
+    """The variable has this value within the block."""
+    token = variable.set(value)
     try:
-        yield watch
+        yield value
     finally:
-        _watch.reset(token)
+        variable.reset(token)
+
+
+def watching(stand_in: int | None = None) -> AbstractContextManager[Watch]:
+    return holding(_watch, Watch(stand_in))
 
 
 def _note_test_for_nan(function: Any, inputs: tuple[Any, ...]) -> None:
@@ -89,15 +96,9 @@ def _labels_in_range(table: HostArray, axis: int, part: Any) -> Any:
     return np.where(out_of_range, np.unravel_index(cell, table.shape)[axis], labels)
 
 
-@contextmanager
-def noting_derived_integers() -> Iterator[list[HostArray]]:
+def noting_derived_integers() -> AbstractContextManager[list[HostArray]]:
     """The integer arrays that the body computes from its arguments, such as `g - 1`, which may serve as labels."""
-    found: list[HostArray] = []
-    token = _derived.set(found)
-    try:
-        yield found
-    finally:
-        _derived.reset(token)
+    return holding(_derived, [])
 
 
 def noted(value: Any) -> Any:

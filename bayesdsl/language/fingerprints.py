@@ -67,7 +67,7 @@ def _features(roots: Sequence[Node], rounded: Callable[[Node], bytes], *, is_out
             yield from (digest_of(node.op, each) for _, each in constants)
             yield from _features(node.bodies, rounded, is_outer=False)
         elif node.operation is not None:
-            yield digest_of(node.operation.identity, constants, sorted(node.reads) * is_outer)
+            yield digest_of(node.operation.identity, constants, sorted(node.reads) if is_outer else [])
 
 
 def _rounded(constant: Node) -> bytes:

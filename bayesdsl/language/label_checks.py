@@ -21,21 +21,13 @@ from bayesdsl.language.data import STAND_INS
 from bayesdsl.language.perturbation_checks import Written, as_written, change_matters, matters, with_argument
 from bayesdsl.language.running import Body, failing_line
 from bayesdsl.language.statements import Statements, ranges
+from bayesdsl.language.text import argument_in_words
 from bayesdsl.language.tracing import trace
 from bayesdsl.numerics.arrays import HostArray
 
 _KEEP_BOUNDS_TIGHT = {
-    "reshape",
-    "broadcast",
-    "join",
-    "add",
-    "sub",
-    "neg",
-    "mul",
-    "div",
-    "floor",
-    "convert_element_type",
-}
+    "reshape", "broadcast", "join", "add", "sub", "neg", "mul", "div", "floor", "convert_element_type",
+}  # fmt: skip
 _FAR_BELOW = -1_000_000_007
 _NUMBERS_TO_TRY, _FEWEST_TRIES, _MOST_TRIES = 100_000, 24, 100
 _MOST_CASES = 8
@@ -237,7 +229,7 @@ def _refusal(lookup: Lookup, names: Sequence[str]) -> ModelError:
         labels = first if (labels == first).all() else labels
     labels = np.squeeze(labels)
     outside = (labels < 0) | (labels >= lookup.size)
-    named = " and ".join(name if "[" in name else repr(name) for name in names)
+    named = " and ".join(map(argument_in_words, names))
     rows = f", in {rows_in_words(outside)}," if labels.ndim else ""
     return ModelError(
         f"The label {labels[outside][0]} of {named or 'an index'}{rows} is out of range for an array of {lookup.size}, "

@@ -2,8 +2,8 @@
 
 import datetime
 import operator
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from bayesdsl.errors import ModelError
-from bayesdsl.language.data import Data, is_traced
+from bayesdsl.language.data import Data, holding, is_traced
 from bayesdsl.language.series import Series
 from bayesdsl.language.text import case_variants, clean, cleaned, sorts_by_meaning, text_among_numbers
 
@@ -26,15 +26,9 @@ _IF_ABSENT = "If it is rightly absent, list it among the column's categories, wi
 _sought: ContextVar[dict[tuple[Any, ...], str] | None] = ContextVar("sought", default=None)
 
 
-@contextmanager
-def noting_comparisons() -> Iterator[dict[tuple[Any, ...], str]]:
+def noting_comparisons() -> AbstractContextManager[dict[tuple[Any, ...], str]]:
     """For the labels that the body looks for in a column: a complaint if no row has them, and otherwise no text."""
-    found: dict[tuple[Any, ...], str] = {}
-    token = _sought.set(found)
-    try:
-        yield found
-    finally:
-        _sought.reset(token)
+    return holding(_sought, {})
 
 
 def _in_order(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -187,7 +181,7 @@ def _comparable(column: Any, other: Any) -> tuple[pd.Index, pd.Index]:
                 others = others.tz_localize(own.tz)
             if (own.tz is None) == (others.tz is None):
                 return own, others
-            kind, other_kind = (f"dates with{'out' * (each.tz is None)} a time zone" for each in (own, others))
+            kind, other_kind = (f"dates {'with' if each.tz else 'without'} a time zone" for each in (own, others))
         elif kind == "durations" and other_kind in ("durations", "text"):
             return pd.to_timedelta(own), pd.to_timedelta(others)
         elif kind == "period" and other_kind == "text":

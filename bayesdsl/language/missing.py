@@ -64,33 +64,25 @@ class Gaps:
         by_element = cells.reshape(*elements.shape, -1)
         is_whole = elements.mask is None and np.array_equal(by_element.any(-1), by_element.all(-1))
         chosen = np.flatnonzero(by_element.all(-1))
-        try:
-            law = (
-                at_cells(elements.base, elements.shape, chosen)
-                if is_whole and elements.shape == self.law.batch_shape
-                else None
-            )
-        except NotImplementedError:
-            law = None
+        law = None
+        if is_whole and elements.shape == self.law.batch_shape:
+            with contextlib.suppress(NotImplementedError):
+                law = at_cells(elements.base, elements.shape, chosen)
         if bounds is not None:
             if law is None:
                 raise ModelError(
                     f"'{self.name}': censored cells of this distribution cannot be imputed. Leave missing= out."
                 )
-            law = Truncated(
-                law,
-                *(
-                    None if end is None else jnp.broadcast_to(end, cells.shape).ravel()[chosen]
-                    for end in self._bounds(bounds)
-                ),
-            )
+            law = Truncated(law, *self._in_cells(*self._bounds(bounds)))
         unknown = numpyro.sample(missing_cells_of(self.name), self._without_density() if law is None else law)
         index = positions(cells.shape)
         index[cells] = cells.size + np.arange(cells.sum())
         known = np.nan_to_num(self.data).astype(int) if is_discrete(self.law) else self.data
-        return jnp.concatenate([known.ravel(), jnp.ravel(unknown)])[index], None if law is None else np.asarray(
-            ~by_element.all(-1)
-        )
+        left = None if law is None else np.asarray(~by_element.all(-1))
+        return jnp.concatenate([known.ravel(), jnp.ravel(unknown)])[index], left
+
+    def _in_cells(self, *ends: Array | None) -> list[Array | None]:
+        return [None if end is None else jnp.broadcast_to(end, self.data.shape)[self.cells] for end in ends]
 
     def _without_density(self) -> Any:
         """Its family gives only the support and the start."""
@@ -103,23 +95,14 @@ class Gaps:
                 f"'{self.name}' is partly missing in {rows_in_words(cells)}, and its cells are tied together by a "
                 "constraint. Leave each such row wholly NaN, or drop it."
             )
-        low, high = (None if end is None else jnp.broadcast_to(end, cells.shape)[cells] for end in interval)
-        if (
-            is_discrete(self.law)
-            and low is not None
-            and high is not None
-            and not is_traced(high)
-            and np.isfinite(high).all()
-        ):
+        low, high = self._in_cells(*interval)
+        if not is_discrete(self.law):
+            is_open = low is high is None
+            law = nd.Normal(centre, spread) if is_open else nd.TruncatedNormal(centre, spread, low=low, high=high)
+        elif low is not None and high is not None and not is_traced(high) and np.isfinite(high).all():
             law = nd.DiscreteUniform(low.astype(int), high.astype(int))
-        elif is_discrete(self.law):
-            law = nd.Poisson(max(centre, 1.0))
         else:
-            law = (
-                nd.Normal(centre, spread)
-                if low is high is None
-                else nd.TruncatedNormal(centre, spread, low=low, high=high)
-            )
+            law = nd.Poisson(max(centre, 1.0))
         return law.expand((int(cells.sum()),)).mask(False)
 
     def _bounds(self, bounds: Any) -> tuple[Array | None, Array | None]:

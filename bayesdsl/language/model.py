@@ -36,7 +36,13 @@ Change = Callable[[Any, Any], Any]
 
 
 class Model:
-    """A model with its data, traced and checked. Call a function decorated with `@model` to get one."""
+    """A model with its data bound, traced and checked.
+
+    Call a function that is decorated with `@bd.model` to get one. It never changes, and printing it lists its sites.
+
+    Attributes:
+        name: The name of the function.
+    """
 
     def __init__(self, body: Body, *, expands: bool = True) -> None:
         body = dataclasses.replace(body, expanded=frozenset())
@@ -122,7 +128,7 @@ class Model:
         for name, factor in self.declared.statements.factors.items():
             shape = f" {list(factor.value.shape)}" if factor.value.shape and factor.role != "factor" else ""
             law = "factor" if factor.role == "factor" else f"~ {factor.family_name}"
-            lines.append(f"  {name}{shape} {law}" + " (observed)" * (factor.role == "likelihood"))
+            lines.append(f"  {name}{shape} {law}" + (" (observed)" if factor.role == "likelihood" else ""))
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -130,9 +136,24 @@ class Model:
 
 
 def model(function: Callable[_P, Any]) -> Callable[_P, Model]:
-    """Make a model of a function, which may be an unchanged NumPyro model. Calling the result binds the data.
+    """Make a model of a function, which may be an unchanged NumPyro model.
 
-    Called from inside another model, it runs as a helper function does.
+    Args:
+        function: It takes the data, and declares the model with `bd.sample` and `bd.observe`.
+
+    Returns:
+        A function with the same arguments. Calling it copies and checks the data, and gives a `Model`. Called from
+        inside another model, it runs as a helper function does.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads, tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("heads", dist.Binomial(tosses, p), heads)
+        >>> coin(7, 10)
+        Model coin
+          p ~ Beta
+          heads ~ Binomial (observed)
     """
 
     @functools.wraps(function)
@@ -145,13 +166,48 @@ def model(function: Callable[_P, Any]) -> Callable[_P, Model]:
 
 
 def fix(m: Model, /, **values: Any) -> Model:
-    """The model with these sites held at constants, and their priors dropped."""
+    """The model with some sites held at constants, and their priors dropped.
+
+    Args:
+        m: A model with its data bound.
+        **values: For each site, a value of its shape, or one number for all its elements.
+
+    Returns:
+        A `Model` in which these sites are no longer unknown.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads, tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("heads", dist.Binomial(tosses, p), heads)
+        >>> bd.fix(coin(7, 10), p=0.5)
+        Model coin
+          heads ~ Binomial (observed)
+    """
     body = as_model(m).unchanged_body()
     return Model(dataclasses.replace(body, fixed={**body.fixed, **site_values(m.declared, values, "fix")}))
 
 
 def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
-    """The model with these sites kept within `(low, high)`, and their priors renormalised. `None` is an open end."""
+    """The model with the priors of some sites cut to intervals, and renormalised.
+
+    Args:
+        m: A model with its data bound.
+        **bounds: For each site, `(low, high)`, with `None` for an open end. Its prior must be proper, must be of scalar
+            elements, and must read no other unknown.
+
+    Returns:
+        A `Model`, such as one side of a hypothesis for `bd.bayes_factor`.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads, tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("heads", dist.Binomial(tosses, p), heads)
+        >>> biased = bd.restrict(coin(7, 10), p=(0.5, None))
+        >>> float(bd.log_density(biased)({"p": 0.4}))
+        -inf
+    """
     m = as_model(m)
     for name, ends in bounds.items():
         if name not in m.statements.sites:

@@ -136,9 +136,7 @@ def check_columns(body: Body, statements: Statements) -> None:
         rows = len(array) if array.shape[1:] == (1,) else 0
         if rows < 2 or any(other.shape == (rows, rows) for other in arrays.values()):
             continue
-        if (rows,) not in [other.shape for other in arrays.values()] + [
-            site.shape for site in statements.sites.values()
-        ]:
+        if all(other.shape != (rows,) for other in (*arrays.values(), *statements.sites.values())):
             continue
         crossed = [factor for factor in statements.factors.values() if _sums_a_square(factor, rows)]
         flat = statements_with(body, name, array.ravel()) if crossed else None

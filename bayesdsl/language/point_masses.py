@@ -23,7 +23,6 @@ from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.language.statements import Statements, label_of, ranges
 from bayesdsl.numerics.arrays import Array, HostArray
 
-Message = dict[str, Any]
 _Declare = Callable[[str | None, Any], Array]
 """From a role, which is None for the label, and a distribution to the value of a new site."""
 
@@ -53,11 +52,11 @@ class Expander(Messenger):  # type: ignore[misc]
         self._names = names
         self.outer: Sequence[Messenger] = ()
 
-    def process_message(self, message: Message) -> None:
+    def process_message(self, message: dict[str, Any]) -> None:
         if message["type"] == "sample" and message["name"] in self._names and not message.get("_control_flow_done"):
             self._expand(message, message["name"])
 
-    def _expand(self, message: Message, root: str) -> None:
+    def _expand(self, message: dict[str, Any], root: str) -> None:
         elements = unwrap(message["fn"].expand_by(message["kwargs"].get("sample_shape", ())))
 
         def declare(role: str | None, d: Any) -> Array:

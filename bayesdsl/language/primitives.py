@@ -15,7 +15,7 @@ from bayesdsl.language.data import Codes, Data, is_traced
 from bayesdsl.language.labels import Labels
 from bayesdsl.language.missing import Gaps, limits
 from bayesdsl.language.running import BodyRun, current_run, expand_to_data
-from bayesdsl.language.statements import completed
+from bayesdsl.language.statements import axis_names, completed
 from bayesdsl.numerics.arrays import Array, Shape
 
 _Sizes = int | Sequence[int] | None
@@ -23,8 +23,26 @@ Dims = str | Sequence[str] | None
 
 
 def sample(name: str, d: Distribution, *, shape: _Sizes = None, dims: Dims = None) -> Array:
-    """Declare an unknown with prior `d`, expanded to the batch `shape`. `dims` names its axes, and gives their
-    sizes where `index` has defined them.
+    """Declare an unknown and its prior.
+
+    Args:
+        name: Its name in the fit.
+        d: The prior, from `bd.dist`.
+        shape: The batch shape that `d` is expanded to.
+        dims: The name of its first axis, or of several. An axis that `bd.index` has defined also gives its size.
+
+    Returns:
+        The unknown, as a JAX array for the rest of the model to use.
+
+    Example:
+        >>> @bd.model
+        ... def groups():
+        ...     scale = bd.sample("scale", dist.HalfNormal(1))
+        ...     bd.sample("effect", dist.Normal(0, scale), shape=3, dims="group")
+        >>> groups()
+        Model groups
+          scale ~ HalfNormal
+          effect [3] ~ Normal
     """
     return numpyro.sample(name, _expanded(name, d, shape, dims), infer={"dims": dims})
 
@@ -40,12 +58,29 @@ def observe(
     where: Any = None,
     censored: tuple[Any, Any] | None = None,
 ) -> Array:
-    """Declare data with distribution `d`, and return them. `None` means "to be simulated".
+    """Declare data and their distribution, with any gaps or censoring.
 
     Args:
-        missing: With `"impute"`, NaN cells become unknowns, and the completed array is returned and stored.
+        name: Their name in the fit and in predictions.
+        d: Their distribution, from `bd.dist`. It is expanded to the shape of the data.
+        value: The data, or `None` for an outcome that is to be simulated.
+        shape: The batch shape that `d` is expanded to, which matters where `value` is `None`.
+        dims: The name of the first axis, or of several.
+        missing: With `"impute"`, NaN cells become unknowns, and the completed array is stored with the draws.
         where: Cells where it is false do not exist, and may hold NaN.
         censored: `(low, high)`: each NaN cell is known to lie within its bounds. `None` is an open end.
+
+    Returns:
+        The data, with the unknowns in place of any cells that are imputed.
+
+    Example:
+        >>> @bd.model
+        ... def lifetimes(hours, last_seen):
+        ...     rate = bd.sample("rate", dist.Gamma(1, 1))
+        ...     bd.observe("hours", dist.Exponential(rate), hours, censored=(last_seen, None))
+        >>> m = lifetimes([2.0, np.nan], last_seen=3.0)
+        >>> round(float(bd.log_density(m)({"rate": 1.0})), 3)  # -1 from the prior, -2 and -3 from the data
+        -6.0
     """
     d = _expanded(name, d, shape, dims if value is None else None)
     if missing not in ("raise", "impute"):
@@ -88,22 +123,71 @@ def _observe_with_gaps(gaps: Gaps, imputes: bool, bounds: Any, notes: dict[str, 
 
 
 def deterministic(name: str, value: Array, *, dims: Dims = None) -> Array:
-    """Record a derived quantity with the draws, and return it."""
+    """Record a derived quantity with the draws.
+
+    Args:
+        name: Its name in the fit.
+        value: An array that is computed from unknowns and data.
+        dims: The name of its first axis, or of several.
+
+    Returns:
+        The value.
+
+    Example:
+        >>> @bd.model
+        ... def coin():
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.deterministic("odds", p / (1 - p))
+        >>> bd.simulate(coin(), given={"p": 0.75}, draws=1)["odds"].item()
+        3.0
+    """
     _check_name(name)
     message = {"type": "deterministic", "name": name, "value": value, "cond_indep_stack": [], "infer": {"dims": dims}}
     return apply_stack(message)["value"]
 
 
 def factor(name: str, log_weight: Array) -> None:
-    """Add `log_weight`, summed over its elements, to the log density."""
+    """Add a term to the log density.
+
+    Args:
+        name: The name of the term.
+        log_weight: An array, whose elements are summed.
+
+    Example:
+        >>> @bd.model
+        ... def penalised():
+        ...     x = bd.sample("x", dist.Uniform(0, 1))
+        ...     bd.factor("penalty", -4 * x)
+        >>> float(bd.log_density(penalised())({"x": 0.5}))
+        -2.0
+    """
     _check_name(name)
     numpyro.factor(name, jnp.asarray(log_weight, float))
 
 
 def index(dim: str, labels: Any, *, levels: Any = None) -> Array:
-    """Codes from 0 for these labels. The first call defines the axis `dim`, and later ones look labels up in it.
+    """Turn labels into codes, and define an axis with those labels.
 
-    Its coordinates are `levels`, else the order of a pandas Categorical or polars Enum, else the sorted labels.
+    The first call with a `dim` defines the axis, and later ones look labels up in it.
+
+    Args:
+        dim: The name of the axis, for `dims=` in `bd.sample`.
+        labels: Text, numbers or dates, one for each row.
+        levels: The coordinates of the axis, in order. By default they are the categories of a pandas Categorical or a
+            polars Enum, or else the sorted labels.
+
+    Returns:
+        For each label, its place among the levels, counting from 0.
+
+    Example:
+        >>> @bd.model
+        ... def harvest(farms, crop):
+        ...     farm = bd.index("farm", farms)
+        ...     mean = bd.sample("mean", dist.Normal(0, 10), dims="farm")
+        ...     bd.observe("crop", dist.Normal(mean[farm], 1), crop)
+        >>> m = harvest(["north", "east", "north"], [3.1, 4.2, 2.8])
+        >>> bd.simulate(m, draws=1)["mean"].farm.values.tolist()
+        ['east', 'north']
     """
     if is_traced(labels):
         raise ModelError(f"The labels of {dim!r} must be data, and these depend on an unknown.")
@@ -136,8 +220,7 @@ def _expanded(name: str, d: Distribution, shape: _Sizes, dims: Dims) -> Distribu
     if not isinstance(d, Distribution):
         raise ModelError(f"'{name}' needs a distribution from bayesdsl.dist, such as dist.Normal(0, 1); got {d!r}.")
     if shape is None:
-        named = () if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
-        return d.expand(_run(name).axes.batch_shape(named, d.batch_shape, d.event_shape))
+        return d.expand(_run(name).axes.batch_shape(axis_names(dims), d.batch_shape, d.event_shape))
     lengths = np.ravel(shape)
     if lengths.size and lengths.dtype.kind not in "iu":
         raise ModelError(f"'{name}': shape= takes a whole number or a tuple of them; got {shape!r}.")

@@ -23,7 +23,7 @@ from numpyro.primitives import Messenger
 
 from bayesdsl.dist.markov import Markov
 from bayesdsl.dist.scoring import is_factor, unvalidated
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph.code import users_line
 from bayesdsl.language.axes import Axes
 from bayesdsl.language.binding import Arguments
@@ -40,6 +40,7 @@ _STRICT = (
 )  # fmt: skip
 _NARROW = re.compile(r"(int|float|\b[if])(8|16|32)")
 _lock = threading.RLock()
+
 
 Message = dict[str, Any]
 
@@ -213,7 +214,7 @@ def failing_line(error: BaseException) -> str:
 
 def _explained(error: Exception, declared: list[str], arguments: Arguments) -> ModelError:
     line = failing_line(error)
-    culprits = ", ".join(f"'{name}'" for name in declared if f"[{name!r}]" in str(error))
+    culprits = quoted(name for name in declared if f"[{name!r}]" in str(error))
     unknown = f"the unknown {culprits}" if culprits else "an unknown"
     if isinstance(error, jax.errors.TracerBoolConversionError):
         return ModelError(

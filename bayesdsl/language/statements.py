@@ -59,14 +59,10 @@ class Factor:
     @property
     def family_name(self) -> str:
         """As the user wrote it: `Bernoulli`, not `BernoulliLogits`."""
+        if self.family is ConstantDensity:
+            return "Flat"
         name = self.family.__name__.removesuffix("Probs").removesuffix("Logits")
-        return (
-            "Flat"
-            if self.family is ConstantDensity
-            else "truncated"
-            if name.endswith("TruncatedDistribution")
-            else name
-        )
+        return "truncated" if name.endswith("TruncatedDistribution") else name
 
     @property
     def is_plain(self) -> bool:
@@ -194,6 +190,11 @@ class Statements:
     @property
     def coords(self) -> dict[str, pd.Index]:
         return {dim: axis.levels for dim, axis in self.axes.items()}
+
+
+def axis_names(dims: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Those that `dims=` gives."""
+    return () if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
 
 
 def missing_cells_of(observation: str) -> str:

@@ -49,6 +49,11 @@ def sorts_by_meaning(labels: Iterable[str]) -> bool:
     return all(a <= b for pair in itertools.pairwise(numbers) for a, b in zip(*pair, strict=True))
 
 
+def argument_in_words(name: str) -> str:
+    """In quotes, unless it is a part such as `frame['x']`, which has its own."""
+    return name if "[" in name else repr(name)
+
+
 def text_among_numbers(columns: Mapping[str, Any]) -> str:
     """A sentence for each column that would be numbers but for its text; empty if there is none."""
     sentences = []
@@ -57,13 +62,13 @@ def text_among_numbers(columns: Mapping[str, Any]) -> str:
         if not is_flat_list and not (isinstance(column, np.ndarray) and column.dtype.kind in "OU"):
             continue
         cells = np.array(column, object)
-        flat, shown = pd.Series(cells.ravel(), dtype=object), name if "[" in name else repr(name)
+        flat, shown = pd.Series(cells.ravel(), dtype=object), argument_in_words(name)
         is_text = flat.map(lambda cell: isinstance(cell, str)).to_numpy(bool)
         is_scalar = flat.map(np.isscalar).to_numpy(bool)
         is_number = pd.to_numeric(flat.where(is_scalar), errors="coerce").notna().to_numpy()
         if (odd := np.flatnonzero(is_text & ~is_number)).size and is_number.any():
             place = odd[0] if cells.ndim < 2 else tuple(map(int, np.unravel_index(odd[0], cells.shape)))
-            more = f" and text in {odd.size - 1:,} more" * (odd.size > 1)
+            more = f" and text in {odd.size - 1:,} more" if odd.size > 1 else ""
             sentences.append(
                 f" {shown} has {flat[odd[0]]!r} in {'row' if cells.ndim < 2 else 'cell'} {place}{more}, among numbers: "
                 "fix that, or make it NaN with pd.to_numeric(..., errors='coerce')."

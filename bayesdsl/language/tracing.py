@@ -41,6 +41,7 @@ from bayesdsl.language.statements import (
     Site,
     Statements,
     Support,
+    axis_names,
     completed,
     missing_cells_of,
     steps_of,
@@ -86,7 +87,9 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
         factors,
         deterministics=derived,
         observed={name: node for name, node in given.items() if facts[name].role == "likelihood"},
-        dims={name: _axis_names(name, facts[name], node.shape) for name, node in given.items() if name not in hidden},
+        dims={
+            name: _all_axis_names(name, facts[name], node.shape) for name, node in given.items() if name not in hidden
+        },
         axes=axes,
         imputed=imputed,
         censored={name: fact.notes["censored"] for name, fact in facts.items() if "censored" in fact.notes},
@@ -108,10 +111,10 @@ def scores(body: Body, values: Mapping[str, Array], *, folding: bool) -> dict[st
     return found
 
 
-def _axis_names(name: str, facts: "_Facts", shape: Shape) -> tuple[str, ...]:
+def _all_axis_names(name: str, facts: "_Facts", shape: Shape) -> tuple[str, ...]:
     """The names that the user gave to the first axes, and made-up ones for the rest."""
     dims = facts.notes.get("dims")
-    given = () if dims is None else (dims,) if isinstance(dims, str) else tuple(dims)
+    given = axis_names(dims)
     if len(given) > len(shape) or len(set(given)) < len(given):
         raise ModelError(
             f"'{name}' has shape {shape}, so dims={dims!r} does not fit: give each axis one name of its own, at "
@@ -205,11 +208,9 @@ def _density(message: Message, d: Any, given: Array, facts: _Facts) -> dict[str,
     mask = jnp.broadcast_to(True if elements.mask is None else elements.mask, shape)
     weight = jnp.asarray(1.0 if message["scale"] is None else message["scale"], float)
     weight = jnp.broadcast_to(weight.reshape(weight.shape + (1,) * (d.event_dim - base.event_dim)), shape)
-    value = (
-        given
-        if facts.role == "factor"
-        else given.astype(int if given.dtype == bool else given.dtype).reshape(d.shape())
-    )
+    value = given
+    if facts.role != "factor":
+        value = given.astype(int if given.dtype == bool else given.dtype).reshape(d.shape())
     if elements.mask is not None and facts.role == "likelihood":
         value = jnp.where(mask.reshape(shape + (1,) * base.event_dim), value, support_of(base).feasible_like(value))
     scored = base if elements.mask is None else _valid_where_masked(base, mask)
@@ -254,9 +255,7 @@ def _prior(elements: Elements, facts: _Facts) -> dict[str, Any]:
         end: jnp.asarray(at, float) for end, at in (("low", low), ("high", high)) if at is not None
     }
     for moment in ("mean", "variance"):
-        with contextlib.suppress(
-            NotImplementedError, TypeError, ValueError, ZeroDivisionError
-        ):  # not every family has its moments
+        with contextlib.suppress(NotImplementedError, TypeError, ValueError, ZeroDivisionError):  # it may have none
             guess = base.rough_moment(moment) if isinstance(base, Derived) else getattr(base, moment)
             arrays[moment] = jnp.broadcast_to(jnp.asarray(guess, float), elements.shape + base.event_shape)
     leaves, structure = jax.tree.flatten(base)

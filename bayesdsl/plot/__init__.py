@@ -10,23 +10,12 @@ if TYPE_CHECKING:
 
 __all__ = ["calibration", "decision", "forest", "goodness_of_fit", "joint", "posterior", "predictive", "risk", "trace"]
 
-_MODULES = {
-    "calibration": "answers",
-    "decision": "answers",
-    "forest": "draws",
-    "goodness_of_fit": "answers",
-    "joint": "draws",
-    "posterior": "draws",
-    "predictive": "checks",
-    "risk": "answers",
-    "trace": "draws",
-}
-
 
 def __getattr__(name: str) -> object:
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"bd.plot has the pictures {__all__}, and no {name!r}.")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    modules = (import_module(f"{__name__}.{module}") for module in ("answers", "checks", "draws"))
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
 
 
 def __dir__() -> list[str]:

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from scipy import stats
 
 from bayesdsl.comparison.goodness import GoodnessOfFit
@@ -28,9 +27,21 @@ _MOST_MARKERS = 15
 
 
 def decision(result: Decision) -> Figure:
-    """The result of `bd.decide`: a row for each listed action, or the expected loss along a range of numbers."""
-    if not isinstance(result, Decision):
-        raise ModelError(f"plot.decision takes the result of bd.decide, and got a {type(result).__name__}.")
+    """Plot the expected loss of each action.
+
+    Args:
+        result: What `bd.decide` gave. Listed actions get a row each, and a range of numbers gets a curve.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        >>> posterior = {"gain": np.random.default_rng().normal(1, 1, 1000)}
+        >>> choice = bd.decide(posterior, lambda draw, act: -act * draw["gain"], {"wait": 0, "invest": 1})
+        >>> bd.plot.decision(choice).axes[0].get_title("left")
+        'Best: invest'
+    """
+    _require(result, Decision, "decide")
     is_range = len(result.table) > _MOST_ROWS and pd.api.types.is_any_real_numeric_dtype(result.table.index)
     figure = _curve(result) if result.action_mcse is not None or is_range else _rows(result)
     action = result.action if result.action_mcse is None else rounded(result.action, result.action_mcse)
@@ -42,32 +53,13 @@ def decision(result: Decision) -> Figure:
 
 def _rows(result: Decision) -> Figure:
     table = result.table.sort_values("regret", kind="stable").head(_MOST_ROWS)
-    figure, (ax,) = style.panels(size=(7, 1.1 + 0.32 * len(table)))
-    regret, error, rows = table["regret"].to_numpy(), 2 * table["regret_mcse"].to_numpy(), np.arange(len(table))
-    allowed, known = np.isfinite(regret), np.isfinite(regret + error)
-    ax.barh(rows[allowed], regret[allowed], 0.55, color=style.MID_BLUE)
-    ax.hlines(
-        rows[known], (regret[known] - error[known]), (regret + error)[known], color=style.INK, lw=1.4, gid="errors"
-    )
+    regret, error = table["regret"].to_numpy(), 2 * table["regret_mcse"].to_numpy()
+    figure, ax = _bars(regret, error, table.index, f"expected loss above the best, {_ERRORS}")
     ax.plot(0, 0, "o", color=style.ORANGE, ms=7, clip_on=False, zorder=4)
     for row, chance in enumerate(table["prob_best"]):
-        words = (
-            "forbidden" if not allowed[row] else f"best in {chance:.0%} of draws" + "; error unknown" * (not known[row])
-        )
-        ax.annotate(
-            words,
-            (1, row),
-            (8, 0),
-            ("axes fraction", "data"),
-            "offset points",
-            va="center",
-            size=8.5,
-            color=style.GREY,
-            **style.PLAIN,
-        )
-    style.name_rows(ax, rows, table.index)
-    style.name_axes(ax, f"expected loss above the best, {_ERRORS}")
-    ax.set_ylim(len(table) - 0.4, -0.6)
+        words = f"best in {chance:.0%} of draws" + ("" if np.isfinite(error[row]) else "; error unknown")
+        words = words if np.isfinite(regret[row]) else "forbidden"
+        style.note(ax, words, (1, row), (8, 0), xycoords=("axes fraction", "data"), va="center")
     if len(table) < len(result.table):
         style.footnote(figure, f"The best {len(table)} of {len(result.table):,} actions.")
     return figure
@@ -91,9 +83,25 @@ def _curve(result: Decision) -> Figure:
 
 
 def goodness_of_fit(result: GoodnessOfFit) -> Figure:
-    """The density of the data over the model's, along the model's cdf. A right model stays near 1."""
-    if not isinstance(result, GoodnessOfFit):
-        raise ModelError(f"This picture takes the result of bd.goodness_of_fit, and got a {type(result).__name__}.")
+    """Plot where the data depart from their model.
+
+    It shows the density of the data over the model's, along the model's cdf. A right model stays near 1.
+
+    Args:
+        result: What `bd.goodness_of_fit` gave.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        >>> @bd.model
+        ... def standard(y):
+        ...     bd.observe("y", dist.Normal(0, 1), y)
+        >>> result = bd.goodness_of_fit(standard(np.random.default_rng().normal(size=30)), "y", order=1)
+        >>> bd.plot.goodness_of_fit(result).axes[0].get_title("left")
+        'y'
+    """
+    _require(result, GoodnessOfFit, "goodness_of_fit")
     figure, (ax,) = style.panels()
     band, values = result.departure, result.cdf_values
     edges = np.linspace(0, 1, 1 + int(np.clip(np.sqrt(len(values)), 4, 25)))
@@ -109,9 +117,25 @@ def goodness_of_fit(result: GoodnessOfFit) -> Figure:
 
 
 def calibration(result: Calibration) -> Figure:
-    """For each site, how far the distribution of its ranks strays from the uniform; a line for each element."""
-    if not isinstance(result, Calibration):
-        raise ModelError(f"This picture takes the result of bd.calibrate, and got a {type(result).__name__}.")
+    """Plot the ranks of simulation-based calibration against the uniform distribution.
+
+    Each site gets a panel, and each of its elements a line, which should stay within the band.
+
+    Args:
+        result: What `bd.calibrate` gave.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads=None):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("heads", dist.Binomial(10, p), heads)
+        >>> bd.plot.calibration(bd.calibrate(coin(), replicates=100)).axes[0].get_title("left")
+        'p'
+    """
+    _require(result, Calibration, "calibrate")
     names = sorted(result.ranks, key=result.p_values.__getitem__)[:_MOST_PANELS]
     figure, axes = style.panels(len(names), 3, (3.6, 2.6), sharex=True, sharey=True)
     shares = np.linspace(0, 1, RANKED_DRAWS + 2)
@@ -129,23 +153,32 @@ def calibration(result: Calibration) -> Figure:
 
 
 def risk(result: Risk, *, x: object = None, xlabel: str | None = None) -> Figure:
-    """The result of `bd.risk`: a curve for each estimator, or a row for each if there is one point.
+    """Plot the risk of each estimator.
 
-    `x` gives a number to place each point by, such as the length of a vector, and `xlabel` names it.
+    Args:
+        result: What `bd.risk` gave. Each estimator gets a curve across the points, or a row if there is one point.
+        x: A number to place each point by, such as the length of a vector.
+        xlabel: The name of that number.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads=None):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("heads", dist.Binomial(10, p), heads)
+        >>> estimators = {"share": lambda data: data["heads"] / 10}
+        >>> result = bd.risk(coin(), estimators, bd.loss.Quadratic(), target="p", at={"p": [0.1, 0.5, 0.9]})
+        >>> bd.plot.risk(result).axes[0].get_title("left")
+        'Estimators of p'
     """
-    if not isinstance(result, Risk):
-        raise ModelError(f"plot.risk takes the result of bd.risk, and got a {type(result).__name__}.")
+    _require(result, Risk, "risk")
     labels, points = result.risk.indexes["estimator"], result.risk["point"].to_numpy()
     risks = np.where(np.isfinite(result.risk), result.risk, np.nan)
     errors, what = 2 * np.nan_to_num(result.mcse.to_numpy()), "risk" if result.at else "integrated risk"
     if len(points) == 1:
-        figure, (ax,) = style.panels(size=(6.4, 1.2 + 0.32 * len(labels)))
-        rows = np.arange(len(labels))
-        ax.barh(rows, risks[:, 0], 0.55, color=style.MID_BLUE)
-        ax.hlines(rows, (risks - errors)[:, 0], (risks + errors)[:, 0], color=style.INK, lw=1.4)
-        style.name_rows(ax, rows, labels)
-        style.name_axes(ax, what)
-        ax.set_ylim(len(labels) - 0.4, -0.6)
+        figure, ax = _bars(risks[:, 0], errors[:, 0], labels, what)
     else:
         places = points if x is None else np.asarray(x, float)
         if places.shape != points.shape:
@@ -154,17 +187,17 @@ def risk(result: Risk, *, x: object = None, xlabel: str | None = None) -> Figure
         _curves(ax, places, risks, errors, list(labels))
         site = next((name for name in result.at if np.array_equal(result.risk.coords.get(name, ()), places)), None)
         if site is None and x is None:
-            ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-        style.name_axes(ax, xlabel or site or "point" * (x is None), what)
+            style.whole_ticks(ax.xaxis)
+        style.name_axes(ax, xlabel or site or ("point" if x is None else ""), what)
         style.legend(figure)
     remark = "± 2 Monte Carlo errors" if errors.any() else "summed over the data"
-    remark += "; infinite risks are left out" * bool(np.isnan(risks).any())
+    remark += "; infinite risks are left out" if np.isnan(risks).any() else ""
     style.title(ax, f"Estimators of {result.target}", remark, 48)
     return figure
 
 
 def _curves(ax: Axes, places: HostArray, risks: HostArray, errors: HostArray, labels: list[object]) -> None:
-    order, marker = np.argsort(places, kind="stable"), "o" * (len(places) <= _MOST_MARKERS)
+    order, marker = np.argsort(places, kind="stable"), "o" if len(places) <= _MOST_MARKERS else ""
     looks = itertools.cycle(itertools.product(("-", "--", ":"), style.SERIES))
     for label, curve, error, (dashes, colour) in zip(labels, risks[:, order], errors[:, order], looks, strict=False):
         ax.fill_between(places[order], curve - error, curve + error, color=colour, alpha=0.2, lw=0)
@@ -173,3 +206,21 @@ def _curves(ax: Axes, places: HostArray, risks: HostArray, errors: HostArray, la
     if not (risks < 0).any():
         ax.set_ylim(bottom=0)
     ax.grid(axis="y", color=style.FAINT)
+
+
+def _bars(values: HostArray, errors: HostArray, labels: pd.Index, what: str) -> tuple[Figure, Axes]:
+    """A row for each label, with a bar and its error where these are finite."""
+    figure, (ax,) = style.panels(size=(7, 1.1 + 0.32 * len(labels)))
+    rows, has_bar, has_error = np.arange(len(labels)), np.isfinite(values), np.isfinite(values + errors)
+    ax.barh(rows[has_bar], values[has_bar], 0.55, color=style.MID_BLUE)
+    middles, reach = values[has_error], errors[has_error]
+    ax.hlines(rows[has_error], middles - reach, middles + reach, color=style.INK, lw=1.4, gid="errors")
+    style.name_rows(ax, rows, labels)
+    style.name_axes(ax, what)
+    ax.set_ylim(len(labels) - 0.4, -0.6)
+    return figure, ax
+
+
+def _require(result: object, kind: type, verb: str) -> None:
+    if not isinstance(result, kind):
+        raise ModelError(f"This picture takes the result of bd.{verb}, and got a {type(result).__name__}.")

@@ -13,7 +13,6 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, date2num
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from bayesdsl.decision.arguments import check_prob
 from bayesdsl.errors import ModelError
@@ -44,14 +43,24 @@ _MOST_PANELS = 12
 def predictive(
     predicted: Any, observed: Any = None, name: str | None = None, x: Any = None, *, by: Any = None, prob: float = 0.95
 ) -> Figure:
-    """A predictive check: the histogram of the data among those of its replicates, or bands along `x`.
+    """Plot the data among their replicates: as a histogram, or with bands along a predictor.
 
     Args:
         predicted: The result of `bd.predict`, or the draws of one outcome.
         observed: A fit, or the data, with NaN in censored or missing cells. With `x` it may be left out.
         name: The outcome, where there are several.
-        x: A number, date or label for each cell.
-        by: A label for each cell, which gets a panel.
+        x: A number, a date or a label for each cell.
+        by: A label for each cell. Each label gets a panel.
+        prob: The probability of the outer band.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        >>> rng = np.random.default_rng()
+        >>> replicates = bd.as_draws(rng.poisson(3, (200, 50)), chains=False)
+        >>> bd.plot.predictive({"cases": replicates}, rng.poisson(3, 50)).axes[0].get_title("left")
+        'Predicted cases'
     """
     prob, outcome = check_prob(prob), _read_outcome(predicted, observed, name)
     data, exists = outcome.data(observed), ~np.isnan(outcome.replicates[0])
@@ -83,18 +92,14 @@ def predictive(
             remark, intervals = _censored_in_words(expected, seen, prob), intervals + count
         if along is None:
             _histogram(ax, expected, seen, prob)
+            across, up = outcome.name, "count"
         else:
-            if is_binary:
-                _shares_against(ax, expected.values, seen.values, along[cells], prob)
-            else:
-                _against(ax, expected.values, seen, along[cells], prob)
+            (_shares_against if is_binary else _against)(ax, expected.values, seen, along[cells], prob)
             ax.grid(axis="y", color=style.FAINT)
-        across, up = (
-            (outcome.name, "count") if along is None else (along.name or "x", "share of " * is_binary + outcome.name)
-        )
+            across, up = along.name or "x", f"share of {outcome.name}" if is_binary else outcome.name
         style.name_axes(ax, across, up if ax.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
         style.title(ax, f"Predicted {outcome.name}" if by is None else label, remark, most=50 if by is None else 30)
-    notes = [f"{intervals:,} interval-censored cells are drawn within their bounds."] * bool(intervals)
+    notes = [f"{intervals:,} interval-censored cells are drawn within their bounds."] if intervals else []
     if bounds is not None and (unknown := np.count_nonzero(exists & ~is_known & np.isnan(bounds).any(axis=0))):
         notes.append(f"{unknown:,} censored cells with unknown bounds are left out, so the rest are a selected sample.")
     if notes:
@@ -181,15 +186,10 @@ def _read_outcome(predicted: Any, observed: Any, name: str | None) -> _Outcome:
         sites = columns_by_chain(sites)
         if name is None:
             named = _observed_sites(observed)
-            fitting = [
-                each
-                for each in sites
-                if (
-                    each in named
-                    if named is not None
-                    else observed is None or np.shape(sites[each])[2:] == np.shape(observed)
-                )
-            ]
+            if named is not None:
+                fitting = [each for each in sites if each in named]
+            else:
+                fitting = [k for k in sites if observed is None or np.shape(sites[k])[2:] == np.shape(observed)]
             if len(fitting) != 1:
                 raise ModelError(
                     f"Say which outcome to plot with name=, from {fitting or list(sites)}. The predictions are those "
@@ -291,30 +291,18 @@ def _against(ax: Axes, replicates: HostArray, data: _Sample, x: pd.Series, prob:
     size, alpha = (12, 0.75) if len(across) < 500 else (4, 0.35)
     for side, (label, marker, colour) in _MARKS.items():
         if (own := sides == side).any():
-            look: dict[str, Any] = {
-                "s": size * (1 + abs(side)),
-                "marker": marker,
-                "color": colour,
-                "alpha": alpha,
-                "lw": 0,
-            }
-            ax.scatter(across[own], up[own], zorder=4, label=label, gid=label, **look)
+            look: dict[str, Any] = {"marker": marker, "color": colour, "alpha": alpha, "lw": 0, "zorder": 4}
+            ax.scatter(across[own], up[own], size * (1 + abs(side)), label=label, gid=label, **look)
 
 
-def _shares_against(ax: Axes, replicates: HostArray, data: HostArray, x: pd.Series, prob: float) -> None:
+def _shares_against(ax: Axes, replicates: HostArray, observed: _Sample, x: pd.Series, prob: float) -> None:
     """For outcomes of 0 or 1, whose own bands would run from 0 to 1: the share of ones among neighbouring rows."""
-    places, are_labels = _places(ax, x)
+    (places, are_labels), data = _places(ax, x), observed.values
     if np.isnan(data).all():
         pools = _pools(places, len(places) if are_labels else _MOST_STEPS)
         steps, chances = np.array([(places[cells].mean(), replicates[:, cells].mean()) for cells in pools]).T
-        ax.plot(
-            steps,
-            chances,
-            "o" if are_labels or len(steps) < 3 else "-",
-            color=style.BLUE,
-            label="predicted",
-            gid="chance",
-        )
+        look = "o" if are_labels or len(steps) < 3 else "-"
+        ax.plot(steps, chances, look, color=style.BLUE, label="predicted", gid="chance")
         return
     replicates, places, data = (each[..., np.isfinite(data)] for each in (replicates, places, data))
     pools = _pools(places, len(places) if are_labels else _pool_count(places))
@@ -397,10 +385,8 @@ def _histogram(ax: Axes, predicted: _Sample, observed: _Sample, prob: float) -> 
     """Of the values that are not censored."""
     data, rows = observed.values[observed.sides == 0], zip(predicted.values, predicted.sides == 0, strict=True)
     replicates = predicted.values[predicted.sides == 0] if not predicted.sides.all() else predicted.values
-    (low, high), (least, most) = (
-        scalars.window(data if data.size else observed.values),
-        np.quantile(replicates, [0.005, 0.995]),
-    )
+    low, high = scalars.window(data if data.size else observed.values)
+    least, most = np.quantile(replicates, [0.005, 0.995])
     reach = high - low or np.inf
     low, high = min(low, max(least, low - reach)), max(high, min(most, high + reach))
     whole = scalars.is_whole(replicates) and scalars.is_whole(data)
@@ -412,20 +398,11 @@ def _histogram(ax: Axes, predicted: _Sample, observed: _Sample, prob: float) -> 
         for each in (data, *(values[is_exact] for values, is_exact in rows))
     )
     _bands(ax, np.repeat(edges, 2)[1:-1], np.repeat(_quantiles(np.array(expected), prob, 0), 2, axis=1), prob)
-    ax.plot(
-        (edges[1:] + edges[:-1]) / 2,
-        seen,
-        "o",
-        color=style.INK,
-        ms=4.5,
-        clip_on=False,
-        zorder=4,
-        label="observed",
-        gid="observed",
-    )
+    middles = (edges[1:] + edges[:-1]) / 2
+    ax.plot(middles, seen, "o", color=style.INK, ms=4.5, clip_on=False, zorder=4, label="observed", gid="observed")
     ax.set_ylim(bottom=0)
     if beyond := np.count_nonzero((data < edges[0]) | (data > edges[-1])):
         note = f"the end bins include {beyond:,} beyond the axis"
         ax.annotate(note, (1, 1), xycoords="axes fraction", ha="right", va="top", size=8, color=style.GREY)
     for axis in (ax.xaxis, ax.yaxis) if whole else (ax.yaxis,):
-        axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        style.whole_ticks(axis)

@@ -8,7 +8,6 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
 from bayesdsl.decision import hpd
 from bayesdsl.decision.arguments import check_prob
@@ -18,8 +17,8 @@ from bayesdsl.decision.regions.region import TURN, Region, wrap
 from bayesdsl.decision.regions.tally import Tally
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.plot import scalars, style
-from bayesdsl.plot.scalars import Names, Scalar, bin_edges, density, fair_share, is_whole, read_scalars, window
+from bayesdsl.plot import style
+from bayesdsl.plot.scalars import Names, Scalar, bin_edges, density, fair_share, is_whole, read_scalars, thinned, window
 from bayesdsl.predictive.predict import bounds_of, existence_of
 from bayesdsl.results.diagnostics import diagnose, effective_size
 from bayesdsl.results.display import rounded
@@ -54,9 +53,22 @@ def posterior(
     measure: Callable[[Any], Any] | None = None,
     circular: bool = False,
 ) -> Figure:
-    """The posterior of a scalar, with every piece of `bd.hpd(draws, prob, ...)` shaded.
+    """Plot the density of each scalar, with every piece of its HPD region shaded.
 
-    A vector site or a whole fit gives a panel a scalar. `names` picks sites, or elements such as "b[2]".
+    Args:
+        draws: The draws of one site; or a fit, an ArviZ object, a frame or a mapping of names to draws.
+        prob: The probability of the region.
+        names: The sites to show, or elements such as `"b[2]"`. By default, all.
+        measure: The density of the measure that the region is smallest under, as in `bd.hpd`.
+        circular: Whether the draws are angles, in radians.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        >>> figure = bd.plot.posterior({"rate": np.random.default_rng().gamma(3, size=1000)}, 0.9)
+        >>> figure.axes[0].get_title("left")
+        'rate'
     """
     scalars, note = fair_share(read_scalars(draws, names), _MOST_PANELS)
     count = len(scalars)
@@ -104,7 +116,7 @@ def _integers(ax: Axes, values: HostArray, region: Region, low: float, high: flo
         ax.set_xlim(edges[0] - 0.2, edges[-1] + 0.2)
     else:
         _curve(ax, np.repeat(edges, 2)[1:-1], np.repeat(shares, 2), np.array(region.intervals))
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    style.whole_ticks(ax.xaxis)
     ax.yaxis.set_major_formatter(lambda share, _: style.percent(share))
     ax.set_ylim(0, 1.08 * shares.max())
 
@@ -125,15 +137,7 @@ def _reals(ax: Axes, chains: HostArray, ends: HostArray, low: float, high: float
         ax.vlines(atoms, 0, tips, color=style.ORANGE, lw=1.8, zorder=5, gid="atoms")
         ax.plot(atoms, tips, "o", color=style.ORANGE, ms=4.5, zorder=5)
         for k in np.argsort(-shares)[:_MOST_ATOMS_NAMED]:
-            ax.annotate(
-                f"{shares[k]:.1%}",
-                (atoms[k], tips[k]),
-                (5, 1),
-                textcoords="offset points",
-                size=8.5,
-                color=style.ORANGE,
-                **style.PLAIN,
-            )
+            style.note(ax, f"{shares[k]:.1%}", (atoms[k], tips[k]), (5, 1), color=style.ORANGE)
     ax.set(ylim=(0, 1.08 * top), yticks=[])
     ax.spines["left"].set_visible(False)
 
@@ -153,18 +157,31 @@ def _in_words(region: Region, most: int) -> str:
         f"{low:.7g}" if low == high else f"[{rounded(low, (high - low) / 20)}, {rounded(high, (high - low) / 20)}]"
         for low, high in region.intervals
     ]
-    return f"{style.percent(region.prob)} HPD: " + (
-        ", ".join(pieces) if len(pieces) <= most else f"{len(pieces)} pieces"
-    )
+    shown = ", ".join(pieces) if len(pieces) <= most else f"{len(pieces)} pieces"
+    return f"{style.percent(region.prob)} HPD: {shown}"
 
 
 def _quarter_turns(count: int) -> str:
     multiple, over = (count, "/2") if count % 2 else (count // 2, "")
-    return f"{'−' * (count < 0)}{abs(multiple) if abs(multiple) > 1 else ''}π{over}" if count else "0"
+    return f"{'−' if count < 0 else ''}{abs(multiple) if abs(multiple) > 1 else ''}π{over}" if count else "0"
 
 
 def joint(a: Any, b: Any, prob: float = 0.95) -> Figure:
-    """Paired draws of two scalars, with the edge of `bd.joint_hpd` where they have a joint density."""
+    """Plot two scalars against each other, with the edge of their joint HPD region if they have one.
+
+    Args:
+        a: The draws of the scalar on the horizontal axis.
+        b: The draws of the other, from the same run.
+        prob: The probability of the region.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        >>> a, noise = np.random.default_rng().normal(size=(2, 500))
+        >>> bd.plot.joint(a, a + noise).axes[0].get_title("left")
+        'Joint posterior'
+    """
     prob, sites = check_prob(prob), [read_draws(each) for each in with_same_rows([a, b])]
     for site in sites:
         if np.prod(site.shape) != 1:
@@ -175,25 +192,17 @@ def joint(a: Any, b: Any, prob: float = 0.95) -> Figure:
         raise ModelError(f"The sites have {[site.count for site in sites]} draws. Pass paired draws, from one run.")
     points = np.column_stack([site.values.ravel() for site in sites]).astype(float)
     figure, (ax,) = style.panels(size=(5.4, 4.8))
-    shown = scalars.thinned(points, _MOST_POINTS).copy()
+    shown = thinned(points, _MOST_POINTS).copy()
     for column, axis in zip(shown.T, (ax.xaxis, ax.yaxis), strict=True):
-        if scalars.is_whole(column):
+        if is_whole(column):
             column += np.random.default_rng(int(axis is ax.xaxis)).uniform(-0.25, 0.25, len(column))
-            axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
-    ax.scatter(
-        shown[:, 0],
-        shown[:, 1],
-        s=6 if len(shown) > 500 else 16,
-        color=style.BLUE,
-        alpha=0.3,
-        lw=0,
-        rasterized=True,
-        gid="draws",
-    )
-    limits = np.array([scalars.window(column, tuple(np.quantile(column, [0.01, 0.99]))) for column in shown.T])
+            style.whole_ticks(axis)
+    size = 6 if len(shown) > 500 else 16
+    ax.scatter(shown[:, 0], shown[:, 1], size, color=style.BLUE, alpha=0.3, lw=0, rasterized=True, gid="draws")
+    limits = np.array([window(column, tuple(np.quantile(column, [0.01, 0.99]))) for column in shown.T])
     limits += 0.08 * np.diff(limits) * [-1, 1]
     remark = f"{len(shown):,} of {len(points):,} draws" if len(shown) < len(points) else f"{len(points):,} draws"
-    fitted = scalars.thinned(points, _MOST_FITTED)
+    fitted = thinned(points, _MOST_FITTED)
     try:
         region = joint_hpd(*(as_draws(column, chains=False) for column in fitted.T), prob=prob)
     except ModelError:
@@ -233,9 +242,21 @@ def _steps(values: HostArray) -> HostArray:
 
 
 def trace(fit: Any, names: Names = None) -> Figure:
-    """The chains of each scalar. `names` picks sites, or elements such as "b[2]".
+    """Plot the chains of each scalar beside their histograms, with R-hat and the ESS.
 
     More than 8 chains are drawn as bands across all of them, with the lowest, the middle and the highest on top.
+
+    Args:
+        fit: The draws of one site; or a fit, an ArviZ object, a frame or a mapping of names to draws.
+        names: The sites to show, or elements such as `"b[2]"`. By default, all.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        >>> chains = bd.as_draws(np.random.default_rng().normal(size=(4, 200)), chains=True)
+        >>> len(bd.plot.trace({"mu": chains}).axes[0].lines)
+        4
     """
     scalars, note = fair_share(read_scalars(fit, names), _MOST_ROWS)
     figure, axes = style.panels(
@@ -255,7 +276,7 @@ def trace(fit: Any, names: Names = None) -> Figure:
 
 def _diagnostics_in_words(chains: HostArray) -> str:
     found, (count, length) = diagnose(chains), chains.shape
-    size = f"{count:,} chain{'s' * (count > 1)} of {length:,}"
+    size = f"{count:,} chain{'s' if count > 1 else ''} of {length:,}"
     figures = {"R-hat {:.3f}": float(found.r_hat), "bulk ESS {:,.0f}": float(found.ess_bulk)}
     return "  ·  ".join([size, *(form.format(value) for form, value in figures.items() if not math.isnan(value))])
 
@@ -265,7 +286,7 @@ def _paths(ax: Axes, chains: HostArray) -> None:
     if np.ptp(chains) > _HEAVY * (high - low):
         _compress_tails(ax, chains)
     elif is_whole(chains):
-        ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+        style.whole_ticks(ax.yaxis)
     is_many, length = len(chains) > len(style.SERIES), chains.shape[1]
     starts = np.arange(0, length, math.ceil(length / _MOST_STEPS))
     if is_many:
@@ -278,7 +299,7 @@ def _paths(ax: Axes, chains: HostArray) -> None:
         width, alpha = (1.1, 0.9) if length <= 200 else (0.5, 0.65)
         ax.plot(steps, chain[steps], color=colour, lw=width, alpha=alpha, marker="." if length < 20 else "")
     ax.margins(x=0.005)
-    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    style.whole_ticks(ax.xaxis)
 
 
 def _compress_tails(ax: Axes, chains: HostArray) -> None:
@@ -316,9 +337,24 @@ def _histograms(ax: Axes, chains: HostArray) -> None:
 
 
 def forest(draws: Any, prob: float = 0.95, *, names: Names = None, sort: bool = False) -> Figure:
-    """The median and every piece of the HPD region of each element, by label. `sort` orders the rows by median.
+    """Plot the median and the HPD region of each element, in a row with its label.
 
     Past 500 rows, the intervals are equal-tailed and only some rows are labelled.
+
+    Args:
+        draws: The draws of one site; or a fit, an ArviZ object, a frame or a mapping of names to draws.
+        prob: The probability of each region.
+        names: The sites to show, or elements such as `"b[2]"`. By default, all.
+        sort: Whether to order the rows by their medians, the largest first.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        >>> noise = np.random.default_rng().normal(size=500)
+        >>> figure = bd.plot.forest({"low": noise, "high": noise + 5}, sort=True)
+        >>> [label.get_text() for label in figure.axes[0].get_yticklabels()]
+        ['high', 'low']
     """
     prob, scalars = check_prob(prob), read_scalars(draws, names)
     sites = {each.site for each in scalars}
@@ -345,11 +381,8 @@ def forest(draws: Any, prob: float = 0.95, *, names: Names = None, sort: bool = 
             ax.set_ylim(rows - 0.4, -0.6)
         kind = "HPD region"
     heading = sites.pop() if len(sites) == 1 else "Posterior"
-    style.title(
-        axes[0],
-        heading,
-        f"median and {style.percent(prob)} {kind}" + f" of {len(order):,}" * (len(order) > _ROOMY_ROWS),
-    )
+    count = f" of {len(order):,}" if len(order) > _ROOMY_ROWS else ""
+    style.title(axes[0], heading, f"median and {style.percent(prob)} {kind}{count}")
     return figure
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 from scipy.ndimage import gaussian_filter1d
 
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.numerics.arrays import HostArray, element_name
 from bayesdsl.results.draws import DrawArray, columns_by_chain, read_draws
 from bayesdsl.results.posteriors import sites_of
@@ -51,7 +51,7 @@ def read_scalars(source: Any, names: Names = None) -> list[Scalar]:
         picked = cells if name in sites else [cell for cell in cells if cell.name == name]
         if name not in sites and not picked:
             known = [cell.name for cell in cells] or list(sites)
-            raise ModelError(f"There are no draws of {name!r}. Name one of {known[:12]}{' ...' * (len(known) > 12)}.")
+            raise ModelError(f"There are no draws of {name!r}. Name one of {quoted(known, 12)}.")
         found += picked
     if not found:
         raise ModelError("There are no draws to plot. Pass a fit, or the draws of a site, as in fit['name'].")
@@ -88,9 +88,8 @@ def fair_share(scalars: list[Scalar], most: int) -> tuple[list[Scalar], str]:
         return scalars, ""
     places = pd.Series([each.site for each in scalars]).to_frame("site").groupby("site").cumcount().to_numpy()
     kept = np.sort(np.argsort(places, kind="stable")[:most])
-    return [
-        scalars[k] for k in kept
-    ], f"{most} of {len(scalars):,} scalars. Pick others with names=, or see all with bd.plot.forest."
+    note = f"{most} of {len(scalars):,} scalars. Pick others with names=, or see all with bd.plot.forest."
+    return [scalars[k] for k in kept], note
 
 
 def is_whole(values: HostArray) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import Formatter
+from matplotlib.ticker import Formatter, MaxNLocator
 
 from bayesdsl.results.display import rounded
 
@@ -85,7 +86,16 @@ def title(ax: Axes, name: object, remark: str = "", most: int = 32) -> None:
     pad = 6 + 11 * len(remark.splitlines())
     ax.set_title(short(name, most), loc="left", size=10.5, weight="bold", color=INK, pad=pad, **PLAIN)
     if remark:
-        ax.annotate(remark, (0, 1), (0, 5), "axes fraction", "offset points", size=8.5, color=GREY, **PLAIN)
+        note(ax, remark, (0, 1), (0, 5), xycoords="axes fraction")
+
+
+def note(ax: Axes, text: str, at: tuple[float, float], offset: tuple[float, float], **look: Any) -> None:
+    """Small text, at an offset in points."""
+    ax.annotate(text, at, offset, textcoords="offset points", **{"size": 8.5, "color": GREY} | PLAIN | look)
+
+
+def whole_ticks(axis: Axis) -> None:
+    axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
 
 def name_axes(ax: Axes, x: object = "", y: object = "") -> None:

@@ -15,11 +15,11 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import betaincinv, ndtr
 
 from bayesdsl.errors import ModelError
+from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.results.nested_rhat import GroupedChains, are_many
-from bayesdsl.results.split_chains import SplitChains, rank_rows, score_table
+from bayesdsl.results.split_chains import DRAWS_IN_CACHE, SplitChains, rank_rows, score_table
 
 _FEWEST_DRAWS = 8  # a chain
-_CHUNK_DRAWS = 2**16  # handled at once: the working arrays then stay in cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,10 +122,8 @@ def _chunks(array: NDArray[Any]) -> Iterator[tuple[NDArray[np.intp], NDArray[Any
         return
     chains, length = array.shape[:2]
     flat = array.reshape(chains, length, -1)
-    step = max(1, _CHUNK_DRAWS // (chains * length))
-    for start in range(0, flat.shape[2], step):
-        chunk = np.ascontiguousarray(flat[:, :, start : start + step].transpose(2, 0, 1))
-        yield np.arange(start, start + len(chunk)), chunk
+    for batch in batches(flat.shape[2], batch_size(chains * length, flat.shape[2], DRAWS_IN_CACHE)):
+        yield np.arange(batch.start, batch.stop), np.ascontiguousarray(flat[:, :, batch].transpose(2, 0, 1))
 
 
 def _split(chunk: NDArray[Any]) -> NDArray[Any]:

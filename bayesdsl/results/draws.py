@@ -64,8 +64,16 @@ class DrawArray:
 def as_draws(array: ArrayLike, chains: bool) -> xr.DataArray:
     """Say which axes of a bare array hold the draws.
 
-    With `chains=True` the array is (chain, draw, ...). With `chains=False` it is (draw, ...), and becomes one chain.
-    Labels of chain and draw, where it has them, count for more than its layout.
+    Args:
+        array: The draws of one site. If it has labels for chain and draw, they count for more than its layout.
+        chains: True if the array is (chain, draw, ...). False if it is (draw, ...), and so one chain.
+
+    Returns:
+        An `xarray.DataArray` with the axes (chain, draw, ...), which every verb that takes draws accepts.
+
+    Example:
+        >>> bd.as_draws(np.zeros((1000, 3)), chains=False).shape
+        (1, 1000, 3)
     """
     if not isinstance(chains, bool | np.bool_):
         raise ModelError(f"chains must be True for (chain, draw, ...) or False for (draw, ...), and is {chains!r}.")

@@ -22,7 +22,14 @@ _GROUP = "arviz_group"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Draws(Mapping[str, xr.DataArray]):
-    """`draws[name]` is a `DataArray` with the axes (chain, draw, ...)."""
+    """Draws by name, as `bd.simulate` and `bd.predict` give them.
+
+    It is a mapping: `draws[name]` is an `xarray.DataArray` with the axes (chain, draw, ...).
+
+    Attributes:
+        dataset: All the draws, as an `xarray.Dataset`.
+        seed: The seed that gives them again.
+    """
 
     dataset: xr.Dataset
     seed: int
@@ -58,7 +65,7 @@ class Draws(Mapping[str, xr.DataArray]):
     def _size_in_words(self) -> str:
         chains, draws = self.dataset.sizes["chain"], self.dataset.sizes["draw"]
         names = ", ".join(name + (str(list(each.shape[2:])) if each.ndim > 2 else "") for name, each in self.items())
-        return f"{chains} chain{'s' * (chains > 1)} of {draws:,} draws (seed {self.seed}) of {names}"
+        return f"{chains} chain{'s' if chains > 1 else ''} of {draws:,} draws (seed {self.seed}) of {names}"
 
     def __repr__(self) -> str:
         return f"Draws: {self._size_in_words()}"
@@ -66,28 +73,42 @@ class Draws(Mapping[str, xr.DataArray]):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fit(Draws):
-    """Posterior draws. It is data only, and holds nothing of the model but the means to recognise it."""
+    """Posterior draws by name, with their problems and all that is known of how they were made.
+
+    `fit[name]` is an `xarray.DataArray` with the axes (chain, draw, ...). A fit is data only, and holds nothing of the
+    model but the means to recognise it.
+
+    Attributes:
+        dataset: All the draws, as an `xarray.Dataset`.
+        seed: The seed that gives them again.
+        observed: The data, by site.
+        fingerprint: A digest of the model and its data.
+        steps: A `StepReport` for each step of a sweep.
+        problems: Each `Problem` says what is wrong and what to do about it. There is none when the draws are sound.
+        warmup: The sweeps of each chain before the first draw.
+        run_problems: Those of the problems that the draws alone would not show.
+        interrupted: Whether the run is unfinished, after Ctrl-C or in a checkpoint.
+        device: Where the chains ran.
+        arguments: A digest of each argument of the model, by which `predict` tells new rows from the fitted ones.
+        log_likelihood: The term of each observation in each draw, once `bd.log_likelihood` has added it.
+        timings: Seconds for `compile`, `warmup`, `sample` and `diagnose`, which add up to the call.
+        identity: How the model behaves at a few points, by which another version recognises it.
+        state: What `resume=` goes on from. A relabelled fit has none.
+    """
 
     observed: xr.Dataset
     fingerprint: str
     steps: tuple[StepReport, ...]
     problems: list[Problem]
-    """What is wrong and what to do about it; empty when the draws are sound."""
     warmup: int
-    """The sweeps of each chain before the first draw."""
     run_problems: tuple[Problem, ...] = ()
-    """Those of the problems that the draws alone would not show."""
     interrupted: bool = False
     device: str = "cpu"
     arguments: Mapping[str, str] = field(default_factory=dict)
-    """A digest of each argument of the model, by which `predict` tells new rows from those that were fitted."""
     log_likelihood: xr.Dataset | None = None
-    """The term of each observation in each draw, once `bd.log_likelihood` has added it."""
     timings: dict[str, float] = field(default_factory=dict)
-    """Seconds for `compile`, `warmup`, `sample` and `diagnose`, which add up to the call."""
     identity: Identity | None = None
     state: SamplerState | None = None
-    """What `resume=` goes on from. A relabelled fit has none."""
 
     def summary(self) -> pd.DataFrame:
         """A row for each scalar: mean, sd, quantiles, the Monte Carlo error of the mean, and diagnostics.
@@ -140,10 +161,8 @@ def _to_datatree(draws: Any) -> xr.DataTree:
     """The groups of a `Fit` or `Draws`. They share its arrays."""
     group_of = {name: each.attrs.get(_GROUP, "posterior") for name, each in draws.items()}
     groups = {group: draws.dataset[[name for name in draws if group_of[name] == group]] for group in group_of.values()}
-    groups |= {
-        "observed_data": getattr(draws, "observed", None),
-        "log_likelihood": getattr(draws, "log_likelihood", None),
-    }
+    if isinstance(draws, Fit):
+        groups |= {"observed_data": draws.observed, "log_likelihood": draws.log_likelihood}
     return xr.DataTree.from_dict({name: _tidy(group) for name, group in groups.items() if group})
 
 

@@ -1,4 +1,4 @@
-"""Renumbering the components of a mixture, in one state or in draws; and telling whether the draws need it."""
+"""Label switching: renumbering the components of a mixture, in a state or in draws, and telling when draws need it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -77,18 +77,13 @@ class Symmetry:
         """The site to sort the components by, if they have changed places in these draws."""
         spreads = {}
         for name, renaming in self.renamings.items():
-            if name in draws and renaming.axes and not renaming.is_share:
-                keys = self.keys(draws, name).reshape(-1, self.count)
-                usual = np.argsort(np.median(keys, axis=0))
-                if (np.argsort(keys, axis=-1) != usual).any(axis=-1).mean() > _SWITCHED_SHARE and keys.std(
-                    axis=0
-                ).all():
-                    spreads[name] = (
-                        float((np.sort(keys, axis=-1).std(axis=0) / keys.std(axis=0)[usual]).min()),
-                        self.separation(keys),
-                    )
-                else:
-                    return None  # this site tells the components apart
+            if name not in draws or not renaming.axes or renaming.is_share:
+                continue
+            keys = self.keys(draws, name).reshape(-1, self.count)
+            usual, spread = np.argsort(np.median(keys, axis=0)), keys.std(axis=0)
+            if (np.argsort(keys, axis=-1) != usual).any(axis=-1).mean() <= _SWITCHED_SHARE or not spread.all():
+                return None  # this site tells the components apart
+            spreads[name] = float((np.sort(keys, axis=-1).std(axis=0) / spread[usual]).min()), self.separation(keys)
         if not spreads:
             return None
         best = max(spreads, key=lambda name: spreads[name][1])
@@ -97,9 +92,8 @@ class Symmetry:
     @staticmethod
     def separation(keys: HostArray) -> float:
         ordered = np.sort(keys, axis=-1)
-        return float(
-            (np.diff(ordered.mean(axis=0)) / (ordered.std(axis=0)[1:] + ordered.std(axis=0)[:-1] + 1e-300)).min()
-        )
+        spread = ordered.std(axis=0)
+        return float((np.diff(ordered.mean(axis=0)) / (spread[1:] + spread[:-1] + 1e-300)).min())
 
     def sorted_by(self, draws: Mapping[str, HostArray], name: str) -> dict[str, HostArray]:
         return {**draws, **self.apply(draws, np.argsort(self.keys(draws, name), axis=-1), np)}

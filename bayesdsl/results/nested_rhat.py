@@ -1,4 +1,4 @@
-"""Diagnostics for many chains, which may be short: they compare chains, and need no long stretch of any one.
+"""Nested R-hat, and other diagnostics for many short chains. They compare chains, and need no long stretch of one.
 
 Many chains start in groups, each from one point. What the groups still differ by is owed to their starts (Margossian,
 Hoffman, Sountsov, Riou-Durand, Vehtari and Gelman, 2024).
@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import fdtrc, gammainc
 
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.results.split_chains import Floats, places_from_each_end
+from bayesdsl.results.split_chains import DRAWS_IN_CACHE, Floats, places_from_each_end
 
 MANY_CHAINS = 64
 GROUPS = 16
@@ -18,7 +18,6 @@ GROUPS = 16
 
 _FALSE_ALARMS = 1e-4
 _FEW_CHAINS = 32
-_CHUNK_DRAWS = 2**16
 
 
 def are_many(chains: int) -> bool:
@@ -92,7 +91,7 @@ def remembers(earlier: HostArray, later: HostArray, scalars: int, caution: float
 def _in_chunks(draws: HostArray) -> list[HostArray]:
     """(chain, time, ...) as arrays of (scalar, chain, time) that stay in cache."""
     series = np.moveaxis(draws.reshape(*draws.shape[:2], -1), 2, 0)
-    return np.array_split(series, min(1 + series.size // _CHUNK_DRAWS, len(series)))
+    return np.array_split(series, min(1 + series.size // DRAWS_IN_CACHE, len(series)))
 
 
 def _chance_of_staying(ranks: Floats) -> Floats:

@@ -14,23 +14,6 @@ from bayesdsl.results.draws import SAMPLE_DIMS, by_chain, columns_by_chain, is_r
 from bayesdsl.results.fit import Draws
 
 
-def sites_of(source: Any) -> Mapping[Any, Any] | None:
-    """The arrays of a fit, an ArviZ object, a frame or a mapping, by name; None for a single array."""
-    if _has_groups(source):
-        source = source.posterior
-    if isinstance(source, xr.Dataset | xr.DataTree):
-        return source.data_vars
-    if not isinstance(source, xr.DataArray | pd.Series) and hasattr(source, "columns"):
-        return {name: source[name] for name in source.columns}
-    return source if isinstance(source, Mapping) else None
-
-
-def _has_groups(source: Any) -> bool:
-    return not isinstance(source, xr.Dataset | xr.DataArray | pd.DataFrame | pd.Series | dict) and hasattr(
-        source, "posterior"
-    )
-
-
 class Posterior:
     """Each site is checked when it is first read, so one that nothing reads may be of any form.
 
@@ -125,6 +108,22 @@ class Posterior:
     def draw(self, pick: Callable[[HostArray], Array]) -> Mapping[str, Array]:
         """What a user's function is given."""
         return _Draw(self, pick)
+
+
+def sites_of(source: Any) -> Mapping[Any, Any] | None:
+    """The arrays of a fit, an ArviZ object, a frame or a mapping, by name; None for a single array."""
+    if _has_groups(source):
+        source = source.posterior
+    if isinstance(source, xr.Dataset | xr.DataTree):
+        return source.data_vars
+    if not isinstance(source, xr.DataArray | pd.Series) and hasattr(source, "columns"):
+        return {name: source[name] for name in source.columns}
+    return source if isinstance(source, Mapping) else None
+
+
+def _has_groups(source: Any) -> bool:
+    may_have_a_column_so_named = isinstance(source, xr.Dataset | xr.DataArray | pd.DataFrame | pd.Series | dict)
+    return not may_have_a_column_so_named and hasattr(source, "posterior")
 
 
 def _axes(site: Any) -> tuple[Hashable, ...]:

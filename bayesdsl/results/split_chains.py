@@ -13,6 +13,9 @@ from scipy.special import ndtri
 
 Floats = NDArray[np.floating[Any]]
 
+DRAWS_IN_CACHE = 2**16
+"""With so many at once, the working arrays stay in cache."""
+
 # A chain that mixes well is done within this many lags, which cost less one by one than by FFT.
 _DIRECT_LAGS = 12
 

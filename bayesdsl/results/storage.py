@@ -35,7 +35,25 @@ _PLAIN_FIELDS = ("fingerprint", "problems", "warmup", "interrupted", "device", "
 
 
 def load(path: PathName) -> Any:
-    """The `Fit`, or the simulated draws, that `save` or `checkpoint=` wrote. It is all read into memory."""
+    """Read a fit, or simulated draws, from a file.
+
+    All of it is read into memory, and no code in it is run. A file from any earlier release opens.
+
+    Args:
+        path: A file that `.save` or `checkpoint=` wrote.
+
+    Returns:
+        The `Fit` or the `Draws` that were saved.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads, tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("heads", dist.Binomial(tosses, p), heads)
+        >>> bd.fit(coin(7, 10), draws=500).save("coin.nc")
+        >>> bd.load("coin.nc")["p"].shape
+        (4, 500)
+    """
     path = as_path(path)
     with opened(path) as file:
         return read(file, path)[0]

@@ -6,7 +6,6 @@ That run is the fit in `resume=`, or the one in the file that `checkpoint=` keep
 import dataclasses
 import io
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from bayesdsl import kernels as requests
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, warn
 from bayesdsl.language.model import Model, starting_values
 from bayesdsl.planning.user_rules import checked_requests
 from bayesdsl.results import storage
@@ -168,7 +167,7 @@ def _rebuilt(described: list[list[Any]]) -> dict[Any, Any]:
                 f"The fit used your own {kind} kernel for {sites}, which a fit cannot hold. Give the same kernels= "
                 "again, or kernels={} to go on with the planner's."
             )
-        kernels[tuple(sites)] = _WITHOUT_FUNCTIONS[kind](*[scale] * (scale is not None))
+        kernels[tuple(sites)] = _WITHOUT_FUNCTIONS[kind](*([] if scale is None else [scale]))
     return kernels
 
 
@@ -224,7 +223,7 @@ class Checkpoint:
             with ThreadPoolExecutor(1) as writer:  # out of the reach of Ctrl-C, which HDF5 might swallow
                 writer.submit(storage.save, fit, self._path, is_checkpoint=True).result()
         except ModelError as error:  # a full disk must not cost the draws in memory
-            warnings.warn(f"The checkpoint is out of date, and the run goes on. {error}", stacklevel=1)
+            warn([f"The checkpoint is out of date, and the run goes on. {error}"], UserWarning)
 
 
 def _joined(call: Call, saved: Fit) -> Call:

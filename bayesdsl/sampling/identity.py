@@ -25,6 +25,23 @@ _TOLERANCE_OF_DRAWS = 1e-6  # of thousands, some are badly conditioned
 _ROUNDING = 1e-13
 
 
+def require_same_model(m: Model, fit: Fit, needer: str) -> None:
+    """Refuse, naming the change, unless the fit is of this model and data."""
+    if not isinstance(fit, Fit):
+        raise ModelError(f"{needer} needs a fit of this very model and data, and got a {type(fit).__name__}.")
+    # A callback may call into other modules, which no fingerprint covers.
+    if fit.fingerprint != m.fingerprint or _uses(m.statements, "pure_callback"):
+        with float64():
+            change = (
+                _change_of_data(m, fit) or _change_of_model(m.statements, fit.identity) or _change_elsewhere(m, fit)
+            )
+        if change:
+            raise ModelError(
+                f"{needer} needs a fit of this very model and data, and {change} changed. Bind the model as it was, or "
+                "fit it afresh."
+            )
+
+
 def identity_of(statements: Statements, points: Sequence[Values]) -> Identity:
     terms = {name: factor.terms for name, factor in statements.factors.items()}
     ends = {
@@ -46,23 +63,6 @@ def _sums(array: HostArray) -> list[float]:
     return [np.abs(flat).sum(), flat.sum(), (flat * by_place).sum(), np.isfinite(array).mean() if flat.size else 1]
 
 
-def require_same_model(m: Model, fit: Fit, needer: str) -> None:
-    """Refuse, naming the change, unless the fit is of this model and data."""
-    if not isinstance(fit, Fit):
-        raise ModelError(f"{needer} needs a fit of this very model and data, and got a {type(fit).__name__}.")
-    # A callback may call into other modules, which no fingerprint covers.
-    if fit.fingerprint != m.fingerprint or _uses(m.statements, "pure_callback"):
-        with float64():
-            change = (
-                _change_of_data(m, fit) or _change_of_model(m.statements, fit.identity) or _change_elsewhere(m, fit)
-            )
-        if change:
-            raise ModelError(
-                f"{needer} needs a fit of this very model and data, and {change} changed. Bind the model as it was, or "
-                "fit it afresh."
-            )
-
-
 def _uses(statements: Statements, op: str) -> bool:
     roots = [*(factor.terms for factor in statements.factors.values()), *statements.deterministics.values()]
     return any(op in node.ops for node in ordered(roots))
@@ -78,7 +78,6 @@ def _change_elsewhere(m: Model, fit: Fit) -> str | None:
 
 def _change_in_draws(statements: Statements, fit: Fit) -> str | None:
     """Whatever version made them, the draws must be possible, and must give the quantities that are stored."""
-
     stored, count = frozenset(statements.sites) & frozenset(fit), math.prod(fit.dataset.sizes[d] for d in SAMPLE_DIMS)
     quantities = {
         name: node for name, node in statements.deterministics.items() if name in fit and node.reads <= stored

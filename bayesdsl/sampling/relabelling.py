@@ -3,12 +3,10 @@
 import dataclasses
 from collections.abc import Mapping
 
-import jax
 import numpy as np
 
 from bayesdsl.errors import ModelError
-from bayesdsl.graph.compiled import compiled
-from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host
+from bayesdsl.graph.evaluate import Values, evaluate_on_host
 from bayesdsl.graph.node import Node
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements
@@ -18,16 +16,35 @@ from bayesdsl.program import symmetry
 from bayesdsl.results.convergence import LEAST_ESS, Assessment
 from bayesdsl.results.fit import Fit, labelled
 from bayesdsl.results.label_switching import Symmetry
+from bayesdsl.sampling.each_draw import in_each_draw
 from bayesdsl.sampling.identity import require_same_model
-
-_DRAWS_AT_ONCE = 256
 
 
 def relabel(m: Model, fit: Fit, by: str) -> Fit:
-    """The fit with each draw's components sorted by the site `by`. Weights, labels and derived quantities follow."""
+    """Sort the components of a mixture in each draw, to undo label switching.
+
+    Args:
+        m: The model that was fitted.
+        fit: Its fit.
+        by: A stored site with a value for each component. Weights, labels and derived quantities follow its order.
+
+    Returns:
+        A `Fit` with the sorted draws, whose `.problems` are judged afresh. It cannot be resumed.
+
+    Example:
+        >>> @bd.model
+        ... def mixture(y):
+        ...     mu = bd.sample("mu", dist.Normal(0, 10), shape=2)
+        ...     z = bd.sample("z", dist.Bernoulli(0.5), shape=len(y))
+        ...     bd.observe("y", dist.Normal(mu[z], 1), y)
+        >>> m = mixture([-5.1, -4.9, -5.0, 4.8, 5.0, 5.2])
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore"):  # it may warn of label switching
+        ...     fit = bd.fit(m)
+        >>> bd.relabel(m, fit, by="mu")["mu"].mean(["chain", "draw"]).values.round()
+        array([-5.,  5.])
+    """
     statements = as_model(m).statements
-    if not isinstance(fit, Fit):
-        raise ModelError(f"relabel needs a fit of this very model and data; got {type(fit).__name__}.")
     require_same_model(m, fit, "relabel")
     draws = {name: fit[name].to_numpy() for name in fit}
     with float64():
@@ -45,13 +62,12 @@ def relabel(m: Model, fit: Fit, by: str) -> Fit:
             )
         draws = found.sorted_by(draws, by)
         point = {name: array[0, 0] for name, array in draws.items()} | dict(draft.points[0])
-        for name in changed_by(
-            found, {name: node for name, node in statements.deterministics.items() if name in draws}, point
-        ):
-            draws[name] = _recomputed(name, statements.deterministics[name], draws)
-    convergence = Assessment.of(
-        {name: without_data(statements, name, each) for name, each in draws.items()}, continuous_sites(statements)
-    ).problems(LEAST_ESS, "Fit the model again, with more draws.")
+        derived = {name: node for name, node in statements.deterministics.items() if name in draws}
+        for name in changed_by(found, derived, point):
+            draws[name] = _recomputed(name, derived[name], draws)
+    judged = {name: without_data(statements, name, each) for name, each in draws.items()}
+    assessment = Assessment.of(judged, continuous_sites(statements))
+    convergence = assessment.problems(LEAST_ESS, "Fit the model again, with more draws.")
     dataset = labelled(draws, statements)
     return dataclasses.replace(fit, dataset=dataset, problems=[*fit.run_problems, *convergence], state=None)
 
@@ -70,15 +86,15 @@ def continuous_sites(statements: Statements) -> list[str]:
 
 def changed_by(found: Symmetry, derived: Mapping[str, Node], point: Values) -> list[str]:
     """The derived quantities that depend on how the components are numbered."""
-    changed = []
-    for name, node in derived.items():
+
+    def is_changed(node: Node) -> bool:
         if not node.reads <= point.keys():
-            changed += [name] * bool(node.reads & found.renamings.keys())
-            continue
-        turned = {**point, **found.apply(point, np.roll(np.arange(found.count), 1), np)}
-        before, after = (evaluate_on_host([node], at)[0] for at in (point, turned))
-        changed += [name] * (not np.allclose(before, after, rtol=1e-9, atol=0, equal_nan=True))
-    return changed
+            return not node.reads.isdisjoint(found.renamings)
+        renumbered = {**point, **found.apply(point, np.roll(np.arange(found.count), 1), np)}
+        before, after = (evaluate_on_host([node], at)[0] for at in (point, renumbered))
+        return not np.allclose(before, after, rtol=1e-9, atol=0, equal_nan=True)
+
+    return [name for name, node in derived.items() if is_changed(node)]
 
 
 def _recomputed(name: str, node: Node, draws: Mapping[str, HostArray]) -> HostArray:
@@ -88,7 +104,4 @@ def _recomputed(name: str, node: Node, draws: Mapping[str, HostArray]) -> HostAr
         )
     chains, length = draws[name].shape[:2]
     sites = {site: draws[site].reshape(chains * length, *draws[site].shape[2:]) for site in node.reads}
-    program = compiled(
-        lambda sites: jax.lax.map(lambda at: evaluate([node], at)[0], sites, batch_size=_DRAWS_AT_ONCE), sites
-    )
-    return np.array(program(sites)).reshape(draws[name].shape)
+    return in_each_draw([node], sites, chains * length)[0].reshape(draws[name].shape)

@@ -1,14 +1,12 @@
 """Bayes estimates: the action that minimises the posterior expected loss."""
 
-import warnings
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bayesdsl.decision import loss as losses
 from bayesdsl.decision.estimates.formulas import FORMULAS, Action, Estimate, Loss
 from bayesdsl.decision.estimates.functions import under_function, under_intrinsic
-from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.errors import ModelError, Problem, warn
 from bayesdsl.numerics.arrays import HostArray, element_name, float64
 from bayesdsl.results.draws import DrawArray, read_draws
 from bayesdsl.results.pareto import mean_looks_infinite, pareto_k
@@ -20,10 +18,20 @@ _RULES = {**FORMULAS, losses.Intrinsic: under_intrinsic}
 
 
 def estimate(draws: ArrayLike, loss: Loss = _QUADRATIC) -> Estimate:
-    """The action with the least posterior expected loss, for each element of a site.
+    """The Bayes estimate: the action with the least posterior expected loss, for each element of a site.
 
-    `draws` is a DataArray with dims chain and draw, or a 1-D array. `loss` is one of `bd.loss`, or any function
-    `(theta, action)` of one draw that returns a loss for each element, or one for the whole site.
+    Args:
+        draws: A DataArray with the axes chain and draw, such as `fit["name"]`, or a 1-D array.
+        loss: One of `bd.loss`, or any function `(theta, action)` of one draw. It returns a loss for each element, or
+            one for the whole site.
+
+    Returns:
+        An `Estimate`, with the action `.value`, its Monte Carlo error `.mcse`, the `.expected_loss` and `.problems`.
+
+    Example:
+        >>> draws = np.random.default_rng().uniform(size=100_000)
+        >>> round(bd.estimate(draws, bd.loss.Linear(under=4, over=1)).value, 1)  # the 80% quantile
+        0.8
     """
     if isinstance(loss, type) and loss in _RULES:
         raise ModelError(f"loss is the class {loss.__name__}. Call it to make a loss: bd.loss.{loss.__name__}(...).")
@@ -34,13 +42,12 @@ def estimate(draws: ArrayLike, loss: Loss = _QUADRATIC) -> Estimate:
     with float64(needs_jax=False):
         action = _RULES.get(type(loss), under_function)(site, loss)
         expected, problems = _expected_loss(site, action)
-    for problem in problems:
-        warnings.warn(problem, FitWarning, stacklevel=2)
+    warn(problems)
     expected_loss = site.label(expected) if expected.shape == site.shape else float(expected)
     return Estimate(site.label(action.value), expected_loss, site.label(action.mcse), loss, problems)
 
 
-def _expected_loss(site: DrawArray, action: Action) -> tuple[HostArray, tuple[str, ...]]:
+def _expected_loss(site: DrawArray, action: Action) -> tuple[HostArray, tuple[Problem, ...]]:
     by_draw = action.losses.reshape(site.count, *action.losses.shape[2:])
     source = site.values if action.source is None else action.source
     if source.shape != action.losses.shape:  # a loss on the whole site grows with its farthest element
@@ -58,7 +65,8 @@ def _expected_loss(site: DrawArray, action: Action) -> tuple[HostArray, tuple[st
         if k == np.inf
         else f"the tail of the loss has Pareto k = {k:.2f}, and a mean needs k below 1"
     )
-    return expected, (
+    message = (
         f"The expected loss looks infinite{which if first else ''}: {cause}. The action and its mcse may not settle "
-        "with more draws. Use a loss that grows more slowly, or a bounded one.",
+        "with more draws. Use a loss that grows more slowly, or a bounded one."
     )
+    return expected, (Problem("infinite_loss", message, [] if site.name is None else [str(site.name)]),)

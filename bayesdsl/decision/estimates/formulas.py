@@ -18,10 +18,10 @@ from bayesdsl.decision.monte_carlo_error import (
     spread,
     zero_if_certain,
 )
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, Problem
 from bayesdsl.numerics.arrays import HostArray, element_name
 from bayesdsl.results.diagnostics import mcse_mean
-from bayesdsl.results.display import element_frame, rounded
+from bayesdsl.results.display import element_frame, rounded, with_problems
 from bayesdsl.results.draws import ByElement, DrawArray
 
 Loss = Callable[[Any, Any], Any]
@@ -31,16 +31,23 @@ _RIVAL_MODES = 100
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Estimate:
-    """A Bayes action, one an element."""
+    """A Bayes estimate, for each element of a site.
+
+    The figures are floats for a scalar site. For any other they are DataArrays with its labels.
+
+    Attributes:
+        value: The action with the least posterior expected loss.
+        expected_loss: That loss: one number for a loss on the whole site, and `inf` if it looks infinite.
+        mcse: The Monte Carlo standard error of `value`.
+        loss: The loss that was minimised.
+        problems: Why an expected loss is given as `inf`.
+    """
 
     value: ByElement
     expected_loss: ByElement
-    """The posterior mean of the loss at `value`: one number for a loss on the whole site, and inf if it looks so."""
     mcse: ByElement
-    """The Monte Carlo standard error of `value`."""
     loss: Loss
-    problems: tuple[str, ...] = ()
-    """Why an expected loss is given as inf."""
+    problems: tuple[Problem, ...] = ()
 
     def to_frame(self) -> pd.DataFrame:
         """One row an element."""
@@ -62,7 +69,7 @@ class Estimate:
                 f"Estimate under {name}: {rounded(self.value, float(self.mcse))} "
                 f"(mcse {self.mcse:.2g}, expected loss {self.expected_loss:.4g})"
             )
-        return "\n".join([text, *self.problems])
+        return with_problems([text], self.problems)
 
 
 class Action(NamedTuple):

@@ -52,7 +52,7 @@ def _read(loss: Loss, site: DrawArray, spots: HostArray) -> tuple[Loss, Shape, S
     for shape in dict.fromkeys([site.shape, ()]):
         draws = spots.reshape(-1, *shape)[:_SPOT_CHECKS]
         actions = [draws[0], draws.max(axis=0) + 1, draws.min(axis=0) - 1, np.full(shape, 0.5)[()]]
-        for function in (loss, _on_whole_numbers(loss))[: 1 + int(whole)]:
+        for function in (loss, _on_whole_numbers(loss)) if whole else (loss,):
             for action in actions:
                 try:
                     result = np.asarray(function(draws[0], action))
@@ -138,10 +138,7 @@ def _on_numbers(loss: Loss, theta: HostArray, action: float) -> HostArray:
     for draws, number in ((levels.tolist(), action), (levels, np.float64(action))):
         try:
             return np.array([loss(draw, number) for draw in draws], dtype=np.float64)[level_of]
-        except (
-            TypeError,
-            AttributeError,
-        ):  # plain floats are quickest, but lack NumPy's methods and have complex roots
+        except (TypeError, AttributeError):  # plain floats are quickest, but lack methods and have complex roots
             if draws is levels:
                 raise
         except _UNDEFINED:

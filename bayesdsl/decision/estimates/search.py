@@ -374,9 +374,7 @@ def _follow_valley(expected: _Expected, origin: HostArray, unit: HostArray) -> t
 
     def gradient(step: HostArray) -> HostArray:
         """Over a width that smooths the small kinks of single draws."""
-        return np.asarray(
-            np.array([scaled(step + nudge) - scaled(step - nudge) for nudge in _NUDGE * np.eye(size)]) / (2 * _NUDGE)
-        )
+        return np.divide([scaled(step + each) - scaled(step - each) for each in _NUDGE * np.eye(size)], 2 * _NUDGE)
 
     options = {"ftol": 1e-8, "maxls": 8, "maxiter": 60}
     step = optimize.minimize(scaled, np.zeros(size), jac=gradient, method="L-BFGS-B", options=options).x
