@@ -9,23 +9,25 @@ from bayesdsl.comparison.choosing import compare, model_average
 from bayesdsl.comparison.evidence import evidence
 from bayesdsl.comparison.goodness import goodness_of_fit
 from bayesdsl.comparison.posteriors import posterior
-from bayesdsl.decision import estimate, hpd, interval, loss
-from bayesdsl.decision.choices import decide
-from bayesdsl.decision.information import value_of_information
+from bayesdsl.decision import Estimate, Interval, estimate, hpd, interval, loss
+from bayesdsl.decision.choices import Decision, decide
+from bayesdsl.decision.information import InformationValue, value_of_information
 from bayesdsl.decision.regions.joint import joint_hpd
 from bayesdsl.decision.regions.set_loss import bayes_set
-from bayesdsl.decision.tests import distance_test, hypothesis
+from bayesdsl.decision.tests import DistanceTest, Hypothesis, distance_test, hypothesis
 from bayesdsl.errors import FitWarning, ModelError, Problem
 from bayesdsl.information import cramer_rao, fisher_information, normality_gap, score
 from bayesdsl.language.model import Model, fix, model, restrict
 from bayesdsl.language.primitives import deterministic, factor, index, observe, sample
+from bayesdsl.planning.plan import Plan
 from bayesdsl.planning.planner import plan
 from bayesdsl.predictive.log_likelihood import log_likelihood
 from bayesdsl.predictive.predict import predict
 from bayesdsl.predictive.simulate import simulate
 from bayesdsl.program.density import log_density
 from bayesdsl.results.draws import as_draws
-from bayesdsl.results.fit import Fit
+from bayesdsl.results.fit import Draws, Fit
+from bayesdsl.results.records import Step, StepReport
 from bayesdsl.results.storage import load
 from bayesdsl.sampling.fit import fit
 from bayesdsl.sampling.relabelling import relabel
@@ -40,12 +42,22 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BayesRule",
+    "Decision",
+    "DistanceTest",
+    "Draws",
+    "Estimate",
     "Fit",
     "FitWarning",
+    "Hypothesis",
+    "InformationValue",
+    "Interval",
     "Model",
     "ModelError",
+    "Plan",
     "Problem",
     "Randomised",
+    "Step",
+    "StepReport",
     "as_draws",
     "bayes_factor",
     "bayes_set",

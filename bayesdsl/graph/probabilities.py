@@ -336,7 +336,8 @@ class Complements:
 
 
 def _apply(function: Callable[..., Array], *arguments: Node | HostArray | float) -> Node:
-    return _apply(function, *arguments)
+    node: Node = apply(function, *arguments)
+    return node
 
 
 def _as_products(node: Node) -> list[tuple[Node, ...]]:
