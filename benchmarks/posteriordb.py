@@ -3,7 +3,7 @@
     python -m benchmarks.posteriordb FOLDER [NAME ...]
 
 FOLDER holds `data/NAME.json.zip` from posteriordb (Magnusson and others, github.com/stan-dev/posteriordb), and
-`reference.json`; docs/benchmarks.md gives its format.
+`reference.json`, which `benchmarks.posteriordb_reference` makes.
 """
 
 import argparse
