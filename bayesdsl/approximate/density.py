@@ -17,15 +17,13 @@ from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, hoisted, substitute, work
 from bayesdsl.graph.node import Node, Operation, constant, digest_of
 from bayesdsl.graph.sums import by_group
-from bayesdsl.kernels.gibbs import ForwardBackward
 from bayesdsl.language.statements import Factor, Statements, missing_cells_of, steps_of
 from bayesdsl.numerics import quadrature
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import finite_or_impossible, log_sum
-from bayesdsl.planning.exact_rules import is_gaussian
-from bayesdsl.planning.plan import connected
 from bayesdsl.program.conditionals import hmm
 from bayesdsl.program.conditionals.enumeration import value_counts
+from bayesdsl.program.conditionals.gaussian import is_gaussian
 from bayesdsl.program.independence import Coupling
 from bayesdsl.program.initialize import StartFinder
 from bayesdsl.program.program import Program
@@ -87,7 +85,7 @@ class GapIntegral:
         side = 1 if is_normal else quadrature.nodes_a_side(size, level)
         chain = hmm.derive(program, names[0]) if len(names) == 1 and states > _MOST_STATES_OF_A_RUN else None
         if chain is not None:
-            function, points = functools.partial(self._forward, ForwardBackward(chain)), float(chain.states**2)
+            function, points = functools.partial(self._forward, chain), float(chain.states**2)
             self.owners, count = {name: np.minimum(owner, 0) for name, owner in self.owners.items()}, 1
         elif states > _MOST_POINTS or side**size > _MOST_POINTS // states:
             raise cannot_integrate(names, f"up to {np.bincount(group).max():,} of them bear on each other")
@@ -164,11 +162,11 @@ class GapIntegral:
             return quadrature.gaussian_integrals(integrand(values), start)
         return quadrature.adaptive_integrals(integrand(values), integrand(lax.stop_gradient(values)), start, rule)
 
-    def _forward(self, kernel: ForwardBackward, values: Values) -> Array:
+    def _forward(self, chain: hmm.StateChain, values: Values) -> Array:
         """By Chib's identity, at the path that was given as the start."""
-        name = kernel.chain.site.name
+        name = chain.site.name
         values = {**values, name: self._start[name]}
-        return evaluate([self._density], values)[0].sum(keepdims=True) - kernel.log_conditional(values)
+        return evaluate([self._density], values)[0].sum(keepdims=True) - chain.log_conditional(values)
 
 
 @dataclass(frozen=True)
@@ -243,7 +241,7 @@ class ParameterDensity:
 
     @functools.cached_property
     def integrals(self) -> list[GapIntegral]:
-        groups = connected(self.gaps, self._kept.neighbours)
+        groups = self._kept.connected(self.gaps)
         return [GapIntegral(self._kept, names, self._start, self._level) for names in groups]
 
     @functools.cached_property

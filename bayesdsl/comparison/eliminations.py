@@ -17,17 +17,14 @@ from jax.scipy.special import logsumexp
 
 from bayesdsl.graph.evaluate import Values, evaluate, hoisted, work
 from bayesdsl.graph.node import Node
-from bayesdsl.kernels.gibbs import ForwardBackward
 from bayesdsl.kernels.protocol import Updates
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.random import RandomStream
-from bayesdsl.planning.exact_rules import affine_blocks, is_gaussian
-from bayesdsl.planning.plan import connected
 from bayesdsl.program.conditionals import conjugate, enumeration, gaussian, hmm
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
 from bayesdsl.program.conditionals.enumeration import CANDIDATE, CHOSEN, Choice
-from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock, has_normal_prior
+from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock
 from bayesdsl.program.program import NotApplicableError, Program
 
 _NEWTON_STEPS = 3  # the later ones mend the rounding of the first
@@ -120,32 +117,30 @@ class FiniteSites(Elimination):
 @dataclass
 class HiddenStates(Elimination):
     names: tuple[str, ...]
-    kernel: ForwardBackward
+    chain: hmm.StateChain
 
     @property
     def nodes(self) -> list[Node]:
-        return [self.kernel.chain.single, self.kernel.chain.pair]
+        return [self.chain.single, self.chain.pair]
 
     @property
     def work(self) -> float:
-        return self.kernel.work(None)
+        return self.chain.work + 300 * self.chain.site.shape[-1]
 
     def settled(self, values: Values) -> tuple[Updates, Array]:
-        drawn = self.kernel.step(values, (), RandomStream(np.uint64(0)), 0.0)[0]
-        return drawn, self.kernel.log_conditional({**values, **drawn})
+        drawn = {self.names[0]: self.chain.draw(values, RandomStream(np.uint64(0)))}
+        return drawn, self.chain.log_conditional({**values, **drawn})
 
 
 def of_continuous_sites(program: Program, names: Sequence[str], points: Sequence[Values]) -> Iterator[Elimination]:
-    normal = [name for name in names if has_normal_prior(program, name) and is_gaussian(program, [name])]
     left = list(names)
-    for group in connected(normal, program.neighbours):
-        for block in affine_blocks(program, group):
-            largest = [max(block, key=lambda name: program.sites[name].size)]
-            for tried in [block, largest][: 1 + (len(block) > 1)]:
-                with contextlib.suppress(NotApplicableError):
-                    yield Gaussian(tuple(tried), gaussian.derive(program, tried, points))
-                    left = [name for name in left if name not in tried]
-                    break
+    for block in gaussian.affine_blocks(program, names):
+        largest = [max(block, key=lambda name: program.sites[name].size)]
+        for tried in [block, largest][: 1 + (len(block) > 1)]:
+            with contextlib.suppress(NotApplicableError):
+                yield Gaussian(tuple(tried), gaussian.derive(program, tried, points))
+                left = [name for name in left if name not in tried]
+                break
     for name in left:
         with contextlib.suppress(NotApplicableError):
             conditional = conjugate.derive(program, name)
@@ -155,13 +150,13 @@ def of_continuous_sites(program: Program, names: Sequence[str], points: Sequence
 
 def of_discrete_sites(program: Program, names: Sequence[str]) -> Iterator[Elimination]:
     finite = [name for name in names if enumeration.value_counts(program, name).max() <= enumeration.MOST_VALUES]
-    for group in connected(finite, program.neighbours):
+    for group in program.connected(finite):
         if (found := enumeration.jointly(program, group)) is not None:
             yield FiniteSites(tuple(group), found[0])
             continue
         for name in group:
             if (chain := hmm.derive(program, name)) is not None:
-                yield HiddenStates((name,), ForwardBackward(chain))
+                yield HiddenStates((name,), chain)
                 continue
             with contextlib.suppress(NotApplicableError):
                 first, *others = enumeration.by_element(program, name)[0]

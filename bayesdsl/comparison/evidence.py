@@ -25,14 +25,15 @@ from bayesdsl.errors import FitWarning, ModelError, quoted
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, work
 from bayesdsl.graph.sums import total
+from bayesdsl.kernels.rules import Draft
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import missing_cells_of, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.planning.plan import Draft
 from bayesdsl.planning.planner import first_draft
 from bayesdsl.predictive.simulate import Simulator
 from bayesdsl.program import symmetry
+from bayesdsl.program.program import Program
 from bayesdsl.results.display import rounded
 from bayesdsl.results.fit import Fit
 from bayesdsl.results.label_switching import Symmetry
@@ -217,7 +218,7 @@ class Integrator:
         statements = self.model.statements
         kept = [name for name, site in statements.sites.items() if name in statements.dims and not site.is_outcome]
         with float64():
-            return first_draft(statements, {tuple(kept): None} if self._keeps_sites else {}, {})[0]
+            return first_draft(Program.of(statements), kept if self._keeps_sites else ())[0]
 
     @functools.cached_property
     def marginals(self) -> list[Marginal]:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesdsl import thresholds
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, hoisted
 from bayesdsl.graph.node import Node, digest_of, ordered
@@ -16,10 +17,10 @@ from bayesdsl.kernels.protocol import State, States, Updates, for_chains, of_cha
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.optimize import Mode, by_differences, find_mode
+from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import Block
 from bayesdsl.results.nested_rhat import start_count
 
-LARGEST_DENSE = 150
 _NEGLIGIBLE_LOG_MASS = 15.0
 _OVERDISPERSION = 1.5
 _FAR_APART = 4.0  # the variance between chains, over that within them
@@ -35,13 +36,20 @@ class BlockTarget:
     by_differences: bool = False
     """The search for the mode does without a compiled gradient, which for a few sites would cost more than it saves."""
 
+    @classmethod
+    def of(
+        cls, program: Program, names: Sequence[str], conditional: Node | None = None, **options: bool
+    ) -> "BlockTarget":
+        block = Block.of([site for name, site in program.sites.items() if name in names])
+        return cls(block, block.density(conditional or program.conditional(names)), **options)
+
     @property
     def size(self) -> int:
         return self.block.free.size
 
     @property
     def is_dense(self) -> bool:
-        return self.size <= LARGEST_DENSE
+        return self.size <= thresholds.LARGEST_DENSE_METRIC
 
     @property
     def others(self) -> frozenset[str]:

@@ -1,9 +1,10 @@
 """Metropolis-Hastings on independent elements whose density is costly, such as the groups of a logistic model.
 
-Each element mixes a random walk with proposals from its own fitted distribution, as far as those are accepted.
+Each element mixes a random walk with proposals from its own fitted distribution, as far as those are accepted. The
+plain walk, with a scale for each element, is there for those who ask for it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,22 +12,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bayesdsl import thresholds
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, hoisted, work
 from bayesdsl.kernels.metropolis import heavy_tails, log_proposal
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains, repeated
+from bayesdsl.kernels.rules import Candidate, Draft
+from bayesdsl.kernels.slice import SliceSampler
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.random import RandomStream
+from bayesdsl.program import moves
+from bayesdsl.program.independence import is_elementwise
 from bayesdsl.program.moves import CHANCE, POINT, Move
 
 _TRIES = 2
 _BEST_WALK_RATE = 0.42
 _SUMS = ("sum", "squares", "fitted", "fitted_accepted", "accepted")
+_BEST_RATE = 0.44
 
 
 @dataclass(frozen=True)
 class ElementwiseMetropolis(Kernel):
     move: Move
+    kind = "elementwise_metropolis"
     warmup = 400
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
@@ -42,10 +50,10 @@ class ElementwiseMetropolis(Kernel):
         move, stream, shape = self.move, random.fork(), self.move.density.shape
         density = hoisted([move.density], values, [POINT])
 
-        def attempt(turn: Array, carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
-            """Turn 0 only scores the current point, so that the density is compiled once."""
+        def attempt(number: Array, carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
+            """Number 0 only scores the current point, so that the density is compiled once."""
             current, old, state = carry
-            random, is_a_try = stream.at(turn), turn > 0
+            random, is_a_try = stream.at(number), number > 0
             white = random.normal(shape) * heavy_tails(random, shape)
             is_fitted = is_a_try & (random.uniform(shape) < state["share"])
             proposed = jnp.where(
@@ -101,15 +109,11 @@ class ElementwiseMetropolis(Kernel):
         return {"acceptance_rate": float(rate), "scale": float(np.median(states["scale"]))}
 
 
-# Random-walk Metropolis, element by element, each with a scale of its own.
-
-_BEST_RATE = 0.44
-
-
 @dataclass(frozen=True)
 class ElementWalk(Kernel):
     move: Move
     fixed_scale: float | None = None
+    kind = "random_walk"
     warmup = 400
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
@@ -158,3 +162,35 @@ class ElementWalk(Kernel):
     def report(self, states: States) -> dict[str, Any]:
         rate = states["accepted"].mean() / max(states["tried"].mean(), 1)
         return {"acceptance_rate": float(rate), "scale": float(np.median(states["scale"]))}
+
+
+def independent_elements(draft: Draft) -> Iterator[Candidate]:
+    """All elements at once: by slices, or by Metropolis where each has many rows."""
+    program = draft.program
+    for name in draft.open:
+        if not _is_better_apart(draft, name):
+            continue
+        (move,), how = moves.by_element(program, name)
+        is_costly = work([move.density], [POINT]) > thresholds.COSTLY_ELEMENT * program.sites[name].size
+        if is_costly and not move.may_round and not program.discrete_neighbours([name]):
+            words = f"Metropolis (a fitted proposal and a random walk), {how}"
+            step = Candidate.of([name], ElementwiseMetropolis(move), words, parallel_move=move)
+        else:
+            step = Candidate.of([name], SliceSampler(move), f"slice, {how}", parallel_move=move)
+        yield step
+        draft = draft.taking(step)
+
+
+def _is_better_apart(draft: Draft, name: str) -> bool:
+    """Than in a block with its open neighbours."""
+    program, size = draft.program, draft.program.sites[name].size
+    tied = program.neighbours(name) & set(draft.open)
+    has_hyperprior = bool(program.factors[name].terms.reads - {name} - set(draft.open))
+    is_many = size > (thresholds.MANY_MOVED_ELEMENTS if program.neighbours(name) - tied else thresholds.MANY_ELEMENTS)
+    is_pooled = has_hyperprior and size >= thresholds.FEWEST_POOLED_ELEMENTS
+    return (
+        size > 1
+        and (is_many or is_pooled or not tied)
+        and is_elementwise(program, name)
+        and all(program.sites[other].size < size or is_elementwise(program, other) for other in tied)
+    )

@@ -1,34 +1,39 @@
-"""Draws from distributions known in closed form."""
+"""Gibbs draws from closed forms: conjugate pairs, and blocks of Gaussian sites."""
 
-import functools
-import itertools
-from dataclasses import dataclass
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.scipy.special import logsumexp
 
-from bayesdsl.dist.variates import categorical, draw
-from bayesdsl.graph.evaluate import Values, evaluate, hoisted, substitute, work
-from bayesdsl.graph.node import Node, constant
-from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, repeated
-from bayesdsl.language.statements import Law
+from bayesdsl import thresholds
+from bayesdsl.errors import quoted
+from bayesdsl.graph import build
+from bayesdsl.graph.algebra import add
+from bayesdsl.graph.evaluate import Values, evaluate, substitute, work
+from bayesdsl.graph.node import constant
+from bayesdsl.kernels.protocol import CALL_WORK, InOrder, Kernel, State, States, Updates
+from bayesdsl.kernels.rules import Candidate, Draft, Rejection, in_parallel
+from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import Array
-from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.random import RandomStream
+from bayesdsl.program.conditionals import conjugate, gaussian
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
-from bayesdsl.program.conditionals.enumeration import CANDIDATE, CHOSEN, Choice, candidate
-from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock
-from bayesdsl.program.conditionals.hmm import EVEN, ODD, StateChain
+from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock, residuals
+from bayesdsl.program.effects import scaled_by
+from bayesdsl.program.independence import colouring
+from bayesdsl.program.program import NotApplicableError, Program
 
-_VARIATE_WORK = 40
+VARIATE_WORK = 40
+"""The counted work of one random variate."""
 
 
 @dataclass(frozen=True)
 class ConjugateDraw(Kernel):
     conditional: Conditional
+    kind = "conjugate"
 
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         parameters = evaluate(self.conditional.parameters, values)
@@ -36,12 +41,13 @@ class ConjugateDraw(Kernel):
         return {name: jnp.where(jnp.isnan(drawn), values[name], drawn)}, state  # NaN would spread to every site
 
     def work(self, states: States) -> float:
-        return work(self.conditional.parameters) + _VARIATE_WORK * self.conditional.site.size + 3 * CALL_WORK
+        return work(self.conditional.parameters) + VARIATE_WORK * self.conditional.site.size + 3 * CALL_WORK
 
 
 @dataclass(frozen=True)
 class GaussianDraw(Kernel):
     block: GaussianBlock
+    kind = "gaussian"
 
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         drawn = evaluate(list(self.block.drawn.values()), {**values, NOISE: random.normal((self.block.size,))})
@@ -52,141 +58,118 @@ class GaussianDraw(Kernel):
         }, state
 
     def work(self, states: States) -> float:
-        return work(list(self.block.drawn.values())) + _VARIATE_WORK * self.block.size + 3 * CALL_WORK
+        return work(list(self.block.drawn.values())) + VARIATE_WORK * self.block.size + 3 * CALL_WORK
 
 
-@dataclass(frozen=True)
-class ForwardDraw(Kernel):
-    """From the prior, for a site that no data depend on."""
-
-    name: str
-    law: Law
-
-    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
-        return {self.name: draw(random, self.law.build(evaluate(self.law.leaves, values)))}, state
-
-    def work(self, states: States) -> float:
-        return work(self.law.leaves) + CALL_WORK
+def conjugate_pairs(draft: Draft) -> Iterator[Candidate | Rejection]:
+    return (_conjugate(draft, name) for name in draft.open if not draft.program.is_discrete(name))
 
 
-# Gibbs draws of finite discrete sites, by scoring every value.
+def gaussian_blocks(draft: Draft) -> Iterator[Candidate | Rejection]:
+    """As many Normal sites as are affine together, in one draw."""
+    for names in gaussian.affine_blocks(draft.program, draft.open):
+        is_lone = len(names) == 1 and not _has_a_moving_scale(draft.program, names[0])
+        yield (found := _alone(draft, names[0]) if is_lone else _crossed(draft, names) or _joint(draft, names))
+        if isinstance(found, Rejection) and len(names) > 1:
+            yield from (Rejection(name, found.reason) for name in names)
+            yield from (_alone(draft, name) for name in names)
 
-_UNROLLED = 8
-_WORK_AT_ONCE = 2e6
+
+def gaussian_draw(names: Sequence[str], block: GaussianBlock, reason: str) -> Candidate:
+    words = f"exact joint Gaussian draw of {block.size:,} ({block.method})"
+    return Candidate.of(names, GaussianDraw(block), words, reason, exact=True, closed_form=block)
 
 
-@dataclass(frozen=True)
-class Enumerate(Kernel):
-    choice: Choice
-
-    @functools.cached_property
-    def _unrolled(self) -> list[Node] | None:
-        """With each state as a constant, a lookup by label folds to a scalar."""
-        if self.choice.states > _UNROLLED or self.choice.table is not None:
-            return None
-        return [
-            substitute([self.choice.density], {candidate: constant(np.int32(k))})[0] for k in range(self.choice.states)
-        ]
-
-    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
-        return repeated(self.choice.repeats, self._once, self.choice.results, values, state, random)
-
-    def _once(self, values: Values, state: State, random: RandomStream) -> tuple[Updates, State]:
-        chosen = (
-            self._among_many(values, random)
-            if self._unrolled is None
-            else _among_few(evaluate(self._unrolled, values), random)
+def _conjugate(draft: Draft, name: str) -> Candidate | Rejection:
+    program, site = draft.program, draft.program.sites[name]
+    try:
+        conditional = conjugate.derive(program, name)
+        conjugate.confirm(program, conditional, draft.points)
+    except NotApplicableError as error:
+        return Rejection(name, str(error))
+    reason = "only its prior reads it"
+    if children := program.children(name):
+        families = " and ".join(dict.fromkeys(child.family_name for child in children))
+        reason = (
+            f"its {program.factors[name].family_name} prior is conjugate to the {families} "
+            f"{quoted(child.name for child in children)}"
         )
-        results = evaluate(list(self.choice.results.values()), {**values, CHOSEN: chosen})
-        return dict(zip(self.choice.results, results, strict=True)), state
+    words = f"exact {conditional.family.name} draw{in_parallel(site.size // math.prod(site.event_shape))}"
+    return Candidate.of([name], ConjugateDraw(conditional), words, reason, exact=True, closed_form=conditional)
 
-    def _among_many(self, values: Values, random: RandomStream) -> Array:
-        choice = self.choice
-        if choice.table is not None:
-            scores = evaluate([choice.table], values)[0][None]
+
+def _alone(draft: Draft, name: str) -> Candidate | Rejection:
+    """By element if its elements are independent, which needs no factorisation."""
+    found = _conjugate(draft, name)
+    return _joint(draft, [name]) if isinstance(found, Rejection) else found
+
+
+def _joint(draft: Draft, names: list[str], block: GaussianBlock | None = None) -> Candidate | Rejection:
+    try:
+        block = block or gaussian.derive(draft.program, names, draft.points)
+    except NotApplicableError as error:
+        return Rejection(names[0], str(error))
+    means = [factor.name for factor in draft.program.blanket(names) if factor.name not in names]
+    reason = "Normal or flat priors" + (f", and linear in the mean of {quoted(means)}" if means else "")
+    return gaussian_draw(names, block, reason)
+
+
+def _has_a_moving_scale(program: Program, name: str) -> bool:
+    """Such effects may be summed out later, which takes them as a block even if they are independent."""
+    is_mixed = bool(program.discrete_neighbours([name]))
+    return not is_mixed and any(name in scaled_by(program, other) for other in program.neighbours(name))
+
+
+def _crossed(draft: Draft, names: list[str]) -> Candidate | Rejection | None:
+    """Crossed factors would fill in a joint draw, so each goes in turn.
+
+    The small sites are drawn with every factor, which removes their drift against it (Papaspiliopoulos, Roberts and
+    Zanella, 2020). So are the coefficients of a regression, of which a term reads many at once.
+    """
+    program, largest = draft.program, thresholds.LARGEST_SHARED_SITE
+    large = [name for name in names if program.sites[name].size > largest and colouring(program, name) is not None]
+    shared = [name for name in names if name not in large]
+    if len(large) < 2:
+        return None
+
+    def attempt(factors: list[str]) -> GaussianBlock | None:
+        with contextlib.suppress(NotApplicableError):
+            sites = [name for name in names if name in shared + factors]
+            return gaussian.derive(program, sites, draft.points, program.size(shared) + largest)
+        return None
+
+    if (whole := attempt(large)) is not None:
+        return _joint(draft, names, whole)
+    blocks: dict[tuple[str, ...], GaussianBlock] = {}
+    for name in large:
+        for factors in [*(blocks if len(large) > 2 else ()), ()]:
+            if (block := attempt([*factors, name])) is not None:
+                blocks.pop(factors, None)
+                blocks[*factors, name] = block
+                break
         else:
-            density = hoisted([choice.density], values, [CANDIDATE])
-            batch = int(np.clip(_WORK_AT_ONCE // (work([choice.density], [CANDIDATE]) + 1), 1, choice.states))
-            states = np.arange(choice.states, dtype=np.int32)
-            scores = lax.map(lambda state: density({CANDIDATE: state})[0], states, batch_size=batch).T
-        scores = finite_or_impossible(scores)
-        return categorical(random, jnp.exp(scores - scores.max(axis=-1, keepdims=True)))
+            return None
+    order = ", then ".join(quoted(factors) for factors in blocks)
+    words = f"exact joint Gaussian draws of {order}" + (f", each with {quoted(shared)}" if shared else "")
+    reason = "Normal or flat priors and a linear mean; the factors are crossed, so one draw would need a dense matrix"
+    draws = list(blocks.values())
+    has_intercept = shared and not any(program.factors[name].terms.reads & set(shared) for name in large)
+    if not has_intercept:
+        with contextlib.suppress(NotApplicableError):
+            draws.append(_common_shifts(program, names, draft.points))
+            words += ", then of a common shift of each site"
+    return Candidate.of(names, InOrder(tuple(map(GaussianDraw, draws))), words, reason, exact=True)
 
-    def work(self, states: States) -> float:
-        return self.choice.work + self.choice.repeats * (
-            10 * self.choice.states * self.choice.density.size + 2 * CALL_WORK
-        )
 
-
-def _among_few(scores: list[Array], random: RandomStream) -> Array:
-    scores = [finite_or_impossible(score) for score in scores]
-    uniform = random.uniform(scores[0].shape)
-    if len(scores) == 2:
-        return uniform * (1 + jnp.exp(scores[0] - scores[1])) < 1
-    highest = functools.reduce(jnp.maximum, scores)
-    *running, whole = itertools.accumulate(jnp.exp(score - highest) for score in scores)
-    return sum(
-        ((partial < uniform * whole).astype(np.int32) for partial in running), jnp.zeros(uniform.shape, np.int32)
+def _common_shifts(program: Program, names: Sequence[str], points: Sequence[Values]) -> GaussianBlock:
+    """For the sites of a Gaussian block: an exact draw of one shift for each, added to all its elements."""
+    shift, still = Site.auxiliary("shift", (len(names),)), np.zeros(len(names))
+    variables = [program.sites[name].variable for name in names]
+    moved = {node: add(node, build.take(shift.variable, np.array(k))) for k, node in enumerate(variables)}
+    factors = [each.factor.rewritten(lambda roots: substitute(roots, moved)) for each in residuals(program, names)]
+    shifted = Program(program.sites, {factor.name: factor for factor in factors}).with_site(shift)
+    block = gaussian.derive(shifted, [shift.name], [{**at, shift.name: still} for at in points])
+    (drawn,) = substitute([block.drawn[shift.name]], {shift.variable: constant(still)})
+    return replace(
+        block, drawn=dict(zip(names, substitute(list(moved.values()), {shift.variable: drawn}), strict=True))
     )
-
-
-# Forward filtering and backward sampling (Chib, 1996): an exact joint draw of chains of discrete states.
-
-_IMPOSSIBLE = -1e300  # finite, so that a state that cannot be reached gives no NaN
-
-
-@dataclass(frozen=True)
-class ForwardBackward(Kernel):
-    chain: StateChain
-
-    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
-        chain, (single, pair) = self.chain, self.scores(values)
-
-        def forward(filtered: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
-            joint = filtered[:, None] + scores[0]
-            highest = joint.max(axis=0)
-            ahead = highest + jnp.log(jnp.exp(joint - highest).sum(axis=0)) + scores[1]
-            return jnp.maximum(ahead - ahead.max(axis=0), _IMPOSSIBLE), filtered
-
-        def backward(following: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
-            into = jnp.where(np.arange(chain.states)[:, None] == following, scores[1], 0).sum(axis=1)
-            current = jnp.argmax(scores[0] + into, axis=0)
-            return current, current
-
-        last, filtered = lax.scan(forward, single[0], (pair, single[1:]))
-        gumbel = -jnp.log(-jnp.log(random.uniform(single.shape)))
-        end = jnp.argmax(last + gumbel[-1], axis=0)
-        _, earlier = lax.scan(backward, end, (filtered + gumbel[:-1], pair), reverse=True)
-        states = jnp.concatenate([earlier, end[None]]).T
-        return {chain.site.name: chain.lowest + states.reshape(chain.site.shape).astype(np.int64)}, state
-
-    def log_conditional(self, values: Values) -> Array:
-        """The log probability of the site's path in `values`, given the other sites."""
-        chain, (single, pair) = self.chain, self.scores(values)
-        states = (values[chain.site.name] - chain.lowest).reshape(chain.single.shape).T
-        path = jax.nn.one_hot(states, chain.states, axis=1) > 0
-        score = jnp.where(path, single, 0).sum() + jnp.where(path[:-1, :, None] & path[1:, None], pair, 0).sum()
-
-        def forward(sums: Array, scores: tuple[Array, Array]) -> tuple[Array, None]:
-            return logsumexp(sums[:, None] + scores[0], axis=0) + scores[1], None
-
-        return score - logsumexp(lax.scan(forward, single[0], (pair, single[1:]))[0], axis=0).sum()
-
-    def scores(self, values: Values) -> tuple[Array, Array]:
-        """As (time, state, chain) and (time, state, next state, chain)."""
-        states = np.arange(self.chain.states, dtype=np.int32)
-        single, pair = (hoisted([node], values, [EVEN, ODD]) for node in (self.chain.single, self.chain.pair))
-        singles = jax.vmap(lambda state: single({EVEN: state})[0])(states).transpose(2, 0, 1)
-        pairs = jax.vmap(lambda even: jax.vmap(lambda odd: pair({EVEN: even, ODD: odd})[0])(states))(states).transpose(
-            3, 0, 1, 2
-        )[:-1]
-        starts_even = (np.arange(len(pairs)) % 2 == 0).reshape(-1, 1, 1, 1)
-        pairs = jnp.where(starts_even, pairs, pairs.swapaxes(1, 2))
-        return jnp.maximum(finite_or_impossible(singles), _IMPOSSIBLE), jnp.maximum(
-            finite_or_impossible(pairs), _IMPOSSIBLE
-        )
-
-    def work(self, states: States) -> float:
-        chain = self.chain
-        scoring = chain.states * (work([chain.single]) + chain.states * (work([chain.pair]) + 10 * chain.site.size))
-        return scoring + chain.site.shape[-1] * CALL_WORK

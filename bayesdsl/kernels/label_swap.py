@@ -1,6 +1,6 @@
 """Swapping two components of a mixture whose priors differ.
 
-In warm-up each chain climbs to the labelling that the priors prefer. If the others have much mass too, it goes on
+In warm-up each chain goes to the labelling that the priors prefer. If the others have much mass too, it goes on
 swapping; if not, it stays, since they are the same components under other numbers.
 
 The priors are tested first and the rest of the density only if they pass (Christen and Fox, 2005), so most sweeps pay
@@ -8,19 +8,25 @@ nothing for the rows.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 
+from bayesdsl.dist.sticks import StickBreaking
+from bayesdsl.errors import quoted
+from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.evaluate import Values, evaluate, work
 from bayesdsl.graph.node import Node
+from bayesdsl.graph.sums import total
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains
+from bayesdsl.kernels.rules import Draft, JointMove, before
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.random import RandomStream
+from bayesdsl.program.program import Program
 from bayesdsl.results.label_switching import Symmetry
 
 _NEGLIGIBLE_ODDS = 0.1
@@ -33,6 +39,7 @@ class SwapComponents(Kernel):
     rest: Node
     always: bool
     """For stick-breaking weights, where the order of the components bears on everything else."""
+    kind = "label_swap"
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
         return [{} for _ in chains], for_chains(len(chains), share=self.always, odds=0, tried=0)
@@ -70,3 +77,37 @@ class SwapComponents(Kernel):
 
     def work(self, states: States) -> float:
         return 2 * work([self.priors]) + 3 * CALL_WORK
+
+
+def swap_components(draft: Draft) -> Iterator[JointMove]:
+    program, symmetry = draft.program, draft.symmetry
+    if symmetry is None or not symmetry.unequal_priors or not _ranges_are_alike(program, symmetry):
+        return
+    priors, rest = (
+        sum_of(
+            total(factor.terms, symmetry.renamings)
+            for factor in program.blanket(symmetry.renamings)
+            if (factor.name in symmetry.unequal_priors) == is_prior
+        )
+        for is_prior in (True, False)
+    )
+    labels = {name for name, renaming in symmetry.renamings.items() if renaming.is_label} or set(symmetry.renamings)
+    step = next((step for step in draft.extensible if labels & set(step.sites)), draft.steps[0])
+    has_sticks = any(program.factors[name].family is StickBreaking for name in symmetry.unequal_priors)
+    words = f"components swap to suit the prior of {quoted(symmetry.unequal_priors)}"
+    yield JointMove(
+        symmetry.renamings, step.sites[0], before(SwapComponents(symmetry, priors, rest, has_sticks)), words
+    )
+
+
+def _ranges_are_alike(program: Program, symmetry: Symmetry) -> bool:
+    """The densities take each site's range for granted, so a swap must not be able to leave it."""
+    for name, renaming in symmetry.renamings.items():
+        low, high = program.ranges[name]
+        if (
+            low.min() < low.max()
+            or high.min() < high.max()
+            or (renaming.is_share and abs(low.min() + high.max() - 1) > 1e-12)
+        ):
+            return False
+    return True

@@ -14,33 +14,18 @@ import numpy as np
 from jax import lax
 from scipy.special import gammaln
 
+from bayesdsl import thresholds
 from bayesdsl.graph.evaluate import Values, work
+from bayesdsl.graph.node import Node
 from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains, stacked
+from bayesdsl.kernels.rules import Candidate, Draft
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.random import RandomStream
-
-# The shape of a fitted proposal: Normal, with a share from a wider Student's t so that no tail can trap a chain.
 
 _SHARE = 0.15
 _FREEDOM = 4  # so that its chi-square is the sum of two exponentials
 _SPREAD = 1.3
-
-
-def heavy_tails(random: RandomStream, shape: Shape) -> Array:
-    """The factor that turns standard normal noise into this shape."""
-    heavy = _SPREAD * jnp.sqrt(-2 / jnp.log(random.uniform(shape) * random.uniform(shape)))
-    return jnp.where(random.uniform(shape) < _SHARE, heavy, 1)
-
-
-def log_proposal(squared_length: Array, dimension: int) -> Array:
-    """Its log density, up to a constant."""
-    half = _FREEDOM / 2
-    constant = gammaln(half + dimension / 2) - gammaln(half) - dimension / 2 * np.log(half * _SPREAD**2)
-    heavy = constant - (half + dimension / 2) * jnp.log1p(squared_length / (_FREEDOM * _SPREAD**2))
-    return jnp.logaddexp(np.log(1 - _SHARE) - squared_length / 2, np.log(_SHARE) + heavy)
-
-
 _TRIES_AMONG_OTHERS = 3
 _RATES_FOR_FEWER_TRIES = (0.6, 0.8)
 _MOST_INDEPENDENT = 0.9
@@ -51,6 +36,7 @@ class BlockMetropolis(Kernel):
     target: BlockTarget
     independent: bool = True
     fixed_scale: float | None = None
+    kind = "metropolis"
     warmup = 500
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
@@ -83,10 +69,10 @@ class BlockMetropolis(Kernel):
         target, stream = self.target, random.fork()
         density, start = target.given(values), target.free(values)
 
-        def attempt(turn: Array, carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
-            """Turn 0 only scores the current point, so that the density is compiled once."""
+        def attempt(number: Array, carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
+            """Number 0 only scores the current point, so that the density is compiled once."""
             current, old, tuning = carry
-            random, is_a_try = stream.at(turn), turn > 0
+            random, is_a_try = stream.at(number), number > 0
             proposed, correction, is_independent = self._propose(current, state | tuning, random)
             new = density(jnp.where(is_a_try, proposed, current))
             accepted, chance = accepts(random, new - old + correction)
@@ -158,7 +144,7 @@ class BlockMetropolis(Kernel):
 
     def work(self, states: States) -> float:
         once, moving = work([self.target.density]), work([self.target.density], [self.target.block.name])
-        tries = float(states["tries"].mean())
+        tries = self._most_tries if states is None else float(states["tries"].mean())
         return (
             once + (tries - 1 + bool(self.target.others)) * moving + tries * (2 * self.target.size**2 + 6 * CALL_WORK)
         )
@@ -166,3 +152,32 @@ class BlockMetropolis(Kernel):
     def report(self, states: States) -> dict[str, Any]:
         rate = states["accepted"].sum() / max(states["tried"].sum(), 1)
         return {"acceptance_rate": float(rate), "scale": float(states["scale"][0])}
+
+
+def small_block(draft: Draft, names: list[str], marginal: Node | None) -> Candidate | None:
+    target = BlockTarget.of(draft.program, names, marginal)
+    return fitted_metropolis(names, target) if suits_a_fitted_proposal(target) else None
+
+
+def suits_a_fitted_proposal(target: BlockTarget) -> bool:
+    """It is of use only in few dimensions, and only while the conditional stays put."""
+    return target.size <= (thresholds.LARGEST_MOVED_BLOCK if target.others else thresholds.LARGEST_FITTED_BLOCK)
+
+
+def fitted_metropolis(names: list[str], target: BlockTarget) -> Candidate:
+    words = f"Metropolis on {target.size} (a fitted proposal and a random walk)"
+    return Candidate.of(names, BlockMetropolis(target), words)
+
+
+def heavy_tails(random: RandomStream, shape: Shape) -> Array:
+    """The factor that turns standard normal noise into this shape."""
+    heavy = _SPREAD * jnp.sqrt(-2 / jnp.log(random.uniform(shape) * random.uniform(shape)))
+    return jnp.where(random.uniform(shape) < _SHARE, heavy, 1)
+
+
+def log_proposal(squared_length: Array, dimension: int) -> Array:
+    """Its log density, up to a constant."""
+    half = _FREEDOM / 2
+    constant = gammaln(half + dimension / 2) - gammaln(half) - dimension / 2 * np.log(half * _SPREAD**2)
+    heavy = constant - (half + dimension / 2) * jnp.log1p(squared_length / (_FREEDOM * _SPREAD**2))
+    return jnp.logaddexp(np.log(1 - _SHARE) - squared_length / 2, np.log(_SHARE) + heavy)

@@ -1,84 +1,32 @@
-"""NumPyro's No-U-Turn transition (Hoffman and Gelman, 2014) as one block of a sweep.
+"""The No-U-Turn sampler (Hoffman and Gelman, 2014), on NumPyro's tree."""
 
-Energy and gradient are computed afresh at every step, since other kernels move what they depend on.
-
-After divergences the step size is cut a little, and that of one transition in four much more, which costs far less than
-cutting them all as much. Those reach where the others diverge, so only their divergences then count, each for four.
-"""
-
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
-import numpy as np
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
-from bayesdsl.graph.evaluate import Values, work
+from bayesdsl.graph.node import Node
 from bayesdsl.kernels.adaptation import BlockTarget
-from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, for_chains
-from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.kernels.hmc import Energy, GradientKernel, Hamiltonian, Trajectory
+from bayesdsl.kernels.protocol import Kernel, State
+from bayesdsl.kernels.rules import WON_THE_RACE, AlternativeDraft, Candidate, Draft
+from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.random import RandomStream
+from bayesdsl.program.effects import is_long_gaussian_chain
+from bayesdsl.program.smoothness import roughness
 
-_ACCEPTANCE_WANTED = 0.8
 _DEEPEST_TREE = 10
-_CUT_OF_ALL, _CUT_OF_SHORT, _MOST_CUTS = 0.75, 0.5, 3
-_ONE_SHORT_IN = 4
-_RIDGE = 0.3
-_TYPICAL_LEAPFROGS = 7
-
-Energy = Callable[[Array], Array]
-"""Minus the log density, in whitened coordinates whose origin is the current point."""
-
-
-class Trajectory(NamedTuple):
-    point: Array
-    gradient: Array
-    acceptance: Array
-    leapfrogs: Array
-    diverged: Array
 
 
 @dataclass(frozen=True)
-class NoUTurn(Kernel):
-    target: BlockTarget
-    is_only_kernel: bool = True
-    """If other kernels update the same sites, they go where this one diverges."""
+class NoUTurn(GradientKernel):
     is_requested: bool = False
-    warmup = 500
-
-    def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
-        updates, states, has_mode = self.target.start(chains)
-        return updates, states | self._tuning(len(chains), (0.7 if has_mode else 0.1) * self.target.size**-0.25, 0)
-
-    def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
-        target = self.target
-        density, current = target.given(values), target.free(values)
-        is_short = (state["cuts"] > 0) & (random.uniform() < 1 / _ONE_SHORT_IN)
-        tuning = state | {"step_size": state["step_size"] * jnp.where(is_short, _CUT_OF_SHORT ** state["cuts"], 1)}
-        path, own = self._trajectory(
-            lambda white: -density(current + target.unwhiten(state, white)), tuning, random, adaptation_rate
-        )
-        point, gradient = current + target.unwhiten(state, path.point), path.gradient
-        has_moved = (path.point != 0).any()
-        updates = {
-            name: jnp.where(has_moved, value, values[name]) for name, value in target.sites(values, point).items()
-        }
-        return updates, target.observe(state, point) | own | {
-            "step_size": state["step_size"]
-            * jnp.exp(1.5 * adaptation_rate * ~is_short * (path.acceptance - _ACCEPTANCE_WANTED)),
-            "slopes": state["slopes"] + (jnp.outer(gradient, gradient) if target.is_dense else gradient**2),
-            "accepted": state["accepted"] + path.acceptance,
-            "leapfrogs": state["leapfrogs"] + path.leapfrogs,
-            "divergences": state["divergences"]
-            + path.diverged * jnp.where(state["cuts"] > 0, _ONE_SHORT_IN * is_short, 1),
-        }
+    kind, title = "nuts", "NUTS"
 
     def _trajectory(
         self, energy: Energy, state: State, random: RandomStream, adaptation_rate: Array
     ) -> tuple[Trajectory, State]:
-        """The move, and any further state that it changes."""
         size, kinetic = self.target.size, euclidean_kinetic_energy
         begin, leapfrog = velocity_verlet(energy, kinetic)
         start = begin(jnp.zeros(size), random.normal((size,)))
@@ -88,67 +36,43 @@ class NoUTurn(Kernel):
         acceptance = tree.sum_accept_probs / tree.num_proposals
         return Trajectory(tree.z_proposal, tree.z_proposal_grad, acceptance, tree.num_proposals, tree.diverging), {}
 
-    def adapt(self, states: States, *, reshape: bool) -> States:
-        return self.target.adapted(states, functools.partial(self._adapt, reshape=reshape))
-
-    def _adapt(self, states: States, *, reshape: bool) -> States:
-        chains, centre, cholesky = len(states["count"]), states["centre"][0], states["cholesky"][0]
-        step_size = float(np.exp(np.log(states["step_size"]).mean()))
-        if reshape:
-            centre, cholesky = self._metric(states)
-            step_size = max(step_size, 0.05 * self.target.size**-0.25)
-        return self.target.cleared(chains, centre, cholesky) | self._tuning(chains, step_size, states["cuts"][0])
-
-    def _metric(self, states: States) -> tuple[HostArray, HostArray]:
-        """The geometric mean of the draws' covariance and the inverse of the gradients'.
-
-        For a Gaussian it is exact from few draws, since the errors of the two cancel.
-        """
-        target, count, cholesky = self.target, states["count"].sum(), states["cholesky"][0]
-        offsets = states["sum"] / np.maximum(states["count"], 1)[:, None]
-        centre, slopes = (states["centre"] + offsets).mean(axis=0), states["slopes"].sum(axis=0) / count
-        spread = states["squares"].sum(axis=0) / count - (
-            offsets.T @ offsets if target.is_dense else (offsets**2).sum(axis=0)
-        ) / len(offsets)
-        if target.is_dense:
-            spread = np.linalg.solve(cholesky, np.linalg.solve(cholesky, spread).T)
-        variances, squares = (np.diag(spread), np.diag(slopes)) if target.is_dense else (spread / cholesky**2, slopes)
-        if count < 8 or not (np.isfinite(variances + squares).all() and (variances > 0).all() and (squares > 0).all()):
-            return states["centre"][0], cholesky
-        scale = (variances / squares) ** 0.25
-        if not target.is_dense:
-            return centre, cholesky * scale
-        ridge = np.eye(target.size) * target.size / count * _RIDGE
-        spread, slopes = spread / np.outer(scale, scale) + ridge, slopes * np.outer(scale, scale) + ridge
-        half = _power(slopes, 0.5)
-        covariance = np.linalg.solve(half, np.linalg.solve(half, _power(half @ spread @ half, 0.5)).T)
-        return centre, (cholesky * scale) @ np.linalg.cholesky((covariance + covariance.T) / 2)
-
-    def _tuning(self, chains: int, step_size: float, cuts: float) -> States:
-        slopes = np.zeros((self.target.size,) * (1 + self.target.is_dense))
-        return for_chains(chains, step_size=step_size, cuts=cuts, slopes=slopes, accepted=0, leapfrogs=0, divergences=0)
-
-    def after_divergences(self, states: States) -> States | None:
-        if not self.is_only_kernel or not states["divergences"].any() or states["cuts"][0] >= _MOST_CUTS:
-            return None
-        return states | {"step_size": _CUT_OF_ALL * states["step_size"], "cuts": states["cuts"] + 1}
-
-    def work(self, states: States) -> float:
-        taken = states is not None and states["count"].sum()
-        leapfrogs = states["leapfrogs"].sum() / taken if taken else _TYPICAL_LEAPFROGS
-        target = self.target
-        stretching = 2 * target.size**2 if target.is_dense else 0
-        gradient = 2.5 * work([target.density], [target.block.name]) + stretching + 30 * target.size + 20 * CALL_WORK
-        return float(work([target.density]) + (leapfrogs + 1) * gradient)
-
-    def report(self, states: States) -> dict[str, Any]:
-        found = {
-            "acceptance_rate": float(states["accepted"].sum() / max(states["count"].sum(), 1)),
-            "scale": float(states["step_size"][0]),
-        }
-        return found | {"divergences": int(states["divergences"].sum())} if self.is_only_kernel else found
+    def for_many_chains(self) -> Kernel:
+        return self if self.is_requested else Hamiltonian(self.target, self.is_only_kernel)
 
 
-def _power(matrix: HostArray, exponent: float) -> HostArray:
-    sizes, axes = np.linalg.eigh(matrix)
-    return np.asarray(axes * np.maximum(sizes, 1e-14 * sizes[-1]) ** exponent @ axes.T)
+def smooth_block(draft: Draft, names: list[str], marginal: Node | None) -> Candidate:
+    return nuts_step(names, NoUTurn(BlockTarget.of(draft.program, names, marginal)))
+
+
+def nuts_step(names: Sequence[str], kernel: NoUTurn, reason: str = "") -> Candidate:
+    return Candidate.of(names, kernel, f"{kernel.title} on {kernel.target.size:,}", reason)
+
+
+def all_smooth_sites(draft: Draft) -> AlternativeDraft | None:
+    """For sites in separate steps that are so correlated that each holds the others still."""
+    program = draft.program
+    names = [name for name in program.sites if not program.is_discrete(name) and name not in draft.held]
+    if roughness(program, names) is not None:
+        names = [name for name in names if roughness(program, [name]) is None]
+    steps = [step for step in draft.steps if set(step.sites) & set(names)]
+    is_one_draw = len(steps) == 1 and (steps[0].exact or steps[0].transition.main.follows_gradient)
+    is_held_by_labels = draft.symmetry is not None and any(each.is_label for each in draft.symmetry.renamings.values())
+    is_held_by_switches = any(program.is_discrete(name) for step in steps for name in step.sites)
+    # On a long centred chain it would meet a funnel at every step.
+    has_funnel = any(not step.exact and is_long_gaussian_chain(program, step.sites[0]) for step in steps)
+    if is_one_draw or is_held_by_labels or is_held_by_switches or has_funnel or program.size(names) < 2:
+        return None
+    return AlternativeDraft("nuts", "NUTS on all smooth sites together", lambda: _with_nuts(draft, names))
+
+
+def _with_nuts(draft: Draft, names: list[str]) -> Draft:
+    """NUTS takes the place of the steps that cost as much as it does. The cheap ones stay, and cover its funnels."""
+
+    def is_replaced(step: Candidate) -> bool:
+        is_costly = not step.exact and draft.program.size(step.sites) > 1
+        return is_costly and not step.sums_out and set(step.sites) <= set(names)
+
+    kept = [step for step in draft.steps if not is_replaced(step)]
+    target = BlockTarget.of(draft.program, names, seeks_mode=not any(set(step.sites) & set(names) for step in kept))
+    joint = nuts_step(names, NoUTurn(target, is_only_kernel=len(kept) < len(draft.steps)), WON_THE_RACE)
+    return replace(draft, steps=(joint, *kept))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -31,8 +31,19 @@ class Kernel(ABC):
     It holds graphs, in which all that is constant has been folded.
     """
 
+    kind: ClassVar[str]
+    """The method's name in `Step.kind`, which saved fits hold."""
+    title: ClassVar[str] = ""
+    """Its name in a step's words, for a kernel that `for_many_chains` exchanges for another."""
+    follows_gradient: ClassVar[bool] = False
+    """It moves all its sites together along their gradient, so correlations among them need no further move."""
     warmup = 100
     """The sweeps that it needs for tuning."""
+
+    @property
+    def main(self) -> "Kernel":
+        """For a kernel that is made of several, the one that gives its step a kind."""
+        return self
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
         """Better starts for its sites, where it knows any, and its first states."""
@@ -58,8 +69,8 @@ class Kernel(ABC):
         return None
 
     @abstractmethod
-    def work(self, states: States) -> float:
-        """The counted arithmetic of one step."""
+    def work(self, states: States | None) -> float:
+        """The counted arithmetic of one step; with no `states`, that of a typical one before any tuning."""
 
     def report(self, states: States) -> dict[str, Any]:
         """Fields of a `StepReport`, from the sums since `adapt`."""
@@ -71,6 +82,10 @@ class InOrder(Kernel):
     """Several kernels as one. It reports for the last."""
 
     kernels: tuple[Kernel, ...]
+
+    @property
+    def main(self) -> Kernel:
+        return self.kernels[-1].main
 
     @property
     def warmup(self) -> int:  # type: ignore[override]
@@ -107,7 +122,7 @@ class InOrder(Kernel):
         return [own if each is None else each for own, each in zip(states, careful, strict=True)]
 
     def work(self, states: States) -> float:
-        return sum(kernel.work(own) for kernel, own in zip(self.kernels, states, strict=True))
+        return sum(kernel.work(states and states[k]) for k, kernel in enumerate(self.kernels))
 
     def report(self, states: States) -> dict[str, Any]:
         return self.kernels[-1].report(states[-1])

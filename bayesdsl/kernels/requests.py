@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
+from bayesdsl.language.statements import Statements
 
 
 @dataclass(frozen=True)
@@ -58,3 +59,24 @@ class NUTS:
 
 
 Request = RandomWalk | Independence | Metropolis | Gibbs | Slice | NUTS
+
+
+def checked_requests(statements: Statements, kernels: Mapping[Any, Any] | None) -> dict[tuple[str, ...], Request]:
+    if kernels is not None and not isinstance(kernels, Mapping):
+        raise ModelError(f"kernels= maps sites to kernels, as in {{'x': bd.kernels.Slice()}}; got {kernels!r}.")
+    found: dict[tuple[str, ...], Request] = {}
+    for key, request in (kernels or {}).items():
+        names = key if isinstance(key, tuple) else (key,)
+        for name in names or (key,):
+            if name not in statements.sites:
+                raise ModelError(
+                    f"kernels= names {name!r}, which is not an unknown of the model: {list(statements.sites)}."
+                )
+            if names.count(name) > 1 or any(name in others for others in found):
+                raise ModelError(f"kernels= names '{name}' twice. Each site takes one kernel.")
+        if not isinstance(request, Request):
+            raise ModelError(
+                f"kernels= gives {quoted(names)} {request!r}. Use one from bd.kernels, such as bd.kernels.Slice()."
+            )
+        found[names] = request
+    return found

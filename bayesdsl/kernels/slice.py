@@ -4,7 +4,7 @@ The first interval is several times wider than the conditional, with a heavy-tai
 the logarithm of any excess, so there is no stepping out, and one loop serves all elements.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bayesdsl import thresholds
 from bayesdsl.graph.evaluate import Values, evaluate, hoisted, work
-from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, for_chains, repeated
+from bayesdsl.graph.node import Node
+from bayesdsl.kernels.adaptation import BlockTarget
+from bayesdsl.kernels.metropolis import BlockMetropolis
+from bayesdsl.kernels.protocol import CALL_WORK, InOrder, Kernel, State, States, Updates, for_chains, repeated
+from bayesdsl.kernels.rules import Candidate, Draft
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.random import RandomStream
+from bayesdsl.program import moves
+from bayesdsl.program.effects import scaled_by
 from bayesdsl.program.moves import CHANCE, POINT, Move
+from bayesdsl.program.program import Program
+from bayesdsl.program.smoothness import roughness
 
 _MOST_SHRINKS = 200
 _BRIEF_SHRINKS = 10
@@ -31,6 +40,7 @@ class SliceSampler(Kernel):
     move: Move
     is_brief: bool = False
     """It gives up after a few shrinks and stays put, which is as valid: the way back takes as many."""
+    kind = "slice"
     warmup = 200
 
     def for_many_chains(self) -> "SliceSampler":
@@ -111,3 +121,41 @@ class SliceSampler(Kernel):
 
     def report(self, states: States) -> dict[str, Any]:
         return {"scale": float(np.median(states["width"]))}
+
+
+def by_element(program: Program, name: str, conditional: Node | None = None) -> Candidate:
+    found, how = moves.by_element(program, name, conditional)
+    words = ("integer slice" if program.is_discrete(name) else "slice") + (f", {how}" if how else "")
+    return Candidate.of([name], InOrder(tuple(map(SliceSampler, found))), words)
+
+
+def counts(draft: Draft) -> Iterator[Candidate]:
+    """Discrete sites with too many values to score."""
+    return (by_element(draft.program, name) for name in draft.open if draft.program.is_discrete(name))
+
+
+def scales_of_effects(draft: Draft) -> Iterator[Candidate]:
+    """A scale stays out of its effects' block, where it would make a funnel."""
+    return (by_element(draft.program, name) for name in draft.open if scaled_by(draft.program, name))
+
+
+def rough_block(draft: Draft, names: list[str]) -> Candidate | None:
+    """A slice needs no gradient, and follows a conditional that leaps, where a tuned proposal would not."""
+    program, size = draft.program, draft.program.size(names)
+    if size == 1:
+        return None
+    if (rough := roughness(program, names)) is not None:
+        why = f"gradients would mislead, since {rough}"
+    elif (shifting := program.discrete_neighbours(names)) and size <= thresholds.LARGEST_SHIFTED_BLOCK:
+        why = f"the conditional may leap when '{shifting[0]}' changes"
+    else:
+        return None
+    parts, words = [by_element(program, name).transition for name in names], "slice by element"
+    if size <= thresholds.LARGEST_ROUGH_BLOCK:
+        parts.append(BlockMetropolis(BlockTarget.of(program, names, seeks_mode=False)))
+        words += ", then Metropolis on the block"
+    return Candidate.of(names, InOrder(tuple(parts)), words, f"{draft.why_not_exact(names)}; {why}")
+
+
+def scalar(draft: Draft, names: list[str], marginal: Node | None) -> Candidate | None:
+    return by_element(draft.program, names[0], marginal) if draft.program.size(names) == 1 else None

@@ -1,1 +1,1 @@
-"""From a program to a plan: ordered rules, each giving a step or a reason why not."""
+"""From a program to a plan, and to the alternatives that warm-up may race against it."""

@@ -1,39 +1,70 @@
-"""`plan`: the rules, in order."""
+"""`plan`: the rules in order. This file is the only one that lists them, and each is written beside its kernel."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from bayesdsl.errors import ModelError
-from bayesdsl.kernels.user import UserLaw
+from bayesdsl.kernels import (
+    augmentation,
+    collapsed,
+    discrete_gibbs,
+    elementwise_metropolis,
+    gibbs,
+    joint_moves,
+    label_swap,
+    latent_gaussian,
+    metropolis,
+    nuts,
+    prior_draws,
+    spike_slab,
+)
+from bayesdsl.kernels import slice as slice_sampling
+from bayesdsl.kernels.rules import AlternativeDraft, Candidate, Draft
+from bayesdsl.kernels.user import RequestedStep, requested_steps
 from bayesdsl.language.model import Model, as_model
-from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.planning import exact_rules, extra_moves, generic_rules
-from bayesdsl.planning.alternatives import with_rival
-from bayesdsl.planning.forward import forward_steps
-from bayesdsl.planning.plan import Draft, Plan, PlannedStep, Underflow
-from bayesdsl.planning.user_rules import Requests, add_requested, checked_requests, user_law
+from bayesdsl.numerics.stopwatch import phase
+from bayesdsl.planning.plan import Alternative, Plan
 from bayesdsl.program import symmetry, underflow
 from bayesdsl.program.initialize import StartFinder
 from bayesdsl.program.program import Program
 from bayesdsl.program.propriety import refuse_if_improper
 
 RULES = (
-    exact_rules.switches,
-    exact_rules.chains_of_states,
-    exact_rules.finite_sites,
-    generic_rules.counts,
-    exact_rules.gaussian_blocks,
-    exact_rules.conjugate_pairs,
-    generic_rules.scales_of_gaussian_effects,
-    generic_rules.scales_of_effects,
-    generic_rules.gaussian_chains,
-    generic_rules.independent_elements,
-    generic_rules.what_is_left,
+    spike_slab.switches,
+    discrete_gibbs.hidden_markov_states,
+    discrete_gibbs.tied_sites,
+    discrete_gibbs.finite_sites,
+    slice_sampling.counts,
+    gibbs.gaussian_blocks,
+    gibbs.conjugate_pairs,
+    collapsed.scales_of_gaussian_effects,
+    slice_sampling.scales_of_effects,
+    latent_gaussian.gaussian_chains,
+    elementwise_metropolis.independent_elements,
 )
-"""Each takes the sites that it can from those that the earlier ones left."""
+"""Each proposes steps for some of the sites that the earlier ones left open."""
+
+BLOCK_SAMPLERS = (slice_sampling.scalar, joint_moves.sheared_block, metropolis.small_block, nuts.smooth_block)
+"""The sites that are left move in connected blocks. A smooth one takes the first of these that suits it."""
+
+JOINT_MOVES = (
+    joint_moves.interweave,
+    joint_moves.shift_along_ridges,
+    prior_draws.leap_between_tails,
+    label_swap.swap_components,
+)
+"""Each proposes further moves, once every site has a step."""
+
+ALTERNATIVES = (
+    spike_slab.joint_draw_of_coefficients,
+    nuts.all_smooth_sites,
+    augmentation.augmented_gibbs,
+    prior_draws.lumped_tails,
+)
+"""Each may propose another plan, given the first."""
 
 
 def plan(m: Model, kernels: Mapping[Any, Any] | None = None) -> Plan:
@@ -44,8 +75,8 @@ def plan(m: Model, kernels: Mapping[Any, Any] | None = None) -> Plan:
         kernels: `{site or tuple of sites: kernel}`, from `bd.kernels`, to override the choice for those sites.
 
     Returns:
-        A `Plan`. Its `.steps` are in the order of a sweep, and each has `.sites`, `.kernel` (in words), `.exact` and
-        `.reason`.
+        A `Plan`. Its `.steps` are in the order of a sweep, and each has `.sites`, `.kind`, `.kernel` (in words),
+        `.exact` and `.reason`.
 
     Example:
         >>> @bd.model
@@ -53,85 +84,91 @@ def plan(m: Model, kernels: Mapping[Any, Any] | None = None) -> Plan:
         ...     p = bd.sample("p", dist.Beta(1, 1))
         ...     bd.observe("heads", dist.Binomial(tosses, p), heads)
         >>> (step,) = bd.plan(coin(7, 10)).steps
-        >>> step.sites, step.kernel
-        (('p',), 'exact Beta draw')
+        >>> step.sites, step.kind, step.kernel
+        (('p',), 'conjugate', 'exact Beta draw')
     """
     with float64():
-        return make_plan(as_model(m).statements, kernels, {})[0]
+        statements = as_model(m).statements
+        return make_plan(Program.of(statements), requested_steps(statements, kernels))[0]
 
 
 def make_plan(
-    statements: Statements,
-    kernels: Mapping[Any, Any] | None,
-    init: Mapping[str, HostArray],
-    given: frozenset[str] = frozenset(),
+    program: Program,
+    requested: Sequence[RequestedStep] = (),
+    init: Mapping[str, HostArray] | None = None,
+    *,
+    may_seek_modes_again: bool = True,
 ) -> tuple[Plan, StartFinder]:
-    """The plan, and the finder of starts for the sites that it does not draw forward. `given` sites get no step."""
-    if not statements.sites:
+    """The plan, and the finder of starts for the sites that it does not draw forward.
+
+    The program's `given` sites get no step, and need values in `init`.
+    """
+    if not program.sites:
         raise ModelError("The model has no unknowns, so there is nothing to sample. Declare one with bd.sample.")
-    requests = checked_requests(statements, kernels)
-    laws = {names: user_law(statements, names, request) for names, request in requests.items()}
-    draft, forward = first_draft(statements, laws, init, given)
-    if not given:  # the proofs need the data
+    draft, forward = first_draft(program, set[str]().union(*(step.reads(program) for step in requested)), init)
+    if not program.given:  # the proofs need the data
         refuse_if_improper(draft.program, draft.points)
-    completed = functools.partial(_completed, requests=requests, laws=laws, forward=forward)
-    return completed(draft, again=completed), draft.starts
+    requests = {step.names: step for step in requested}
+    first = _completed(replace(draft, requests=requests, may_seek_modes_again=may_seek_modes_again))
 
+    def built(other: AlternativeDraft) -> Plan | None:
+        with phase("compile"):
+            begun = other.draft()
+            return None if begun is None else _as_plan(_completed(begun), forward, other.kind, alternatives)
 
-def _completed(
-    draft: Draft,
-    requests: Requests,
-    laws: Mapping[tuple[str, ...], UserLaw | None],
-    forward: Sequence[PlannedStep],
-    again: Callable[[Draft], Plan] | None = None,
-) -> Plan:
-    """The plan from a draft with no steps. `again` plans a second draft, should draws underflow."""
-    program, starts, given = draft.program, draft.starts, draft.program.given
-    for names, request in requests.items():
-        add_requested(draft, names, request, laws[names])
-    for rule in RULES:
-        rule(draft)
-    asked_for = {name for names in requests for name in names} | given
-    if not given:  # a shear seeks a mode for each chain, on the host
-        extra_moves.shear_effects(draft, asked_for)
-    extra_moves.interweave(draft, asked_for)
-    extra_moves.undo_drift(draft, asked_for)
-    extra_moves.leap_between_tails(draft, asked_for)
-    mixture = symmetry.find(program, draft.points)
-    if mixture is not None:
-        extra_moves.swap_components(draft, mixture, asked_for)
-    if starts.labelled:
-        # Labels go last, so that the first sweep fits the components to the labels that the chain starts with.
-        draft.steps.sort(key=lambda step: all(program.sites[name].support.is_discrete for name in step.sites))
-    fallback = None if again is None else _against_underflow(draft, again)
-    return with_rival(Plan((*draft.steps, *forward), symmetry=mixture, underflow=fallback), draft, asked_for)
-
-
-def _against_underflow(draft: Draft, planned: Callable[[Draft], Plan]) -> Underflow | None:
-    program = draft.program
-    powers = {name: found for name in program.sites if (found := underflow.tail_powers(program, name))}
-    parents = {name: set[str]().union(*(power.reads for power in found.values())) for name, found in powers.items()}
-
-    def build() -> Plan:
-        plan = planned(Draft(underflow.with_lumped_tails(program, powers), draft.starts))
-        words = "its mass beyond the floats is lumped at their end"
-        steps = (step.extended(step.transition, words) if powers.keys() & step.sites else step for step in plan.steps)
-        return replace(plan, steps=tuple(steps), rival=None)
-
-    read = frozenset(name for name in powers if parents[name] and not {name, *parents[name]} <= draft.in_a_sum)
-    return Underflow({name: tuple(found) for name, found in powers.items()}, read, build) if powers else None
+    alternatives = tuple(
+        Alternative(other.kind, other.words, functools.cache(functools.partial(built, other)), other.is_safeguard)
+        for rule in ALTERNATIVES
+        if (other := rule(first)) is not None
+    )
+    return _as_plan(first, forward, "first", alternatives), draft.starts
 
 
 def first_draft(
-    statements: Statements,
-    laws: Mapping[tuple[str, ...], UserLaw | None],
-    init: Mapping[str, HostArray],
-    given: frozenset[str] = frozenset(),
-) -> tuple[Draft, list[PlannedStep]]:
-    """A draft with no steps yet, and the steps of the sites that are left out of it to be drawn forward."""
-    program = replace(Program.of(statements), given=given)
-    forward = forward_steps(program, laws)
-    program = program.without(step.sites[0] for step in forward)
+    program: Program, needed: Collection[str] = (), init: Mapping[str, HostArray] | None = None
+) -> tuple[Draft, tuple[Candidate, ...]]:
+    """A draft with no steps yet; and those of the sites that no data depend on, which it leaves out unless needed."""
+    rewrite = prior_draws.without_unread_sites(program, needed)
+    program = rewrite.program
     program.refuse_unreachable_atoms()
-    starts = StartFinder(program, {name: value for name, value in init.items() if name in program.sites})
-    return Draft(program, starts), forward
+    starts = StartFinder(program, {name: value for name, value in (init or {}).items() if name in program.sites})
+    return Draft(program, starts), rewrite.after
+
+
+def _completed(draft: Draft) -> Draft:
+    """With a step for every site, and the joint moves. One that has those already stays as it is."""
+    if draft.is_complete:
+        return draft
+    draft = functools.reduce(Draft.taking, [make(draft) for make in draft.requests.values()], draft)
+    for rule in RULES:
+        draft = functools.reduce(Draft.taking, rule(draft), draft)
+    for names in draft.program.connected(draft.open):
+        draft = draft.taking(
+            slice_sampling.rough_block(draft, names) or collapsed.block_step(draft, names, BLOCK_SAMPLERS)
+        )
+    draft = replace(draft, symmetry=symmetry.find(draft.program, draft.points), is_complete=True)
+    for moves in JOINT_MOVES:
+        draft = functools.reduce(Draft.extended, moves(draft), draft)
+    if not draft.starts.labelled:
+        return draft
+    # Labels go last, so that the first sweep fits the components to the labels that the chain starts with.
+    return replace(
+        draft, steps=tuple(sorted(draft.steps, key=lambda step: all(map(draft.program.is_discrete, step.sites))))
+    )
+
+
+def _as_plan(draft: Draft, forward: Sequence[Candidate], kind: str, alternatives: Sequence[Alternative]) -> Plan:
+    program, words = draft.program, "its mass beyond the floats is lumped at their end"
+    steps = [step.noting(words) if program.lumped.intersection(step.sites) else step for step in draft.steps]
+    powers = {name: underflow.tail_powers(program, name) for name in program.sites if name not in program.lumped}
+    collapsed_sites = {name for step in steps if step.sums_out for name in (*step.sites, *step.sums_out)}
+    read_by_parents = {
+        name
+        for name, found in powers.items()
+        if (parents := set[str]().union(*(power.reads for power in found.values())))
+        and not {name, *parents} <= collapsed_sites
+    }
+    exposed = read_by_parents.union(*(step.sites for step in steps if not step.exact))
+    harmed = {name: tuple(found) for name, found in powers.items() if found and name in exposed}
+    others = tuple(each for each in alternatives if each.kind != kind)
+    return Plan((*steps, *forward), kind, others, draft.symmetry, harmed, bool(read_by_parents))

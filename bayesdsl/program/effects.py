@@ -1,35 +1,29 @@
-"""Moves of a scale together with the effects that it scales (Yu and Meng, 2011).
+"""Random effects and the scalars that set their mean or scale, and the change from the centred form to the other."""
 
-With effects held fixed, a scale crawls when the data say little about each effect; with standardised effects held
-fixed, it crawls when they say much. A model is written in one of the two forms, and these moves supply the other.
-"""
-
-import dataclasses
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
 
+from bayesdsl import thresholds
 from bayesdsl.dist.densities import whiten
 from bayesdsl.dist.icar import ICAR
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import add, lifted, simplify, sum_of
+from bayesdsl.graph.algebra import add, lifted
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
 from bayesdsl.graph.linear import linear_form
 from bayesdsl.graph.node import Node, constant, reading, variable
-from bayesdsl.graph.sums import total
 from bayesdsl.language.statements import Factor, Site, steps_of
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.program.conditionals.gaussian import has_normal_prior
-from bayesdsl.program.moves import POINT, Move, point
+from bayesdsl.program.moves import POINT, SHIFT, along, shift_of
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import transform_of
+from bayesdsl.program.transforms import Block, transform_of
 
 _LOCATION_SCALE = (nd.Normal, nd.StudentT, nd.Laplace, nd.Cauchy, nd.Logistic, ICAR)
 _FEWEST_EFFECTS = 2
-_WIDEST_LOG_STEP = 5.0
 
 
 def effects_of(program: Program, name: str, role: str) -> list[str]:
@@ -48,8 +42,89 @@ def effects_of(program: Program, name: str, role: str) -> list[str]:
                 if role == "loc"
                 else name in steps.parameters["scale"].reads
             )
-            found += [chain] * is_read
+            found += [chain] if is_read else []
     return found if sum(program.sites[each].size for each in found) >= _FEWEST_EFFECTS else []
+
+
+def scaled_by(program: Program, name: str) -> set[str]:
+    """The effects whose scale this site sets, in either form."""
+    return {*effects_of(program, name, "scale"), *(z.name for _, _, z in _products(program, name))}
+
+
+def is_long_gaussian_chain(program: Program, name: str) -> bool:
+    site = program.sites[name]
+    is_a_chain = program.factors[name].value is not site.variable
+    return is_a_chain and site.size > thresholds.LONG_CHAIN and has_normal_prior(program, name)
+
+
+def non_centred(program: Program, name: str, effects: Sequence[str]) -> Block | None:
+    """For a centred model: the site moves, and each effect keeps its distance from its mean in units of its scale."""
+    if not effects:
+        return None
+    value, stored, log_jacobian = _shifted(program.sites[name])
+    moved, cancelled = {program.sites[name].variable: value}, []
+    shifted = lifted(lambda x, loc, scale, new_loc, new_scale: new_loc + new_scale * ((x - loc) / scale))
+    for effect in effects:
+        site, prior = program.sites[effect], program.factors[effect]
+        if prior.family is nd.MultivariateNormal:
+            placing = [prior.parameters["loc"], prior.parameters["scale_tril"]]
+            moved[site.variable] = lifted(_recoloured)(site.variable, *placing, *substitute(placing, moved))
+            cancelled.append(effect)
+            continue
+        loc, scale, free = _placing(program, site)
+        new_loc, new_scale = substitute([loc, scale], moved)
+        moved[site.variable] = shifted(site.variable, loc, scale, new_loc, new_scale)
+        shapes = [node for role, node in prior.parameters.items() if role not in ("loc", "scale")]
+        if prior.value is site.variable and all(node.reads.isdisjoint([name, *effects]) for node in shapes):
+            cancelled.append(effect)  # its prior and the Jacobian cancel
+        else:
+            log_jacobian = add(log_jacobian, lifted(lambda scale, free=free: free * jnp.log(scale).mean())(new_scale))
+    results = {name: stored} | {effect: moved[program.sites[effect].variable] for effect in effects}
+    return shift_of(moved, results, [log_jacobian], cancelled)
+
+
+def centred(program: Program, name: str) -> Block | None:
+    """For a non-centred model, `scale * z`: the scale moves, and z moves against it so that their product stays."""
+    site, products = program.sites[name], _products(program, name)
+    if len({(scale, z) for _, scale, z in products}) != 1:
+        return None
+    _, scale, z = products[0]
+    free = transform_of(z).free.size
+    value, stored, log_jacobian = _shifted(site)
+    ratio = lifted(lambda old, new: (old / new).reshape(()))(scale, substitute([scale], {site.variable: value})[0])
+    moved = {site.variable: value, z.variable: lifted(jnp.multiply)(z.variable, ratio)}
+    log_jacobian = add(log_jacobian, lifted(lambda ratio: free * jnp.log(jnp.abs(ratio)))(ratio))
+    unchanged = {node: variable("\0product", node.shape) for node, _, _ in products}
+    blanket = program.blanket([name, z.name])
+    cancelled = [
+        each.name for each in blanket if substitute([each.terms], unchanged)[0].reads.isdisjoint([name, z.name])
+    ]
+    return shift_of(moved, {name: stored, z.name: moved[z.variable]}, [log_jacobian], cancelled)
+
+
+def refuse_improper_scale(program: Program, name: str, points: Sequence[Values]) -> None:
+    """As a scale of effects goes to zero the likelihood levels off, so its prior must have finite mass there."""
+    correlated = [
+        child.name
+        for child in program.children(name)
+        if _is_location_scale(child, [nd.MultivariateNormal]) and name in child.parameters["scale_tril"].reads
+    ]
+    effects = effects_of(program, name, "scale") + (correlated if program.sites[name].size == 1 else [])
+    if (change := non_centred(program, name, effects)) is None:
+        return
+    move = along(program, change)
+    for direction in (-1, 1):
+        near, far = (
+            np.array(
+                [evaluate_on_host([move.density], {**at, POINT: np.array([direction * shift])})[0] for at in points]
+            )
+            for shift in (100.0, 200.0)
+        )
+        if (np.isfinite(near) & (far > near - 1e-6 * (1 + np.abs(near)))).all():
+            raise ModelError(
+                f"The posterior is improper: '{name}' sets the scale of effects, and its improper prior has infinite "
+                "mass where that scale is near zero. Give the scale a proper prior, such as HalfNormal."
+            )
 
 
 def _part(prior: Factor, role: str) -> Node:
@@ -75,46 +150,6 @@ def _is_random_walk(steps: Factor, chain: str) -> bool:
     return steps.parameters["loc"].op == "take" and steps.parameters["loc"].reads == {chain}
 
 
-def other_form(program: Program, name: str, drawn_with: Sequence[str]) -> Move | None:
-    """The move of a site in the form that the model was not written in.
-
-    Effects `drawn_with` it need none for a mean.
-    """
-    shifted = [each for each in effects_of(program, name, "loc") if each not in drawn_with]
-    moving = {*effects_of(program, name, "scale"), *shifted}
-    effects = [each for each in program.sites if each in moving]
-    move = _with_standardised_effects(program, name, effects) or _with_effects_fixed(program, name)
-    # From a poor start a slice can reach scales so small that the effects would lose all their digits.
-    return dataclasses.replace(move, widest=_WIDEST_LOG_STEP) if move and scaled_by(program, name) else move
-
-
-def _with_standardised_effects(program: Program, name: str, effects: Sequence[str]) -> Move | None:
-    """For a centred model: the site moves, and each effect keeps its distance from its mean in units of its scale."""
-    if not effects:
-        return None
-    value, stored, log_jacobian, current = _scalar_chart(program.sites[name])
-    moved, cancelled = {program.sites[name].variable: value}, []
-    shifted = lifted(lambda x, loc, scale, new_loc, new_scale: new_loc + new_scale * ((x - loc) / scale))
-    for effect in effects:
-        site, prior = program.sites[effect], program.factors[effect]
-        if prior.family is nd.MultivariateNormal:
-            placing = [prior.parameters["loc"], prior.parameters["scale_tril"]]
-            moved[site.variable] = lifted(_recoloured)(site.variable, *placing, *substitute(placing, moved))
-            cancelled.append(effect)
-            continue
-        loc, scale, free = _placing(program, site)
-        new_loc, new_scale = substitute([loc, scale], moved)
-        moved[site.variable] = shifted(site.variable, loc, scale, new_loc, new_scale)
-        shapes = [node for role, node in prior.parameters.items() if role not in ("loc", "scale")]
-        if prior.value is site.variable and all(node.reads.isdisjoint([name, *effects]) for node in shapes):
-            cancelled.append(effect)  # its prior and the Jacobian cancel
-        else:
-            log_jacobian = add(log_jacobian, lifted(lambda scale, free=free: free * jnp.log(scale).mean())(new_scale))
-    factors = [factor for factor in program.blanket([name, *effects]) if factor.name not in cancelled]
-    results = {name: stored} | {effect: moved[program.sites[effect].variable] for effect in effects}
-    return _move(factors, moved, log_jacobian, current, results)
-
-
 def _recoloured(x: Array, loc: Array, tril: Array, new_loc: Array, new_tril: Array) -> Array:
     return new_loc + jnp.einsum("...ij,...j->...i", new_tril, whiten(tril, x - loc))
 
@@ -130,55 +165,6 @@ def _placing(program: Program, site: Site) -> tuple[Node, Node, int]:
         return start, build.core(steps.parameters["scale"]), site.size - start.size
     mean = build.reshape(build.broadcast(_part(prior, "loc"), prior.shape), start.shape)
     return mean, build.core(steps.parameters["scale"]), site.size
-
-
-def refuse_improper_scale(program: Program, name: str, points: Sequence[Values]) -> None:
-    """As a scale of effects goes to zero the likelihood levels off, so its prior must have finite mass there."""
-    correlated = [
-        child.name
-        for child in program.children(name)
-        if _is_location_scale(child, [nd.MultivariateNormal]) and name in child.parameters["scale_tril"].reads
-    ]
-    effects = effects_of(program, name, "scale") + (correlated if program.sites[name].size == 1 else [])
-    move = _with_standardised_effects(program, name, effects)
-    if move is None:
-        return
-    for direction in (-1, 1):
-        near, far = (
-            np.array(
-                [evaluate_on_host([move.density], {**at, POINT: np.array([direction * shift])})[0] for at in points]
-            )
-            for shift in (100.0, 200.0)
-        )
-        if (np.isfinite(near) & (far > near - 1e-6 * (1 + np.abs(near)))).all():
-            raise ModelError(
-                f"The posterior is improper: '{name}' sets the scale of effects, and its improper prior has infinite "
-                "mass where that scale is near zero. Give the scale a proper prior, such as HalfNormal."
-            )
-
-
-def _with_effects_fixed(program: Program, name: str) -> Move | None:
-    """For a non-centred model, `scale * z`: the scale moves, and z moves against it so that their product stays."""
-    site, products = program.sites[name], _products(program, name)
-    if len({(scale, z) for _, scale, z in products}) != 1:
-        return None
-    _, scale, z = products[0]
-    free = transform_of(z).free.size
-    value, stored, log_jacobian, current = _scalar_chart(site)
-    ratio = lifted(lambda old, new: (old / new).reshape(()))(scale, substitute([scale], {site.variable: value})[0])
-    moved = {site.variable: value, z.variable: lifted(jnp.multiply)(z.variable, ratio)}
-    log_jacobian = add(log_jacobian, lifted(lambda ratio: free * jnp.log(jnp.abs(ratio)))(ratio))
-    unchanged = {node: variable("\0product", node.shape) for node, _, _ in products}
-    blanket = program.blanket([name, z.name])
-    factors = [
-        factor for factor in blanket if not substitute([factor.terms], unchanged)[0].reads.isdisjoint([name, z.name])
-    ]
-    return _move(factors, moved, log_jacobian, current, {name: stored, z.name: moved[z.variable]})
-
-
-def scaled_by(program: Program, name: str) -> set[str]:
-    """The effects whose scale this site sets, in either form."""
-    return {*effects_of(program, name, "scale"), *(z.name for _, _, z in _products(program, name))}
 
 
 def _products(program: Program, name: str) -> list[tuple[Node, Node, Site]]:
@@ -206,19 +192,11 @@ def _product(program: Program, node: Node, name: str) -> tuple[Node, Node, Site]
     return (node, scale, z) if list(form.matrices) == [z.variable] and not form.offset.any() else None
 
 
-def _scalar_chart(site: Site) -> tuple[Node, Node, Node, Node]:
-    """The site, the site as stored, and the log Jacobian, after an unconstrained shift; and no shift."""
+def _shifted(site: Site) -> tuple[Node, Node, Node]:
+    """The site, the site as stored, and the log Jacobian, once `SHIFT` is added to its unconstrained coordinate."""
     coordinates = transform_of(site)
-    free = add(coordinates.inverse, build.reshape(point((1,)), site.shape))
+    free = add(coordinates.inverse, build.reshape(SHIFT, site.shape))
     value, stored, log_jacobian = substitute(
         [coordinates.value, coordinates.stored, coordinates.log_jacobian], {coordinates.free: free}
     )
-    return value, stored, build.reshape(log_jacobian, ()), constant(np.zeros(1))
-
-
-def _move(
-    factors: list[Factor], moved: dict[Node, Node], log_jacobian: Node, current: Node, results: dict[str, Node]
-) -> Move:
-    conditional = sum_of(total(factor.terms, results) for factor in factors)
-    (density,) = simplify(substitute([conditional], moved))
-    return Move(current, build.reshape(add(density, log_jacobian), (1,)), results)
+    return value, stored, build.reshape(log_jacobian, ())

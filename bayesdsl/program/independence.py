@@ -14,8 +14,7 @@ from bayesdsl.graph.node import Node, constant
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.sparse import product_work, row_of_entries
 from bayesdsl.program.program import Program
-
-MOST_COLOURS = 8
+from bayesdsl.thresholds import MOST_COLOURS
 
 
 @dataclass(frozen=True)
@@ -66,10 +65,10 @@ class Coupling:
             [[sparse.csr_array((size, size)), self._reads.T], [None, sparse.csr_array((terms, terms))]]
         )
         labels = connected_components(joined, directed=False)[1][:size]
-        return self._turn(np.unique(labels, return_inverse=True)[1])
+        return self._colour_class(np.unique(labels, return_inverse=True)[1])
 
     def colours(self) -> list[ColourClass] | None:
-        """A few turns that between them update every element, each on its own; None if it takes many."""
+        """A few colour classes that between them update every element, each on its own; None if it takes many."""
         transposed = sparse.csr_array(self._reads.T)
         if np.diff(self._reads.indptr).max() > MOST_COLOURS or product_work(transposed, self._reads) > MOST_ENTRIES:
             return None
@@ -82,9 +81,11 @@ class Coupling:
             colour[element] = next(k for k in range(MOST_COLOURS + 1) if k not in taken)
             if colour[element] == MOST_COLOURS:
                 return None
-        return [self._turn(np.where(colour == k, np.cumsum(colour == k) - 1, -1)) for k in range(colour.max() + 1)]
+        return [
+            self._colour_class(np.where(colour == k, np.cumsum(colour == k) - 1, -1)) for k in range(colour.max() + 1)
+        ]
 
-    def _turn(self, group: HostArray) -> ColourClass:
+    def _colour_class(self, group: HostArray) -> ColourClass:
         source_indices = {}
         for name, reads in self._patterns.items():
             met = group[reads.indices]
@@ -100,3 +101,8 @@ def colouring(program: Program, name: str) -> list[ColourClass] | None:
         return [colour]
     coupling = Coupling.of(program, [name])
     return None if coupling is None else coupling.colours()
+
+
+def is_elementwise(program: Program, name: str) -> bool:
+    """Whether all the site's elements can be updated at once, each on its own."""
+    return program.sites[name].support.joint is None and len(colouring(program, name) or ()) == 1

@@ -1,5 +1,6 @@
 """A point where the density is positive, near the centre of the prior. The search runs in NumPy."""
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,11 +14,13 @@ from bayesdsl.graph.node import Node, ordered
 from bayesdsl.language.checks import rows_in_words
 from bayesdsl.language.statements import Factor, Site
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.program.conditionals import hmm
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import Transform, free_name, transform_of
 
+_CHECK_POINTS = 2
 _MOST_TRIES = 1500
 _MOST_ROWS_TRIED = 2e8
 _WIDEST_START = 2.0
@@ -49,6 +52,13 @@ class StartFinder:
             if (outside := (value < low) | (value > high)).any():
                 place = f" in {rows_in_words(outside)}" if value.ndim else ""
                 raise ModelError(f"init puts '{name}' outside its support, or on its edge{place}.")
+
+    @functools.cached_property
+    def points(self) -> list[Values]:
+        """The same few feasible points every time, at which to check a derived conditional."""
+        rng = np.random.default_rng(0)
+        with phase("warmup"):
+            return [self.find(rng) for _ in range(_CHECK_POINTS)]
 
     def find(self, rng: np.random.Generator) -> dict[str, HostArray]:
         shapes = {

@@ -6,18 +6,14 @@ For any value of x, p(s | rest) = p(s, x | rest) / p(x | s, rest) (Chib, 1995), 
 from collections.abc import Sequence
 
 import numpy as np
-import numpyro.distributions as nd
 
 from bayesdsl.graph.algebra import multiply, subtract
 from bayesdsl.graph.evaluate import Values, substitute
 from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.sums import total
-from bayesdsl.program.conditionals import conjugate_pairs
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
 from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock
 from bayesdsl.program.program import Program
-
-LARGEST_HYPERPARAMETERS = 8
 
 
 def marginal(program: Program, names: Sequence[str], summed: Conditional) -> Node:
@@ -34,18 +30,3 @@ def without_gaussian_block(program: Program, names: Sequence[str], block: Gaussi
     )
     (at_the_mean,) = substitute([program.conditional([*names, *block.drawn])], dict(zip(variables, means, strict=True)))
     return subtract(at_the_mean, multiply(0.5, block.log_determinant))
-
-
-def worth_summing(program: Program, names: Sequence[str], conditionals: Sequence[Conditional]) -> Conditional | None:
-    """The conjugate site that most ties these hyperparameters down, among those that are cheap to sum out."""
-    if sum(program.sites[name].size for name in names) > LARGEST_HYPERPARAMETERS:
-        return None
-    usable = [each for each in conditionals if each.family not in (conjugate_pairs.PARETO, conjugate_pairs.NORMAL)]
-    usable = [each for each in usable if each.site.name not in program.lumped]
-    blanket = program.blanket(names)
-    for each in usable:  # the other parameter of one population, as its rate is to its shape
-        shared = [factor for factor in blanket if each.site.name in factor.terms.reads and factor.terms.size > 1]
-        if each.site.size == 1 and any(factor.family in (nd.Gamma, nd.InverseGamma) for factor in shared):
-            return each
-    children = [each for each in usable if each.site.size > 1 and each.site.name in {factor.name for factor in blanket}]
-    return max(children, key=lambda each: each.site.size, default=None)

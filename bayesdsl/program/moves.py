@@ -1,6 +1,6 @@
 """One-dimensional moves: the densities that a slice sampler or a random walk works on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -46,6 +46,27 @@ def point(shape: Shape) -> Node:
     return variable(POINT, shape)
 
 
+SHIFT = build.reshape(point((1,)), ())
+
+
+def log_density_along(program: Program, change: Block) -> Node:
+    """The conditional density of the coordinates of a change of variables."""
+    factors = [factor for factor in program.blanket(change.stored) if factor.name not in change.cancelled]
+    return change.density(sum_of(total(factor.terms, change.stored) for factor in factors))
+
+
+def along(program: Program, change: Block, widest: float = np.inf) -> Move:
+    """The move of a change of variables with one coordinate."""
+    return Move(change.inverse, build.reshape(log_density_along(program, change), (1,)), change.stored, widest=widest)
+
+
+def shift_of(
+    values: dict[Node, Node], stored: dict[str, Node], log_jacobians: list[Node], cancelled: Iterable[str]
+) -> Block:
+    """The change of variables that puts the sites at these functions of `SHIFT`, which is 0 where they are now."""
+    return Block(point((1,)), values, stored, log_jacobians, constant(np.zeros(1)), frozenset(cancelled))
+
+
 def by_element(program: Program, name: str, conditional: Node | None = None) -> tuple[list[Move], str]:
     """Moves that update each element of a site, and how, in words. A scalar site may be given its `conditional`."""
     site = program.sites[name]
@@ -55,16 +76,16 @@ def by_element(program: Program, name: str, conditional: Node | None = None) -> 
         ], "one coordinate at a time"
     if site.size == 1:
         scalar = conditional or program.conditional([name])
-        return [_in_turn(program, site, ColourClass(np.zeros(1, int), 1, {}), build.reshape(scalar, (1,)))], ""
+        return [_by_group(program, site, ColourClass(np.zeros(1, int), 1, {}), build.reshape(scalar, (1,)))], ""
     found = colouring(program, name)
     if found is None:
         return [one_at_a_time(program, [name])], f"{site.size} one at a time"
-    moves = [_in_turn(program, site, colour, grouped_conditional(program, [name], colour)) for colour in found]
+    moves = [_by_group(program, site, colour, grouped_conditional(program, [name], colour)) for colour in found]
     return moves, f"{site.size} in parallel" if len(found) == 1 else f"{site.size} in {len(found)} colours"
 
 
 def grouped_conditional(program: Program, names: Sequence[str], colour: ColourClass) -> Node:
-    """The conditional log density of each group of a turn."""
+    """The conditional log density of each group of a colour class."""
     parts = (
         by_group(program.factors[name].terms, source_index, colour.count, names)
         for name, source_index in colour.source_indices.items()
@@ -72,7 +93,7 @@ def grouped_conditional(program: Program, names: Sequence[str], colour: ColourCl
     return build.broadcast(sum_of(parts), (colour.count,))
 
 
-def _in_turn(program: Program, site: Site, colour: ColourClass, density: Node) -> Move:
+def _by_group(program: Program, site: Site, colour: ColourClass, density: Node) -> Move:
     moving, active = point((colour.count,)), np.flatnonzero(colour.group >= 0)
     place = np.where(colour.group >= 0, colour.group, colour.count + np.arange(site.size)).reshape(site.shape)
 

@@ -1,8 +1,9 @@
 """A model as sites and factors, with who reads what."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from bayesdsl.graph.node import Node
 from bayesdsl.graph.sums import total
 from bayesdsl.language.statements import Factor, Site, Statements, ranges
 from bayesdsl.program.simplify import in_parts, tidied, with_idle_cells_unmasked
+
+Recipe = TypeVar("Recipe")
 
 
 class NotApplicableError(Exception):
@@ -32,11 +35,12 @@ class Program:
     """Sites whose priors `underflow.py` has changed at the ends of their ranges."""
 
     @classmethod
-    def of(cls, statements: Statements) -> "Program":
+    def of(cls, statements: Statements, given: Iterable[str] = ()) -> "Program":
         """The program for sites that are within their `ranges`, where every kernel keeps them."""
         tidy = functools.partial(tidied, Bounds(ranges(statements.sites)))
         factors = [part for factor in statements.factors.values() for part in in_parts(factor.rewritten(tidy))]
-        return cls(statements.sites, {factor.name: with_idle_cells_unmasked(factor, factors) for factor in factors})
+        by_name = {factor.name: with_idle_cells_unmasked(factor, factors) for factor in factors}
+        return cls(statements.sites, by_name, frozenset(given))
 
     @functools.cached_property
     def ranges(self) -> dict[str, Range]:
@@ -65,6 +69,28 @@ class Program:
     def neighbours(self, name: str) -> set[str]:
         """The other sites that share a factor with this one."""
         return {other for factor in self.blanket([name]) for other in factor.terms.reads} - {name} - self.given
+
+    def discrete_neighbours(self, names: Iterable[str]) -> list[str]:
+        return sorted({other for name in names for other in self.neighbours(name) if self.is_discrete(other)})
+
+    def connected(self, names: Sequence[str]) -> list[list[str]]:
+        """The names in groups that no factor joins, each in the order given."""
+        groups, left = [], set(names)
+        for name in names:
+            if name in left:
+                found, edge = set[str](), {name}
+                while edge:
+                    found |= edge
+                    edge = set[str]().union(*map(self.neighbours, edge)) & (left - found)
+                left -= found
+                groups.append([each for each in names if each in found])
+        return groups
+
+    def is_discrete(self, name: str) -> bool:
+        return self.sites[name].support.is_discrete
+
+    def size(self, names: Iterable[str]) -> int:
+        return sum(self.sites[name].size for name in names)
 
     def layout(self, names: Iterable[str]) -> Layout:
         return {name: self.sites[name].size for name in names}
@@ -107,3 +133,15 @@ class Program:
         terms = [factor.terms for factor in self.blanket(moved)]
         old, new = (np.concatenate(evaluate_on_host(terms, at), axis=None) for at in (before, {**before, **moved}))
         return float((new - old).sum()), float(1e-11 * (np.abs(old).sum() + np.abs(new).sum()))
+
+
+@dataclass(frozen=True)
+class Rewrite(Generic[Recipe]):
+    """Another program with the same posterior for the sites that both have, and how to draw the others."""
+
+    program: Program
+    reason: str
+    before: tuple[Recipe, ...] = ()
+    """The sites that it added. They are drawn first, given the rest."""
+    after: tuple[Recipe, ...] = ()
+    """The sites that it removed. They are drawn next, in this order, before anything reads them."""

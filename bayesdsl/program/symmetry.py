@@ -5,7 +5,7 @@ relies on it for the right posterior: the kernel that uses it computes its full 
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import numpyro.distributions as nd
@@ -20,7 +20,7 @@ _MOST_TRIALS = 256
 _MOST_COMPONENTS = 500
 
 
-def find(program: Program, points: list[Values]) -> Symmetry | None:
+def find(program: Program, points: Sequence[Values]) -> Symmetry | None:
     for count, labels, sites in _mixtures(program):
         options = [_options(program, name, count) for name in sites]
         trials = itertools.islice(itertools.product(*options), _MOST_TRIALS)

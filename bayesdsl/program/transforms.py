@@ -85,7 +85,10 @@ def _on_simplex(free: Array, site: Array) -> tuple[Array, ...]:
 
 @dataclass(frozen=True)
 class Block:
-    """Several sites as functions of one vector of unconstrained coordinates."""
+    """A change of variables: several sites as functions of one vector of unconstrained coordinates.
+
+    The vector may be shorter than the sites, as for a joint move along one direction from where they are.
+    """
 
     free: Node
     values: dict[Node, Node]
@@ -93,6 +96,9 @@ class Block:
     stored: dict[str, Node]
     log_jacobians: list[Node]
     inverse: Node
+    """The coordinates of the sites as they are."""
+    cancelled: frozenset[str] = frozenset()
+    """The factors that can be left out, since the change keeps them as they are, or its Jacobian undoes theirs."""
 
     @classmethod
     def of(cls, sites: Sequence[Site]) -> "Block":

@@ -67,6 +67,8 @@ class Step:
     exact: bool
     """It aims at a closed-form full conditional."""
     reason: str
+    kind: str = field(default="", kw_only=True)
+    """The name of its method, such as `"conjugate"` or `"nuts"`. `kernel` says the same in words."""
 
     def __repr__(self) -> str:
         return steps_in_words([self])

@@ -15,8 +15,8 @@ import numpy as np
 
 from bayesdsl import kernels as requests
 from bayesdsl.errors import ModelError, warn
+from bayesdsl.kernels.requests import checked_requests
 from bayesdsl.language.model import Model, starting_values
-from bayesdsl.planning.user_rules import checked_requests
 from bayesdsl.results import storage
 from bayesdsl.results.files import PathName, as_path, refuse_if_unwritable
 from bayesdsl.results.fit import Fit

@@ -165,7 +165,9 @@ class Chains:
 
     def reports(self) -> tuple[StepReport, ...]:
         return tuple(
-            StepReport(step.sites, step.kernel, step.exact, step.reason, **step.transition.report(states))
+            StepReport(
+                step.sites, step.kernel, step.exact, step.reason, kind=step.kind, **step.transition.report(states)
+            )
             for step, states in zip(self.plan.steps, self.states, strict=True)
         )
 

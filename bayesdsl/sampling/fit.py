@@ -12,10 +12,12 @@ from types import FrameType
 from typing import Any, Literal
 
 from bayesdsl.errors import FitWarning
+from bayesdsl.kernels.user import requested_steps
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.stopwatch import Stopwatch
 from bayesdsl.planning.planner import make_plan
+from bayesdsl.program.program import Program
 from bayesdsl.results.files import PathName
 from bayesdsl.results.fit import Fit
 from bayesdsl.sampling.call import Call, Checkpoint, Default
@@ -177,7 +179,7 @@ def _warmed(
     def has_passed(moment: float) -> bool:
         return seconds < math.inf and machines.agreed(watch.elapsed > moment)
 
-    plan, finder = make_plan(statements, call.kernels, call.init)
+    plan, finder = make_plan(Program.of(statements), requested_steps(statements, call.kernels), call.init)
     machines.require_the_same({"kernels=": [(step.sites, step.kernel) for step in plan.steps]})
     watch.switch("warmup")
     launcher = Launcher(statements, finder, request, hardware, seed, frozenset(call.init), pool)

@@ -1,9 +1,10 @@
 """From a plan to chains that are warm, on the hardware that suits them."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import jax
 import numpy as np
@@ -12,7 +13,6 @@ from bayesdsl.graph.evaluate import Values
 from bayesdsl.kernels.protocol import InOrder, of_chains
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.planning.plan import Plan
 from bayesdsl.program.initialize import StartFinder
 from bayesdsl.results.fit import Fit
@@ -116,12 +116,8 @@ class Launcher:
 
 def _plan_with(steps: Sequence[Step], plan: Plan, chains: int) -> Plan | None:
     """The plan or one that warm-up may put in its place, whichever has these steps."""
-    own = (plan.for_many_chains() if are_many(chains) else plan).steps
-    if [(step.sites, step.kernel) for step in own] == [(step.sites, step.kernel) for step in steps]:
-        return plan
-    for other in (plan.rival, plan.underflow):
-        with phase("compile"):
-            built = None if other is None else other.build()
-        if built is not None and (found := _plan_with(steps, replace(built, underflow=None), chains)) is not None:
-            return replace(found, underflow=built.underflow)
+    for each in itertools.chain([plan], filter(None, (other.build() for other in plan.alternatives))):
+        own = (each.for_many_chains() if are_many(chains) else each).steps
+        if [(step.sites, step.kernel) for step in own] == [(step.sites, step.kernel) for step in steps]:
+            return each
     return None

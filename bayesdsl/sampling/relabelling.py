@@ -13,6 +13,7 @@ from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.planning.planner import first_draft
 from bayesdsl.program import symmetry
+from bayesdsl.program.program import Program
 from bayesdsl.results.convergence import LEAST_ESS, Assessment
 from bayesdsl.results.fit import Fit, labelled
 from bayesdsl.results.label_switching import Symmetry
@@ -48,7 +49,7 @@ def relabel(m: Model, fit: Fit, by: str) -> Fit:
     require_same_model(m, fit, "relabel")
     draws = {name: fit[name].to_numpy() for name in fit}
     with float64():
-        draft = first_draft(statements, {}, {})[0]
+        draft = first_draft(Program.of(statements))[0]
         found = symmetry.find(draft.program, draft.points)
         if found is None:
             raise ModelError(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.numerics.stopwatch import phase
+from bayesdsl.planning.plan import Alternative
 from bayesdsl.program.underflow import would_underflow
 from bayesdsl.results.diagnostics import diagnose
 from bayesdsl.results.nested_rhat import are_many, largest_z_by_chance, start_count
@@ -65,7 +65,7 @@ class Warmup:
 
     def run(self, chains: Chains) -> Warmed:
         warmed, longest = self._first_round(chains), self.request.longest_warmup
-        if chains.plan.rival is not None and self.request.warmup != 0 and not warmed.underflows:
+        if self._rival(chains) is not None and self.request.warmup != 0 and not warmed.underflows:
             affordable = int(_PATIENCE / warmed.work_a_sweep)
             warmed = self._try_rival(self._settle(warmed, min(longest, 4 * chains.sweeps, affordable)))
         warmed = self._against_underflow(self._settle(warmed, longest), longest)
@@ -83,28 +83,37 @@ class Warmup:
             warmed = self._round(chains, chains.sweeps, _LATER_WINDOWS)
         return warmed
 
+    def _rival(self, chains: Chains) -> Alternative | None:
+        return next((each for each in chains.plan.alternatives if not each.is_safeguard), None)
+
     def _try_rival(self, own: Warmed) -> Warmed:
         chains = own.chains
         work_ahead = own.work_a_sweep * self.request.sampling_sweeps(chains.count, own.sweeps_a_draw)
         is_long = own.sweeps_a_draw > _CRAWLING or work_ahead > _COMPILE_WORK or not own.has_settled
-        if chains.plan.rival is None or own.sweeps_a_draw < _SLOW_MIXING or not is_long or self.is_out_of_time():
+        if (
+            (other := self._rival(chains)) is None
+            or own.sweeps_a_draw < _SLOW_MIXING
+            or not is_long
+            or self.is_out_of_time()
+        ):
             return own
-        with phase("compile"):
-            plan = chains.plan.rival.build()
-        if plan is None or (own.has_settled and own.cost < _RIVAL_ADVANTAGE * plan.steps[0].transition.work(None)):
+        plan = other.build()
+        if plan is None or (own.has_settled and own.cost < _RIVAL_ADVANTAGE * plan.steps[0].work):
             return own
         rival = self._first_round(chains.under(plan))
         return rival if rival.is_better_than(own) else own
 
     def _against_underflow(self, own: Warmed, longest: int) -> Warmed:
         """A small concentration also makes a funnel, which can keep chains from ever reaching the end of the floats."""
-        underflow = own.chains.plan.underflow
+        underflow = next((each for each in own.chains.plan.alternatives if each.is_safeguard), None)
         if underflow is None or self.is_out_of_time():
             return own
-        if not own.underflows and (own.has_settled or not underflow.read_by_parents or self.request.warmup is not None):
+        if not own.underflows and (
+            own.has_settled or not own.chains.plan.has_small_concentration or self.request.warmup is not None
+        ):
             return own
-        with phase("compile"):
-            plan = underflow.build()
+        plan = underflow.build()
+        assert plan is not None
         other = self._settle(self._first_round(own.chains.under(plan)), longest + own.chains.sweeps)
         return other if own.underflows or other.is_better_than(own) else own
 

@@ -90,7 +90,7 @@ class Refitter:
 
     def _plan(self, example: Mapping[str, HostArray]) -> None:
         statements = self._design.statements
-        plan, finder = make_plan(statements, None, example, given=frozenset(example))
+        plan, finder = make_plan(Program.of(statements, given=example), (), example, may_seek_modes_again=False)
         self._kernel = InOrder(tuple(step.transition for step in plan.steps))
         self._blank = {name: np.zeros(site.shape, site.variable.dtype) for name, site in statements.sites.items()}
         starts = [self._blank | finder.find(self._rng) for _ in range(_STARTS)]

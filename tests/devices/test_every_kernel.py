@@ -66,6 +66,11 @@ def test_lumped_tails_have_their_exact_mass(device):
     assert not mismatch(Expectation("mean of p", lambda draws: draws["p"], chance), {"p": fit["p"].values})
 
 
+@bd.model
+def robust():
+    bd.observe("y", dist.StudentT(3.0, bd.sample("centre", dist.Normal(0.0, 2.0)), 1.0), [-0.5, 0.3, 1.0, 8.0])
+
+
 def concrete_kernels():
     modules = pkgutil.walk_packages(bd.kernels.__path__, "bayesdsl.kernels.")
     classes = [
@@ -86,6 +91,6 @@ def kernels_within(held):
 
 def test_every_kernel_is_reached_by_some_case(plans):
     with float64():
-        lumped = bd.plan(all_or_nothing()).underflow.build()
-    reached = kernels_within([step.transition for plan in [*plans.values(), lumped] for step in plan.steps])
+        others = [each.build() for m in (all_or_nothing(), robust()) for each in bd.plan(m).alternatives]
+    reached = kernels_within([step.transition for plan in [*plans.values(), *others] for step in plan.steps])
     assert reached == concrete_kernels()

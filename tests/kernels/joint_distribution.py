@@ -5,7 +5,6 @@ their joint law as it was, so each function of them keeps its mean, and the pair
 """
 
 import dataclasses
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,34 +12,32 @@ import numpy as np
 from jax import lax
 
 import bayesdsl as bd
-from bayesdsl import dist
 from bayesdsl.graph.algebra import add, multiply
 from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.node import variable
 from bayesdsl.kernels.protocol import InOrder
+from bayesdsl.kernels.user import requested_steps
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.random import RandomStream
-from bayesdsl.planning import generic_rules
+from bayesdsl.planning.planner import make_plan
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
 from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock
 from bayesdsl.program.moves import point
+from bayesdsl.program.program import Program
 
 REPLICATES = 8_000
 SWEEPS = 3
 FAULT = 1.4
 
 
-def plan_given_data(model, kernels=None):
-    """The model's data are sites whose names start with y. A Gibbs step that changes nothing holds them."""
-    data = [name for name in model.statements.sites if name.startswith("y")]
-    held = {name: bd.kernels.Gibbs(lambda values, name=name: dist.Delta(values[name])) for name in data}
-    discrete_neighbours = generic_rules._discrete_neighbours
-
-    def other_than_data(*arguments):
-        return [name for name in discrete_neighbours(*arguments) if name not in data]
-
-    with mock.patch.object(generic_rules, "_discrete_neighbours", other_than_data):
-        return [step for step in bd.plan(model, held | (kernels or {})).steps if step.sites[0] not in data]
+def plan_given_data(model, kernels=None, kind="first"):
+    """The steps of the plan of that kind. The model's data are the sites whose names start with y."""
+    statements, simulated = model.statements, bd.simulate(model, draws=1, seed=0)
+    data = {name: simulated[name].values[0, 0] for name in statements.sites if name.startswith("y")}
+    with float64():
+        plan, _ = make_plan(Program.of(statements, given=data), requested_steps(statements, kernels), data)
+        (plan,) = [plan] if kind == "first" else [each.build() for each in plan.alternatives if each.kind == kind]
+    return plan.steps
 
 
 def largest_z(model, transitions):
@@ -63,7 +60,7 @@ def largest_z(model, transitions):
 
         after = jax.tree.map(np.asarray, jax.jit(jax.vmap(run))(before, np.arange(REPLICATES)))
         density = jax.vmap(bd.log_density(model))
-        adaptation_rate = np.subtract(*(np.maximum(np.asarray(density(values)), -1e3) for values in (after, before)))
+        gain = np.subtract(*(np.maximum(np.asarray(density(values)), -1e3) for values in (after, before)))
     old, new = (
         np.hstack([values[name].reshape(REPLICATES, -1)[:, :6] for name in before]) for values in (before, after)
     )
@@ -74,7 +71,7 @@ def largest_z(model, transitions):
         rows, columns = np.triu_indices(bounded.shape[1])
         return bounded[:, rows] * bounded[:, columns]
 
-    differences = np.c_[functions(new) - functions(old), adaptation_rate]
+    differences = np.c_[functions(new) - functions(old), gain]
     z = np.abs(differences.mean(axis=0)) / (differences.std(axis=0) + 1e-12) * np.sqrt(REPLICATES)
     moved = [
         (after[name] != before[name]).reshape(REPLICATES, -1).any(axis=1).mean() for name in before if name[0] != "y"
@@ -94,8 +91,8 @@ def with_fault(part):
     if isinstance(part, Conditional):
         return dataclasses.replace(part, parameters=(multiply(part.parameters[0], FAULT), *part.parameters[1:]))
     if isinstance(part, GaussianBlock):
-        random = variable(NOISE, (part.size,))
-        drawn = substitute(list(part.drawn.values()), {random: multiply(random, FAULT)})
+        noise = variable(NOISE, (part.size,))
+        drawn = substitute(list(part.drawn.values()), {noise: multiply(noise, FAULT)})
         return dataclasses.replace(part, drawn=dict(zip(part.drawn, drawn, strict=True)))
     changes = {}
     for name, value in vars(part).items():

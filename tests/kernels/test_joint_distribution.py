@@ -12,7 +12,7 @@ import bayesdsl as bd
 from bayesdsl import dist
 from bayesdsl.kernels import NUTS, Gibbs, Independence, Metropolis, RandomWalk, Slice
 from bayesdsl.kernels.hmc import Hamiltonian
-from bayesdsl.kernels.interweaving import Interweaving
+from bayesdsl.kernels.joint_moves import Interweaving
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.user import UserLaw
 from bayesdsl.numerics.arrays import float64
@@ -348,6 +348,32 @@ def test_kernels_for_many_chains(function, kernels):
     assert largest_z(model, [faulty])[0] > LARGEST_Z
 
 
+def heavy_tails(family):
+    def function():
+        b = bd.sample("b", dist.Laplace(0.3, 0.8), shape=2)
+        variance = bd.sample("variance", dist.InverseGamma(3.0, 2.0))
+        bd.sample("y", family(X @ b, jnp.sqrt(variance)))
+
+    return bd.model(function)()
+
+
+@pytest.mark.parametrize(
+    "family",
+    [dist.Cauchy, dist.Laplace, lambda *place: dist.StudentT(1 + bd.sample("df", dist.Gamma(2.0, 1.0)), *place)],
+    ids=["Cauchy", "Laplace", "Student's t"],
+)
+def test_augmentation_keeps_the_joint_distribution_and_a_planted_fault_does_not(family):
+    model = heavy_tails(family)
+    augmented, *others = plan_given_data(model, kind="augmented")
+    assert (augmented.kind, set(augmented.sites)) == ("augmented_gibbs", {"b", "variance"})
+    z, moved = largest_z(model, [augmented.transition, *(step.transition for step in others)])
+    assert z < LARGEST_Z
+    assert moved > 0.3
+    with float64():
+        faulty = with_fault(augmented.transition)
+    assert largest_z(model, [faulty])[0] > LARGEST_Z
+
+
 def test_own_gibbs_step():
     model = bd.model(rate)()
     (step,) = plan_given_data(model, {"t": Gibbs(lambda values: dist.Gamma(2 + values["y"], 2.0))})
@@ -377,8 +403,10 @@ def test_a_wrongly_parallel_update_is_caught():
 
 
 def test_a_dropped_jacobian_is_caught(monkeypatch):
-    honest = moves.chart
-    monkeypatch.setattr(moves, "chart", lambda site: dataclasses.replace(honest(site), log_jacobian=site.variable))
+    honest = moves.transform_of
+    monkeypatch.setattr(
+        moves, "transform_of", lambda site: dataclasses.replace(honest(site), log_jacobian=site.variable)
+    )
     model = bd.model(rate)()
     (step,) = plan_given_data(model, {"t": Slice()})
     assert largest_z(model, [step.transition])[0] > LARGEST_Z

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 import bayesdsl as bd
 from bayesdsl import dist
 from bayesdsl.graph.evaluate import evaluate_on_host as evaluate
-from bayesdsl.kernels.gibbs import ConjugateDraw, Enumerate, GaussianDraw
+from bayesdsl.kernels.discrete_gibbs import Enumerate
+from bayesdsl.kernels.gibbs import ConjugateDraw, GaussianDraw
 from bayesdsl.kernels.protocol import InOrder
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.program.conditionals.enumeration import CANDIDATE, CHOSEN

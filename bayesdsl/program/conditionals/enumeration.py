@@ -1,4 +1,4 @@
-"""The conditional probabilities of all values of finite discrete sites."""
+"""The conditional probabilities of all values of finite discrete sites; for a change point, in linear time."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesdsl import thresholds
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, lifted, sum_of, where
 from bayesdsl.graph.evaluate import evaluate, substitute, work
@@ -23,17 +24,154 @@ from bayesdsl.program.independence import ColourClass, Coupling, colouring
 from bayesdsl.program.moves import grouped_conditional, position
 from bayesdsl.program.program import NotApplicableError, Program
 
-# All values of a change point scored at once, in time linear in the rows.
-#
-# The site must enter each factor only through one comparison with a constant array, such as `year < k`. Each row then
-# has one term for before and one for after, and running sums in the order of that array give every split.
-
 _FEW_FEATURES = 8
 _SMALL_FACTOR = 16
+CANDIDATE, CHOSEN = "\0candidate", "\0chosen"
+candidate = variable(CANDIDATE, (), np.int32)
+MOST_VALUES = 2_000_000
+_MOST_SCORES = 200_000_000  # held at once, by each chain
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Independent groups of elements, each of which picks one of its numbered states."""
+
+    states: int
+    density: Node
+    """Of each group, when all are in the state `CANDIDATE`."""
+    results: dict[str, Node]
+    """The sites' new values, given the states `CHOSEN`."""
+    repeats: int = 1
+    """It is made this many times in a row, for each `POSITION`."""
+    table: Node | None = None
+    """The densities of all states of a lone group, where there is a quicker way than one by one."""
+
+    @property
+    def work(self) -> float:
+        if self.table is not None:
+            return work([self.table])
+        return self.repeats * self.states * work([self.density], [CANDIDATE])
+
+
+def value_counts(program: Program, name: str) -> HostArray:
+    """How many values each element can take; inf if there is no bound."""
+    site, (low, high) = program.sites[name], program.ranges[name]
+    is_finite = site.support.is_discrete and site.support.joint is None
+    return np.broadcast_to(high - low + 1 if is_finite else np.inf, site.shape).ravel()
+
+
+def is_finite(program: Program, name: str) -> bool:
+    return bool(value_counts(program, name).max() <= MOST_VALUES)
+
+
+def jointly(program: Program, names: Sequence[str]) -> tuple[Choice, ColourClass] | None:
+    """Each set of elements that terms tie together as one group, if all such sets are small."""
+    counts = np.concatenate([value_counts(program, name) for name in names])
+    coupling = Coupling.of(program, names)
+    if coupling is None:
+        source_indices = {factor.name: constant(np.zeros(factor.shape, np.int32)) for factor in program.blanket(names)}
+        colour = ColourClass(np.zeros(counts.size, int), 1, source_indices)
+    else:
+        colour = coupling.components()
+    states = np.exp(np.bincount(colour.group, np.log(counts))).max()
+    if colour.count == counts.size or states > thresholds.MOST_JOINT_STATES + 0.5:
+        return None
+    choice = _by_group(program, names, colour)
+    return (
+        (choice, colour)
+        if choice.states <= thresholds.FEW_STATES or choice.work <= thresholds.CHEAP_ENUMERATION
+        else None
+    )
+
+
+def by_element(program: Program, name: str) -> tuple[list[Choice], str]:
+    """Choices that update each element of one site, and how, in words."""
+    site, most = program.sites[name], value_counts(program, name).max()
+    if most > MOST_VALUES:
+        raise NotApplicableError("it has no bound" if np.isinf(most) else f"it has more than {MOST_VALUES:,} values")
+    found = colouring(program, name)
+    if found is None:
+        choices, how = [_one_at_a_time(program, name)], f"{site.size} one at a time"
+    else:
+        choices = [_by_group(program, [name], colour) for colour in found]
+        if (
+            site.size == 1
+            and most > thresholds.FEW_STATES
+            and (table := _change_point_table(program, name)) is not None
+        ):
+            return [dataclasses.replace(choices[0], table=table)], "by running sums"
+        how = (
+            ""
+            if site.size == 1
+            else f"{site.size} in parallel"
+            if len(found) == 1
+            else f"{site.size} in {len(found)} colours"
+        )
+    if any(choice.states * choice.density.size > _MOST_SCORES for choice in choices):
+        raise NotApplicableError(f"its elements have more than {_MOST_SCORES:,} values in all to score at once")
+    is_label = "Categorical" in program.factors[name].family_name  # its values have no order for a slice to use
+    budget = thresholds.MOST_ENUMERATION_WORK if site.size == 1 else thresholds.CHEAP_ENUMERATION
+    if most > thresholds.FEW_STATES and not is_label and sum(choice.work for choice in choices) > budget:
+        raise NotApplicableError(f"scoring all its {int(most):,} values would cost too much")
+    return choices, how
+
+
+def _by_group(program: Program, names: Sequence[str], colour: ColourClass) -> Choice:
+    """A group's state is a number whose digits are its elements' values."""
+    counts = np.concatenate([value_counts(program, name) for name in names]).astype(np.int32)
+    active = np.flatnonzero(colour.group >= 0)
+    order = active[np.argsort(colour.group[active], kind="stable")]
+    logs = np.log(counts[order])
+    group_logs = np.bincount(colour.group[order], logs)
+    strides = np.ones(counts.size, np.int32)
+    strides[order] = np.round(
+        np.exp(np.cumsum(logs) - logs - (np.cumsum(group_logs) - group_logs)[colour.group[order]])
+    )
+    states = np.round(np.exp(group_logs)).astype(np.int32)
+    chosen, trial, results, start = variable(CHOSEN, (colour.count,), np.int32), {}, {}, 0
+    for name in names:
+        site = program.sites[name]
+        group, stride, count = (
+            each[start : start + site.size].reshape(site.shape) for each in (colour.group, strides, counts)
+        )
+        low = program.ranges[name][0].astype(np.int64)
+        is_plain = (stride == 1).all() and (count == states.max()).all()
+        digit = lifted(
+            lambda state, low, stride, count, plain=is_plain: low + (state if plain else state // stride % count)
+        )
+        trial[site.variable] = build.broadcast(
+            where(group >= 0, digit(candidate, low, stride, count), site.variable), site.shape
+        )
+        results[name] = where(
+            group >= 0, digit(build.take(chosen, np.maximum(group, 0)), low, stride, count), site.variable
+        )
+        start += site.size
+    (density,) = substitute([grouped_conditional(program, names, colour)], trial)
+    if np.ptp(states):
+        density = add(density, lifted(lambda state: barrier(state < states))(candidate))
+    return Choice(int(states.max()), density, results)
+
+
+def _one_at_a_time(program: Program, name: str) -> Choice:
+    site, counts = program.sites[name], value_counts(program, name).astype(np.int32)
+    low, index = program.ranges[name][0].astype(np.int64), np.arange(site.size).reshape(site.shape)
+    replaced = lifted(
+        lambda old, at, state: jnp.where(index == at, low + state.reshape(()) % counts.reshape(site.shape), old)
+    )
+    (density,) = substitute(
+        [program.conditional([name])], {site.variable: replaced(site.variable, position, candidate)}
+    )
+    density = add(density, lifted(lambda state, at: barrier(state < jnp.asarray(counts)[at]))(candidate, position))
+    results = {name: replaced(site.variable, position, variable(CHOSEN, (1,), np.int32))}
+    return Choice(int(counts.max()), build.reshape(density, (1,)), results, site.size)
 
 
 def _change_point_table(program: Program, name: str) -> Node | None:
-    """The conditional log density of each value of a scalar site, if it is a change point."""
+    """The conditional log density of each value of a scalar site, if it is a change point.
+
+    The site must enter each factor only through one comparison with a constant array, such as `year < k`. Each row then
+    has one term for before and one for after, and running sums in the order of that array give every split.
+    """
     site, (low, high) = program.sites[name], program.ranges[name]
     values = np.arange(low.item(), high.item() + 1).astype(np.int64)
     parts, has_split = [], False
@@ -115,136 +253,3 @@ def _first(terms: Node, source_index: HostArray, counts: HostArray) -> Node:
         return sum_of(scaled(running[:, k].copy(), build.take(features, np.array(k))) for k in range(running.shape[1]))
     sums = lifted(jnp.cumsum)(by_group(terms, constant(source_index), levels))
     return build.take(build.join([constant(0.0), sums]), counts)
-
-
-CANDIDATE, CHOSEN = "\0candidate", "\0chosen"
-candidate = variable(CANDIDATE, (), np.int32)
-
-MOST_VALUES = 2_000_000
-_MOST_SCORES = 200_000_000  # held at once, by each chain
-_ALWAYS_WORTH_IT = 16
-_MOST_JOINT_STATES = 4096
-_CHEAP = 3e5
-_MOST_WORK = 5e7
-
-
-@dataclass(frozen=True)
-class Choice:
-    """Independent groups of elements, each of which picks one of its numbered states."""
-
-    states: int
-    density: Node
-    """Of each group, when all are in the state `CANDIDATE`."""
-    results: dict[str, Node]
-    """The sites' new values, given the states `CHOSEN`."""
-    repeats: int = 1
-    """It is made this many times in a row, for each `POSITION`."""
-    table: Node | None = None
-    """The densities of all states of a lone group, where there is a quicker way than one by one."""
-
-    @property
-    def work(self) -> float:
-        if self.table is not None:
-            return work([self.table])
-        return self.repeats * self.states * work([self.density], [CANDIDATE])
-
-
-def value_counts(program: Program, name: str) -> HostArray:
-    """How many values each element can take; inf if there is no bound."""
-    site, (low, high) = program.sites[name], program.ranges[name]
-    is_finite = site.support.is_discrete and site.support.joint is None
-    return np.broadcast_to(high - low + 1 if is_finite else np.inf, site.shape).ravel()
-
-
-def jointly(program: Program, names: Sequence[str]) -> tuple[Choice, ColourClass] | None:
-    """Each set of elements that terms tie together as one group, if all such sets are small."""
-    counts = np.concatenate([value_counts(program, name) for name in names])
-    coupling = Coupling.of(program, names)
-    if coupling is None:
-        source_indices = {factor.name: constant(np.zeros(factor.shape, np.int32)) for factor in program.blanket(names)}
-        colour = ColourClass(np.zeros(counts.size, int), 1, source_indices)
-    else:
-        colour = coupling.components()
-    states = np.exp(np.bincount(colour.group, np.log(counts))).max()
-    if colour.count == counts.size or states > _MOST_JOINT_STATES + 0.5:
-        return None
-    choice = _in_turn(program, names, colour)
-    return (choice, colour) if choice.states <= _ALWAYS_WORTH_IT or choice.work <= _CHEAP else None
-
-
-def by_element(program: Program, name: str) -> tuple[list[Choice], str]:
-    """Choices that update each element of one site, and how, in words."""
-    site, most = program.sites[name], value_counts(program, name).max()
-    if most > MOST_VALUES:
-        raise NotApplicableError("it has no bound" if np.isinf(most) else f"it has more than {MOST_VALUES:,} values")
-    found = colouring(program, name)
-    if found is None:
-        choices, how = [_one_at_a_time(program, name)], f"{site.size} one at a time"
-    else:
-        choices = [_in_turn(program, [name], colour) for colour in found]
-        if site.size == 1 and most > _ALWAYS_WORTH_IT and (table := _change_point_table(program, name)) is not None:
-            return [dataclasses.replace(choices[0], table=table)], "by running sums"
-        how = (
-            ""
-            if site.size == 1
-            else f"{site.size} in parallel"
-            if len(found) == 1
-            else f"{site.size} in {len(found)} colours"
-        )
-    if any(choice.states * choice.density.size > _MOST_SCORES for choice in choices):
-        raise NotApplicableError(f"its elements have more than {_MOST_SCORES:,} values in all to score at once")
-    is_label = "Categorical" in program.factors[name].family_name  # its values have no order for a slice to use
-    budget = _MOST_WORK if site.size == 1 else _CHEAP
-    if most > _ALWAYS_WORTH_IT and not is_label and sum(choice.work for choice in choices) > budget:
-        raise NotApplicableError(f"scoring all its {int(most):,} values would cost too much")
-    return choices, how
-
-
-def _in_turn(program: Program, names: Sequence[str], colour: ColourClass) -> Choice:
-    """A group's state is a number whose digits are its elements' values."""
-    counts = np.concatenate([value_counts(program, name) for name in names]).astype(np.int32)
-    active = np.flatnonzero(colour.group >= 0)
-    order = active[np.argsort(colour.group[active], kind="stable")]
-    logs = np.log(counts[order])
-    group_logs = np.bincount(colour.group[order], logs)
-    strides = np.ones(counts.size, np.int32)
-    strides[order] = np.round(
-        np.exp(np.cumsum(logs) - logs - (np.cumsum(group_logs) - group_logs)[colour.group[order]])
-    )
-    states = np.round(np.exp(group_logs)).astype(np.int32)
-    chosen, trial, results, start = variable(CHOSEN, (colour.count,), np.int32), {}, {}, 0
-    for name in names:
-        site = program.sites[name]
-        group, stride, count = (
-            each[start : start + site.size].reshape(site.shape) for each in (colour.group, strides, counts)
-        )
-        low = program.ranges[name][0].astype(np.int64)
-        is_plain = (stride == 1).all() and (count == states.max()).all()
-        digit = lifted(
-            lambda state, low, stride, count, plain=is_plain: low + (state if plain else state // stride % count)
-        )
-        trial[site.variable] = build.broadcast(
-            where(group >= 0, digit(candidate, low, stride, count), site.variable), site.shape
-        )
-        results[name] = where(
-            group >= 0, digit(build.take(chosen, np.maximum(group, 0)), low, stride, count), site.variable
-        )
-        start += site.size
-    (density,) = substitute([grouped_conditional(program, names, colour)], trial)
-    if np.ptp(states):
-        density = add(density, lifted(lambda state: barrier(state < states))(candidate))
-    return Choice(int(states.max()), density, results)
-
-
-def _one_at_a_time(program: Program, name: str) -> Choice:
-    site, counts = program.sites[name], value_counts(program, name).astype(np.int32)
-    low, index = program.ranges[name][0].astype(np.int64), np.arange(site.size).reshape(site.shape)
-    replaced = lifted(
-        lambda old, at, state: jnp.where(index == at, low + state.reshape(()) % counts.reshape(site.shape), old)
-    )
-    (density,) = substitute(
-        [program.conditional([name])], {site.variable: replaced(site.variable, position, candidate)}
-    )
-    density = add(density, lifted(lambda state, at: barrier(state < jnp.asarray(counts)[at]))(candidate, position))
-    results = {name: replaced(site.variable, position, variable(CHOSEN, (1,), np.int32))}
-    return Choice(int(counts.max()), build.reshape(density, (1,)), results, site.size)

@@ -1,10 +1,12 @@
 """One joint draw for Normal or flat sites that enter Normal means affinely.
 
-The draw is a Newton step from the current point plus noise. Only the precision matrix needs the model's structure; the
-gradient comes from the conditional density, and rounding in one sweep is corrected by the next.
+Each Gaussian factor is put in one form: independent residuals, each with its precision. The draw is a Newton step from
+the current point plus noise. Only the precision matrix needs the model's structure; the gradient comes from the
+conditional density, and rounding in one sweep is corrected by the next. Where it can be, the matrix is taken in a basis
+in which it is diagonal, or at least keeps its digits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,82 +34,14 @@ from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.program.program import NotApplicableError, Program
 
-# Bases in which a Gaussian block's precision is diagonal, or at least keeps its digits.
-
 _WIDEST_BORDER = 3
 _ILL_CONDITIONED = 1e5  # of a design matrix; forming its cross-products squares this
-
-
-def _rotated(roots: dict[Node, sparse.csr_array]) -> tuple[HostArray, list[sparse.csr_array]] | None:
-    """A basis in which the precision is diagonal for all values of its scalars, and each root's cross-products in it.
-
-    Two roots can share such a basis. The few elements that any further root touches, such as an intercept with a prior
-    of its own, stay as they are and form a border.
-    """
-    touched = [np.bincount(root.indices, minlength=root.shape[1]) > 0 for root in roots.values()]
-    by_width = sorted(range(len(roots)), key=lambda k: -touched[k].sum())
-    inner = ~np.any([np.zeros_like(touched[0]), *(touched[k] for k in by_width[2:])], axis=0)
-    if (~inner).sum() > _WIDEST_BORDER or not inner.any():
-        return None
-    with phase("warmup"):
-        short = [triangular_root([root]) for root in roots.values()]
-        main = [k for k in by_width[:2] if touched[k][inner].any()]
-        found = _diagonalised([short[k][:, inner] for k in main]) if main else None
-    if found is None or (not inner.all() and any(steadier(sparse.csr_array(root)) is not None for root in short)):
-        return None
-    basis, grams = np.eye(inner.size), []
-    basis[np.ix_(inner, inner)] = found[0]
-    for k, root in enumerate(short):
-        gram = (root @ basis).T @ (root @ basis)
-        gram[np.ix_(inner, inner)] = np.diag(found[1][main.index(k)]) if k in main else 0
-        grams.append(sparse.csr_array(gram))
-    return basis, grams
-
-
-def _diagonalised(roots: list[HostArray]) -> tuple[HostArray, list[HostArray]] | None:
-    """A basis in which the cross-products of one or two roots are all diagonal, if one is found to full accuracy."""
-    for balance in (1.0, 1e-4, 1e4):
-        scaled = [root / np.linalg.norm(root) * weight for root, weight in zip(roots, (1.0, balance), strict=False)]
-        orthogonal, joint = np.linalg.qr(np.vstack(scaled))
-        if joint.shape[0] < joint.shape[1] or not np.diag(joint).all():
-            return None
-        for part in np.split(orthogonal, [len(roots[0])])[: len(roots)]:
-            basis = linalg.solve_triangular(joint, np.linalg.svd(part)[2].T)
-            images = [root @ basis for root in roots]
-            # What a root cannot see, it must give no weight at all, however its scalar may grow.
-            noise_floor = [1e-14 * np.linalg.norm(np.abs(root) @ np.abs(basis), axis=0) for root in roots]
-            images = [
-                image * (np.linalg.norm(image, axis=0) > floor)
-                for image, floor in zip(images, noise_floor, strict=True)
-            ]
-            grams = [image.T @ image for image in images]
-            diagonals = [np.diag(gram).copy() for gram in grams]
-            if all(
-                (np.abs(g - np.diag(d)) <= 1e-7 * np.sqrt(np.outer(d, d))).all()
-                for g, d in zip(grams, diagonals, strict=True)
-            ):
-                return basis, diagonals
-    return None
-
-
-def steadier(root: sparse.csr_array) -> HostArray | None:
-    """The principal axes of a design so ill conditioned that its cross-products would lose their digits."""
-    short = triangular_root([root])
-    lengths = np.linalg.norm(short, axis=0)
-    used = np.flatnonzero(lengths)
-    _, singular, axes = np.linalg.svd(short[:, used] / lengths[used])
-    blurred = (singular < singular[0] / _ILL_CONDITIONED) & (singular > singular[0] * 1e-14)
-    if not blurred.any():
-        return None
-    basis = np.eye(root.shape[1])
-    basis[np.ix_(used, used)] = axes.T / lengths[used, None]
-    return basis
-
-
-# Gaussian factors in one form: independent residuals, each with its precision.
-
 _FLAT = (ConstantDensity, nd.ImproperUniform)
 _GAUSSIAN = (nd.Normal, nd.LogNormal, nd.MultivariateNormal)
+NOISE = "\0noise"
+_ROTATED = "diagonal in a basis found once"
+_LARGEST_ROTATION = 1500
+_REFINEMENTS = 3
 
 
 class Residuals(NamedTuple):
@@ -116,52 +50,6 @@ class Residuals(NamedTuple):
     factor: Factor
     residual: Node
     precision: Node
-
-
-def has_normal_prior(program: Program, name: str) -> bool:
-    """Whether the site is Normal, or flat, on the whole line."""
-    return program.sites[name].support.is_whole_line and program.factors[name].family in (*_FLAT, *_GAUSSIAN)
-
-
-def residuals(program: Program, names: Sequence[str]) -> list[Residuals]:
-    """The whole blanket of these sites, if it is Gaussian in them jointly; else a `NotApplicableError`."""
-    found = []
-    for factor in program.blanket(names):
-        if factor.terms.reads.isdisjoint(names) or (factor.name in names and factor.family in _FLAT):
-            continue
-        if factor.role == "factor":
-            raise NotApplicableError(f"the factor '{factor.name}' reads it")
-        if factor.family not in _GAUSSIAN:
-            raise NotApplicableError(
-                f"it is read by '{factor.name}', a {factor.family_name}, which is no conjugate pair"
-            )
-        others = {**factor.parameters, "mask": factor.mask, "weight": factor.weight}
-        for role, node in others.items():
-            if role != "loc" and not node.reads.isdisjoint(names):
-                raise NotApplicableError(f"the {role} of '{factor.name}' reads it")
-        residual, precision = standard_form(factor)
-        if not is_affine(residual, program.layout(names)):
-            raise NotApplicableError(f"the mean of '{factor.name}' is not linear in it")
-        found.append(Residuals(factor, residual, precision))
-    return found
-
-
-def standard_form(factor: Factor) -> tuple[Node, Node]:
-    value = lifted(jnp.log)(factor.value) if factor.family is nd.LogNormal else factor.value
-    deviation = build.broadcast(subtract(value, factor.parameters["loc"]), value.shape)
-    if factor.family is nd.MultivariateNormal:
-        white = lifted(whiten)(factor.parameters["scale_tril"], deviation)
-        return white, build.broadcast(build.reshape(factor.weight, (*factor.shape, 1)), white.shape)
-    precision = lifted(lambda scale, weight: weight * lax.integer_pow(scale, -2))(
-        factor.parameters["scale"], factor.weight
-    )
-    return deviation, precision
-
-
-NOISE = "\0noise"
-_ROTATED = "diagonal in a basis found once"
-_LARGEST_ROTATION = 1500
-_REFINEMENTS = 3
 
 
 @dataclass(frozen=True)
@@ -217,11 +105,6 @@ class _ByRow:
         return _ByRow(Matrix(sparse.csr_array(self.design.layout @ basis)), self.precisions).matrix
 
 
-def _turned(share: Matrix, basis: HostArray) -> Matrix:
-    turn = Matrix(sparse.csr_array(basis))
-    return turn.T @ (share @ turn)
-
-
 def derive(
     program: Program, names: Sequence[str], points: Sequence[Values], largest_core: int = LARGEST_DENSE
 ) -> GaussianBlock:
@@ -232,8 +115,8 @@ def derive(
     try:
         with phase("warmup"):
             shares = [_share(each, layout) for each in factors]
-        slope = gradient(program.conditional(names), [program.sites[name].variable for name in names])
-        step, log_determinant, method = _step(shares, slope, noise, largest_core)
+        at_current = gradient(program.conditional(names), [program.sites[name].variable for name in names])
+        step, log_determinant, method = _step(shares, at_current, noise, largest_core)
     except TooLargeError:
         raise NotApplicableError(f"a joint draw would need a dense matrix of more than {largest_core:,} rows") from None
     starts = np.cumsum([0, *layout.values()])
@@ -245,6 +128,68 @@ def derive(
     block = GaussianBlock(noise.size, dict(zip(names, values, strict=True)), log_determinant, method)
     _confirm(program, block, points)
     return block
+
+
+def has_normal_prior(program: Program, name: str) -> bool:
+    """Whether the site is Normal, or flat, on the whole line."""
+    return program.sites[name].support.is_whole_line and program.factors[name].family in (*_FLAT, *_GAUSSIAN)
+
+
+def residuals(program: Program, names: Sequence[str]) -> list[Residuals]:
+    """The whole blanket of these sites, if it is Gaussian in them jointly; else a `NotApplicableError`."""
+    found = []
+    for factor in program.blanket(names):
+        if factor.terms.reads.isdisjoint(names) or (factor.name in names and factor.family in _FLAT):
+            continue
+        if factor.role == "factor":
+            raise NotApplicableError(f"the factor '{factor.name}' reads it")
+        if factor.family not in _GAUSSIAN:
+            raise NotApplicableError(
+                f"it is read by '{factor.name}', a {factor.family_name}, which is no conjugate pair"
+            )
+        others = {**factor.parameters, "mask": factor.mask, "weight": factor.weight}
+        for role, node in others.items():
+            if role != "loc" and not node.reads.isdisjoint(names):
+                raise NotApplicableError(f"the {role} of '{factor.name}' reads it")
+        residual, precision = standard_form(factor)
+        if not is_affine(residual, program.layout(names)):
+            raise NotApplicableError(f"the mean of '{factor.name}' is not linear in it")
+        found.append(Residuals(factor, residual, precision))
+    return found
+
+
+def standard_form(factor: Factor) -> tuple[Node, Node]:
+    value = lifted(jnp.log)(factor.value) if factor.family is nd.LogNormal else factor.value
+    deviation = build.broadcast(subtract(value, factor.parameters["loc"]), value.shape)
+    if factor.family is nd.MultivariateNormal:
+        white = lifted(whiten)(factor.parameters["scale_tril"], deviation)
+        return white, build.broadcast(build.reshape(factor.weight, (*factor.shape, 1)), white.shape)
+    precision = lifted(lambda scale, weight: weight * lax.integer_pow(scale, -2))(
+        factor.parameters["scale"], factor.weight
+    )
+    return deviation, precision
+
+
+def is_gaussian(program: Program, names: list[str]) -> bool:
+    try:
+        residuals(program, names)
+    except NotApplicableError:
+        return False
+    return True
+
+
+def affine_blocks(program: Program, names: Iterable[str]) -> Iterator[list[str]]:
+    """Those of the sites that have Gaussian conditionals, in the largest blocks that are jointly Gaussian."""
+    normal = [name for name in names if has_normal_prior(program, name) and is_gaussian(program, [name])]
+    for group in program.connected(normal):
+        if is_gaussian(program, group):
+            yield group
+            continue
+        blocks: list[list[str]] = []  # sites that multiply each other fall into different ones
+        for name in group:
+            block = next((block for block in blocks if is_gaussian(program, [*block, name])), None)
+            blocks.append([name]) if block is None else block.append(name)
+        yield from (part for block in blocks for part in program.connected(block))
 
 
 def gradient(density: Node, variables: Sequence[Node]) -> Node:
@@ -296,6 +241,11 @@ def _gram(root: sparse.csr_array) -> Matrix:
     return Matrix(root).T @ Matrix(root)
 
 
+def _turned(share: Matrix, basis: HostArray) -> Matrix:
+    turn = Matrix(sparse.csr_array(basis))
+    return turn.T @ (share @ turn)
+
+
 def _step(
     shares: list[_Fixed | _ByRow | Matrix], gradient: Node, noise: Node, largest_core: int
 ) -> tuple[Node, Node, str]:
@@ -324,7 +274,7 @@ def _step(
         matmul = lifted(jnp.matmul)
         step, log_determinant = gaussian_step(precision, matmul(rotation.T.copy(), gradient), noise, largest_core)
         return matmul(rotation, step), _before_turning(log_determinant, rotation), _ROTATED
-    basis = next((axes for axes in map(steadier, crowded) if axes is not None), None)
+    basis = next((axes for axes in map(_steadier, crowded) if axes is not None), None)
     if basis is not None:
         turn = Matrix(sparse.csr_array(basis))
         roots = {scalar: sparse.csr_array(triangular_root([root]) @ basis) for scalar, root in roots.items()}
@@ -345,6 +295,72 @@ def _step(
 
 def _before_turning(log_determinant: Node, basis: HostArray) -> Node:
     return add(log_determinant, constant(-2 * np.linalg.slogdet(basis).logabsdet))
+
+
+def _rotated(roots: dict[Node, sparse.csr_array]) -> tuple[HostArray, list[sparse.csr_array]] | None:
+    """A basis in which the precision is diagonal for all values of its scalars, and each root's cross-products in it.
+
+    Two roots can share such a basis. The few elements that any further root touches, such as an intercept with a prior
+    of its own, stay as they are and form a border.
+    """
+    touched = [np.bincount(root.indices, minlength=root.shape[1]) > 0 for root in roots.values()]
+    by_width = sorted(range(len(roots)), key=lambda k: -touched[k].sum())
+    inner = ~np.any([np.zeros_like(touched[0]), *(touched[k] for k in by_width[2:])], axis=0)
+    if (~inner).sum() > _WIDEST_BORDER or not inner.any():
+        return None
+    with phase("warmup"):
+        short = [triangular_root([root]) for root in roots.values()]
+        main = [k for k in by_width[:2] if touched[k][inner].any()]
+        found = _diagonalised([short[k][:, inner] for k in main]) if main else None
+    if found is None or (not inner.all() and any(_steadier(sparse.csr_array(root)) is not None for root in short)):
+        return None
+    basis, grams = np.eye(inner.size), []
+    basis[np.ix_(inner, inner)] = found[0]
+    for k, root in enumerate(short):
+        gram = (root @ basis).T @ (root @ basis)
+        gram[np.ix_(inner, inner)] = np.diag(found[1][main.index(k)]) if k in main else 0
+        grams.append(sparse.csr_array(gram))
+    return basis, grams
+
+
+def _diagonalised(roots: list[HostArray]) -> tuple[HostArray, list[HostArray]] | None:
+    """A basis in which the cross-products of one or two roots are all diagonal, if one is found to full accuracy."""
+    for balance in (1.0, 1e-4, 1e4):
+        scaled = [root / np.linalg.norm(root) * weight for root, weight in zip(roots, (1.0, balance), strict=False)]
+        orthogonal, joint = np.linalg.qr(np.vstack(scaled))
+        if joint.shape[0] < joint.shape[1] or not np.diag(joint).all():
+            return None
+        for part in np.split(orthogonal, [len(roots[0])])[: len(roots)]:
+            basis = linalg.solve_triangular(joint, np.linalg.svd(part)[2].T)
+            images = [root @ basis for root in roots]
+            # What a root cannot see, it must give no weight at all, however its scalar may grow.
+            noise_floor = [1e-14 * np.linalg.norm(np.abs(root) @ np.abs(basis), axis=0) for root in roots]
+            images = [
+                image * (np.linalg.norm(image, axis=0) > floor)
+                for image, floor in zip(images, noise_floor, strict=True)
+            ]
+            grams = [image.T @ image for image in images]
+            diagonals = [np.diag(gram).copy() for gram in grams]
+            if all(
+                (np.abs(g - np.diag(d)) <= 1e-7 * np.sqrt(np.outer(d, d))).all()
+                for g, d in zip(grams, diagonals, strict=True)
+            ):
+                return basis, diagonals
+    return None
+
+
+def _steadier(root: sparse.csr_array) -> HostArray | None:
+    """The principal axes of a design so ill conditioned that its cross-products would lose their digits."""
+    short = triangular_root([root])
+    lengths = np.linalg.norm(short, axis=0)
+    used = np.flatnonzero(lengths)
+    _, singular, axes = np.linalg.svd(short[:, used] / lengths[used])
+    blurred = (singular < singular[0] / _ILL_CONDITIONED) & (singular > singular[0] * 1e-14)
+    if not blurred.any():
+        return None
+    basis = np.eye(root.shape[1])
+    basis[np.ix_(used, used)] = axes.T / lengths[used, None]
+    return basis
 
 
 def _confirm(program: Program, block: GaussianBlock, points: Sequence[Values]) -> None:

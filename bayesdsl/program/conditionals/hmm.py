@@ -1,23 +1,29 @@
-"""Discrete sites whose elements form chains along the last axis: no term reads more than two neighbours."""
+"""Hidden Markov states: a discrete site whose terms read no more than two neighbours along its last axis."""
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.scipy.special import logsumexp
 
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted, sum_of
 from bayesdsl.graph.element_dependence import NONE
-from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
+from bayesdsl.graph.evaluate import Values, evaluate_on_host, hoisted, substitute, work
 from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.sums import by_group
 from bayesdsl.language.statements import Site
-from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.program import Program
 
 EVEN, ODD = "\0even", "\0odd"
+_IMPOSSIBLE = -1e300  # finite, so that a state that cannot be reached gives no NaN
 _MOST_TRANSITIONS = 50_000_000
 
 
@@ -30,6 +36,59 @@ class StateChain:
     """(chain, time): the terms that read one element, with all in the state `EVEN`."""
     pair: Node
     """(chain, time): those that read it and the next, with even times in the state `EVEN` and odd ones in `ODD`."""
+
+    def draw(self, values: Values, random: RandomStream) -> Array:
+        """The site's whole path given the other sites, by forward filtering and backward sampling (Chib, 1996)."""
+        single, pair = self.scores(values)
+
+        def forward(filtered: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
+            joint = filtered[:, None] + scores[0]
+            highest = joint.max(axis=0)
+            ahead = highest + jnp.log(jnp.exp(joint - highest).sum(axis=0)) + scores[1]
+            return jnp.maximum(ahead - ahead.max(axis=0), _IMPOSSIBLE), filtered
+
+        def backward(following: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
+            into = jnp.where(np.arange(self.states)[:, None] == following, scores[1], 0).sum(axis=1)
+            current = jnp.argmax(scores[0] + into, axis=0)
+            return current, current
+
+        last, filtered = lax.scan(forward, single[0], (pair, single[1:]))
+        gumbel = -jnp.log(-jnp.log(random.uniform(single.shape)))
+        end = jnp.argmax(last + gumbel[-1], axis=0)
+        _, earlier = lax.scan(backward, end, (filtered + gumbel[:-1], pair), reverse=True)
+        states = jnp.concatenate([earlier, end[None]]).T
+        return self.lowest + states.reshape(self.site.shape).astype(np.int64)
+
+    def log_conditional(self, values: Values) -> Array:
+        """The log probability of the site's path in `values`, given the other sites."""
+        single, pair = self.scores(values)
+        states = (values[self.site.name] - self.lowest).reshape(self.single.shape).T
+        path = jax.nn.one_hot(states, self.states, axis=1) > 0
+        score = jnp.where(path, single, 0).sum() + jnp.where(path[:-1, :, None] & path[1:, None], pair, 0).sum()
+
+        def forward(sums: Array, scores: tuple[Array, Array]) -> tuple[Array, None]:
+            return logsumexp(sums[:, None] + scores[0], axis=0) + scores[1], None
+
+        return score - logsumexp(lax.scan(forward, single[0], (pair, single[1:]))[0], axis=0).sum()
+
+    def scores(self, values: Values) -> tuple[Array, Array]:
+        """As (time, state, chain) and (time, state, next state, chain)."""
+        states = np.arange(self.states, dtype=np.int32)
+        single, pair = (hoisted([node], values, [EVEN, ODD]) for node in (self.single, self.pair))
+        singles = jax.vmap(lambda state: single({EVEN: state})[0])(states).transpose(2, 0, 1)
+        pairs = jax.vmap(lambda even: jax.vmap(lambda odd: pair({EVEN: even, ODD: odd})[0])(states))(states).transpose(
+            3, 0, 1, 2
+        )[:-1]
+        starts_even = (np.arange(len(pairs)) % 2 == 0).reshape(-1, 1, 1, 1)
+        pairs = jnp.where(starts_even, pairs, pairs.swapaxes(1, 2))
+        return jnp.maximum(finite_or_impossible(singles), _IMPOSSIBLE), jnp.maximum(
+            finite_or_impossible(pairs), _IMPOSSIBLE
+        )
+
+    @property
+    def work(self) -> float:
+        """Of scoring all states and pairs."""
+        return self.states * (work([self.single]) + self.states * (work([self.pair]) + 10 * self.site.size))
 
     def feasible(self, values: Values, rng: np.random.Generator) -> HostArray:
         """A random path through each chain that meets as few impossible terms as it can, found on the host."""

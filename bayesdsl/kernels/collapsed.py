@@ -1,0 +1,86 @@
+"""Collapsed Gibbs sampling (Liu, 1994): hyperparameters move with a site summed out, which is then redrawn."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import numpyro.distributions as nd
+
+from bayesdsl import thresholds
+from bayesdsl.errors import quoted
+from bayesdsl.graph.evaluate import work
+from bayesdsl.graph.node import Node
+from bayesdsl.kernels import slice as slice_sampling
+from bayesdsl.kernels.adaptation import BlockTarget
+from bayesdsl.kernels.metropolis import fitted_metropolis
+from bayesdsl.kernels.rules import Candidate, Draft
+from bayesdsl.program import marginalize
+from bayesdsl.program.conditionals import conjugate_pairs
+from bayesdsl.program.conditionals.conjugate_pairs import Conditional
+from bayesdsl.program.conditionals.gaussian import GaussianBlock
+from bayesdsl.program.effects import scaled_by
+from bayesdsl.program.program import Program
+from bayesdsl.program.smoothness import roughness
+
+BlockSampler = Callable[[Draft, list[str], Node | None], Candidate | None]
+"""A step for connected sites, if it suits them. It may be given a marginal density in place of their conditional."""
+
+
+def scales_of_gaussian_effects(draft: Draft) -> Iterator[Candidate]:
+    """With the effects summed out there is no funnel, in either form, and the few sites left are easy to fit."""
+    program = draft.program
+    for block in [each for each in draft.closed_forms if isinstance(each, GaussianBlock)]:
+        tied = set[str]().union(*map(program.neighbours, block.drawn))
+        names = [name for name in draft.open if name in tied]
+        if not _is_worth_summing_out(program, block, names):
+            continue
+        marginal = marginalize.without_gaussian_block(program, names, block, draft.points[0])
+        if program.size(names) == 1 and work([marginal]) < thresholds.CHEAP_MARGINAL:
+            step = slice_sampling.by_element(program, names[0], marginal)
+        else:
+            step = fitted_metropolis(names, BlockTarget.of(program, names, marginal, by_differences=True))
+        yield (step := _without(step, list(block.drawn)))
+        draft = draft.taking(step)
+
+
+def block_step(draft: Draft, names: list[str], samplers: Sequence[BlockSampler]) -> Candidate:
+    """The step of the first sampler that suits these sites, with a conjugate site summed out where that pays."""
+    summed = _conjugate_to_sum_out(draft, names)
+    marginal = None if summed is None else marginalize.marginal(draft.program, names, summed)
+    step = next(filter(None, (sampler(draft, names, marginal) for sampler in samplers)))
+    return step if summed is None else _without(step, [summed.site.name])
+
+
+def _without(step: Candidate, summed: list[str]) -> Candidate:
+    return replace(step, kernel=f"{step.kernel}, with {quoted(summed)} summed out", sums_out=tuple(summed))
+
+
+def _is_worth_summing_out(program: Program, block: GaussianBlock, names: list[str]) -> bool:
+    is_cheap_to_draw = block.is_rotated and block.size > thresholds.LARGEST_ROTATED_TO_SUM_OUT
+    if is_cheap_to_draw or not 0 < program.size(names) <= thresholds.MOST_HYPERPARAMETERS:
+        return False
+    spreads = [program.factors[name].parameters.get("scale_tril") for name in block.drawn]
+    sets_a_covariance = any(node is not None and not node.reads.isdisjoint(names) for node in spreads)
+    scaled = set[str]().union(*(scaled_by(program, name) for name in names))
+    return (
+        (sets_a_covariance or bool(scaled))
+        and scaled <= block.drawn.keys()
+        and not roughness(program, names)
+        and not program.discrete_neighbours([*names, *block.drawn])
+    )
+
+
+def _conjugate_to_sum_out(draft: Draft, names: list[str]) -> Conditional | None:
+    """The one that most ties these hyperparameters down, among those that are cheap to sum out."""
+    program, blanket = draft.program, draft.program.blanket(names)
+    if program.size(names) > thresholds.MOST_HYPERPARAMETERS:
+        return None
+    usable = [
+        each for each in draft.closed_forms if isinstance(each, Conditional) and each.site.name not in program.lumped
+    ]
+    usable = [each for each in usable if each.family not in (conjugate_pairs.PARETO, conjugate_pairs.NORMAL)]
+    for each in usable:  # the other parameter of one population, as its rate is to its shape
+        shared = [factor for factor in blanket if each.site.name in factor.terms.reads and factor.terms.size > 1]
+        if each.site.size == 1 and any(factor.family in (nd.Gamma, nd.InverseGamma) for factor in shared):
+            return each
+    children = [each for each in usable if each.site.size > 1 and each.site.name in {factor.name for factor in blanket}]
+    return max(children, key=lambda each: each.site.size, default=None)
