@@ -112,7 +112,7 @@ def make_plan(
     first = _completed(replace(draft, requests=requests, may_seek_modes_again=may_seek_modes_again))
 
     def built(other: AlternativeDraft) -> Plan | None:
-        with phase("compile"):
+        with float64(), phase("compile"):
             begun = other.draft()
             return None if begun is None else _as_plan(_completed(begun), forward, other.kind, alternatives)
 

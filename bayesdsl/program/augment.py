@@ -8,16 +8,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as nd
 from jax import lax
 
 from bayesdsl.dist import variates
+from bayesdsl.dist.improper import ConstantDensity
 from bayesdsl.dist.scoring import log_terms
 from bayesdsl.errors import quoted
 from bayesdsl.graph.algebra import lifted, where
 from bayesdsl.graph.evaluate import Values, evaluate
 from bayesdsl.graph.jaxprs import apply
-from bayesdsl.graph.node import Node
+from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.statements import Factor, Site
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.random import RandomStream
@@ -87,7 +89,9 @@ def augment(program: Program) -> Rewrite[Auxiliary]:
     factors = augmentable(program)
     added = tuple(Auxiliary(Site.auxiliary(f"auxiliary of {each.name}", each.shape, low=0.0), each) for each in factors)
     for each in added:
-        program = program.with_site(each.site).with_factor(_as_normal(each.factor, each.site.variable))
+        name, auxiliary = each.site.name, each.site.variable
+        left_out = Factor.of(name, ConstantDensity, auxiliary, constant(np.zeros(auxiliary.shape)))
+        program = program.with_site(each.site).with_factor(left_out).with_factor(_as_normal(each.factor, auxiliary))
     reason = f"given an auxiliary variable, each term of {quoted(each.name for each in factors)} is Gaussian"
     return Rewrite(program, reason, before=added)
 

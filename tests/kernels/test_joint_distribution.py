@@ -180,15 +180,15 @@ def crossed():
 
 
 def groups_with_an_intercept():
-    effect = bd.sample("effect", dist.Normal(0.0, 1.0), shape=14)
-    logits = bd.sample("intercept", dist.Normal(0.0, 1.0)) + effect[np.arange(140) % 14] + np.linspace(-1, 1, 140)
+    effect = bd.sample("effect", dist.Normal(0.0, 1.0), shape=26)
+    logits = bd.sample("intercept", dist.Normal(0.0, 1.0)) + effect[np.arange(260) % 26] + np.linspace(-1, 1, 260)
     bd.sample("y", dist.Bernoulli(logits=logits))
 
 
 def groups_with_slopes():
-    effect = bd.sample("effect", dist.Normal(0.0, 1.0), shape=14)
+    effect = bd.sample("effect", dist.Normal(0.0, 1.0), shape=26)
     slope, power = bd.sample("slope", dist.Normal(0.0, 1.0)), bd.sample("power", dist.Gamma(6.0, 6.0))
-    bd.sample("y", dist.Bernoulli(logits=effect[np.arange(28) % 14] + slope * np.linspace(0.1, 2, 28) ** power))
+    bd.sample("y", dist.Bernoulli(logits=effect[np.arange(52) % 26] + slope * np.linspace(0.1, 2, 52) ** power))
 
 
 def shape_and_rate():
@@ -273,7 +273,7 @@ CASES = {
     "fitted elements, and drift": (
         groups_with_an_intercept,
         {},
-        "random walk), 14 in parallel; 'effect' also moves against",
+        "random walk), 26 in parallel; 'effect' also moves against",
     ),
     "sheared effects": (groups_with_slopes, {}, "'effect' follows"),
     "auxiliary gradient": (volatility, {}, "pseudo-data"),
