@@ -29,7 +29,7 @@ from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.runtime import refuse_if_forked
 from bayesdsl.results.display import card
 
-_P = ParamSpec("P")
+_P = ParamSpec("_P")
 
 Change = Callable[[Any, Any], Any]
 """From the distribution of each element, and the site's data if it has any, to the new distribution."""

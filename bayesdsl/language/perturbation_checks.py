@@ -132,11 +132,12 @@ def check_swallowed_gaps(body: Body, statements: Statements) -> None:
 def check_columns(body: Body, statements: Statements) -> None:
     """Refuse a column of n that meets a row of n, so that n² terms are summed where n were meant."""
     arrays = body.arguments.arrays
+    shapes = {array.shape for array in arrays.values()} | {site.shape for site in statements.sites.values()}
     for name, array in arrays.items():
         rows = len(array) if array.shape[1:] == (1,) else 0
         if rows < 2 or any(other.shape == (rows, rows) for other in arrays.values()):
             continue
-        if all(other.shape != (rows,) for other in (*arrays.values(), *statements.sites.values())):
+        if (rows,) not in shapes:
             continue
         crossed = [factor for factor in statements.factors.values() if _sums_a_square(factor, rows)]
         flat = statements_with(body, name, array.ravel()) if crossed else None

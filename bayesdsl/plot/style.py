@@ -91,7 +91,8 @@ def title(ax: Axes, name: object, remark: str = "", most: int = 32) -> None:
 
 def note(ax: Axes, text: str, at: tuple[float, float], offset: tuple[float, float], **look: Any) -> None:
     """Small text, at an offset in points."""
-    ax.annotate(text, at, offset, textcoords="offset points", **{"size": 8.5, "color": GREY} | PLAIN | look)
+    look = {"size": 8.5, "color": GREY, **PLAIN, **look}
+    ax.annotate(text, at, offset, textcoords="offset points", **look)
 
 
 def whole_ticks(axis: Axis) -> None:

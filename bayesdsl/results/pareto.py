@@ -90,8 +90,8 @@ def _log_distances(draws: HostArray) -> HostArray:
     """Largest first. They are from the short end of draws with one long tail, and otherwise from the median."""
     least, low, middle, high, most = np.quantile(draws, [0, 0.05, 0.5, 0.95, 1])
     origin = least if middle - least < high - middle else most if most - middle < middle - low else middle
-    distances: HostArray = np.abs(draws[draws != origin] - origin)
-    return np.log(np.sort(distances)[::-1])
+    distances = np.abs(draws[draws != origin] - origin)
+    return np.asarray(np.log(np.sort(distances)[::-1]))
 
 
 def _power(top: HostArray, logs: HostArray) -> float:
