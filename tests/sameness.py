@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 import xarray as xr
 
+import bayesdsl as bd
+
 
 def assert_same(found, wanted):
     if dataclasses.is_dataclass(wanted):
@@ -21,6 +23,12 @@ def assert_same(found, wanted):
             assert_same(found[key], wanted[key])
     elif isinstance(wanted, np.ndarray):
         np.testing.assert_array_equal(found, wanted, strict=True)
+    elif isinstance(wanted, list | tuple):
+        assert (type(found), len(found)) == (type(wanted), len(wanted))
+        for pair in zip(found, wanted, strict=True):
+            assert_same(*pair)
+    elif isinstance(wanted, bd.Problem):
+        assert (found.kind, found.message, found.sites) == (wanted.kind, wanted.message, wanted.sites)
     else:
         assert found == wanted
 

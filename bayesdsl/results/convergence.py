@@ -206,8 +206,9 @@ def step_problems(steps: Sequence[StepReport], sweeps: int, ess: float) -> list[
             )
             found.append(Problem("never_accepted", message, step.sites))
         if diverged_too_often(step, ess):
+            method = "Hamiltonian Monte Carlo" if step.kind == "hmc" else "NUTS"
             message = (
-                f"{step.kernel.partition(' on ')[0]} diverged in {step.divergences:,} of {sweeps:,} steps for "
+                f"{method} diverged in {step.divergences:,} of {sweeps:,} steps for "
                 f"{listed(step.sites)}, so it may miss part of the posterior. Look for a funnel or a hard boundary, "
                 "and write the model without it or use Slice()."
             )

@@ -1,12 +1,60 @@
-"""What a fit remembers of its model and its sampler, as plain data. The fields' names are part of the file format."""
+"""What a fit remembers of its model and its sampler, and the steps that a plan or a fit describes, as plain data.
+
+The names of the fields are part of the file format.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from bayesdsl.errors import listed
 from bayesdsl.numerics.arrays import HostArray
 
 Arrays = Mapping[str, HostArray]
+
+_MOST_NAMES = 6
+
+_FIGURES = {"acceptance_rate": "acceptance", "scale": "scale", "divergences": "divergences"}
+
+
+@dataclass(frozen=True, repr=False)
+class Step:
+    """One step of a sweep: the update of some sites by one kernel.
+
+    Attributes:
+        sites: The sites that it updates.
+        kernel: What it does, in words.
+        exact: Whether it aims at a closed-form full conditional.
+        reason: Why it was chosen, or what stood in the way of an exact step.
+        kind: The name of its method, such as `"conjugate"` or `"nuts"`, which stays the same when the wording changes.
+    """
+
+    sites: tuple[str, ...]
+    kernel: str
+    exact: bool
+    reason: str
+    kind: str = field(default="", kw_only=True)
+
+    def __repr__(self) -> str:
+        return steps_in_words([self])
+
+
+@dataclass(frozen=True, repr=False)
+class StepReport(Step):
+    """A `Step` that ran, with what its kernel saw.
+
+    A figure that the kernel does not have is `None`.
+
+    Attributes:
+        acceptance_rate: The share of its proposals that were accepted after warm-up.
+        scale: The tuned scale of a random walk, width of a slice or step size of NUTS. It is on the unconstrained
+            scale, and is a median over the elements.
+        divergences: How many trajectories diverged after warm-up.
+    """
+
+    acceptance_rate: float | None = None
+    scale: float | None = None
+    divergences: int | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,45 +103,11 @@ class SamplerState:
     """By kind of plan, the counted work for an effective draw as last measured. A plan that is not here is untried."""
 
 
-# The steps of a sampler, as a plan or a fit describes them.
-
-_MOST_NAMES = 6
-
-
-@dataclass(frozen=True, repr=False)
-class Step:
-    sites: tuple[str, ...]
-    kernel: str
-    exact: bool
-    """It aims at a closed-form full conditional."""
-    reason: str
-    kind: str = field(default="", kw_only=True)
-    """The name of its method, such as `"conjugate"` or `"nuts"`. `kernel` says the same in words."""
-
-    def __repr__(self) -> str:
-        return steps_in_words([self])
-
-
-@dataclass(frozen=True, repr=False)
-class StepReport(Step):
-    """A step that ran. A figure that its kernel does not have is None."""
-
-    acceptance_rate: float | None = None
-    scale: float | None = None
-    """The tuned scale of a walk, width of a slice or step size of NUTS, unconstrained; a median over elements."""
-    divergences: int | None = None
-
-
 def steps_in_words(steps: Sequence[Step]) -> str:
     lines = []
     for step in steps:
-        names = ", ".join(step.sites[:_MOST_NAMES]) + (
-            f" and {len(step.sites) - _MOST_NAMES} more" * (len(step.sites) > _MOST_NAMES)
-        )
+        names = listed(step.sites, _MOST_NAMES)
         figures = [(label, getattr(step, name, None)) for name, label in _FIGURES.items()]
         measured = ", ".join(f"{label} {value:.3g}" for label, value in figures if value is not None)
         lines.append(f"{names}: {step.kernel}" + (f" [{measured}]" if measured else "") + f"\n    {step.reason}")
     return "\n".join(lines)
-
-
-_FIGURES = {"acceptance_rate": "acceptance", "scale": "scale", "divergences": "divergences"}

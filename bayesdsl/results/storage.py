@@ -17,10 +17,11 @@ import h5py  # type: ignore[import-untyped]
 import numpy as np
 import xarray as xr
 
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, Problem
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.results.files import PathName, as_path, replacing
 from bayesdsl.results.fit import Draws, Fit
+from bayesdsl.results.migration import from_version_1
 from bayesdsl.results.records import Identity, SamplerState, StepReport
 
 _NOT_IN_A_NAME = re.compile(r"^\W|(?<=_)n(?=c4_non_coord_)|[/\x00-\x1f\x7f\ud800-\udfff]|\s$")
@@ -28,10 +29,10 @@ _NOT_IN_A_LABEL = re.compile(r"[\x00\ud800-\udfff]")
 _LONGEST_NAME = 240  # bytes
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _VERSION, _CHECKSUM, _MANIFEST = "bayesdsl_format_version", "bayesdsl_crc32", "bayesdsl/manifest"
-_PLAIN_FIELDS = ("fingerprint", "problems", "warmup", "interrupted", "device", "arguments", "timings")
+_PLAIN_FIELDS = ("fingerprint", "warmup", "interrupted", "device", "arguments", "timings")
 
 
 def load(path: PathName) -> Any:
@@ -106,14 +107,14 @@ def read(file: BinaryIO, path: Path) -> tuple[Draws, bool]:
                     f"'{path}' has format version {version}, from a newer bayesdsl; this one reads up to version "
                     f"{FORMAT_VERSION}. Upgrade bayesdsl."
                 )
-            return _contents(root)
+            return _contents(root, version)
     except ModelError:
         raise
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise ModelError(f"'{path}' is truncated or damaged ({error}). Copy it again, or fit again.") from error
 
 
-def _contents(root: h5py.File) -> tuple[Draws, bool]:
+def _contents(root: h5py.File, version: int) -> tuple[Draws, bool]:
     data = root[_MANIFEST][...].tobytes()
     if zlib.crc32(data) != np.asarray(root.attrs[_CHECKSUM]).item():
         raise ValueError("its manifest is not the one that was saved")
@@ -122,13 +123,16 @@ def _contents(root: h5py.File) -> tuple[Draws, bool]:
     seed, fields = int(manifest["seed"], 16), manifest["fit"]
     if fields is None:
         return Draws(groups["draws"], seed), False
+    if version == 1:
+        fields = from_version_1(fields, manifest["groups"]["posterior"]["variables"])
     fit = Fit(
         groups["posterior"],
         seed,
         groups["observed_data"],
         log_likelihood=groups.get("log_likelihood"),
         steps=tuple(StepReport(**step | {"sites": tuple(step["sites"])}) for step in fields["steps"]),
-        run_problems=tuple(fields["run_problems"]),
+        problems=[Problem(**each) for each in fields["problems"]],
+        run_problems=tuple(Problem(**each) for each in fields["run_problems"]),
         identity=fields["identity"] and Identity(**fields["identity"]),
         state=fields["state"] and SamplerState(**fields["state"]),
         **{name: fields[name] for name in _PLAIN_FIELDS},
@@ -139,10 +143,17 @@ def _contents(root: h5py.File) -> tuple[Draws, bool]:
 def _fields(fit: Fit) -> dict[str, Any]:
     return {name: getattr(fit, name) for name in _PLAIN_FIELDS} | {
         "steps": [vars(step) for step in fit.steps],
-        "run_problems": fit.run_problems,
+        "problems": [*map(_problem_fields, fit.problems)],
+        "run_problems": [*map(_problem_fields, fit.run_problems)],
         "identity": fit.identity and vars(fit.identity),
         "state": fit.state and vars(fit.state),
     }
+
+
+def _problem_fields(problem: str) -> dict[str, Any]:
+    """The user may have added a note of their own to the list."""
+    problem = problem if isinstance(problem, Problem) else Problem("other", problem)
+    return {"kind": problem.kind, "message": problem.message, "sites": problem.sites}
 
 
 def _little_endian(array: HostArray) -> HostArray:

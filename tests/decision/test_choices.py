@@ -107,9 +107,10 @@ def test_the_errors_of_a_choice_are_about_right_for_slow_chains():
 
 
 def test_a_loss_without_a_mean_is_flagged():
-    with pytest.warns(bd.FitWarning, match="looks infinite"):
+    with pytest.warns(bd.FitWarning):
         found = bd.decide({"theta": RNG.standard_cauchy(N)}, lambda draw, a: (draw["theta"] - a) ** 2, [0, 1])
     assert found.mcse == math.inf
+    assert [problem.kind for problem in found.problems] == ["infinite_loss"]
 
 
 @pytest.mark.parametrize(

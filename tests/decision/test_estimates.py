@@ -107,9 +107,10 @@ def test_linex_does_not_overflow():
     ],
 )
 def test_an_infinite_expected_loss_is_flagged(posterior, rule):
-    with pytest.warns(FitWarning, match="looks infinite"):
+    with pytest.warns(FitWarning):
         found = estimate(posterior.rvs(20_000, random_state=0), rule)
     assert found.expected_loss == np.inf
+    assert [problem.kind for problem in found.problems] == ["infinite_loss"]
     assert found.problems[0] in repr(found)
 
 

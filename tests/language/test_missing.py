@@ -21,7 +21,7 @@ def mean_of(y, where=None):
     "y", [[1, NAN, 3, NAN], pd.Series([1, None, 3, None], dtype="Int8"), np.ma.masked_equal([1, 9, 3, 9], 9)]
 )
 def test_missing_outcomes_are_drawn_after_the_sweep(y):
-    assert "from the prior" in step_for(bd.plan(mean_of(y)), "y (missing)").kernel
+    assert step_for(bd.plan(mean_of(y)), "y (missing)").kind == "prior"
     fit = bd.fit(mean_of(y), seed=0)
     assert list(fit) == ["mu", "y"]
     assert fit.summary().index.tolist() == ["mu", "y[1]", "y[3]"]

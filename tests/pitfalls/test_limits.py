@@ -22,10 +22,10 @@ def dense_block():
 
 
 @pytest.mark.parametrize(
-    ("body", "kernel", "limit"),
-    [(wide_support, "slice", "2,000,000"), (many_labels, "slice", "200,000,000"), (dense_block, "NUTS", "4,000")],
+    ("body", "kind", "limit"),
+    [(wide_support, "slice", "2,000,000"), (many_labels, "slice", "200,000,000"), (dense_block, "nuts", "4,000")],
 )
-def test_past_a_limit(body, kernel, limit):
+def test_past_a_limit(body, kind, limit):
     (step,) = bd.plan(bd.model(body)()).steps
-    assert kernel in step.kernel
+    assert step.kind == kind
     assert limit in step.reason

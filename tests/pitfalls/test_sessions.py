@@ -59,4 +59,6 @@ def test_a_problem_names_an_element_by_its_label():
 
     with pytest.warns(bd.FitWarning):
         fit = bd.fit(regions(["north", "south"], [1.0, 2.0]), seed=0, draws=20)
-    assert any("a[north]" in problem or "a[south]" in problem for problem in fit.problems)
+    (problem,) = (each for each in fit.problems if each.kind == "ess")
+    assert problem.sites == ("a",)
+    assert "a[north]" in problem or "a[south]" in problem

@@ -48,7 +48,7 @@ def test_dims_may_come_in_any_order():
 
 
 @pytest.mark.parametrize("draws", [CUBE, CUBE[0].tolist(), pd.DataFrame(CUBE[0]), xr.DataArray(CUBE)])
-def test_unnamed_axes_are_refused_with_the_mend(draws):
+def test_unnamed_axes_are_refused_with_the_fix(draws):
     with pytest.raises(ModelError, match=r"bd\.as_draws\(array, chains=True \| False\)"):
         read_draws(draws)
 

@@ -12,9 +12,8 @@ import xarray as xr
 from sameness import assert_same
 
 import bayesdsl as bd
-from bayesdsl import dist
+from bayesdsl import Draws, dist
 from bayesdsl.results import storage
-from bayesdsl.results.fit import Draws
 
 
 @bd.model
@@ -34,7 +33,8 @@ MODEL = towns(["Oslo", "Århus", "Oslo", "Bern"], [1.0, 2.0, np.nan, -1.0])
 def fit():
     fit = bd.fit(MODEL, seed=2**200 + 1, draws=400)
     terms = xr.Dataset({"y": -(fit["y"] ** 2)})
-    return dataclasses.replace(fit, log_likelihood=terms, problems=["a \0 b"], run_problems=("a \0 b",))
+    problem = bd.Problem("ess", "a \0 b", ["mean", "count"])
+    return dataclasses.replace(fit, log_likelihood=terms, problems=[problem], run_problems=(problem,))
 
 
 @pytest.fixture
@@ -57,6 +57,11 @@ def test_simulated_draws_survive(fit, path):
     for draws in (bd.simulate(MODEL, draws=5, seed=1), bd.predict(MODEL, fit, seed=1)):
         draws.save(path)
         assert_same(bd.load(path), draws)
+
+
+def test_a_note_among_the_problems_survives(fit, path):
+    dataclasses.replace(fit, problems=["Ask about Bern."]).save(path)
+    assert_same(bd.load(path).problems, [bd.Problem("other", "Ask about Bern.")])
 
 
 def test_the_file_looks_ordinary_to_xarray(fit, path):

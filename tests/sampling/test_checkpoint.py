@@ -68,7 +68,7 @@ def test_a_killed_process_goes_on_with_its_own_seed(path):
     assert len(list(path.parent.iterdir())) == 2
     left = bd.load(path)
     assert left.interrupted
-    assert "unfinished" in repr(left)
+    assert [problem.kind for problem in left.problems] == ["unfinished"]
     call = {"draws": left["alpha"].sizes["draw"] + 100, "thin": 3, "warmup": 200}
     assert_same_run(bd.fit(PUMPS, checkpoint=path, **call), bd.fit(PUMPS, seed=left.seed, **call))
     assert list(path.parent.iterdir()) == [path]
