@@ -115,8 +115,8 @@ def _open_to_unknowns(name: str) -> Callable[..., Any]:
     """NumPy's method, or JAX's where it is given an unknown."""
 
     def method(self: "Data", *positional: Any, **keywords: Any) -> Any:
-        owner = jnp.asarray(self) if is_traced((positional, keywords)) else super(Data, self)
-        return getattr(owner, name)(*positional, **keywords)
+        array = jnp.asarray(self) if is_traced((positional, keywords)) else super(Data, self)
+        return getattr(array, name)(*positional, **keywords)
 
     return method
 

@@ -51,7 +51,7 @@ class _Walk:
     def __init__(self, replace: Replace, package: str) -> None:
         self._replace, self._package = replace, package
         self._done: dict[Any, Any] = {}
-        self._owners: dict[str, list[Any]] = {}
+        self._holders: dict[str, list[Any]] = {}
 
     def copied(self, name: str, value: Any, words: frozenset[str], depth: int) -> Any:
         if _is_data(value):
@@ -130,9 +130,9 @@ class _Walk:
             read |= {name: (scope, scope[name]) for name in usage.globals if name in scope and name not in cells}
         words = usage.words.union(*(value for _, value in read.values() if _is_list_of(value, str)))
         new: dict[str, Any] = {}
-        for name, (owner, value) in read.items():
+        for name, (holder, value) in read.items():
             if name not in usage.written and (is_users or isinstance(value, types.FunctionType | Messenger)):
-                own = self.copied(self._unique(name, owner) if is_users else name, value, words, depth)
+                own = self.copied(self._unique(name, holder) if is_users else name, value, words, depth)
                 new |= {} if own is value else {name: own}
         defaults = function.__defaults__
         if is_users and depth > 1:  # those of the model itself are arguments
@@ -146,12 +146,12 @@ class _Walk:
             setattr(other, attribute, getattr(function, attribute))
         return other
 
-    def _unique(self, name: str, owner: Any) -> str:
+    def _unique(self, name: str, holder: Any) -> str:
         """Two functions may each have a variable of this name."""
-        owners = self._owners.setdefault(name, [])
-        if id(owner) not in map(id, owners):
-            owners.append(owner)
-        return name + "′" * [*map(id, owners)].index(id(owner))
+        holders = self._holders.setdefault(name, [])
+        if id(holder) not in map(id, holders):
+            holders.append(holder)
+        return name + "′" * [*map(id, holders)].index(id(holder))
 
 
 @functools.lru_cache(1024)

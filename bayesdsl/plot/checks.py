@@ -330,7 +330,7 @@ def _places(ax: Axes, x: pd.Series) -> tuple[HostArray, bool]:
 
 
 def _zigzags(table: HostArray) -> bool:
-    """A curve, however tight, bends the same way at neighbouring steps, and noise bends back."""
+    """A curve, however tight, has second differences of one sign at neighbouring steps. Those of noise alternate."""
     kinks = np.diff((table[1] + table[2]) / 2, 2)
     return bool(
         np.median(np.abs(kinks)) > _ROUGH * np.median(table[2] - table[1])

@@ -27,7 +27,7 @@ from bayesdsl.results.draws import DrawArray, as_draws, read_draws, with_same_ro
 _MOST_PANELS = 16
 _MOST_BARS = 70
 _MOST_ATOMS_NAMED = 6
-_TALLEST_POLE = 15  # against the mean height
+_TALLEST_POLE = 15  # against the mean density
 
 _MOST_POINTS = 4000
 _MOST_FITTED = 100_000

@@ -93,7 +93,7 @@ class ExpectedLoss:
 
 def _in_half_samples(by_batch: HostArray) -> HostArray:
     """From (..., batch, element) to (..., half sample, element), with inf where the loss is undefined."""
-    return np.nan_to_num(HALF_SAMPLES @ by_batch, nan=np.inf, posinf=np.inf)
+    return np.asarray(np.nan_to_num(HALF_SAMPLES @ by_batch, nan=np.inf, posinf=np.inf))
 
 
 def _error_step(shifted: Callable[[HostArray], HostArray], step: HostArray) -> HostArray:
