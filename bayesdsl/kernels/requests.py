@@ -12,7 +12,19 @@ from bayesdsl.language.statements import Statements
 
 @dataclass(frozen=True)
 class RandomWalk:
-    """Random-walk Metropolis on the unconstrained scale (the log of a positive site). A given `scale` is not tuned."""
+    """Random-walk Metropolis on the unconstrained scale, such as the log of a positive site.
+
+    Args:
+        scale: The sd of a step. Left out, warm-up tunes it.
+
+    Example:
+        >>> @bd.model
+        ... def counts(y):
+        ...     bd.observe("y", dist.Poisson(bd.sample("rate", dist.Gamma(2, 1))), y)
+        >>> kernel = bd.kernels.RandomWalk(0.5)
+        >>> bd.plan(counts([3, 5]), {"rate": kernel}).steps[0].kind
+        'random_walk'
+    """
 
     scale: float | None = None
 
@@ -25,7 +37,16 @@ class RandomWalk:
 class Independence:
     """Metropolis-Hastings from a fixed distribution.
 
-    For a block: `{site: distribution}`, or one for all its elements.
+    Args:
+        proposal: A distribution. For a block: `{site: distribution}`, or one for all its elements end to end.
+
+    Example:
+        >>> @bd.model
+        ... def counts(y):
+        ...     bd.observe("y", dist.Poisson(bd.sample("rate", dist.Gamma(2, 1))), y)
+        >>> kernel = bd.kernels.Independence(dist.Gamma(5, 1.5))
+        >>> bd.plan(counts([3, 5]), {"rate": kernel}).steps[0].kind
+        'user_metropolis'
     """
 
     proposal: Any
@@ -33,16 +54,37 @@ class Independence:
 
 @dataclass(frozen=True)
 class Metropolis:
-    """Metropolis-Hastings from `proposal(current)`, a distribution. For a block, `current` is `{site: value}`."""
+    """Metropolis-Hastings from a proposal that depends on the current value.
+
+    Args:
+        proposal: From the current value to a distribution. For a block, it is given `{site: value}`.
+
+    Example:
+        >>> @bd.model
+        ... def counts(y):
+        ...     bd.observe("y", dist.Poisson(bd.sample("rate", dist.Gamma(2, 1))), y)
+        >>> kernel = bd.kernels.Metropolis(lambda rate: dist.Gamma(10, 10 / rate))
+        >>> bd.plan(counts([3, 5]), {"rate": kernel}).steps[0].kind
+        'user_metropolis'
+    """
 
     proposal: Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
 class Gibbs:
-    """A draw from `conditional(values)`, which is checked against the joint density.
+    """A draw from a full conditional of your own, which is checked against the joint density.
 
-    `values` holds every site, and the data by site.
+    Args:
+        conditional: From `values` to a distribution. `values` holds each site, observation and deterministic by name.
+
+    Example:
+        >>> @bd.model
+        ... def counts(y):
+        ...     bd.observe("y", dist.Poisson(bd.sample("rate", dist.Gamma(2, 1))), y)
+        >>> kernel = bd.kernels.Gibbs(lambda values: dist.Gamma(2 + values["y"].sum(), 3))
+        >>> bd.plan(counts([3, 5]), {"rate": kernel}).steps[0].kind
+        'user_gibbs'
     """
 
     conditional: Callable[[Mapping[str, Any]], Any]
@@ -50,12 +92,30 @@ class Gibbs:
 
 @dataclass(frozen=True)
 class Slice:
-    """Slice sampling, element by element."""
+    """Slice sampling, element by element. It serves integers too.
+
+    Example:
+        >>> @bd.model
+        ... def counts(y):
+        ...     bd.observe("y", dist.Poisson(bd.sample("rate", dist.Gamma(2, 1))), y)
+        >>> kernel = bd.kernels.Slice()
+        >>> bd.plan(counts([3, 5]), {"rate": kernel}).steps[0].kind
+        'slice'
+    """
 
 
 @dataclass(frozen=True)
 class NUTS:
-    """The No-U-Turn sampler."""
+    """The No-U-Turn sampler, for continuous sites.
+
+    Example:
+        >>> @bd.model
+        ... def counts(y):
+        ...     bd.observe("y", dist.Poisson(bd.sample("rate", dist.Gamma(2, 1))), y)
+        >>> kernel = bd.kernels.NUTS()
+        >>> bd.plan(counts([3, 5]), {"rate": kernel}).steps[0].kind
+        'nuts'
+    """
 
 
 Request = RandomWalk | Independence | Metropolis | Gibbs | Slice | NUTS

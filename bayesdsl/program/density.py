@@ -1,4 +1,4 @@
-"""`log_density`: the joint density as a plain JAX function."""
+"""`log_density`: the joint density as a plain JAX function, of the sites or of their unconstrained coordinates."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -20,8 +20,6 @@ from bayesdsl.program.initialize import StartFinder
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import Transform, free_name, transform_of
 
-# The log density in unconstrained coordinates, for samplers that know nothing of supports.
-
 Position = Mapping[str, Any]
 
 
@@ -36,7 +34,7 @@ class UnconstrainedDensity:
                 "dist.MixtureSameFamily; hold them with bd.fix; or sample with bd.fit."
             )
         self._model, self._density, self._statements = m, density, statements
-        self._charts: dict[int, dict[str, Transform]] = {}
+        self._transforms: dict[int, dict[str, Transform]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
 
@@ -69,14 +67,14 @@ class UnconstrainedDensity:
 
     def _mapped(self, position: Position) -> tuple[dict[str, Array], Array]:
         statements = self._statements()
-        if id(statements) not in self._charts:
+        if id(statements) not in self._transforms:
             with np.errstate(over="ignore"):  # a limit of float64 that is not used here
-                self._charts[id(statements)] = {name: transform_of(site) for name, site in statements.sites.items()}
-        charts, values, log_jacobian = self._charts[id(statements)], dict[str, Array](), jnp.zeros(())
-        shapes = {name: each.free.shape for name, each in charts.items()}
+                self._transforms[id(statements)] = {name: transform_of(site) for name, site in statements.sites.items()}
+        transforms, values, log_jacobian = self._transforms[id(statements)], dict[str, Array](), jnp.zeros(())
+        shapes = {name: each.free.shape for name, each in transforms.items()}
         if not isinstance(position, Mapping) or {name: np.shape(free) for name, free in position.items()} != shapes:
             raise ModelError(f"A position is a dict like .initial, with the shapes {shapes}.")
-        for name, each in charts.items():
+        for name, each in transforms.items():
             values[name], terms = evaluate([each.value, each.log_jacobian], {**values, free_name(name): position[name]})
             log_jacobian += terms.sum()
         return values, log_jacobian
@@ -90,8 +88,23 @@ def log_density(m: Model, *, unconstrained: bool = False) -> Callable[[Mapping[s
     """The joint log density as a pure function of `{site: value}`.
 
     It keeps all constants, gives -inf outside a support or for an invalid parameter, and works under `jit`, `grad`
-    and `vmap`, in the precision that is in force when it is called. With `unconstrained`, it takes such coordinates,
-    as BlackJAX needs, and has `.initial` and `.constrain`.
+    and `vmap`, in the precision that is in force when it is called.
+
+    Args:
+        m: A model with its data bound.
+        unconstrained: Take each site on the whole line and include the log Jacobian, as BlackJAX needs.
+
+    Returns:
+        The function. With `unconstrained` it also has `.initial`, a position where the density is positive, and
+        `.constrain(position)`, which gives the sites and the deterministic quantities there.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads):
+        ...     bd.observe("heads", dist.Bernoulli(bd.sample("p", dist.Uniform(0, 1))), heads)
+        >>> density = bd.log_density(coin([1, 0, 1]))
+        >>> print(f"{np.exp(density({'p': 0.5})):.3f}")
+        0.125
     """
     m = as_model(m) if unconstrained else as_model(m).declared
 

@@ -71,14 +71,16 @@ def non_centred(program: Program, name: str, effects: Sequence[str]) -> Block | 
             moved[site.variable] = lifted(_recoloured)(site.variable, *placing, *substitute(placing, moved))
             cancelled.append(effect)
             continue
-        loc, scale, free = _placing(program, site)
+        loc, scale, count = _placing(program, site)
         new_loc, new_scale = substitute([loc, scale], moved)
         moved[site.variable] = shifted(site.variable, loc, scale, new_loc, new_scale)
         shapes = [node for role, node in prior.parameters.items() if role not in ("loc", "scale")]
         if prior.value is site.variable and all(node.reads.isdisjoint([name, *effects]) for node in shapes):
             cancelled.append(effect)  # its prior and the Jacobian cancel
         else:
-            log_jacobian = add(log_jacobian, lifted(lambda scale, free=free: free * jnp.log(scale).mean())(new_scale))
+            log_jacobian = add(
+                log_jacobian, lifted(lambda scale, count=count: count * jnp.log(scale).mean())(new_scale)
+            )
     results = {name: stored} | {effect: moved[program.sites[effect].variable] for effect in effects}
     return shift_of(moved, results, [log_jacobian], cancelled)
 
@@ -89,11 +91,11 @@ def centred(program: Program, name: str) -> Block | None:
     if len({(scale, z) for _, scale, z in products}) != 1:
         return None
     _, scale, z = products[0]
-    free = transform_of(z).free.size
+    count = transform_of(z).free.size
     value, stored, log_jacobian = _shifted(site)
     ratio = lifted(lambda old, new: (old / new).reshape(()))(scale, substitute([scale], {site.variable: value})[0])
     moved = {site.variable: value, z.variable: lifted(jnp.multiply)(z.variable, ratio)}
-    log_jacobian = add(log_jacobian, lifted(lambda ratio: free * jnp.log(jnp.abs(ratio)))(ratio))
+    log_jacobian = add(log_jacobian, lifted(lambda ratio: count * jnp.log(jnp.abs(ratio)))(ratio))
     unchanged = {node: variable("\0product", node.shape) for node, _, _ in products}
     blanket = program.blanket([name, z.name])
     cancelled = [

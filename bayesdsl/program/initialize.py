@@ -34,11 +34,11 @@ class StartFinder:
 
     def __init__(self, program: Program, given: Mapping[str, HostArray]) -> None:
         self.program, self._given = program, given
-        self._charts = {
+        self._transforms = {
             name: transform_of(site) for name, site in program.sites.items() if not site.support.is_discrete
         }
         self._patterns: dict[tuple[str, str], sparse.csr_array | None] = {}
-        self.labelled = labelled_data(program)
+        self.labelled = _labelled_data(program)
         self._to_cluster = {name: task for name, task in self.labelled.items() if name not in given}
         self._chains: dict[str, hmm.StateChain | None] = {}
         self._terms = [factor.terms for factor in program.factors.values()]
@@ -62,7 +62,7 @@ class StartFinder:
 
     def find(self, rng: np.random.Generator) -> dict[str, HostArray]:
         shapes = {
-            name: self._charts[name].free.shape if name in self._charts else site.shape
+            name: self._transforms[name].free.shape if name in self._transforms else site.shape
             for name, site in self.program.sites.items()
         }
         offsets = {name: rng.uniform(-1, 1, shape) for name, shape in shapes.items()}
@@ -77,7 +77,7 @@ class StartFinder:
             for name in rng.permutation(list(culprits))[: rng.integers(1, len(culprits) + 1)]:
                 fresh = rng.uniform(-1, 1, shapes[name]) * reach + (offsets[name] if attempt % 3 else 0)
                 trial[name] = np.where(culprits[name], fresh, offsets[name])
-                if (chain := self._chain(name)) is not None:  # single changes cannot mend a path
+                if (chain := self._chain(name)) is not None:  # single changes cannot repair a path
                     trial[name] = (2 * chain.feasible(values, rng) + 1) / chain.states - 1
             trial_values = self._placed(trial)
             trial_impossible, trial_score = self._judged(trial_values)
@@ -104,7 +104,7 @@ class StartFinder:
             elif site.support.is_discrete:
                 values[name] = _discrete(site, offsets[name], values)
             else:
-                values[name] = _continuous(site, self._charts[name], offsets[name], values)
+                values[name] = _continuous(site, self._transforms[name], offsets[name], values)
         return values
 
     def _judged(self, values: Values) -> tuple[dict[str, HostArray], tuple[int, float]]:
@@ -150,15 +150,15 @@ class StartFinder:
         factor = self.program.factors[name]
         place = f" in {rows_in_words(rows)}" if rows.ndim else ""
         reads = ", ".join(f"'{site}'" for site in sorted(factor.terms.reads))
-        mend = f" Check the data against the priors of {reads}, or give init=." if reads else ""
+        advice = f" Check the data against the priors of {reads}, or give init=." if reads else ""
         kept = " The values in init= were kept as given." if self._given else ""
         return ModelError(
             f"No start was found where the density is positive: '{name}' stays impossible{place}, at {factor.line}"
-            f"{_cause(factor, values)}.{mend}{kept}"
+            f"{_cause(factor, values)}.{advice}{kept}"
         )
 
 
-def labelled_data(program: Program) -> dict[str, tuple[HostArray, int]]:
+def _labelled_data(program: Program) -> dict[str, tuple[HostArray, int]]:
     """The sites that pick a component for each row of some data, with those rows and the number of components."""
     found = {}
     for name, site in program.sites.items():

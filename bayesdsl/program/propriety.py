@@ -9,7 +9,7 @@ import numpyro.distributions as nd
 from scipy import optimize
 
 from bayesdsl.dist.improper import ConstantDensity
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph import build
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute, work
 from bayesdsl.graph.jacobian import Layout, is_linear, jacobian, sparsity
@@ -24,15 +24,49 @@ from bayesdsl.program.effects import refuse_improper_scale
 from bayesdsl.program.independence import ColourClass, all_at_once
 from bayesdsl.program.program import NotApplicableError, Program
 
-# Flat coefficients go off together, along a line on which no row of the data objects: collinearity and separation.
-
 _MOST_DESIGN_WORK = 2e9  # rows times columns squared
 _MOST_COLUMNS = 300
 _ROUNDS = 20
 _SLACK = 1e-9
+_MOST_SCALES = 16
+_MOST_SCALE_WORK = 2e8  # rows times columns squared
+_FAR = np.array([30.0, 60.0])
+_DISTANCES = np.array([1e20, 1e40, 1e60])
+_MOST_ELEMENTS = 32
+_MOST_RAY_WORK = 2e7
+_JITTER = 1e-7
+
+
+def refuse_if_improper(program: Program, points: Sequence[Values]) -> None:
+    """`points` are feasible."""
+    improper = [name for name, site in program.sites.items() if not site.is_proper]
+    if not improper:
+        return
+    flat = [name for name in improper if issubclass(program.factors[name].family, IMPROPER)]
+    points = [_in_general_position(program, point, seed) for seed, point in enumerate(points)]
+    with np.errstate(all="ignore"):
+        for name in improper:
+            split, values = program, {name: points[0][name]}
+            if _is_vector_of_scales(program, name):
+                split, values = _as_scalars(program, name, points[0])
+            for each in values:
+                refuse_improper_scale(split, each, [{**point, **values} for point in points])
+                if name in flat:
+                    _check_scales(split, each, {**points[0], **values}, _MOST_SCALE_WORK / len(values))
+        for name in flat:
+            _check_rays(program, name, points)
+        _check_directions(program, [name for name in flat if program.sites[name].support.is_whole_line], points[0])
+
+
+def _in_general_position(program: Program, point: Values, seed: int) -> Values:
+    """A start that the user gave may hold zeros, which would cut other sites off from the data."""
+    rng = np.random.default_rng(seed)
+    unbounded = [name for name, site in program.sites.items() if site.support.is_whole_line]
+    return {**point, **{name: point[name] + _JITTER * rng.normal(size=np.shape(point[name])) for name in unbounded}}
 
 
 def _check_directions(program: Program, names: Sequence[str], point: Values) -> None:
+    """Flat coefficients go off together, along a line on which no row objects: collinearity and separation."""
     layout = program.layout(names)
     columns = sum(layout.values())
     factors = [factor for factor in program.blanket(names) if factor.name not in names]
@@ -60,15 +94,15 @@ def _check_directions(program: Program, names: Sequence[str], point: Values) -> 
     lengths = np.linalg.norm(design, axis=0)
     if not np.isfinite(lengths).all():
         return
-    basis, values, turn = np.linalg.svd(design / np.where(lengths, lengths, 1), full_matrices=len(design) < columns)
+    basis, values, axes = np.linalg.svd(design / np.where(lengths, lengths, 1), full_matrices=len(design) < columns)
     if len(values) < columns or values[-1] <= 1e-14 * values[0]:
-        raise _refusal(program, layout, turn[-1], "the data determine only a combination of them")
+        raise _refusal(program, layout, axes[-1], "the data determine only a combination of them")
     direction = _separating(basis, rises, falls)
     if direction is not None:
         raise _refusal(
             program,
             layout,
-            turn.T @ (direction / values),
+            axes.T @ (direction / values),
             "the predictors separate the outcomes, so the fit only gains as they grow",
         )
 
@@ -127,17 +161,12 @@ def _refusal(program: Program, layout: Layout, direction: HostArray, cause: str)
     parts = np.split(np.abs(direction), np.cumsum(list(layout.values()))[:-1])
     names = [name for name, part in zip(layout, parts, strict=True) if part.max() > 1e-6 * np.abs(direction).max()]
     return ModelError(
-        f"The posterior is improper: the elements of {', '.join(map(repr, names))} have a flat prior, and {cause}. "
+        f"The posterior is improper: the elements of {quoted(names)} have a flat prior, and {cause}. "
         f"Give them a proper prior, such as a Normal, at {program.factors[names[0]].line}."
     )
 
 
-# A vector site as scalar sites, so that a proof about one scale serves each element of a vector of them.
-
-_MOST_SCALES = 16
-
-
-def is_vector_of_scales(program: Program, name: str) -> bool:
+def _is_vector_of_scales(program: Program, name: str) -> bool:
     site = program.sites[name]
     ends = [end for end in (site.support.low, site.support.high) if end is not None]
     is_box = site.support.joint is None and not site.support.is_discrete and all(end.is_constant for end in ends)
@@ -145,8 +174,11 @@ def is_vector_of_scales(program: Program, name: str) -> bool:
     return site.size > 1 and is_box and any(node is not None and name in node.reads for node in scales)
 
 
-def as_scalars(program: Program, name: str, point: Values) -> tuple[Program, dict[str, HostArray]]:
-    """The program with a site for each of some elements, and their values at the point. The rest stay there."""
+def _as_scalars(program: Program, name: str, point: Values) -> tuple[Program, dict[str, HostArray]]:
+    """The program with a site for each of some elements, and their values at the point. The rest stay there.
+
+    So a proof about one scale serves each element of a vector of them.
+    """
     site, prior, at = program.sites[name], program.factors[name], np.asarray(point[name], float)
     chosen = {
         element_name(name, tuple(map(int, np.unravel_index(k, site.shape)))): k for k in _least_read(program, name)
@@ -190,14 +222,8 @@ def _element(site: Site, name: str, k: int) -> Site:
     )
 
 
-# A Normal scale goes to 0 or to infinity, with the means and effects integrated out, which takes only counting.
-
-MOST_WORK = 2e8
-"""Rows times columns squared."""
-_FAR = np.array([30.0, 60.0])
-
-
 def _check_scales(program: Program, name: str, point: Values, most_work: float) -> None:
+    """A Normal scale goes to 0 or infinity, with the means and effects integrated out, which takes only counting."""
     site, children = program.sites[name], program.children(name)
     is_positive = site.support.low is not None and site.support.low.equals(0)
     if site.size > 1 or site.support.is_discrete or not (is_positive or site.support.is_whole_line):
@@ -208,7 +234,7 @@ def _check_scales(program: Program, name: str, point: Values, most_work: float) 
     try:
         parts = residuals(program, means) if means else []
         parts += [_unexplained(child) for child in children if all(part.factor is not child for part in parts)]
-        if sum(part.residual.size for part in parts) * sum(program.layout(means).values()) ** 2 > most_work:
+        if sum(part.residual.size for part in parts) * program.size(means) ** 2 > most_work:
             return
         design, offsets = _linear_system(program, parts, means, point)
     except (NotApplicableError, TooLargeError):
@@ -216,7 +242,7 @@ def _check_scales(program: Program, name: str, point: Values, most_work: float) 
     for sign in (-1, 1) if site.support.high is None else (-1,):
         ends = [{**point, name: np.full(site.shape, x)} for x in (np.exp(sign * _FAR) if is_positive else sign * _FAR)]
         prior = np.diff([evaluate_on_host([program.factors[name].terms], end)[0].sum() for end in ends])[0]
-        prior += is_positive * sign * np.diff(_FAR)[0]
+        prior += sign * np.diff(_FAR)[0] if is_positive else 0
         growth = np.diff([np.log(_precisions(parts, end)) for end in ends], axis=0)[0] / 2
         kept = np.concatenate([np.broadcast_to(_mask(part, point), part.residual.shape).ravel() for part in parts])
         cause = _infinite_mass(design[kept], offsets[kept], growth[kept], prior)
@@ -310,15 +336,11 @@ def _infinite_mass(design: HostArray, offsets: HostArray, growth: HostArray, pri
     return cause if prior + spare * rate > -1e-6 else None
 
 
-# One element of a site goes to an end of its support, and all else stands still.
-
-_DISTANCES = np.array([1e20, 1e40, 1e60])
-_MOST_ELEMENTS = 32
-_MOST_WORK = 2e7
-
-
 def _check_rays(program: Program, name: str, points: Sequence[Values]) -> None:
-    """If a conditional has infinite mass, for other values that have some probability, so has the posterior."""
+    """One element goes to an end of its support, and all else stands still.
+
+    If a conditional has infinite mass, for other values that have some probability, so has the posterior.
+    """
     site = program.sites[name]
     support = site.support
     ends = [end for end in (support.low, support.high) if end is not None]
@@ -326,7 +348,7 @@ def _check_rays(program: Program, name: str, points: Sequence[Values]) -> None:
         return
     cost = 1 + work([factor.terms for factor in program.blanket([name])])
     together = all_at_once(program, name)
-    turns = [together] if together else [_alone(program, name, k) for k in range(site.size)[:_MOST_ELEMENTS]]
+    colours = [together] if together else [_alone(program, name, k) for k in range(site.size)[:_MOST_ELEMENTS]]
     low, high = (np.broadcast_to(end, site.shape).ravel() for end in program.ranges[name])
     ways = [
         ("+inf", _DISTANCES, high == np.inf),
@@ -334,10 +356,10 @@ def _check_rays(program: Program, name: str, points: Sequence[Values]) -> None:
         ("0", 1 / _DISTANCES, low == TINY),
     ]
     for cause, setting in _settings(program, name, points):
-        for turn, (end, path, is_open) in itertools.product(turns[: int(_MOST_WORK / cost)], ways):
-            runs_off = is_open & (turn.group >= 0)
+        for colour, (end, path, is_open) in itertools.product(colours[: int(_MOST_RAY_WORK / cost)], ways):
+            runs_off = is_open & (colour.group >= 0)
             for point in setting:
-                runs_off = _keeping_their_mass(program, name, point, turn, runs_off, path)
+                runs_off = _keeping_their_mass(program, name, point, colour, runs_off, path)
             if runs_off.any():
                 at = tuple(map(int, np.unravel_index(runs_off.argmax(), site.shape)))
                 raise ModelError(
@@ -366,11 +388,11 @@ def _alone(program: Program, name: str, k: int) -> ColourClass:
 
 
 def _keeping_their_mass(
-    program: Program, name: str, point: Values, turn: ColourClass, moving: HostArray, path: HostArray
+    program: Program, name: str, point: Values, colour: ColourClass, moving: HostArray, path: HostArray
 ) -> HostArray:
     """Of the moving elements, those for which each power of ten on the way holds as much mass as the one before."""
-    terms, before = [program.factors[each].terms for each in turn.source_indices], None
-    source_indices = evaluate_on_host(list(turn.source_indices.values()), point)
+    terms, before = [program.factors[each].terms for each in colour.source_indices], None
+    source_indices = evaluate_on_host(list(colour.source_indices.values()), point)
     source_index = np.concatenate(
         [np.broadcast_to(each, node.shape) for each, node in zip(source_indices, terms, strict=True)], None
     )
@@ -380,40 +402,9 @@ def _keeping_their_mass(
         value = np.where(moving.reshape(np.shape(point[name])), position, point[name])
         rows = np.concatenate(evaluate_on_host(terms, {**point, name: value}), axis=None)
         if before is not None:
-            gain = np.bincount(source_index + 1, rows - before, turn.count + 1)[turn.group + 1] + np.log(
+            gain = np.bincount(source_index + 1, rows - before, colour.count + 1)[colour.group + 1] + np.log(
                 position / previous
             )
             moving = moving & (gain > -1e-6) & (gain < 1e6)
         before = rows
     return moving
-
-
-_JITTER = 1e-7
-
-
-def refuse_if_improper(program: Program, points: Sequence[Values]) -> None:
-    """`points` are feasible."""
-    improper = [name for name, site in program.sites.items() if not site.is_proper]
-    if not improper:
-        return
-    flat = [name for name in improper if issubclass(program.factors[name].family, IMPROPER)]
-    points = [_in_general_position(program, point, seed) for seed, point in enumerate(points)]
-    with np.errstate(all="ignore"):
-        for name in improper:
-            split, values = program, {name: points[0][name]}
-            if is_vector_of_scales(program, name):
-                split, values = as_scalars(program, name, points[0])
-            for each in values:
-                refuse_improper_scale(split, each, [{**point, **values} for point in points])
-                if name in flat:
-                    _check_scales(split, each, {**points[0], **values}, MOST_WORK / len(values))
-        for name in flat:
-            _check_rays(program, name, points)
-        _check_directions(program, [name for name in flat if program.sites[name].support.is_whole_line], points[0])
-
-
-def _in_general_position(program: Program, point: Values, seed: int) -> Values:
-    """A start that the user gave may hold zeros, which would cut other sites off from the data."""
-    rng = np.random.default_rng(seed)
-    free = [name for name, site in program.sites.items() if site.support.is_whole_line]
-    return {**point, **{name: point[name] + _JITTER * rng.normal(size=np.shape(point[name])) for name in free}}

@@ -61,9 +61,9 @@ def _options(program: Program, name: str, count: int) -> list[Renaming | None]:
     axes = tuple(axis for axis, length in enumerate(program.sites[name].shape) if length == count)
     low, high = program.ranges[name]
     found: list[Renaming | None] = [Renaming((axis,)) for axis in axes]
-    found += [Renaming(axes)] * (len(axes) > 1)
+    found += [Renaming(axes)] if len(axes) > 1 else []
     if count == 2 and (low >= 0).all() and (high <= 1).all() and program.sites[name].support.joint is None:
-        found += [Renaming(axes[:1], is_share=True)] + [Renaming(is_share=True)] * bool(axes)
+        found += [Renaming(each, is_share=True) for each in dict.fromkeys([axes[:1], ()])]
     return [*found, None]
 
 

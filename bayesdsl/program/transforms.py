@@ -103,12 +103,12 @@ class Block:
     @classmethod
     def of(cls, sites: Sequence[Site]) -> "Block":
         """The sites must come in the order declared, since the bounds of one may be earlier ones."""
-        charts = [transform_of(site) for site in sites]
-        free = variable(free_name(""), (sum(each.free.size for each in charts),), sites[0].variable.dtype)
+        transforms = [transform_of(site) for site in sites]
+        free = variable(free_name(""), (sum(each.free.size for each in transforms),), sites[0].variable.dtype)
         values: dict[Node, Node] = {}
         stored: dict[Node, Node] = {}
         log_jacobians, start = [], 0
-        for site, each in zip(sites, charts, strict=True):
+        for site, each in zip(sites, transforms, strict=True):
             own = {each.free: build.take(free, start + np.arange(each.free.size).reshape(each.free.shape))}
             values[site.variable], log_jacobian = substitute([each.value, each.log_jacobian], own | values)
             (stored[site.variable],) = substitute([each.stored], own | stored)
@@ -119,7 +119,7 @@ class Block:
             values,
             {site.name: stored[site.variable] for site in sites},
             log_jacobians,
-            build.join([each.inverse for each in charts]),
+            build.join([each.inverse for each in transforms]),
         )
 
     @property

@@ -109,7 +109,7 @@ def test_rows_of_a_transition_table():
         bd.observe("next", dist.Categorical(table[states[:-1]]), states[1:])
 
     fit = bd.fit(chain([0, 0, 0, 1, 1, 0, 0]), seed=0)
-    assert fit.steps[0].kernel == "exact Dirichlet draw, 2 in parallel"
+    assert fit.steps[0].kind == "conjugate"
     assert_mean(fit["table"], [[4 / 6, 2 / 6], [0.5, 0.5]])
 
 
@@ -138,7 +138,7 @@ def test_inverse_wishart_by_group():
 
     fit = bd.fit(scatter(y, group), seed=0)
     posteriors = [stats.invwishart(21, np.eye(2) + y[k::2].T @ y[k::2]) for k in (0, 1)]
-    assert fit.steps[0].kernel == "exact inverse Wishart draw, 2 in parallel"
+    assert fit.steps[0].kind == "conjugate"
     assert_moments(
         fit["covariance"], [each.mean() for each in posteriors], np.sqrt([each.var() for each in posteriors])
     )

@@ -45,7 +45,7 @@ def test_correlated_intercepts_and_slopes_go_in_small_blocks():
     prior = np.kron(np.ones((LEVELS + 1, LEVELS + 1)), 9 * np.eye(2)) + linalg.block_diag(
         np.zeros((2, 2)), *[spread] * LEVELS
     )
-    assert [step.kernel for step in fit.steps] == ["exact joint Gaussian draw of 142 (sparse)"]
+    assert [step.kind for step in fit.steps] == ["gaussian"]
     assert_gaussian(end_to_end(fit), *gaussian_posterior(design, prior))
 
 
@@ -156,7 +156,7 @@ def test_a_probit_link_is_smooth_and_a_threshold_is_not():
             )()
         )
 
-    assert plan(jax.scipy.special.ndtr).steps[0].kernel.startswith("Metropolis")
+    assert plan(jax.scipy.special.ndtr).steps[0].kind == "metropolis"
     assert "'y' may jump" in plan(lambda x: jnp.where(x > 0, 0.8, 0.3)).steps[0].reason
 
 

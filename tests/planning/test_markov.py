@@ -82,7 +82,7 @@ def test_hidden_states_with_inputs_that_vary():
     paths = np.array(list(itertools.product(range(3), repeat=7)))
     moves = (1 - stay) * TABLE[paths[:, :-1], paths[:, 1:]] + stay * (paths[:, :-1] == paths[:, 1:])
     chance = np.array([0.5, 0.3, 0.2])[paths[:, 0]] * moves.prod(1) * stats.norm.pdf(Y, paths, 0.8).prod(1)
-    assert "forward filtering" in fit.steps[0].kernel
+    assert fit.steps[0].kind == "forward_backward"
     assert_mean(fit["z"], np.average(paths, axis=0, weights=chance))
     assert_mean(np.diff(fit["z"]) == 0, np.average(np.diff(paths) == 0, axis=0, weights=chance))
 
@@ -215,7 +215,7 @@ def test_stochastic_volatility_against_a_filter_on_a_grid():
     for value in y:
         filtered = belief * stats.norm.pdf(value, 0, np.exp(grid / 2))
         belief = stats.norm.pdf(grid[:, None], 0.95 * grid, 0.3) @ (filtered / filtered.sum())
-    assert "pseudo-data" in fit.steps[0].kernel
+    assert fit.steps[0].kind == "latent_gaussian"
     assert_moments(fit["h"][..., -1], *grid_moments(lambda _: np.log(filtered + 1e-300), grid))
 
 
@@ -236,7 +236,7 @@ def test_a_nonlinear_chain_goes_to_nuts():
     for value in y:
         filtered = belief * stats.norm.pdf(value, grid)
         belief = stats.norm.pdf(grid[:, None], np.tanh(grid), 0.5) @ (filtered / filtered.sum())
-    assert "NUTS" in fit.steps[0].kernel
+    assert fit.steps[0].kind == "nuts"
     assert_moments(fit["x"][..., -1], *grid_moments(lambda _: np.log(filtered + 1e-300), grid))
 
 

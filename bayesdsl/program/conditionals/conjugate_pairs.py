@@ -1,4 +1,4 @@
-"""The table of conjugate pairs: what each prior starts from, and what each kind of child adds to it."""
+"""The tables of conjugacy: what each prior starts from, what each kind of child adds, and the families that result."""
 
 import functools
 from collections.abc import Callable
@@ -112,9 +112,6 @@ WISHART_PRIORS: dict[type, tuple[str, Callable[[Parameters], tuple[Array, Array]
 def with_parameters(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, taking its parameters as the dictionary that a factor holds."""
     return lambda *arguments: function(*(Parameters(**each) if isinstance(each, dict) else each for each in arguments))
-
-
-# The families that a full conditional can come from: how to draw from each, and its density.
 
 
 @dataclass(frozen=True)

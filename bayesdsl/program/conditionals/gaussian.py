@@ -19,7 +19,7 @@ from scipy import linalg, sparse
 
 from bayesdsl.dist.densities import whiten
 from bayesdsl.dist.improper import ConstantDensity
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, lifted, subtract, where
 from bayesdsl.graph.elimination import LARGEST_DENSE, gaussian_step
@@ -98,10 +98,10 @@ class _ByRow:
     def matrix(self) -> Matrix:
         return self.design.T @ (Matrix.diagonal(self.precisions) @ self.design)
 
-    def turned(self, basis: HostArray) -> Matrix:
-        """Turning the design, and not its cross-products, keeps their digits."""
+    def in_basis(self, basis: HostArray) -> Matrix:
+        """Rotating the design, and not its cross-products, keeps their digits."""
         if self.design.varying is not None:
-            return _turned(self.matrix, basis)
+            return _in_basis(self.matrix, basis)
         return _ByRow(Matrix(sparse.csr_array(self.design.layout @ basis)), self.precisions).matrix
 
 
@@ -241,9 +241,9 @@ def _gram(root: sparse.csr_array) -> Matrix:
     return Matrix(root).T @ Matrix(root)
 
 
-def _turned(share: Matrix, basis: HostArray) -> Matrix:
-    turn = Matrix(sparse.csr_array(basis))
-    return turn.T @ (share @ turn)
+def _in_basis(share: Matrix, basis: HostArray) -> Matrix:
+    change = Matrix(sparse.csr_array(basis))
+    return change.T @ (share @ change)
 
 
 def _step(
@@ -273,13 +273,13 @@ def _step(
         )
         matmul = lifted(jnp.matmul)
         step, log_determinant = gaussian_step(precision, matmul(rotation.T.copy(), gradient), noise, largest_core)
-        return matmul(rotation, step), _before_turning(log_determinant, rotation), _ROTATED
+        return matmul(rotation, step), _in_own_basis(log_determinant, rotation), _ROTATED
     basis = next((axes for axes in map(_steadier, crowded) if axes is not None), None)
     if basis is not None:
-        turn = Matrix(sparse.csr_array(basis))
+        change = Matrix(sparse.csr_array(basis))
         roots = {scalar: sparse.csr_array(triangular_root([root]) @ basis) for scalar, root in roots.items()}
-        general, gradient = [_turned(share, basis) for share in general], turn.T.times(gradient)
-    general += [share.matrix if basis is None else share.turned(basis) for share in by_row]
+        general, gradient = [_in_basis(share, basis) for share in general], change.T.times(gradient)
+    general += [share.matrix if basis is None else share.in_basis(basis) for share in by_row]
     parts = [*(_gram(root).scaled(scalar) for scalar, root in roots.items()), *general]
     step, log_determinant = gaussian_step(
         sum(parts, Matrix(sparse.csr_array((size, size)))), gradient, noise, largest_core
@@ -289,11 +289,11 @@ def _step(
     return (
         (step, log_determinant, method)
         if basis is None
-        else (turn.times(step), _before_turning(log_determinant, basis), method)
+        else (change.times(step), _in_own_basis(log_determinant, basis), method)
     )
 
 
-def _before_turning(log_determinant: Node, basis: HostArray) -> Node:
+def _in_own_basis(log_determinant: Node, basis: HostArray) -> Node:
     return add(log_determinant, constant(-2 * np.linalg.slogdet(basis).logabsdet))
 
 
@@ -383,7 +383,7 @@ def _confirm(program: Program, block: GaussianBlock, points: Sequence[Values]) -
         flat = [name for name in names if not program.sites[name].is_proper]
         if flat and _is_singular(program, names, point):
             raise ModelError(
-                f"The posterior is improper: the data do not determine {', '.join(map(repr, flat))}, under a flat "
+                f"The posterior is improper: the data do not determine {quoted(flat)}, under a flat "
                 "prior. Drop a predictor that others add up to, or give a proper prior."
             )
         raise NotApplicableError("a joint Gaussian draw was derived, but it failed its numerical check")
