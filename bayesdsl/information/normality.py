@@ -7,7 +7,7 @@ import numpy as np
 import numpyro.distributions as nd
 from scipy import special, stats
 
-from bayesdsl.decision.regions.scalar_law import is_distribution, read_law
+from bayesdsl.dist.scalar_law import is_distribution, read_law
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.results.draws import read_draws

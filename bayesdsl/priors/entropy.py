@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
-from bayesdsl.decision.regions.scalar_law import Curve
 from bayesdsl.dist.improper import Flat
+from bayesdsl.dist.scalar_law import Curve
+from bayesdsl.dist.tabulated import Domain, Mesh
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.priors.inputs import Domain, at_once, curve, number, read_density
+from bayesdsl.priors.inputs import at_once, curve, number, read_density, read_domain
 from bayesdsl.priors.normalising import prior_from
-from bayesdsl.priors.tabulated import Mesh
 
 # The multipliers that tilt weights on a mesh until some functions have mean zero.
 
@@ -93,7 +93,7 @@ def max_entropy(support: Any, moments: Iterable[tuple[Callable[[Any], Any], floa
     It is proportional to the reference times exp(sum of multiplier * g). `.multipliers` holds those, in order.
     """
     with at_once():
-        domain, gaps = Domain.of(support), _read_gaps(moments)
+        domain, gaps = read_domain(support), _read_gaps(moments)
         log_reference: Curve = np.zeros_like
         places: list[float] = []
         if reference is not None:

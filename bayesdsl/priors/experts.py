@@ -21,11 +21,11 @@ from bayesdsl.dist.masses import log_tails
 from bayesdsl.dist.precise import plain
 from bayesdsl.dist.scoring import parameters, requirements, unvalidated
 from bayesdsl.dist.supports import Between, ends_of, support_of
+from bayesdsl.dist.tabulated import Mesh
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.priors.inputs import at_once, is_improper, is_traced, number, numbers, read_density
 from bayesdsl.priors.normalising import prior_from
-from bayesdsl.priors.tabulated import Mesh
 
 # A search over the parameters of any scalar family, from starts that suit the scale of the request.
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,9 +9,10 @@ import numpy as np
 from numpyro.distributions import constraints
 
 from bayesdsl.decision.arguments import each_draw
-from bayesdsl.decision.regions.scalar_law import Curve, read_law
+from bayesdsl.dist.scalar_law import Curve, read_law
 from bayesdsl.dist.scoring import unvalidated, unwrap
-from bayesdsl.dist.supports import Between, ends_of, interval_of, support_of
+from bayesdsl.dist.supports import ends_of, interval_of, support_of
+from bayesdsl.dist.tabulated import Domain
 from bayesdsl.errors import ModelError
 from bayesdsl.language.tracing import IMPROPER
 from bayesdsl.numerics.arrays import HostArray, float64
@@ -80,43 +80,18 @@ def curve(function: Callable[[Any], Any], what: str) -> Curve:
     return applied
 
 
-@dataclass(frozen=True)
-class Domain:
-    """An interval of reals or of whole numbers. An open end is infinite."""
-
-    low: float
-    high: float
-    discrete: bool
-
-    @classmethod
-    def of(cls, support: Any) -> "Domain":
-        ends = interval_of(support) if isinstance(support, constraints.Constraint) and not support.event_dim else None
-        if ends is None:
-            raise ModelError(
-                "The support must be a scalar constraint, such as dist.constraints.positive, interval(0, 1) or "
-                f"integer_interval(1, 6); got {support!r}."
-            )
-        low, high = (
-            sign * np.inf if end is None else number(end, "An end of the support")
-            for sign, end in zip((-1, 1), ends, strict=True)
+def read_domain(support: Any) -> Domain:
+    ends = interval_of(support) if isinstance(support, constraints.Constraint) and not support.event_dim else None
+    if ends is None:
+        raise ModelError(
+            "The support must be a scalar constraint, such as dist.constraints.positive, interval(0, 1) or "
+            f"integer_interval(1, 6); got {support!r}."
         )
-        return cls(low, high, bool(support.is_discrete))
-
-    def __post_init__(self) -> None:
-        if not (self.low <= self.high if self.discrete else self.low < self.high):
-            raise ModelError("The support is empty, or the supports given do not overlap. Check their ends.")
-
-    def __and__(self, other: "Domain") -> "Domain":
-        if self.discrete != other.discrete:
-            raise ModelError("One support is discrete and another continuous. Give supports of one kind.")
-        return Domain(max(self.low, other.low), min(self.high, other.high), self.discrete)
-
-    @property
-    def constraint(self) -> Any:
-        low, high = (np.float64(end) if np.isfinite(end) else None for end in (self.low, self.high))
-        if low is None and high is None and not self.discrete:
-            return constraints.real
-        return Between(low, high, self.discrete)
+    low, high = (
+        sign * np.inf if end is None else number(end, "An end of the support")
+        for sign, end in zip((-1, 1), ends, strict=True)
+    )
+    return Domain(low, high, bool(support.is_discrete))
 
 
 def read_density(distribution: Any, what: str) -> tuple[Curve, Domain, list[float]]:

@@ -8,12 +8,12 @@ import numpyro.distributions as nd
 from numpyro.distributions import constraints
 from scipy.special import gammaln, logsumexp
 
-from bayesdsl.decision.regions.scalar_law import Curve
+from bayesdsl.dist.scalar_law import Curve
 from bayesdsl.dist.scoring import requirements
+from bayesdsl.dist.tabulated import LADDER, Domain, ImproperTabulated, Mesh, Tabulated, steps_from
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.priors.inputs import Domain, at_once, curve, is_improper, number, numbers
-from bayesdsl.priors.tabulated import LADDER, ImproperTabulated, Mesh, Tabulated, steps_from
+from bayesdsl.priors.inputs import at_once, curve, is_improper, number, numbers, read_domain
 
 # The standard family that a log density belongs to, if any. Such a prior keeps its exact steps.
 
@@ -145,6 +145,6 @@ def conjugate(
         return conjugate(log_partition, s + total, k + data.size, support=support, natural=natural, statistic=statistic)
 
     with at_once():
-        prior = prior_from(log_density, Mesh.around(Domain.of(support)))
+        prior = prior_from(log_density, Mesh.around(read_domain(support)))
     prior.s, prior.k, prior.is_proper, prior.update = s, k, not is_improper(prior), update
     return prior

@@ -11,8 +11,8 @@ from scipy.optimize import brentq
 from scipy.special import eval_legendre, roots_jacobi, roots_legendre
 
 from bayesdsl.decision.regions.reference import Reference
-from bayesdsl.decision.regions.region import TURN, Region
-from bayesdsl.decision.regions.scalar_law import Curve, ScalarLaw, is_distribution, read_law
+from bayesdsl.decision.regions.region import TURN, Region, wrap
+from bayesdsl.dist.scalar_law import Curve, ScalarLaw, is_distribution, read_law
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HUGE, HostArray, float64
 
@@ -21,6 +21,7 @@ from bayesdsl.numerics.arrays import HUGE, HostArray, float64
 _FIRST_REACH = 2**12
 _MOST_VALUES = 2**24
 _SHORT_RANGE = 2**20
+_MOST_TURNS = 16  # each way, of a density that is wound round the circle
 
 
 class IntegerSets:
@@ -301,8 +302,20 @@ def exact_sets(distribution: Any, measure: Measure | None, circular: bool) -> Re
         return IntegerSets(law, _height(law, measure))
     origin = (0.0 if law.low >= 0 else -math.pi) if circular else None
     if origin is not None:
-        law = law.on_circle(origin)
+        law = _on_circle(law, origin)
     return RealSets(law, _height(law, measure), origin)
+
+
+def _on_circle(law: ScalarLaw, origin: float) -> ScalarLaw:
+    """The law of the angle in the turn that starts at `origin`."""
+    middle = np.clip(np.median(law.centres), law.low, law.high)
+    reach = np.clip(middle + _MOST_TURNS * TURN * np.array([-1, 1]), law.low, law.high)
+    shifts = TURN * np.arange(math.floor((reach[0] - origin) / TURN), math.ceil((reach[1] - origin) / TURN))
+
+    def score(x: HostArray) -> HostArray:
+        return np.asarray(np.logaddexp.reduce(law.log_density(x[:, None] + shifts), axis=1))
+
+    return ScalarLaw(law.name, score, origin, origin + TURN, False, wrap(law.centres, origin), wrap(law.breaks, origin))
 
 
 def _height(law: ScalarLaw, measure: Measure | None) -> Curve:

@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.polynomial import chebyshev, legendre
-from numpyro.distributions import Distribution
+from numpyro.distributions import Distribution, constraints
 from scipy.special import logsumexp
 
-from bayesdsl.decision.regions.scalar_law import Curve
 from bayesdsl.dist.improper import ImproperPrior
 from bayesdsl.dist.precise import in_float64
+from bayesdsl.dist.scalar_law import Curve
+from bayesdsl.dist.supports import Between
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
-from bayesdsl.priors.inputs import Domain
 
 # Panels that cover a domain at every scale, on each of which a log density is a polynomial.
 #
@@ -35,6 +35,31 @@ _FINEST = 2.0**-44  # of a panel's place
 _OCTAVES = np.r_[0, 2.0 ** np.arange(18)]
 _SINGLE_VALUES = 1024
 _MOST_PANELS = 200_000
+
+
+@dataclass(frozen=True)
+class Domain:
+    """An interval of reals or of whole numbers. An open end is infinite."""
+
+    low: float
+    high: float
+    discrete: bool
+
+    def __post_init__(self) -> None:
+        if not (self.low <= self.high if self.discrete else self.low < self.high):
+            raise ModelError("The support is empty, or the supports given do not overlap. Check their ends.")
+
+    def __and__(self, other: "Domain") -> "Domain":
+        if self.discrete != other.discrete:
+            raise ModelError("One support is discrete and another continuous. Give supports of one kind.")
+        return Domain(max(self.low, other.low), min(self.high, other.high), self.discrete)
+
+    @property
+    def constraint(self) -> Any:
+        low, high = (np.float64(end) if np.isfinite(end) else None for end in (self.low, self.high))
+        if low is None and high is None and not self.discrete:
+            return constraints.real
+        return Between(low, high, self.discrete)
 
 
 def steps_from(place: float) -> HostArray:

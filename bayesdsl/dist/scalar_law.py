@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
 
-from bayesdsl.decision.regions.region import TURN, wrap
 from bayesdsl.dist.scoring import log_terms, requirements, unvalidated, unwrap
 from bayesdsl.dist.supports import interval_of, support_of
 from bayesdsl.errors import ModelError
@@ -22,7 +21,6 @@ Curve = Callable[[HostArray], HostArray]
 
 _HOLDERS = (nd.Distribution, nd.transforms.Transform, nd.constraints.Constraint)
 _CHUNK = 1024  # one shape, so one compilation
-_MOST_TURNS = 16  # each way, of a density that is wound round the circle
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,19 +38,6 @@ class ScalarLaw:
     def log_density(self, x: HostArray) -> HostArray:
         logs = self.score(x.ravel()).reshape(x.shape)
         return np.where(logs < np.inf, logs, -np.inf)
-
-    def on_circle(self, origin: float) -> "ScalarLaw":
-        """The law of the angle in the turn that starts at `origin`."""
-        middle = np.clip(np.median(self.centres), self.low, self.high)
-        reach = np.clip(middle + _MOST_TURNS * TURN * np.array([-1, 1]), self.low, self.high)
-        shifts = TURN * np.arange(math.floor((reach[0] - origin) / TURN), math.ceil((reach[1] - origin) / TURN))
-
-        def score(x: HostArray) -> HostArray:
-            return np.asarray(np.logaddexp.reduce(self.log_density(x[:, None] + shifts), axis=1))
-
-        return ScalarLaw(
-            self.name, score, origin, origin + TURN, False, wrap(self.centres, origin), wrap(self.breaks, origin)
-        )
 
 
 def is_distribution(thing: Any) -> bool:
