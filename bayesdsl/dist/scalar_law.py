@@ -13,14 +13,15 @@ import numpy as np
 import numpyro.distributions as nd
 
 from bayesdsl.dist.scoring import log_terms, requirements, unvalidated, unwrap
-from bayesdsl.dist.supports import interval_of, support_of
+from bayesdsl.dist.supports import bounds_of, interval_of, support_of
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.batching import map_batches
 
 Curve = Callable[[HostArray], HostArray]
 
 _HOLDERS = (nd.Distribution, nd.transforms.Transform, nd.constraints.Constraint)
-_CHUNK = 1024  # one shape, so one compilation
+_POINTS_A_BATCH = 1024  # one shape, so one compilation
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class ScalarLaw:
     """Places where the density may jump or have a pole."""
 
     def log_density(self, x: HostArray) -> HostArray:
-        logs = self.score(x.ravel()).reshape(x.shape)
+        logs = self.score(x.ravel()).reshape(x.shape) if x.size else x
         return np.where(logs < np.inf, logs, -np.inf)
 
 
@@ -77,13 +78,11 @@ def _numpyro_law(distribution: Any) -> ScalarLaw:
     compiled = jax.jit(lambda x: log_terms(base, x))
 
     def score(x: HostArray) -> HostArray:
-        chunks = np.pad(x.astype(np.float64), (0, _CHUNK - len(x) % _CHUNK)).reshape(-1, _CHUNK)
-        return np.concatenate([np.asarray(compiled(chunk)) for chunk in chunks])[: len(x)]
+        return np.asarray(map_batches(lambda rows: compiled(x[rows].astype(float)), len(x), _POINTS_A_BATCH))
 
     centres, breaks = _landmarks(base)
-    ends = None if hasattr(base, "mixing_distribution") else interval_of(support_of(base))
     low, high = (
-        sign * math.inf if end is None else float(end) for sign, end in zip((-1, 1), ends or (None, None), strict=True)
+        (-math.inf, math.inf) if hasattr(base, "mixing_distribution") else map(float, bounds_of(support_of(base)))
     )
     return ScalarLaw(name, score, low, high, bool(base.is_discrete), _finite([*centres, 0]), _finite(breaks))
 

@@ -57,6 +57,12 @@ def ends_of(constraint: Any) -> tuple[End, End]:
     return interval_of(constraint) or (None, None)
 
 
+def bounds_of(constraint: Any) -> tuple[Array, Array]:
+    """The ends, infinite where they are open."""
+    low, high = ends_of(constraint)
+    return -np.inf if low is None else low, np.inf if high is None else high
+
+
 def overlap(first: tuple[End, End], second: tuple[End, End]) -> tuple[End, End]:
     """The ends of what two intervals share. Known ends give known ones."""
 

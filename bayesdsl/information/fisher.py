@@ -9,20 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from numpy.typing import ArrayLike
-from scipy.special import expit
 
 from bayesdsl.dist.scoring import unvalidated, unwrap
-from bayesdsl.dist.supports import Derived, ends_of, support_of
+from bayesdsl.dist.supports import Derived, bounds_of, ends_of, support_of
 from bayesdsl.errors import ModelError
 from bayesdsl.information.family import Family, differences, is_traceable
 from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.numerics.batching import map_batches
+from bayesdsl.numerics.quadrature import gauss_legendre, sinh_trapezoid, subdivide, with_tails
+from bayesdsl.numerics.transforms import IntervalMap
 
 # The mean square of the score at one theta, by the most exact means that the family allows.
 
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
+_NODES = 16  # of a panel
 _RANKS = np.array([0, 2, 8, 32, 64, 96, 128, 160, 192, 224, 247, 253, 255])  # landmarks among 256 variates
-_LADDER = np.array([0.5, 1.5, 4.0, 12.0, 50.0, 200.0])  # onwards from the outermost landmarks
-_MOST_HALVINGS, _MOST_PANELS, _MOST_TERMS = 40, 2000, 2**19
+_MOST_ROUNDS, _MOST_SPLITS, _MOST_TERMS = 40, 1000, 2**19
 _CELLS = 2**18  # scored at once
 _BATCHES, _DRAWS = 50, 200_000
 
@@ -62,13 +63,15 @@ def simulated_information(family: Family, theta: HostArray, seed: int) -> HostAr
 
 
 def _ends(family: Family) -> Iterator[HostArray]:
-    for end, missing in zip(ends_of(support_of(family.elements.base)), (-np.inf, np.inf), strict=True):
-        yield np.broadcast_to(np.asarray(missing if end is None else end, float), family.elements.shape)
+    return (
+        np.broadcast_to(np.asarray(end, float), family.elements.shape)
+        for end in bounds_of(support_of(family.elements.base))
+    )
 
 
 def _rows(family: Family) -> int:
     """How many values of every element are scored at once: whole panels, and always as many, to compile once."""
-    return len(_NODES) * int(np.clip(_CELLS // (len(_NODES) * np.prod(family.elements.shape)), 1, 64))
+    return _NODES * int(np.clip(_CELLS // (_NODES * np.prod(family.elements.shape)), 1, 64))
 
 
 def _moments(family: Family, anchor: Any, x: HostArray, log_weights: Any) -> HostArray:
@@ -77,7 +80,7 @@ def _moments(family: Family, anchor: Any, x: HostArray, log_weights: Any) -> Hos
     weights = np.nan_to_num(np.exp(logs + log_weights), posinf=0)[..., None]
     is_counted = (weights > 1e-30) | (np.abs(scores).max(-1, keepdims=True) < 1e100)
     lines = np.where(is_counted, np.concatenate([np.ones_like(weights), scores], -1) * np.sqrt(weights), 0)
-    lines = lines.reshape(len(x) // len(_NODES), -1, family.size + 1)
+    lines = lines.reshape(len(x) // _NODES, -1, family.size + 1)
     return np.asarray(lines.swapaxes(1, 2) @ lines)
 
 
@@ -105,52 +108,41 @@ def _summed(family: Family, anchor: Any, marks: HostArray | None) -> HostArray:
 def _integrated(family: Family, anchor: Any, marks: HostArray | None) -> HostArray:
     """The support is mapped to the whole line. Each element has knots of its own, and all share panels between them."""
     low, high = _ends(family)
-    trailing = (1,) * low.ndim
-    kinds = [np.isfinite(low) & np.isfinite(high), np.isfinite(low), np.isfinite(high)]
     if marks is None:
-        centre, unit, knots = 0.0, 1.0, np.linspace(-12, 12, 97).reshape(-1, *trailing) + np.zeros(low.shape)
+        line, inner = IntervalMap(low, high), np.linspace(-12, 12, 97) + np.zeros((*low.shape, 1))
     else:
-        centre, unit = marks[6], marks[8] - marks[4]
-        up, down = np.log(marks - low), -np.log(high - marks)
-        knots = np.select(kinds, [up + down, up, down], np.arcsinh((marks - centre) / unit)).clip(-490, 490)
-    ladder = _LADDER.reshape(-1, *trailing)
-    knots = np.concatenate([knots[0] - ladder[::-1], knots, knots[-1] + ladder])
+        line = IntervalMap(low, high, centre=marks[6], unit=marks[8] - marks[4])
+        inner = np.moveaxis(line.unconstrain(marks), 0, -1).clip(-490, 490)
+    knots = np.moveaxis(with_tails(inner), -1, 0)
 
-    def block(starts: HostArray, width: float) -> HostArray:
-        places = (starts[:, None] + width * (_NODES + 1) / 2).ravel()
-        gaps = np.diff(knots, axis=0)[places.astype(int)]
-        u = knots[places.astype(int)] + (places % 1).reshape(-1, *trailing) * gaps
-        inset = (high - low) * expit(-np.abs(u))
-        bounded = [np.where(u < 0, low + inset, high - inset), low + np.exp(u), high - np.exp(-u)]
-        x = np.select(kinds, bounded, centre + unit * np.sinh(u))
-        slope = np.select(kinds, [inset * expit(np.abs(u)), np.exp(u), np.exp(-u)], unit * np.cosh(u))
-        weights = np.tile(_WEIGHTS * width / 2, len(starts)).reshape(-1, *trailing) * gaps * slope
-        return _moments(family, anchor, x, np.log(np.where((low < x) & (x < high), weights, 0)))
+    def moments(places: HostArray, weights: HostArray) -> HostArray:
+        """A place counts the knots below it, with a fraction of the way to the next."""
+        index, by_row = places.ravel().astype(int), (-1, *(1,) * low.ndim)
+        gaps = np.diff(knots, axis=0)[index]
+        u = knots[index] + (places % 1).reshape(by_row) * gaps
+        x, log_weights = line.constrain(u), np.log(weights.reshape(by_row) * gaps) + line.log_jacobian(u)
+        return _moments(family, anchor, x, np.where((low < x) & (x < high), log_weights, -np.inf))
 
-    def measured(starts: HostArray, width: float) -> HostArray:
-        size = _rows(family) // len(_NODES)
-        blocks = np.pad(starts, (0, -len(starts) % size)).reshape(-1, size)
-        return np.concatenate([block(each, width) for each in blocks])[: len(starts)]
+    def evaluate(left: HostArray, right: HostArray) -> HostArray:
+        """The sum over the two halves of each panel, and how far the sum over the whole is from that."""
+        middle, size = (left + right) / 2, _rows(family) // _NODES
+        places, weights = gauss_legendre(np.r_[left, left, middle], np.r_[right, middle, right], _NODES)
+        whole, first, second = np.split(
+            map_batches(lambda rows: moments(places[rows], weights[rows]), len(places), size), 3
+        )
+        return np.stack([first + second, first + second - whole], 1)
 
-    starts, width = np.arange(len(knots) - 1.0), 1.0
-    coarse = measured(starts, width)
-    total = np.zeros(coarse.shape[1:])
-    for _ in range(_MOST_HALVINGS):
-        width /= 2
-        starts = np.stack([starts, starts + width], 1)
-        halves = measured(starts.ravel(), width).reshape(*starts.shape, *total.shape)
-        is_rough = _relative(halves.sum(1) - coarse, total + halves.sum((0, 1))) > 1e-10
-        total += halves[~is_rough].sum((0, 1))
-        starts, coarse = starts[is_rough].ravel(), halves[is_rough].reshape(-1, *total.shape)
-        if not 0 < len(starts) < _MOST_PANELS:
-            break
-    return total * np.nan if len(starts) else total
+    def is_rough(left: HostArray, right: HostArray, sums: HostArray) -> HostArray:
+        return _relative(sums[:, 1], sums[:, 0].sum(0)) > 1e-10
+
+    places = np.arange(len(knots), dtype=float)
+    panels = subdivide(places[:-1], places[1:], evaluate, is_rough, most_splits=_MOST_SPLITS, most_rounds=_MOST_ROUNDS)
+    return np.asarray(panels.values[:, 0].sum(0) * (1 if panels.is_resolved else np.nan))
 
 
 # Fisher information as a JAX function of theta, for use inside a sampler.
 
 _COUNT = 384
-_LINE = np.linspace(-1, 1, _COUNT)
 
 
 def traced_information(family: Family, theta: Array) -> Array:
@@ -184,41 +176,29 @@ def _centre_and_spread(base: Any) -> tuple[Array, Array]:
 def _real_nodes(base: Any, spread: Any) -> tuple[Array, Array]:
     """The trapezoid rule, after a change of variable that thins the nodes out towards the ends of the support."""
     centre, sd = _centre_and_spread(base)
-    low, high = ends_of(support_of(base))
-    reach = 14 if low is None and high is None else 5
-    u, step = np.sinh(reach * _LINE)[spread], np.cosh(reach * _LINE)[spread] * reach * 2 / (_COUNT - 1)
-    if low is None and high is None:
-        return centre + sd * u, sd * step
-    if low is None or high is None:
-        end: Array = high if low is None else low
-        sign = -1 if low is None else 1
-        distance = jnp.maximum(sign * (centre - end), sd / 100)
-        unit = jnp.minimum(sd / distance, 1)
-        inset = distance * jnp.exp(unit * u)
-        return end + sign * inset, inset * unit * step
-    below = jnp.clip((centre - low) / (high - low), 1e-6, 1 - 1e-6)
-    unit = jnp.minimum(sd / (high - low) / (below * (1 - below)), 1)
-    share = 1 / (1 + (1 / below - 1) * jnp.exp(-unit * u))
-    return low + (high - low) * share, (high - low) * share * (1 - share) * unit * step
+    line = IntervalMap(*bounds_of(support_of(base)))
+    is_unbounded = all(end is None for end in ends_of(support_of(base)))
+    steps, weights = (each[spread] for each in sinh_trapezoid(_COUNT, 14 if is_unbounded else 5))
+    if is_unbounded:
+        return centre + sd * steps, sd * weights
+    inset = jnp.minimum(sd / 100, 1e-6 * (line.high - line.low))
+    middle = line.unconstrain(jnp.clip(centre, line.low + inset, line.high - inset))
+    unit = jnp.minimum(sd * jnp.exp(-line.log_jacobian(middle)), 1)
+    u = middle + unit * steps
+    return line.constrain(u), jnp.exp(line.log_jacobian(u)) * unit * weights
 
 
 def _whole_nodes(base: Any, spread: Any) -> tuple[Array, Array]:
     """Every whole number where the mass is narrow, and ever longer strides where it is wide."""
-    low, high = ends_of(support_of(base))
-    if (most := _few(base)) is not None:
-        return np.arange(most + 1.0)[spread], 1.0
+    low, high = bounds_of(support_of(base))
+    if isinstance(low, int) and isinstance(high, int) and low >= 0 and high < _COUNT:
+        return np.arange(high + 1.0)[spread], 1.0
     centre, sd = _centre_and_spread(base)
-    first = jnp.maximum(jnp.floor(centre - 10 * sd), -np.inf if low is None else low)
-    length = jnp.minimum(centre + sd * (12 + 20 * sd / (abs(centre) + 1)), np.inf if high is None else high) - first
+    first = jnp.maximum(jnp.floor(centre - 10 * sd), low)
+    length = jnp.minimum(centre + sd * (12 + 20 * sd / (abs(centre) + 1)), high) - first
     ranks = np.arange(-1.0, _COUNT + 1)[spread]
     x = first + ranks + jnp.floor(jnp.maximum(length - _COUNT, 0) * (ranks.clip(0) / _COUNT) ** 4)
     return x[1:-1], (x[2:] - x[:-2]) / 2
-
-
-def _few(base: Any) -> int | None:
-    """The greatest value of a family with a short, fixed list of them."""
-    low, high = ends_of(support_of(base))
-    return high if isinstance(low, int) and isinstance(high, int) and low >= 0 and high < _COUNT else None
 
 
 def score(family: Callable[[Any], Any], theta: ArrayLike, x: ArrayLike, *, with_mcse: bool = False) -> Any:

@@ -10,6 +10,7 @@ from scipy import special, stats
 from bayesdsl.dist.scalar_law import is_distribution, read_law
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.numerics.quadrature import gauss_legendre
 from bayesdsl.results.draws import read_draws
 
 _BATCHES, _FEWEST_DRAWS = 20, 200
@@ -62,10 +63,9 @@ def _of_distribution(distribution: Any, given: tuple[float, float] | None) -> No
     ladder = np.geomspace(1e-9, 1, 400) * sd
     marks = np.r_[law.centres, law.breaks][:, None] + np.r_[-ladder, 0, ladder]
     edges = np.union1d(np.linspace(-8, 8, 16_001), np.clip((marks - mean) / sd, -8, 8))
-    nodes, weights = np.polynomial.legendre.leggauss(3)
-    z = edges[:-1, None] + np.diff(edges)[:, None] * (nodes + 1) / 2
+    z, weights = gauss_legendre(edges[:-1], edges[1:], 3)
     excess = np.maximum(stats.norm.pdf(z) - sd * np.exp(law.log_density(mean + sd * z)), 0)
-    return NormalityGap(float(np.diff(edges) @ excess @ weights / 2), 0.0, mean, sd)
+    return NormalityGap(float(np.sum(excess * weights)), 0.0, mean, sd)
 
 
 def _moments(distribution: Any) -> tuple[float, float]:

@@ -66,14 +66,14 @@ class IntervalMap:
         """log(dx / du), which is finite even where x overflows."""
         xp = self._namespace(u)
         small = xp.exp(-xp.abs(u))
-        remainder = xp.log1p(xp.where(xp.isfinite(self.low), small, small * small))
-        return self._by_ends(
+        factor = self._by_ends(
             xp,
-            both=lambda: xp.log(self.high - self.low) - xp.abs(u) - 2 * remainder,
-            lower=lambda: u,
-            upper=lambda: -u,
-            neither=lambda: xp.log(self.unit / 2) + xp.abs(u) + remainder,
+            both=lambda: (self.high - self.low) / (1 + small) ** 2,
+            lower=lambda: 1,
+            upper=lambda: 1,
+            neither=lambda: self.unit / 2 * (1 + small**2),
         )
+        return xp.log(factor) + self._by_ends(xp, lambda: -xp.abs(u), lambda: u, lambda: -u, lambda: xp.abs(u))
 
     def _namespace(self, value: Array) -> Any:
         return namespace(value, self.low, self.high, self.centre, self.unit)

@@ -24,6 +24,7 @@ from bayesdsl.dist.supports import Between, ends_of, support_of
 from bayesdsl.dist.tabulated import Mesh
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.transforms import IntervalMap
 from bayesdsl.priors.inputs import at_once, is_improper, is_traced, number, numbers, read_density
 from bayesdsl.priors.normalising import prior_from
 
@@ -106,9 +107,8 @@ class Search:
             return [shifted(centre, spread), shifted(np.log(size), min(1 / ratio, 1))]
 
         def within(start: float) -> Chart:
-            if high is None:
-                return lambda z: low + start * np.exp(z)
-            return lambda z: low + (high - low) * expit(logit(start / (1 + start)) + z)
+            line = IntervalMap(low, np.inf if high is None else high)
+            return lambda z: line.constrain(np.log(start) + z)
 
         guesses = (1, 5, size, 1 / size, spread, 1 / spread, size / 100, ratio, 1 / ratio, ratio**2)
         return [within(start) for start in {*guesses, ratio**2 / size, ratio**2 * size}]

@@ -11,7 +11,7 @@ from numpyro.distributions import constraints
 from bayesdsl.decision.arguments import each_draw
 from bayesdsl.dist.scalar_law import Curve, read_law
 from bayesdsl.dist.scoring import unvalidated, unwrap
-from bayesdsl.dist.supports import ends_of, interval_of, support_of
+from bayesdsl.dist.supports import bounds_of, interval_of, support_of
 from bayesdsl.dist.tabulated import Domain
 from bayesdsl.errors import ModelError
 from bayesdsl.language.tracing import IMPROPER
@@ -99,8 +99,8 @@ def read_density(distribution: Any, what: str) -> tuple[Curve, Domain, list[floa
     if getattr(distribution, "shape", None) is None or not hasattr(distribution, "log_prob") or distribution.shape():
         raise ModelError(f"{what} must be a scalar distribution, such as dist.Normal(0, 2); got {distribution!r}.")
     refuse_traced(distribution, what)
-    law, (low, high) = read_law(distribution), ends_of(support_of(distribution))
+    law, (low, high) = read_law(distribution), bounds_of(support_of(distribution))
     ends = (law.low, law.high)
     if hasattr(distribution, "mixing_distribution"):
-        ends = (-np.inf if low is None else float(np.min(low)), np.inf if high is None else float(np.max(high)))
+        ends = (float(np.min(low)), float(np.max(high)))
     return law.log_density, Domain(*ends, law.discrete), [*law.centres, *law.breaks]

@@ -12,11 +12,13 @@ import numpy as np
 from numpyro.distributions import biject_to, constraints
 
 from bayesdsl.dist.scoring import parameters, unvalidated, unwrap
-from bayesdsl.dist.supports import Between, interval_of, is_known
+from bayesdsl.dist.supports import Between, bounds_of, interval_of
 from bayesdsl.errors import ModelError
 from bayesdsl.information.family import Family, refuse_invalid
 from bayesdsl.information.fisher import exact_information, simulated_information, traced_information
-from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.arrays import Array, HostArray, namespace
+from bayesdsl.numerics.batching import map_batches
+from bayesdsl.numerics.transforms import IntervalMap
 
 # The set that theta lies in, as the image of a box.
 
@@ -25,42 +27,10 @@ _MOST_ELEMENTS = 100
 
 
 @dataclass(frozen=True)
-class Side:
-    """One side of the box, and the logit, log or asinh that stretches it over the whole line."""
-
-    low: float
-    high: float
-
-    @property
-    def ends(self) -> list[float]:
-        return [end for end in (self.low, self.high) if np.isfinite(end)]
-
-    def stretched(self, x: Array) -> Array:
-        xp = _library(x)
-        if not self.ends:
-            return xp.arcsinh(x)
-        return (xp.log(x - self.low) if self.low in self.ends else 0) - (
-            xp.log(self.high - x) if self.high in self.ends else 0
-        )
-
-    def at(self, u: Array) -> Array:
-        xp = _library(u)
-        if len(self.ends) == 1:
-            return self.low + xp.exp(u) if self.low in self.ends else self.high - xp.exp(-u)
-        return self.low + (self.high - self.low) / (1 + xp.exp(-u)) if self.ends else xp.sinh(u)
-
-    def log_slope(self, u: HostArray) -> HostArray:
-        if len(self.ends) == 1:
-            return u if self.low in self.ends else -u
-        log_cosh = np.logaddexp(u, -u) - np.log(2)
-        return np.asarray(np.log((self.high - self.low) / 2) - np.logaddexp(0, log_cosh) if self.ends else log_cosh)
-
-
-@dataclass(frozen=True)
 class Space:
     support: Any
     shape: tuple[int, ...]
-    ranges: list[Side]
+    ranges: list[IntervalMap]
     order: tuple[int, ...]
     """The elements of theta, in the order of the box's sides. The last of a simplex has no side."""
 
@@ -74,11 +44,11 @@ class Space:
 
     def point(self, u: HostArray) -> HostArray:
         """In the box, from stretched coordinates along a last axis."""
-        return np.stack([side.at(u[..., j]) for j, side in enumerate(self.ranges)], -1)
+        return np.stack([side.constrain(u[..., j]) for j, side in enumerate(self.ranges)], -1)
 
     def theta(self, point: Array) -> Array:
         """A simplex is broken off like a stick, in order: that leaves a reference prior as it is."""
-        xp = _library(point)
+        xp = namespace(point)
         if self.is_simplex:
             point = xp.append(point, 1) * xp.cumprod(xp.append(1, 1 - point))
         elif not self.is_box:
@@ -105,28 +75,24 @@ def read_space(family: Callable[[Any], Any], support: Any, size: int | None, fir
         order = _order(first, size)
         if not is_simplex and list(order) != sorted(order):
             raise ModelError("On an ordered vector the groups must follow its own order. Or write the family in gaps.")
-        ranges = [Side(0.0, 1.0)] * (size - 1) if is_simplex else [Side(-np.inf, np.inf)] * size
+        ranges = [IntervalMap(0.0, 1.0)] * (size - 1) if is_simplex else [IntervalMap()] * size
         return Space(support, (size,), ranges, order)
     is_list = isinstance(support, list | tuple)
     low, high = np.array([_ends(each) for each in support]).reshape(-1, 2).T if is_list else _ends(support)
     if low.ndim > 1 or not low.size or not (low < high).all() or (size and low.ndim and size != len(low)):
         raise ModelError(f"support must give one range, low to high, for each element of theta, and is {support!r}.")
     if not low.ndim:
-        inside = Side(float(low), float(high)).at(np.float64(0.1))
+        inside = IntervalMap(float(low), float(high)).constrain(np.float64(0.1))
         if size or support.event_dim or _shape_from(family, inside) is None:
             size = size or _size_read_by(family, lambda k: np.full(k, inside), least=1)
             low, high = np.full(size, low), np.full(size, high)
     order = _order(first, low.size)
-    ranges = [Side(float(low.flat[j]), float(high.flat[j])) for j in order]
+    ranges = [IntervalMap(float(low.flat[j]), float(high.flat[j])) for j in order]
     if low.ndim:
         ends = [None if np.isinf(end).all() else end for end in (low, high)]
         is_free = all(end is None for end in ends)
         support = constraints.independent(constraints.real if is_free else Between(ends[0], ends[1], False), 1)
     return Space(support, low.shape, ranges, order)
-
-
-def _library(value: Array) -> Any:
-    return np if is_known(value) and not isinstance(value, jax.Array) else jnp
 
 
 def _ends(support: Any) -> HostArray:
@@ -136,8 +102,7 @@ def _ends(support: Any) -> HostArray:
             "support must be a continuous range from dist.constraints, a list of them, a simplex or an ordered "
             f"vector, and is {support!r}. Fisher information needs a theta that can move smoothly."
         )
-    low, high = interval
-    return np.array(np.broadcast_arrays(-np.inf if low is None else low, np.inf if high is None else high), float)
+    return np.array(np.broadcast_arrays(*bounds_of(support)), float)
 
 
 def _order(first: list[int], size: int) -> tuple[int, ...]:
@@ -171,7 +136,7 @@ def _size_read_by(family: Callable[[Any], Any], example: Callable[[int], HostArr
 
 _SINGULAR = 1e-13  # the share of an element's information that the later elements leave unexplained
 _SPREADS, _PROBES = (0.5, 2.0, 0.05, 5e-3, 5e-5), 4
-_BLOCK = 256
+POINTS_A_BATCH = 256
 
 
 class Metric:
@@ -212,8 +177,7 @@ class Metric:
 
     def many_log_volumes(self, points: HostArray) -> HostArray:
         """Of the traced form, by row."""
-        blocks = np.pad(points, ((0, -len(points) % _BLOCK), (0, 0)), "edge").reshape(-1, _BLOCK, points.shape[1])
-        return np.concatenate([self._mapped(block) for block in blocks])[: len(points)]
+        return np.asarray(map_batches(lambda rows: self._mapped(points[rows]), len(points), POINTS_A_BATCH))
 
     def refuse_unless_traceable(self) -> None:
         why = "This prior does not factor into one for each element, so it is worked out inside the sampler, and "

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import numpyro.distributions as nd
 from numpyro.distributions import constraints
-from scipy.special import gammaln, logsumexp
+from scipy.special import gammaln
 
 from bayesdsl.dist.scalar_law import Curve
 from bayesdsl.dist.scoring import requirements
-from bayesdsl.dist.tabulated import LADDER, Domain, ImproperTabulated, Mesh, Tabulated, steps_from
+from bayesdsl.dist.tabulated import FINEST, LADDER, Domain, ImproperTabulated, Mesh, Tabulated
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.priors.inputs import at_once, curve, is_improper, number, numbers, read_domain
@@ -78,38 +78,46 @@ _LEAST_DECAY = 1e-9  # of the log mass, from one octave to the next
 _MOST_LEFT_OUT = 1e-6  # in the last octave, most of which the mesh still counts
 
 
-def _last_octaves(log_density: Curve, domain: Domain) -> Iterator[HostArray]:
-    """Towards each end where mass could pile up, the rough log mass of the last two octaves that can be computed."""
+def prior_from(log_density: Curve, mesh: Mesh) -> Any:
+    """The member of a standard family if it is one, and else a table, which is marked if it is improper."""
+    ends = list(_last_octaves(log_density, mesh.domain))
+    if any(masses[-1] > masses[-2] - _LEAST_DECAY and masses[-1] > -1e4 for _, masses in ends):
+        return ImproperTabulated(*mesh.refined(log_density, is_proper=False))
+    mesh, logs = mesh.refined(log_density)
+    if not np.isfinite(logs).any():
+        raise ModelError("This density is zero or undefined all over its support. Check the support and the functions.")
+    if (standard := standard_family(mesh, logs)) is not None:
+        return standard
+    table = Tabulated(mesh, logs)
+    if any(_log_uncounted(*each) - table.log_total > np.log(_MOST_LEFT_OUT) for each in ends):
+        raise ModelError(
+            "This prior has too much mass within rounding of an end of its support, or past 1e36, to be normalised. "
+            "Put it on the log or the logit of the parameter."
+        )
+    return table
+
+
+def _last_octaves(log_density: Curve, domain: Domain) -> Iterator[tuple[float, HostArray]]:
+    """Each end where mass could pile up, and the rough log mass of the last three octaves that can be computed."""
     for end, inward in ((domain.low, 1), (domain.high, -1)):
         if np.isfinite(end) and domain.discrete:
             continue
         if np.isfinite(end):
-            origin, steps = end, inward * steps_from(end)[::-1]
+            origin, steps = end, inward * LADDER[64 * FINEST * abs(end) <= LADDER][::-1]
         else:
             origin, steps = np.clip(0, domain.low, domain.high), -inward * LADDER[domain.discrete <= LADDER]
         steps = steps[(domain.low < origin + steps) & (origin + steps < domain.high)]
         masses = log_density(origin + steps) + np.log(np.abs(steps))
         masses = np.minimum(masses[masses > -np.inf], 1e300)
         if len(masses) > 1:
-            yield masses[-2:]
+            yield end, masses[-3:]
 
 
-def prior_from(log_density: Curve, mesh: Mesh) -> Any:
-    ends = list(_last_octaves(log_density, mesh.domain))
-    if any(last > before - _LEAST_DECAY and last > -1e4 for before, last in ends):
-        return ImproperTabulated(*mesh.refined(log_density, is_proper=False))
-    mesh, logs = mesh.refined(log_density)
-    total = logsumexp(logs + mesh.log_weights)
-    if total == -np.inf:
-        raise ModelError("This density is zero or undefined all over its support. Check the support and the functions.")
-    if (standard := standard_family(mesh, logs)) is not None:
-        return standard
-    if any(last - total > np.log(_MOST_LEFT_OUT) for _, last in ends):
-        raise ModelError(
-            "This prior has too much mass within rounding of an end of its support, or past 1e36, to be normalised. "
-            "Put it on the log or the logit of the parameter."
-        )
-    return Tabulated(mesh, logs)
+def _log_uncounted(end: float, masses: HostArray) -> float:
+    """Roughly, the mass beyond these octaves. At a finite end the table counts all that follows a power law."""
+    if np.isinf(end) or len(masses) < 3:
+        return float(masses[-1])
+    return float(masses[-1] + np.log(np.fmin(abs(np.diff(masses, 2)[0] / np.diff(masses)[-1] ** 3), 1)))
 
 
 # The conjugate prior of an exponential family with one parameter (Diaconis and Ylvisaker, 1979).

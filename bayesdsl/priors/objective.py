@@ -13,8 +13,9 @@ from scipy import special
 from bayesdsl.dist.scoring import unvalidated
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.numerics.quadrature import sinh_trapezoid
 from bayesdsl.priors.metric import Metric, read_space
-from bayesdsl.priors.objective_densities import Samples, Spline, joint_prior, product_prior
+from bayesdsl.priors.objective_densities import Samples, interpolated, joint_prior, product_prior
 
 # Bernardo's construction carried out by quadrature, for one parameter of interest and one nuisance.
 
@@ -32,21 +33,21 @@ def nested_log_density(metric: Metric) -> Callable[[Array], Array]:
         raise unsolved
     metric.refuse_unless_traceable()
     interest, nuisance = metric.space.ranges
-    u = np.sinh(np.linspace(-1, 1, _NODES) * np.arcsinh(_REACH))
+    u, weights = sinh_trapezoid(_NODES, np.arcsinh(_REACH))
 
     def correction(x: float, reach: float = _REACH) -> float:
         """The log of the interest's marginal density, less that of the nuisance's normaliser."""
-        volumes = metric.many_log_volumes(np.stack([np.full(_NODES, x), nuisance.at(u)], 1))
+        volumes = metric.many_log_volumes(np.stack([np.full(_NODES, x), nuisance.constrain(u)], 1))
         is_kept = np.isfinite(volumes).all(1) & (np.abs(u) <= reach)
         if not is_kept.any():
             return np.nan
-        logs = (volumes[:, 1] + nuisance.log_slope(u) + np.log(np.gradient(u)))[is_kept]
+        logs = (volumes[:, 1] + nuisance.log_jacobian(u) + np.log(weights))[is_kept]
         return float(special.softmax(logs) @ volumes[is_kept, 0] - special.logsumexp(logs))
 
     if not np.ptp([correction(x) - correction(x, _SHORTER) for x in metric.probes[:, 0]]) < 2e-3:
         raise unsolved
-    spline = Spline(Samples(correction, interest, 12, metric.base[0]), 1e-5)
-    return lambda point: metric.traced_log_volumes(point)[1] + spline(point[0])
+    of_interest = interpolated(Samples(correction, interest, 12, metric.base[0]), 1e-5)
+    return lambda point: metric.traced_log_volumes(point)[1] + of_interest.log_prob(point[0])
 
 
 def jeffreys(family: Callable[[Any], Any], support: Any, *, size: int | None = None) -> Any:

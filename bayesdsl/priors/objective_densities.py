@@ -15,10 +15,14 @@ from scipy import special, stats
 from scipy.interpolate import CubicSpline
 
 from bayesdsl.dist.improper import Flat, ImproperPrior, LogFlat, PowerLaw
+from bayesdsl.dist.tabulated import Domain, Mesh, Table, Tabulated
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics import student_t
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
-from bayesdsl.priors.metric import Metric, Side, Space
+from bayesdsl.numerics.batching import map_batches
+from bayesdsl.numerics.quadrature import sinh_trapezoid
+from bayesdsl.numerics.transforms import IntervalMap
+from bayesdsl.priors.metric import POINTS_A_BATCH, Metric, Space
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,16 +69,17 @@ class ImproperObjective(Objective, ImproperPrior):
 # A function of one element, known point by point: a product of powers if it is one, else a spline.
 
 _KNOTS, _ROUNDS, _MOST_KNOTS = 32, 20, 1000
+_TAIL = 2.0 ** np.arange(14)  # panels beyond the knots, until the slowest proper tail has no mass left
 _FURTHER, _BEND = np.array([1.3, 1.6, 2.0, 2.5, 3.0]), 0.1
 
 
 class Samples:
     """A log density at knots that reach this far each way along the stretched range."""
 
-    def __init__(self, function: Callable[[float], float], side: Side, reach: float, anchor: float) -> None:
+    def __init__(self, function: Callable[[float], float], side: IntervalMap, reach: float, anchor: float) -> None:
         self.function, self.side = function, side
-        u = np.sinh(np.linspace(-1, 1, _KNOTS) * np.arcsinh(reach))
-        self.u = self._told_apart(np.union1d(u, side.stretched(np.array([anchor]))))
+        u = sinh_trapezoid(_KNOTS, np.arcsinh(reach))[0]
+        self.u = self._told_apart(np.union1d(u, side.unconstrain(np.array([anchor]))))
         self.logs = self.at(self.u)
 
     def extend(self) -> None:
@@ -97,62 +102,49 @@ class Samples:
 
     def _told_apart(self, u: HostArray) -> HostArray:
         """Too near an end, a float no longer tells the distance."""
-        for end in self.side.ends:
-            u = u[np.abs(self.side.at(u) - end) > 1e-7 * abs(end)]
+        for end in self.side.finite_ends:
+            u = u[np.abs(self.side.constrain(u) - end) > 1e-7 * abs(end)]
         return u
 
     def at(self, u: HostArray) -> HostArray:
-        return np.array([self.function(x) for x in self.side.at(u)])
+        return np.array([self.function(x) for x in self.side.constrain(u)])
 
     def powers(self, tolerance: float) -> list[float] | None:
         """Of the distances to the range's ends, if the density is their product."""
         is_known = np.isfinite(self.logs)
-        x, logs = self.side.at(self.u[is_known]), self.logs[is_known]
+        x, logs = self.side.constrain(self.u[is_known]), self.logs[is_known]
         if is_known.mean() < 0.6:
             return None
-        basis = np.stack([np.ones_like(x), *(np.log(np.abs(x - end)) for end in self.side.ends)], 1)
+        basis = np.stack([np.ones_like(x), *(np.log(np.abs(x - end)) for end in self.side.finite_ends)], 1)
         fitted = np.linalg.lstsq(basis, logs)[0]
         fits = np.abs(basis @ fitted - logs).max() < tolerance
         return [tidy(power, tolerance) for power in fitted[1:]] if fits else None
 
 
-class Spline:
-    """A log density in a stretched coordinate: cubic between the knots, and straight beyond, as a power law is."""
+def interpolated(samples: Samples, tolerance: float) -> Distribution:
+    """The log density as a cubic spline in the unconstrained coordinate, and straight beyond, as a power law is."""
+    side, (knots, logs) = samples.side, _refined(samples, tolerance)
+    spline, ends, outwards = CubicSpline(knots, logs), knots[[0, -1]], np.array([-1, 1])
+    step = -outwards * min(0.5, np.ptp(ends) / 10)
+    powers = np.array([tidy(power, 1e-3) for power in (spline(ends + step) - spline(ends)) / step])
+    decay = side.log_jacobian(ends) - side.log_jacobian(ends + outwards) - outwards * powers
+    is_proper = bool(
+        (decay >= 1.2 / np.maximum(np.abs(ends), 1)).all()
+    )  # faster than 1 / u, whose integral is infinite
 
-    def __init__(self, samples: Samples, tolerance: float) -> None:
-        self.side = samples.side
-        self.knots, logs = _refined(samples, tolerance)
-        self.cubic = CubicSpline(self.knots, logs)
-        ends = self.knots[[0, -1]]
-        inwards = np.array([1, -1]) * min(0.5, np.ptp(ends) / 10)
-        slopes = (self.cubic(ends + inwards) - self.cubic(ends)) / inwards
-        self.slopes = np.array([tidy(slope, 1e-3) for slope in slopes])
+    def curve(u: HostArray) -> HostArray:
+        within = u.clip(*ends)
+        return np.asarray(spline(within) + np.where(u < within, *powers) * (u - within))
 
-    def __call__(self, x: Array) -> Array:
-        u = self.side.stretched(jnp.asarray(x, float))
-        within = jnp.clip(u, self.knots[0], self.knots[-1])
-        piece = jnp.searchsorted(self.knots[1:-1], within, method="compare_all")  # a loop would blind the compiler
-        a, b, c, d = jnp.asarray(self.cubic.c)[:, piece]
-        t = within - jnp.asarray(self.knots)[piece]
-        return ((a * t + b) * t + c) * t + d + jnp.where(u < within, *self.slopes) * (u - within)
-
-    def mass(self) -> tuple[HostArray, HostArray, float] | None:
-        """Stretched points, the share of the mass below each, and the log of it all; None if that is infinite."""
-        ends = self.knots[[0, -1]]
-        outwards = np.array([-1, 1])
-        decay = self.side.log_slope(ends) - self.side.log_slope(ends + outwards) - outwards * self.slopes
-        if (decay < 1.2 / np.maximum(np.abs(ends), 1)).any():  # no faster than 1 / u, whose integral is infinite
-            return None
-        beyond = np.linspace(0, 25, 501)[1:]
-        knots = np.r_[ends[0] - beyond[::-1] / decay[0], self.knots, ends[1] + beyond / decay[1]]
-        u = np.interp(np.arange(0, len(knots) - 0.99, 1 / 16), np.arange(len(knots)), knots)
-        nodes, weights = np.polynomial.legendre.leggauss(3)
-        inner = u[:-1, None] + np.diff(u)[:, None] * (nodes + 1) / 2
-        within = inner.clip(*ends)
-        logs = self.cubic(within) + np.where(inner < within, *self.slopes) * (inner - within)
-        logs += self.side.log_slope(inner)
-        below = np.r_[0, np.cumsum(np.exp(logs - logs.max()) @ weights * np.diff(u) / 2)]
-        return u, below / below[-1], float(np.log(below[-1]) + logs.max())
+    edges = np.r_[ends[0] - _TAIL[::-1], knots, ends[1] + _TAIL]
+    mesh = Mesh(Domain(edges[0], edges[-1], False), edges[:-1], edges[1:])
+    of_u = Tabulated(*mesh.refined(lambda u: curve(u) + side.log_jacobian(u), tails=False)) if is_proper else None
+    table = Table(mesh, mesh.values(curve) - (of_u.log_total if of_u else 0))
+    return PriorDensity(
+        Space(_constraint(side), (), [side], (0,)),
+        lambda point: table.log_prob(jnp.clip(side.unconstrain(point[..., 0]), edges[1], edges[-2])),
+        (lambda key, shape: side.constrain(of_u.sample(key, (*shape, 1)))) if of_u else None,
+    ).distribution()
 
 
 def tidy(number: float, tolerance: float) -> float:
@@ -190,7 +182,6 @@ def _refined(samples: Samples, tolerance: float) -> tuple[HostArray, HostArray]:
 _REACH = 30.0  # in stretched coordinates
 _RADII = np.array([6.0, 9.0, 12.0])
 _IMPORTANCE_ROUNDS, _FEW, _MANY, _FREEDOM = 30, 2**11, 2**16, 3
-_BLOCK = 256
 
 
 def joint_prior(space: Space, log_density: Callable[[Array], Array]) -> Any:
@@ -198,9 +189,8 @@ def joint_prior(space: Space, log_density: Callable[[Array], Array]) -> Any:
     log = jax.jit(jnp.vectorize(log_density, signature="(k)->()"))
 
     def log_mass(u: HostArray) -> HostArray:
-        blocks = np.pad(space.point(u), ((0, -len(u) % _BLOCK), (0, 0)), "edge").reshape(-1, _BLOCK, u.shape[1])
-        logs = np.concatenate([log(block) for block in blocks])[: len(u)]
-        logs += sum(side.log_slope(u[:, j]) for j, side in enumerate(space.ranges))
+        logs = map_batches(lambda rows: log(space.point(u[rows])), len(u), POINTS_A_BATCH)
+        logs += sum(side.log_jacobian(u[:, j]) for j, side in enumerate(space.ranges))
         return np.where(np.isfinite(logs) & (np.abs(u).max(1) < _REACH), logs, -np.inf)
 
     size = len(space.ranges)
@@ -274,7 +264,7 @@ def product_prior(metric: Metric, log_density: Callable[[HostArray], float]) -> 
             samples.extend()
         powers.append(samples.powers(metric.tolerance))
         standard = None if powers[-1] is None else _standard(side, powers[-1])
-        factors.append(standard or _tabulated(Spline(samples, 0.02 if metric.is_simulated else metric.tolerance)))
+        factors.append(standard or interpolated(samples, 0.02 if metric.is_simulated else metric.tolerance))
     if not space.shape:
         return factors[0]
     if space.is_box and powers[0] is not None and len(set(space.ranges)) == 1 and powers == powers[:1] * len(powers):
@@ -286,7 +276,7 @@ def product_prior(metric: Metric, log_density: Callable[[HostArray], float]) -> 
     return _product(space, factors)
 
 
-def _standard(side: Side, powers: list[float]) -> Any:
+def _standard(side: IntervalMap, powers: list[float]) -> Any:
     if not any(powers):
         return Flat(_constraint(side))
     if (side.low, side.high) == (0, np.inf):
@@ -296,23 +286,10 @@ def _standard(side: Side, powers: list[float]) -> Any:
     return None
 
 
-def _constraint(side: Side) -> Any:
-    if len(side.ends) == 1:
-        return constraints.greater_than(side.low) if side.low in side.ends else constraints.less_than(side.high)
-    return constraints.interval(side.low, side.high) if side.ends else constraints.real
-
-
-def _tabulated(spline: Spline) -> Any:
-    space = Space(_constraint(spline.side), (), [spline.side], (0,))
-    mass = spline.mass()
-    if mass is None:
-        return PriorDensity(space, lambda point: spline(point[..., 0]), None).distribution()
-    u, below, log_total = mass
-
-    def draw(key: Array, shape: Shape) -> Array:
-        return spline.side.at(jnp.interp(jax.random.uniform(key, (*shape, 1)), below, u))
-
-    return PriorDensity(space, lambda point: spline(point[..., 0]) - log_total, draw).distribution()
+def _constraint(side: IntervalMap) -> Any:
+    if len(side.finite_ends) == 1:
+        return constraints.greater_than(side.low) if side.low in side.finite_ends else constraints.less_than(side.high)
+    return constraints.interval(side.low, side.high) if side.finite_ends else constraints.real
 
 
 def _product(space: Space, factors: list[Any]) -> Any:

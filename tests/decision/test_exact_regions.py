@@ -68,6 +68,11 @@ def test_known_regions(name):
     assert not region.mcse.any()
 
 
+@pytest.mark.parametrize("law", [stats.beta(0.5, 0.5), stats.gamma(0.01), stats.dgamma(0.5, loc=3), stats.t(0.3)])
+def test_the_mass_is_exact_at_poles_and_in_heavy_tails(law):
+    assert np.diff(law.cdf(bd.hpd(law, 0.9).intervals)).sum() == pytest.approx(0.9, abs=1e-12)
+
+
 def test_far_location_keeps_its_width():
     assert_allclose(np.ravel(bd.hpd(nd.Normal(1e9, 1), 0.95).intervals) - 1e9, [-Z, Z], atol=1e-6)
 

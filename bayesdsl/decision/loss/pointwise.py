@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from bayesdsl.decision.arguments import check_cost
 from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import namespace
 
 
 @dataclass(frozen=True)
@@ -113,20 +112,16 @@ class Linex:
 
     def __call__(self, theta: Any, action: Any) -> Any:
         excess = self.c * (_real(action) - _real(theta))
-        return _library(excess).expm1(excess) - excess
+        return namespace(excess).expm1(excess) - excess
 
 
 def _log_ratio(theta: Any, action: Any) -> Any:
     """Keeps its digits where the two are close, and where they are far apart."""
     theta, action = _real(theta), _real(action)
     excess = (action - theta) / theta
-    xp = _library(excess)
+    xp = namespace(excess)
     close = excess > -0.5
     return close * xp.log1p(xp.maximum(excess, -0.5)) + (1 - close) * xp.log(action / theta)
-
-
-def _library(value: Any) -> Any:
-    return jnp if isinstance(value, jax.Array) else np
 
 
 def _real(value: Any) -> Any:

@@ -9,11 +9,12 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from bayesdsl.decision.arguments import check_prob
-from bayesdsl.decision.regions.exact import exact_region, is_distribution
+from bayesdsl.decision.regions.exact import exact_region
 from bayesdsl.decision.regions.integers import integer_region
 from bayesdsl.decision.regions.reals import real_region
 from bayesdsl.decision.regions.reference import Reference
 from bayesdsl.decision.regions.region import TURN, Region, Regions
+from bayesdsl.dist.scalar_law import is_distribution
 from bayesdsl.errors import ModelError
 from bayesdsl.results.draws import DrawArray, read_draws
 

@@ -1,20 +1,20 @@
 """The highest density region of a known scalar distribution."""
 
 import bisect
-import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import eval_legendre, roots_jacobi, roots_legendre
 
 from bayesdsl.decision.regions.reference import Reference
 from bayesdsl.decision.regions.region import TURN, Region, wrap
-from bayesdsl.dist.scalar_law import Curve, ScalarLaw, is_distribution, read_law
+from bayesdsl.dist.scalar_law import Curve, ScalarLaw, read_law
+from bayesdsl.dist.tabulated import Domain, Mesh, Tabulated
 from bayesdsl.errors import ModelError
-from bayesdsl.numerics.arrays import HUGE, HostArray, float64
+from bayesdsl.numerics.arrays import HostArray, float64
 
 # The most probable values of a known law on the integers.
 
@@ -69,102 +69,29 @@ class IntegerSets:
 # Cells that cover a density at every scale, so that each is monotone and easy to integrate.
 
 FLAT = 1e-10  # log densities this close count as equal
-_NEAREST = 1e-280  # to a break at 0
+_LADDER = 4.0 ** np.arange(-465, 499)  # from 1e-280 to 1e300
 _NEGLIGIBLE = 1e-40
 _MOST_SPLITS = 4000  # at once; beyond that the density's own rounding is being chased
 _STEPS = np.linspace(0, 1, 65)
 
-_GAUSS = roots_legendre(12)
-# With nodes at its ends and middle, this rule sees the jumps that Gauss's would step over.
-_LOBATTO_NODES = np.concatenate([[-1], roots_jacobi(11, 1, 1)[0], [1]])
-_LOBATTO = _LOBATTO_NODES, 2 / (13 * 12 * eval_legendre(12, _LOBATTO_NODES) ** 2)
 
-
-class Cover:
-    """The distribution function of a continuous law, from its density alone."""
-
-    def __init__(self, law: ScalarLaw) -> None:
-        self.law = law
-        self.breaks = _within(law, np.append(law.breaks, [law.low, law.high]))
-        anchors = _within(law, np.append(self.breaks, law.centres))
-        knots = self._ladders(anchors)
-        peaks = turning_points(law.log_density, knots, law.log_density(knots), sign=1)
-        self.knots = self._refined(self._trimmed(self._ladders(np.union1d(anchors, peaks))))
-        masses = self._masses(self.knots[:-1], self.knots[1:])
-        self.total = masses.sum()
-        if not abs(self.total - 1) < 1e-4:
-            raise ModelError(
-                f"The density of this {law.name} integrates to {self.total:.6g}, not 1: it is improper, has atoms, "
-                "or is too wide or narrow for 64-bit numbers. Pass draws from it instead."
-            )
-        self.below = np.append(0, masses.cumsum())
-
-    def cdf(self, x: HostArray) -> HostArray:
-        cell = np.clip(np.searchsorted(self.knots, x, side="right") - 1, 0, len(self.knots) - 2)
-        start, stop = self.knots[cell], self.knots[cell + 1]
-        x = np.clip(x, start, stop)
-        below = self.below[cell] + self._masses(start, x)
-        from_above = np.isin(stop, self.breaks)
-        if from_above.any():
-            below[from_above] = self.below[cell + 1][from_above] - self._masses(x[from_above], stop[from_above])
-        return np.asarray(below / self.total)
-
-    def _ladders(self, anchors: HostArray) -> HostArray:
-        """Knots at growing distances from each anchor, as far as halfway to the next."""
-        outer = np.union1d(anchors, np.clip([self.law.low, self.law.high], -HUGE, HUGE))
-        distances = 4.0 ** np.arange(round(math.log(_NEAREST, 4)), math.log(HUGE, 4))
-        rungs = [outer]
-        for low, high in itertools.pairwise(outer):
-            steps = distances[distances < (high - low) / 2]
-            rungs += [end + way * steps[steps > 1e-15 * abs(end)] for end, way in ((low, 1), (high, -1))]
-        knots = np.unique(np.concatenate(rungs))
-        # Rounding blurs the nodes of a cell very near a pole, so that stretch is left to one cell and a power law.
-        for place in self.breaks:
-            others = np.abs(outer - place)
-            room = others[others > 1e-12 * abs(place)].min(initial=HUGE)
-            margin = max(min(1e-9 * abs(place), 1e-6 * room), 8 * np.spacing(abs(place)), _NEAREST)
-            knots = np.append(knots[np.abs(knots - place) > margin], [place - margin, place + margin])
-        return _within(self.law, np.append(knots, self.breaks))
-
-    def _trimmed(self, knots: HostArray) -> HostArray:
-        """Without the far tails."""
-        weight = self.law.log_density(knots) + np.log(np.gradient(knots))
-        kept = np.flatnonzero((weight > math.log(_NEGLIGIBLE)) | np.isin(knots, self.breaks))
-        return knots[max(kept[0] - 1, 0) : kept[-1] + 2] if kept.size else knots
-
-    def _refined(self, knots: HostArray) -> HostArray:
-        found, start, stop = [knots], knots[:-1], knots[1:]
-        plain = ~np.isin(start, self.breaks) & ~np.isin(stop, self.breaks)
-        start, stop = start[plain], stop[plain]
-        while 0 < len(start) < _MOST_SPLITS or len(found) == 1:
-            mass, check = (self._quadrature(start, stop, rule) for rule in (_GAUSS, _LOBATTO))
-            blur = np.spacing(np.maximum(np.abs(start), np.abs(stop))) / (stop - start)
-            split = (np.abs(mass - check) > 1e-16 + mass * (1e-12 + 8 * blur)) | (mass > 0.01)
-            split &= blur < 0.1
-            middle = (start + (stop - start) / 2)[split]
-            found.append(middle)
-            start, stop = np.append(start[split], middle), np.append(middle, stop[split])
-        return np.unique(np.concatenate(found))
-
-    def _masses(self, start: HostArray, stop: HostArray) -> HostArray:
-        masses = self._quadrature(start, stop, _GAUSS)
-        for place, other in ((start, stop), (stop, start)):
-            at_break = np.isin(place, self.breaks) & (start < stop)
-            if at_break.any():
-                masses[at_break] = self._power_law(place[at_break], other[at_break], masses[at_break])
-        return masses
-
-    def _quadrature(self, start: HostArray, stop: HostArray, rule: tuple[HostArray, HostArray]) -> HostArray:
-        half = (stop - start)[..., None] / 2
-        logs = self.law.log_density(start[..., None] + half * (1 + rule[0]))
-        return np.asarray(np.exp(logs + np.log(half)) @ rule[1])
-
-    def _power_law(self, place: HostArray, other: HostArray, otherwise: HostArray) -> HostArray:
-        """The mass between a break and a point beside it, if the density is a power of the distance."""
-        points = np.stack([other, place + (other - place) / 2])
-        logs, distance = self.law.log_density(points), np.log(np.abs(points - place))
-        power = 1 + (logs[0] - logs[1]) / (distance[0] - distance[1])
-        return np.where((power > 0) & np.isfinite(power), np.exp(logs[0] + distance[0]) / power, otherwise)
+def _tabulated(law: ScalarLaw) -> Tabulated:
+    """The law on a mesh that closes in on each mode, and leaves out the far tails."""
+    domain = Domain(law.low, law.high, False)
+    knots = Mesh.around(domain, law.centres, law.breaks, _LADDER).edges
+    modes = turning_points(law.log_density, knots, law.log_density(knots), sign=1)
+    mesh = Mesh.around(domain, np.append(law.centres, modes), law.breaks, _LADDER)
+    log_masses = law.log_density(mesh.edges) + np.log(np.gradient(mesh.edges))
+    kept = np.flatnonzero((log_masses > math.log(_NEGLIGIBLE)) | np.isin(mesh.edges, mesh.breaks))
+    panels = slice(max(kept[0] - 1, 0), kept[-1] + 1) if kept.size else slice(None)
+    mesh = replace(mesh, left=mesh.left[panels], right=mesh.right[panels])
+    table = Tabulated(*mesh.refined(law.log_density, tails=False, settle_after=_MOST_SPLITS))
+    if not abs(table.log_total) < 1e-4:
+        raise ModelError(
+            f"The density of this {law.name} integrates to {np.exp(table.log_total):.6g}, not 1: it is improper, has "
+            "atoms, or is too wide or narrow for 64-bit numbers. Pass draws from it instead."
+        )
+    return table
 
 
 def turning_points(curve: Curve, knots: HostArray, heights: HostArray, sign: int) -> HostArray:
@@ -199,10 +126,6 @@ def _between(start: HostArray, stop: HostArray) -> HostArray:
     return np.asarray(start[:, None] + (stop - start)[:, None] * _STEPS)
 
 
-def _within(law: ScalarLaw, places: HostArray) -> HostArray:
-    return np.unique(places[np.isfinite(places) & (law.low <= places) & (places <= law.high)])
-
-
 # The level sets of a known density.
 
 _LOG_LIMIT = 2000.0  # beyond the log of any ratio of floats
@@ -212,8 +135,8 @@ class RealSets:
     """`height` is the log of the density over the reference measure. Between two knots it is monotone."""
 
     def __init__(self, law: ScalarLaw, height: Curve, origin: float | None) -> None:
-        self.mesh, self.height, self.origin = Cover(law), height, origin
-        knots = self.mesh.knots
+        self.law, self.table, self.height, self.origin = law, _tabulated(law), height, origin
+        knots = self.table.edges
         heights = self._heights(knots)
         self.knots = np.unique(np.concatenate([knots, *(turning_points(height, knots, heights, s) for s in (1, -1))]))
         self.heights = self._heights(self.knots)
@@ -222,7 +145,7 @@ class RealSets:
         """The smallest set of this mass."""
 
         def excess(level: float) -> float:
-            return float(np.diff(self.mesh.cdf(self._above(level))).sum() - prob)
+            return float(np.diff(self.table.mass_below(self._above(level))).sum() - prob)
 
         levels = np.unique(np.append(self.heights.clip(-_LOG_LIMIT, _LOG_LIMIT), _LOG_LIMIT + 1))
         place = max(1, bisect.bisect(levels, False, hi=len(levels) - 1, key=lambda level: excess(level) < 0))
@@ -230,9 +153,7 @@ class RealSets:
         flat = excess(low + FLAT) <= 0 or excess(high) > 0
         level = low if flat else brentq(excess, low, high, xtol=FLAT / 100, maxiter=500)
         ends = self._filled(self._above(level + 2 * FLAT), self._above(level - 2 * FLAT), prob)
-        ends = np.where(
-            ends == self.knots[0], self.mesh.law.low, np.where(ends == self.knots[-1], self.mesh.law.high, ends)
-        )
+        ends = np.where(ends == self.knots[0], self.law.low, np.where(ends == self.knots[-1], self.law.high, ends))
         if self.origin is not None and len(ends) > 1 and (ends[0, 0], ends[-1, 1]) == (self.origin, self.origin + TURN):
             ends = np.vstack([ends[1:-1], [ends[-1, 0], ends[0, 1] + TURN]])
         intervals = tuple((low, high) for low, high in ends.tolist())
@@ -240,7 +161,7 @@ class RealSets:
 
     def _heights(self, knots: HostArray) -> HostArray:
         """At a break the density is a matter of convention, so it gets that of its higher side."""
-        at_break = np.isin(knots, self.mesh.breaks)
+        at_break = np.isin(knots, [*self.law.breaks, self.law.low, self.law.high])
         heights = np.full(len(knots) + 2, -math.inf)
         heights[1:-1][~at_break] = self.height(knots[~at_break])
         return np.where(at_break, np.maximum(heights[:-2], heights[2:]), heights[1:-1])
@@ -263,26 +184,18 @@ class RealSets:
         for low, high in outer:
             cores = inner[(inner[:, 0] >= low) & (inner[:, 1] <= high)]
             if not len(cores):
-                ends = np.array([low, high])
-                cores = np.full((1, 2), self._quantile(self.mesh.cdf(ends).mean(keepdims=True), ends[:1], ends[1:]))
+                middle = self.table.quantile(self.table.mass_below(np.array([low, high])).mean(keepdims=True))
+                cores = np.full((1, 2), middle.clip(low, high))
             limits = np.concatenate([[low], (cores[:-1, 1] + cores[1:, 0]) / 2, [high]])
             start.append(cores.ravel())
             stop.append(limits.repeat(2)[1:-1])
         near, far = np.concatenate(start), np.concatenate(stop)
-        cdf_near, cdf_far = self.mesh.cdf(near), self.mesh.cdf(far)
+        cdf_near, cdf_far = self.table.mass_below(near), self.table.mass_below(far)
         least, most = (np.diff(cdf)[::2].sum() for cdf in (cdf_near, cdf_far))
         share = np.clip((prob - least) / (most - least), 0, 1) if most > least else 1.0
         targets = cdf_near + share * (cdf_far - cdf_near)
-        return self._quantile(targets, np.minimum(near, far), np.maximum(near, far)).reshape(-1, 2)
+        return np.reshape(self.table.quantile(targets).clip(np.minimum(near, far), np.maximum(near, far)), (-1, 2))
 
-    def _quantile(self, targets: HostArray, low: HostArray, high: HostArray) -> HostArray:
-        knots = self.mesh.knots
-        cell = np.searchsorted(self.mesh.below / self.mesh.total, targets).clip(1, len(knots) - 1)
-        low, high = knots[cell - 1].clip(low, high), knots[cell].clip(low, high)
-        return last_inside(lambda x: self.mesh.cdf(x) < targets[:, None], low, high)
-
-
-__all__ = ["exact_region", "exact_sets", "is_distribution"]
 
 Measure = Callable[[Any], Any]
 

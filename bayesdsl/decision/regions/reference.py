@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from bayesdsl.decision.arguments import each_draw
 from bayesdsl.decision.regions.region import MeasuredRegion, Region, wrap
 from bayesdsl.errors import ModelError
+from bayesdsl.numerics.quadrature import gauss_legendre, subdivide
 
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(3)
-_BEND = 1e-3  # the rule's error is about the cube of this
-_MOST_SPLITS = 30
-_MOST_PARTS = 2**16
+_CURVED = 1e-3  # the midpoint rule's relative error; that of Gauss's rule is about its cube
+_MOST_ROUNDS = 30
+_MOST_SPLITS = 2**16
 _MOST_TERMS = 2**20
 _SIZE_PARTS = 256
 _DECADES = np.outer([-1, 1], 10.0 ** np.arange(-300, 301))
@@ -70,23 +70,23 @@ class Reference:
 
     def integrals(self, low: NDArray[Any], high: NDArray[Any]) -> NDArray[np.float64]:
         """The measure of each stretch of reals, by Gauss's rule on parts split until the density is straight."""
-        count = len(low)
-        totals, owner = np.zeros(count), np.arange(count)
-        for splits in range(_MOST_SPLITS + 1):
-            half = high / 2 - low / 2
-            heights = self._between_draws(low + half * (1 + _NODES[:, None]))
-            area = _WEIGHTS @ heights
-            bent = np.abs(area - 2 * heights[1]) > _BEND * area
-            if splits == _MOST_SPLITS or np.count_nonzero(bent) > _MOST_PARTS:
-                bent[:] = False
-            totals += np.bincount(owner, np.where(bent, 0, area * half), count)
-            if not bent.any():
-                break
-            low, high, owner = low[bent], high[bent], np.tile(owner[bent], 4)
-            knots = [low, high]
-            for place in (1, 1, 3):
-                knots.insert(place, _middle(knots[place - 1], knots[place]))
-            low, high = np.concatenate(knots[:-1]), np.concatenate(knots[1:])
+
+        def evaluate(left: NDArray[Any], right: NDArray[Any]) -> NDArray[np.float64]:
+            """Gauss's sum, and how far the midpoint rule is from it."""
+            nodes, weights = gauss_legendre(left, right, 3)
+            densities = self._between_draws(nodes)
+            sums = (densities * weights).sum(1)
+            return np.column_stack([sums, np.abs(sums - densities[:, 1] * weights.sum(1))])
+
+        def is_curved(*panels: NDArray[Any]) -> NDArray[np.bool_]:
+            return np.asarray(panels[-1][:, 1] > _CURVED * panels[-1][:, 0])
+
+        first = evaluate(low, high)
+        totals, curved = first[:, 0], is_curved(first)
+        if curved.any():  # few are, so the rest are spared the rounds
+            limits = {"most_splits": _MOST_SPLITS, "most_rounds": _MOST_ROUNDS}
+            parts = subdivide(low[curved], high[curved], evaluate, is_curved, cuts=_quartiles, **limits)
+            totals[curved] = np.bincount(parts.origin, parts.values[:, 0])
         return totals
 
     def sums(self, low: NDArray[np.int64], high: NDArray[np.int64], step: int = 1) -> NDArray[np.float64]:
@@ -110,6 +110,11 @@ class Reference:
 
     def _apply(self, points: NDArray[Any]) -> NDArray[Any]:
         return each_draw(lambda pick: self.density(pick(points)), len(points), "measure")
+
+
+def _quartiles(low: NDArray[Any], high: NDArray[Any]) -> list[NDArray[Any]]:
+    middle = _middle(low, high)
+    return [_middle(low, middle), middle, _middle(middle, high)]
 
 
 def _middle(low: NDArray[Any], high: NDArray[Any]) -> NDArray[Any]:

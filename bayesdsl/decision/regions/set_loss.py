@@ -17,8 +17,9 @@ from scipy.special import expit, logit
 from bayesdsl.decision.arguments import check_cost, each_draw
 from bayesdsl.decision.monte_carlo_error import BATCHES, HALF_SAMPLES, batch_of_each, spread
 from bayesdsl.decision.regions import hpd
-from bayesdsl.decision.regions.exact import exact_sets, is_distribution
+from bayesdsl.decision.regions.exact import exact_sets
 from bayesdsl.decision.regions.region import Region
+from bayesdsl.dist.scalar_law import is_distribution
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.results.draws import as_draws, read_draws
