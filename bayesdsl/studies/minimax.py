@@ -17,6 +17,7 @@ from bayesdsl.graph.evaluate import evaluate
 from bayesdsl.language.columns import to_array
 from bayesdsl.language.model import Model
 from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.numerics.quadrature import gauss_legendre
 from bayesdsl.numerics.runtime import Remade
 from bayesdsl.predictive.simulate import Simulator
 from bayesdsl.sampling.options import chosen_seed
@@ -201,9 +202,8 @@ def _quadrature(sample: HostArray, count: int) -> tuple[HostArray, HostArray]:
     outwards = (edges[-1] - edges[0]) * np.geomspace(1e-9, 1e3, 60)
     even = np.linspace(edges[0], edges[-1], 50)
     edges = np.unique(np.concatenate([edges, even, edges[0] - outwards, edges[-1] + outwards, [0.0]]))
-    nodes, weights = np.polynomial.legendre.leggauss(_NODES_A_PANEL)
-    halves = np.diff(edges)[:, None] / 2
-    return (edges[:-1, None] + halves * (1 + nodes)).ravel(), (halves * weights).ravel()
+    nodes, weights = gauss_legendre(edges[:-1], edges[1:], _NODES_A_PANEL)
+    return nodes.ravel(), weights.ravel()
 
 
 _MOST_POINTS = 5000
