@@ -1,44 +1,182 @@
-"""`map_estimate` and `mle`."""
+"""`map_estimate` and `mle`, and the normal approximation at a mode, which gives the observed information."""
 
 import functools
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bayesdsl.approximate.mode import LocalMaximum, Multistart, in_words, search
+from bayesdsl.approximate.local_search import LocalMaximum, falls
+from bayesdsl.approximate.mode import Multistart, search
 from bayesdsl.approximate.target import ModeTarget
-from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.errors import ModelError, Problem, quoted, warn
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import steps_of
 from bayesdsl.numerics.arrays import HostArray, element_name, float64
-from bayesdsl.numerics.optimize import NO_CURVATURE, principal_axes
+from bayesdsl.numerics.optimize import SINGULAR, principal_axes
 from bayesdsl.numerics.runtime import Remade
 from bayesdsl.program.program import Program
 
-# The normal approximation at a summit, carried from unconstrained coordinates to the user's.
+_LARGEST_MATRIX = 3000
 
-LARGEST_MATRIX = 3000
+
+def map_estimate(m: Model) -> "MapEstimate":
+    """The mode of the posterior density, in the coordinates that the model is written in.
+
+    Predictions and missing data are integrated out. A density that is unbounded, or highest at infinity, is refused.
+
+    Args:
+        m: A model with its data bound.
+
+    Returns:
+        A `MapEstimate`, with `values`, `log_density`, `boundary`, `other_modes` and `problems`.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads, tosses):
+        ...     bd.observe("heads", dist.Binomial(tosses, bd.sample("p", dist.Beta(2, 2))), heads)
+        >>> print(bd.map_estimate(coin(8, 10)).values["p"].round(6))
+        0.75
+    """
+    with float64():
+        found = search(as_model(m), priors=True)
+        return MapEstimate(**_fields(found), log_density=found.best.log_density)
+
+
+def mle(m: Model) -> "MaximumLikelihood":
+    """The mode of the likelihood: observations and factors count, and of the priors only their supports.
+
+    Missing data are integrated out. Latent sites are maximised, so a hierarchy is not pooled.
+
+    Args:
+        m: A model with its data bound.
+
+    Returns:
+        A `MaximumLikelihood`, with `values`, `log_likelihood`, the observed `information` with rows `names`,
+        `boundary`, `other_modes` and `problems`.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads, tosses):
+        ...     bd.observe("heads", dist.Binomial(tosses, bd.sample("p", dist.Beta(2, 2))), heads)
+        >>> found = bd.mle(coin(8, 10))
+        >>> print(found.values["p"].round(6), found.information.round(3))
+        0.8 [[62.5]]
+    """
+    with float64():
+        found = search(as_model(m), priors=False)
+        if unread := hyperparameters(found.target.program, found.target.sites):
+            message = (
+                f"{quoted(unread)} enter only through priors, which are dropped, so they have no estimate and nothing "
+                "is pooled. Use bd.fit for a hierarchy."
+            )
+            found.problems.append(Problem("not_pooled", message, unread))
+        return MaximumLikelihood(
+            **_fields(found),
+            log_likelihood=found.best.log_density,
+            names=element_names(found.target),
+            _information=Remade(functools.partial(_information, found), functools.partial(_searched_again, m)),
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _PointEstimate:
+    values: Mapping[str, HostArray]
+    boundary: tuple[str, ...]
+    other_modes: tuple[tuple[float, Mapping[str, HostArray]], ...]
+    problems: list[Problem]
+
+    def _described(self, title: str) -> str:
+        others = self.other_modes
+        notes = [f"Other modes found: {len(others)}, the highest at {others[0][0]:.6g}."] if others else []
+        return described(title, self.values, self.problems, notes)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MapEstimate(_PointEstimate):
+    """What `bd.map_estimate` returns.
+
+    Attributes:
+        values: The sites and deterministic quantities at the mode.
+        boundary: The sites that lie on a boundary.
+        other_modes: The log density and the values of each other mode that the search met, highest first.
+        problems: The reasons to doubt it.
+        log_density: The log of the prior times the likelihood at the mode.
+    """
+
+    log_density: float
+
+    def __repr__(self) -> str:
+        return self._described(f"Posterior mode, with log density {self.log_density:.6g}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class MaximumLikelihood(_PointEstimate):
+    """What `bd.mle` returns.
+
+    Attributes:
+        values: The sites and deterministic quantities at the maximum.
+        boundary: The sites that lie on a boundary.
+        other_modes: The log likelihood and the values of each other maximum that the search met, highest first.
+        problems: The reasons to doubt it.
+        log_likelihood: Its value at the maximum.
+        names: The element of each row of `information`.
+    """
+
+    log_likelihood: float
+    names: tuple[str, ...]
+    _information: Callable[[], HostArray]
+
+    @functools.cached_property
+    def information(self) -> HostArray:
+        """Minus the Hessian of the log likelihood. It is computed when first read, and refused where there is none."""
+        return self._information()
+
+    def __repr__(self) -> str:
+        return self._described(f"Maximum likelihood estimate, with log likelihood {self.log_likelihood:.6g}")
 
 
 @dataclass(frozen=True, eq=False)
 class NormalApproximation:
-    """The gradient is zero at a mode, so the curvature changes coordinates by the Jacobian alone."""
+    """In the user's coordinates. The gradient is zero at a mode, so the Jacobian alone carries the Hessian over."""
 
-    height: float
+    log_density: float
     root: HostArray
     """(elements, dimensions): the covariance is `root @ root.T`. A simplex has one dimension less than elements."""
     log_determinant: float
-    """Of the curvature, in the coordinates that the density is written for."""
-    free_root: HostArray
-    """The same as `root`, for the unconstrained coordinates."""
+    """Of the negative Hessian, in the coordinates that the density is written for."""
+    unconstrained_root: HostArray
+
+    @classmethod
+    def at(cls, target: ModeTarget, mode: LocalMaximum, what: str) -> "NormalApproximation":
+        """`what` names the request, should it be refused."""
+        refuse_if_too_wide(target, what)
+        for names, fault in (
+            (target.discrete, "is discrete"),
+            (mode.boundary, "has its mode on a boundary"),
+            (() if mode.is_smooth else mode.active.kinks or target.continuous, "has its mode at a corner"),
+            (mode.ridge, "is not identified: there is no curvature along a ridge"),
+        ):
+            if names:
+                raise ModelError(f"{what} needs a smooth, isolated mode, and {quoted(names)} {fault}. Use bd.fit.")
+        precision = mode.objective.negative_hessian(point := mode.position.unconstrained)
+        values, axes = principal_axes(np.nan_to_num(precision))
+        root = axes / np.sqrt(values)
+        # At a quartic mode the Hessian is nearly zero, and the density falls over a thousand times as fast as it says.
+        if not (values[0] > SINGULAR and falls(mode.objective, point, mode.log_density, root[:, 0] / 100).min() < 0.05):
+            name = target.site_of[np.abs(axes[:, 0] * np.sqrt(np.abs(np.diag(precision)))).argmax()]
+            raise ModelError(
+                f"{what} needs an invertible Hessian, and there is no curvature along '{name}' at the mode. Use bd.fit."
+            )
+        log_jacobian = sum(each.sum() for each in target.log_jacobians_at(mode.position).values())
+        log_determinant = np.log(values).sum() + np.log(np.diag(precision)).sum() - 2 * log_jacobian
+        return cls(mode.log_density, target.jacobian(mode.position) @ root, float(log_determinant), root)
 
     @property
     def log_mass(self) -> float:
-        return float(self.height + (self.root.shape[1] * np.log(2 * np.pi) - self.log_determinant) / 2)
+        return float(self.log_density + (self.root.shape[1] * np.log(2 * np.pi) - self.log_determinant) / 2)
 
     @functools.cached_property
     def whitening(self) -> HostArray:
@@ -53,113 +191,27 @@ def element_names(target: ModeTarget) -> tuple[str, ...]:
 
 
 def refuse_if_too_wide(target: ModeTarget, what: str) -> None:
-    if (size := sum(site.size for site in target.continuous.values())) > LARGEST_MATRIX:
+    if (size := sum(site.size for site in target.continuous.values())) > _LARGEST_MATRIX:
         raise ModelError(
-            f"{what} needs a dense matrix, for at most {LARGEST_MATRIX:,} numbers, and the model has {size:,}. Use "
+            f"{what} needs a dense matrix, for at most {_LARGEST_MATRIX:,} numbers, and the model has {size:,}. Use "
             "bd.fit, or bd.map_estimate for the mode alone."
         )
 
 
-def quadratic(target: ModeTarget, summit: LocalMaximum, what: str) -> NormalApproximation:
-    refuse_if_too_wide(target, what)
-    for names, fault in (
-        (target.discrete, "is discrete"),
-        (summit.boundary, "has its mode on a boundary"),
-        (() if summit.is_smooth else summit.contact.corners or target.continuous, "has its mode at a corner"),
-        (summit.ridge, "is not identified: there is no curvature along a ridge"),
-    ):
-        if names:
-            raise ModelError(f"{what} needs a smooth, round peak, and {in_words(names)} {fault}. Use bd.fit.")
-    curvature = summit.surface.curvature(summit.place.free)
-    values, axes = principal_axes(np.nan_to_num(curvature))
-    weakest = axes[:, 0] / np.sqrt(values[0])
-    falls = [summit.height - summit.surface.slope(summit.place.free + way * weakest)[0] for way in (0.01, -0.01)]
-    if not (values[0] > NO_CURVATURE and min(falls) < 0.05):  # a thousand times what the curvature implies
-        name = target.owners[np.abs(axes[:, 0] * np.sqrt(np.abs(np.diag(curvature)))).argmax()]
-        raise ModelError(
-            f"{what} needs a round peak, and there is no curvature along '{name}' at the mode. Use bd.fit."
-        )
-    log_jacobian = sum(each.sum() for each in target.at(list(target.log_jacobians.values()), summit.place))
-    log_determinant = np.log(values).sum() + np.log(np.diag(curvature)).sum() - 2 * log_jacobian
-    root = axes / np.sqrt(values)
-    return NormalApproximation(summit.height, target.jacobian(summit.place) @ root, float(log_determinant), root)
-
-
-def reported(target: ModeTarget, summit: LocalMaximum) -> dict[str, HostArray]:
-    """The sites and the deterministic quantities that they settle, in the order declared."""
-    values = summit.contact.values
+def reported(target: ModeTarget, mode: LocalMaximum) -> dict[str, HostArray]:
+    """The sites and the deterministic quantities that they determine, in the order declared."""
+    values = mode.active.values
     derived = {name: node for name, node in target.statements.deterministics.items() if node.reads <= set(values)}
     values = values | dict(zip(derived, evaluate_on_host(list(derived.values()), values), strict=True))
     return {name: np.array(values[name])[()] for name in target.statements.dims if name in values}
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class PointEstimate:
-    values: Mapping[str, HostArray]
-    """The sites and deterministic quantities."""
-    boundary: tuple[str, ...]
-    """The sites that lie on a boundary."""
-    other_modes: tuple[tuple[float, Mapping[str, HostArray]], ...]
-    """The log height and values of each other mode that the search met, highest first."""
-    problems: list[str]
-
-    def _in_words(self, title: str) -> str:
-        others = [
-            f"Other modes found: {len(self.other_modes)}, the highest at {height:.6g}."
-            for height, _ in self.other_modes[:1]
-        ]
-        return described(title, self.values, self.problems, others)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class MapEstimate(PointEstimate):
-    log_density: float
-
-    def __repr__(self) -> str:
-        return self._in_words(f"Posterior mode, with log density {self.log_density:.6g}")
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class MaximumLikelihood(PointEstimate):
-    log_likelihood: float
-    names: tuple[str, ...]
-    """Of the rows of `information`."""
-    _information: Callable[[], HostArray]
-
-    @functools.cached_property
-    def information(self) -> HostArray:
-        """Minus the Hessian of the log likelihood. It is computed when first read, and refused where there is none."""
-        return self._information()
-
-    def __repr__(self) -> str:
-        return self._in_words(f"Maximum likelihood estimate, with log likelihood {self.log_likelihood:.6g}")
-
-
-def map_estimate(m: Model) -> MapEstimate:
-    """The mode of the posterior density, in the coordinates that the model is written in."""
-    with float64():
-        target, found = search(as_model(m), priors=True)
-        return MapEstimate(**_fields(target, found, []), log_density=found.best.height)
-
-
-def mle(m: Model) -> MaximumLikelihood:
-    """The mode of the likelihood: observations and factors count, and of the priors only their supports.
-
-    Missing data are integrated out.
-    """
-    with float64():
-        target, found = search(as_model(m), priors=False)
-        unread = hyperparameters(target.program, target.sites)
-        problems = [
-            f"{in_words(unread)} enter only through priors, which are dropped, so they have no estimate and nothing "
-            "is pooled. Use bd.fit for a hierarchy."
-        ] * bool(unread)
-        return MaximumLikelihood(
-            **_fields(target, found, problems),
-            log_likelihood=found.best.height,
-            names=element_names(target),
-            _information=Remade(functools.partial(_information, target, found), functools.partial(_searched_again, m)),
-        )
+def described(title: str, values: Mapping[str, HostArray], problems: list[Problem], notes: Iterable[str]) -> str:
+    lines = [
+        f"  {name} = {np.array2string(np.asarray(value), precision=6, threshold=12, prefix=f'  {name} = ')}"
+        for name, value in values.items()
+    ]
+    return "\n".join([title, *lines, *notes, *(f"Problem: {problem}" for problem in problems)])
 
 
 def hyperparameters(program: Program, parameters: Collection[str]) -> list[str]:
@@ -169,36 +221,25 @@ def hyperparameters(program: Program, parameters: Collection[str]) -> list[str]:
     return [name for name in program.sites if name in parents and name not in parameters]
 
 
-def _searched_again(m: Model) -> Callable[[], HostArray]:
-    with float64():
-        return functools.partial(_information, *search(m, priors=False))
-
-
-def _information(target: ModeTarget, found: Multistart) -> HostArray:
-    with float64():
-        peak = quadratic(target, found.best, "The observed information")
-        whitening = peak.whitening if len(peak.root) == peak.root.shape[1] else np.linalg.pinv(peak.root)
-        return np.asarray(whitening.T @ whitening)
-
-
-def _fields(target: ModeTarget, found: Multistart, problems: list[str]) -> dict[str, Any]:
+def _fields(found: Multistart) -> dict[str, Any]:
+    """Those that both estimates have. It also warns of the problems."""
+    warn(found.problems)
     return {
-        "values": reported(target, found.best),
+        "values": reported(found.target, found.best),
         "boundary": found.best.boundary,
-        "other_modes": tuple((other.height, reported(target, other)) for other in found.others),
-        "problems": warned([*found.problems, *problems], stacklevel=4),
+        "other_modes": tuple((other.log_density, reported(found.target, other)) for other in found.others),
+        "problems": found.problems,
     }
 
 
-def warned(problems: list[str], stacklevel: int = 3) -> list[str]:
-    for problem in problems:
-        warnings.warn(problem, FitWarning, stacklevel=stacklevel)
-    return problems
+@float64()
+def _information(found: Multistart) -> HostArray:
+    normal = NormalApproximation.at(found.target, found.best, "The observed information")
+    whitening = normal.whitening if len(normal.root) == normal.root.shape[1] else np.linalg.pinv(normal.root)
+    return np.asarray(whitening.T @ whitening)
 
 
-def described(title: str, values: Mapping[str, HostArray], problems: list[str], notes: Iterable[str] = ()) -> str:
-    lines = [
-        f"  {name} = {np.array2string(np.asarray(value), precision=6, threshold=12, prefix=f'  {name} = ')}"
-        for name, value in values.items()
-    ]
-    return "\n".join([title, *lines, *notes, *(f"Problem: {problem}" for problem in problems)])
+@float64()
+def _searched_again(m: Model) -> Callable[[], HostArray]:
+    """Compiled programs cannot be pickled, so a copy of the estimate finds its information afresh."""
+    return functools.partial(_information, search(m, priors=False))

@@ -1,4 +1,9 @@
-"""`laplace`: the normal approximation at the posterior mode, and its ellipsoids."""
+"""`laplace`: the normal approximation at the posterior mode (Tierney and Kadane, 1986), and a check of its accuracy.
+
+The check is sequential Monte Carlo from the approximation to the posterior (Del Moral, Doucet and Jasra, 2006). Where
+the two are close, it is one round of importance sampling. It reuses the compiled gradient and fixed random numbers, in
+unconstrained coordinates that are whitened by the Hessian.
+"""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -8,152 +13,76 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize, special, stats
-from scipy.special import logsumexp, softmax
+from scipy.special import logsumexp
 
-from bayesdsl.approximate.estimates import (
-    NormalApproximation,
-    described,
-    element_names,
-    quadratic,
-    refuse_if_too_wide,
-    reported,
-    warned,
-)
-from bayesdsl.approximate.mode import LocalMaximum, Multistart, search
-from bayesdsl.approximate.target import ModeTarget, Place
-from bayesdsl.errors import ModelError
+from bayesdsl.approximate.estimates import NormalApproximation, described, element_names, refuse_if_too_wide, reported
+from bayesdsl.approximate.importance import effective_count, systematic_resample
+from bayesdsl.approximate.local_search import LocalMaximum
+from bayesdsl.approximate.mode import Multistart, search
+from bayesdsl.approximate.target import ModeTarget, Position
+from bayesdsl.errors import ModelError, Problem, warn
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import HostArray, float64
 
-# How far a posterior is from its Laplace approximation, by sequential Monte Carlo from the one to the other.
-#
-# Where the two are close this is one round of importance sampling. It reuses the compiled gradient, with fixed random
-# numbers, and works in unconstrained coordinates that are whitened by the curvature.
-
-_PARTICLES = 200
-_MOST_STAGES = 15
-_NEARLY_EVEN = 0.95
-_LAST_MOVES = 3
-_LEAPFROG_STEPS = 3
-_WIDEST_TURN = np.pi / 6
-_DISTANCES = 4 * 2.0 ** np.arange(24)
-"""In standard deviations. Each stands for a stretch from 0.71 to 1.41 times as far."""
-_NO_TAIL = -25.0
-
-
-class Particles(NamedTuple):
-    points: HostArray
-    excess: HostArray
-    """The log of the posterior density over the approximation's, which is 0 at the mode."""
-    gradient: HostArray
-
-    def at(self, rows: HostArray) -> "Particles":
-        return Particles(*(each[rows] for each in self))
-
-
-class Accuracy(NamedTuple):
-    log_ratio: float
-    """Of the posterior's mass to the approximation's."""
-    draws: HostArray
-    """Of the posterior, with the sites flattened end to end."""
-    tails: HostArray
-    """By unconstrained coordinate, the share of the mass that lies beyond about three standard deviations."""
-
-
-def accuracy(target: ModeTarget, summit: LocalMaximum, peak: NormalApproximation) -> Accuracy | None:
-    """None if the posterior is too far away to be reached."""
-    centre, rng = summit.place.free, np.random.default_rng(0)
-    density = target.surface(summit.place, 0.0, target.widths(summit.place), jacobian=True).slope
-    height = density(centre)[0]
-
-    def scored(points: HostArray) -> Particles:
-        logs, gradients = map(np.array, zip(*map(density, centre + points @ peak.free_root.T), strict=True))
-        is_possible = np.isfinite(logs) & np.isfinite(gradients).all(axis=1)
-        excess = np.where(is_possible, logs - height + (points**2).sum(axis=1) / 2, -np.inf)
-        return Particles(points, excess, np.where(is_possible[:, None], gradients @ peak.free_root + points, 0))
-
-    half = rng.normal(size=(_PARTICLES // 2, centre.size))
-    particles, power, log_ratio, turn = scored(np.vstack([half, -half])), 0.0, 0.0, _WIDEST_TURN
-    if not np.isfinite(particles.excess).any():
-        return None
-    moves = 0 if _share_effective(particles.excess) > _NEARLY_EVEN else _LAST_MOVES
-    for _ in range(_MOST_STAGES):
-        step = _longest_step(particles.excess, 1 - power)
-        is_last, power = step == 1 - power, power + step
-        log_ratio += float(logsumexp(step * particles.excess) - np.log(_PARTICLES))
-        running = np.cumsum(softmax(step * particles.excess))
-        particles = particles.at(np.searchsorted(running, (np.arange(_PARTICLES) + rng.uniform()) / _PARTICLES))
-        for _ in range(moves if is_last else 1):
-            particles, accepted = _moved(scored, particles, power, turn, rng)
-            turn = min(turn * (0.4 + accepted), _WIDEST_TURN)
-        if is_last:
-            values = (target.values(Place(free, {})) for free in centre + particles.points @ peak.free_root.T)
-            draws = np.array([np.concatenate(list(each.values()), axis=None) for each in values])
-            tails = _tails(lambda offset: density(centre + offset)[0] - height, peak.free_root)
-            return Accuracy(log_ratio + float(np.log1p(tails.max())), draws, tails / (1 + tails))
-    return None
-
-
-def _tails(fall: Callable[[HostArray], float], root: HostArray) -> HostArray:
-    """The far mass along the axis of each coordinate, over the normal's whole mass. No particle gets out there."""
-    axes = root @ root.T / np.linalg.norm(root, axis=1, keepdims=True)
-
-    def mass(axis: HostArray) -> float:
-        logs = itertools.takewhile(lambda log: _NO_TAIL < log < np.inf, (fall(far * axis) for far in _DISTANCES))
-        return float(sum(np.exp(log) * far for log, far in zip(logs, _DISTANCES, strict=False)))
-
-    return np.array([(mass(axis) + mass(-axis)) * np.log(2) / np.sqrt(2 * np.pi) for axis in axes])
-
-
-def _share_effective(log_weights: HostArray) -> float:
-    return float(1 / (softmax(log_weights) ** 2).sum() / log_weights.size)
-
-
-def _longest_step(excess: HostArray, left: float) -> float:
-    """The rise in the power that halves the effective number of particles."""
-    possible = excess[np.isfinite(excess)]
-
-    def spare(log_step: float) -> float:
-        return _share_effective(np.exp(log_step) * possible) - 0.5
-
-    return left if spare(np.log(left)) >= 0 else float(np.exp(optimize.brentq(spare, -740, np.log(left), xtol=0.01)))
-
-
-def _moved(
-    scored: Callable[[HostArray], Particles], old: Particles, power: float, turn: float, rng: np.random.Generator
-) -> tuple[Particles, float]:
-    """A Hamiltonian move in which the normal part is a rotation, so that only the excess costs acceptance."""
-
-    def log_joint(at: Particles, momentum: HostArray) -> HostArray:
-        return np.asarray(power * at.excess - (at.points**2 + momentum**2).sum(axis=1) / 2)
-
-    new, momentum = old, rng.normal(size=old.points.shape)
-    before, angle = log_joint(old, momentum), turn * rng.uniform(0.5, 1.5, (_PARTICLES, 1))
-    for _ in range(_LEAPFROG_STEPS):
-        turned = (new.points + 1j * (momentum + angle * power / 2 * new.gradient)) * np.exp(-1j * angle)
-        new = scored(turned.real)
-        momentum = turned.imag + angle * power / 2 * new.gradient
-    accepts = log_joint(new, momentum) - before > -rng.exponential(size=_PARTICLES)
-    both = Particles(*(np.concatenate(pair) for pair in zip(old, new, strict=True)))
-    return both.at(np.arange(_PARTICLES) + _PARTICLES * accepts), float(accepts.mean())
-
-
 _WHAT = "The Laplace approximation"
-_RIVAL = 3.0
+_NOTABLE_MODE = 3.0
 """A second mode within this of the first, in log mass, holds a twentieth of the posterior."""
 _HEAVIEST_TAIL = 0.25
 _LEAST_COVERAGE = 0.6
 LARGEST_ERROR = 1.0
 """In a log evidence or a log Bayes factor. Less than a factor of e changes no verdict."""
+_PARTICLES = 200
+_MOST_STAGES = 15
+_NEARLY_EVEN = 0.95
+_LAST_MOVES = 3
+_LEAPFROG_STEPS = 3
+_LONGEST_STEP_SIZE = np.pi / 6
+_DISTANCES = 4 * 2.0 ** np.arange(24)
+"""In standard deviations. Each stands for a stretch from 0.71 to 1.41 times as far."""
+_NO_TAIL = -25.0
+
+
+def laplace(m: Model) -> "Laplace":
+    """The normal distribution with the posterior's mode and Hessian, in the coordinates that the model is written in.
+
+    It is checked against the posterior, and what it gets wrong is among its `problems`.
+
+    Args:
+        m: A model with its data bound. Its unknowns must be continuous, with a smooth mode inside their support.
+
+    Returns:
+        A `Laplace`, with `mode`, `covariance` with rows `names`, `log_density`, `log_evidence`, `problems` and the
+        method `region(prob)`.
+
+    Example:
+        >>> @bd.model
+        ... def mean(y):
+        ...     bd.observe("y", dist.Normal(bd.sample("mu", dist.Normal(0, 1)), 1), y)
+        >>> found = bd.laplace(mean([1.0, 2.0, 3.0]))
+        >>> print(found.mode["mu"].round(6), found.covariance.round(6))
+        1.5 [[0.25]]
+    """
+    found = checked_laplace(as_model(m)).approximation
+    warn(found.problems)
+    return found
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Ellipsoid:
+    """What `Laplace.region` returns.
+
+    Attributes:
+        prob: The mass that the normal approximation gives it.
+        centre: The mode, with the sites flattened in the order declared.
+        radius_squared: The squared Mahalanobis distance of its edge from the centre.
+        log_size: The log of `size`, which cannot overflow.
+    """
+
     prob: float
     centre: HostArray
     radius_squared: float
     log_size: float
-    _peak: NormalApproximation
+    _normal: NormalApproximation
 
     @property
     def size(self) -> float:
@@ -168,37 +97,46 @@ class Ellipsoid:
             points = points[..., None]
         if points.shape[-1:] != (size,):
             raise ModelError(f"The points must have shape (n, {size}), a column an element; got {points.shape}.")
-        offsets, root = points - self.centre, self._peak.root
-        white = offsets @ self._peak.whitening.T
+        offsets, root = points - self.centre, self._normal.root
+        white = offsets @ self._normal.whitening.T
         slack = 1e-3 * np.linalg.norm(root, axis=1) + 1e-6 * np.abs(self.centre)
         is_in_plane = (np.abs(white @ root.T - offsets) <= slack).all(-1)
         return np.asarray(is_in_plane & ((white**2).sum(-1) <= self.radius_squared))[()]
 
     def __repr__(self) -> str:
-        return f"{100 * self.prob:g}% ellipsoid in {self._peak.root.shape[1]} dimensions, of size {self.size:.4g}"
+        return f"{100 * self.prob:g}% ellipsoid in {self._normal.root.shape[1]} dimensions, of size {self.size:.4g}"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Laplace:
+    """What `bd.laplace` returns.
+
+    Attributes:
+        mode: The sites and deterministic quantities at the posterior mode.
+        covariance: Of the sites, flattened in the order declared. It is singular for a simplex.
+        names: The element of each row of `covariance`.
+        log_density: The log of the prior times the likelihood at the mode.
+        log_evidence: Its approximation, or None where a prior is improper.
+        problems: The reasons to doubt it.
+    """
+
     mode: Mapping[str, HostArray]
     covariance: HostArray
     names: tuple[str, ...]
-    """Of the rows of `covariance`."""
     log_density: float
     log_evidence: float | None
-    """None where a prior is improper."""
-    problems: list[str]
+    problems: list[Problem]
     _centre: HostArray
-    _peak: NormalApproximation
+    _normal: NormalApproximation
 
     def region(self, prob: float = 0.95) -> Ellipsoid:
         """The smallest set that holds `prob` of the normal approximation."""
         if not (isinstance(prob, Real) and 0 < prob < 1):
             raise ModelError(f"prob must be a number between 0 and 1, such as 0.95; got {prob!r}.")
-        half = self._peak.root.shape[1] / 2
+        half = self._normal.root.shape[1] / 2
         squared = float(stats.chi2.ppf(prob, 2 * half))
-        log_size = half * np.log(np.pi * squared) - special.gammaln(half + 1) - self._peak.log_determinant / 2
-        return Ellipsoid(float(prob), self._centre, squared, float(log_size), self._peak)
+        log_size = half * np.log(np.pi * squared) - special.gammaln(half + 1) - self._normal.log_determinant / 2
+        return Ellipsoid(float(prob), self._centre, squared, float(log_size), self._normal)
 
     def __repr__(self) -> str:
         evidence = "" if self.log_evidence is None else f", with log evidence {self.log_evidence:.6g}"
@@ -208,66 +146,55 @@ class Laplace:
         )
 
 
-def laplace(m: Model) -> Laplace:
-    """The normal distribution with the posterior's mode and curvature, in the coordinates that the user wrote.
-
-    It is checked against the posterior, and what it gets wrong is among its `problems`.
-    """
-    found = checked_laplace(as_model(m)).approximation
-    warned(found.problems)
-    return found
-
-
-class Checked(NamedTuple):
+class CheckedLaplace(NamedTuple):
     approximation: Laplace
     log_evidence: float | None
     """As the check estimates it, to a few tenths. None where it cannot tell."""
 
 
-def checked_laplace(m: Model) -> Checked:
-    with float64():
-        target, found = search(m, priors=True, check=lambda target: refuse_if_too_wide(target, _WHAT))
-        peak = quadratic(target, found.best, _WHAT)
-        centre, names = np.concatenate(list(found.best.contact.values.values()), axis=None), element_names(target)
-        is_proper = all(site.is_proper for site in target.sites.values())
-        problems = [*found.problems, *_other_modes(target, found, peak)]
-        check = accuracy(target, found.best, peak)
-        approximation = Laplace(
-            mode=reported(target, found.best),
-            covariance=peak.root @ peak.root.T,
-            names=names,
-            log_density=peak.height,
-            log_evidence=peak.log_mass if is_proper else None,
-            problems=problems + _inaccuracies(check, target, peak, centre),
-            _centre=centre,
-            _peak=peak,
-        )
-        return Checked(approximation, None if check is None or problems else peak.log_mass + check.log_ratio)
+@float64()
+def checked_laplace(m: Model) -> CheckedLaplace:
+    found = search(m, priors=True, check=lambda target: refuse_if_too_wide(target, _WHAT))
+    target, normal = found.target, NormalApproximation.at(found.target, found.best, _WHAT)
+    centre = np.concatenate(list(found.best.active.values.values()), axis=None)
+    problems, check = found.problems + _other_modes(found, normal), _accuracy(target, found.best, normal)
+    approximation = Laplace(
+        mode=reported(target, found.best),
+        covariance=normal.root @ normal.root.T,
+        names=element_names(target),
+        log_density=normal.log_density,
+        log_evidence=normal.log_mass if all(site.is_proper for site in target.sites.values()) else None,
+        problems=problems + _inaccuracies(check, target, normal, centre),
+        _centre=centre,
+        _normal=normal,
+    )
+    return CheckedLaplace(approximation, None if check is None or problems else normal.log_mass + check.log_ratio)
 
 
-def _other_modes(target: ModeTarget, found: Multistart, peak: NormalApproximation) -> list[str]:
+def _other_modes(found: Multistart, normal: NormalApproximation) -> list[Problem]:
     """They are weighed by their mass, since a low one may be wide."""
     for other in found.others:
         try:
-            shortfall = peak.log_mass - quadratic(target, other, _WHAT).log_mass
+            shortfall = normal.log_mass - NormalApproximation.at(found.target, other, _WHAT).log_mass
         except ModelError:
-            shortfall = peak.height - other.height
-        if shortfall < _RIVAL:
-            return [
-                f"There is another mode, with log density {other.height:.6g} against {peak.height:.6g}, and the "
-                "approximation leaves its mass out. Use bd.fit."
-            ]
+            shortfall = normal.log_density - other.log_density
+        if shortfall < _NOTABLE_MODE:
+            message = (
+                f"There is another mode, with log density {other.log_density:.6g} against {normal.log_density:.6g}, "
+                "and the approximation leaves its mass out. Use bd.fit."
+            )
+            return [Problem("other_mode", message)]
     return []
 
 
 def _inaccuracies(
-    check: Accuracy | None, target: ModeTarget, peak: NormalApproximation, centre: HostArray
-) -> list[str]:
+    check: "_Accuracy | None", target: ModeTarget, normal: NormalApproximation, centre: HostArray
+) -> list[Problem]:
     if check is None:
         faults = ["draws of the approximation could not be reweighted to it"]
     else:
         faults = []
-        is_inside = np.abs(check.draws - centre) <= 2 * np.linalg.norm(peak.root, axis=1) + 1e-9 * np.abs(centre)
+        is_inside = np.abs(check.draws - centre) <= 2 * np.linalg.norm(normal.root, axis=1) + 1e-9 * np.abs(centre)
         shares = is_inside.mean(axis=0)
         if shares[worst := shares.argmin()] < _LEAST_COVERAGE:
             faults.append(
@@ -275,11 +202,103 @@ def _inaccuracies(
                 f"{element_names(target)[worst]}, not 95%"
             )
         elif check.tails[worst := check.tails.argmax()] > _HEAVIEST_TAIL:
-            faults.append(f"about {check.tails[worst]:.0%} of it lies in the far tails of '{target.owners[worst]}'")
+            faults.append(f"about {check.tails[worst]:.0%} of it lies in the far tails of '{target.site_of[worst]}'")
         if abs(check.log_ratio) > LARGEST_ERROR:
             way = "low" if check.log_ratio > 0 else "high"
             faults.append(
                 f"the log of its mass, which is the evidence, is too {way} by about {abs(check.log_ratio):.1f}"
             )
     advice = "Use bd.fit, and bd.evidence with method='auto'."
-    return [f"The posterior is far from normal: {'; '.join(faults)}. {advice}"] if faults else []
+    return [Problem("not_normal", f"The posterior is far from normal: {'; '.join(faults)}. {advice}")] if faults else []
+
+
+class _Particles(NamedTuple):
+    points: HostArray
+    excess: HostArray
+    """The log of the posterior density over the approximation's, which is 0 at the mode."""
+    gradient: HostArray
+
+    def at(self, rows: HostArray) -> "_Particles":
+        return _Particles(*(each[rows] for each in self))
+
+
+class _Accuracy(NamedTuple):
+    log_ratio: float
+    """Of the posterior's mass to the approximation's."""
+    draws: HostArray
+    """Of the posterior, with the sites flattened end to end."""
+    tails: HostArray
+    """By unconstrained coordinate, the share of the mass that lies beyond about three standard deviations."""
+
+
+def _accuracy(target: ModeTarget, mode: LocalMaximum, normal: NormalApproximation) -> _Accuracy | None:
+    """None if the posterior is too far away to be reached."""
+    centre, rng = mode.position.unconstrained, np.random.default_rng(0)
+    objective, root = target.objective(mode.position, jacobian=True), normal.unconstrained_root
+    at_mode = objective.log_density(centre)
+
+    def scored(points: HostArray) -> _Particles:
+        _, logs, gradients = map(np.array, zip(*map(objective.at, centre + points @ root.T), strict=True))
+        excess = np.where(logs > -np.inf, logs - at_mode + (points**2).sum(axis=1) / 2, -np.inf)
+        return _Particles(points, excess, np.where(logs[:, None] > -np.inf, gradients @ root + points, 0))
+
+    half = rng.normal(size=(_PARTICLES // 2, centre.size))
+    particles, power, log_ratio, step_size = scored(np.vstack([half, -half])), 0.0, 0.0, _LONGEST_STEP_SIZE
+    if not np.isfinite(particles.excess).any():
+        return None
+    moves = 0 if effective_count(particles.excess) > _NEARLY_EVEN * _PARTICLES else _LAST_MOVES
+    for _ in range(_MOST_STAGES):
+        increment = _next_increment(particles.excess, 1 - power)
+        is_last, power = increment == 1 - power, power + increment
+        log_ratio += float(logsumexp(increment * particles.excess) - np.log(_PARTICLES))
+        particles = particles.at(systematic_resample(increment * particles.excess, _PARTICLES, rng))
+        for _ in range(moves if is_last else 1):
+            particles, accepted = _moved(scored, particles, power, step_size, rng)
+            step_size = min(step_size * (0.4 + accepted), _LONGEST_STEP_SIZE)
+        if is_last:
+            values = (target.values(Position(point, {})) for point in centre + particles.points @ root.T)
+            draws = np.array([np.concatenate(list(each.values()), axis=None) for each in values])
+            tails = _tails(lambda offset: objective.log_density(centre + offset) - at_mode, root)
+            return _Accuracy(log_ratio + float(np.log1p(tails.max())), draws, tails / (1 + tails))
+    return None
+
+
+def _tails(log_density: Callable[[HostArray], float], root: HostArray) -> HostArray:
+    """The far mass along the axis of each coordinate, over the normal's whole mass. No particle gets out there."""
+    axes = root @ root.T / np.linalg.norm(root, axis=1, keepdims=True)
+
+    def mass(axis: HostArray) -> float:
+        along = (log_density(far * axis) for far in _DISTANCES)
+        logs = itertools.takewhile(lambda log: _NO_TAIL < log < np.inf, along)
+        return float(sum(np.exp(log) * far for log, far in zip(logs, _DISTANCES, strict=False)))
+
+    return np.array([(mass(axis) + mass(-axis)) * np.log(2) / np.sqrt(2 * np.pi) for axis in axes])
+
+
+def _next_increment(excess: HostArray, left: float) -> float:
+    """The rise in the power that halves the effective number of particles."""
+    possible = excess[np.isfinite(excess)]
+
+    def spare(log_increment: float) -> float:
+        return effective_count(np.exp(log_increment) * possible) / len(possible) - 0.5
+
+    return left if spare(np.log(left)) >= 0 else float(np.exp(optimize.brentq(spare, -740, np.log(left), xtol=0.01)))
+
+
+def _moved(
+    scored: Callable[[HostArray], _Particles], old: _Particles, power: float, step_size: float, rng: np.random.Generator
+) -> tuple[_Particles, float]:
+    """A Hamiltonian move in which the normal part is a rotation, so that only the excess costs acceptance."""
+
+    def log_joint(at: _Particles, momentum: HostArray) -> HostArray:
+        return np.asarray(power * at.excess - (at.points**2 + momentum**2).sum(axis=1) / 2)
+
+    new, momentum = old, rng.normal(size=old.points.shape)
+    before, angle = log_joint(old, momentum), step_size * rng.uniform(0.5, 1.5, (_PARTICLES, 1))
+    for _ in range(_LEAPFROG_STEPS):
+        turned = (new.points + 1j * (momentum + angle * power / 2 * new.gradient)) * np.exp(-1j * angle)
+        new = scored(turned.real)
+        momentum = turned.imag + angle * power / 2 * new.gradient
+    accepts = log_joint(new, momentum) - before > -rng.exponential(size=_PARTICLES)
+    both = _Particles(*(np.concatenate(pair) for pair in zip(old, new, strict=True)))
+    return both.at(np.arange(_PARTICLES) + _PARTICLES * accepts), float(accepts.mean())

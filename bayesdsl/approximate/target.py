@@ -1,8 +1,13 @@
-"""What is maximised: the posterior or the likelihood, as a function of unconstrained coordinates."""
+"""What is maximised: the posterior density or the likelihood, as a function of unconstrained coordinates.
+
+Newton's method needs a smooth function. So bounds and inequality constraints get a barrier, and each absolute value
+becomes a hyperbola. Both are in proportion to a `smoothing` that the search takes to zero, as an interior-point method
+does (Fiacco and McCormick, 1968).
+"""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +21,25 @@ from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.language.statements import Factor, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import barrier
-from bayesdsl.numerics.optimize import Maximand
+from bayesdsl.numerics.optimize import Objective
 from bayesdsl.program.transforms import Block, transform_of
-
-# Where a density stops or has a corner, read from its graph.
 
 _ORDER = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
 _CONJUNCTIONS = ("and", "reduce_and", "broadcast", "broadcast_in_dim", "reshape")
 
+SiteValues = dict[str, HostArray]
 
-@dataclass(frozen=True)
-class Edge:
-    """The place where two expressions are equal. At a wall, `above` must be the greater."""
+
+class Position(NamedTuple):
+    unconstrained: HostArray
+    discrete: SiteValues
+
+    def moved_to(self, unconstrained: HostArray) -> "Position":
+        return Position(unconstrained, self.discrete)
+
+
+class Edge(NamedTuple):
+    """Where two expressions are equal. For an inequality constraint, `above` must be the greater."""
 
     above: Node
     below: Node
@@ -37,8 +49,123 @@ class Edge:
         return subtract(self.above, self.below)
 
 
-def walls(factors: Iterable[Factor], unknowns: set[str]) -> list[Edge]:
-    """The inequalities that data, parameters and factors impose, beyond each site's own support."""
+class ModeTarget:
+    def __init__(self, density: ParameterDensity) -> None:
+        self.statements, self.program, self.sites = density.statements, density.program, density.sites
+        self.noun = "posterior density" if density.priors else "likelihood"
+        self.continuous = {name: site for name, site in self.sites.items() if not site.support.is_discrete}
+        self.discrete = [name for name in self.sites if name not in self.continuous]
+        # A prior that is dropped still leaves its support.
+        dropped = [] if density.priors else [self.program.factors[name] for name in self.sites]
+        dropped += [self.program.factors.get(steps_of(each.name), each) for each in dropped]
+        supports = dict.fromkeys(each.support.holds for each in dropped if each.support.holds.reads <= set(self.sites))
+        self.log_density = sum_of([density.log, *(lifted(jnp.sum)(lifted(barrier)(holds)) for holds in supports)])
+        self.inequalities = _inequalities(density.factors, set(self.continuous))
+        self.kinks = _kinks(self.log_density, set(self.continuous))
+        self._block = block = Block.of(list(self.continuous.values())) if self.continuous else None
+        sizes = [transform_of(site).free.size for site in self.continuous.values()]
+        self.site_of = np.repeat(list(self.continuous), sizes)
+        """The site of each unconstrained coordinate."""
+        log_jacobians = zip(self.continuous, block.log_jacobians if block else [], strict=True)
+        self.log_jacobians = {name: node for name, node in log_jacobians if node.reads}
+        """Of the sites that have bounds."""
+        self._programs: tuple[Array, Array] | None = None
+        self._slacks = self._unconstrained([edge.gap for edge in self.inequalities])
+        self._kink_gaps = self._unconstrained([edge.gap for edge in self.kinks.values()])
+
+    @property
+    def needs_smoothing(self) -> bool:
+        return bool(self.log_jacobians or self.inequalities or self.kinks)
+
+    def values(self, position: Position) -> SiteValues:
+        stored = self._block.stored if self._block else {}
+        found = dict(zip(stored, self._at(stored.values(), position), strict=True)) | position.discrete
+        return {name: np.array(found[name]) for name in self.sites}
+
+    def position(self, values: Mapping[str, HostArray]) -> Position:
+        unconstrained = evaluate_on_host([self._block.inverse], values)[0] if self._block else np.zeros(0)
+        return Position(unconstrained, {name: values[name] for name in self.discrete})
+
+    def log_jacobians_at(self, position: Position) -> SiteValues:
+        """Each falls without limit as its site nears a bound."""
+        return dict(zip(self.log_jacobians, self._at(self.log_jacobians.values(), position), strict=True))
+
+    def jacobian(self, position: Position) -> HostArray:
+        """Of the continuous sites, flattened end to end, by the unconstrained coordinates."""
+        nodes = self._unconstrained([site.variable for site in self.continuous.values()])
+
+        def flat(point: Array) -> Array:
+            return jnp.concatenate([each.ravel() for each in evaluate(nodes, self._inputs(position.moved_to(point)))])
+
+        return np.asarray(compiled(jax.jacfwd(flat), position.unconstrained)(position.unconstrained))
+
+    def kink_scales(self, position: Position) -> list[HostArray]:
+        """The usual size of what each absolute value is taken of."""
+        gaps = self._at(self._kink_gaps, position)
+        return [np.asarray(np.nan_to_num(np.abs(gap), posinf=0).mean() or 1.0) for gap in gaps]
+
+    def objective(
+        self, near: Position, smoothing: float = 0.0, scales: list[HostArray] | None = None, *, jacobian: bool = False
+    ) -> Objective:
+        """The barriers level off beyond `near`, so that they push nothing to infinity.
+
+        `scales` are those of the kinks. With `jacobian`, it is the density of the unconstrained coordinates.
+        """
+        log_jacobians, slacks = self._at(self.log_jacobians.values(), near), self._at(self._slacks, near)
+        widths = [np.asarray(max(smoothing, 1e-12) * scale) for scale in scales or self.kink_scales(near)]
+        setting = near.discrete, np.asarray(smoothing), log_jacobians, slacks, widths, np.asarray(jacobian)
+        setting = jax.device_put(setting)
+        value_and_grad, hvp = self._compiled(near.unconstrained, setting)
+
+        def on_host(point: HostArray) -> tuple[float, HostArray]:
+            both = np.asarray(value_and_grad(point, setting))
+            return float(both[0]), both[1:]
+
+        return Objective(on_host, lambda point, vector: np.asarray(hvp(point, vector, setting)))
+
+    def _at(self, nodes: Iterable[Node], position: Position) -> list[HostArray]:
+        return evaluate_on_host(list(nodes), self._inputs(position))
+
+    def _inputs(self, position: Position) -> dict[str, Array]:
+        return position.discrete | ({self._block.name: position.unconstrained} if self._block else {})
+
+    def _unconstrained(self, nodes: list[Node]) -> list[Node]:
+        return simplify(substitute(nodes, self._block.values if self._block else {}))
+
+    def _compiled(self, point: HostArray, setting: Array) -> tuple[Array, Array]:
+        """The setting is an argument, so that two programs serve every start and every stage."""
+
+        def value_and_grad(point: Array, setting: Array) -> Array:
+            return jnp.append(*jax.value_and_grad(self._smoothed)(point, setting))
+
+        def hvp(point: Array, vector: Array, setting: Array) -> Array:
+            return -jax.jvp(lambda point: jax.grad(self._smoothed)(point, setting), (point,), (vector,))[1]
+
+        if self._programs is None:
+            self._programs = compiled(value_and_grad, point, setting), compiled(hvp, point, point, setting)
+        return self._programs
+
+    @functools.cached_property
+    def _without_kinks(self) -> Node:
+        hyperbola = lifted(lambda gap, width: jnp.sqrt(gap**2 + width**2))
+        smooth = {node: hyperbola(node.inputs[0], variable(f"\0{k}", ())) for k, node in enumerate(self.kinks)}
+        return self._unconstrained(substitute([self.log_density], smooth))[0]
+
+    def _smoothed(self, point: Array, setting: Array) -> Array:
+        discrete, smoothing, usual_log_jacobians, usual_slacks, widths, jacobian = setting
+        inputs = self._inputs(Position(point, discrete)) | {f"\0{k}": width for k, width in enumerate(widths)}
+        log_density, *rest = evaluate([self._without_kinks, *self.log_jacobians.values(), *self._slacks], inputs)
+        log_jacobians, slacks = rest[: len(self.log_jacobians)], rest[len(self.log_jacobians) :]
+        falls = [jnp.maximum(usual - now, 0) for usual, now in zip(usual_log_jacobians, log_jacobians, strict=True)]
+        penalty = sum((each - jnp.tanh(each)).sum() for each in falls)
+        for usual, slack in zip(usual_slacks, slacks, strict=True):
+            counts = (usual > 0) & (usual < jnp.inf) & (smoothing > 0)
+            penalty += jnp.log1p(jnp.where(counts, usual, 0) / jnp.where(counts, slack, 1)).sum()
+        return log_density - smoothing * penalty + jnp.where(jacobian, sum(each.sum() for each in log_jacobians), 0.0)
+
+
+def _inequalities(factors: Iterable[Factor], unknowns: set[str]) -> list[Edge]:
+    """Those that data, parameters and factors impose, beyond each site's own support."""
     found: list[Edge] = []
     for factor in factors:
         for check in (*factor.requirements, *([] if factor.role == "prior" else [factor.support])):
@@ -57,9 +184,9 @@ def _conjuncts(holds: Node) -> Iterator[Edge]:
             yield Edge(*node.inputs[:: _ORDER[node.op]])
 
 
-def kinks(density: Node, unknowns: set[str]) -> dict[Node, Edge]:
+def _kinks(log_density: Node, unknowns: set[str]) -> dict[Node, Edge]:
     """Each absolute value that makes a corner: not one in a test, in a log, or in `logaddexp` beside its maximum."""
-    nodes = ordered([density], lambda node: node.dtype != bool)
+    nodes = ordered([log_density], lambda node: node.dtype != bool)
     maxima = {frozenset(node.inputs) for node in nodes if node.op == "max"}
     logged = {node.inputs[0] for node in nodes if node.op == "log"}
     found = {}
@@ -70,122 +197,3 @@ def kinks(density: Node, unknowns: set[str]) -> dict[Node, Edge]:
             if frozenset(sides) not in maxima and not any(inner in pair for pair in maxima):
                 found[node] = Edge(*sides)
     return found
-
-
-Point = dict[str, HostArray]
-
-
-@dataclass(frozen=True)
-class Place:
-    free: HostArray
-    labels: Point
-    """The values of the discrete sites."""
-
-
-class ModeTarget:
-    """Walls are padded by a barrier and corners rounded, both in proportion to a `softness` that is taken to zero."""
-
-    def __init__(self, density: ParameterDensity) -> None:
-        self.statements, self.program, self.sites = density.statements, density.program, density.sites
-        self.noun = "posterior density" if density.priors else "likelihood"
-        self.continuous = {name: site for name, site in self.sites.items() if not site.support.is_discrete}
-        self.discrete = [name for name in self.sites if name not in self.continuous]
-        dropped = [] if density.priors else [self.program.factors[name] for name in self.sites]
-        dropped += [self.program.factors.get(steps_of(each.name), each) for each in dropped]
-        supports = dict.fromkeys(each.support.holds for each in dropped if each.support.holds.reads <= set(self.sites))
-        self.density = sum_of([density.log, *(lifted(jnp.sum)(lifted(barrier)(holds)) for holds in supports)])
-        self.walls = walls(density.factors, set(self.continuous))
-        self.kinks = kinks(self.density, set(self.continuous))
-        self.block = Block.of(list(self.continuous.values())) if self.continuous else None
-        sizes = [transform_of(site).free.size for site in self.continuous.values()]
-        self.owners = np.repeat(list(self.continuous), sizes)
-        """The site of each unconstrained coordinate."""
-        volumes = dict(zip(self.continuous, self.block.log_jacobians, strict=True)) if self.block else {}
-        self.log_jacobians = {name: node for name, node in volumes.items() if node.reads}
-        self._programs: tuple[Array, Array] | None = None
-        self._wall_gaps = self._freed([edge.gap for edge in self.walls])
-        self._kink_gaps = self._freed([edge.gap for edge in self.kinks.values()])
-
-    @property
-    def is_plain(self) -> bool:
-        return not (self.log_jacobians or self.walls or self.kinks)
-
-    def at(self, nodes: list[Node], place: Place) -> list[HostArray]:
-        """Nodes that read the unconstrained coordinates."""
-        return evaluate_on_host(nodes, self._inputs(place.free, place.labels))
-
-    def values(self, place: Place) -> Point:
-        stored = self.block.stored if self.block else {}
-        found = dict(zip(stored, self.at(list(stored.values()), place), strict=True)) | place.labels
-        return {name: np.array(found[name]) for name in self.sites}
-
-    def place(self, values: Mapping[str, HostArray]) -> Place:
-        free = evaluate_on_host([self.block.inverse], values)[0] if self.block else np.zeros(0)
-        return Place(free, {name: values[name] for name in self.discrete})
-
-    def jacobian(self, place: Place) -> HostArray:
-        """Of the continuous sites, flattened end to end, by the unconstrained coordinates."""
-        nodes = self._freed([site.variable for site in self.continuous.values()])
-
-        def flat(free: Array) -> Array:
-            return jnp.concatenate([each.ravel() for each in evaluate(nodes, self._inputs(free, place.labels))])
-
-        return np.asarray(compiled(jax.jacfwd(flat), place.free)(place.free))
-
-    def surface(self, near: Place, softness: float, widths: list[HostArray], *, jacobian: bool = False) -> Maximand:
-        """The barriers level off beyond `near`, so that they push nothing to infinity.
-
-        With `jacobian`, it is the density of the unconstrained coordinates, which draws follow.
-        """
-        volumes, gaps = self.at(list(self.log_jacobians.values()), near), self.at(self._wall_gaps, near)
-        rounding = [np.asarray(max(softness, 1e-12) * width) for width in widths]
-        setting = jax.device_put((near.labels, np.asarray(softness), volumes, gaps, rounding, np.asarray(jacobian)))
-        slope, bend = self._compiled(near.free, setting)
-
-        def on_host(free: HostArray) -> tuple[float, HostArray]:
-            both = np.asarray(slope(free, setting))
-            return float(both[0]), both[1:]
-
-        return Maximand(on_host, lambda free, vector: np.asarray(bend(free, vector, setting)))
-
-    def widths(self, place: Place) -> list[HostArray]:
-        """The natural scale of each kink."""
-        return [
-            np.asarray(np.nan_to_num(np.abs(gap), posinf=0).mean() or 1.0) for gap in self.at(self._kink_gaps, place)
-        ]
-
-    def _inputs(self, free: Array, labels: Mapping[str, Array]) -> dict[str, Array]:
-        return {**labels, **({self.block.name: free} if self.block else {})}
-
-    def _freed(self, nodes: list[Node]) -> list[Node]:
-        return simplify(substitute(nodes, self.block.values if self.block else {}))
-
-    def _compiled(self, free: HostArray, setting: Array) -> tuple[Array, Array]:
-        def slope(free: Array, setting: Array) -> Array:
-            height, gradient = jax.value_and_grad(self._height)(free, setting)
-            return jnp.append(height, gradient)
-
-        def bend(free: Array, vector: Array, setting: Array) -> Array:
-            return -jax.jvp(lambda free: jax.grad(self._height)(free, setting), (free,), (vector,))[1]
-
-        if self._programs is None:
-            self._programs = compiled(slope, free, setting), compiled(bend, free, free, setting)
-        return self._programs
-
-    @functools.cached_property
-    def _rounded(self) -> Node:
-        hyperbola = lifted(lambda gap, width: jnp.sqrt(gap**2 + width**2))
-        smooth = {node: hyperbola(node.inputs[0], variable(f"\0{k}", ())) for k, node in enumerate(self.kinks)}
-        return self._freed(substitute([self.density], smooth))[0]
-
-    def _height(self, free: Array, setting: Array) -> Array:
-        labels, softness, usual_volumes, usual_gaps, rounding, jacobian = setting
-        inputs = self._inputs(free, labels) | {f"\0{k}": width for k, width in enumerate(rounding)}
-        density, *rest = evaluate([self._rounded, *self.log_jacobians.values(), *self._wall_gaps], inputs)
-        shrinkages = [jnp.maximum(usual - now, 0) for usual, now in zip(usual_volumes, rest, strict=False)]
-        padding = sum((each - jnp.tanh(each)).sum() for each in shrinkages)
-        for usual, gap in zip(usual_gaps, rest[len(usual_volumes) :], strict=True):
-            counts = (usual > 0) & (usual < jnp.inf) & (softness > 0)
-            padding += jnp.log1p(jnp.where(counts, usual, 0) / jnp.where(counts, gap, 1)).sum()
-        log_jacobian = sum(each.sum() for each in rest[: len(usual_volumes)])
-        return density - softness * padding + jnp.where(jacobian, log_jacobian, 0.0)

@@ -57,10 +57,10 @@ def maximised(m: Model) -> Maximised:
             _refuse_factors(likelihood, {})
             return Maximised(float(evaluate_on_host([likelihood.accurate_at({}).log], {})[0]), 0, observations)
         try:
-            target, found = search(m, priors=False)
+            found = search(m, priors=False)
         except NoModeError as error:
             raise ModelError(f"{_IRREGULAR}. {error.cause}.") from None
-        _refuse_factors(likelihood, target.values(found.best.place))
+        _refuse_factors(likelihood, found.target.values(found.best.position))
     if found.best.ridge:
         raise ModelError(
             f"{_IRREGULAR}, and the likelihood alone does not determine {quoted(found.best.ridge)}, as in a hierarchy "
@@ -70,7 +70,7 @@ def maximised(m: Model) -> Maximised:
         raise ModelError(f"{_IRREGULAR}, and the maximum is on the boundary for {quoted(found.best.boundary)}.")
     if found.problems:
         raise ModelError(f"{_IRREGULAR}. {found.problems[0]}")
-    return Maximised(found.best.height, target.owners.size, observations)
+    return Maximised(found.best.log_density, found.target.site_of.size, observations)
 
 
 def _refuse_factors(likelihood: ParameterDensity, maximum: Values) -> None:

@@ -16,7 +16,7 @@ from bayesdsl.graph.node import Node, digest_of, ordered
 from bayesdsl.kernels.protocol import State, States, Updates, for_chains, of_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.numerics.optimize import Mode, by_differences, find_mode
+from bayesdsl.numerics.optimize import Mode, Objective, find_mode
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import Block
 from bayesdsl.results.nested_rhat import start_count
@@ -100,7 +100,7 @@ class BlockTarget:
         ]
         return (
             updates,
-            stacked([self.cleared(1, mode.mode, mode.root) for mode in (mode or best for mode in modes)]),
+            stacked([self.cleared(1, mode.point, mode.cholesky) for mode in (mode or best for mode in modes)]),
             True,
         )
 
@@ -113,28 +113,30 @@ class BlockTarget:
         return compiled(lambda free, others: differentiated(self.given(others))(free), np.zeros(self.size), others)
 
     def _modes(self, chains: Sequence[Values], points: list[HostArray]) -> list[Mode | None]:
-        others = [{name: values[name] for name in self.others} for values in chains]
-        program = self._climbed
         modes: list[Mode | None] = []
-        for point, given in zip(points, others, strict=True):
-
-            def slope(free: HostArray, given: Values = given) -> tuple[float, HostArray]:
-                if self.by_differences:
-                    return by_differences(lambda at: float(program(at, given)), free)
-                value, gradient = program(free, given)
-                return float(value), np.asarray(gradient)
-
-            modes.append(find_mode(slope, point, [] if self.others else [*filter(None, modes)]))
+        for point, values in zip(points, chains, strict=True):
+            modes.append(find_mode(self._objective(values), point, [] if self.others else filter(None, modes)))
         return modes
 
+    def _objective(self, values: Values) -> Objective:
+        program, others = self._climbed, {name: values[name] for name in self.others}
+
+        def value_and_grad(point: HostArray) -> tuple[float, HostArray]:
+            value, gradient = program(point, others)
+            return float(value), np.asarray(gradient)
+
+        if self.by_differences:
+            return Objective.by_differences(lambda point: float(program(point, others)))
+        return Objective(value_and_grad)
+
     def _near(self, mode: Mode, values: Values, seed: HostArray) -> Updates:
-        jitter = _OVERDISPERSION * mode.root @ np.random.default_rng(list(digest_of(seed))).normal(size=self.size)
+        jitter = _OVERDISPERSION * mode.cholesky @ np.random.default_rng(list(digest_of(seed))).normal(size=self.size)
         for _ in range(40):
-            (height,) = evaluate_on_host([self.density], {**values, self.block.name: mode.mode + jitter})
-            if height > mode.height - 3 * self.size - 3:
+            (log_density,) = evaluate_on_host([self.density], {**values, self.block.name: mode.point + jitter})
+            if log_density > mode.log_density - 3 * self.size - 3:
                 break
             jitter = jitter / 2
-        return self.sites(values, mode.mode + jitter, evaluate_on_host)
+        return self.sites(values, mode.point + jitter, evaluate_on_host)
 
     def adapted(self, states: States, adapt: Callable[[States], States]) -> States:
         """Adapt all chains together; or those of each start alone if they lie far apart, as separate modes do.

@@ -1,224 +1,406 @@
-"""Newton's method, indifferent to the scale of each coordinate, for a function that may be -inf in places."""
+"""Finding the mode of a log density, which may be -inf in places (Nocedal and Wright, 2006, chapters 3, 6 and 7).
 
-from collections.abc import Callable
+`maximize` runs on the host, by one line search along Newton's or the BFGS direction. `newton_step` is traced, and takes
+many small problems side by side. Newton's method is equilibrated, so the units of a coordinate do not matter.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.scipy.linalg import solve_triangular
 
-from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.arrays import Array, HostArray
 
 LARGEST_DENSE = 300
-NO_CURVATURE = 1e-13
-"""An eigenvalue of the curvature with a unit diagonal, below which it is rounding."""
+"""With more coordinates, `maximize` stores no Hessian."""
+SINGULAR = 1e-13
+"""An eigenvalue below this, of a Hessian that is scaled to a unit diagonal, is only rounding."""
+ROW_CG_STEPS = 8
 _MOST_STEPS = 300
-_MOST_PRODUCTS = 1000
-_NEARLY_THERE = 1e-4
+_MOST_CG_STEPS = 1000
+_SMALL_DECREMENT = 1e-4
+_BFGS_TOLERANCE = 1e-7
+_MOST_REFINEMENTS = 6
+_LARGEST_EIGH = 8  # beyond this, an eigendecomposition costs several times a Cholesky factor
+
+RowDensity = Callable[[Array], Array]
+"""From points as (row, coordinate) to the log density of each. No row's density reads another row."""
+
+
+class Evaluation(NamedTuple):
+    point: HostArray
+    log_density: float
+    gradient: HostArray
 
 
 @dataclass(frozen=True)
-class Maximand:
-    slope: Callable[[HostArray], tuple[float, HostArray]]
-    """The height, with its gradient."""
-    bend: Callable[[HostArray, HostArray], HostArray]
-    """Minus the Hessian at a point, times a vector."""
+class Objective:
+    """A log density on the host."""
 
-    def curvature(self, point: HostArray) -> HostArray:
-        rows = np.array([self.bend(point, axis) for axis in np.eye(point.size)]).reshape(point.size, point.size)
+    value_and_grad: Callable[[HostArray], tuple[float, HostArray]]
+    hvp: Callable[[HostArray, HostArray], HostArray] | None = None
+    """The negative Hessian at a point, times a vector. Without it there is less to compile, and BFGS is used."""
+
+    @classmethod
+    def by_differences(cls, log_density: Callable[[HostArray], float]) -> "Objective":
+        """From values alone."""
+        return cls(lambda x: (log_density(x), _central_differences(log_density, x, 1e-4 * (1 + np.abs(x) / 100))))
+
+    def log_density(self, point: HostArray) -> float:
+        return self.value_and_grad(point)[0]
+
+    def at(self, point: HostArray) -> Evaluation:
+        """A point without a finite gradient counts as impossible."""
+        value, gradient = self.value_and_grad(point)
+        return Evaluation(point, value if np.isfinite(value) and np.isfinite(gradient).all() else -np.inf, gradient)
+
+    def curvature(self, point: HostArray, direction: HostArray) -> float:
+        """Minus the second derivative along a direction."""
+        assert self.hvp is not None
+        return float(direction @ self.hvp(point, direction))
+
+    def negative_hessian(self, point: HostArray, steps: HostArray | float = 1e-5) -> HostArray:
+        """Without `hvp`, it comes from differences of the gradient over these steps."""
+        if self.hvp is None:
+            rows = -_central_differences(lambda x: self.value_and_grad(x)[1], point, steps)
+        else:
+            rows = np.array([self.hvp(point, axis) for axis in np.eye(point.size)]).reshape(point.size, point.size)
         return np.asarray((rows + rows.T) / 2)
 
 
-@dataclass(frozen=True)
-class Ascent:
+class Optimum(NamedTuple):
+    """Where `maximize` stopped."""
+
     point: HostArray
-    height: float
-    arrived: bool
-    step: HostArray
-    """The last Newton step."""
+    log_density: float
+    gradient: HostArray
+    converged: bool
+    direction: HostArray
+    """The last full step that was proposed."""
 
 
-def principal_axes(curvature: HostArray, least: HostArray | float = 0.0) -> tuple[HostArray, HostArray]:
-    """Eigenvalues at a unit diagonal, and as columns the directions that have these curvatures."""
-    diagonal = np.maximum(np.abs(np.diag(curvature)), least)
+def maximize(objective: Objective, start: HostArray, tolerance: float) -> Optimum:
+    """Uphill until the Newton decrement, which is twice the gain that a full step promises, is below `tolerance`."""
+    at, direction = objective.at(start), np.zeros(start.size)
+    if not start.size:
+        return Optimum(*at, True, direction)
+    method = _Bfgs() if objective.hvp is None else _Newton(objective.hvp, objective.negative_hessian)
+    is_newton = isinstance(method, _Newton)
+    for _ in range(_MOST_STEPS):
+        proposed = method.direction(at)
+        if not np.isfinite(decrement := float(proposed @ at.gradient)):
+            break
+        direction, is_close = proposed, decrement < tolerance and method.knows_scale
+        if is_close and not is_newton:  # Newton's last step is worth taking: it doubles the correct digits
+            return Optimum(*at, True, direction)
+        if (higher := _line_search(objective, at, direction, refines=is_newton)) is None:
+            return Optimum(*at, decrement < _SMALL_DECREMENT, direction)
+        at = higher
+        if is_close:
+            return Optimum(*at, True, direction)
+    return Optimum(*at, False, direction)
+
+
+@dataclass(frozen=True)
+class Mode:
+    """With the normal approximation there."""
+
+    point: HostArray
+    log_density: float
+    cholesky: HostArray
+    """Of the covariance, which is the inverse of the negative Hessian."""
+
+    @property
+    def log_mass(self) -> float:
+        """Up to a constant that all modes share."""
+        return self.log_density + float(np.log(np.diag(self.cholesky)).sum())
+
+
+def find_mode(objective: Objective, start: HostArray, known: Iterable[Mode] = ()) -> Mode | None:
+    """The mode uphill from `start`, to 0.05 standard deviations. None if its Hessian is not negative definite.
+
+    It may be one of those `known`, whose Hessian need not then be found again.
+    """
+    at = Evaluation(*maximize(objective, start, _BFGS_TOLERANCE)[:3])
+    for mode in known:
+        if np.linalg.norm(np.linalg.solve(mode.cholesky, at.point - mode.point)) < 0.5:
+            return mode
+    # Differences need steps that are small against the spread, which each round therefore takes from the last.
+    spread = 1e-3 * (1 + np.abs(at.point))
+    for _ in range(_MOST_REFINEMENTS):
+        precision = objective.negative_hessian(at.point, spread / 100)
+        if not (np.isfinite(precision).all() and (np.diag(precision) > 0).all()):
+            return None
+        is_resolved, spread = (spread < 10 * np.diag(precision) ** -0.5).all(), np.diag(precision) ** -0.5
+        try:
+            cholesky = spread[:, None] * np.linalg.cholesky(np.linalg.inv(precision * np.outer(spread, spread)))
+        except np.linalg.LinAlgError:
+            if is_resolved:
+                return None
+            continue
+        if is_resolved and np.linalg.norm(cholesky.T @ at.gradient) < 0.05:
+            return Mode(at.point, at.log_density, cholesky)
+        at = _line_search(objective, at, cholesky @ (cholesky.T @ at.gradient), refines=False) or at
+    return None
+
+
+def principal_axes(precision: HostArray, least: HostArray | float = 0.0) -> tuple[HostArray, HostArray]:
+    """The eigenvalues at a unit diagonal, and as columns the directions that have these curvatures."""
+    diagonal = np.maximum(np.abs(np.diag(precision)), least)
     scale = np.where(diagonal > 1e-290, diagonal, 1) ** -0.5
-    values, vectors = np.linalg.eigh(scale[:, None] * curvature * scale)
+    values, vectors = np.linalg.eigh(scale[:, None] * precision * scale)
     return values, scale[:, None] * vectors
 
 
-def maximize(surface: Maximand, point: HostArray, tolerance: float) -> Ascent:
-    """Uphill, until a Newton step promises less than `tolerance`."""
-    height, gradient = surface.slope(point)
-    step, scale = np.zeros(point.size), np.ones(point.size)
-    if not point.size:
-        return Ascent(point, height, True, step)
-    for _ in range(_MOST_STEPS):
-        if point.size <= LARGEST_DENSE:
-            newest = _dense_step(surface, point, gradient)
-        else:
-            scale = _equilibrated(surface, point, gradient, scale)
-            newest = _iterative_step(surface, point, gradient, scale)
-        if not np.isfinite(promise := float(newest @ gradient)):
-            break
-        step = newest
-        moved = _along(surface, point, height, step, promise)
-        if moved is None:
-            return Ascent(point, height, promise < _NEARLY_THERE, step)
-        point, height, gradient = moved
-        if promise < tolerance:
-            return Ascent(point, height, True, step)
-    return Ascent(point, height, False, step)
+def _line_search(objective: Objective, start: Evaluation, direction: HostArray, *, refines: bool) -> Evaluation | None:
+    """A higher point on the line, by backtracking. SciPy's line searches give up where the log density is -inf.
 
-
-def _dense_step(surface: Maximand, point: HostArray, gradient: HostArray) -> HostArray:
-    curvature = surface.curvature(point)
-    if not (np.isfinite(curvature).all() and np.isfinite(gradient**2).all()):
-        return np.full(point.size, np.nan)
-    values, axes = principal_axes(curvature, np.where(np.diag(curvature) > 0, 0, 1e-8 * gradient**2))
-    pull = axes.T @ gradient
-    is_level = (np.abs(values) < NO_CURVATURE) & (np.abs(pull) < 1e-9)
-    return np.asarray(axes @ np.where(is_level, 0, pull / np.maximum(np.abs(values), NO_CURVATURE / 100)))
-
-
-def _equilibrated(surface: Maximand, point: HostArray, gradient: HostArray, scale: HostArray) -> HostArray:
-    """Scales at which the curvature's rows have about unit length, from a few products with random signs."""
-    signs = np.random.default_rng(0).choice([-1.0, 1.0], (4, 4, point.size))
-    for probes in signs:
-        rows = np.sqrt(np.mean([(scale * surface.bend(point, scale * probe)) ** 2 for probe in probes], axis=0))
-        rows = np.maximum(rows, 1e-8 * (scale * gradient) ** 2)
-        scale = scale / np.sqrt(np.where(rows > 0, rows, 1))
-    return scale
-
-
-def _iterative_step(surface: Maximand, point: HostArray, gradient: HostArray, scale: HostArray) -> HostArray:
-    """Conjugate gradients, cut short where the surface bends upwards. SciPy's would carry on there."""
-    residual = direction = scale * gradient
-    step, squared = np.zeros(point.size), float(residual @ residual)
-    enough = squared * np.clip(squared, 1e-10, 1e-4)
-    for _ in range(_MOST_PRODUCTS):
-        if squared <= enough:
-            break
-        bent = scale * surface.bend(point, scale * direction)
-        bend, least = float(direction @ bent), NO_CURVATURE * float(direction @ direction)
-        if not bend > least:
-            return np.asarray(scale * (step + direction * squared / max(-bend, 1e10 * least)))
-        step, residual = step + squared / bend * direction, residual - squared / bend * bent
-        direction, squared = residual + (residual @ residual) / squared * direction, float(residual @ residual)
-    return np.asarray(scale * step)
-
-
-def _along(
-    surface: Maximand, point: HostArray, height: float, step: HostArray, promise: float
-) -> tuple[HostArray, float, HostArray] | None:
-    """A higher point on the line, near its highest. SciPy's line searches give up at the -inf that marks a wall."""
-
-    def at(length: float) -> tuple[HostArray, float, HostArray]:
-        value, gradient = surface.slope(trial := point + length * step)
-        return trial, value if np.isfinite(value) and np.isfinite(gradient).all() else -np.inf, gradient
-
-    best = at(length := 1.0)
-    if promise < _NEARLY_THERE and best[1] > height - _NEARLY_THERE and abs(best[2] @ step) < 0.9 * promise:
-        return best  # the gradient still guides where rounding hides the gain in height
-    while best[1] <= height:
-        best = at(length := length / (2 if length > 1e-2 else 16))
-        if length * promise < 1e-18 or (best[0] == point).all():
+    With `refines` it goes on to near the highest, which pays only where a direction costs many evaluations.
+    """
+    decrement, length = float(direction @ start.gradient), 1.0
+    best = objective.at(start.point + direction)
+    is_level = decrement < _SMALL_DECREMENT and best.log_density > start.log_density - _SMALL_DECREMENT
+    if is_level and abs(best.gradient @ direction) < 0.9 * decrement:
+        return best  # the gradient still guides where rounding hides the gain
+    while best.log_density <= start.log_density:
+        length /= 2 if length > (1e-2 if refines else 1e-12) else 16
+        best = objective.at(start.point + length * direction)
+        if length * decrement < 1e-18 or (best.point == start.point).all():
             return None
-    gain = (best[1] - height) / (length * promise)
-    factor = 2 if length == 1 and gain > 0.6 else 0.5 if gain < 0.4 else 1
-    for _ in range(0 if factor == 1 else 4 if factor == 2 else 60):
-        if (trial := at(length := length * factor))[1] <= best[1]:
+    # On a quadratic, the best step gains half of what the gradient promises.
+    gain = (best.log_density - start.log_density) / (length * decrement)
+    factor, tries = (2, 4) if length == 1 and gain > 0.6 else (0.5, 60) if gain < 0.4 else (1, 0)
+    for _ in range(tries if refines else 0):
+        length *= factor
+        if (trial := objective.at(start.point + length * direction)).log_density <= best.log_density:
             break
         best = trial
     return best
 
 
-# The mode of a smooth log density, and the normal approximation there.
+class _Newton:
+    """Newton's direction, turned uphill wherever the log density is not concave."""
 
-Slope = Callable[[HostArray], tuple[float, HostArray]]
-"""A log density with its gradient."""
+    knows_scale = True
 
-_MOST_BFGS_STEPS = 300
-_MOST_HALVINGS = 60
-_NEWTON_STEPS = 6
+    def __init__(
+        self, hvp: Callable[[HostArray, HostArray], HostArray], negative_hessian: Callable[[HostArray], HostArray]
+    ) -> None:
+        self._hvp, self._negative_hessian, self._scale = hvp, negative_hessian, np.ones(())
+
+    def direction(self, at: Evaluation) -> HostArray:
+        if at.point.size > LARGEST_DENSE:
+            self._equilibrate(at)
+            return np.asarray(self._scale * self._conjugate_gradients(at))
+        precision, gradient = self._negative_hessian(at.point), at.gradient
+        if not (np.isfinite(precision).all() and np.isfinite(gradient**2).all()):
+            return np.full(gradient.size, np.nan)
+        values, axes = principal_axes(precision, np.where(np.diag(precision) > 0, 0, 1e-8 * gradient**2))
+        along = axes.T @ gradient
+        is_flat = (np.abs(values) < SINGULAR) & (np.abs(along) < 1e-9)
+        return np.asarray(axes @ np.where(is_flat, 0, along / np.maximum(np.abs(values), SINGULAR / 100)))
+
+    def _scaled_hvp(self, at: Evaluation, vector: HostArray) -> HostArray:
+        return np.asarray(self._scale * self._hvp(at.point, self._scale * vector))
+
+    def _equilibrate(self, at: Evaluation) -> None:
+        """Scale the Hessian's rows to about unit length, as judged from a few products with random signs."""
+        for probes in np.random.default_rng(0).choice([-1.0, 1.0], (4, 4, at.point.size)):
+            rows = np.sqrt(np.mean([self._scaled_hvp(at, probe) ** 2 for probe in probes], axis=0))
+            rows = np.maximum(rows, 1e-8 * (self._scale * at.gradient) ** 2)
+            self._scale = self._scale / np.sqrt(np.where(rows > 0, rows, 1))
+
+    def _conjugate_gradients(self, at: Evaluation) -> HostArray:
+        """Cut short at a direction of negative curvature, where SciPy's would carry on."""
+        residual = direction = self._scale * at.gradient
+        step, squared = np.zeros(at.point.size), float(residual @ residual)
+        enough = squared * np.clip(squared, 1e-10, 1e-4)
+        for _ in range(_MOST_CG_STEPS):
+            if squared <= enough:
+                break
+            product = self._scaled_hvp(at, direction)
+            curvature, least = float(direction @ product), SINGULAR * float(direction @ direction)
+            if not curvature > least:
+                return np.asarray(step + direction * squared / max(-curvature, 1e10 * least))
+            step, residual = step + squared / curvature * direction, residual - squared / curvature * product
+            direction, squared = residual + (residual @ residual) / squared * direction, float(residual @ residual)
+        return step
 
 
-@dataclass(frozen=True)
-class Mode:
-    mode: HostArray
-    height: float
-    root: HostArray
-    """The lower Cholesky factor of the inverse of the curvature."""
+class _Bfgs:
+    """A quasi-Newton direction, from an inverse Hessian that is learnt from successive gradients."""
+
+    def __init__(self) -> None:
+        self.knows_scale = False
+        """False until some step has shown a curvature. Till then a small decrement proves nothing."""
+        self._last: Evaluation | None = None
+
+    def direction(self, at: Evaluation) -> HostArray:
+        identity, last, self._last = np.eye(at.point.size), self._last, at
+        if last is None:
+            self._inverse = identity / max(1.0, float(np.linalg.norm(at.gradient)))
+        elif (curvature := (step := at.point - last.point) @ (change := last.gradient - at.gradient)) > 0:
+            inverse = self._inverse if self.knows_scale else identity * curvature / (change @ change)
+            projection = identity - np.outer(step, change) / curvature
+            self._inverse, self.knows_scale = (
+                projection @ inverse @ projection.T + np.outer(step, step) / curvature,
+                True,
+            )
+        else:
+            self._inverse = 3 * self._inverse
+        return np.asarray(self._inverse @ at.gradient)
+
+
+def _central_differences(function: Callable[[HostArray], Array], point: HostArray, steps: Array) -> HostArray:
+    offsets = np.eye(point.size) * steps
+    return np.array([(function(point + each) - function(point - each)) / (2 * each.sum()) for each in offsets])
+
+
+class NewtonState(NamedTuple):
+    """Of many searches, with a row for each."""
+
+    point: Array
+    log_density: Array
+    gradient: Array
+    direction: Array
+    """Newton's full step."""
+    radius: Array
+    """Of the trust region, as the most that any coordinate may move."""
+    step: Array
+    """What is tried next."""
+
+    @classmethod
+    def at(cls, start: Array) -> "NewtonState":
+        """The first `newton_step` evaluates `start` itself."""
+        zeros, lowest = np.zeros(start.shape), np.full(len(start), -np.inf)
+        return cls(start, lowest, zeros, zeros, -lowest[:, None], zeros)
 
     @property
-    def log_mass(self) -> float:
-        return self.height + float(np.log(np.diag(self.root)).sum())
+    def decrement(self) -> Array:
+        """The gain that the gradient promises for the next step."""
+        return (self.gradient * self.step).sum(axis=1)
 
 
-def find_mode(slope: Slope, start: HostArray, known: list[Mode]) -> Mode | None:
-    """The peak uphill from `start`, which may be one of those `known`. None if there is no round peak to be found."""
-    point = _climb(slope, start)
-    for peak in known:
-        if np.linalg.norm(np.linalg.solve(peak.root, point - peak.mode)) < 0.5:
-            return peak
-    spread = 1e-3 * (1 + np.abs(point))
-    for _ in range(_NEWTON_STEPS):
-        height, gradient = slope(point)
-        curvature = _curvature(slope, point, spread / 100)
-        if not (np.isfinite(curvature).all() and (np.diag(curvature) > 0).all()):
-            return None
-        was_fine, spread = (spread < 10 * np.diag(curvature) ** -0.5).all(), np.diag(curvature) ** -0.5
-        try:
-            root = spread[:, None] * np.linalg.cholesky(np.linalg.inv(curvature * np.outer(spread, spread)))
-        except np.linalg.LinAlgError:
-            if was_fine:
-                return None
-            continue
-        if was_fine and np.linalg.norm(root.T @ gradient) < 0.05:
-            return Mode(point, height, root)
-        point = _line_search(slope, point, height, root @ (root.T @ gradient), 0.0)[0]
-    return None
+def maximize_rows(log_density: RowDensity, start: Array) -> tuple[Array, Array, Array]:
+    """Traced. The mode of each row, its log density, and a square root of the inverse of the negative Hessian there."""
+
+    def advance(carry: tuple[NewtonState, Array, Array]) -> tuple[NewtonState, Array, Array]:
+        state, old_root, count = carry
+        new, root = _dense_newton_step(log_density, state)
+        return new, jnp.where((new.log_density > state.log_density)[:, None, None], root, old_root), count + 1
+
+    def goes_on(carry: tuple[NewtonState, Array, Array]) -> Array:
+        return (carry[2] == 0) | ((carry[0].decrement > 1e-12).any() & (carry[2] < _MOST_STEPS // 3))
+
+    identity = jnp.broadcast_to(jnp.eye(start.shape[1]), (*start.shape, start.shape[1]))
+    state, root, _ = lax.while_loop(goes_on, advance, (NewtonState.at(start), identity, 0))
+    return state.point, state.log_density, root
 
 
-def by_differences(density: Callable[[HostArray], float], point: HostArray) -> tuple[float, HostArray]:
-    """A `Slope` from values alone."""
-    steps = np.diag(1e-4 * (1 + np.abs(point) / 100))
-    return density(point), np.array(
-        [(density(point + step) - density(point - step)) / (2 * step.sum()) for step in steps]
+def newton_step(log_density: RowDensity, state: NewtonState, groups: HostArray | None = None) -> NewtonState:
+    """Traced. Each row tries its step. It is taken if it gains, and is otherwise cut back.
+
+    With `groups`, conjugate gradients stand in for a dense Hessian. It has a mask for each of a few groups of
+    coordinates, within which so few interact that the Hessian's row sums stand for its diagonal.
+    """
+    if groups is None:
+        return _dense_newton_step(log_density, state)[0]
+    value, gradient, hvp = _linearized(log_density, state.point + state.step)
+    sums = jax.vmap(lambda mask: mask * hvp(jnp.broadcast_to(mask, gradient.shape)))(jnp.asarray(groups, float))
+    direction = _row_conjugate_gradients(hvp, gradient, jnp.abs(sums.sum(axis=0)) + 1e-100)
+    # Among many coordinates some step is always vast. Clip it if that is still uphill, lest it hold back the rest.
+    longest = _longest(state.step)
+    state = _moved(
+        state, value, gradient, direction, 2 * state.radius, jnp.minimum(longest / 4, 2 * jnp.log1p(longest))
     )
+    clipped = state._replace(step=state.direction.clip(-state.radius, state.radius))
+    return state._replace(step=jnp.where(clipped.decrement[:, None] > 0, clipped.step, state.step))
 
 
-def _climb(slope: Slope, point: HostArray) -> HostArray:
-    """BFGS with backtracking. SciPy's line searches give up at the -inf that marks a wall."""
-    height, gradient = slope(point)
-    inverse, is_scaled = np.eye(point.size) / max(1.0, float(np.linalg.norm(gradient))), False
-    for _ in range(_MOST_BFGS_STEPS):
-        direction = inverse @ gradient
-        promise = float(direction @ gradient)
-        if not promise > (1e-7 if is_scaled else 0):
-            break
-        new_point, new_height, new_gradient = _line_search(slope, point, height, direction, 1e-4 * promise)
-        if new_point is point:
-            break
-        step, turn = new_point - point, gradient - new_gradient
-        if (bend := step @ turn) > 0:
-            inverse = inverse if is_scaled else np.eye(point.size) * bend / (turn @ turn)
-            projection = np.eye(point.size) - np.outer(step, turn) / bend
-            inverse, is_scaled = projection @ inverse @ projection.T + np.outer(step, step) / bend, True
-        else:
-            inverse = 3 * inverse
-        point, height, gradient = new_point, new_height, new_gradient
-    return point
+def row_derivatives(log_density: RowDensity, point: Array) -> tuple[Array, Array, Array]:
+    """The value, the gradient and the negative Hessian of each row. One product gives a column of all the Hessians."""
+    value, gradient, hvp = _linearized(log_density, point)
+    columns = jax.vmap(lambda axis: hvp(jnp.broadcast_to(axis, point.shape)), out_axes=2)(jnp.eye(point.shape[1]))
+    return value, gradient, columns
 
 
-def _line_search(
-    slope: Slope, point: HostArray, height: float, direction: HostArray, gain: float
-) -> tuple[HostArray, float, HostArray]:
-    for halvings in range(_MOST_HALVINGS):
-        trial = point + direction / 2**halvings
-        value, gradient = slope(trial)
-        if value > height + gain / 2**halvings and np.isfinite(gradient).all():
-            return trial, value, gradient
-    return point, height, np.zeros(point.size)
+def _linearized(log_density: RowDensity, point: Array) -> tuple[Array, Array, Callable[[Array], Array]]:
+    def total(point: Array) -> tuple[Array, Array]:
+        return (values := log_density(point)).sum(), values
+
+    gradient, product, value = jax.linearize(jax.grad(total, has_aux=True), point, has_aux=True)
+    return value, gradient, lambda vector: -product(vector)
 
 
-def _curvature(slope: Slope, point: HostArray, steps: HostArray) -> HostArray:
-    rows = [(slope(point - step)[1] - slope(point + step)[1]) / (2 * step.sum()) for step in np.diag(steps)]
-    return np.asarray((np.array(rows) + np.array(rows).T) / 2)
+def _dense_newton_step(log_density: RowDensity, state: NewtonState) -> tuple[NewtonState, Array]:
+    """With the root of the inverse Hessian at the point that was tried."""
+    value, gradient, precision = row_derivatives(log_density, state.point + state.step)
+    root = _inverse_root(_finite_or_zero(precision))
+    direction = (root @ (root.mT @ gradient[..., None]))[..., 0]
+    return _moved(state, value, gradient, direction, jnp.inf, _longest(state.step) / 4), root
+
+
+def _moved(
+    state: NewtonState, value: Array, gradient: Array, direction: Array, wider: Array, narrower: Array
+) -> NewtonState:
+    """The rows whose step gained take it, and the `wider` radius. The others stay, with the `narrower` one."""
+    gains = jnp.isfinite(value) & (value > state.log_density)
+    point, gradient, direction, radius = (
+        jnp.where(gains[:, None], new, old)
+        for new, old in (
+            (state.point + state.step, state.point),
+            (_finite_or_zero(gradient), state.gradient),
+            (_finite_or_zero(direction), state.direction),
+            (wider, narrower),
+        )
+    )
+    step = direction * jnp.fmin(radius / _longest(direction), 1)
+    return NewtonState(point, jnp.where(gains, value, state.log_density), gradient, direction, radius, step)
+
+
+def _inverse_root(precision: Array) -> Array:
+    """With every eigenvalue made positive, at a unit diagonal."""
+    diagonal = jnp.abs(jnp.diagonal(precision, axis1=1, axis2=2))
+    scale = jnp.where(diagonal > 0, diagonal, 1)[..., None] ** -0.5
+    unit = scale * precision * scale.mT
+
+    def by_eigenvalues() -> Array:
+        values, vectors = jnp.linalg.eigh(unit)
+        return vectors * jnp.where(jnp.abs(values) > 1e-12, jnp.abs(values), 1)[:, None] ** -0.5
+
+    if unit.shape[1] <= _LARGEST_EIGH:
+        return scale * by_eigenvalues()
+    identity = jnp.broadcast_to(jnp.eye(unit.shape[1]), unit.shape)
+    root = solve_triangular(jnp.linalg.cholesky(unit + 1e-12 * identity), identity, lower=True).mT
+    return scale * lax.cond(jnp.isfinite(root).all(), lambda: root, by_eigenvalues)
+
+
+def _row_conjugate_gradients(hvp: Callable[[Array], Array], gradient: Array, diagonal: Array) -> Array:
+    """Preconditioned by the diagonal, which alone gives the direction where the result is not uphill."""
+
+    def dot(row: Array, other: Array) -> Array:
+        return (row * other).sum(axis=1, keepdims=True)
+
+    def iterate(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        step, residual, direction = carry
+        product, squared = hvp(direction), dot(residual, residual / diagonal)
+        length = _finite_or_zero(squared / dot(direction, product))
+        residual = residual - length * product
+        kept = _finite_or_zero(dot(residual, residual / diagonal) / squared)
+        return step + length * direction, residual, residual / diagonal + kept * direction
+
+    step = lax.fori_loop(0, ROW_CG_STEPS, iterate, (0 * gradient, gradient, gradient / diagonal))[0]
+    return jnp.where(dot(step, gradient) > 0, step, gradient / diagonal)
+
+
+def _longest(step: Array) -> Array:
+    return jnp.abs(step).max(axis=1, keepdims=True)
+
+
+def _finite_or_zero(array: Array) -> Array:
+    return jnp.where(jnp.isfinite(array), array, 0)

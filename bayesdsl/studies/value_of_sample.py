@@ -1,24 +1,26 @@
-"""`value_of_sample`: what a further study is worth before deciding.
+"""`value_of_sample`: the expected value of sample information (EVSI), by regression (Strong and others, 2015).
 
-A rule is learnt from summaries of simulated studies, and scored as for `value_of_information`, so no refit is needed.
+A study is simulated from each draw, and summed up in a few numbers. A rule is learnt from those, and scored as for
+`value_of_information`, so no refit is needed.
+
+A study's likelihood under some reference draws holds all that it says: it gives an importance-sampling guess at each
+action's regret, and sufficient statistics. Where the study has unknowns of its own, its posterior mode does better.
 """
 
 import math
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.sparse.linalg import cg
 from scipy.special import softmax
 
 from bayesdsl.decision.choices import Loss
 from bayesdsl.decision.information import InformationValue, Regrets, value_of_rule
 from bayesdsl.dist.truncated import Censored
-from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.errors import ModelError, quoted, warn
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import evaluate
 from bayesdsl.graph.jacobian import sparsity
@@ -26,6 +28,8 @@ from bayesdsl.graph.node import Node
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.numerics.batching import batch_size, batches, map_batches, padded
+from bayesdsl.numerics.optimize import ROW_CG_STEPS, NewtonState, newton_step
 from bayesdsl.numerics.regression import fold_of_each
 from bayesdsl.predictive.predict import Matched, matched
 from bayesdsl.predictive.simulate import Simulator
@@ -33,13 +37,78 @@ from bayesdsl.program.transforms import free_name, transform_of
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.sampling.each_draw import in_each_draw
 from bayesdsl.sampling.options import chosen_seed
+from bayesdsl.studies.estimators import rows_of
 
-# Whether a study is about the unknowns that the decision is about. One that is not would be worth 0 without a word.
+_MOST_DRAWS = 40_000
+_STUDIES = 16_000
+_REFERENCES = (40, 500)
+_DENSITIES = 1e9  # rows scored in all, which sets how many studies and references there are
+_MOST_DENSITIES = 1e11
+_MOST_STATISTICS, _STRONGEST = 128, 20
+_MOST_GUESSES = 6
+_GROUPS = 4
+_ROUNDING = 1e-13
+_LARGEST, _LARGEST_COUNT = 1e100, 2**53
+_CERTAIN = -1e-6  # a log likelihood
 
-_SHOWN = 5
+_WORK_ON_MODES = (5e8, 1e10)  # of one Newton step for all studies: what is aimed for, and the most
+_WORK_A_BATCH, _STUDIES_A_BATCH = 2e7, 512
+_NEWTON_STEPS = 80
+_TOLERANCE = 1e-3  # in log density
+_FEW = 6
+_MOST_DENSE = 32
+
+_Values = Mapping[str, HostArray]
 
 
-def refuse_other_data(m: Model, fit: Any) -> None:
+def value_of_sample(
+    m: Model,
+    fit: Any,
+    loss: Loss,
+    actions: Any,
+    *,
+    new_levels: Literal["raise", "sample"] = "raise",
+    seed: int | None = None,
+) -> InformationValue:
+    """The expected value of sample information: how much less loss to expect if a study is seen before deciding.
+
+    Args:
+        m: The study: the model with the new rows alone, and `None` for their outcomes. Sites that `fit` lacks come
+            from their priors.
+        fit: What is known now, as a `Fit` or `{name: draws}`.
+        loss: A function `(draw, action)`, as for `bd.decide`.
+        actions: A list of actions, or `{label: action}`.
+        new_levels: With `"sample"`, a site that the loss reads may gain levels that `fit` has not seen.
+        seed: Fixes the simulated studies.
+
+    Returns:
+        An `InformationValue`, with `value`, its `mcse`, and `evpi`, the value of perfect information.
+
+    Example:
+        >>> @bd.model
+        ... def trial(patients):
+        ...     bd.observe("cured", dist.Binomial(patients, bd.sample("p", dist.Beta(1, 1))))
+        >>> known = {"p": np.random.default_rng(0).uniform(size=4000)}
+        >>> found = bd.value_of_sample(trial(1), known, lambda draw, adopt: adopt * (0.5 - draw["p"]), [0, 1])
+        >>> print(abs(found.value - 1 / 12) < 0.02)
+        True
+    """
+    m, seed, draws = as_model(m), chosen_seed(seed), Posterior(fit, most=_MOST_DRAWS)
+    if new_levels not in ("raise", "sample"):
+        raise ModelError(f"new_levels= is 'raise' or 'sample'; got {new_levels!r}.")
+    with float64():
+        study = matched(m, fit, draws, may_add_levels=True)
+    if not (outcomes := [name for name in study.outcomes if name not in m.statements.observed]):
+        raise ModelError("The study has no outcome to simulate. Bind its new rows with None for the data to come.")
+    _refuse_other_data(m, fit)
+    regrets = Regrets(Posterior(fit, most=_MOST_DRAWS), loss, actions)
+    _link_to_the_decision(study, draws, regrets.reads, may_add_levels=new_levels == "sample")
+    with float64():
+        narrow, wide = _summaries(study, outcomes, regrets, seed)
+    return value_of_rule(regrets, regrets.expected(narrow, wide), ", ".join(outcomes))
+
+
+def _refuse_other_data(m: Model, fit: Any) -> None:
     seen = getattr(fit, "observed", {})
     for name, node in m.statements.observed.items():
         if name not in seen or not node.is_constant or not np.array_equal(seen[name], node.value, equal_nan=True):
@@ -49,8 +118,11 @@ def refuse_other_data(m: Model, fit: Any) -> None:
             )
 
 
-def link_to_the_decision(study: Matched, draws: Posterior, reads: list[str], *, may_add_levels: bool) -> None:
-    """`reads` are the sites that the loss reads. Where it reads an element a row, the rows are the fitted ones."""
+def _link_to_the_decision(study: Matched, draws: Posterior, reads: list[str], *, may_add_levels: bool) -> None:
+    """Refuses a study that may not be about the unknowns of the decision, since it would silently be worth 0.
+
+    `reads` are the sites that the loss reads. Where it reads an element a row, the rows are the fitted ones.
+    """
     statements = study.statements
     at_stake = {site for name in reads if name in statements.quantities for site in statements.quantities[name].reads}
     own = [name for name in study.unfitted if statements.factors[name].terms.reads == {name}]
@@ -94,25 +166,18 @@ def _new_levels(study: Matched, draws: Posterior, name: str) -> str:
     for dim in statements.dims[name]:
         levels = statements.coords.get(dim)
         if levels is not None and (new := levels[~levels.isin(draws.coords.get(dim, levels))].tolist()):
-            return f"{', '.join(map(repr, new[:_SHOWN]))} on the axis '{dim}'"
+            return f"{quoted(new)} on the axis '{dim}'"
     return (
         f"some of its elements: it had shape {draws[name].shape[1:]}, and the study gives it {study.known[name].shape}"
     )
 
 
-# The likelihood of a study that is yet to be run, and the statistics that can be read from it.
-
-_MOST_STATISTICS = 128
-_ROUNDING = 1e-13
-_LARGEST = 1e100
-
-
-def terms_of(statements: Statements, name: str) -> list[Node]:
+def _terms_of(statements: Statements, name: str) -> list[Node]:
     return [statements.factors[each].terms for each in (name, steps_of(name)) if each in statements.factors]
 
 
 @dataclass(frozen=True)
-class Likelihood:
+class _StudyLikelihood:
     """A simulated outcome that falls within the bounds of its `censored=` counts by their chance alone."""
 
     statements: Statements
@@ -145,11 +210,11 @@ class Likelihood:
                 is_censored = (values[name] >= low) & (values[name] <= high)
                 parts.append(Censored(d, is_censored, *bounds).log_prob(values[name]))
             else:
-                parts += evaluate(terms_of(self.statements, name), values)
+                parts += evaluate(_terms_of(self.statements, name), values)
         return jnp.concatenate([jnp.ravel(each) for each in parts])
 
 
-def statistics(logs: HostArray) -> HostArray:
+def _sufficient_statistics(logs: HostArray) -> HostArray:
     """The principal components of (study, reference) log likelihoods, strongest first.
 
     They are sufficient statistics wherever there are any. Under a vague prior, the one that matters may be very weak.
@@ -163,114 +228,113 @@ def statistics(logs: HostArray) -> HostArray:
     return np.asarray(components[:, strengths > _ROUNDING * strengths[0]])
 
 
-# The posterior mode given each of many simulated studies, with the fit's draws taken to be normal.
-#
-# It sums up a study that has unknowns of its own, however vague their priors: no set of reference draws covers those.
+class _StudyModes:
+    """The posterior mode given each simulated study, with the fit's draws taken to be normal.
 
-_STEPS = 80
-_CLOSE = 1e-3  # in log density
-_CLIMBED_AT_ONCE = 2**20
-_FEW = 6
-_MOST_DENSE = 32
-_PRODUCTS = 10  # with the Hessian, for a step in more dimensions than that
+    It sums up a study that has unknowns of its own, however vague their priors: no set of reference draws covers those.
+    The search is over the unconstrained elements that the study reads. Discrete sites stay as they start.
+    """
 
-Values = Mapping[str, HostArray]
-
-
-class Modes:
-    """It searches, unconstrained, over the elements that the study reads. Discrete sites stay as they start."""
-
-    def __init__(self, study: Matched, likelihood: Likelihood) -> None:
+    def __init__(self, study: Matched, likelihood: _StudyLikelihood) -> None:
         self._likelihood, statements = likelihood, study.statements
-        terms = [each for name in likelihood.outcomes for each in terms_of(statements, name)]
+        terms = [each for name in likelihood.outcomes for each in _terms_of(statements, name)]
         self._priors: list[tuple[Node, HostArray]] = []
-        self._charts, self._is_new = {}, {}
+        self._transforms, self._is_new = {}, {}
         moving = {}
         for name, site in reversed(list(statements.sites.items())):
             readers = [each for each in terms if name in each.reads]
             if name in likelihood.outcomes or not readers:
                 continue
             is_new = ~np.broadcast_to(study.known.get(name, name in study.held), site.shape)
-            for prior in terms_of(statements, name) if is_new.any() else ():
+            for prior in _terms_of(statements, name) if is_new.any() else ():
                 terms.append(prior)
                 self._priors.append((prior, is_new if is_new.shape == prior.shape else np.array(True)))
             if not site.support.is_discrete:
-                self._charts[name] = own = transform_of(site)
+                self._transforms[name] = own = transform_of(site)
                 is_whole = site.support.joint is not None
                 self._is_new[name] = np.full(own.free.shape, is_new.any()) if is_whole else is_new
                 moving[name] = self._is_new[name].ravel() | (is_whole or _is_read(name, site.size, readers))
-        self._charts = dict(reversed(self._charts.items()))
+        self._transforms = dict(reversed(self._transforms.items()))
         self._moving = np.flatnonzero(self._flat(moving))
         self._is_fitted = ~self._flat(self._is_new).astype(bool)[self._moving]
         self.are_needed = bool(self._is_fitted.any() and not self._is_fitted.all())
         self._is_dense = len(self._moving) <= _MOST_DENSE
-        products = len(self._moving) if self._is_dense else _PRODUCTS
+        products = len(self._moving) if self._is_dense else ROW_CG_STEPS + 2
         self.work = products * (20 * sum(each.size for each in terms) + products**2)
         """Of one step for one study."""
 
-    def _prepare(self, references: Values) -> None:
+    def _prepare(self, references: _Values) -> None:
         count = len(next(iter(references.values())))
-        free = in_each_draw([each.inverse for each in self._charts.values()], references, count)
-        free = np.nan_to_num(np.hstack([each.reshape(count, -1) for each in free]), posinf=0, neginf=0)
-        self._centre, self._starts = np.median(free, axis=0), free[:, self._moving]
+        unconstrained = in_each_draw([each.inverse for each in self._transforms.values()], references, count)
+        unconstrained = np.nan_to_num(
+            np.hstack([each.reshape(count, -1) for each in unconstrained]), posinf=0, neginf=0
+        )
+        self._centre, self._starts = np.median(unconstrained, axis=0), unconstrained[:, self._moving]
         fitted = self._starts[:, self._is_fitted]
         self._mean, covariance = fitted.mean(axis=0), np.atleast_2d(np.cov(fitted.T))
         self._precision = np.linalg.inv(covariance + np.diag(1e-6 * np.diag(covariance) + 1e-100))
 
-    def __call__(self, references: Values, data: Values, likeliest: HostArray) -> tuple[HostArray, int]:
+    def __call__(self, references: _Values, data: _Values, likeliest: HostArray) -> tuple[HostArray, int]:
         """The fit's own elements, or all if they are few; and how many searches did not end.
 
         `likeliest` is a reference for each study to start from.
         """
         self._prepare(references)
-        discrete = {name: each[likeliest] for name, each in references.items() if name not in self._charts}
+        discrete = {name: each[likeliest] for name, each in references.items() if name not in self._transforms}
         given = {**discrete, **data}
-        size = int(np.clip(20 * _CLIMBED_AT_ONCE // self.work, 1, 512))
-        example = np.zeros((size, len(self._moving))), {name: each[np.zeros(size, int)] for name, each in given.items()}
-        program = compiled(jax.vmap(self._derivatives), *example)
+        size = batch_size(self.work, _STUDIES_A_BATCH, _WORK_A_BATCH)
+        groups = None if self._is_dense else np.stack([self._is_fitted, ~self._is_fitted])
 
-        def derivatives(points: HostArray, studies: HostArray) -> list[HostArray]:
-            blocks = np.arange(-(-len(points) // size) * size).clip(max=len(points) - 1).reshape(-1, size)
-            parts = [
-                program(points[rows], {name: each[studies[rows]] for name, each in given.items()}) for rows in blocks
-            ]
-            return [np.concatenate(each)[: len(points)] for each in zip(*parts, strict=True)]
+        def step(state: NewtonState, given: _Values) -> NewtonState:
+            return newton_step(lambda points: jax.vmap(self._log_posterior)(points, given), state, groups)
 
-        found = []
-        for studies in np.array_split(
-            np.arange(len(likeliest)), 1 + len(likeliest) * len(self._moving) // _CLIMBED_AT_ONCE
-        ):
-            starts = self._starts[likeliest[studies]]
-            middle = np.broadcast_to(self._centre[self._moving], starts.shape)
-            is_better = derivatives(starts, studies)[0] < derivatives(middle, studies)[0]
-            found.append(_minimised(derivatives, np.where(is_better[:, None], starts, middle), studies))
-        modes, unfinished = zip(*found, strict=True)
-        return np.concatenate(modes)[:, self._is_fitted | (len(self._moving) <= _FEW)], sum(unfinished)
+        program = compiled(
+            step, NewtonState.at(np.zeros((size, len(self._moving)))), rows_of(given, np.zeros(size, int))
+        )
 
-    def _flat(self, parts: Values) -> HostArray:
-        return np.concatenate([np.empty(0), *(np.ravel(parts[name]) for name in self._charts)])
+        def advanced(state: NewtonState, studies: HostArray) -> Any:
+            return map_batches(
+                lambda rows: program(rows_of(state, rows), rows_of(given, studies[rows])), len(studies), size
+            )
 
-    def _cost(self, point: Array, given: Mapping[str, Array]) -> Array:
-        values, free = dict(given), jnp.asarray(self._centre).at[self._moving].set(point)
+        modes, unfinished, count = [], 0, len(likeliest)
+        for batch in batches(count, batch_size(len(NewtonState._fields) * len(self._moving), count)):
+            studies, starts = np.arange(count)[batch], self._starts[likeliest[batch]]
+            centres = np.broadcast_to(self._centre[self._moving], starts.shape)
+            state, other = (advanced(NewtonState.at(each), studies) for each in (starts, centres))
+            is_better = other.log_density >= state.log_density
+            _put(state, is_better, rows_of(other, is_better))
+            for _ in range(_NEWTON_STEPS):  # on the host, so that each study stops on its own
+                if not (left := np.flatnonzero(state.decrement > _TOLERANCE)).size:
+                    break
+                _put(state, left, advanced(rows_of(state, left), studies[left]))
+            modes.append(state.point[:, self._is_fitted | (len(self._moving) <= _FEW)])
+            unfinished += int((state.decrement > 1).sum())
+        return np.concatenate(modes), unfinished
+
+    def _flat(self, parts: _Values) -> HostArray:
+        return np.concatenate([np.empty(0), *(np.ravel(parts[name]) for name in self._transforms)])
+
+    def _log_posterior(self, point: Array, given: Mapping[str, Array]) -> Array:
+        values, unconstrained = dict(given), jnp.asarray(self._centre).at[self._moving].set(point)
         away = point[self._is_fitted] - self._mean
         total = -away @ self._precision @ away / 2
-        for name, each in self._charts.items():
-            own, free = free[: each.free.size].reshape(each.free.shape), free[each.free.size :]
-            values[name], stretch = evaluate([each.value, each.log_jacobian], {**values, free_name(name): own})
+        for name, each in self._transforms.items():
+            own, unconstrained = (
+                unconstrained[: each.free.size].reshape(each.free.shape),
+                unconstrained[each.free.size :],
+            )
+            values[name], log_jacobian = evaluate([each.value, each.log_jacobian], {**values, free_name(name): own})
             is_new = self._is_new[name]
-            total += jnp.where(is_new if is_new.shape == stretch.shape else is_new.any(), stretch, 0).sum()
+            total += jnp.where(is_new if is_new.shape == log_jacobian.shape else is_new.any(), log_jacobian, 0).sum()
         for terms, is_new in self._priors:
             total += jnp.where(is_new, evaluate([terms], values)[0], 0).sum()
-        return -total - self._likelihood.terms(values).sum()
+        return total + self._likelihood.terms(values).sum()
 
-    def _derivatives(self, point: Array, given: Mapping[str, Array]) -> tuple[Array, Array, Array]:
-        """The cost, its gradient, and its Hessian; or, in many dimensions, Newton's step in place of that."""
-        (cost, slope), along = jax.linearize(lambda point: jax.value_and_grad(self._cost)(point, given), point)
-        if self._is_dense:
-            curvature = jax.vmap(along)(jnp.eye(len(point)))[1]
-        else:
-            curvature = _truncated_step(lambda way: along(way)[1], slope, self._is_fitted)
-        return jnp.where(jnp.isfinite(cost + slope.sum() + curvature.sum()), cost, jnp.inf), slope, curvature
+
+def _put(state: NewtonState, rows: HostArray, new: NewtonState) -> None:
+    for own, each in zip(state, new, strict=True):
+        own[rows] = each
 
 
 def _is_read(name: str, size: int, readers: list[Node]) -> HostArray:
@@ -280,136 +344,70 @@ def _is_read(name: str, size: int, readers: list[Node]) -> HostArray:
     return found
 
 
-@np.errstate(all="ignore")
-def _minimised(
-    derivatives: Callable[[HostArray, HostArray], list[HostArray]], points: HostArray, studies: HostArray
-) -> tuple[HostArray, int]:
-    """By Newton's method, with steps cut back until they gain; and how many searches are far from their end."""
-    costs, reach = np.full(len(points), np.inf), np.full((len(points), 1), np.inf)
-    slopes, newton, steps = np.zeros((3, *points.shape))
-    left = np.arange(len(points))
-    for _ in range(_STEPS):
-        cost, slope, curvature = derivatives(points[left] + steps[left], studies[left])
-        is_lower, is_dense = cost < costs[left], curvature.ndim == 3
-        moved, failed, curvature = left[is_lower], left[~is_lower], curvature[is_lower]
-        points[moved] += steps[moved]
-        costs[moved], slopes[moved] = cost[is_lower], slope[is_lower]
-        newton[moved] = _newton_steps(slopes[moved], curvature) if is_dense else curvature
-        longest = np.abs(steps[failed]).max(axis=1, keepdims=True)
-        reach[moved] *= np.inf if is_dense else 2
-        reach[failed] = longest / 4 if is_dense else np.minimum(longest / 4, 2 * np.log1p(longest))
-        steps = newton * np.minimum(reach / np.abs(newton).max(axis=1, keepdims=True), 1)
-        if not is_dense:  # among many unknowns, some step is always vast, and must not hold back the rest
-            boxed = newton.clip(-reach, reach)
-            steps = np.where((slopes * boxed).sum(axis=1, keepdims=True) < 0, boxed, steps)
-        gains = -(slopes * steps).sum(axis=1)
-        if not (left := left[gains[left] > _CLOSE]).size:
-            break
-    return points, int((gains[left] > 1).sum())
-
-
-def _truncated_step(times: Callable[[Array], Array], slope: Array, is_fitted: HostArray) -> Array:
-    """By conjugate gradients. Few of the study's own unknowns meet, so row sums stand for the diagonal."""
-    sums = jax.vmap(times)(jnp.asarray(np.stack([is_fitted, ~is_fitted]), float))
-    diagonal = jnp.abs(jnp.where(is_fitted, sums[0], sums[1])) + 1e-100
-    step = cg(times, -slope, M=lambda way: way / diagonal, tol=1e-12, maxiter=_PRODUCTS - 2)[0]
-    return jnp.where(step @ slope < 0, step, -slope / diagonal)
-
-
-def _newton_steps(slope: HostArray, curvature: HostArray) -> HostArray:
-    scale = np.sqrt(np.abs(np.diagonal(curvature, axis1=1, axis2=2))) + 1e-100
-    slope, curvature = slope / scale, curvature / scale[:, None] / scale[..., None] + 1e-12 * np.eye(slope.shape[1])
-    steps = np.linalg.solve(curvature, slope[..., None])[..., 0]
-    # Where it does not curve upwards in every direction, go downhill by the size of each curvature.
-    is_saddle = (np.linalg.slogdet(curvature).sign <= 0) | ~((steps * slope).sum(axis=1) > 0)
-    bends, axes = np.linalg.eigh(np.nan_to_num(curvature[is_saddle]))
-    steps[is_saddle] = np.einsum("nij,nj,nkj,nk->ni", axes, 1 / np.abs(bends), axes, slope[is_saddle], optimize=True)
-    return np.asarray(-steps / scale)
-
-
-# Studies simulated from each draw, each summed up in a few numbers.
-#
-# A study's likelihood under some reference draws holds all that it says: it gives an importance-sampling guess at each
-# action's regret, and sufficient statistics. Where it has unknowns of its own, its posterior mode does better.
-
-_STUDIES = 16_000
-_REFERENCES = (40, 500)
-_DENSITIES = 1e9  # rows scored in all, which sets how many studies and references there are
-_MOST_DENSITIES = 1e11
-_WORK_ON_MODES = (5e8, 1e10)  # of one step for all studies: what is aimed for, and the most
-_NUMBERS_AT_ONCE = 2**22
-_STRONGEST = 20
-_MOST_GUESSES = 6
-_GROUPS = 4
-_LARGEST_COUNT = 2**53
-_CERTAIN = -1e-6  # a log likelihood
-
-
-def summaries(study: Matched, outcomes: list[str], regrets: Regrets, seed: int) -> list[list[HostArray]]:
+def _summaries(study: Matched, outcomes: list[str], regrets: Regrets, seed: int) -> list[list[HostArray]]:
     """The summaries of a few columns, and the wider ones; each as (study, column)."""
-    statements, count, likelihood = study.statements, regrets.draws.count, Likelihood(study.statements, outcomes)
+    statements, count, likelihood = study.statements, regrets.draws.count, _StudyLikelihood(study.statements, outcomes)
     if count * likelihood.rows * _REFERENCES[0] > _MOST_DENSITIES:
         raise ModelError(
             f"A study of {likelihood.rows:,} rows is too large to simulate {count:,} times. Write it for its "
             "sufficient statistics, such as a total or a mean."
         )
-    modes, wanted = Modes(study, likelihood), min(_STUDIES, _DENSITIES / _REFERENCES[0] / likelihood.rows)
+    modes, wanted = _StudyModes(study, likelihood), min(_STUDIES, _DENSITIES / _REFERENCES[0] / likelihood.rows)
     if finds_modes := modes.are_needed and count * modes.work <= _WORK_ON_MODES[1]:
         wanted = min(wanted, _WORK_ON_MODES[0] / modes.work)
     elif modes.are_needed:
-        _warn(
+        message = (
             f"The study is too large to be fitted {count:,} times, and has unknowns of its own, so its value may be "
             "too low. Write it for its sufficient statistics, or pass fewer draws."
         )
+        warn([message])
     origin = np.repeat(np.arange(count), math.ceil(wanted / count))
     most = int(np.clip(_DENSITIES / len(origin) / likelihood.rows, *_REFERENCES))
     references = np.unique(np.linspace(0, count - 1, most).astype(int))
     # A study is not weighed against its own draw or that draw's neighbours, which would give the answer away.
     is_apart = fold_of_each(count)[origin, None] != fold_of_each(count)[references]
-    places = regrets.table[references] @ regrets.axes[:, :_MOST_GUESSES]
+    coordinates = regrets.table[references] @ regrets.axes[:, :_MOST_GUESSES]
 
     simulator = Simulator(study.body, statements, seed, study.known)
     unknowns = [name for name in statements.sites if name not in outcomes]
     under = simulator.run({name: each[references] for name, each in study.held.items()}, len(references), unknowns)
     has_own = [name for name in unknowns if name not in study.held or name in study.known]
     held = {name: each[origin] for name, each in study.held.items()}
-    groups = _groups(places) if has_own else None
+    groups = _groups(coordinates) if has_own else None
     logs, by_group, data = _scored(simulator, held, likelihood, under, is_apart, groups, keeps_data=finds_modes)
     if has_own and not likelihood.is_continuous and (np.nan_to_num(logs, nan=-1).max(axis=0) > _CERTAIN).mean() > 0.5:
-        _warn(
+        message = (
             f"The priors of {has_own} make most simulated studies certain to come out one way, as when nobody or "
             "everybody responds, and such a study is worth nothing. Give priors that describe the study you plan."
         )
+        warn([message])
 
-    usable, components = np.where(np.isfinite(logs) & is_apart, logs, -1e300), statistics(logs)
-    narrow = [np.hstack([components[:, :_STRONGEST], softmax(usable, axis=1) @ places])]
+    usable, components = np.where(np.isfinite(logs) & is_apart, logs, -1e300), _sufficient_statistics(logs)
+    narrow = [np.hstack([components[:, :_STRONGEST], softmax(usable, axis=1) @ coordinates])]
     if has_own:
         narrow.append(by_group)
     if finds_modes:
         found, unfinished = modes(under, data, usable.argmax(axis=1))
         narrow.append(found)
         if unfinished > len(origin) / 5:
-            _warn(
+            message = (
                 f"{unfinished / len(origin):.0%} of the simulated studies could not be fitted, so the value may be too "
                 f"low. Give {has_own} priors that describe the study you plan."
             )
-    return [narrow, [components] * (components.shape[1] > _STRONGEST)]
+            warn([message])
+    return [narrow, [components] if components.shape[1] > _STRONGEST else []]
 
 
-def _warn(problem: str) -> None:
-    warnings.warn(problem, FitWarning, stacklevel=4)
-
-
-def _groups(places: HostArray) -> HostArray:
+def _groups(coordinates: HostArray) -> HostArray:
     """Which references lie in each quantile of each direction of the regrets, as (reference, direction, group)."""
-    ranks = places.argsort(axis=0).argsort(axis=0)
-    return np.asarray(np.eye(_GROUPS)[ranks * _GROUPS // len(places)])
+    ranks = coordinates.argsort(axis=0).argsort(axis=0)
+    return np.asarray(np.eye(_GROUPS)[ranks * _GROUPS // len(coordinates)])
 
 
 def _scored(
     simulator: Simulator,
     held: Mapping[str, HostArray],
-    likelihood: Likelihood,
+    likelihood: _StudyLikelihood,
     under: Mapping[str, HostArray],
     is_apart: HostArray,
     groups: HostArray | None,
@@ -431,9 +429,11 @@ def _scored(
         return terms.sum(axis=1), jnp.diff(logs).ravel()
 
     count, parts, program, overflows = len(is_apart), [], None, 0
-    size = int(np.clip(_NUMBERS_AT_ONCE // (is_apart.shape[1] * likelihood.rows), 1, count))
-    for k, studies in enumerate(simulator.batches(held, count, likelihood.outcomes, size)):
-        arguments = studies, is_apart.take(k * size + np.arange(size), axis=0, mode="clip")
+    size = batch_size(is_apart.shape[1] * likelihood.rows, count)
+    for batch, studies in zip(
+        batches(count, size), simulator.batches(held, count, likelihood.outcomes, size), strict=True
+    ):
+        arguments = studies, is_apart[padded(batch, size)]
         program = program or compiled(jax.vmap(score), *arguments)
         parts.append((*map(np.asarray, program(*arguments)), studies if keeps_data else {}))
         counts = [each.reshape(size, -1) for each in studies.values() if each.dtype.kind == "i"]
@@ -445,35 +445,3 @@ def _scored(
         )
     logs, by_group, data = jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
     return logs, by_group, data
-
-
-_MOST_DRAWS = 40_000
-
-
-def value_of_sample(
-    m: Model,
-    fit: Any,
-    loss: Loss,
-    actions: Any,
-    *,
-    new_levels: Literal["raise", "sample"] = "raise",
-    seed: int | None = None,
-) -> InformationValue:
-    """The expected gain, given `fit`, from seeing the study `m` before deciding.
-
-    `m` holds the new rows alone, with `None` for their outcomes. Sites and levels that `fit` lacks come from their
-    priors; but a site that the loss reads gains new ones only with `new_levels="sample"`.
-    """
-    m, seed, draws = as_model(m), chosen_seed(seed), Posterior(fit, most=_MOST_DRAWS)
-    if new_levels not in ("raise", "sample"):
-        raise ModelError(f"new_levels= is 'raise' or 'sample'; got {new_levels!r}.")
-    with float64():
-        study = matched(m, fit, draws, may_add_levels=True)
-    if not (outcomes := [name for name in study.outcomes if name not in m.statements.observed]):
-        raise ModelError("The study has no outcome to simulate. Bind its new rows with None for the data to come.")
-    refuse_other_data(m, fit)
-    regrets = Regrets(Posterior(fit, most=_MOST_DRAWS), loss, actions)
-    link_to_the_decision(study, draws, regrets.reads, may_add_levels=new_levels == "sample")
-    with float64():
-        narrow, wide = summaries(study, outcomes, regrets, seed)
-    return value_of_rule(regrets, regrets.expected(narrow, wide), ", ".join(outcomes))

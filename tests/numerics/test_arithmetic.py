@@ -7,7 +7,6 @@ from scipy import sparse, special
 
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.elementary import cos_pi, log_gamma_above_zero, sum_of_log1p
-from bayesdsl.numerics.optimize import find_mode
 from bayesdsl.numerics.sparse import indicator, multiplier
 
 RNG = np.random.default_rng(0)
@@ -57,11 +56,3 @@ def test_elementary_functions():
         value, gradient = jax.value_and_grad(sum_of_log1p)(unit)
     assert value == pytest.approx(np.log1p(unit).sum(), rel=1e-14)
     np.testing.assert_allclose(gradient, 1 / (1 + unit))
-
-
-def test_the_peak_of_a_badly_scaled_gaussian():
-    root, mode = np.array([[1e-4, 0], [300, 20]]), np.array([5.0, -4000])
-    precision = np.linalg.inv(root @ root.T)
-    peak = find_mode(lambda x: (-(x - mode) @ precision @ (x - mode) / 2, -precision @ (x - mode)), np.zeros(2), [])
-    assert np.linalg.norm(np.linalg.solve(root, peak.mode - mode)) < 0.05
-    np.testing.assert_allclose(peak.root, root, rtol=1e-3)

@@ -1,0 +1,72 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.optimize import rosen, rosen_der, rosen_hess_prod
+
+from bayesdsl.numerics.arrays import float64
+from bayesdsl.numerics.optimize import NewtonState, Objective, find_mode, maximize, maximize_rows, newton_step
+
+
+@pytest.mark.parametrize("hvp", [rosen_hess_prod, None], ids=["Newton", "BFGS"])
+def test_rosenbrocks_valley(hvp):
+    found = maximize(Objective(lambda x: (-rosen(x), -rosen_der(x)), hvp), np.array([-1.2, 1]), 1e-14)
+    assert found.converged
+    assert_allclose(found.point, 1, rtol=1e-6)
+
+
+def test_the_mode_of_a_badly_scaled_gaussian():
+    cholesky, mode = np.array([[1e-4, 0], [300, 20]]), np.array([5.0, -4000])
+    precision = np.linalg.inv(cholesky @ cholesky.T)
+    objective = Objective(lambda x: (-(x - mode) @ precision @ (x - mode) / 2, -precision @ (x - mode)))
+    found = find_mode(objective, np.zeros(2))
+    assert np.linalg.norm(np.linalg.solve(cholesky, found.point - mode)) < 0.05
+    assert_allclose(found.cholesky, cholesky, rtol=1e-3)
+
+
+def test_values_alone_lead_to_a_mode_beside_an_impossible_region():
+    gamma = Objective.by_differences(lambda x: 4 * np.log(x[0]) - 20 * x[0] if x[0] > 0 else -np.inf)
+    found = find_mode(gamma, np.array([3.0]))
+    assert_allclose([found.point[0], found.cholesky[0, 0]], [0.2, 0.1], rtol=0.03)
+    assert find_mode(gamma, np.array([0.01]), [found]) is found
+
+
+def test_a_density_that_keeps_rising_has_no_mode():
+    assert find_mode(Objective(lambda x: (x.sum(), np.ones(2))), np.zeros(2)) is None
+
+
+def students(rows, size):
+    """Multivariate t densities in many units, whose modes lie in each other's convex tails."""
+    rng = np.random.default_rng(0)
+    roots = 10 ** rng.uniform(-3, 3, (rows, size, 1)) * (np.eye(size) + 0.1 * rng.normal(size=(rows, size, size)))
+    modes = (roots @ rng.normal(0, 10, (rows, size, 1)))[..., 0]
+
+    def log_density(points):
+        return -jnp.log1p((jnp.einsum("rij,rj->ri", np.linalg.inv(roots), points - modes) ** 2).sum(axis=1) / 2)
+
+    return log_density, modes, roots
+
+
+@pytest.mark.parametrize("size", [2, 12])
+def test_many_modes_side_by_side_with_their_covariances(size):
+    log_density, modes, roots = students(50, size)
+    with float64():
+        points, _, found = map(np.asarray, maximize_rows(log_density, np.zeros((50, size))))
+    assert_allclose(np.linalg.solve(roots, (points - modes)[..., None]), 0, atol=1e-5)
+    white = np.linalg.solve(roots, found)
+    assert_allclose(white @ white.mT - np.eye(size), 0, atol=1e-5)
+
+
+def test_many_coordinates_need_no_hessian():
+    counts = np.random.default_rng(0).integers(1, 1000, (3, 200))
+
+    def log_density(x):
+        return (counts * x - jnp.exp(x)).sum(axis=1)
+
+    with float64():
+        step = jax.jit(lambda state: newton_step(log_density, state, np.ones((1, 200), bool)))
+        state = NewtonState.at(np.zeros(counts.shape))
+        for _ in range(40):
+            state = step(state)
+    assert_allclose(state.point, np.log(counts), atol=1e-4)
