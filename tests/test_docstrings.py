@@ -6,6 +6,7 @@ import re
 
 import matplotlib.pyplot as plt
 import numpy as np
+import numpyro
 import pytest
 
 import bayesdsl as bd
@@ -21,6 +22,9 @@ PUBLIC = {
     }.items()
     for name in module.__all__
     if not inspect.ismodule(getattr(module, name))
+}
+PUBLIC |= {
+    f"dist.{name}": getattr(bd.dist, name) for name in bd.dist.__all__ if name not in numpyro.distributions.__all__
 }
 FUNCTIONS = [name for name, each in PUBLIC.items() if not inspect.isclass(each)]
 WITH_EXAMPLES = [name for name, each in PUBLIC.items() if ">>>" in (each.__doc__ or "")]

@@ -1,4 +1,4 @@
-"""Order statistics."""
+"""Distributions built from a scalar one: order statistics, zero inflation and Neyman's (1937) smooth alternatives."""
 
 import math
 import numbers
@@ -20,11 +20,21 @@ from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, Shape
 from bayesdsl.numerics.random import RandomStream
 
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(128)
+_MOST_TRIES = 100_000
+
 
 class Ordered(Derived):
-    """`size` independent draws from the continuous scalar `d`, sorted along a last axis.
+    """Independent draws from one distribution, sorted along a last axis: their order statistics.
 
-    A batched `d` gives a batch.
+    Args:
+        d: A continuous scalar distribution with no mask. A batch of them gives a batch.
+        size: The number of draws.
+
+    Example:
+        >>> pair = dist.Ordered(dist.Uniform(0, 1), 2)
+        >>> [round(float(np.exp(pair.log_prob(np.array(x)))), 3) for x in ([0.2, 0.7], [0.7, 0.2])]
+        [2.0, 0.0]
     """
 
     support = constraints.ordered_vector
@@ -71,9 +81,6 @@ class Ordered(Derived):
         return mean + jnp.sqrt(variance) * places if name == "mean" else variance
 
 
-# Zero inflation of any scalar distribution.
-
-
 def ZeroInflatedDistribution(
     base_dist: nd.Distribution, *, gate: Array = None, gate_logits: Array = None, validate_args: Any = None
 ) -> nd.Distribution:
@@ -85,12 +92,6 @@ def ZeroInflatedDistribution(
     else:
         label = nd.CategoricalProbs(side_by_side(real(gate), 1 - real(gate)))
     return nd.MixtureGeneral(label, [nd.Delta(0.0), base_dist], support=with_zero(base_dist))
-
-
-# Neyman's smooth alternative to a continuous distribution: its density times a smooth function of its cdf.
-
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(128)
-_MOST_TRIES = 100_000
 
 
 def tilt(coefficients: Array, u: Array, xp: Any = jnp) -> Array:
@@ -109,6 +110,8 @@ def tilt(coefficients: Array, u: Array, xp: Any = jnp) -> Array:
 
 
 class SmoothEmbedding(Distribution):  # type: ignore[misc]
+    """Neyman's smooth alternative to a continuous distribution: its density times a smooth function of its cdf."""
+
     arg_constraints: ClassVar[dict[str, Any]] = {}
     pytree_data_fields = ("base_dist", "coefficients")
 

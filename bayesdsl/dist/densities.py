@@ -1,7 +1,8 @@
 """Log densities of the families that NumPyro scores wrongly at the edges, or in a form that hides their sums.
 
 Each takes a distribution with valid parameters and a value in the closure of its support. They are written as sums of
-products so that the compiler can drop the terms that a step does not read and hoist the rest.
+products so that the compiler can drop the terms that a step does not read and hoist the rest. Those of angles and
+directions are right at any concentration.
 """
 
 import math
@@ -19,6 +20,13 @@ from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import barrier, log_sigmoid, log_sigmoid_of_negative, softplus_remainder
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+GAMMA_POISSON = (
+    nd.GammaPoisson,
+    nd.NegativeBinomial2,
+    *(each for each in nd.NegativeBinomial2.__subclasses__() if each.__module__.startswith("numpyro")),  # a hurdle's
+)
+_LOG_TWO_PI = math.log(2 * math.pi)
+_ANGLE_NODES = 1024
 
 
 def families(*names: str) -> tuple[Any, ...]:
@@ -192,15 +200,15 @@ def _relaxed_bernoulli(d: Any, x: Array) -> Array:
 
 def _power_law(alpha: Array, low: Array, high: Array, x: Array) -> Array:
     """log x is exponential, from the end that has the most mass."""
-    slope, low, high = real(alpha) + 1, real(low), real(high)
+    exponent, low, high = real(alpha) + 1, real(low), real(high)
     is_bounded = (low > 0) & (high < jnp.inf)
     width = jnp.log(jnp.where(is_bounded, high, 2)) - jnp.log(jnp.where(is_bounded, low, 1))
-    rate, start = jnp.where(slope > 0, slope, -slope), jnp.where(slope > 0, high, low)
+    rate, start = jnp.where(exponent > 0, exponent, -exponent), jnp.where(exponent > 0, high, low)
     is_flat = is_bounded & (rate * width < 1e-5)
     steep = jnp.where(is_flat, 1, rate)
     log_area = jnp.where(is_bounded, log_complement(-steep * width), 0) - jnp.log(steep)
     log_area = jnp.where(is_flat, jnp.log(width) - rate * width / 2, log_area)
-    return slope * jnp.log(x / start) - jnp.log(x) - log_area
+    return exponent * jnp.log(x / start) - jnp.log(x) - log_area
 
 
 def _beta(d: Any, x: Array) -> Array:
@@ -311,11 +319,7 @@ TRUNCATED = (
     nd.TwoSidedTruncatedDistribution,
     *families("LeftTruncatedGamma", "RightTruncatedGamma", "TwoSidedTruncatedGamma"),
 )
-GAMMA_POISSON = (
-    nd.GammaPoisson,
-    nd.NegativeBinomial2,
-    *(each for each in nd.NegativeBinomial2.__subclasses__() if each.__module__.startswith("numpyro")),  # a hurdle's
-)
+
 
 DENSITIES: dict[type, Callable[[Any, Array], Array]] = {
     nd.Normal: _normal,
@@ -359,12 +363,6 @@ DENSITIES: dict[type, Callable[[Any, Array], Array]] = {
 """By exact type: a subclass may mean something else."""
 
 
-# Log densities of angles and directions, right at any concentration.
-
-_LOG_TWO_PI = math.log(2 * math.pi)
-_NODES = 1024
-
-
 def _versine(angle: Array) -> Array:
     """1 - cos(angle)."""
     return 2 * jnp.square(jnp.sin(angle / 2))
@@ -384,32 +382,32 @@ def _von_mises(d: Any, x: Array) -> Array:
 def _log_sine_normaliser(first: Array, second: Array, correlation: Array) -> Array:
     """The second angle is integrated in closed form, and the first by the midpoint rule over where it has mass.
 
-    It is +inf where the peaks are too narrow for the rule, which takes two modes and a concentration above 1e5.
+    It is +inf where the modes are too narrow for the rule, which takes two modes and a concentration above 1e5.
     """
     first, second, correlation = (real(each)[..., None] for each in (first, second, correlation))
     curvature = first - correlation * (correlation / second)
-    step = 20 / jnp.sqrt(jnp.maximum(curvature, (20 / math.pi) ** 2)) / _NODES
-    angle = step * (np.arange(_NODES) + 0.5)
+    step = 20 / jnp.sqrt(jnp.maximum(curvature, (20 / math.pi) ** 2)) / _ANGLE_NODES
+    angle = step * (np.arange(_ANGLE_NODES) + 0.5)
     pull = correlation * jnp.sin(angle)
     joint = jnp.hypot(second, pull)
-    heights = pull * (pull / (joint + second)) + _log_i0e(joint) - first * _versine(angle)
+    log_terms = pull * (pull / (joint + second)) + _log_i0e(joint) - first * _versine(angle)
     is_resolved = step * jnp.sqrt(first + jnp.abs(correlation) * (curvature < first / 1e3) + 1) < 1
-    return logsumexp(heights + jnp.log(2 * step), axis=-1) + _LOG_TWO_PI - barrier(is_resolved[..., 0])
+    return logsumexp(log_terms + jnp.log(2 * step), axis=-1) + _LOG_TWO_PI - barrier(is_resolved[..., 0])
 
 
 def _sine_bivariate(d: Any, x: Array) -> Array:
     phi, psi = x[..., 0] - d.phi_loc, x[..., 1] - d.psi_loc
-    height = d.correlation * jnp.sin(phi) * jnp.sin(psi)
-    height -= d.phi_concentration * _versine(phi) + d.psi_concentration * _versine(psi)
-    return height - _log_sine_normaliser(d.phi_concentration, d.psi_concentration, d.correlation)
+    exponent = d.correlation * jnp.sin(phi) * jnp.sin(psi)
+    exponent -= d.phi_concentration * _versine(phi) + d.psi_concentration * _versine(psi)
+    return exponent - _log_sine_normaliser(d.phi_concentration, d.psi_concentration, d.correlation)
 
 
 def _log_partial_moment(t: Array, power: int) -> Array:
     """log E[max(Z + t, 0) ** power] for a standard normal Z, and a power of 1 or 2."""
     is_far = t < -6
     near, far = jnp.where(is_far, 0, t), jnp.where(is_far, -t, 6)
-    height, below = jnp.exp(-(near**2 + _LOG_TWO_PI) / 2), ndtr(near)
-    moment = near * below + height if power == 1 else (near**2 + 1) * below + near * height
+    density, below = jnp.exp(-(near**2 + _LOG_TWO_PI) / 2), ndtr(near)
+    moment = near * below + density if power == 1 else (near**2 + 1) * below + near * density
     ratio, log_moment = jnp.zeros_like(far), -(far**2 + _LOG_TWO_PI) / 2
     for order in range(20, -1, -1):  # of each moment to the one before, by Laplace's continued fraction
         ratio = max(order, 1) / (far + ratio)

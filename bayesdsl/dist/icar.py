@@ -25,7 +25,7 @@ class Parts:
         self.last = np.zeros(self.count, int)
         self.last[self.of_node] = np.arange(size)
         self.is_tied = self.sizes > 1
-        self.free = np.setdiff1d(np.arange(size), self.last[self.is_tied])
+        self.independent = np.setdiff1d(np.arange(size), self.last[self.is_tied])
         """The nodes that determine the rest."""
 
     def sums(self, values: Array) -> Array:
@@ -63,7 +63,7 @@ class _ZeroSumInEachPart(constraints.Constraint):  # type: ignore[misc]
 
 
 class _Reflection(transforms.Transform):  # type: ignore[misc]
-    """From free numbers onto the zero-sum vectors, keeping lengths: one Householder reflection for each part."""
+    """Onto the zero-sum vectors, keeping lengths: one Householder reflection for each part."""
 
     domain = constraints.real_vector
 
@@ -75,9 +75,9 @@ class _Reflection(transforms.Transform):  # type: ignore[misc]
     def codomain(self) -> Any:
         return _ZeroSumInEachPart(self.parts)
 
-    def __call__(self, free: Array) -> Array:
+    def __call__(self, unconstrained: Array) -> Array:
         parts = self.parts
-        padded = jnp.zeros(self.forward_shape(free.shape)).at[..., parts.free].set(free)
+        padded = jnp.zeros(self.forward_shape(unconstrained.shape)).at[..., parts.independent].set(unconstrained)
         sums = parts.sums(padded)
         shift = sums / (self._root + parts.sizes)
         return padded.at[..., parts.last].add(shift - sums / self._root) - shift[..., parts.of_node]
@@ -85,16 +85,16 @@ class _Reflection(transforms.Transform):  # type: ignore[misc]
     def _inverse(self, value: Array) -> Array:
         parts = self.parts
         shift = -value[..., parts.last] * parts.is_tied / (1 + self._root)
-        return (value + shift[..., parts.of_node])[..., parts.free]
+        return (value + shift[..., parts.of_node])[..., parts.independent]
 
-    def log_abs_det_jacobian(self, free: Array, value: Array, intermediates: Any = None) -> Array:
-        return jnp.zeros(free.shape[:-1])
+    def log_abs_det_jacobian(self, unconstrained: Array, value: Array, intermediates: Any = None) -> Array:
+        return jnp.zeros(unconstrained.shape[:-1])
 
     def forward_shape(self, shape: Shape) -> Shape:
         return (*shape[:-1], len(self.parts.of_node))
 
     def inverse_shape(self, shape: Shape) -> Shape:
-        return (*shape[:-1], len(self.parts.free))
+        return (*shape[:-1], len(self.parts.independent))
 
     def tree_flatten(self) -> Any:
         return (), ((), {"parts": self.parts})
@@ -110,9 +110,19 @@ def contrasts(value: Array, head: Array, tail: Array) -> Array:
 
 
 class ICAR(Distribution):  # type: ignore[misc]
-    """A field on `size` nodes with log density -Σ(uᵢ - uⱼ)² / (2 scale²) over `edges`, plus its normalising constant.
+    """A field on a graph, with log density -Σ(uᵢ - uⱼ)² / (2 scale²) over the edges, plus its normalising constant.
 
-    `edges` is (m, 2), each edge once. Each connected part sums to zero, and an island is Normal(0, scale).
+    Each connected part sums to zero, and an island is Normal(0, scale).
+
+    Args:
+        edges: Pairs of node numbers from 0, of shape (m, 2), with each edge once.
+        scale: A positive number, or a batch of them.
+        size: The number of nodes.
+
+    Example:
+        >>> field = dist.ICAR([[0, 1], [1, 2]], size=3)
+        >>> field.support(np.array([[-1.0, 0.0, 1.0], [1.0, 1.0, 1.0]])).tolist()
+        [True, False]
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {
@@ -127,7 +137,7 @@ class ICAR(Distribution):  # type: ignore[misc]
         self.scale, self.parts = scale, Parts(edges, size)
         islands = self.parts.last[~self.parts.is_tied]
         self.head, self.tail = np.r_[edges[:, 0], islands], np.r_[edges[:, 1], np.full(islands.size, size)]
-        self.rank = len(self.parts.free)
+        self.rank = len(self.parts.independent)
         super().__init__(np.shape(scale), (size,), validate_args=False)
 
     @property

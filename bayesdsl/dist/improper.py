@@ -32,7 +32,18 @@ class ConstantDensity(ImproperPrior):
 
 
 def Flat(support: Any = constraints.real) -> Distribution:
-    """A constant density on a scalar `support`: uniform where that is bounded, improper where it is not."""
+    """A constant density: uniform where the support is bounded, and improper where it is not.
+
+    Args:
+        support: A scalar constraint, from `dist.constraints`.
+
+    Returns:
+        A distribution. An improper one cannot be drawn from, and leaves a model without evidence.
+
+    Example:
+        >>> dist.Flat(dist.constraints.positive).log_prob(np.array([-1.0, 5.0])).tolist()
+        [-inf, 0.0]
+    """
     interval = interval_of(support)
     if interval is None or support.event_dim:
         raise ValueError(
@@ -46,7 +57,12 @@ def Flat(support: Any = constraints.real) -> Distribution:
 
 
 class LogFlat(ImproperPrior):
-    """The improper density 1/x on x > 0."""
+    """The improper density 1/x on x > 0, which is flat in log x. It is the usual prior for a scale.
+
+    Example:
+        >>> round(float(np.exp(dist.LogFlat().log_prob(4.0))), 3)
+        0.25
+    """
 
     support = constraints.positive
 

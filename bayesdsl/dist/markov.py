@@ -18,9 +18,18 @@ from bayesdsl.numerics.arrays import Array, Shape
 
 
 class Markov(Distribution):  # type: ignore[misc]
-    """`length` states: the first from `first`, and state t from `step(previous)` or `step(previous, inputs[t - 1])`.
+    """A Markov chain. Time is the axis after the batch, so it is the last for scalar states.
 
-    A batched `first` gives independent chains. Time is the axis after the batch, so it is the last for scalar states.
+    Args:
+        first: The distribution of the first state. A batch of them gives independent chains.
+        step: A function from the previous state to the distribution of the next.
+        length: The number of states, the first included.
+        inputs: Arrays with a row for each step. State t is then drawn from `step(previous, inputs[t - 1])`.
+
+    Example:
+        >>> walk = dist.Markov(dist.Normal(0, 1), lambda previous: dist.Normal(previous, 0.1), 50)
+        >>> walk.event_shape
+        (50,)
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The log probability of an interval under any scalar distribution, exact and differentiable far into both tails."""
+"""The log probability of an interval under any scalar distribution, and its quantiles, exact far into both tails."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import barrier, log_sum
 
-Rule = Callable[[Any, End, End], Array]
+_Rule = Callable[[Any, End, End], Array]
 
 
 def log_cdf(d: Any, x: Array) -> Array:
@@ -49,7 +49,7 @@ def log_sf(d: Any, x: Array) -> Array:
     return log_mass(d, jnp.floor(x) + 1 if is_discrete(d) else x, None)
 
 
-def log_below(d: Any, x: Array) -> Array:
+def _log_below(d: Any, x: Array) -> Array:
     """log P(X < x), by element."""
     x = jnp.asarray(x, float)
     if hides_atoms(d):
@@ -82,7 +82,7 @@ def log_mass(d: Any, low: End, high: End) -> Array:
     return jnp.broadcast_to(0.0 if low is None and high is None else rule(elements.base, low, high), shape)
 
 
-def rule_for(d: Any) -> Rule:
+def rule_for(d: Any) -> _Rule:
     """Raises a `ModelError` for a distribution that has no distribution function."""
     base = unwrap(d).base
     family = type(base)
@@ -237,16 +237,16 @@ def _point(at: Array, low: End, high: End) -> Array:
 
 
 def _zero_inflated(d: Any, low: End, high: End) -> Array:
-    forced, free = zero_gate(d)
-    return log_sum(side_by_side(forced + _point(0, low, high), free + log_mass(d.base_dist, low, high)))
+    forced, unforced = zero_gate(d)
+    return log_sum(side_by_side(forced + _point(0, low, high), unforced + log_mass(d.base_dist, low, high)))
 
 
 def _hurdle(d: Any, low: End, high: End) -> Array:
     if not is_discrete(d.base_dist):
         return _zero_inflated(d, low, high)
-    forced, free = zero_gate(d)
+    forced, unforced = zero_gate(d)
     above = log_mass(d.base_dist, 1 if low is None else jnp.maximum(low, 1), high) - log_chance_of_nonzero(d.base_dist)
-    return log_sum(side_by_side(forced + _point(0, low, high), free + above))
+    return log_sum(side_by_side(forced + _point(0, low, high), unforced + above))
 
 
 def _summed(d: Any, low: End, high: End) -> Array:
@@ -262,7 +262,7 @@ def _summed(d: Any, low: End, high: End) -> Array:
     return log_sum(jnp.moveaxis(jnp.where(is_counted, terms, -jnp.inf), 0, -1))
 
 
-_COMPOUNDS: dict[type, Rule] = {
+_COMPOUNDS: dict[type, _Rule] = {
     nd.FoldedDistribution: _folded,
     **dict.fromkeys(TRUNCATED, truncated_mass),
     **dict.fromkeys(MIXTURES, _mixture),
@@ -273,13 +273,10 @@ _COMPOUNDS: dict[type, Rule] = {
 }
 
 
-# The point that has given log probabilities below and above it, however small either is.
+def _quantile(d: Any, below: Array, above: Array) -> Array:
+    """The point with these log probabilities below and above it, for an unwrapped distribution.
 
-
-def quantile(d: Any, below: Array, above: Array) -> Array:
-    """For an unwrapped distribution.
-
-    The smaller of the two log probabilities, which has the digits, is the one used.
+    The smaller of the two, which has the digits, is the one used.
     """
     return _CLOSED_FORMS.get(type(d), _bisected)(d, below, above)
 
@@ -295,7 +292,7 @@ def standard_normal(below: Array, above: Array) -> Array:
 
 
 @standard_normal.defjvp
-def _slope_of_standard_normal(tails: Tails, tangents: Tails) -> tuple[Array, Array]:
+def _standard_normal_jvp(tails: Tails, tangents: Tails) -> tuple[Array, Array]:
     z = standard_normal(*tails)
     mills = jnp.exp(jnp.minimum(*tails) + (z**2 + np.log(2 * np.pi)) / 2)
     mills = jnp.where(jnp.abs(z) < 1e3, mills, 1 / jnp.abs(z + 1 / z))
@@ -346,7 +343,7 @@ _CLOSED_FORMS: dict[type, Callable[[Any, Array, Array], Array]] = {
 def between(d: Any, low: Array | None, high: Array | None, share: Array) -> Array:
     """The point with this share of the mass from `low` to `high` below it."""
     log_kept = log_mass(d, low, high)
-    under = -jnp.inf if low is None else log_below(d, low)
+    under = -jnp.inf if low is None else _log_below(d, low)
     over = -jnp.inf if high is None else log_sf(d, high)
     below, above = jnp.logaddexp(under, jnp.log(share) + log_kept), jnp.logaddexp(over, jnp.log1p(-share) + log_kept)
-    return quantile(d, below, above)
+    return _quantile(d, below, above)

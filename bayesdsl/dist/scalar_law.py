@@ -26,6 +26,8 @@ _POINTS_A_BATCH = 1024  # one shape, so one compilation
 
 @dataclass(frozen=True, eq=False)
 class ScalarLaw:
+    """`log_density` is `score` for arrays of any shape, with -inf in place of NaN and of a pole's own +inf."""
+
     name: str
     score: Curve
     low: float
@@ -74,7 +76,7 @@ def _numpyro_law(distribution: Any) -> ScalarLaw:
     base = _widened(unwrap(distribution).base)
     for need in requirements(base):
         if not np.all(need.holds):
-            raise ModelError(f"The {need.parameter} of this {name} must be {need.must_be}. Mend that parameter.")
+            raise ModelError(f"The {need.parameter} of this {name} must be {need.must_be}. Correct that parameter.")
     compiled = jax.jit(lambda x: log_terms(base, x))
 
     def score(x: HostArray) -> HostArray:

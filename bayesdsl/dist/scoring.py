@@ -32,7 +32,7 @@ from bayesdsl.dist.supports import (
     is_known,
     support_of,
 )
-from bayesdsl.numerics.arrays import Array, Shape
+from bayesdsl.numerics.arrays import Array, Shape, namespace
 from bayesdsl.numerics.elementary import barrier, finite_or_impossible, log_sum
 
 _PLAIN = DENSITIES | DIRECTIONS | {nd.BetaNegativeBinomial: beta_negative_binomial}
@@ -230,6 +230,13 @@ def gate_of(d: Any) -> Any:
     return nd.BernoulliLogits(d.gate_logits) if "gate_logits" in d.arg_constraints else nd.BernoulliProbs(d.gate)
 
 
+def is_valid(distribution: Any) -> Array:
+    """Whether all its parameters are allowed."""
+    tests = [need.holds for need in requirements(distribution)]
+    xp = namespace(*tests)
+    return xp.all(xp.array([True, *map(xp.all, tests)]))
+
+
 def zero_gate(d: Any) -> tuple[Array, Array]:
     """The log chances that the value is forced to be zero, and that it is left to the base."""
     gate = gate_of(d)
@@ -237,8 +244,8 @@ def zero_gate(d: Any) -> tuple[Array, Array]:
 
 
 def _zero_inflated(d: Any, x: Array) -> Array:
-    forced, free = zero_gate(d)
-    return log_sum(side_by_side(forced + barrier(x == 0), free + log_part(d.base_dist, x)))
+    forced, unforced = zero_gate(d)
+    return log_sum(side_by_side(forced + barrier(x == 0), unforced + log_part(d.base_dist, x)))
 
 
 def log_chance_of_nonzero(d: Any) -> Array:
@@ -249,9 +256,9 @@ def log_chance_of_nonzero(d: Any) -> Array:
 
 
 def _hurdle(d: Any, x: Array) -> Array:
-    (forced, free), kept = zero_gate(d), log_chance_of_nonzero(d.base_dist)
+    (forced, unforced), kept = zero_gate(d), log_chance_of_nonzero(d.base_dist)
     elsewhere = log_part(d.base_dist, jnp.where(x == 0, support_of(unwrap(d.base_dist).base).feasible_like(x), x))
-    return jnp.where(x == 0, forced, free + elsewhere - kept)
+    return jnp.where(x == 0, forced, unforced + elsewhere - kept)
 
 
 def _transformed(d: Any, x: Array) -> Array:

@@ -24,9 +24,16 @@ def remaining(weights: Array) -> Array:
 
 
 class StickBreaking(Distribution):  # type: ignore[misc]
-    """`size` weights.
+    """Weights that sum to one. Each takes a Beta(1, concentration) share of what is left, and the last takes the rest.
 
-    Each takes a Beta(1, concentration) share of what the earlier ones left, and the last takes the rest.
+    Args:
+        concentration: A positive number. The greater it is, the more of the weights matter.
+        size: The number of weights, at least 2.
+
+    Example:
+        >>> weights = dist.StickBreaking(3.0, 2)  # the first is Beta(1, 3)
+        >>> round(float(np.exp(weights.log_prob(np.array([0.5, 0.5])))), 3)
+        0.75
     """
 
     arg_constraints: ClassVar[dict[str, Any]] = {"concentration": constraints.positive}

@@ -1,4 +1,4 @@
-"""Where a distribution has its mass, and which parameters are valid."""
+"""Where a distribution has its mass: the ends of its support, the tests that a value lies in it, and its atoms."""
 
 import contextlib
 import functools
@@ -24,7 +24,6 @@ from bayesdsl.numerics.arrays import Array
 
 End: TypeAlias = Array | None
 """An end of an interval. None is an open end, and so is an infinite element."""
-
 _MONOTONE = (
     transforms.AffineTransform,
     transforms.ExpTransform,
@@ -32,6 +31,15 @@ _MONOTONE = (
     transforms.SigmoidTransform,
     transforms.SoftplusTransform,
 )
+_IN_WORDS = {
+    "positive definite": "a symmetric positive definite matrix",
+    "simplex": "non-negative with a sum of one",
+    "multinomial": "whole numbers that add up to the total count",
+}
+ZERO_INFLATED = (nd.discrete.ZeroInflatedProbs, nd.discrete.ZeroInflatedLogits, nd.ZeroInflatedPoisson)
+HURDLES = families("HurdleProbs", "HurdleLogits", "HurdlePoisson", "HurdleGamma", "HurdleLogNormal")
+MIXTURES = (nd.MixtureSameFamily, nd.MixtureGeneral)
+WRAPPERS = (nd.ExpandedDistribution, nd.Independent, nd.MaskedDistribution)
 
 
 def elementary(constraint: Any) -> Any:
@@ -123,11 +131,11 @@ def support_of(distribution: Any) -> Any:
     if type(distribution) is Levy:  # it loses its own when flattened
         return constraints.greater_than(distribution.loc)
     if type(distribution) is MixtureSameFamily and isinstance(distribution.support, Between):
-        return _spanning([distribution.support], over_last_axis=True)
+        return spanning([distribution.support], over_last_axis=True)
     if type(distribution) is MixtureGeneral and distribution._support is None and not distribution.event_dim:
         supports = [part.support for part in distribution.component_distributions]
         if all(any(end is not None for end in ends_of(each)) for each in supports):  # NumPyro gives the first one's
-            return _spanning(supports)
+            return spanning(supports)
     if {"gate", "gate_logits"} & distribution.arg_constraints.keys() and hasattr(distribution, "base_dist"):
         return with_zero(distribution.base_dist)  # a hurdle or a zero-inflated family
     if type(distribution) is not TransformedDistribution or distribution.event_dim:
@@ -151,10 +159,10 @@ def with_zero(distribution: Any) -> Any:
     support = support_of(distribution.base_dist if type(distribution) is ExpandedDistribution else distribution)
     ends = zip(ends_of(support), (1, -1), strict=True)
     has_zero = all(end is None or (is_known(end) and (sign * np.asarray(end) <= 0).all()) for end, sign in ends)
-    return support if has_zero else _spanning([support, constraints.interval(0, 0)])
+    return support if has_zero else spanning([support, constraints.interval(0, 0)])
 
 
-def _spanning(supports: list[Any], *, over_last_axis: bool = False) -> Between:
+def spanning(supports: list[Any], *, over_last_axis: bool = False) -> Between:
     """The least interval that holds those of a mixture's parts."""
 
     def outermost(ends: tuple[End, ...], which: str) -> End:
@@ -213,13 +221,6 @@ def describe(constraint: Any) -> str:
     return f"{kind} {'of at most' if closed else 'below'} {high}" if high else "a finite number"
 
 
-_IN_WORDS = {
-    "positive definite": "a symmetric positive definite matrix",
-    "simplex": "non-negative with a sum of one",
-    "multinomial": "whole numbers that add up to the total count",
-}
-
-
 def _end_in_words(end: Array | None) -> str:
     if end is None:
         return ""
@@ -241,11 +242,8 @@ def _is_symmetric(matrix: Array) -> Array:
     return (gap <= 1e-5 * spread[..., :, None] * spread[..., None, :]).all(axis=(-2, -1))
 
 
-# What the distributions that are made from one scalar distribution have in common.
-
-
 class Derived(Distribution):  # type: ignore[misc]
-    """Its base's parameters count as its own."""
+    """A distribution that is made from one scalar distribution. Its base's parameters count as its own."""
 
     pytree_data_fields: tuple[str, ...] = ("base_dist",)
     base_dist: Any
@@ -263,14 +261,6 @@ class Derived(Distribution):  # type: ignore[misc]
             base = self.base_dist
             return base.rough_moment(name) if isinstance(base, Derived) else jnp.asarray(getattr(base, name), float)
         return jnp.array(jnp.nan)
-
-
-# Atoms: the values to which a distribution gives a probability, where the rest have only a density.
-
-ZERO_INFLATED = (nd.discrete.ZeroInflatedProbs, nd.discrete.ZeroInflatedLogits, nd.ZeroInflatedPoisson)
-HURDLES = families("HurdleProbs", "HurdleLogits", "HurdlePoisson", "HurdleGamma", "HurdleLogNormal")
-MIXTURES = (nd.MixtureSameFamily, nd.MixtureGeneral)
-WRAPPERS = (nd.ExpandedDistribution, nd.Independent, nd.MaskedDistribution)
 
 
 def parts_of(d: Any) -> list[Any]:

@@ -1,4 +1,8 @@
-"""log P(X <= x) and log P(X > x) of the plain families, for x strictly inside the support (and whole, if discrete)."""
+"""log P(X <= x) and log P(X > x) of the plain families, for x strictly inside the support (and whole, if discrete).
+
+The incomplete gamma and beta functions are log odds, which hold both tails to full precision. JAX's own underflow, and
+lack derivatives in some parameters, so these are continued fractions (Lentz, 1976), differentiated term by term.
+"""
 
 import functools
 import math
@@ -17,19 +21,15 @@ from bayesdsl.dist.saddle_points import by_logits, log_beta_kernel, log_gamma_ke
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
 
-# The incomplete gamma and beta functions as log odds, which hold both tails to full precision.
-#
-# JAX's own underflow, and lack derivatives in some parameters. These are continued fractions, differentiated by term.
-
 _MOST_TURNS = 100_000  # the need is greatest at the mean, where it grows as a root of the parameters
 _SWITCH = 0.75  # how far past the mean the lower tail's fraction is used; at 1 its first term vanishes
-
-Terms = Callable[..., tuple[Array, Array]]
+_Terms = Callable[..., tuple[Array, Array]]
 """From n and the arguments to the nth numerator and denominator of b0 + a1 / (b1 + a2 / (b2 + ...))."""
+Tails = tuple[Array, Array]
 
 
 @jax.jit
-def gamma_log_odds(a: Array, x: Array, log_x: Array) -> Array:
+def _gamma_log_odds(a: Array, x: Array, log_x: Array) -> Array:
     """The log odds that a Gamma(a, 1) variate is below x. Its log is given too, since x may have underflowed."""
     (a, shift), x, log_x = (
         _at_least_slight(a, 0.0),
@@ -43,7 +43,7 @@ def gamma_log_odds(a: Array, x: Array, log_x: Array) -> Array:
 
 
 @jax.jit
-def beta_log_odds(a: Array, b: Array, logit: Array) -> Array:
+def _beta_log_odds(a: Array, b: Array, logit: Array) -> Array:
     """The log odds that the logit of a Beta(a, b) variate is below `logit`."""
     (a, shift_of_a), (b, shift_of_b) = (_at_least_slight(each, logit) for each in (a, b))
     logit = jnp.clip(logit, -_largest(), _largest())
@@ -104,10 +104,10 @@ def _contracted(n: Array, a: Array, rising: Array, falling: Array, distance: Arr
     return numerator, n + n * (falling / width) + (a + n) / (a + (2 * n + 1)) * distance
 
 
-def _lentz(terms: Terms, arguments: tuple[Array, ...], varied: int) -> tuple[Array, Array]:
-    """The log of the fraction, and its slope in the first `varied` arguments.
+def _lentz(terms: _Terms, arguments: tuple[Array, ...], varied: int) -> tuple[Array, Array]:
+    """The log of the fraction, and its derivative in the first `varied` arguments.
 
-    Both must settle: at a whole-number parameter the fraction ends early, and its slope does not.
+    Both must settle: at a whole-number parameter the fraction ends early, and its derivative does not.
     """
     like = arguments[0]
     eps = float(np.finfo(like.dtype).eps)
@@ -115,11 +115,11 @@ def _lentz(terms: Terms, arguments: tuple[Array, ...], varied: int) -> tuple[Arr
         jnp.moveaxis(jnp.ones_like(like)[..., None] * (np.arange(varied) == k), -1, 0) for k in range(len(arguments))
     )
 
-    def with_slopes(function: Callable[..., Any], state: Any, slopes: Any) -> Any:
+    def with_derivatives(function: Callable[..., Any], state: Any, derivatives: Any) -> Any:
         def along(*tangents: Any) -> Any:
             return jax.jvp(function, (state, arguments), tangents)
 
-        return jax.vmap(along, out_axes=(None, 0))(slopes, directions)
+        return jax.vmap(along, out_axes=(None, 0))(derivatives, directions)
 
     def begin(_: Any, arguments: tuple[Array, ...]) -> tuple[Array, ...]:
         first = terms(jnp.zeros((), like.dtype), *arguments)[1]
@@ -132,31 +132,30 @@ def _lentz(terms: Terms, arguments: tuple[Array, ...], varied: int) -> tuple[Arr
         return value * (c * d), c, d
 
     def turn(carry: Any) -> Any:
-        n, is_open, old, old_slopes = carry
-        new, slopes = with_slopes(functools.partial(next_term, n), old, old_slopes)
-        turns = jnp.abs(slopes[0] - old_slopes[0]) > eps**0.7 * (jnp.abs(slopes[0]) + eps**0.3 * jnp.abs(new[0]))
-        return n + 1, is_open & ((jnp.abs(new[0] / old[0] - 1) > 8 * eps) | turns.any(0)), new, slopes
+        n, is_open, old, old_derivatives = carry
+        new, derivatives = with_derivatives(functools.partial(next_term, n), old, old_derivatives)
+        turns = jnp.abs(derivatives[0] - old_derivatives[0]) > eps**0.7 * (
+            jnp.abs(derivatives[0]) + eps**0.3 * jnp.abs(new[0])
+        )
+        return n + 1, is_open & ((jnp.abs(new[0] / old[0] - 1) > 8 * eps) | turns.any(0)), new, derivatives
 
-    start = (jnp.ones((), like.dtype), jnp.ones(like.shape, bool), *with_slopes(begin, (), ()))
-    *_, state, slopes = lax.while_loop(lambda carry: carry[1].any() & (carry[0] < _MOST_TURNS), turn, start)
-    return jnp.log(state[0]), slopes[0] / state[0]
+    start = (jnp.ones((), like.dtype), jnp.ones(like.shape, bool), *with_derivatives(begin, (), ()))
+    *_, state, derivatives = lax.while_loop(lambda carry: carry[1].any() & (carry[0] < _MOST_TURNS), turn, start)
+    return jnp.log(state[0]), derivatives[0] / state[0]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _log_fraction(terms: Terms, arguments: tuple[Array, ...]) -> Array:
+def _log_fraction(terms: _Terms, arguments: tuple[Array, ...]) -> Array:
     return _lentz(terms, arguments, 0)[0]
 
 
 @_log_fraction.defjvp
-def _slope_of_fraction(terms: Terms, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    value, slopes = _lentz(terms, primals[0], len(primals[0]))
-    return value, sum(slope * tangent for slope, tangent in zip(slopes, tangents[0], strict=True))
+def _log_fraction_jvp(terms: _Terms, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    value, derivatives = _lentz(terms, primals[0], len(primals[0]))
+    return value, sum(derivative * tangent for derivative, tangent in zip(derivatives, tangents[0], strict=True))
 
 
-Tails = tuple[Array, Array]
-
-
-def safe_log(p: Array) -> Array:
+def _safe_log(p: Array) -> Array:
     """With a finite gradient at 0."""
     return jnp.where(p > 0, jnp.log(jnp.where(p > 0, p, 1.0)), -jnp.inf)
 
@@ -215,9 +214,11 @@ def _student(d: Any, x: Array) -> Tails:
 
     def beyond(z: Array) -> Array:
         is_central = z < 1e-6 * jnp.sqrt(jnp.minimum(df, 1))
-        odds = beta_log_odds(df / 2, 0.5, jnp.log(df) - 2 * jnp.log(jnp.where(is_central, 1, z)))
-        slope = 2 * jnp.exp(log_rising(df / 2, 0.5)) / jnp.sqrt(df * math.pi)
-        return jnp.where(is_central, jnp.log1p(-slope * jnp.where(is_central, z, 0)), log_sigmoid(odds)) - math.log(2)
+        odds = _beta_log_odds(df / 2, 0.5, jnp.log(df) - 2 * jnp.log(jnp.where(is_central, 1, z)))
+        derivative = 2 * jnp.exp(log_rising(df / 2, 0.5)) / jnp.sqrt(df * math.pi)
+        return jnp.where(
+            is_central, jnp.log1p(-derivative * jnp.where(is_central, z, 0)), log_sigmoid(odds)
+        ) - math.log(2)
 
     return _symmetric(_standard(d, x), beyond)
 
@@ -239,15 +240,15 @@ def _gompertz(d: Any, x: Array) -> Tails:
 
 
 def _logit(p: Array) -> Array:
-    return safe_log(p) - jnp.where(p < 1, jnp.log1p(-jnp.where(p < 1, p, 0.0)), -jnp.inf)
+    return _safe_log(p) - jnp.where(p < 1, jnp.log1p(-jnp.where(p < 1, p, 0.0)), -jnp.inf)
 
 
 def _gamma(d: Any, x: Array) -> Tails:
-    return _by_odds(gamma_log_odds(d.concentration, d.rate * x, jnp.log(d.rate) + jnp.log(x)))
+    return _by_odds(_gamma_log_odds(d.concentration, d.rate * x, jnp.log(d.rate) + jnp.log(x)))
 
 
 def _inverse_gamma(d: Any, x: Array) -> Tails:
-    return _by_odds(-gamma_log_odds(d.concentration, d.rate / x, jnp.log(d.rate) - jnp.log(x)))
+    return _by_odds(-_gamma_log_odds(d.concentration, d.rate / x, jnp.log(d.rate) - jnp.log(x)))
 
 
 def _kumaraswamy(d: Any, x: Array) -> Tails:
@@ -256,15 +257,15 @@ def _kumaraswamy(d: Any, x: Array) -> Tails:
 
 
 def _beta(d: Any, x: Array) -> Tails:
-    return _by_odds(beta_log_odds(d.concentration1, d.concentration0, _logit(x)))
+    return _by_odds(_beta_log_odds(d.concentration1, d.concentration0, _logit(x)))
 
 
 def _binomial(total: Array, logits: Array, x: Array) -> Tails:
-    return _by_odds(beta_log_odds(total - x, x + 1, -logits))
+    return _by_odds(_beta_log_odds(total - x, x + 1, -logits))
 
 
 def _gamma_poisson(d: Any, x: Array) -> Tails:
-    return _by_odds(beta_log_odds(d.concentration, x + 1, jnp.log(d.rate)))
+    return _by_odds(_beta_log_odds(d.concentration, x + 1, jnp.log(d.rate)))
 
 
 def _shares(below: Array, above: Array) -> Tails:
@@ -273,7 +274,7 @@ def _shares(below: Array, above: Array) -> Tails:
 
 def by_own_cdf(d: Any, x: Array) -> Tails:
     below = jnp.asarray(d.cdf(x), float)
-    return safe_log(below), safe_log(1 - below)
+    return _safe_log(below), _safe_log(1 - below)
 
 
 TAILS: dict[type, Callable[[Any, Array], Tails]] = {
@@ -300,8 +301,8 @@ TAILS: dict[type, Callable[[Any, Array], Tails]] = {
     nd.InverseGamma: _inverse_gamma,
     **dict.fromkeys((nd.Gamma, nd.Chi2), _gamma),
     **dict.fromkeys((nd.Beta, nd.BetaProportion), _beta),
-    nd.Poisson: lambda d, x: _by_odds(-gamma_log_odds(x + 1, d.rate, safe_log(d.rate))),
-    nd.BernoulliProbs: lambda d, x: (safe_log(1 - d.probs), safe_log(d.probs)),
+    nd.Poisson: lambda d, x: _by_odds(-_gamma_log_odds(x + 1, d.rate, _safe_log(d.rate))),
+    nd.BernoulliProbs: lambda d, x: (_safe_log(1 - d.probs), _safe_log(d.probs)),
     nd.BernoulliLogits: lambda d, x: _by_odds(-jnp.asarray(d.logits, float)),
     nd.BinomialProbs: lambda d, x: _binomial(d.total_count, _logit(d.probs), x),
     nd.BinomialLogits: lambda d, x: _binomial(d.total_count, d.logits, x),
@@ -309,7 +310,7 @@ TAILS: dict[type, Callable[[Any, Array], Tails]] = {
     nd.GeometricLogits: lambda d, x: _by_power(x + 1, jnp.asarray(d.logits, float)),
     nd.DiscreteUniform: lambda d, x: _shares(x - d.low + 1, jnp.maximum(d.high - x, 1)),
     **dict.fromkeys(GAMMA_POISSON, _gamma_poisson),
-    nd.NegativeBinomialProbs: lambda d, x: _by_odds(beta_log_odds(d.total_count, x + 1, -_logit(d.probs))),
-    nd.NegativeBinomialLogits: lambda d, x: _by_odds(beta_log_odds(d.total_count, x + 1, -d.logits)),
+    nd.NegativeBinomialProbs: lambda d, x: _by_odds(_beta_log_odds(d.total_count, x + 1, -_logit(d.probs))),
+    nd.NegativeBinomialLogits: lambda d, x: _by_odds(_beta_log_odds(d.total_count, x + 1, -d.logits)),
 }
 """By exact type: a subclass may mean something else."""

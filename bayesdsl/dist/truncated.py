@@ -1,4 +1,7 @@
-"""A distribution cut down to an interval, and one of which some values are known only to lie in an interval."""
+"""A distribution cut down to an interval, and one of which some values are known only to lie in an interval.
+
+NumPyro's own truncated, censored and copula families are scored here too, by tails that do not round to 0 or 1.
+"""
 
 import copy
 import functools
@@ -40,100 +43,19 @@ from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.elementary import log_sum
 
-# Some elements of a batch, as a distribution of their own.
-
-
-def at_cells(distribution: Any, batch: Shape, cells: HostArray) -> Any:
-    """For an unwrapped distribution that is broadcast to `batch`, and flat positions in that.
-
-    Raises `NotImplementedError` if it holds an array whose axes are not declared.
-    """
-    index = np.unravel_index(cells, batch or (1,))
-
-    def picked(value: Any, inner_axes: int | None) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(picked(each, inner_axes) for each in value)
-        if isinstance(value, Distribution | transforms.Transform | constraints.Constraint):
-            return rebuilt(value, inner_axes or 0)
-        if not isinstance(value, jax.Array | np.ndarray) or not value.ndim:
-            return value
-        if inner_axes is None:
-            raise NotImplementedError
-        inner = value.shape[max(value.ndim - inner_axes, 0) :]
-        if value.size == np.prod(inner):
-            return value.reshape(inner)
-        return jnp.broadcast_to(value, (batch or (1,)) + inner)[index]
-
-    def rebuilt(holder: Any, inner_axes: int) -> Any:
-        part = copy.copy(holder)
-        for name, value in vars(holder).items():
-            if name == "_batch_shape":
-                part._batch_shape = (len(cells), *value[len(value) - inner_axes :])
-            elif name != "_inv":
-                own = _own_axes(holder, name, value)
-                vars(part)[name] = picked(value, None if own is None else inner_axes + own)
-        return part
-
-    return rebuilt(distribution, 0)
-
-
-def _own_axes(holder: Any, name: str, value: Any) -> int | None:
-    """How many last axes of an attribute are not those of the batch."""
-    if isinstance(holder, MixtureSameFamily) and name == "_component_distribution":
-        return 1
-    if isinstance(value, Distribution):
-        return max(holder.event_dim - value.event_dim, 0)
-    if not isinstance(holder, Distribution):
-        is_scalar = not (holder.domain if isinstance(holder, transforms.Transform) else holder).event_dim
-        return 0 if is_scalar else None
-    for family in type(holder).__mro__:
-        declared = vars(family).get("arg_constraints", {})
-        if isinstance(declared, dict) and name in declared:
-            return 0 if constraints.is_dependent(declared[name]) else int(declared[name].event_dim)
-    return 0 if name == "_mask" else None
-
-
-# NumPyro's truncated, censored and copula families, scored by tails that do not round to 0 or 1.
-
-
-def _truncated(d: Any, x: Array) -> Array:
-    return given_bounds(d, log_terms(d.base_dist, x))
-
-
-def _interval_censored(d: Any, x: Array) -> Array:
-    """As NumPyro reads the two flags: with neither, the value lies between the bounds, and with both, outside them."""
-    base, left, right, low, high = d.base_dist, d.left_censored, d.right_censored, x[..., 0], x[..., 1]
-    is_exact = ~left & ~right & jnp.isclose(low, high)
-    exact = log_part(base, jnp.where(is_exact, low, point_within(*ends_of(support_of(base)))))
-    start = jnp.floor(low) + 1 if base.is_discrete else low
-    between = log_mass(base, jnp.where(left, -jnp.inf, start), jnp.where(right, jnp.inf, high))
-    outside = log_sum(side_by_side(log_mass(base, None, low), log_sf(base, high)))
-    return jnp.where(is_exact, exact, jnp.where(left & right, outside, between))
-
-
-def _copula(d: Any, x: Array) -> Array:
-    scores = standard_normal(*log_tails(d.marginal_dist, x))
-    independent = DENSITIES[nd.Normal](nd.Normal(), scores).sum(-1)
-    return DENSITIES[nd.MultivariateNormal](d.base_dist, scores) - independent + log_part(d.marginal_dist, x).sum(-1)
-
-
-COMPOUNDS.update(
-    {
-        **dict.fromkeys(TRUNCATED, _truncated),
-        **dict.fromkeys((nd.GaussianCopula, nd.GaussianCopulaBeta), _copula),
-        nd.LeftCensoredDistribution: lambda d, x: jnp.where(
-            d.censored, log_mass(d.base_dist, None, x), log_part(d.base_dist, x)
-        ),
-        nd.RightCensoredDistribution: lambda d, x: jnp.where(
-            d.censored, log_sf(d.base_dist, x), log_part(d.base_dist, x)
-        ),
-        nd.IntervalCensoredDistribution: _interval_censored,
-    }
-)
-
 
 class Truncated(Derived):
-    """`d`, given that it lies from `low` to `high`, both included. An open end is None or infinite."""
+    """A scalar distribution, given that it lies in an interval. It stays exact far into the tails.
+
+    Args:
+        d: Any scalar distribution, continuous or discrete, with no mask.
+        low: The least value, which is included. None or -inf leaves that end open.
+        high: The greatest value, likewise.
+
+    Example:
+        >>> round(float(dist.Truncated(dist.Normal(0, 1), low=0).cdf(1.96)), 3)
+        0.95
+    """
 
     arg_constraints: ClassVar[dict[str, Any]] = dict.fromkeys(("low", "high"), constraints.dependent)
 
@@ -263,3 +185,89 @@ class Censored(Derived):
 def _named(family: str) -> type:
     """Messages give the name of a distribution's class, and the user never wrote `Censored`."""
     return type(family, (Censored,), {})
+
+
+def at_cells(distribution: Any, batch: Shape, cells: HostArray) -> Any:
+    """Some elements of an unwrapped distribution that is broadcast to `batch`, by their flat positions in that.
+
+    Raises `NotImplementedError` if it holds an array whose axes are not declared.
+    """
+    index = np.unravel_index(cells, batch or (1,))
+
+    def picked(value: Any, inner_axes: int | None) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(picked(each, inner_axes) for each in value)
+        if isinstance(value, Distribution | transforms.Transform | constraints.Constraint):
+            return rebuilt(value, inner_axes or 0)
+        if not isinstance(value, jax.Array | np.ndarray) or not value.ndim:
+            return value
+        if inner_axes is None:
+            raise NotImplementedError
+        inner = value.shape[max(value.ndim - inner_axes, 0) :]
+        if value.size == np.prod(inner):
+            return value.reshape(inner)
+        return jnp.broadcast_to(value, (batch or (1,)) + inner)[index]
+
+    def rebuilt(holder: Any, inner_axes: int) -> Any:
+        part = copy.copy(holder)
+        for name, value in vars(holder).items():
+            if name == "_batch_shape":
+                part._batch_shape = (len(cells), *value[len(value) - inner_axes :])
+            elif name != "_inv":
+                own = _own_axes(holder, name, value)
+                vars(part)[name] = picked(value, None if own is None else inner_axes + own)
+        return part
+
+    return rebuilt(distribution, 0)
+
+
+def _own_axes(holder: Any, name: str, value: Any) -> int | None:
+    """How many last axes of an attribute are not those of the batch."""
+    if isinstance(holder, MixtureSameFamily) and name == "_component_distribution":
+        return 1
+    if isinstance(value, Distribution):
+        return max(holder.event_dim - value.event_dim, 0)
+    if not isinstance(holder, Distribution):
+        is_scalar = not (holder.domain if isinstance(holder, transforms.Transform) else holder).event_dim
+        return 0 if is_scalar else None
+    for family in type(holder).__mro__:
+        declared = vars(family).get("arg_constraints", {})
+        if isinstance(declared, dict) and name in declared:
+            return 0 if constraints.is_dependent(declared[name]) else int(declared[name].event_dim)
+    return 0 if name == "_mask" else None
+
+
+def _truncated(d: Any, x: Array) -> Array:
+    return given_bounds(d, log_terms(d.base_dist, x))
+
+
+def _interval_censored(d: Any, x: Array) -> Array:
+    """As NumPyro reads the two flags: with neither, the value lies between the bounds, and with both, outside them."""
+    base, left, right, low, high = d.base_dist, d.left_censored, d.right_censored, x[..., 0], x[..., 1]
+    is_exact = ~left & ~right & jnp.isclose(low, high)
+    exact = log_part(base, jnp.where(is_exact, low, point_within(*ends_of(support_of(base)))))
+    start = jnp.floor(low) + 1 if base.is_discrete else low
+    between = log_mass(base, jnp.where(left, -jnp.inf, start), jnp.where(right, jnp.inf, high))
+    outside = log_sum(side_by_side(log_mass(base, None, low), log_sf(base, high)))
+    return jnp.where(is_exact, exact, jnp.where(left & right, outside, between))
+
+
+def _copula(d: Any, x: Array) -> Array:
+    scores = standard_normal(*log_tails(d.marginal_dist, x))
+    independent = DENSITIES[nd.Normal](nd.Normal(), scores).sum(-1)
+    return DENSITIES[nd.MultivariateNormal](d.base_dist, scores) - independent + log_part(d.marginal_dist, x).sum(-1)
+
+
+COMPOUNDS.update(
+    {
+        **dict.fromkeys(TRUNCATED, _truncated),
+        **dict.fromkeys((nd.GaussianCopula, nd.GaussianCopulaBeta), _copula),
+        nd.LeftCensoredDistribution: lambda d, x: jnp.where(
+            d.censored, log_mass(d.base_dist, None, x), log_part(d.base_dist, x)
+        ),
+        nd.RightCensoredDistribution: lambda d, x: jnp.where(
+            d.censored, log_sf(d.base_dist, x), log_part(d.base_dist, x)
+        ),
+        nd.IntervalCensoredDistribution: _interval_censored,
+    }
+)

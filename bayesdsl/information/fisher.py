@@ -1,6 +1,11 @@
-"""The score, Fisher information and the Cramér-Rao bound."""
+"""The score, Fisher information and the Cramér-Rao bound.
+
+Information is the mean square of the score, by the most exact means that the family allows: a formula, a sum, adaptive
+quadrature or simulation. Inside a sampler it comes from a formula or from fixed nodes.
+"""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,17 +20,118 @@ from bayesdsl.dist.supports import Derived, bounds_of, ends_of, support_of
 from bayesdsl.errors import ModelError
 from bayesdsl.information.family import Family, differences, is_traceable
 from bayesdsl.numerics.arrays import Array, HostArray, float64
-from bayesdsl.numerics.batching import map_batches
+from bayesdsl.numerics.batching import batch_size, map_batches
 from bayesdsl.numerics.quadrature import gauss_legendre, sinh_trapezoid, subdivide, with_tails
 from bayesdsl.numerics.transforms import IntervalMap
-
-# The mean square of the score at one theta, by the most exact means that the family allows.
 
 _NODES = 16  # of a panel
 _RANKS = np.array([0, 2, 8, 32, 64, 96, 128, 160, 192, 224, 247, 253, 255])  # landmarks among 256 variates
 _MOST_ROUNDS, _MOST_SPLITS, _MOST_TERMS = 40, 1000, 2**19
 _CELLS = 2**18  # scored at once
 _BATCHES, _DRAWS = 50, 200_000
+_FIXED_NODES = 384
+
+
+def score(family: Callable[[Any], Any], theta: ArrayLike, x: ArrayLike, *, with_mcse: bool = False) -> Any:
+    """The gradient in `theta` of the log density of independent data.
+
+    Args:
+        family: A function from theta to the distribution of the data. The support must not move with theta.
+        theta: A number or a vector.
+        x: The data. Several draws of the family may be stacked along a first axis.
+        with_mcse: Whether to return the Monte Carlo error too, which is 0 here.
+
+    Returns:
+        An array of theta's shape, or with `with_mcse` the pair of it and its error.
+
+    Example:
+        >>> print(bd.score(dist.Poisson, 2.0, [3, 0, 2, 4, 6]).round(6))
+        2.5
+    """
+    point, data = _read_theta(theta), _numbers("x", x)
+    with float64(), unvalidated():
+        regular = Family(family, point)
+        shape = regular.member.shape()
+        if not _holds_whole_samples(data.shape, shape):
+            raise ModelError(
+                f"x has shape {data.shape}, and the family gives data of shape {shape}. Give x that shape, or stack "
+                "several such along a first axis."
+            )
+        scores, logs = map(np.asarray, regular.compiled_scores(regular.anchor(point), data))
+        mask = regular.elements.mask
+    if not (np.isfinite(logs) | (False if mask is None else ~np.asarray(mask))).all():
+        raise ModelError(
+            f"x holds a value that is missing, or impossible at theta = {point}. Leave it out or correct it."
+        )
+    total = scores.reshape(-1, point.size).sum(0).reshape(point.shape)
+    return _answer(total[None], with_mcse)
+
+
+def fisher_information(
+    family: Callable[[Any], Any], theta: ArrayLike, *, with_mcse: bool = False, seed: int = 0
+) -> Any:
+    """The variance of the score in one draw of `family(theta)`, a whole batch included.
+
+    It is exact where a formula, a sum or quadrature serves, and else simulated.
+
+    Args:
+        family: A function from theta to the distribution of the data. The support must not move with theta.
+        theta: A number or a vector.
+        with_mcse: Whether to return the Monte Carlo error too, which is 0 where nothing was simulated.
+        seed: For the simulation, if there is one.
+
+    Returns:
+        A number, or a matrix for a vector theta; with `with_mcse`, the pair of it and its error.
+
+    Example:
+        >>> bd.fisher_information(lambda t: dist.Normal(t[0], t[1]), [0, 2]).tolist()
+        [[0.25, 0.0], [0.0, 0.5]]
+    """
+    point = _read_theta(theta)
+    return _answer(_estimates(family, point, seed).reshape(-1, *point.shape * 2), with_mcse)
+
+
+def cramer_rao(
+    family: Callable[[Any], Any],
+    theta: ArrayLike,
+    target: Callable[[Any], Any] | None = None,
+    *,
+    with_mcse: bool = False,
+    seed: int = 0,
+) -> Any:
+    """The least variance of an unbiased estimator, from one draw of `family(theta)`.
+
+    Args:
+        family: A function from theta to the distribution of the data. The support must not move with theta.
+        theta: A number or a vector.
+        target: The function of theta that is estimated; by default, theta. What it does not read is a nuisance.
+        with_mcse: Whether to return the Monte Carlo error too, which is 0 where nothing was simulated.
+        seed: For the simulation, if there is one.
+
+    Returns:
+        A variance, or a covariance matrix for a vector target; with `with_mcse`, the pair of it and its error.
+
+    Example:
+        >>> print(bd.cramer_rao(lambda rate: dist.Poisson(rate).expand([5]), 1.5).round(6))
+        0.3
+    """
+    point = _read_theta(theta)
+    jacobian = _jacobian(target, point)
+    rows = jacobian.reshape(-1, point.size)
+    estimates = _estimates(family, point, seed)
+    information = estimates.mean(0)
+    units = np.sqrt(np.where(information.diagonal() > 0, information.diagonal(), 1))
+    scaled = information / np.outer(units, units)
+    solved = (rows / units) @ np.linalg.pinv(scaled, 1e-12, hermitian=True)
+    if (np.abs(solved @ scaled - rows / units).max(1) > 1e-4 * np.abs(rows / units).max(1)).any():
+        raise ModelError(
+            f"At theta = {point} the information is singular: the data cannot tell apart some values of the target, so "
+            "no unbiased estimator has a finite variance. Drop the redundant parameter, or give a target that the data "
+            "identify."
+        )
+    solved /= units
+    bounds = solved @ (2 * information - estimates) @ solved.T  # linear in each estimate, to carry their error
+    return _answer(bounds.reshape(-1, *jacobian.shape[:-1] * 2), with_mcse)
 
 
 def exact_information(family: Family, theta: HostArray) -> HostArray | None:
@@ -62,6 +168,20 @@ def simulated_information(family: Family, theta: HostArray, seed: int) -> HostAr
     return np.stack(estimates)
 
 
+def traced_information(family: Family, theta: Array) -> Array:
+    """By formula, or on fixed nodes laid around each element's mean. Check the latter against `exact_information`."""
+    if family.has_formula:
+        return family.formula(theta)
+    elements = family.near(lax.stop_gradient(theta), jnp.zeros(family.size))
+    spread = (slice(None), *(None,) * len(elements.shape))
+    x, weights = (_whole_nodes if elements.base.is_discrete else _real_nodes)(elements.base, spread)
+    scores, logs = family.scored(theta, x)
+    is_counted = (logs > -600) & (weights > 0)
+    lines = jnp.where(is_counted[..., None], scores, 0)
+    weighted = lines * (jnp.exp(jnp.where(is_counted, logs, 0)) * weights)[..., None]
+    return weighted.reshape(-1, family.size).T @ lines.reshape(-1, family.size)
+
+
 def _ends(family: Family) -> Iterator[HostArray]:
     return (
         np.broadcast_to(np.asarray(end, float), family.elements.shape)
@@ -71,7 +191,7 @@ def _ends(family: Family) -> Iterator[HostArray]:
 
 def _rows(family: Family) -> int:
     """How many values of every element are scored at once: whole panels, and always as many, to compile once."""
-    return _NODES * int(np.clip(_CELLS // (_NODES * np.prod(family.elements.shape)), 1, 64))
+    return _NODES * batch_size(_NODES * math.prod(family.elements.shape), 64, _CELLS)
 
 
 def _moments(family: Family, anchor: Any, x: HostArray, log_weights: Any) -> HostArray:
@@ -140,25 +260,6 @@ def _integrated(family: Family, anchor: Any, marks: HostArray | None) -> HostArr
     return np.asarray(panels.values[:, 0].sum(0) * (1 if panels.is_resolved else np.nan))
 
 
-# Fisher information as a JAX function of theta, for use inside a sampler.
-
-_COUNT = 384
-
-
-def traced_information(family: Family, theta: Array) -> Array:
-    """By formula, or on fixed nodes laid around each element's mean. Check the latter against `exact_information`."""
-    if family.has_formula:
-        return family.formula(theta)
-    elements = family.near(lax.stop_gradient(theta), jnp.zeros(family.size))
-    spread = (slice(None), *(None,) * len(elements.shape))
-    x, weights = (_whole_nodes if elements.base.is_discrete else _real_nodes)(elements.base, spread)
-    scores, logs = family.scored(theta, x)
-    is_counted = (logs > -600) & (weights > 0)
-    lines = jnp.where(is_counted[..., None], scores, 0)
-    weighted = lines * (jnp.exp(jnp.where(is_counted, logs, 0)) * weights)[..., None]
-    return weighted.reshape(-1, family.size).T @ lines.reshape(-1, family.size)
-
-
 def _centre_and_spread(base: Any) -> tuple[Array, Array]:
     """The mean and standard deviation; without them, the location and scale of what it was made from."""
     inner = unwrap(base.base_dist).base if isinstance(base, Derived) else base
@@ -178,7 +279,7 @@ def _real_nodes(base: Any, spread: Any) -> tuple[Array, Array]:
     centre, sd = _centre_and_spread(base)
     line = IntervalMap(*bounds_of(support_of(base)))
     is_unbounded = all(end is None for end in ends_of(support_of(base)))
-    steps, weights = (each[spread] for each in sinh_trapezoid(_COUNT, 14 if is_unbounded else 5))
+    steps, weights = (each[spread] for each in sinh_trapezoid(_FIXED_NODES, 14 if is_unbounded else 5))
     if is_unbounded:
         return centre + sd * steps, sd * weights
     inset = jnp.minimum(sd / 100, 1e-6 * (line.high - line.low))
@@ -191,75 +292,14 @@ def _real_nodes(base: Any, spread: Any) -> tuple[Array, Array]:
 def _whole_nodes(base: Any, spread: Any) -> tuple[Array, Array]:
     """Every whole number where the mass is narrow, and ever longer strides where it is wide."""
     low, high = bounds_of(support_of(base))
-    if isinstance(low, int) and isinstance(high, int) and low >= 0 and high < _COUNT:
+    if isinstance(low, int) and isinstance(high, int) and low >= 0 and high < _FIXED_NODES:
         return np.arange(high + 1.0)[spread], 1.0
     centre, sd = _centre_and_spread(base)
     first = jnp.maximum(jnp.floor(centre - 10 * sd), low)
     length = jnp.minimum(centre + sd * (12 + 20 * sd / (abs(centre) + 1)), high) - first
-    ranks = np.arange(-1.0, _COUNT + 1)[spread]
-    x = first + ranks + jnp.floor(jnp.maximum(length - _COUNT, 0) * (ranks.clip(0) / _COUNT) ** 4)
+    ranks = np.arange(-1.0, _FIXED_NODES + 1)[spread]
+    x = first + ranks + jnp.floor(jnp.maximum(length - _FIXED_NODES, 0) * (ranks.clip(0) / _FIXED_NODES) ** 4)
     return x[1:-1], (x[2:] - x[:-2]) / 2
-
-
-def score(family: Callable[[Any], Any], theta: ArrayLike, x: ArrayLike, *, with_mcse: bool = False) -> Any:
-    """The gradient in `theta` of the log density of all the data `x`, which are independent. It has theta's shape."""
-    point, data = _read_theta(theta), _numbers("x", x)
-    with float64(), unvalidated():
-        regular = Family(family, point)
-        shape = regular.member.shape()
-        if not _holds_whole_samples(data.shape, shape):
-            raise ModelError(
-                f"x has shape {data.shape}, and the family gives data of shape {shape}. Give x that shape, or stack "
-                "several such along a first axis."
-            )
-        scores, logs = map(np.asarray, regular.compiled_scores(regular.anchor(point), data))
-        mask = regular.elements.mask
-    if not (np.isfinite(logs) | (False if mask is None else ~np.asarray(mask))).all():
-        raise ModelError(f"x holds a value that is missing, or impossible at theta = {point}. Leave it out or mend it.")
-    total = scores.reshape(-1, point.size).sum(0).reshape(point.shape)
-    return _answer(total[None], with_mcse)
-
-
-def fisher_information(
-    family: Callable[[Any], Any], theta: ArrayLike, *, with_mcse: bool = False, seed: int = 0
-) -> Any:
-    """The information about `theta` in one draw of `family(theta)`, a whole batch included: a number or a matrix.
-
-    It is exact where a formula, a sum or quadrature serves, and else simulated; `with_mcse` adds its error.
-    """
-    point = _read_theta(theta)
-    return _answer(_estimates(family, point, seed).reshape(-1, *point.shape * 2), with_mcse)
-
-
-def cramer_rao(
-    family: Callable[[Any], Any],
-    theta: ArrayLike,
-    target: Callable[[Any], Any] | None = None,
-    *,
-    with_mcse: bool = False,
-    seed: int = 0,
-) -> Any:
-    """The least variance of an unbiased estimator of `target(theta)`, or of theta; for a vector, a covariance matrix.
-
-    All of theta counts as unknown, so what the target does not read is a nuisance.
-    """
-    point = _read_theta(theta)
-    slopes = _slopes(target, point)
-    rows = slopes.reshape(-1, point.size)
-    estimates = _estimates(family, point, seed)
-    information = estimates.mean(0)
-    units = np.sqrt(np.where(information.diagonal() > 0, information.diagonal(), 1))
-    scaled = information / np.outer(units, units)
-    solved = (rows / units) @ np.linalg.pinv(scaled, 1e-12, hermitian=True)
-    if (np.abs(solved @ scaled - rows / units).max(1) > 1e-4 * np.abs(rows / units).max(1)).any():
-        raise ModelError(
-            f"At theta = {point} the information is singular: the data cannot tell apart some values of the target, so "
-            "no unbiased estimator has a finite variance. Drop the redundant parameter, or give a target that the data "
-            "identify."
-        )
-    solved /= units
-    bounds = solved @ (2 * information - estimates) @ solved.T  # linear in each estimate, to carry their error
-    return _answer(bounds.reshape(-1, *slopes.shape[:-1] * 2), with_mcse)
 
 
 def _estimates(family: Callable[[Any], Any], theta: HostArray, seed: int) -> HostArray:
@@ -273,8 +313,8 @@ def _estimates(family: Callable[[Any], Any], theta: HostArray, seed: int) -> Hos
     return np.asarray((estimates + estimates.swapaxes(1, 2)) / 2)
 
 
-def _slopes(target: Callable[[Any], Any] | None, theta: HostArray) -> HostArray:
-    """Of the target, with a last axis over theta."""
+def _jacobian(target: Callable[[Any], Any] | None, theta: HostArray) -> HostArray:
+    """The derivatives of the target, with a last axis over theta."""
     if target is None:
         return np.eye(theta.size).reshape(*theta.shape, -1)
     if not callable(target):
@@ -285,7 +325,7 @@ def _slopes(target: Callable[[Any], Any] | None, theta: HostArray) -> HostArray:
         else:
             found = differences(lambda value: [np.asarray(target(value))], theta)[0]
     if not np.isfinite(found).all():
-        raise ModelError(f"target has no finite slope at theta = {theta}. Give one that is smooth there.")
+        raise ModelError(f"target has no finite derivative at theta = {theta}. Give one that is smooth there.")
     return np.asarray(found)
 
 

@@ -18,7 +18,14 @@ _BATCHES, _FEWEST_DRAWS = 20, 200
 
 @dataclass(frozen=True, repr=False)
 class NormalityGap:
-    """The most by which the posterior and Normal(`mean`, `sd`) differ on the probability of any set."""
+    """How far a posterior is from a Normal. `float(gap)` is the total variation.
+
+    Attributes:
+        total_variation: The most by which the two differ on the probability of any set.
+        mcse: Its Monte Carlo error, which is 0 for a distribution.
+        mean: That of the Normal.
+        sd: That of the Normal.
+    """
 
     total_variation: float
     mcse: float
@@ -34,7 +41,19 @@ class NormalityGap:
 
 
 def normality_gap(draws_or_distribution: Any, *, normal: Any = None) -> NormalityGap:
-    """The total variation between a scalar posterior and `normal`: by default the one with its mean and variance."""
+    """The total variation distance between a scalar posterior and a Normal.
+
+    Args:
+        draws_or_distribution: At least 200 draws of one continuous scalar, or a NumPyro or frozen SciPy distribution.
+        normal: The Normal to compare with. By default, the one with the posterior's mean and variance.
+
+    Returns:
+        A `NormalityGap`, with `.total_variation`, its `.mcse`, and the Normal's `.mean` and `.sd`.
+
+    Example:
+        >>> round(bd.normality_gap(dist.Normal(1, 1), normal=dist.Normal(0, 1)).total_variation, 3)
+        0.383
+    """
     given = None if normal is None else _parameters_of(normal)
     with float64(needs_jax=False):
         if is_distribution(draws_or_distribution):

@@ -1,4 +1,4 @@
-"""The prior of greatest entropy among those with given means."""
+"""The prior of greatest entropy with given means (Jaynes, 1957), by Newton's method for the Lagrange multipliers."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,14 +14,64 @@ from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.priors.inputs import at_once, curve, number, read_density, read_domain
 from bayesdsl.priors.normalising import prior_from
 
-# The multipliers that tilt weights on a mesh until some functions have mean zero.
-
 _MOST_STEPS = 150
 _NEGLIGIBLE = 1e-9  # in standard deviations
+_MOST_MESHES = 8
+_ZOOMS = 7  # each by a factor of at least 128
+_MOST_CROSSINGS = 4  # of one function
 
 
-def solve(x: HostArray, base: HostArray, values: HostArray, places: list[float], start: HostArray) -> HostArray | None:
-    """For log weights `base` at the points `x`. None where there is no solution.
+def max_entropy(support: Any, moments: Iterable[tuple[Callable[[Any], Any], float]] = (), reference: Any = None) -> Any:
+    """The density that is nearest to a reference, among those with given means.
+
+    It is proportional to the reference times exp(sum of multiplier * g).
+
+    Args:
+        support: A scalar constraint: an interval of reals or of whole numbers.
+        moments: Pairs `(g, mean)`, each of which asks that the function g of one value has that mean.
+        reference: A scalar distribution, which may be improper. By default it is flat.
+
+    Returns:
+        A distribution: a standard family if it is one, and else a table. It has `.multipliers`, one a moment.
+
+    Example:
+        >>> prior = bd.priors.max_entropy(dist.constraints.positive, [(lambda t: t, 4)])
+        >>> print(type(prior).__name__, prior.rate.round(6))
+        Exponential 0.25
+    """
+    with at_once():
+        domain, gaps = read_domain(support), _read_gaps(moments)
+        log_reference: Curve = np.zeros_like
+        places: list[float] = []
+        if reference is not None:
+            log_reference, own, places = read_density(reference, "The reference")
+            domain &= own
+
+        def tilted(x: HostArray) -> HostArray:
+            terms = (each * gap(x) for each, gap in zip(multipliers, gaps, strict=True) if each)
+            return np.asarray(sum(terms, log_reference(x)))
+
+        crossings: list[float] = []
+        for _ in range(2):  # the second look finds what is narrow and far from 0
+            mesh = Mesh.around(domain, places + crossings)
+            crossings = [place for gap in gaps for place in _crossings(gap, mesh)]
+        mesh, multipliers = Mesh.around(domain, places + crossings), np.zeros(len(gaps))
+        if gaps and reference is not None:
+            mesh = mesh.refined(log_reference, is_proper=False)[0]
+        for _ in range(_MOST_MESHES if gaps else 0):
+            multipliers = _solved(mesh, log_reference, gaps, crossings, multipliers)
+            mesh, before = mesh.refined(tilted)[0], mesh
+            if len(mesh.left) == len(before.left):
+                break
+        prior = prior_from(tilted, mesh) if gaps or reference is not None else Flat(support)
+    prior.multipliers = multipliers
+    return prior
+
+
+def _multipliers_for(
+    x: HostArray, base: HostArray, values: HostArray, places: list[float], start: HostArray
+) -> HostArray | None:
+    """The multipliers that tilt the log weights `base` until each column of values has mean 0; None if none do.
 
     Far points would rule every Newton step, so they are let in by degrees, in windows that grow around `places`.
     """
@@ -82,45 +132,6 @@ def _newton(base: HostArray, values: HostArray, multipliers: HostArray) -> HostA
     return best if least < 10 * _NEGLIGIBLE else None
 
 
-_MOST_MESHES = 8
-_ZOOMS = 7  # each by a factor of at least 128
-_MOST_CROSSINGS = 4  # of one function
-
-
-def max_entropy(support: Any, moments: Iterable[tuple[Callable[[Any], Any], float]] = (), reference: Any = None) -> Any:
-    """The density on `support` that is nearest to `reference` (flat by default) and has E g = mean for each pair.
-
-    It is proportional to the reference times exp(sum of multiplier * g). `.multipliers` holds those, in order.
-    """
-    with at_once():
-        domain, gaps = read_domain(support), _read_gaps(moments)
-        log_reference: Curve = np.zeros_like
-        places: list[float] = []
-        if reference is not None:
-            log_reference, own, places = read_density(reference, "The reference")
-            domain &= own
-
-        def tilted(x: HostArray) -> HostArray:
-            terms = (each * gap(x) for each, gap in zip(multipliers, gaps, strict=True) if each)
-            return np.asarray(sum(terms, log_reference(x)))
-
-        crossings: list[float] = []
-        for _ in range(2):  # the second look finds what is narrow and far from 0
-            mesh = Mesh.around(domain, places + crossings)
-            crossings = [place for gap in gaps for place in _crossings(gap, mesh)]
-        mesh, multipliers = Mesh.around(domain, places + crossings), np.zeros(len(gaps))
-        if gaps and reference is not None:
-            mesh = mesh.refined(log_reference, is_proper=False)[0]
-        for _ in range(_MOST_MESHES if gaps else 0):
-            multipliers = _solved(mesh, log_reference, gaps, crossings, multipliers)
-            mesh, before = mesh.refined(tilted)[0], mesh
-            if len(mesh.left) == len(before.left):
-                break
-        prior = prior_from(tilted, mesh) if gaps or reference is not None else Flat(support)
-    prior.multipliers = multipliers
-    return prior
-
-
 def _read_gaps(moments: Any) -> list[Curve]:
     """Each function less its mean."""
 
@@ -173,7 +184,7 @@ def _solved(mesh: Mesh, log_reference: Curve, gaps: list[Curve], places: list[fl
             )
     kept = (base > -np.inf) & (np.abs(values) < 1e150).all(1)
     x, base, values = x[kept], base[kept], values[kept]
-    found = solve(x, base, values, places, start)
+    found = _multipliers_for(x, base, values, places, start)
     is_bounded = np.isfinite(mesh.domain.high - mesh.domain.low)
     if found is not None and not is_bounded:
         logs = base + values @ found

@@ -1,4 +1,4 @@
-"""The member of a family that has given moments or quantiles."""
+"""Priors from experts: the member of a family with given moments or quantiles, and linear and logarithmic pools."""
 
 import contextlib
 import functools
@@ -19,8 +19,8 @@ from scipy.special import expit, logit
 
 from bayesdsl.dist.masses import log_tails
 from bayesdsl.dist.precise import plain
-from bayesdsl.dist.scoring import parameters, requirements, unvalidated
-from bayesdsl.dist.supports import Between, ends_of, support_of
+from bayesdsl.dist.scoring import is_valid, parameters, requirements, unvalidated
+from bayesdsl.dist.supports import ends_of, spanning, support_of
 from bayesdsl.dist.tabulated import Mesh
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray
@@ -28,101 +28,126 @@ from bayesdsl.numerics.transforms import IntervalMap
 from bayesdsl.priors.inputs import at_once, is_improper, is_traced, number, numbers, read_density
 from bayesdsl.priors.normalising import prior_from
 
-# A search over the parameters of any scalar family, from starts that suit the scale of the request.
-
-Misses = Callable[[dict[str, Any]], HostArray]
-Chart = Callable[[float], Any]
-"""A parameter as a function of a free number, which is 0 at a start and matters on a scale of 1."""
-
+_Misses = Callable[[dict[str, Any]], HostArray]
+_Parametrisation = Callable[[float], Any]
+"""A parameter as a function of an unconstrained number, which is 0 at a start and matters on a scale of 1."""
 _STARTS_TRIED = 6
 _UNUSABLE = 1e3
-
-
-def free_parameters(family: Any, fixed: dict[str, Any], count: int, kind: str) -> list[str]:
-    every = [name for name in inspect.signature(family.__init__).parameters if name not in ("self", "validate_args")]
-    if unknown := sorted(set(fixed) - set(every)):
-        raise ModelError(f"{family.__name__} has the parameters {every}, and not {unknown}.")
-    names = [name for name in every if name not in fixed]
-    for name in names:
-        constraint = family.arg_constraints.get(name)
-        if constraint is None or (name not in ("low", "high") and (constraint.is_discrete or constraint.event_dim)):
-            raise ModelError(f"The {name} of a {family.__name__} cannot be solved for. Give it, as {name}=.")
-    if not 0 < len(names) <= count:
-        raise ModelError(
-            f"{family.__name__} has the free parameters {names}, which {count} {kind} do not settle. Give as many "
-            f"{kind} as free parameters. A parameter can be held by name, as in df=4."
-        )
-    return names
-
-
-@dataclass(frozen=True)
-class Search:
-    family: Any
-    names: list[str]
-    fixed: dict[str, Any]
-    centre: float
-    spread: float
-
-    def best(self, misses: Misses, polish: Misses | None = None) -> tuple[dict[str, Any], float]:
-        """The parameters with the least squares of `misses`, and then of `polish`; and the size of what is left."""
-
-        def values(charts: tuple[Chart, ...], z: HostArray) -> dict[str, Any]:
-            return self.fixed | {name: np.float64(to(at)) for name, to, at in zip(self.names, charts, z, strict=True)}
-
-        def size(charts: tuple[Chart, ...], z: HostArray, of: Misses = misses) -> float:
-            return float(np.nan_to_num(np.linalg.norm(of(values(charts, z))), nan=np.inf, posinf=np.inf))
-
-        def descend(charts: tuple[Chart, ...], z: HostArray, of: Misses) -> HostArray:
-            def finite(at: HostArray) -> HostArray:
-                return np.nan_to_num(of(values(charts, at)), nan=_UNUSABLE, posinf=_UNUSABLE, neginf=-_UNUSABLE)
-
-            tolerances = dict.fromkeys(("xtol", "ftol", "gtol"), 1e-15)
-            return np.asarray(optimize.least_squares(finite, z, "3-point", max_nfev=200, **tolerances).x)
-
-        zero, found, least = np.zeros(len(self.names)), self.fixed, np.inf
-        starts = sorted(itertools.product(*map(self._charts, self.names)), key=lambda charts: size(charts, zero))
-        for charts in starts[:_STARTS_TRIED]:
-            z = descend(charts, zero, misses)
-            if size(charts, z) == np.inf:
-                continue
-            z = z if polish is None else descend(charts, z, polish)
-            if (left := size(charts, z, polish or misses)) < least:
-                found, least = values(charts, z), left
-            if least < 1e-11:
-                break
-        return found, least
-
-    def _charts(self, name: str) -> list[Chart]:
-        centre, spread = self.centre, self.spread
-        size = abs(centre) or spread
-        ratio = size / spread
-
-        def shifted(start: float, unit: float) -> Chart:
-            return lambda z: start + unit * z
-
-        if name in ("low", "high"):
-            return [shifted(centre + (-1 if name == "low" else 1) * far * spread, spread) for far in (2, 20)]
-        low, high = ends_of(self.family.arg_constraints[name])
-        if low is None:
-            return [shifted(centre, spread), shifted(np.log(size), min(1 / ratio, 1))]
-
-        def within(start: float) -> Chart:
-            line = IntervalMap(low, np.inf if high is None else high)
-            return lambda z: line.constrain(np.log(start) + z)
-
-        guesses = (1, 5, size, 1 / size, spread, 1 / spread, size / 100, ratio, 1 / ratio, ratio**2)
-        return [within(start) for start in {*guesses, ratio**2 / size, ratio**2 * size}]
-
-
-# One prior from those of several experts.
-
 _LINEAR_IN_PARAMETERS = (nd.Beta, nd.Gamma, nd.InverseGamma, nd.Exponential, nd.Dirichlet)
+_EXACT = 1e-8
+_ABOVE_ZERO, _OVERDISPERSED = "a mean above 0", "a mean above 0 and a variance above the mean"
+_CONCRETE = {
+    nd.Geometric: nd.GeometricProbs,
+    nd.Bernoulli: nd.BernoulliProbs,
+    nd.Binomial: nd.BinomialProbs,
+    conjugate.NegativeBinomial: nd.NegativeBinomialProbs,
+}
+
+
+def from_moments(family: Any, mean: Any = None, variance: Any = None, **fixed: Any) -> Any:
+    """The member of a family that has this mean and variance. A family with one free parameter needs only one of them.
+
+    Args:
+        family: A class of scalar distributions, such as `dist.Gamma`.
+        mean: A number. For a family with a formula it may be an array, or an unknown of the model.
+        variance: Likewise.
+        **fixed: Parameters that are held, as in `df=4`.
+
+    Returns:
+        A distribution of that family.
+
+    Example:
+        >>> prior = bd.priors.from_moments(dist.Gamma, mean=2, variance=4)
+        >>> print(prior.concentration, prior.rate)
+        1.0 0.5
+    """
+    family = _read_family(family)
+    given = {name: value for name, value in (("mean", mean), ("variance", variance)) if value is not None}
+    if variance is not None and not is_traced(variance) and (numbers(variance, "The variance") <= 0).any():
+        raise ModelError(f"The variance must be above 0; got {variance}.")
+    if family in _FORMULAS and len(given) == 2 and not fixed:
+        return _by_formula(family, mean, variance)
+    targets = np.array([number(value, f"The {name} of a {family.__name__}") for name, value in given.items()])
+    names = _free_parameters(family, fixed, len(given), "moments")
+    spread = float(targets[-1] ** 0.5 if "variance" in given else abs(targets[0]) or 1)
+    centre = float(targets[0]) if "mean" in given else spread
+
+    def misses(member: Any) -> HostArray:
+        found = {name: np.float64(getattr(member, name)) for name in given}
+        logs = {name: np.log(value / targets[-1]) for name, value in found.items()}
+        return np.array([np.arcsinh((found[n] - centre) / spread) if n == "mean" else logs[n] for n in given])
+
+    with at_once(), contextlib.suppress(NotImplementedError):
+        search = _ParameterSearch(family, names, _plain(fixed), centre, spread)
+        found, miss = search.best(lambda values: misses(family(**values)))
+        if miss < _EXACT and is_valid(member := family(**found)):
+            return member
+    raise ModelError(
+        f"No {family.__name__} has {' and '.join(f'{name} {value}' for name, value in given.items())}. Check that the "
+        "mean lies in its support and that it has such moments, or use from_quantiles."
+    )
+
+
+def from_quantiles(family: Any, quantiles: Mapping[float, float], **fixed: Any) -> Any:
+    """The member of a family that has these quantiles.
+
+    With more quantiles than free parameters, it has the least sum of squared errors in their probabilities.
+
+    Args:
+        family: A class of scalar distributions, such as `dist.Gamma`.
+        quantiles: `{p: q}`, each of which asks that P(X <= q) = p.
+        **fixed: Parameters that are held, as in `df=4`.
+
+    Returns:
+        A distribution of that family.
+
+    Example:
+        >>> prior = bd.priors.from_quantiles(dist.Normal, {0.1: 1, 0.9: 5})
+        >>> print(prior.loc.round(3), prior.scale.round(3))
+        3.0 1.561
+    """
+    family = _read_family(family)
+    if not hasattr(quantiles, "items"):
+        raise ModelError(f"quantiles must be {{probability: value}}, as in {{0.1: 1, 0.9: 5}}; got {quantiles!r}.")
+    pairs = sorted((number(p, "A probability"), number(q, "A quantile")) for p, q in quantiles.items())
+    names = _free_parameters(family, fixed, len(pairs), "quantiles")
+    p, q = np.array(pairs).T
+    if p[0] <= 0 or p[-1] >= 1:
+        raise ModelError(f"The keys of quantiles are probabilities, strictly between 0 and 1; got {p}.")
+    if (np.diff(q) <= 0).any():
+        raise ModelError(f"The quantiles are out of order: {q} must rise with their probabilities {p}.")
+    with at_once():
+
+        def log_odds(values: dict[str, Any]) -> HostArray:
+            return np.asarray(_log_odds(family, values, q))
+
+        spread = float(np.ptp(q) / np.ptp(logit(p)) * 1.7 if len(q) > 1 else abs(q[0]) or 1)
+        search = _ParameterSearch(family, names, _plain(fixed), float(np.interp(0.5, p, q)), spread)
+        polish = None if len(q) == len(names) else lambda values: expit(log_odds(values)) - p
+        found, miss = search.best(lambda values: np.arcsinh(log_odds(values)) - np.arcsinh(logit(p)), polish)
+        if miss < (np.inf if polish else _EXACT) and is_valid(member := family(**found)):
+            return member
+    raise ModelError(
+        f"No {family.__name__} has the quantiles {dict(pairs)}. Check that they lie inside its support, or choose "
+        "another family."
+    )
 
 
 def pool(priors: Sequence[Any], weights: Any = None, method: str = "linear") -> Any:
-    """The weighted mean of the densities (`"linear"`), or their weighted geometric mean, normalised (`"log"`).
+    """One prior from those of several experts.
 
-    `weights` are scaled to sum to one, and are equal by default.
+    Args:
+        priors: A list of distributions of one shape.
+        weights: One for each prior. They are scaled to sum to one, and are equal by default.
+        method: `"linear"` for the weighted mean of the densities, or `"log"` for their weighted geometric mean.
+
+    Returns:
+        A distribution. A linear pool is a mixture. A log pool is a standard family if it is one, and else a table.
+
+    Example:
+        >>> both = bd.priors.pool([dist.Beta(2, 6), dist.Beta(8, 3)], method="log")
+        >>> print(both.concentration1, both.concentration0)
+        5.0 4.5
     """
     if method not in ("linear", "log"):
         raise ModelError(f"method must be 'linear' or 'log'; got {method!r}.")
@@ -144,6 +169,84 @@ def pool(priors: Sequence[Any], weights: Any = None, method: str = "linear") -> 
         return (_linear if method == "linear" else _logarithmic)(priors, weights)
 
 
+def _free_parameters(family: Any, fixed: dict[str, Any], count: int, kind: str) -> list[str]:
+    every = [name for name in inspect.signature(family.__init__).parameters if name not in ("self", "validate_args")]
+    if unknown := sorted(set(fixed) - set(every)):
+        raise ModelError(f"{family.__name__} has the parameters {every}, and not {unknown}.")
+    names = [name for name in every if name not in fixed]
+    for name in names:
+        constraint = family.arg_constraints.get(name)
+        if constraint is None or (name not in ("low", "high") and (constraint.is_discrete or constraint.event_dim)):
+            raise ModelError(f"The {name} of a {family.__name__} cannot be solved for. Give it, as {name}=.")
+    if not 0 < len(names) <= count:
+        raise ModelError(
+            f"{family.__name__} has the free parameters {names}, which {count} {kind} do not settle. Give as many "
+            f"{kind} as free parameters. A parameter can be held by name, as in df=4."
+        )
+    return names
+
+
+@dataclass(frozen=True)
+class _ParameterSearch:
+    """Least squares over the parameters of any scalar family, from starts that suit the scale of the request."""
+
+    family: Any
+    names: list[str]
+    fixed: dict[str, Any]
+    centre: float
+    spread: float
+
+    def best(self, misses: _Misses, polish: _Misses | None = None) -> tuple[dict[str, Any], float]:
+        """The parameters with the least squares of `misses`, and then of `polish`; and the size of what is left."""
+
+        def values(maps: tuple[_Parametrisation, ...], z: HostArray) -> dict[str, Any]:
+            return self.fixed | {name: np.float64(to(at)) for name, to, at in zip(self.names, maps, z, strict=True)}
+
+        def size(maps: tuple[_Parametrisation, ...], z: HostArray, of: _Misses = misses) -> float:
+            return float(np.nan_to_num(np.linalg.norm(of(values(maps, z))), nan=np.inf, posinf=np.inf))
+
+        def descend(maps: tuple[_Parametrisation, ...], z: HostArray, of: _Misses) -> HostArray:
+            def finite(at: HostArray) -> HostArray:
+                return np.nan_to_num(of(values(maps, at)), nan=_UNUSABLE, posinf=_UNUSABLE, neginf=-_UNUSABLE)
+
+            tolerances = dict.fromkeys(("xtol", "ftol", "gtol"), 1e-15)
+            return np.asarray(optimize.least_squares(finite, z, "3-point", max_nfev=200, **tolerances).x)
+
+        zero, found, least = np.zeros(len(self.names)), self.fixed, np.inf
+        starts = sorted(itertools.product(*map(self._maps, self.names)), key=lambda maps: size(maps, zero))
+        for maps in starts[:_STARTS_TRIED]:
+            z = descend(maps, zero, misses)
+            if size(maps, z) == np.inf:
+                continue
+            z = z if polish is None else descend(maps, z, polish)
+            if (left := size(maps, z, polish or misses)) < least:
+                found, least = values(maps, z), left
+            if least < 1e-11:
+                break
+        return found, least
+
+    def _maps(self, name: str) -> list[_Parametrisation]:
+        centre, spread = self.centre, self.spread
+        size = abs(centre) or spread
+        ratio = size / spread
+
+        def shifted(start: float, unit: float) -> _Parametrisation:
+            return lambda z: start + unit * z
+
+        if name in ("low", "high"):
+            return [shifted(centre + (-1 if name == "low" else 1) * far * spread, spread) for far in (2, 20)]
+        low, high = ends_of(self.family.arg_constraints[name])
+        if low is None:
+            return [shifted(centre, spread), shifted(np.log(size), min(1 / ratio, 1))]
+
+        def within(start: float) -> _Parametrisation:
+            line = IntervalMap(low, np.inf if high is None else high)
+            return lambda z: line.constrain(np.log(start) + z)
+
+        guesses = (1, 5, size, 1 / size, spread, 1 / spread, size / 100, ratio, 1 / ratio, ratio**2)
+        return [within(start) for start in {*guesses, ratio**2 / size, ratio**2 * size}]
+
+
 def _shares(weights: Any, count: int) -> Array:
     weights = jnp.asarray(weights) if is_traced(weights) else numbers(weights, "The weights")
     if weights.shape != (count,):
@@ -159,14 +262,12 @@ def _linear(priors: list[Any], weights: Array) -> Any:
     supports = [support_of(prior) for prior in priors]
     support = supports[0]
     if not support.event_dim and any(each is not support for each in supports):
-        xp: Any = jnp if is_traced(supports) else np
-        lows, highs = zip(*map(ends_of, supports), strict=True)
-        low, high = (
-            None if any(end is None for end in ends) else functools.reduce(outer, ends)
-            for ends, outer in ((lows, xp.minimum), (highs, xp.maximum))
+        support = spanning(supports)
+        support = (
+            nd.constraints.real
+            if support.lower_bound is support.upper_bound is None and not support.is_discrete
+            else support
         )
-        is_line = low is None and high is None and not support.is_discrete
-        support = nd.constraints.real if is_line else Between(low, high, support.is_discrete)
     return nd.MixtureGeneral(nd.CategoricalProbs(weights), priors, support=support)
 
 
@@ -208,9 +309,6 @@ def _within_family(priors: list[Any], weights: Array) -> Any:
     return None
 
 
-_EXACT = 1e-8
-
-
 def _beta(m: Array, v: Array) -> tuple[Array, Array]:
     size = m * (1 - m) / v - 1
     return m * size, (1 - m) * size
@@ -222,7 +320,6 @@ def _log_normal(m: Array, v: Array) -> tuple[Array, Array]:
     return xp.log(m) - spread / 2, spread**0.5
 
 
-_ABOVE_ZERO, _OVERDISPERSED = "a mean above 0", "a mean above 0 and a variance above the mean"
 _FORMULAS: dict[Any, tuple[Callable[[Array, Array], tuple[Array, ...]], str]] = {
     nd.Normal: (lambda m, v: (m, v**0.5), ""),
     nd.Laplace: (lambda m, v: (m, (v / 2) ** 0.5), ""),
@@ -236,44 +333,6 @@ _FORMULAS: dict[Any, tuple[Callable[[Array, Array], tuple[Array, ...]], str]] = 
     nd.GammaPoisson: (lambda m, v: (m**2 / (v - m), m / (v - m)), _OVERDISPERSED),
     nd.NegativeBinomial2: (lambda m, v: (m, m**2 / (v - m)), _OVERDISPERSED),
 }
-_CONCRETE = {
-    nd.Geometric: nd.GeometricProbs,
-    nd.Bernoulli: nd.BernoulliProbs,
-    nd.Binomial: nd.BinomialProbs,
-    conjugate.NegativeBinomial: nd.NegativeBinomialProbs,
-}
-
-
-def from_moments(family: Any, mean: Any = None, variance: Any = None, **fixed: Any) -> Any:
-    """The member of `family` with this mean and variance. `fixed` holds other parameters, as in `df=4`.
-
-    A family with one free parameter needs only one of the two.
-    """
-    family = _read_family(family)
-    given = {name: value for name, value in (("mean", mean), ("variance", variance)) if value is not None}
-    if variance is not None and not is_traced(variance) and (numbers(variance, "The variance") <= 0).any():
-        raise ModelError(f"The variance must be above 0; got {variance}.")
-    if family in _FORMULAS and len(given) == 2 and not fixed:
-        return _by_formula(family, mean, variance)
-    targets = np.array([number(value, f"The {name} of a {family.__name__}") for name, value in given.items()])
-    names = free_parameters(family, fixed, len(given), "moments")
-    spread = float(targets[-1] ** 0.5 if "variance" in given else abs(targets[0]) or 1)
-    centre = float(targets[0]) if "mean" in given else spread
-
-    def misses(member: Any) -> HostArray:
-        found = {name: np.float64(getattr(member, name)) for name in given}
-        logs = {name: np.log(value / targets[-1]) for name, value in found.items()}
-        return np.array([np.arcsinh((found[n] - centre) / spread) if n == "mean" else logs[n] for n in given])
-
-    with at_once(), contextlib.suppress(NotImplementedError):
-        search = Search(family, names, _plain(fixed), centre, spread)
-        found, miss = search.best(lambda values: misses(family(**values)))
-        if miss < _EXACT and _is_valid(member := family(**found)):
-            return member
-    raise ModelError(
-        f"No {family.__name__} has {' and '.join(f'{name} {value}' for name, value in given.items())}. Check that the "
-        "mean lies in its support and that it has such moments, or use from_quantiles."
-    )
 
 
 def _by_formula(family: Any, mean: Any, variance: Any) -> Any:
@@ -282,42 +341,10 @@ def _by_formula(family: Any, mean: Any, variance: Any) -> Any:
         return family(*formula(jnp.asarray(mean, float), jnp.asarray(variance, float)))
     with at_once():
         values = formula(numbers(mean, "The mean")[()], numbers(variance, "The variance")[()])
-        if all(np.isfinite(value).all() for value in values) and _is_valid(member := family(*values)):
+        if all(np.isfinite(value).all() for value in values) and is_valid(member := family(*values)):
             return member
     raise ModelError(
         f"No {family.__name__} has mean {mean} and variance {variance}. It needs {needs or 'less extreme ones'}."
-    )
-
-
-def from_quantiles(family: Any, quantiles: Mapping[float, float], **fixed: Any) -> Any:
-    """The member of `family` with P(X <= q) = p for each `{p: q}`. `fixed` holds other parameters, as in `df=4`.
-
-    With more quantiles than free parameters, it has the least sum of squared errors in those probabilities.
-    """
-    family = _read_family(family)
-    if not hasattr(quantiles, "items"):
-        raise ModelError(f"quantiles must be {{probability: value}}, as in {{0.1: 1, 0.9: 5}}; got {quantiles!r}.")
-    pairs = sorted((number(p, "A probability"), number(q, "A quantile")) for p, q in quantiles.items())
-    names = free_parameters(family, fixed, len(pairs), "quantiles")
-    p, q = np.array(pairs).T
-    if p[0] <= 0 or p[-1] >= 1:
-        raise ModelError(f"The keys of quantiles are probabilities, strictly between 0 and 1; got {p}.")
-    if (np.diff(q) <= 0).any():
-        raise ModelError(f"The quantiles are out of order: {q} must rise with their probabilities {p}.")
-    with at_once():
-
-        def log_odds(values: dict[str, Any]) -> HostArray:
-            return np.asarray(_log_odds(family, values, q))
-
-        spread = float(np.ptp(q) / np.ptp(logit(p)) * 1.7 if len(q) > 1 else abs(q[0]) or 1)
-        search = Search(family, names, _plain(fixed), float(np.interp(0.5, p, q)), spread)
-        polish = None if len(q) == len(names) else lambda values: expit(log_odds(values)) - p
-        found, miss = search.best(lambda values: np.arcsinh(log_odds(values)) - np.arcsinh(logit(p)), polish)
-        if miss < (np.inf if polish else _EXACT) and _is_valid(member := family(**found)):
-            return member
-    raise ModelError(
-        f"No {family.__name__} has the quantiles {dict(pairs)}. Check that they lie inside its support, or choose "
-        "another family."
     )
 
 
@@ -336,7 +363,3 @@ def _read_family(family: Any) -> Any:
 
 def _plain(fixed: dict[str, Any]) -> dict[str, Any]:
     return {name: np.float64(number(value, name)) for name, value in fixed.items()}
-
-
-def _is_valid(member: Any) -> bool:
-    return all(np.all(need.holds) for need in requirements(member))

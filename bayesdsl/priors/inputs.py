@@ -33,7 +33,7 @@ def is_improper(distribution: Any) -> bool:
     return isinstance(unwrap(distribution).base, IMPROPER)
 
 
-def refuse_traced(thing: Any, what: str) -> None:
+def _refuse_traced(thing: Any, what: str) -> None:
     if is_traced(thing):
         raise ModelError(
             f"{what} cannot depend on an unknown, since this prior is solved for once. Give plain numbers."
@@ -41,7 +41,7 @@ def refuse_traced(thing: Any, what: str) -> None:
 
 
 def numbers(given: Any, what: str) -> HostArray:
-    refuse_traced(given, what)
+    _refuse_traced(given, what)
     try:
         values = np.array(given, np.float64)
     except (TypeError, ValueError):
@@ -98,7 +98,7 @@ def read_density(distribution: Any, what: str) -> tuple[Curve, Domain, list[floa
     """A scalar distribution's log density, its domain, and the places near which its mass may lie."""
     if getattr(distribution, "shape", None) is None or not hasattr(distribution, "log_prob") or distribution.shape():
         raise ModelError(f"{what} must be a scalar distribution, such as dist.Normal(0, 2); got {distribution!r}.")
-    refuse_traced(distribution, what)
+    _refuse_traced(distribution, what)
     law, (low, high) = read_law(distribution), bounds_of(support_of(distribution))
     ends = (law.low, law.high)
     if hasattr(distribution, "mixing_distribution"):

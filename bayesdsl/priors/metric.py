@@ -1,4 +1,4 @@
-"""The Fisher information of a family over a whole space, as the volumes that it gives to ordered groups."""
+"""The Fisher information of a family over the whole space of theta, as the volumes that it gives to ordered groups."""
 
 import contextlib
 from collections.abc import Callable
@@ -20,14 +20,17 @@ from bayesdsl.numerics.arrays import Array, HostArray, namespace
 from bayesdsl.numerics.batching import map_batches
 from bayesdsl.numerics.transforms import IntervalMap
 
-# The set that theta lies in, as the image of a box.
-
 _ORDERED = (type(constraints.ordered_vector), type(constraints.positive_ordered_vector))
 _MOST_ELEMENTS = 100
+_SINGULAR = 1e-13  # the share of an element's information that the later elements leave unexplained
+_SPREADS, _PROBES = (0.5, 2.0, 0.05, 5e-3, 5e-5), 4
+POINTS_A_BATCH = 256
 
 
 @dataclass(frozen=True)
 class Space:
+    """The set that theta lies in, as the image of a box with these ranges."""
+
     support: Any
     shape: tuple[int, ...]
     ranges: list[IntervalMap]
@@ -43,7 +46,7 @@ class Space:
         return interval_of(self.support) is not None
 
     def point(self, u: HostArray) -> HostArray:
-        """In the box, from stretched coordinates along a last axis."""
+        """In the box, from unconstrained coordinates along a last axis."""
         return np.stack([side.constrain(u[..., j]) for j, side in enumerate(self.ranges)], -1)
 
     def theta(self, point: Array) -> Array:
@@ -67,78 +70,6 @@ class Space:
         return point, -biject_to(self.support).log_abs_det_jacobian(point, theta)
 
 
-def read_space(family: Callable[[Any], Any], support: Any, size: int | None, first: list[int]) -> Space:
-    """`first` are the elements that lead the order."""
-    if isinstance(support, (type(constraints.simplex), *_ORDERED)):
-        is_simplex = not isinstance(support, _ORDERED)
-        size = size or _size_read_by(family, lambda k: np.arange(1, k + 1) / (k * (k + 1) / 2), least=2)
-        order = _order(first, size)
-        if not is_simplex and list(order) != sorted(order):
-            raise ModelError("On an ordered vector the groups must follow its own order. Or write the family in gaps.")
-        ranges = [IntervalMap(0.0, 1.0)] * (size - 1) if is_simplex else [IntervalMap()] * size
-        return Space(support, (size,), ranges, order)
-    is_list = isinstance(support, list | tuple)
-    low, high = np.array([_ends(each) for each in support]).reshape(-1, 2).T if is_list else _ends(support)
-    if low.ndim > 1 or not low.size or not (low < high).all() or (size and low.ndim and size != len(low)):
-        raise ModelError(f"support must give one range, low to high, for each element of theta, and is {support!r}.")
-    if not low.ndim:
-        inside = IntervalMap(float(low), float(high)).constrain(np.float64(0.1))
-        if size or support.event_dim or _shape_from(family, inside) is None:
-            size = size or _size_read_by(family, lambda k: np.full(k, inside), least=1)
-            low, high = np.full(size, low), np.full(size, high)
-    order = _order(first, low.size)
-    ranges = [IntervalMap(float(low.flat[j]), float(high.flat[j])) for j in order]
-    if low.ndim:
-        ends = [None if np.isinf(end).all() else end for end in (low, high)]
-        is_free = all(end is None for end in ends)
-        support = constraints.independent(constraints.real if is_free else Between(ends[0], ends[1], False), 1)
-    return Space(support, low.shape, ranges, order)
-
-
-def _ends(support: Any) -> HostArray:
-    interval = interval_of(support) if isinstance(support, constraints.Constraint) else None
-    if interval is None or support.is_discrete:
-        raise ModelError(
-            "support must be a continuous range from dist.constraints, a list of them, a simplex or an ordered "
-            f"vector, and is {support!r}. Fisher information needs a theta that can move smoothly."
-        )
-    return np.array(np.broadcast_arrays(*bounds_of(support)), float)
-
-
-def _order(first: list[int], size: int) -> tuple[int, ...]:
-    if len(set(first)) < len(first) or not set(first) <= set(range(size)):
-        raise ModelError(f"groups must hold positions in theta, from 0 to {size - 1}, each at most once; got {first}.")
-    return (*first, *(j for j in range(size) if j not in first))
-
-
-def _shape_from(family: Callable[[Any], Any], theta: Array) -> Any:
-    """The shapes of the parameters that the family makes, or None if it cannot take this theta."""
-    try:
-        return [np.shape(leaf) for leaf in jax.tree.leaves(family(theta))]
-    except (TypeError, IndexError, ValueError, AssertionError):
-        return None
-
-
-def _size_read_by(family: Callable[[Any], Any], example: Callable[[int], HostArray], least: int) -> int:
-    """The shortest vector that the family takes, unless it would as gladly use a longer one."""
-    for size in range(least, _MOST_ELEMENTS):
-        shapes = _shape_from(family, example(size))
-        if shapes is not None:
-            if _shape_from(family, example(size + 1)) in (None, shapes):
-                return size
-            if size > 1 or _shape_from(family, example(3)) is not None:
-                break
-    raise ModelError(
-        "The length of theta cannot be told from the family, which must be a function from theta to a distribution. "
-        "Give size=, or a list with one support for each element."
-    )
-
-
-_SINGULAR = 1e-13  # the share of an element's information that the later elements leave unexplained
-_SPREADS, _PROBES = (0.5, 2.0, 0.05, 5e-3, 5e-5), 4
-POINTS_A_BATCH = 256
-
-
 class Metric:
     """Points are in the space's box. `base` and `probes` are some at which the information is well conditioned."""
 
@@ -153,15 +84,15 @@ class Metric:
         self.is_cheap = self.family.has_formula and self.family.is_traceable
         matrices = np.stack([self._information(point) for point in points])
         volumes = np.asarray(_log_pivots(matrices))
-        health = np.nan_to_num(np.exp(2 * volumes) / matrices.diagonal(0, 1, 2), posinf=0).min(1)
-        if health.max() < (1e-12 if self.family.has_formula else 1e-9):
+        conditioning = np.nan_to_num(np.exp(2 * volumes) / matrices.diagonal(0, 1, 2), posinf=0).min(1)
+        if conditioning.max() < (1e-12 if self.family.has_formula else 1e-9):
             raise ModelError(
                 "The Fisher information is singular or not finite throughout the support, so the rule gives no prior. "
                 "Check that the data identify every element of theta."
             )
-        self.probes = points[health > 1e-3 * health.max()]
-        self.base = points[np.argmax(health > 0.1 * health.max())]
-        self.tolerance = 1e-6 + 1e-12 / health.max()
+        self.probes = points[conditioning > 1e-3 * conditioning.max()]
+        self.base = points[np.argmax(conditioning > 0.1 * conditioning.max())]
+        self.tolerance = 1e-6 + 1e-12 / conditioning.max()
 
     def log_volumes(self, point: HostArray) -> HostArray:
         """For each element, half the log of its information with the later ones as nuisances; NaN if unknown.
@@ -213,6 +144,73 @@ class Metric:
         except (ValueError, ArithmeticError):  # `math` raises where NumPy overflows
             found = None
         return np.full((len(point),) * 2, np.nan) if found is None else found
+
+
+def read_space(family: Callable[[Any], Any], support: Any, size: int | None, first: list[int]) -> Space:
+    """`first` are the elements that lead the order."""
+    if isinstance(support, (type(constraints.simplex), *_ORDERED)):
+        is_simplex = not isinstance(support, _ORDERED)
+        size = size or _size_read_by(family, lambda k: np.arange(1, k + 1) / (k * (k + 1) / 2), least=2)
+        order = _order(first, size)
+        if not is_simplex and list(order) != sorted(order):
+            raise ModelError("On an ordered vector the groups must follow its own order. Or write the family in gaps.")
+        ranges = [IntervalMap(0.0, 1.0)] * (size - 1) if is_simplex else [IntervalMap()] * size
+        return Space(support, (size,), ranges, order)
+    is_list = isinstance(support, list | tuple)
+    low, high = np.array([_ends(each) for each in support]).reshape(-1, 2).T if is_list else _ends(support)
+    if low.ndim > 1 or not low.size or not (low < high).all() or (size and low.ndim and size != len(low)):
+        raise ModelError(f"support must give one range, low to high, for each element of theta, and is {support!r}.")
+    if not low.ndim:
+        inside = IntervalMap(float(low), float(high)).constrain(np.float64(0.1))
+        if size or support.event_dim or _shape_from(family, inside) is None:
+            size = size or _size_read_by(family, lambda k: np.full(k, inside), least=1)
+            low, high = np.full(size, low), np.full(size, high)
+    order = _order(first, low.size)
+    ranges = [IntervalMap(float(low.flat[j]), float(high.flat[j])) for j in order]
+    if low.ndim:
+        ends = [None if np.isinf(end).all() else end for end in (low, high)]
+        is_unbounded = all(end is None for end in ends)
+        support = constraints.independent(constraints.real if is_unbounded else Between(ends[0], ends[1], False), 1)
+    return Space(support, low.shape, ranges, order)
+
+
+def _ends(support: Any) -> HostArray:
+    interval = interval_of(support) if isinstance(support, constraints.Constraint) else None
+    if interval is None or support.is_discrete:
+        raise ModelError(
+            "support must be a continuous range from dist.constraints, a list of them, a simplex or an ordered "
+            f"vector, and is {support!r}. Fisher information needs a theta that can move smoothly."
+        )
+    return np.array(np.broadcast_arrays(*bounds_of(support)), float)
+
+
+def _order(first: list[int], size: int) -> tuple[int, ...]:
+    if len(set(first)) < len(first) or not set(first) <= set(range(size)):
+        raise ModelError(f"groups must hold positions in theta, from 0 to {size - 1}, each at most once; got {first}.")
+    return (*first, *(j for j in range(size) if j not in first))
+
+
+def _shape_from(family: Callable[[Any], Any], theta: Array) -> Any:
+    """The shapes of the parameters that the family makes, or None if it cannot take this theta."""
+    try:
+        return [np.shape(leaf) for leaf in jax.tree.leaves(family(theta))]
+    except (TypeError, IndexError, ValueError, AssertionError):
+        return None
+
+
+def _size_read_by(family: Callable[[Any], Any], example: Callable[[int], HostArray], least: int) -> int:
+    """The shortest vector that the family takes, unless it would as gladly use a longer one."""
+    for size in range(least, _MOST_ELEMENTS):
+        shapes = _shape_from(family, example(size))
+        if shapes is not None:
+            if _shape_from(family, example(size + 1)) in (None, shapes):
+                return size
+            if size > 1 or _shape_from(family, example(3)) is not None:
+                break
+    raise ModelError(
+        "The length of theta cannot be told from the family, which must be a function from theta to a distribution. "
+        "Give size=, or a list with one support for each element."
+    )
 
 
 @jax.jit

@@ -1,27 +1,47 @@
-"""From a log density known up to a constant to a prior: a standard family, a table, or an improper table."""
+"""From a log density known up to a constant to a prior: a standard family, a table, or an improper table.
+
+A standard family is recognised by regressing the log density on its sufficient statistics. It keeps its exact steps.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import numpyro.distributions as nd
-from numpyro.distributions import constraints
 from scipy.special import gammaln
 
 from bayesdsl.dist.scalar_law import Curve
-from bayesdsl.dist.scoring import requirements
+from bayesdsl.dist.scoring import is_valid
 from bayesdsl.dist.tabulated import FINEST, LADDER, Domain, ImproperTabulated, Mesh, Tabulated
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.priors.inputs import at_once, curve, is_improper, number, numbers, read_domain
 
-# The standard family that a log density belongs to, if any. Such a prior keeps its exact steps.
-
-Form = tuple[HostArray | float, list[HostArray], Callable[..., Any]]
+_Form = tuple[HostArray | float, list[HostArray], Callable[..., Any]]
 """A family's log base measure, its sufficient statistics, and its member with given coefficients of those."""
+_LEAST_DECAY = 1e-9  # of the log mass, from one octave to the next
+_MOST_LEFT_OUT = 1e-6  # in the last octave, most of which the mesh still counts
 
 
-def _forms(mesh: Mesh, centre: float) -> Iterator[Form]:
+def prior_from(log_density: Curve, mesh: Mesh) -> Any:
+    """The member of a standard family if it is one, and else a table, which is marked if it is improper."""
+    ends = list(_last_octaves(log_density, mesh.domain))
+    if any(masses[-1] > masses[-2] - _LEAST_DECAY and masses[-1] > -1e4 for _, masses in ends):
+        return ImproperTabulated(*mesh.refined(log_density, is_proper=False))
+    mesh, logs = mesh.refined(log_density)
+    if not np.isfinite(logs).any():
+        raise ModelError("This density is zero or undefined all over its support. Check the support and the functions.")
+    if (standard := _standard_family(mesh, logs)) is not None:
+        return standard
+    table = Tabulated(mesh, logs)
+    if any(_log_uncounted(*each) - table.log_total > np.log(_MOST_LEFT_OUT) for each in ends):
+        raise ModelError(
+            "This prior has too much mass within rounding of an end of its support, or past 1e36, to be normalised. "
+            "Put it on the log or the logit of the parameter."
+        )
+    return table
+
+
+def _forms(mesh: Mesh, centre: float) -> Iterator[_Form]:
     domain, x = mesh.domain, mesh.nodes.ravel()
     low, high = np.float64(domain.low), np.float64(domain.high)
     if domain.discrete:
@@ -52,49 +72,28 @@ def _forms(mesh: Mesh, centre: float) -> Iterator[Form]:
         yield 0, [np.log(x)], lambda a: nd.Pareto(low, -a - 1)
 
 
-def standard_family(mesh: Mesh, logs: HostArray) -> Any:
+def _standard_family(mesh: Mesh, logs: HostArray) -> Any:
     """The distribution with this log density at every node, up to a constant, or None. The density must be proper."""
     nodes, logs, masses = mesh.nodes.ravel(), logs.ravel(), (logs + mesh.log_weights).ravel()
     roots = np.exp((masses - masses.max()) / 2)
-    centre, peak = nodes[masses.argmax()], logs[masses.argmax()]
+    centre, at_centre = nodes[masses.argmax()], logs[masses.argmax()]
     bulk, possible = roots > 1e-6, np.isfinite(logs)
     for base, statistics, member in _forms(mesh, centre):
-        design, target = np.column_stack([np.ones_like(nodes), *statistics]), logs - peak - base
+        design, target = np.column_stack([np.ones_like(nodes), *statistics]), logs - at_centre - base
         weighted = design[bulk] * roots[bulk, None]
         units = np.linalg.norm(weighted, axis=0)
         if not (np.isfinite(units).all() and units.all()):
             continue
         coefficients = np.linalg.lstsq(weighted / units, (target * roots)[bulk])[0] / units
         fitted = design @ coefficients
-        agrees = np.abs(fitted - target) < 1e-8 * (1 + np.abs(logs - peak)) + 1e-14 * (np.abs(base) + abs(peak))
+        agrees = np.abs(fitted - target) < 1e-8 * (1 + np.abs(logs - at_centre)) + 1e-14 * (
+            np.abs(base) + abs(at_centre)
+        )
         if np.where(possible, agrees, fitted + base < -700).all():
             found = member(*coefficients[1:])
-            if all(np.all(need.holds) for need in requirements(found)):
+            if is_valid(found):
                 return found
     return None
-
-
-_LEAST_DECAY = 1e-9  # of the log mass, from one octave to the next
-_MOST_LEFT_OUT = 1e-6  # in the last octave, most of which the mesh still counts
-
-
-def prior_from(log_density: Curve, mesh: Mesh) -> Any:
-    """The member of a standard family if it is one, and else a table, which is marked if it is improper."""
-    ends = list(_last_octaves(log_density, mesh.domain))
-    if any(masses[-1] > masses[-2] - _LEAST_DECAY and masses[-1] > -1e4 for _, masses in ends):
-        return ImproperTabulated(*mesh.refined(log_density, is_proper=False))
-    mesh, logs = mesh.refined(log_density)
-    if not np.isfinite(logs).any():
-        raise ModelError("This density is zero or undefined all over its support. Check the support and the functions.")
-    if (standard := standard_family(mesh, logs)) is not None:
-        return standard
-    table = Tabulated(mesh, logs)
-    if any(_log_uncounted(*each) - table.log_total > np.log(_MOST_LEFT_OUT) for each in ends):
-        raise ModelError(
-            "This prior has too much mass within rounding of an end of its support, or past 1e36, to be normalised. "
-            "Put it on the log or the logit of the parameter."
-        )
-    return table
 
 
 def _last_octaves(log_density: Curve, domain: Domain) -> Iterator[tuple[float, HostArray]]:
@@ -118,41 +117,3 @@ def _log_uncounted(end: float, masses: HostArray) -> float:
     if np.isinf(end) or len(masses) < 3:
         return float(masses[-1])
     return float(masses[-1] + np.log(np.fmin(abs(np.diff(masses, 2)[0] / np.diff(masses)[-1] ** 3), 1)))
-
-
-# The conjugate prior of an exponential family with one parameter (Diaconis and Ylvisaker, 1979).
-
-Function = Callable[[Any], Any]
-
-
-def conjugate(
-    log_partition: Function,
-    s: float,
-    k: float,
-    *,
-    support: Any = constraints.real,
-    natural: Function = lambda t: t,
-    statistic: Function = lambda x: x,
-) -> Any:
-    """The prior exp(s natural(t) - k A(t)), for data of density h(x) exp(natural(t) statistic(x) - A(t)).
-
-    A is `log_partition`. The prior is worth `k` observations whose statistics sum to `s`. It has `.s`, `.k`,
-    `.is_proper`, and `.update(x)`, which gives the posterior in the same form.
-    """
-    s, k = number(s, "s"), number(k, "k")
-    terms = (s, curve(natural, "natural")), (-k, curve(log_partition, "log_partition"))
-    of_data = curve(statistic, "statistic")
-
-    def log_density(t: HostArray) -> HostArray:
-        return np.asarray(sum((weight * function(t) for weight, function in terms if weight), np.zeros_like(t)))
-
-    def update(x: Any) -> Any:
-        data = numbers(x, "The data").ravel()
-        with at_once():
-            total = numbers(of_data(data), "The statistic of the data").sum() if data.size else 0.0
-        return conjugate(log_partition, s + total, k + data.size, support=support, natural=natural, statistic=statistic)
-
-    with at_once():
-        prior = prior_from(log_density, Mesh.around(read_domain(support)))
-    prior.s, prior.k, prior.is_proper, prior.update = s, k, not is_improper(prior), update
-    return prior

@@ -1,29 +1,113 @@
-"""Jeffreys' prior and Bernardo's reference prior. The first is the second with all of theta in one group."""
+"""Jeffreys' prior, and the reference prior of Berger and Bernardo (1992), which is Jeffreys' for a single group."""
 
 import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
-from bayesdsl.dist.scoring import unvalidated
 from bayesdsl.errors import ModelError
-from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.quadrature import sinh_trapezoid
+from bayesdsl.priors.inputs import at_once
 from bayesdsl.priors.metric import Metric, read_space
-from bayesdsl.priors.objective_densities import Samples, interpolated, joint_prior, product_prior
-
-# Bernardo's construction carried out by quadrature, for one parameter of interest and one nuisance.
+from bayesdsl.priors.objective_densities import CurveSamples, interpolated, joint_prior, product_prior
 
 _NODES, _REACH, _SHORTER = 512, 20.0, 14.0
 
 
-def nested_log_density(metric: Metric) -> Callable[[Array], Array]:
-    """The nuisance has Jeffreys' prior given the interest, normalised on compact sets that grow."""
+def jeffreys(family: Callable[[Any], Any], support: Any, *, size: int | None = None) -> Any:
+    """Jeffreys' prior, which is proportional to the root of the determinant of the Fisher information.
+
+    Args:
+        family: A function from theta to the distribution of the data. The support must not move with theta.
+        support: The set that theta lies in: a range, a list with one for each element, a simplex or an ordered vector.
+        size: The length of theta, where neither the support nor the family tells it.
+
+    Returns:
+        A distribution of theta: a standard family if it is one. It is normalised, or else marked improper.
+
+    Example:
+        >>> prior = bd.priors.jeffreys(dist.Bernoulli, dist.constraints.unit_interval)
+        >>> print(type(prior).__name__, prior.concentration1, prior.concentration0)
+        Beta 0.5 0.5
+    """
+    return _prior(family, support, size, [])
+
+
+def reference(
+    family: Callable[[Any], Any],
+    support: Any,
+    groups: Sequence[int | Sequence[int]] | None = None,
+    *,
+    size: int | None = None,
+) -> Any:
+    """Bernardo's reference prior, for groups of parameters in order of interest.
+
+    Args:
+        family: A function from theta to the distribution of the data. The support must not move with theta.
+        support: The set that theta lies in: a range, a list with one for each element, a simplex or an ordered vector.
+        groups: Positions in theta, those of most interest first. What it leaves out makes a last group. By default each
+            element is a group, in theta's order.
+        size: The length of theta, where neither the support nor the family tells it.
+
+    Returns:
+        A distribution of theta: a standard family if it is one. It is normalised, or else marked improper.
+
+    Example:
+        >>> both = [dist.constraints.real, dist.constraints.positive]
+        >>> prior = bd.priors.reference(lambda t: dist.Normal(t[0], t[1]), both)  # 1 / sigma
+        >>> round(float(np.exp(prior.log_prob(np.array([0.0, 4.0])))), 3)
+        0.25
+    """
+    try:
+        positions = None if groups is None else [list(map(operator.index, np.atleast_1d(group))) for group in groups]
+    except TypeError:
+        raise ModelError(
+            f"groups must be a list of positions in theta, such as [[1], [0, 2]]; got {groups!r}."
+        ) from None
+    return _prior(family, support, size, positions)
+
+
+def _prior(family: Callable[[Any], Any], support: Any, size: int | None, groups: list[list[int]] | None) -> Any:
+    if size is not None and not (isinstance(size, int | np.integer) and size > 0):
+        raise ModelError(f"size must be the length of theta, a positive whole number, and is {size!r}.")
+    with at_once():
+        metric = Metric(family, read_space(family, support, size, [j for group in groups or [] for j in group]))
+        sides = np.arange(len(metric.base))
+        labels = sides if groups is None else np.searchsorted(np.cumsum([len(g) for g in groups]), sides, "right")
+        return _for_groups(metric, [labels == label for label in np.unique(labels)])
+
+
+def _for_groups(metric: Metric, groups: list[HostArray]) -> Any:
+    """Where each group's volume factors, the prior is the product of the factors that read their own group."""
+    base = metric.base
+
+    def log_volume(group: HostArray, point: HostArray) -> float:
+        return float(metric.log_volumes(point)[group].sum())
+
+    def log_density(point: HostArray) -> float:
+        return sum(log_volume(group, np.where(group, point, base)) for group in groups)
+
+    def traced(point: Array) -> Array:
+        return sum(metric.traced_log_volumes(jnp.where(group, point, base))[group].sum() for group in groups)
+
+    if not all(_is_additive(functools.partial(log_volume, group), [group, ~group], metric) for group in groups):
+        return joint_prior(metric.space, _nested_log_density(metric))
+    if _is_additive(log_density, list(np.eye(len(base), dtype=bool)), metric):
+        return product_prior(metric, log_density)
+    metric.refuse_unless_traceable()
+    return joint_prior(metric.space, traced)
+
+
+def _nested_log_density(metric: Metric) -> Callable[[Array], Array]:
+    """Bernardo's construction by quadrature, for one parameter of interest and one nuisance.
+
+    The nuisance has Jeffreys' prior given the interest, normalised on compact sets that grow.
+    """
     unsolved = ModelError(
         "The information of a group does not factor into a part that reads the group and a part that does not, and "
         "then the reference prior is found only for two elements, where it settles as the nuisance's range grows. "
@@ -46,68 +130,8 @@ def nested_log_density(metric: Metric) -> Callable[[Array], Array]:
 
     if not np.ptp([correction(x) - correction(x, _SHORTER) for x in metric.probes[:, 0]]) < 2e-3:
         raise unsolved
-    of_interest = interpolated(Samples(correction, interest, 12, metric.base[0]), 1e-5)
+    of_interest = interpolated(CurveSamples(correction, interest, 12, metric.base[0]), 1e-5)
     return lambda point: metric.traced_log_volumes(point)[1] + of_interest.log_prob(point[0])
-
-
-def jeffreys(family: Callable[[Any], Any], support: Any, *, size: int | None = None) -> Any:
-    """The prior proportional to the root of the determinant of the Fisher information of `family(theta)`.
-
-    `support` is a constraint, or a list with one for each element of a vector theta. `size` is that vector's length,
-    where neither the support nor the family tells it.
-    """
-    return _prior(family, support, size, [])
-
-
-def reference(
-    family: Callable[[Any], Any],
-    support: Any,
-    groups: Sequence[int | Sequence[int]] | None = None,
-    *,
-    size: int | None = None,
-) -> Any:
-    """Bernardo's reference prior. `groups` holds positions in theta, those of most interest first.
-
-    What it leaves out makes a last group; by default each element is a group, in theta's order.
-    """
-    try:
-        listed = None if groups is None else [list(map(operator.index, np.atleast_1d(group))) for group in groups]
-    except TypeError:
-        raise ModelError(
-            f"groups must be a list of positions in theta, such as [[1], [0, 2]]; got {groups!r}."
-        ) from None
-    return _prior(family, support, size, listed)
-
-
-def _prior(family: Callable[[Any], Any], support: Any, size: int | None, groups: list[list[int]] | None) -> Any:
-    if size is not None and not (isinstance(size, int | np.integer) and size > 0):
-        raise ModelError(f"size must be the length of theta, a positive whole number, and is {size!r}.")
-    with jax.core.eval_context(), float64(), unvalidated():
-        metric = Metric(family, read_space(family, support, size, [j for group in groups or [] for j in group]))
-        sides = np.arange(len(metric.base))
-        labels = sides if groups is None else np.searchsorted(np.cumsum([len(g) for g in groups]), sides, "right")
-        return _for_groups(metric, [labels == label for label in np.unique(labels)])
-
-
-def _for_groups(metric: Metric, groups: list[HostArray]) -> Any:
-    """Where each group's volume factors, the prior is the product of the factors that read their own group."""
-    base = metric.base
-
-    def log_volume(group: HostArray, point: HostArray) -> float:
-        return float(metric.log_volumes(point)[group].sum())
-
-    def log_density(point: HostArray) -> float:
-        return sum(log_volume(group, np.where(group, point, base)) for group in groups)
-
-    def traced(point: Array) -> Array:
-        return sum(metric.traced_log_volumes(jnp.where(group, point, base))[group].sum() for group in groups)
-
-    if not all(_is_additive(functools.partial(log_volume, group), [group, ~group], metric) for group in groups):
-        return joint_prior(metric.space, nested_log_density(metric))
-    if _is_additive(log_density, list(np.eye(len(base), dtype=bool)), metric):
-        return product_prior(metric, log_density)
-    metric.refuse_unless_traceable()
-    return joint_prior(metric.space, traced)
 
 
 def _is_additive(function: Callable[[HostArray], float], parts: list[HostArray], metric: Metric) -> bool:

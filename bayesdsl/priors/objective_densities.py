@@ -1,4 +1,8 @@
-"""The distribution that holds a prior with no standard name."""
+"""From a log density that Fisher information gives to a distribution.
+
+The density of one element is costly and known only point by point. It is a product of powers if it fits one, and else a
+spline. A prior is a product of such factors, or else is computed whole inside the sampler.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -24,57 +28,68 @@ from bayesdsl.numerics.quadrature import sinh_trapezoid
 from bayesdsl.numerics.transforms import IntervalMap
 from bayesdsl.priors.metric import POINTS_A_BATCH, Metric, Space
 
-
-@dataclass(frozen=True, eq=False)
-class PriorDensity:
-    """In the coordinates of a space's box, which run along a last axis. Without `draw` it is improper."""
-
-    space: Space
-    log: Callable[[Array], Array]
-    draw: Callable[[Array, Shape], Array] | None
-
-    def distribution(self) -> Distribution:
-        return ImproperObjective(self) if self.draw is None else Objective(self)
-
-
-class Objective(Distribution):  # type: ignore[misc]
-    """A prior that a rule gave."""
-
-    pytree_aux_fields = ("density",)
-
-    def __init__(self, density: PriorDensity) -> None:
-        self.density = density
-        super().__init__((), density.space.shape, validate_args=False)
-
-    @property
-    def support(self) -> Any:
-        return self.density.space.support
-
-    def log_prob(self, value: Array) -> Array:
-        value = jnp.asarray(value, float)
-        point, log_jacobian = self.density.space.in_box(value)
-        return jnp.where(self.support(value), self.density.log(point) + log_jacobian, -jnp.inf)
-
-    def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
-        if self.density.draw is None:
-            raise ModelError("This prior is improper, so it cannot be drawn from. Bound its support.")
-        signature = "(k)->(n)" if self.event_shape else "(k)->()"
-        return jnp.vectorize(self.density.space.theta, signature=signature)(self.density.draw(key, sample_shape))
-
-
-class ImproperObjective(Objective, ImproperPrior):
-    """One with infinite mass."""
-
-
-# A function of one element, known point by point: a product of powers if it is one, else a spline.
-
 _KNOTS, _ROUNDS, _MOST_KNOTS = 32, 20, 1000
 _TAIL = 2.0 ** np.arange(14)  # panels beyond the knots, until the slowest proper tail has no mass left
-_FURTHER, _BEND = np.array([1.3, 1.6, 2.0, 2.5, 3.0]), 0.1
+_FURTHER, _DEPARTURE = np.array([1.3, 1.6, 2.0, 2.5, 3.0]), 0.1
+_REACH = 30.0  # in unconstrained coordinates
+_RADII = np.array([6.0, 9.0, 12.0])
+_IMPORTANCE_ROUNDS, _FEW, _MANY, _FREEDOM = 30, 2**11, 2**16, 3
 
 
-class Samples:
-    """A log density at knots that reach this far each way along the stretched range."""
+def product_prior(metric: Metric, log_density: Callable[[HostArray], float]) -> Any:
+    """A prior with one factor for each side of the box. A factor of a standard family keeps its exact steps."""
+    space, base = metric.space, metric.base
+    factors, powers = [], []
+    for j, side in enumerate(space.ranges):
+
+        def along(x: float, j: int = j) -> float:
+            return log_density(np.where(np.arange(len(base)) == j, x, base))
+
+        samples = CurveSamples(along, side, 30 if metric.is_cheap else 12, base[j])
+        if not metric.is_simulated:
+            samples.extend()
+        powers.append(samples.powers(metric.tolerance))
+        standard = None if powers[-1] is None else _standard(side, powers[-1])
+        factors.append(standard or interpolated(samples, 0.02 if metric.is_simulated else metric.tolerance))
+    if not space.shape:
+        return factors[0]
+    if space.is_box and powers[0] is not None and len(set(space.ranges)) == 1 and powers == powers[:1] * len(powers):
+        return factors[0].expand(space.shape).to_event(1)
+    if space.is_simplex and all(type(factor) is nd.Beta for factor in factors):
+        own, rest = np.array(powers).T + 1
+        if np.allclose(rest[:-1], (own + rest)[1:]):
+            return nd.Dirichlet(np.append(own, rest[-1])[np.argsort(space.order)])
+    return _product(space, factors)
+
+
+def joint_prior(space: Space, log_density: Callable[[Array], Array]) -> Any:
+    """A prior that ties its elements together: computed inside the sampler, and normalised by importance sampling.
+
+    `log_density` is a JAX function of one point of the box.
+    """
+    log = jax.jit(jnp.vectorize(log_density, signature="(k)->()"))
+
+    def log_mass(u: HostArray) -> HostArray:
+        logs = map_batches(lambda rows: log(space.point(u[rows])), len(u), POINTS_A_BATCH)
+        logs += sum(side.log_jacobian(u[:, j]) for j, side in enumerate(space.ranges))
+        return np.where(np.isfinite(logs) & (np.abs(u).max(1) < _REACH), logs, -np.inf)
+
+    size = len(space.ranges)
+    weighted = None if _escapes(log_mass, size) else _weighted_points(log_mass, size)
+    if weighted is None:
+        return _PriorDensity(space, log, None).distribution()
+    u, logs = weighted
+    points, below = space.point(u.clip(-_REACH, _REACH)), np.cumsum(special.softmax(logs))
+    log_total = float(special.logsumexp(logs) - np.log(len(logs)))
+
+    def draw(key: Array, shape: Shape) -> Array:
+        return jnp.asarray(points)[jnp.searchsorted(below[:-1], jax.random.uniform(key, shape))]
+
+    return _PriorDensity(space, lambda point: log(point) - log_total, draw).distribution()
+
+
+class CurveSamples:
+    """A log density at knots that reach this far each way in the unconstrained coordinate."""
 
     def __init__(self, function: Callable[[float], float], side: IntervalMap, reach: float, anchor: float) -> None:
         self.function, self.side = function, side
@@ -87,12 +102,12 @@ class Samples:
         for end, inner in ((0, 1), (-1, -2)):
             if not np.isfinite(self.logs[[end, inner]]).all():
                 continue
-            start, slope = self.u[end], (self.logs[end] - self.logs[inner]) / (self.u[end] - self.u[inner])
+            start, power = self.u[end], (self.logs[end] - self.logs[inner]) / (self.u[end] - self.u[inner])
             further = self._told_apart(start * _FURTHER)
             logs = self.at(further)
-            bends = np.abs(logs - self.logs[end] - slope * (further - start)) > _BEND
-            sound = len(list(itertools.takewhile(bool, map(self._is_smooth, further, logs)))) if bends.any() else 0
-            if bends[:sound].any():
+            departs = np.abs(logs - self.logs[end] - power * (further - start)) > _DEPARTURE
+            sound = len(list(itertools.takewhile(bool, map(self._is_smooth, further, logs)))) if departs.any() else 0
+            if departs[:sound].any():
                 order = np.argsort(u := np.r_[self.u, further[:sound]])
                 self.u, self.logs = u[order], np.r_[self.logs, logs[:sound]][order]
 
@@ -118,15 +133,15 @@ class Samples:
         basis = np.stack([np.ones_like(x), *(np.log(np.abs(x - end)) for end in self.side.finite_ends)], 1)
         fitted = np.linalg.lstsq(basis, logs)[0]
         fits = np.abs(basis @ fitted - logs).max() < tolerance
-        return [tidy(power, tolerance) for power in fitted[1:]] if fits else None
+        return [_simplified(power, tolerance) for power in fitted[1:]] if fits else None
 
 
-def interpolated(samples: Samples, tolerance: float) -> Distribution:
+def interpolated(samples: CurveSamples, tolerance: float) -> Distribution:
     """The log density as a cubic spline in the unconstrained coordinate, and straight beyond, as a power law is."""
     side, (knots, logs) = samples.side, _refined(samples, tolerance)
     spline, ends, outwards = CubicSpline(knots, logs), knots[[0, -1]], np.array([-1, 1])
     step = -outwards * min(0.5, np.ptp(ends) / 10)
-    powers = np.array([tidy(power, 1e-3) for power in (spline(ends + step) - spline(ends)) / step])
+    powers = np.array([_simplified(power, 1e-3) for power in (spline(ends + step) - spline(ends)) / step])
     decay = side.log_jacobian(ends) - side.log_jacobian(ends + outwards) - outwards * powers
     is_proper = bool(
         (decay >= 1.2 / np.maximum(np.abs(ends), 1)).all()
@@ -140,20 +155,61 @@ def interpolated(samples: Samples, tolerance: float) -> Distribution:
     mesh = Mesh(Domain(edges[0], edges[-1], False), edges[:-1], edges[1:])
     of_u = Tabulated(*mesh.refined(lambda u: curve(u) + side.log_jacobian(u), tails=False)) if is_proper else None
     table = Table(mesh, mesh.values(curve) - (of_u.log_total if of_u else 0))
-    return PriorDensity(
+    return _PriorDensity(
         Space(_constraint(side), (), [side], (0,)),
         lambda point: table.log_prob(jnp.clip(side.unconstrain(point[..., 0]), edges[1], edges[-2])),
         (lambda key, shape: side.constrain(of_u.sample(key, (*shape, 1)))) if of_u else None,
     ).distribution()
 
 
-def tidy(number: float, tolerance: float) -> float:
+@dataclass(frozen=True, eq=False)
+class _PriorDensity:
+    """In the coordinates of a space's box, which run along a last axis. Without `draw` it is improper."""
+
+    space: Space
+    log: Callable[[Array], Array]
+    draw: Callable[[Array, Shape], Array] | None
+
+    def distribution(self) -> Distribution:
+        return ImproperObjective(self) if self.draw is None else Objective(self)
+
+
+class Objective(Distribution):  # type: ignore[misc]
+    """A Jeffreys or reference prior of no standard family."""
+
+    pytree_aux_fields = ("density",)
+
+    def __init__(self, density: _PriorDensity) -> None:
+        self.density = density
+        super().__init__((), density.space.shape, validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return self.density.space.support
+
+    def log_prob(self, value: Array) -> Array:
+        value = jnp.asarray(value, float)
+        point, log_jacobian = self.density.space.in_box(value)
+        return jnp.where(self.support(value), self.density.log(point) + log_jacobian, -jnp.inf)
+
+    def sample(self, key: Array, sample_shape: Shape = ()) -> Array:
+        if self.density.draw is None:
+            raise ModelError("This prior is improper, so it cannot be drawn from. Bound its support.")
+        signature = "(k)->(n)" if self.event_shape else "(k)->()"
+        return jnp.vectorize(self.density.space.theta, signature=signature)(self.density.draw(key, sample_shape))
+
+
+class ImproperObjective(Objective, ImproperPrior):
+    """One with infinite mass."""
+
+
+def _simplified(number: float, tolerance: float) -> float:
     """A simple fraction, if the number is as good as one."""
     simple = float(Fraction(number).limit_denominator(12))
     return simple if abs(simple - number) < tolerance else float(number)
 
 
-def _refined(samples: Samples, tolerance: float) -> tuple[HostArray, HostArray]:
+def _refined(samples: CurveSamples, tolerance: float) -> tuple[HostArray, HostArray]:
     """Halves each gap whose middle the spline misses, and those that lead to where the density underflows."""
     u, logs = samples.u, samples.logs
     is_open = np.ones(len(u) - 1, bool)
@@ -175,36 +231,6 @@ def _refined(samples: Samples, tolerance: float) -> tuple[HostArray, HostArray]:
         is_open = np.insert(is_open, gaps, is_open[gaps])
         u, logs = np.insert(u, gaps + 1, middles), np.insert(logs, gaps + 1, found)
     return u[np.isfinite(logs)], logs[np.isfinite(logs)]
-
-
-# A prior that ties its elements together: worked out inside the sampler, and normalised by importance sampling.
-
-_REACH = 30.0  # in stretched coordinates
-_RADII = np.array([6.0, 9.0, 12.0])
-_IMPORTANCE_ROUNDS, _FEW, _MANY, _FREEDOM = 30, 2**11, 2**16, 3
-
-
-def joint_prior(space: Space, log_density: Callable[[Array], Array]) -> Any:
-    """`log_density` is a JAX function of one point of the box."""
-    log = jax.jit(jnp.vectorize(log_density, signature="(k)->()"))
-
-    def log_mass(u: HostArray) -> HostArray:
-        logs = map_batches(lambda rows: log(space.point(u[rows])), len(u), POINTS_A_BATCH)
-        logs += sum(side.log_jacobian(u[:, j]) for j, side in enumerate(space.ranges))
-        return np.where(np.isfinite(logs) & (np.abs(u).max(1) < _REACH), logs, -np.inf)
-
-    size = len(space.ranges)
-    weighted = None if _escapes(log_mass, size) else _weighted_points(log_mass, size)
-    if weighted is None:
-        return PriorDensity(space, log, None).distribution()
-    u, logs = weighted
-    points, below = space.point(u.clip(-_REACH, _REACH)), np.cumsum(special.softmax(logs))
-    log_total = float(special.logsumexp(logs) - np.log(len(logs)))
-
-    def draw(key: Array, shape: Shape) -> Array:
-        return jnp.asarray(points)[jnp.searchsorted(below[:-1], jax.random.uniform(key, shape))]
-
-    return PriorDensity(space, lambda point: log(point) - log_total, draw).distribution()
 
 
 def _escapes(log_mass: Callable[[HostArray], HostArray], size: int) -> bool:
@@ -248,34 +274,6 @@ def _effective(logs: HostArray) -> float:
     return float(1 / np.sum(special.softmax(logs) ** 2))
 
 
-# A prior that is a product of one factor for each side of the box. A standard family keeps its exact steps.
-
-
-def product_prior(metric: Metric, log_density: Callable[[HostArray], float]) -> Any:
-    space, base = metric.space, metric.base
-    factors, powers = [], []
-    for j, side in enumerate(space.ranges):
-
-        def along(x: float, j: int = j) -> float:
-            return log_density(np.where(np.arange(len(base)) == j, x, base))
-
-        samples = Samples(along, side, 30 if metric.is_cheap else 12, base[j])
-        if not metric.is_simulated:
-            samples.extend()
-        powers.append(samples.powers(metric.tolerance))
-        standard = None if powers[-1] is None else _standard(side, powers[-1])
-        factors.append(standard or interpolated(samples, 0.02 if metric.is_simulated else metric.tolerance))
-    if not space.shape:
-        return factors[0]
-    if space.is_box and powers[0] is not None and len(set(space.ranges)) == 1 and powers == powers[:1] * len(powers):
-        return factors[0].expand(space.shape).to_event(1)
-    if space.is_simplex and all(type(factor) is nd.Beta for factor in factors):
-        own, rest = np.array(powers).T + 1
-        if np.allclose(rest[:-1], (own + rest)[1:]):
-            return nd.Dirichlet(np.append(own, rest[-1])[np.argsort(space.order)])
-    return _product(space, factors)
-
-
 def _standard(side: IntervalMap, powers: list[float]) -> Any:
     if not any(powers):
         return Flat(_constraint(side))
@@ -301,4 +299,4 @@ def _product(space: Space, factors: list[Any]) -> Any:
         return jnp.stack([factor.sample(own, shape) for factor, own in zip(factors, keys, strict=True)], -1)
 
     is_improper = any(isinstance(factor, ImproperPrior) for factor in factors)
-    return PriorDensity(space, log, None if is_improper else draw).distribution()
+    return _PriorDensity(space, log, None if is_improper else draw).distribution()

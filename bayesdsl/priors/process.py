@@ -1,4 +1,4 @@
-"""The Dirichlet process on the line: its posterior, its predictive and draws of random measures."""
+"""The Dirichlet process on the line (Ferguson, 1973): its posterior, its predictive and draws of random measures."""
 
 import copy
 import functools
@@ -25,7 +25,12 @@ _MOST_ATOMS = 1e8
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RandomMeasures:
-    """Discrete distributions, one a row. Each row of `weights` sums to one."""
+    """Discrete distributions drawn from a Dirichlet process, one a row.
+
+    Attributes:
+        atoms: The values, as (draw, atom).
+        weights: Their probabilities. Each row sums to one.
+    """
 
     atoms: HostArray
     weights: HostArray
@@ -107,7 +112,17 @@ class Predictive(nd.Distribution):  # type: ignore[misc]
 
 
 class DirichletProcess:
-    """A random distribution centred on `base`, and nearer to it the greater `mass` is."""
+    """A random distribution on the line, with its posterior and predictive in closed form.
+
+    Args:
+        mass: A positive number. The greater it is, the nearer the random distribution lies to the base.
+        base: Its mean, a proper scalar distribution.
+
+    Example:
+        >>> process = bd.priors.DirichletProcess(2, dist.Normal(0, 1)).update([1.2, -0.4, 2.3])
+        >>> process.mass, process.predictive.prob_new
+        (5.0, 0.4)
+    """
 
     def __init__(self, mass: float, base: Any) -> None:
         self._mass, self._base, self._seen = number(mass, "The mass"), base, np.empty(0)

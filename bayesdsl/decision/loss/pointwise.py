@@ -14,7 +14,15 @@ from bayesdsl.numerics.arrays import namespace
 
 @dataclass(frozen=True)
 class Quadratic:
-    """`weight(theta) * (action - theta) ** 2`. The Bayes action is the mean, weighted if `weight` is given."""
+    """`weight(theta) * (action - theta) ** 2`. The Bayes action is the mean, weighted if `weight` is given.
+
+    Args:
+        weight: A function of theta that is never negative.
+
+    Example:
+        >>> bd.loss.Quadratic()(theta=1, action=4)
+        9.0
+    """
 
     weight: Callable[[Any], Any] | None = None
 
@@ -35,7 +43,12 @@ class Quadratic:
 
 @dataclass(frozen=True)
 class Absolute:
-    """`abs(action - theta)`. The Bayes action is the median."""
+    """`abs(action - theta)`. The Bayes action is the median.
+
+    Example:
+        >>> bd.loss.Absolute()(theta=1, action=4)
+        3.0
+    """
 
     def __call__(self, theta: Any, action: Any) -> Any:
         return abs(_real(action) - _real(theta))
@@ -43,9 +56,15 @@ class Absolute:
 
 @dataclass(frozen=True, kw_only=True)
 class Linear:
-    """`under` for each unit that the action falls short of theta, and `over` for each unit that it exceeds it.
+    """A loss in proportion to the error, on each side. The Bayes action is the quantile `under / (under + over)`.
 
-    The Bayes action is the quantile `under / (under + over)`.
+    Args:
+        under: The cost of each unit by which the action falls short of theta.
+        over: The cost of each unit by which it exceeds theta.
+
+    Example:
+        >>> bd.loss.Linear(under=3, over=1)(theta=2, action=[0, 4]).tolist()
+        [6.0, 2.0]
     """
 
     under: float
@@ -62,7 +81,12 @@ class Linear:
 
 @dataclass(frozen=True)
 class ZeroOne:
-    """0 if the action equals theta, else 1. The Bayes action is the most probable value of a discrete theta."""
+    """0 if the action equals theta, else 1. The Bayes action is the most probable value of a discrete theta.
+
+    Example:
+        >>> bd.loss.ZeroOne()(theta=2, action=[1, 2]).tolist()
+        [1.0, 0.0]
+    """
 
     def __call__(self, theta: Any, action: Any) -> Any:
         return 1.0 * (_real(action) != _real(theta))
@@ -70,7 +94,12 @@ class ZeroOne:
 
 @dataclass(frozen=True)
 class Relative:
-    """`(action / theta - 1) ** 2`. The Bayes action is `E[1 / theta] / E[1 / theta ** 2]`."""
+    """`(action / theta - 1) ** 2`. The Bayes action is `E[1 / theta] / E[1 / theta ** 2]`.
+
+    Example:
+        >>> bd.loss.Relative()(theta=2, action=3)
+        0.25
+    """
 
     def __call__(self, theta: Any, action: Any) -> Any:
         return ((_real(action) - _real(theta)) / _real(theta)) ** 2
@@ -78,7 +107,12 @@ class Relative:
 
 @dataclass(frozen=True)
 class Stein:
-    """`action / theta - log(action / theta) - 1`, for a positive theta. The Bayes action is `1 / E[1 / theta]`."""
+    """`action / theta - log(action / theta) - 1`, for a positive theta. The Bayes action is `1 / E[1 / theta]`.
+
+    Example:
+        >>> print(bd.loss.Stein()(theta=1, action=2).round(3))
+        0.307
+    """
 
     def __call__(self, theta: Any, action: Any) -> Any:
         return (_real(action) - _real(theta)) / _real(theta) - _log_ratio(theta, action)
@@ -86,7 +120,12 @@ class Stein:
 
 @dataclass(frozen=True)
 class LogQuadratic:
-    """`log(action / theta) ** 2`, for a positive theta. The Bayes action is the geometric mean."""
+    """`log(action / theta) ** 2`, for a positive theta. The Bayes action is the geometric mean.
+
+    Example:
+        >>> bd.loss.LogQuadratic()(theta=2, action=[1, 4]).round(3).tolist()
+        [0.48, 0.48]
+    """
 
     def __call__(self, theta: Any, action: Any) -> Any:
         return _log_ratio(theta, action) ** 2
@@ -94,9 +133,14 @@ class LogQuadratic:
 
 @dataclass(frozen=True)
 class Linex:
-    """`exp(c * (action - theta)) - c * (action - theta) - 1`, so that `c > 0` punishes an action that is too high.
+    """`exp(c * (action - theta)) - c * (action - theta) - 1`. The Bayes action is `-log(E[exp(-c * theta)]) / c`.
 
-    The Bayes action is `-log(E[exp(-c * theta)]) / c`.
+    Args:
+        c: Above 0 it punishes an action that is too high, and below 0 one that is too low.
+
+    Example:
+        >>> bd.loss.Linex(1)(theta=0, action=[-2, 2]).round(3).tolist()
+        [1.135, 4.389]
     """
 
     c: float

@@ -1,4 +1,4 @@
-"""Highest posterior density regions from draws."""
+"""`hpd`: checks the request, and sends each element to the method for its kind of draws."""
 
 import math
 from collections.abc import Callable
@@ -18,8 +18,6 @@ from bayesdsl.dist.scalar_law import is_distribution
 from bayesdsl.errors import ModelError
 from bayesdsl.results.draws import DrawArray, read_draws
 
-# The verb `hpd`: check the request, and send each element to the method for its kind of draws.
-
 _MOST_TURNS = 6  # that unwrapped angles may span
 _FEWEST_DRAWS = 50
 _FEWEST_EACH_SIDE = 2  # inside the region, and outside it
@@ -28,14 +26,27 @@ _FEWEST_EACH_SIDE = 2  # inside the region, and outside it
 def hpd(
     draws: Any, prob: float = 0.95, *, measure: Callable[[Any], Any] | None = None, circular: bool = False
 ) -> Region | Regions:
-    """The smallest set that holds a share `prob` of the posterior. It may have several pieces.
+    """The highest posterior density region: the smallest set that holds a share `prob`. It may have several pieces.
 
-    `draws` is a DataArray with dims chain and draw, or a 1-D array in the order drawn. With `circular=True` they are
-    angles in radians. A scalar site gives a `Region`; any other gives `Regions`, with one for each element.
-    A scalar NumPyro or frozen SciPy distribution in place of draws gives its exact region.
+    Args:
+        draws: A DataArray with dims chain and draw, or a 1-D array in the order drawn. A scalar NumPyro or frozen SciPy
+            distribution gives its exact region.
+        prob: The probability that the region holds, between 0 and 1.
+        measure: A reference density, as a function of one value. The region is then where the posterior density over
+            it is highest, and `size` and `level` are in that measure.
+        circular: Whether the values are angles in radians.
 
-    `measure` is a reference density, as a function of one value. The region is then where the posterior density over
-    it is highest, and `size` and `level` are in that measure.
+    Returns:
+        For a scalar, a `Region` with `.intervals`, their `.mcse`, `.mass`, `.size`, `.level` and `.contains(x)`. For
+        any other site, `Regions`, with one region for each element.
+
+    Example:
+        >>> draws = np.random.default_rng().normal([-5, 5], 1, (2000, 2)).ravel()
+        >>> region = bd.hpd(draws, 0.9)
+        >>> len(region.intervals), 0 in region
+        (2, False)
+        >>> np.round(bd.hpd(dist.Exponential(1.0)).intervals, 3).tolist()
+        [[0.0, 2.996]]
     """
     prob = check_prob(prob)
     if measure is not None and not callable(measure):

@@ -1,4 +1,4 @@
-"""The highest density region of a known scalar distribution."""
+"""The highest density regions of a known scalar distribution: level sets of its density, with masses from a table."""
 
 import bisect
 import math
@@ -16,130 +16,52 @@ from bayesdsl.dist.tabulated import Domain, Mesh, Tabulated
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, float64
 
-# The most probable values of a known law on the integers.
-
 _FIRST_REACH = 2**12
 _MOST_VALUES = 2**24
 _SHORT_RANGE = 2**20
 _MOST_TURNS = 16  # each way, of a density that is wound round the circle
-
-
-class IntegerSets:
-    def __init__(self, law: ScalarLaw, height: Curve) -> None:
-        self.law, self.height = law, height
-        self.anchors = np.unique(np.append(law.centres, law.breaks).clip(law.low, law.high).round())
-        self._rank(_SHORT_RANGE if law.high - law.low < _SHORT_RANGE else _FIRST_REACH)
-
-    def holding(self, prob: float) -> Region:
-        """The fewest values that hold at least this mass."""
-        while True:
-            count = int(np.searchsorted(self.held, prob * (1 - 1e-12))) + 1
-            # Values not yet seen can matter only if those at the rim of the seen are as probable as those taken.
-            if count <= len(self.held) and self.rim <= self.heights[count - 1]:
-                break
-            if self.reach > self.law.high - self.law.low or 2 * len(self.held) > _MOST_VALUES:
-                raise ModelError(
-                    f"The {len(self.held):,} whole numbers nearest the middle of this {self.law.name} hold "
-                    f"{self.held[-1]:.6g} of its mass: it is too wide, or not on the integers. Pass draws from it "
-                    "instead."
-                )
-            self._rank(2 * self.reach)
-        members = np.sort(self.values[:count]).astype(np.int64)
-        gaps = np.diff(members) > 1
-        lows, highs = members[np.append(True, gaps)].tolist(), members[np.append(gaps, True)].tolist()
-        mass, level = min(float(self.held[count - 1]), 1), float(np.exp(self.heights[count - 1]))
-        return Region(tuple(zip(lows, highs, strict=True)), np.zeros((len(lows), 2)), mass, level, prob, integer=True)
-
-    def _rank(self, reach: int) -> None:
-        """Sort the values within `reach` of an anchor, the highest first; among equals, the nearest to the median."""
-        values = self._near_anchors(reach)
-        masses, heights = np.exp(self.law.log_density(values)), self.height(values)
-        gaps = np.diff(values, prepend=self.law.low - 1, append=self.law.high + 1) > 1
-        self.reach, self.rim = reach, heights[gaps[:-1] | gaps[1:]].max(initial=-np.inf)
-        median = values[np.searchsorted(masses.cumsum(), masses.sum() / 2)]
-        order = np.lexsort((np.abs(values - median), -heights.round(12)))
-        self.values, self.heights, self.held = values[order], heights[order], masses[order].cumsum()
-
-    def _near_anchors(self, reach: int) -> HostArray:
-        stops = np.minimum(self.anchors + reach, self.law.high) + 1
-        starts = np.maximum(self.anchors - reach, np.append(self.law.low, stops[:-1]))
-        return np.concatenate([np.arange(start, stop) for start, stop in zip(starts, stops, strict=True)])
-
-
-# Cells that cover a density at every scale, so that each is monotone and easy to integrate.
-
-FLAT = 1e-10  # log densities this close count as equal
+_FLAT = 1e-10  # log densities this close count as equal
 _LADDER = 4.0 ** np.arange(-465, 499)  # from 1e-280 to 1e300
 _NEGLIGIBLE = 1e-40
 _MOST_SPLITS = 4000  # at once; beyond that the density's own rounding is being chased
 _STEPS = np.linspace(0, 1, 65)
-
-
-def _tabulated(law: ScalarLaw) -> Tabulated:
-    """The law on a mesh that closes in on each mode, and leaves out the far tails."""
-    domain = Domain(law.low, law.high, False)
-    knots = Mesh.around(domain, law.centres, law.breaks, _LADDER).edges
-    modes = turning_points(law.log_density, knots, law.log_density(knots), sign=1)
-    mesh = Mesh.around(domain, np.append(law.centres, modes), law.breaks, _LADDER)
-    log_masses = law.log_density(mesh.edges) + np.log(np.gradient(mesh.edges))
-    kept = np.flatnonzero((log_masses > math.log(_NEGLIGIBLE)) | np.isin(mesh.edges, mesh.breaks))
-    panels = slice(max(kept[0] - 1, 0), kept[-1] + 1) if kept.size else slice(None)
-    mesh = replace(mesh, left=mesh.left[panels], right=mesh.right[panels])
-    table = Tabulated(*mesh.refined(law.log_density, tails=False, settle_after=_MOST_SPLITS))
-    if not abs(table.log_total) < 1e-4:
-        raise ModelError(
-            f"The density of this {law.name} integrates to {np.exp(table.log_total):.6g}, not 1: it is improper, has "
-            "atoms, or is too wide or narrow for 64-bit numbers. Pass draws from it instead."
-        )
-    return table
-
-
-def turning_points(curve: Curve, knots: HostArray, heights: HostArray, sign: int) -> HostArray:
-    """The peaks (`sign` 1) or troughs (-1) of a curve, each sought between the neighbours of a knot that stands out."""
-    steps = np.diff(sign * heights)
-    moves = np.flatnonzero(np.abs(steps) > FLAT)
-    turns = (steps[moves[:-1]] > 0) & (steps[moves[1:]] < 0)
-    low, high = knots[moves[:-1][turns]], knots[moves[1:][turns] + 1]
-    best, rows = knots[moves[1:][turns]], np.arange(len(low))
-    for _ in range(12 if len(low) else 0):
-        # The best so far stays in the running, as the grid may step over a narrow peak.
-        points = np.hstack([_between(low, best)[:, :-1], _between(best, high)])
-        values = sign * curve(points)
-        top = np.where(values.max(axis=1) > values[:, len(_STEPS) - 1], values.argmax(axis=1), len(_STEPS) - 1)
-        low, best, high = (points[rows, np.clip(top + shift, 0, points.shape[1] - 1)] for shift in (-1, 0, 1))
-    return best
-
-
-def last_inside(holds: Curve, inside: HostArray, outside: HostArray) -> HostArray:
-    """For each pair, the last point on the way from `inside` to `outside` at which a condition still holds."""
-    rows = np.arange(len(inside))
-    for _ in range(10):
-        points = _between(inside, outside)
-        good = holds(points) | (points == inside[:, None])
-        good[:, -1] = False
-        first_out = good.argmin(axis=1)
-        inside, outside = points[rows, first_out - 1], points[rows, first_out]
-    return inside
-
-
-def _between(start: HostArray, stop: HostArray) -> HostArray:
-    return np.asarray(start[:, None] + (stop - start)[:, None] * _STEPS)
-
-
-# The level sets of a known density.
-
 _LOG_LIMIT = 2000.0  # beyond the log of any ratio of floats
+_Measure = Callable[[Any], Any]
+
+
+def exact_region(distribution: Any, prob: float, measure: _Measure | None = None, circular: bool = False) -> Region:
+    """The region of a NumPyro or frozen SciPy distribution, for a `prob` that has been checked."""
+    with float64():
+        return exact_sets(distribution, measure, circular).holding(prob)
+
+
+def exact_sets(distribution: Any, measure: _Measure | None, circular: bool) -> "RealSets | IntegerSets":
+    """All the regions of a distribution. Call it, and use the result, in 64 bits."""
+    law = read_law(distribution)
+    if law.discrete:
+        if circular:
+            raise ModelError(f"circular=True is for angles in radians, and this {law.name} is discrete. Leave it out.")
+        return IntegerSets(law, _log_ratio_of(law, measure))
+    origin = (0.0 if law.low >= 0 else -math.pi) if circular else None
+    if origin is not None:
+        law = _on_circle(law, origin)
+    return RealSets(law, _log_ratio_of(law, measure), origin)
 
 
 class RealSets:
-    """`height` is the log of the density over the reference measure. Between two knots it is monotone."""
+    """The level sets of `log_ratio`, the log of the density over the reference measure.
 
-    def __init__(self, law: ScalarLaw, height: Curve, origin: float | None) -> None:
-        self.law, self.table, self.height, self.origin = law, _tabulated(law), height, origin
+    The knots include its turning points, so between two of them it is monotone.
+    """
+
+    def __init__(self, law: ScalarLaw, log_ratio: Curve, origin: float | None) -> None:
+        self.law, self.table, self.log_ratio, self.origin = law, _tabulated(law), log_ratio, origin
         knots = self.table.edges
-        heights = self._heights(knots)
-        self.knots = np.unique(np.concatenate([knots, *(turning_points(height, knots, heights, s) for s in (1, -1))]))
-        self.heights = self._heights(self.knots)
+        log_ratios = self._log_ratios(knots)
+        self.knots = np.unique(
+            np.concatenate([knots, *(_turning_points(log_ratio, knots, log_ratios, s) for s in (1, -1))])
+        )
+        self.log_ratios = self._log_ratios(self.knots)
 
     def holding(self, prob: float) -> Region:
         """The smallest set of this mass."""
@@ -147,33 +69,33 @@ class RealSets:
         def excess(level: float) -> float:
             return float(np.diff(self.table.mass_below(self._above(level))).sum() - prob)
 
-        levels = np.unique(np.append(self.heights.clip(-_LOG_LIMIT, _LOG_LIMIT), _LOG_LIMIT + 1))
+        levels = np.unique(np.append(self.log_ratios.clip(-_LOG_LIMIT, _LOG_LIMIT), _LOG_LIMIT + 1))
         place = max(1, bisect.bisect(levels, False, hi=len(levels) - 1, key=lambda level: excess(level) < 0))
         low, high = levels[place - 1 : place + 1]
-        flat = excess(low + FLAT) <= 0 or excess(high) > 0
-        level = low if flat else brentq(excess, low, high, xtol=FLAT / 100, maxiter=500)
-        ends = self._filled(self._above(level + 2 * FLAT), self._above(level - 2 * FLAT), prob)
+        flat = excess(low + _FLAT) <= 0 or excess(high) > 0
+        level = low if flat else brentq(excess, low, high, xtol=_FLAT / 100, maxiter=500)
+        ends = self._filled(self._above(level + 2 * _FLAT), self._above(level - 2 * _FLAT), prob)
         ends = np.where(ends == self.knots[0], self.law.low, np.where(ends == self.knots[-1], self.law.high, ends))
         if self.origin is not None and len(ends) > 1 and (ends[0, 0], ends[-1, 1]) == (self.origin, self.origin + TURN):
             ends = np.vstack([ends[1:-1], [ends[-1, 0], ends[0, 1] + TURN]])
         intervals = tuple((low, high) for low, high in ends.tolist())
         return Region(intervals, np.zeros(ends.shape), prob, float(np.exp(level)), prob, origin=self.origin)
 
-    def _heights(self, knots: HostArray) -> HostArray:
+    def _log_ratios(self, knots: HostArray) -> HostArray:
         """At a break the density is a matter of convention, so it gets that of its higher side."""
         at_break = np.isin(knots, [*self.law.breaks, self.law.low, self.law.high])
-        heights = np.full(len(knots) + 2, -math.inf)
-        heights[1:-1][~at_break] = self.height(knots[~at_break])
-        return np.where(at_break, np.maximum(heights[:-2], heights[2:]), heights[1:-1])
+        log_ratios = np.full(len(knots) + 2, -math.inf)
+        log_ratios[1:-1][~at_break] = self.log_ratio(knots[~at_break])
+        return np.where(at_break, np.maximum(log_ratios[:-2], log_ratios[2:]), log_ratios[1:-1])
 
     def _above(self, level: float) -> HostArray:
-        """The `(low, high)` rows of the set where the height is at least `level`."""
-        changes = np.flatnonzero(np.diff(self.heights >= level, prepend=False, append=False)).reshape(-1, 2)
+        """The `(low, high)` rows of the set where the log ratio is at least `level`."""
+        changes = np.flatnonzero(np.diff(self.log_ratios >= level, prepend=False, append=False)).reshape(-1, 2)
         inside = self.knots[changes - np.array([0, 1])].ravel()
         outside = self.knots[(changes - np.array([1, 0])).clip(0, len(self.knots) - 1)].ravel()
         if inside.size == 0:
             return np.empty((0, 2))
-        return last_inside(lambda x: self.height(x) >= level, inside, outside).reshape(-1, 2)
+        return _last_inside(lambda x: self.log_ratio(x) >= level, inside, outside).reshape(-1, 2)
 
     def _filled(self, inner: HostArray, outer: HostArray, prob: float) -> HostArray:
         """The set of mass `prob` between two others.
@@ -197,26 +119,99 @@ class RealSets:
         return np.reshape(self.table.quantile(targets).clip(np.minimum(near, far), np.maximum(near, far)), (-1, 2))
 
 
-Measure = Callable[[Any], Any]
+class IntegerSets:
+    """The sets of whole numbers at which `log_ratio`, the log probability over the reference measure, is highest."""
+
+    def __init__(self, law: ScalarLaw, log_ratio: Curve) -> None:
+        self.law, self.log_ratio = law, log_ratio
+        self.anchors = np.unique(np.append(law.centres, law.breaks).clip(law.low, law.high).round())
+        self._rank(_SHORT_RANGE if law.high - law.low < _SHORT_RANGE else _FIRST_REACH)
+
+    def holding(self, prob: float) -> Region:
+        """The fewest values that hold at least this mass."""
+        while True:
+            count = int(np.searchsorted(self.held, prob * (1 - 1e-12))) + 1
+            # Values not yet seen can matter only if those at the rim of the seen are as probable as those taken.
+            if count <= len(self.held) and self.rim <= self.log_ratios[count - 1]:
+                break
+            if self.reach > self.law.high - self.law.low or 2 * len(self.held) > _MOST_VALUES:
+                raise ModelError(
+                    f"The {len(self.held):,} whole numbers nearest the middle of this {self.law.name} hold "
+                    f"{self.held[-1]:.6g} of its mass: it is too wide, or not on the integers. Pass draws from it "
+                    "instead."
+                )
+            self._rank(2 * self.reach)
+        members = np.sort(self.values[:count]).astype(np.int64)
+        gaps = np.diff(members) > 1
+        lows, highs = members[np.append(True, gaps)].tolist(), members[np.append(gaps, True)].tolist()
+        mass, level = min(float(self.held[count - 1]), 1), float(np.exp(self.log_ratios[count - 1]))
+        return Region(tuple(zip(lows, highs, strict=True)), np.zeros((len(lows), 2)), mass, level, prob, integer=True)
+
+    def _rank(self, reach: int) -> None:
+        """Sort the values within `reach` of an anchor, the highest first; among equals, the nearest to the median."""
+        values = self._near_anchors(reach)
+        masses, log_ratios = np.exp(self.law.log_density(values)), self.log_ratio(values)
+        gaps = np.diff(values, prepend=self.law.low - 1, append=self.law.high + 1) > 1
+        self.reach, self.rim = reach, log_ratios[gaps[:-1] | gaps[1:]].max(initial=-np.inf)
+        median = values[np.searchsorted(masses.cumsum(), masses.sum() / 2)]
+        order = np.lexsort((np.abs(values - median), -log_ratios.round(12)))
+        self.values, self.log_ratios, self.held = values[order], log_ratios[order], masses[order].cumsum()
+
+    def _near_anchors(self, reach: int) -> HostArray:
+        stops = np.minimum(self.anchors + reach, self.law.high) + 1
+        starts = np.maximum(self.anchors - reach, np.append(self.law.low, stops[:-1]))
+        return np.concatenate([np.arange(start, stop) for start, stop in zip(starts, stops, strict=True)])
 
 
-def exact_region(distribution: Any, prob: float, measure: Measure | None = None, circular: bool = False) -> Region:
-    """The region of a NumPyro or frozen SciPy distribution, for a `prob` that has been checked."""
-    with float64():
-        return exact_sets(distribution, measure, circular).holding(prob)
+def _tabulated(law: ScalarLaw) -> Tabulated:
+    """The law on a mesh that closes in on each mode, and leaves out the far tails."""
+    domain = Domain(law.low, law.high, False)
+    knots = Mesh.around(domain, law.centres, law.breaks, _LADDER).edges
+    modes = _turning_points(law.log_density, knots, law.log_density(knots), sign=1)
+    mesh = Mesh.around(domain, np.append(law.centres, modes), law.breaks, _LADDER)
+    log_masses = law.log_density(mesh.edges) + np.log(np.gradient(mesh.edges))
+    kept = np.flatnonzero((log_masses > math.log(_NEGLIGIBLE)) | np.isin(mesh.edges, mesh.breaks))
+    panels = slice(max(kept[0] - 1, 0), kept[-1] + 1) if kept.size else slice(None)
+    mesh = replace(mesh, left=mesh.left[panels], right=mesh.right[panels])
+    table = Tabulated(*mesh.refined(law.log_density, tails=False, settle_after=_MOST_SPLITS))
+    if not abs(table.log_total) < 1e-4:
+        raise ModelError(
+            f"The density of this {law.name} integrates to {np.exp(table.log_total):.6g}, not 1: it is improper, has "
+            "atoms, or is too wide or narrow for 64-bit numbers. Pass draws from it instead."
+        )
+    return table
 
 
-def exact_sets(distribution: Any, measure: Measure | None, circular: bool) -> RealSets | IntegerSets:
-    """All the regions of a distribution. Call it, and use the result, in 64 bits."""
-    law = read_law(distribution)
-    if law.discrete:
-        if circular:
-            raise ModelError(f"circular=True is for angles in radians, and this {law.name} is discrete. Leave it out.")
-        return IntegerSets(law, _height(law, measure))
-    origin = (0.0 if law.low >= 0 else -math.pi) if circular else None
-    if origin is not None:
-        law = _on_circle(law, origin)
-    return RealSets(law, _height(law, measure), origin)
+def _turning_points(curve: Curve, knots: HostArray, at_knots: HostArray, sign: int) -> HostArray:
+    """The maxima (`sign` 1) or minima (-1) of a curve, each sought between the neighbours of a knot that stands out."""
+    steps = np.diff(sign * at_knots)
+    moves = np.flatnonzero(np.abs(steps) > _FLAT)
+    turns = (steps[moves[:-1]] > 0) & (steps[moves[1:]] < 0)
+    low, high = knots[moves[:-1][turns]], knots[moves[1:][turns] + 1]
+    best, rows = knots[moves[1:][turns]], np.arange(len(low))
+    for _ in range(12 if len(low) else 0):
+        # The best so far stays in the running, as the grid may step over a narrow mode.
+        points = np.hstack([_between(low, best)[:, :-1], _between(best, high)])
+        values = sign * curve(points)
+        top = np.where(values.max(axis=1) > values[:, len(_STEPS) - 1], values.argmax(axis=1), len(_STEPS) - 1)
+        low, best, high = (points[rows, np.clip(top + shift, 0, points.shape[1] - 1)] for shift in (-1, 0, 1))
+    return best
+
+
+def _last_inside(holds: Curve, inside: HostArray, outside: HostArray) -> HostArray:
+    """For each pair, the last point on the way from `inside` to `outside` at which a condition still holds."""
+    rows = np.arange(len(inside))
+    for _ in range(10):
+        points = _between(inside, outside)
+        good = holds(points) | (points == inside[:, None])
+        good[:, -1] = False
+        first_out = good.argmin(axis=1)
+        inside, outside = points[rows, first_out - 1], points[rows, first_out]
+    return inside
+
+
+def _between(start: HostArray, stop: HostArray) -> HostArray:
+    return np.asarray(start[:, None] + (stop - start)[:, None] * _STEPS)
 
 
 def _on_circle(law: ScalarLaw, origin: float) -> ScalarLaw:
@@ -231,11 +226,11 @@ def _on_circle(law: ScalarLaw, origin: float) -> ScalarLaw:
     return ScalarLaw(law.name, score, origin, origin + TURN, False, wrap(law.centres, origin), wrap(law.breaks, origin))
 
 
-def _height(law: ScalarLaw, measure: Measure | None) -> Curve:
+def _log_ratio_of(law: ScalarLaw, measure: _Measure | None) -> Curve:
     if measure is None:
         return law.log_density
 
-    def height(x: HostArray) -> HostArray:
+    def log_ratio(x: HostArray) -> HostArray:
         logs = law.log_density(x)
         # The measure need only be defined where there is mass.
         live = (logs > -800) & (law.discrete | ((law.low < x) & (x < law.high)))
@@ -244,10 +239,10 @@ def _height(law: ScalarLaw, measure: Measure | None) -> Curve:
             logs[live] -= np.log(_reference(measure, x[live]))
         return logs
 
-    return height
+    return log_ratio
 
 
-def _reference(measure: Measure, points: HostArray) -> HostArray:
+def _reference(measure: _Measure, points: HostArray) -> HostArray:
     values = Reference(measure).at(points)
     if (bad := ~(values >= 0)).any():
         raise ModelError(

@@ -1,4 +1,13 @@
-"""Fit a monotone density to each flank of each hill (Grenander's estimate), and take the densest cells."""
+"""The narrowest set of a given number of draws, by Grenander's (1956) monotone estimate of each flank of each mode.
+
+1. The sorted draws are read as the gaps between them, so nothing depends on a bandwidth, a scale or an offset.
+2. They are cut at every valley that noise cannot explain. A valley is a window whose density is surely below that of
+   some window on each side. Windows of every size are tried, with bounds that allow for their number (after Dümbgen
+   and Walther's multiscale tests).
+3. A monotone density is fitted to each flank, and the densest cells are taken, with at most one piece about each mode.
+4. Pieces and gaps that noise can explain are removed.
+5. The ends are averaged over half samples. That steadies them, and shows their Monte Carlo error.
+"""
 
 import math
 from collections.abc import Iterator
@@ -12,21 +21,28 @@ from numpy.typing import NDArray
 from scipy.optimize import isotonic_regression
 
 from bayesdsl.decision.monte_carlo_error import BATCHES, PAIRED_HALVES, spread, spread_of_average
-from bayesdsl.decision.regions.optimism import flattery
+from bayesdsl.decision.regions.optimism import optimism
 from bayesdsl.decision.regions.tally import Tally, count_by_batch
-
-# Sorted draws as the gaps between them.
-#
-# Density is read from the width that a number of draws take up, so nothing depends on a bandwidth, a scale or an
-# offset.
 
 # Batches say that a mode seen in one stretch of the run is a single draw's worth of evidence. That is true of its
 # weight, but its many distinct draws still show that it is there.
 _FEWEST_BY_BATCHES = 8
+_CELL_DRAWS = 12
+_MOST_CELLS = 1024
+_MARGIN = 1.0  # standard errors, beyond the largest deviation expected among the windows of one size
+_EVEN_CELLS = 200
+_FEWEST_CELLS_INSIDE = 20
+_CLIFF = 4  # the ratio of the widths of neighbouring cells
+_CLIFF_PARTS = 12
+_CEILING = 1e5  # times the level: how much denser than this a cell is has no bearing on the ends
+# The log likelihood ratios that they must earn. A gap needs more, since it was picked as the widest of many.
+_GAP_EVIDENCE = 8.0
+_PIECE_EVIDENCE = 3.0
+_EDGE_DRAWS = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Cells:
+class _Cells:
     """Stretches of consecutive gaps; the last axis is the stretch."""
 
     width: NDArray[Any]
@@ -70,10 +86,10 @@ class Spacings:
     def mean_repeats(self) -> float:
         return float(self.repeats.mean())
 
-    def cells(self, knots: NDArray[np.intp]) -> Cells:
+    def cells(self, knots: NDArray[np.intp]) -> _Cells:
         """The stretches between consecutive `knots`, which are increasing places among the sorted draws."""
         span, starts = slice(knots[0], knots[-1]), knots[:-1] - knots[0]
-        return Cells(
+        return _Cells(
             width=np.add.reduceat(self.gaps[span], starts),
             by_batch=count_by_batch(self.batch[span], knots[1:] - knots[:-1]).astype(np.float64),
             repeats=np.add.reduceat(self.repeats[span], starts),
@@ -89,21 +105,47 @@ class Spacings:
         return float(sum(self.gaps[low:high].sum() for low, high in ends))
 
 
-# Cut the sorted draws at every valley that noise cannot explain.
-#
-# A valley is a window whose density is surely below that of some window on each side of it. Windows of every size are
-# tried, with bounds that allow for their number (after Dümbgen and Walther's multiscale tests).
+class LevelSet(NamedTuple):
+    """Ends are `(low, high)` places among the sorted draws."""
 
-_CELL_DRAWS = 12
-_MOST_CELLS = 1024
-_MARGIN = 1.0  # standard errors, beyond the largest deviation expected among the windows of one size
+    ends: NDArray[np.intp]  # (piece, 2)
+    half_sample_ends: NDArray[np.intp]  # (half sample, piece, 2)
+    level: float  # draws per unit of the site
+    needed: int  # with what the set needs beyond the request to hold as much of fresh draws
+    averaged: bool
+
+    def mcse(self, ordered: NDArray[Any]) -> NDArray[np.float64]:
+        """The error of each end, given the sorted draws."""
+        return (spread_of_average if self.averaged else spread)(ordered[self.half_sample_ends])
 
 
-class Hill(NamedTuple):
-    """Places among the sorted draws. The density rises from `start` to `top`, and falls from there to `stop`."""
+def level_set(spacings: Spacings, needed: int, needed_by_half: NDArray[Any]) -> LevelSet:
+    """The narrowest set of `needed` draws. Half samples need `needed_by_half`, since their atoms weigh differently."""
+    stretches = _split_at_valleys(spacings, needed)
+    pieces, whole, halves = _fit(spacings, stretches, needed, needed_by_half)
+    if extra := optimism(np.diff(halves.ends).sum(axis=(1, 2)) + 1, needed, len(spacings.gaps)):
+        needed += extra
+        pieces, whole, halves = _fit(spacings, stretches, needed, needed_by_half + extra)
+    ends, level = _outwards(whole.ends[0]), float(whole.level[0])
+    averaged = _outwards(_with_total(halves.ends.mean(axis=0), whole.ends[0], pieces))
+    # Averaging steadies the ends, unless the half samples disagree about a whole mode: then it costs width.
+    cost = (spacings.width(averaged) - spacings.width(ends)) * level
+    noise = math.sqrt(np.abs(averaged - ends).sum() * spacings.mean_repeats)
+    steadied = bool(cost <= 2 * noise and np.diff(averaged).sum() >= needed - 1)
+    if steadied:
+        ends = averaged
+    levels = halves.level[halves.level > 0]
+    if levels.size:
+        level = float(np.exp(np.log(levels).mean()))
+    ends = _reach_edges(spacings, ends, pieces, level, slack=(len(spacings.gaps) - needed) / 10)
+    return LevelSet(ends, np.rint(halves.ends).astype(np.intp), level / spacings.unit, needed, steadied)
+
+
+class _Unimodal(NamedTuple):
+    """Places among the sorted draws. The density rises from `start` to `mode`, and falls from there to `stop`."""
 
     start: int
-    top: int
+    mode: int
     stop: int
 
 
@@ -115,30 +157,30 @@ class _Bounds(NamedTuple):
     upper: NDArray[np.float64]
 
 
-def find_hills(spacings: Spacings, needed: int) -> list[Hill]:
-    """Hills that cover the draws, in order. Their tops are placed finely enough for a region of `needed` draws."""
+def _split_at_valleys(spacings: Spacings, needed: int) -> list[_Unimodal]:
+    """Stretches that cover the draws, in order, with their modes placed finely enough for a region of `needed` draws."""
     knots = spacings.even_knots(min(len(spacings.gaps) // _CELL_DRAWS, _MOST_CELLS))
     cells = spacings.cells(knots)
     bounds = _window_bounds(cells)
     valleys = _valleys(bounds, cells.width / cells.count)
-    # Each hill ends with the widest gap of its valley.
+    # Each stretch ends with the widest gap of its valley.
     cuts = [int(knots[cell] + np.argmax(spacings.gaps[knots[cell] : knots[cell + 1]])) + 1 for cell in valleys]
     edges = [0, *cuts, len(spacings.gaps)]
     firsts, lasts = [0, *(cell + 1 for cell in valleys)], [*valleys, len(knots) - 1]
     sizes = bounds.sizes[bounds.sizes <= max(1, needed / (4 * knots[1]))]
-    hills = []
+    stretches = []
     for index, (first, last) in enumerate(zip(firsts, lasts, strict=True)):
         fits = np.arange(first, last) + sizes[:, None] <= last
         # Where repeats leave no window sure of anything, the densest is the best guess.
-        height = bounds.lower[: len(sizes), first:last]
-        height = np.where(fits, height if height[fits].any() else bounds.upper[: len(sizes), first:last], -1)
-        size, start = np.unravel_index(np.argmax(height), height.shape)
-        top = (knots[first + start] + knots[first + start + sizes[size]]) // 2
-        hills.append(Hill(edges[index], int(top), edges[index + 1]))
-    return hills
+        bound = bounds.lower[: len(sizes), first:last]
+        bound = np.where(fits, bound if bound[fits].any() else bounds.upper[: len(sizes), first:last], -1)
+        size, start = np.unravel_index(np.argmax(bound), bound.shape)
+        mode = (knots[first + start] + knots[first + start + sizes[size]]) // 2
+        stretches.append(_Unimodal(edges[index], int(mode), edges[index + 1]))
+    return stretches
 
 
-def _window_bounds(cells: Cells) -> _Bounds:
+def _window_bounds(cells: _Cells) -> _Bounds:
     total = len(cells.width)
     sizes = 2 ** np.arange(max(1, total.bit_length() - 1))
     lower, upper = np.zeros((len(sizes), total)), np.full((len(sizes), total), np.inf)
@@ -149,7 +191,7 @@ def _window_bounds(cells: Cells) -> _Bounds:
         spread = (np.sqrt(2 + 2 * np.log(total / size)) + _MARGIN) / (3 * np.sqrt(effective))
         lower[row, : len(density)] = density * np.maximum(centre - spread, 0) ** 3
         upper[row, : len(density)] = density * (centre + spread) ** 3
-        cells = Cells(*(_doubled(sums, int(size)) for sums in (cells.width, cells.by_batch, cells.repeats)))
+        cells = _Cells(*(_doubled(sums, int(size)) for sums in (cells.width, cells.by_batch, cells.repeats)))
     return _Bounds(sizes, lower, upper)
 
 
@@ -181,58 +223,51 @@ def _valleys(bounds: _Bounds, mean_gap: NDArray[Any]) -> list[int]:
     return sorted(valleys)
 
 
-_EVEN_CELLS = 200
-_FEWEST_CELLS_INSIDE = 20
-_CLIFF = 4  # the ratio of the widths of neighbouring cells
-_CLIFF_PARTS = 12
-_CEILING = 1e5  # times the level: how much denser than this a cell is has no bearing on the ends
-
-
-class Span(NamedTuple):
-    """Where a piece may lie: it holds the draws from `first_top` to `last_top`, and stays within `start` and `stop`."""
+class _Span(NamedTuple):
+    """A piece holds the draws from `first_mode` to `last_mode`, and stays within `start` and `stop`."""
 
     start: int
-    first_top: int
-    last_top: int
+    first_mode: int
+    last_mode: int
     stop: int
 
 
-class MonotoneFit(NamedTuple):
+class _MonotoneFit(NamedTuple):
     ends: NDArray[np.float64]  # (sample, piece, 2)
     level: NDArray[np.float64]  # (sample,); 0 where the pieces cannot hold enough
 
 
-class Grid:
-    """The draws in cells: even ones, and ever finer ones at cliffs and towards each hill's foot."""
+class _Grid:
+    """The draws in cells: even ones, and ever finer ones at cliffs and towards the ends of each stretch."""
 
-    def __init__(self, spacings: Spacings, hills: list[Hill], needed: int) -> None:
+    def __init__(self, spacings: Spacings, stretches: list[_Unimodal], needed: int) -> None:
         total = len(spacings.gaps)
         even = spacings.even_knots(max(min(_EVEN_CELLS, 2 * math.isqrt(total)), _FEWEST_CELLS_INSIDE * total // needed))
         steps = (1.25 ** np.arange(math.log(1 + 4 * even[1], 1.25))).astype(np.intp)
-        feet = np.array([0, *(hill.stop for hill in hills)])[:, None]
+        feet = np.array([0, *(stretch.stop for stretch in stretches)])[:, None]
         knots = np.concatenate(
-            [even, np.ravel(hills), (feet - steps).ravel(), (feet + steps).ravel(), _at_cliffs(spacings, even)]
+            [even, np.ravel(stretches), (feet - steps).ravel(), (feet + steps).ravel(), _at_cliffs(spacings, even)]
         )
         self.spacings, self.needed = spacings, needed
         self.knots = np.unique(knots.clip(0, total))
         cells = spacings.cells(self.knots)
         self.width, self.by_batch, self.count = cells.width, cells.by_batch, cells.count
 
-    def fit_whole(self, pieces: list[Span]) -> MonotoneFit:
+    def fit_whole(self, pieces: list[_Span]) -> _MonotoneFit:
         return self.fit(pieces, self.count[None], np.array([self.needed - 1]))
 
     def fit(
-        self, pieces: list[Span], counts: NDArray[Any], targets: NDArray[Any], near: float = math.inf
-    ) -> MonotoneFit:
+        self, pieces: list[_Span], counts: NDArray[Any], targets: NDArray[Any], near: float = math.inf
+    ) -> _MonotoneFit:
         """For each row of `counts`, take the densest cells until they hold that row's target.
 
         Several rows need a level that theirs are `near`.
         """
         places = np.searchsorted(self.knots, pieces)
-        flanks = []  # cells, from the top down
-        for start, first_top, last_top, stop in places:
-            targets = targets - counts[:, first_top:last_top].sum(axis=1)
-            flanks += [np.arange(first_top - 1, start - 1, -1), np.arange(last_top, stop)]
+        flanks = []  # cells, from the mode outwards
+        for start, first_mode, last_mode, stop in places:
+            targets = targets - counts[:, first_mode:last_mode].sum(axis=1)
+            flanks += [np.arange(first_mode - 1, start - 1, -1), np.arange(last_mode, stop)]
         density = np.hstack([self._falling_density(flank, counts, near * _CEILING) for flank in flanks])
         cells = np.concatenate(flanks)
         rows = np.arange(len(counts))
@@ -248,12 +283,12 @@ class Grid:
         ends = np.array(pieces)[:, 1:3] + reach * [-1, 1]
         for index in range(len(pieces) - 1):
             self._slide_gap(ends[:, index : index + 2], slice(places[index, 2], places[index + 1, 1]), counts, level)
-        return MonotoneFit(ends, level)
+        return _MonotoneFit(ends, level)
 
     def _slide_gap(self, ends: NDArray[Any], valley: slice, counts: NDArray[Any], level: NDArray[Any]) -> None:
         """Move the gap between two pieces, in place, to where as many draws take up most room.
 
-        In a shallow valley the place of the cut between the hills is itself noise, which the errors must include.
+        In a shallow valley the place of the cut between the modes is itself noise, which the errors must include.
         """
         knots = self.knots[valley.start : valley.stop + 1]
         position = np.append(0, self.width[valley].cumsum())
@@ -288,19 +323,12 @@ def _at_cliffs(spacings: Spacings, even: NDArray[np.intp]) -> NDArray[np.intp]:
     return np.ravel(even[cells] + (even[cells + 1] - even[cells]) * np.arange(1, _CLIFF_PARTS) // _CLIFF_PARTS)
 
 
-# Remove the pieces and the gaps of a region that noise can explain.
-
-# The log likelihood ratios that they must earn. A gap needs more, since it was picked as the widest of many.
-_GAP_EVIDENCE = 8.0
-_PIECE_EVIDENCE = 3.0
-
-
 class _Doubt(NamedTuple):
     """A piece or a gap that may be noise, and the pieces without it."""
 
     is_gap: bool
     ends: tuple[int, int]
-    simpler: list[Span]
+    simpler: list[_Span]
 
     def surety(self, spacings: Spacings, level: float) -> float:
         """The evidence that a gap's density is below `level`, or a piece's above it, as a share of what is required."""
@@ -318,7 +346,7 @@ class _Doubt(NamedTuple):
         return evidence / (_GAP_EVIDENCE if self.is_gap else _PIECE_EVIDENCE)
 
 
-def prune(grid: Grid, pieces: list[Span]) -> tuple[list[Span], MonotoneFit]:
+def _prune(grid: _Grid, pieces: list[_Span]) -> tuple[list[_Span], _MonotoneFit]:
     """Drop pieces and close gaps, the least sure first, until the draws vouch for all that are left."""
     fit = grid.fit_whole(pieces)
     while len(pieces) > 1:
@@ -334,87 +362,46 @@ def prune(grid: Grid, pieces: list[Span]) -> tuple[list[Span], MonotoneFit]:
     return pieces, fit
 
 
-def _doubts(pieces: list[Span], fit: MonotoneFit, needed: int) -> Iterator[_Doubt]:
+def _doubts(pieces: list[_Span], fit: _MonotoneFit, needed: int) -> Iterator[_Doubt]:
     ends = np.rint(fit.ends[0]).astype(int).tolist()
-    held = sum(piece.last_top - piece.first_top for piece in pieces)  # at any level
+    held = sum(piece.last_mode - piece.first_mode for piece in pieces)  # at any level
     for index, (low, high) in enumerate(ends):
         yield _Doubt(False, (low, high), pieces[:index] + pieces[index + 1 :])
     for index, (left, right) in enumerate(pairwise(pieces)):
-        if held + right.first_top - left.last_top < needed:
-            joined = Span(left.start, left.first_top, right.last_top, right.stop)
+        if held + right.first_mode - left.last_mode < needed:
+            joined = _Span(left.start, left.first_mode, right.last_mode, right.stop)
             yield _Doubt(True, (ends[index][1], ends[index + 1][0]), [*pieces[:index], joined, *pieces[index + 2 :]])
 
 
-# The narrowest set of a given number of draws, with at most one piece on each hill.
-#
-# The ends are averaged over half samples. That steadies them, and shows their Monte Carlo error.
-
-_EDGE_DRAWS = 10
-
-
-class LevelSet(NamedTuple):
-    """Ends are `(low, high)` places among the sorted draws."""
-
-    ends: NDArray[np.intp]  # (piece, 2)
-    half_sample_ends: NDArray[np.intp]  # (half sample, piece, 2)
-    level: float  # draws per unit of the site
-    needed: int  # with what the set needs beyond the request to hold as much of fresh draws
-    averaged: bool
-
-    def mcse(self, ordered: NDArray[Any]) -> NDArray[np.float64]:
-        """The error of each end, given the sorted draws."""
-        return (spread_of_average if self.averaged else spread)(ordered[self.half_sample_ends])
-
-
-def level_set(spacings: Spacings, needed: int, needed_by_half: NDArray[Any]) -> LevelSet:
-    """The set that holds `needed` draws. Half samples need `needed_by_half`, since their atoms weigh differently."""
-    hills = find_hills(spacings, needed)
-    pieces, whole, halves = _fit(spacings, hills, needed, needed_by_half)
-    if extra := flattery(np.diff(halves.ends).sum(axis=(1, 2)) + 1, needed, len(spacings.gaps)):
-        needed += extra
-        pieces, whole, halves = _fit(spacings, hills, needed, needed_by_half + extra)
-    ends, level = _outwards(whole.ends[0]), float(whole.level[0])
-    averaged = _outwards(_with_total(halves.ends.mean(axis=0), whole.ends[0], pieces))
-    # Averaging steadies the ends, unless the half samples disagree about a whole mode: then it costs width.
-    cost = (spacings.width(averaged) - spacings.width(ends)) * level
-    noise = math.sqrt(np.abs(averaged - ends).sum() * spacings.mean_repeats)
-    steadied = bool(cost <= 2 * noise and np.diff(averaged).sum() >= needed - 1)
-    if steadied:
-        ends = averaged
-    levels = halves.level[halves.level > 0]
-    if levels.size:
-        level = float(np.exp(np.log(levels).mean()))
-    ends = _reach_edges(spacings, ends, pieces, level, slack=(len(spacings.gaps) - needed) / 10)
-    return LevelSet(ends, np.rint(halves.ends).astype(np.intp), level / spacings.unit, needed, steadied)
-
-
 def _fit(
-    spacings: Spacings, hills: list[Hill], needed: int, needed_by_half: NDArray[Any]
-) -> tuple[list[Span], MonotoneFit, MonotoneFit]:
+    spacings: Spacings, stretches: list[_Unimodal], needed: int, needed_by_half: NDArray[Any]
+) -> tuple[list[_Span], _MonotoneFit, _MonotoneFit]:
     """The pieces that the draws vouch for, fitted to all of them and to each half sample."""
-    grid = Grid(spacings, hills, needed)
-    pieces, whole = prune(grid, [Span(hill.start, hill.top, hill.top, hill.stop) for hill in hills])
+    grid = _Grid(spacings, stretches, needed)
+    pieces, whole = _prune(
+        grid, [_Span(stretch.start, stretch.mode, stretch.mode, stretch.stop) for stretch in stretches]
+    )
     near = whole.level[0] or math.inf
     return pieces, whole, grid.fit(pieces, PAIRED_HALVES @ grid.by_batch, needed_by_half - 1, near)
 
 
-def _with_total(ends: NDArray[Any], like: NDArray[Any], pieces: list[Span]) -> NDArray[Any]:
-    """Move `ends` to hold as many draws as `like`. Each moves in proportion to its room, so none leaves its hill."""
-    start, first_top, last_top, stop = np.transpose(pieces)
+def _with_total(ends: NDArray[Any], like: NDArray[Any], pieces: list[_Span]) -> NDArray[Any]:
+    """Move `ends` to hold as many draws as `like`. Each moves in proportion to its room, so none leaves its stretch."""
+    start, first_mode, last_mode, stop = np.transpose(pieces)
     outside = np.stack([ends[:, 0] - start, stop - 1 - ends[:, 1]], axis=1).clip(0)
-    room = np.minimum(outside, np.stack([first_top - ends[:, 0], ends[:, 1] - last_top], axis=1).clip(0))
+    room = np.minimum(outside, np.stack([first_mode - ends[:, 0], ends[:, 1] - last_mode], axis=1).clip(0))
     share = (np.diff(like).sum() - np.diff(ends).sum()) / max(room.sum(), 1)
     return np.asarray(ends + np.clip(share, -1, 1) * room * [-1, 1])
 
 
 def _reach_edges(
-    spacings: Spacings, ends: NDArray[np.intp], pieces: list[Span], level: float, slack: float
+    spacings: Spacings, ends: NDArray[np.intp], pieces: list[_Span], level: float, slack: float
 ) -> NDArray[np.intp]:
     """Take in the last few draws at a sharp edge, such as a bound, which half samples miss only by chance."""
     ends = ends.copy()
     repeats = spacings.mean_repeats
     for row, piece in zip(ends, pieces, strict=True):
-        last = piece.stop - (piece.stop < len(spacings.gaps))  # short of the gap to the next hill
+        last = piece.stop - (piece.stop < len(spacings.gaps))  # short of the gap to the next stretch
         for side, edge in enumerate((piece.start, last)):
             low, high = (row[1], edge) if side else (edge, row[0])
             few = 0 < high - low <= min(slack, _EDGE_DRAWS * repeats)

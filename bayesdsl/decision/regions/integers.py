@@ -12,14 +12,30 @@ from numpy.typing import NDArray
 from bayesdsl.decision.arguments import draws_needed
 from bayesdsl.decision.monte_carlo_error import BATCHES, PAIRED_HALVES, spread
 from bayesdsl.decision.regions.grenander import Spacings, level_set
-from bayesdsl.decision.regions.optimism import Pieces, most_frequent, surely_frequent
+from bayesdsl.decision.regions.optimism import most_frequent, surely_frequent
 from bayesdsl.decision.regions.reference import Reference
-from bayesdsl.decision.regions.region import Region, within
+from bayesdsl.decision.regions.region import Pieces, Region, within
 from bayesdsl.decision.regions.tally import Tally
 
 _FEW_LABELS = 32
 _VISITS_BY_A_HOLE = 25
 _MOST_MULTIPLES = 10**5  # listed one by one where all draws are multiples of a step
+
+
+def integer_region(chains: NDArray[np.int64], prob: float, reference: Reference | None) -> Region:
+    """The region of draws of shape (chain, draw)."""
+    first = int(chains.min())
+    step = int(np.gcd.reduce(chains - first, axis=None))
+    if step == 0 or (int(chains.max()) - first) // step > _MOST_MULTIPLES:
+        step = 1
+    tally = Tally.of((chains - first) // step)
+    room = _Room.of(first + step * tally.values, step, reference)
+    pieces, level = _smallest_set(tally, prob, room)
+    mass = float(tally.counts[within(pieces.ends, tally.values)].sum() / tally.total)
+    if step > 1:
+        pieces = _one_by_one(pieces)
+    pieces = Pieces(first + step * pieces.ends, step * pieces.mcse)
+    return Region(pieces.pairs(), pieces.mcse, mass, level / tally.total, prob, integer=True)
 
 
 class _Room(NamedTuple):
@@ -38,22 +54,6 @@ class _Room(NamedTuple):
         """The room of pieces that end on drawn `values`."""
         inside, piece = within(pieces.ends, values), np.searchsorted(pieces.ends[:, 0], values, side="right")
         return float(self.drawn[inside].sum() + self.skipped[inside[1:] & (piece[1:] == piece[:-1])].sum())
-
-
-def integer_region(chains: NDArray[np.int64], prob: float, reference: Reference | None) -> Region:
-    """The region of draws of shape (chain, draw)."""
-    first = int(chains.min())
-    step = int(np.gcd.reduce(chains - first, axis=None))
-    if step == 0 or (int(chains.max()) - first) // step > _MOST_MULTIPLES:
-        step = 1
-    tally = Tally.of((chains - first) // step)
-    room = _Room.of(first + step * tally.values, step, reference)
-    pieces, level = _smallest_set(tally, prob, room)
-    mass = float(tally.counts[within(pieces.ends, tally.values)].sum() / tally.total)
-    if step > 1:
-        pieces = _one_by_one(pieces)
-    pieces = Pieces(first + step * pieces.ends, step * pieces.mcse)
-    return Region(pieces.pairs(), pieces.mcse, mass, level / tally.total, prob, integer=True)
 
 
 def _smallest_set(tally: Tally, prob: float, room: _Room) -> tuple[Pieces, float]:

@@ -1,4 +1,8 @@
-"""The region of real draws: their atoms, which take up no room, and then the densest part of the rest."""
+"""The region of real draws: their atoms, which take up no room, and then the densest part of the rest.
+
+An atom is visited far more often than its neighbours are. A Metropolis chain repeats a value while it rejects, but
+never comes back to it. Rounded or resampled draws come back to every value about as often as to its neighbours.
+"""
 
 import math
 from dataclasses import replace
@@ -9,21 +13,35 @@ from numpy.typing import NDArray
 from bayesdsl.decision.arguments import draws_needed
 from bayesdsl.decision.monte_carlo_error import BATCHES, PAIRED_HALVES
 from bayesdsl.decision.regions.grenander import Spacings, level_set
-from bayesdsl.decision.regions.optimism import Pieces, surely_frequent
+from bayesdsl.decision.regions.optimism import surely_frequent
 from bayesdsl.decision.regions.reference import Reference
-from bayesdsl.decision.regions.region import TURN, Region, emptiest_place, origin_of, wrap
+from bayesdsl.decision.regions.region import TURN, Pieces, Region, wrap
 from bayesdsl.decision.regions.tally import Tally
-
-# Which values among real draws carry probability of their own.
-#
-# A Metropolis chain repeats a value while it rejects, but never comes back to it. Rounded or resampled draws come back
-# to every value about as often as to its neighbours. An atom is visited far more often than its neighbours are.
 
 _MOST_VALUES = 50  # of a site that is taken to have no density at all
 _NEIGHBOURS = 64
 _SURPRISE = 25  # minus the log of the chance that an ordinary value stands out
 _LONG_RUN = 10
 _MANY_VISITS = 8
+_TOUCHING_GAPS = 10  # an atom this many mean gaps beyond the last draw of a density is its edge
+
+
+def real_region(chains: NDArray[np.float64], prob: float, circular: bool, reference: Reference | None) -> Region:
+    """The region of draws of shape (chain, draw)."""
+    origin = _origin_of(chains) if circular else None
+    reference = reference and replace(reference, origin=origin)
+    tally = Tally.of(chains if origin is None else wrap(chains, origin))
+    needed = draws_needed(prob, tally.total)
+    atoms = find_atoms(tally)
+    if np.count_nonzero(~atoms) < 2:
+        atoms[:] = True
+    if tally.counts[atoms].sum() >= needed:
+        chosen = surely_frequent(tally.take(np.flatnonzero(atoms)), needed, tally.total)
+        pieces, level = Pieces.points(tally.values[atoms][chosen]), math.inf
+    else:
+        pieces, level = _beside_atoms(tally, atoms, prob, circular, reference)
+    region = Region(pieces.pairs(), pieces.mcse, math.nan, level, prob, origin=origin)
+    return replace(region, mass=float(tally.counts[region.contains(tally.values)].sum() / tally.total))
 
 
 def find_atoms(tally: Tally) -> NDArray[np.bool_]:
@@ -81,27 +99,6 @@ def _stands_out(counts: NDArray[np.intp]) -> NDArray[np.bool_]:
     return np.asarray((counts - 1) * -np.log(chance_of_another) > _SURPRISE)
 
 
-_TOUCHING_GAPS = 10  # an atom this many mean gaps beyond the last draw of a density is its edge
-
-
-def real_region(chains: NDArray[np.float64], prob: float, circular: bool, reference: Reference | None) -> Region:
-    """The region of draws of shape (chain, draw)."""
-    origin = origin_of(chains) if circular else None
-    reference = reference and replace(reference, origin=origin)
-    tally = Tally.of(chains if origin is None else wrap(chains, origin))
-    needed = draws_needed(prob, tally.total)
-    atoms = find_atoms(tally)
-    if np.count_nonzero(~atoms) < 2:
-        atoms[:] = True
-    if tally.counts[atoms].sum() >= needed:
-        chosen = surely_frequent(tally.take(np.flatnonzero(atoms)), needed, tally.total)
-        pieces, level = Pieces.points(tally.values[atoms][chosen]), math.inf
-    else:
-        pieces, level = _beside_atoms(tally, atoms, prob, circular, reference)
-    region = Region(pieces.pairs(), pieces.mcse, math.nan, level, prob, origin=origin)
-    return replace(region, mass=float(tally.counts[region.contains(tally.values)].sum() / tally.total))
-
-
 def _beside_atoms(
     tally: Tally, atoms: NDArray[np.bool_], prob: float, circular: bool, reference: Reference | None
 ) -> tuple[Pieces, float]:
@@ -127,7 +124,7 @@ def _beside_atoms(
 def _open_circle(tally: Tally, span: int, reference: Reference | None) -> Tally:
     before = np.append(tally.values[-1] - TURN, tally.values[:-1])
     gaps = _widths(before, tally.values, reference)
-    return tally.take(np.roll(np.arange(len(tally.values)), -emptiest_place(gaps, tally.counts, span)))
+    return tally.take(np.roll(np.arange(len(tally.values)), -_emptiest_place(gaps, tally.counts, span)))
 
 
 def _widths(low: NDArray[np.float64], high: NDArray[np.float64], reference: Reference | None) -> NDArray[np.float64]:
@@ -179,3 +176,21 @@ def _reach_touching_atoms(
         touching = beyond[widths[1:] < _TOUCHING_GAPS * widths[0] / max(abs(inner - place), 1)]
         if touching.size:
             pieces.ends[piece, side], pieces.mcse[piece, side] = touching[-side], 0
+
+
+def _origin_of(angles: NDArray[np.float64]) -> float:
+    """The start of the turn that the draws seem to use: 0 or -π."""
+    return 0.0 if angles.min() >= 0 else -math.pi
+
+
+def _emptiest_place(gaps: NDArray[np.float64], counts: NDArray[np.intp], span: int) -> int:
+    """Which of the distinct, sorted angles follows the widest gap within the longest arc of `span` draws.
+
+    `gaps` holds the room before each angle.
+    """
+    owner = np.repeat(np.arange(len(gaps)), counts)
+    places = gaps.cumsum()[owner]
+    twice_round = np.concatenate([places, places + places[-1]])
+    start = int(np.argmax(twice_round[span : span + len(owner)] - places))
+    candidates = owner.take(np.arange(start + 1, start + span + 1), mode="wrap")
+    return int(candidates[np.argmax(gaps[candidates])])

@@ -1,68 +1,46 @@
-"""What `hpd` returns."""
+"""Regions as results, and the sets of intervals and of angles that they are made from."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.results.display import rounded
 
-# Angles: bring them into one turn, and open the circle where it is emptiest.
-
 TURN = 2 * math.pi
-
-
-def origin_of(angles: NDArray[np.float64]) -> float:
-    """The start of the turn that the draws seem to use: 0 or -π."""
-    return 0.0 if angles.min() >= 0 else -math.pi
-
-
-def wrap(angles: NDArray[Any], origin: float) -> NDArray[np.float64]:
-    """`angles` in [origin, origin + 2π). Those already there keep every digit."""
-    angles = angles.astype(np.float64)
-    return np.where((origin <= angles) & (angles < origin + TURN), angles, (angles - origin) % TURN + origin)
-
-
-def emptiest_place(gaps: NDArray[np.float64], counts: NDArray[np.intp], span: int) -> int:
-    """Which of the distinct, sorted angles follows the widest gap within the longest arc of `span` draws.
-
-    `gaps` holds the room before each angle.
-    """
-    owner = np.repeat(np.arange(len(gaps)), counts)
-    places = gaps.cumsum()[owner]
-    twice_round = np.concatenate([places, places + places[-1]])
-    start = int(np.argmax(twice_round[span : span + len(owner)] - places))
-    candidates = owner.take(np.arange(start + 1, start + span + 1), mode="wrap")
-    return int(candidates[np.argmax(gaps[candidates])])
-
-
 _PIECES_SHOWN = 8
 _LABELS_SHOWN = 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Region:
-    """The highest posterior density region of one scalar."""
+    """The highest posterior density region of one scalar. `x in region` tests a number.
+
+    Attributes:
+        intervals: Sorted, disjoint `(low, high)` pairs, ends included. An atom is `(x, x)`.
+        mcse: The Monte Carlo standard error of each end, in the shape of `intervals`.
+        mass: The share of the draws inside, which is at least `prob`.
+        level: The density at the edge; for integers, the probability. Infinite where atoms alone make up the region.
+        prob: The probability that was asked for.
+        integer: Whether only the whole numbers within `intervals` belong.
+        origin: For angles, the start of the turn that holds each `low`. An arc across it has `high` beyond the turn.
+        size: The total length; for integers, their number.
+        values: The integers in the region, or None.
+    """
 
     intervals: tuple[tuple[float, float], ...]
-    """Sorted, disjoint `(low, high)` pairs, ends included. An atom is `(x, x)`."""
     mcse: NDArray[np.float64]
-    """The Monte Carlo standard error of each end, in the shape of `intervals`."""
     mass: float
-    """The share of the draws inside, which is at least `prob`."""
     level: float
-    """The density at the edge; for integers, the probability. Infinite where atoms alone make up the region."""
     prob: float
     integer: bool = False
-    """Whether only the whole numbers within `intervals` belong."""
     origin: float | None = None
-    """For angles, where the turn that holds each `low` starts. An arc across that point has `high` beyond the turn."""
 
     @property
     def size(self) -> float:
@@ -128,10 +106,15 @@ class MeasuredRegion(Region):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Regions:
-    """The marginal region of each element of a site. Index it like the site, or by label with `sel`."""
+    """The marginal region of each element of a site. Index it like the site, or by label with `sel`.
+
+    Attributes:
+        elements: A DataArray with a `Region` in each cell.
+        prob: The probability that was asked for.
+        mass: That of each region, as a DataArray. So too are `size` and `level`.
+    """
 
     elements: xr.DataArray
-    """A `Region` in each cell."""
     prob: float
 
     @property
@@ -193,7 +176,7 @@ class Regions:
             raise ModelError(f"The label {label!r} is one index too many for a site with dims {self.elements.dims}.")
         labels = self.elements.get_index(self.elements.dims[axis])
         if label not in labels:
-            shown = ", ".join(map(repr, labels[:_LABELS_SHOWN].tolist())) + ", ..." * (len(labels) > _LABELS_SHOWN)
+            shown = quoted(labels.tolist(), _LABELS_SHOWN)
             raise ModelError(f"{labels.name} has no label {label!r}. Give a position, or one of {shown}.")
         return labels.get_loc(label)
 
@@ -203,6 +186,42 @@ class Regions:
 
     def _part(self, elements: xr.DataArray) -> "Region | Regions":
         return Regions(elements, self.prob) if elements.ndim else elements.item()
+
+
+def wrap(angles: NDArray[Any], origin: float) -> NDArray[np.float64]:
+    """`angles` in [origin, origin + 2π). Those already there keep every digit."""
+    angles = angles.astype(np.float64)
+    return np.where((origin <= angles) & (angles < origin + TURN), angles, (angles - origin) % TURN + origin)
+
+
+class Pieces(NamedTuple):
+    """A set as `(low, high)` pairs, with the Monte Carlo error of each end."""
+
+    ends: NDArray[Any]  # (piece, 2)
+    mcse: NDArray[np.float64]  # (piece, 2)
+
+    @classmethod
+    def points(cls, values: NDArray[Any]) -> "Pieces":
+        """One piece for each value, with no error."""
+        return cls(np.stack([values, values], axis=1), np.zeros((len(values), 2)))
+
+    def union(self, other: "Pieces") -> "Pieces":
+        return Pieces(np.concatenate([self.ends, other.ends]), np.concatenate([self.mcse, other.mcse])).merged()
+
+    def merged(self, step: int = 0) -> "Pieces":
+        """Sorted, with pieces that come within `step` of each other made one."""
+        ends: list[list[Any]] = []
+        mcse: list[list[float]] = []
+        for (low, high), errors in sorted(zip(self.ends.tolist(), self.mcse.tolist(), strict=True)):
+            if not ends or low > ends[-1][1] + step:
+                ends.append([low, high])
+                mcse.append(errors)
+            elif high > ends[-1][1]:
+                ends[-1][1], mcse[-1][1] = high, errors[1]
+        return Pieces(np.array(ends), np.array(mcse))
+
+    def pairs(self) -> tuple[tuple[Any, Any], ...]:
+        return tuple((low, high) for low, high in self.ends.tolist())
 
 
 def within(intervals: NDArray[Any], points: NDArray[Any]) -> NDArray[np.bool_]:

@@ -31,7 +31,12 @@ _FEWEST_DRAWS = 100
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class BayesSet(Region):
-    """The region of least expected loss. It may be empty."""
+    """The region of least expected loss. It has the fields of a `Region`, and may be empty.
+
+    Attributes:
+        expected_loss: The loss on its size, plus the cost of a miss times the chance of one.
+        expected_loss_mcse: The Monte Carlo error of that, which is 0 for a distribution.
+    """
 
     expected_loss: float
     expected_loss_mcse: float
@@ -48,6 +53,29 @@ class BayesSet(Region):
     def __repr__(self) -> str:
         pieces = super().__repr__().partition(": ")[2] if self.intervals else "empty"
         return f"Bayes set: {pieces}, with expected loss {self.expected_loss:.4g} ± {self.expected_loss_mcse:.2g}"
+
+
+def bayes_set(draws: Any, *, cost_of_miss: float, size_loss: Callable[[Any], Any] | None = None) -> BayesSet:
+    """The set of least expected loss: `size_loss(size)`, plus `cost_of_miss` if the truth lies outside it.
+
+    Args:
+        draws: Those of a scalar site, or a scalar distribution.
+        cost_of_miss: The loss when the set misses the truth, a positive number.
+        size_loss: A rising function of the set's length, or of its number of integers. By default, the size itself.
+
+    Returns:
+        A `BayesSet`, with the fields of a `Region`, and `.expected_loss` and `.expected_loss_mcse`.
+
+    Example:
+        >>> from scipy import stats
+        >>> np.round(bd.bayes_set(stats.norm(), cost_of_miss=20).intervals, 3).tolist()
+        [[-2.038, 2.038]]
+    """
+    if size_loss is not None and not callable(size_loss):
+        raise ModelError(f"size_loss must be a function, such as lambda v: v / (1 + v), and is {size_loss!r}.")
+    loss = _Loss(check_cost("cost_of_miss", cost_of_miss), size_loss or (lambda size: size))
+    with float64(needs_jax=False):
+        return _of_distribution(draws, loss) if is_distribution(draws) else _of_draws(draws, loss)
 
 
 @dataclass(frozen=True)
@@ -67,18 +95,6 @@ class _Loss:
 
     def of(self, region: Region) -> float:
         return float(self(region.size, region.mass))
-
-
-def bayes_set(draws: Any, *, cost_of_miss: float, size_loss: Callable[[Any], Any] | None = None) -> BayesSet:
-    """The set C of least expected `size_loss(size of C)`, plus `cost_of_miss` if the truth lies outside it.
-
-    `draws` are those of a scalar site, or a scalar distribution. `size_loss` is a rising function, by default the size.
-    """
-    if size_loss is not None and not callable(size_loss):
-        raise ModelError(f"size_loss must be a function, such as lambda v: v / (1 + v), and is {size_loss!r}.")
-    loss = _Loss(check_cost("cost_of_miss", cost_of_miss), size_loss or (lambda size: size))
-    with float64(needs_jax=False):
-        return _of_distribution(draws, loss) if is_distribution(draws) else _of_draws(draws, loss)
 
 
 def _of_distribution(distribution: Any, loss: _Loss) -> BayesSet:
