@@ -13,10 +13,12 @@ from bayesdsl.decision import Estimate, Interval, estimate, hpd, interval, loss
 from bayesdsl.decision.choices import Decision, decide
 from bayesdsl.decision.information import InformationValue, value_of_information
 from bayesdsl.decision.regions.joint import joint_hpd
-from bayesdsl.decision.regions.set_loss import bayes_set
+from bayesdsl.decision.regions.region import Region, Regions
+from bayesdsl.decision.regions.set_loss import BayesSet, bayes_set
 from bayesdsl.decision.tests import DistanceTest, Hypothesis, distance_test, hypothesis
 from bayesdsl.errors import FitWarning, ModelError, Problem
 from bayesdsl.information import cramer_rao, fisher_information, normality_gap, score
+from bayesdsl.information.normality import NormalityGap
 from bayesdsl.language.model import Model, fix, model, restrict
 from bayesdsl.language.primitives import deterministic, factor, index, observe, sample
 from bayesdsl.planning.plan import Plan
@@ -42,6 +44,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BayesRule",
+    "BayesSet",
     "Decision",
     "DistanceTest",
     "Draws",
@@ -53,9 +56,12 @@ __all__ = [
     "Interval",
     "Model",
     "ModelError",
+    "NormalityGap",
     "Plan",
     "Problem",
     "Randomised",
+    "Region",
+    "Regions",
     "Step",
     "StepReport",
     "as_draws",

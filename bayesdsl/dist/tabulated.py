@@ -238,7 +238,7 @@ class Mesh:
         return np.asarray(rough & (self.width > np.maximum(2 * FINEST * place, self.least_width)))
 
 
-class Table(Distribution):  # type: ignore[misc]
+class LogTable(Distribution):  # type: ignore[misc]
     """A log density, from its values at the nodes of a mesh."""
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
@@ -281,11 +281,11 @@ class Table(Distribution):  # type: ignore[misc]
         return panel, 2 * (value - edges[panel]) / width - 1, xp.abs(value - self.poles[panel]) / width
 
 
-class ImproperTabulated(Table, ImproperPrior):
+class ImproperTabulated(LogTable, ImproperPrior):
     """A density with no finite integral."""
 
 
-class Tabulated(Table):
+class Tabulated(LogTable):
     """A normalised density, from its log at the nodes of a mesh, up to the constant `log_total`.
 
     `mass_below` and `quantile` are `cdf` and `icdf` for NumPy arrays too, and then compile nothing.

@@ -19,7 +19,7 @@ from scipy import special, stats
 from scipy.interpolate import CubicSpline
 
 from bayesdsl.dist.improper import Flat, ImproperPrior, LogFlat, PowerLaw
-from bayesdsl.dist.tabulated import Domain, Mesh, Table, Tabulated
+from bayesdsl.dist.tabulated import Domain, LogTable, Mesh, Tabulated
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics import student_t
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
@@ -154,7 +154,7 @@ def interpolated(samples: CurveSamples, tolerance: float) -> Distribution:
     edges = np.r_[ends[0] - _TAIL[::-1], knots, ends[1] + _TAIL]
     mesh = Mesh(Domain(edges[0], edges[-1], False), edges[:-1], edges[1:])
     of_u = Tabulated(*mesh.refined(lambda u: curve(u) + side.log_jacobian(u), tails=False)) if is_proper else None
-    table = Table(mesh, mesh.values(curve) - (of_u.log_total if of_u else 0))
+    table = LogTable(mesh, mesh.values(curve) - (of_u.log_total if of_u else 0))
     return _PriorDensity(
         Space(_constraint(side), (), [side], (0,)),
         lambda point: table.log_prob(jnp.clip(side.unconstrain(point[..., 0]), edges[1], edges[-2])),
@@ -171,10 +171,10 @@ class _PriorDensity:
     draw: Callable[[Array, Shape], Array] | None
 
     def distribution(self) -> Distribution:
-        return ImproperObjective(self) if self.draw is None else Objective(self)
+        return ImproperNoninformative(self) if self.draw is None else Noninformative(self)
 
 
-class Objective(Distribution):  # type: ignore[misc]
+class Noninformative(Distribution):  # type: ignore[misc]
     """A Jeffreys or reference prior of no standard family."""
 
     pytree_aux_fields = ("density",)
@@ -199,7 +199,7 @@ class Objective(Distribution):  # type: ignore[misc]
         return jnp.vectorize(self.density.space.theta, signature=signature)(self.density.draw(key, sample_shape))
 
 
-class ImproperObjective(Objective, ImproperPrior):
+class ImproperNoninformative(Noninformative, ImproperPrior):
     """One with infinite mass."""
 
 

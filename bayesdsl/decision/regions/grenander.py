@@ -158,7 +158,7 @@ class _Bounds(NamedTuple):
 
 
 def _split_at_valleys(spacings: Spacings, needed: int) -> list[_Unimodal]:
-    """Stretches that cover the draws, in order, with their modes placed finely enough for a region of `needed` draws."""
+    """Stretches that cover the draws, in order, with modes placed finely enough for a region of `needed` draws."""
     knots = spacings.even_knots(min(len(spacings.gaps) // _CELL_DRAWS, _MOST_CELLS))
     cells = spacings.cells(knots)
     bounds = _window_bounds(cells)
