@@ -70,7 +70,7 @@ class Domain:
     def within(self, *places: ArrayLike) -> HostArray:
         """Those of the places that are finite and inside, sorted."""
         found = np.unique(np.hstack(places).astype(float))
-        return found[np.isfinite(found) & (self.low <= found) & (found <= self.high)]
+        return np.asarray(found[np.isfinite(found) & (self.low <= found) & (found <= self.high)])
 
 
 @dataclass(frozen=True, eq=False)
