@@ -126,7 +126,7 @@ class _Summation:
 
     def _scale(self, outside: tuple[Node, ...], summed: Node) -> Node:
         scaled = multiply(product_of(outside), summed)
-        if not outside or (self.is_total and not summed.is_constant):
+        if not outside or (summed.value.all() if summed.is_constant else self.is_total):
             return scaled
         return where(lifted(jnp.equal)(summed, 0.0), 0.0, scaled)  # an empty group adds 0, whatever its parameters
 
@@ -225,7 +225,8 @@ class _Summation:
 
     def _add_rows(self, rows: Node) -> Node:
         if self.is_total:
-            return multiply(np.prod(self.shape) / rows.size, lifted(jnp.sum)(rows))
+            summed = constant(rows.value.sum()) if rows.is_constant else lifted(jnp.sum)(rows)  # tracing is slow
+            return multiply(np.prod(self.shape) / rows.size, summed)
         rows = build.broadcast(rows, self.shape)
         if rows.is_constant and self.count == 2 and (split := split_at_threshold(self.source_index)) is not None:
             return split.sums(rows.value)
