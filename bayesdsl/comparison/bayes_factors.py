@@ -1,10 +1,12 @@
-"""`bayes_factor`: how far the data shift the odds between two models."""
+"""`bayes_factor`: how far the data shift the odds between two models.
 
-import dataclasses
+Under improper priors, a part of the data makes the priors proper, and the rest compares the models. The fractional
+factor is O'Hagan's (1995), and the intrinsic ones are Berger and Pericchi's (1996).
+"""
+
 import functools
 import itertools
 import math
-import warnings
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -13,7 +15,8 @@ import numpy as np
 from scipy.special import logsumexp
 
 from bayesdsl.comparison.bridge import WANTED_ERROR, Integral
-from bayesdsl.comparison.evidence import APPROXIMATIONS, METHODS, Integrator
+from bayesdsl.comparison.criteria import APPROXIMATIONS
+from bayesdsl.comparison.evidence import METHODS, Integrator
 from bayesdsl.comparison.training import Training
 from bayesdsl.comparison.validity import (
     improper_sites,
@@ -22,16 +25,13 @@ from bayesdsl.comparison.validity import (
     refuse_unknown_normalisers,
     scored_data,
 )
-from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.errors import ModelError, Problem, warn
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.sampling.options import chosen_seed
 
-# Bayes factors under improper priors: a part of the data makes the priors proper, and the rest compares the models.
-#
-# The fractional factor is O'Hagan's (1995), and the intrinsic ones are Berger and Pericchi's (1996).
-
-AVERAGES = ("arithmetic", "geometric", "median")
+_FOR_IMPROPER_PRIORS = ("fractional", "intrinsic")
+_AVERAGES = ("arithmetic", "geometric", "median")
 _TRIAL_SETS = 1000
 _FEW_TRIAL_SETS = 40  # where each must be simulated
 _FIRST_SETS = 200
@@ -39,11 +39,151 @@ _MOST_SETS = 20_000
 _MOST_WORK = 4e10
 
 
-def ratio(top: Any, bottom: Any) -> Integral:
+@dataclass(frozen=True, repr=False)
+class BayesFactor:
+    """The ratio of two models' evidences, as `bayes_factor` gives it. `.value` is the factor itself.
+
+    Attributes:
+        log: Its logarithm.
+        mcse: The Monte Carlo error of `log`.
+        method: The one that was used; or both, as `"exact over bridge"`.
+        seed: The seed that gives this result again.
+        problems: The reasons to doubt it.
+        training_size: The rows in a training set: the fewest that make both posteriors proper, unless you chose.
+        training_sets: How many sets an intrinsic factor averages over.
+        fraction: The power of the likelihood that trained a fractional factor.
+    """
+
+    log: float
+    mcse: float
+    method: str
+    seed: int
+    problems: tuple[Problem, ...] = ()
+    training_size: int | None = None
+    training_sets: int | None = None
+    fraction: float | None = None
+
+    @property
+    def value(self) -> float:
+        """Infinite or 0 beyond the range of a float, where `log` is still right."""
+        with np.errstate(over="ignore"):
+            return float(np.exp(self.log))
+
+    def __repr__(self) -> str:
+        decades = self.log / math.log(10)
+        value = (
+            f"{self.value:.4g}"
+            if not 300 <= abs(decades) < math.inf
+            else f"{10 ** (decades % 1):.3f}e{math.floor(decades):+d}"
+        )
+        details = [f"log {self.log:.4f}", *([f"mcse {self.mcse:.2g}"] if self.mcse else []), self.method]
+        details += [f"fraction {self.fraction:.4g}"] if self.fraction is not None else []
+        details += [f"training sets of {self.training_size} rows"] if self.training_size is not None else []
+        return "\n".join(
+            [f"Bayes factor: {value} ({', '.join(details)})", *(f"Problem: {each}" for each in self.problems)]
+        )
+
+
+def bayes_factor(
+    m1: Model,
+    *,
+    against: Model,
+    method: str = "auto",
+    fraction: float | None = None,
+    average: str = "arithmetic",
+    training: Any = None,
+    seed: int | None = None,
+) -> BayesFactor:
+    """The evidence for `m1` over that for `against`.
+
+    Args:
+        m1: A model with its data bound.
+        against: Another model of the same data, such as `bd.fix(m1, mu=0)`.
+        method: One of those of `evidence`; or `"fractional"` or `"intrinsic"`, which allow improper priors.
+        fraction: The power of the likelihood that trains a fractional factor. Left out, the least that will do.
+        average: Over the training sets of an intrinsic factor: `"arithmetic"`, `"geometric"` or `"median"`.
+        training: The rows of one training set, or a list of such sets. Left out, the minimal ones.
+        seed: Fixes the result. Left out, one is drawn.
+
+    Returns:
+        A `BayesFactor`, with `.value`, `.log`, the Monte Carlo error `.mcse` of the log, `.method`, `.seed` and
+        `.problems`. Under improper priors it also has `.training_size`, and `.training_sets` or `.fraction`.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads, tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("heads", dist.Binomial(tosses, p), heads)
+        >>> m = coin(15, 20)
+        >>> bd.bayes_factor(m, against=bd.fix(m, p=0.5))
+        Bayes factor: 3.221 (log 1.1696, exact)
+    """
+    models, seed = {"m1": as_model(m1), "against": as_model(against)}, chosen_seed(seed)
+    _check_choices(method, fraction, average, training)
+    for m in models.values():
+        refuse_unknown_normalisers(m)
+        if method not in _FOR_IMPROPER_PRIORS:
+            refuse_if_improper(m)
+    refuse_different_data(models)
+    top, bottom = (Integrator(m, 4 * seed + k) for k, m in enumerate(models.values()))
+    details: dict[str, Any] = {}
+    with float64():
+        pair = _ModelPair(top, bottom, seed)
+        if method == "fractional":
+            details = (
+                {"fraction": fraction}
+                if fraction
+                else {"fraction": pair.minimal_size / pair.rows, "training_size": pair.minimal_size}
+            )
+            found = pair.fractional(details["fraction"])
+        elif method == "intrinsic":
+            sets = None if training is None else _training_sets(training, pair.rows)
+            found, count = pair.intrinsic(average, sets)
+            details = {"training_size": pair.minimal_size if sets is None else sets.shape[1], "training_sets": count}
+        elif method in APPROXIMATIONS:
+            rough = top.approximation(method).over(bottom.approximation(method))
+            found = Integral(rough.log, 0.0, rough.problems("log Bayes factor"))
+        else:
+            both = top.evidence(method), bottom.evidence(method)
+            found, method = _ratio(*both), " over ".join(dict.fromkeys(each.method for each in both))
+    if math.isnan(found.log):
+        raise ModelError("The data are impossible under both models, so there is no Bayes factor.")
+    warn(found.problems)
+    return BayesFactor(found.log, found.mcse, method, seed, found.problems, **details)
+
+
+def _check_choices(method: str, fraction: Any, average: str, training: Any) -> None:
+    if method not in METHODS + _FOR_IMPROPER_PRIORS:
+        raise ModelError(f"method must be one of {[*METHODS, *_FOR_IMPROPER_PRIORS]}; got {method!r}.")
+    if average not in _AVERAGES:
+        raise ModelError(f"average must be one of {list(_AVERAGES)}; got {average!r}.")
+    if fraction is not None and (
+        method != "fractional" or not isinstance(fraction, Real) or not 0 < float(fraction) < 1
+    ):
+        raise ModelError(f"fraction= goes with method='fractional', and lies between 0 and 1; got {fraction!r}.")
+    if training is not None and method != "intrinsic":
+        raise ModelError("training= goes with method='intrinsic'.")
+
+
+def _training_sets(training: Any, rows: int) -> HostArray:
+    try:
+        sets = np.atleast_2d(training)
+    except ValueError:
+        sets = np.zeros((0, 0))
+    is_valid = sets.ndim == 2 and sets.size and sets.dtype.kind in "iu" and ((sets >= 0) & (sets < rows)).all()
+    if not is_valid or sets.shape[1] >= rows or (np.diff(np.sort(sets), axis=1) == 0).any():
+        raise ModelError(
+            f"training= lists some of the rows 0 to {rows - 1}, each once; or several such lists of one length. It is "
+            f"{training!r}."
+        )
+    return sets
+
+
+def _ratio(top: Any, bottom: Any) -> Integral:
     return Integral(top.log - bottom.log, math.hypot(top.mcse, bottom.mcse), top.problems + bottom.problems)
 
 
-class Pair:
+class _ModelPair:
     """Two models of the same rows."""
 
     def __init__(self, top: Integrator, bottom: Integrator, seed: int) -> None:
@@ -52,7 +192,7 @@ class Pair:
     @functools.cached_property
     def whole(self) -> Integral:
         """The log of the ratio of their integrals, with the priors' arbitrary constants in it."""
-        return ratio(*(each.evidence() for each in self._integrators))
+        return _ratio(*(each.evidence() for each in self._integrators))
 
     @functools.cached_property
     def _trainings(self) -> list[Training]:
@@ -81,11 +221,7 @@ class Pair:
         trials = _TRIAL_SETS if all(each.is_exact for each in self._trainings) else _FEW_TRIAL_SETS
         for size in range(math.ceil(max(sizes) / numbers_a_row), min(self.rows, 4 * max(sizes) + 10)):
             sets = self._sets(size, trials)
-            if any(
-                np.isfinite(self._log_ratios(some)).any()
-                for some in np.split(sets, [min(10, len(sets) - 1)])
-                if len(some)
-            ):
+            if any(len(some) and np.isfinite(self._log_ratios(some)).any() for some in (sets[:10], sets[10:])):
                 return size
         raise ModelError(
             f"No set of fewer than {min(self.rows, 4 * max(sizes) + 10)} rows was found that makes both posteriors "
@@ -97,11 +233,8 @@ class Pair:
             return self.whole
         whole = self.whole
         try:
-            tempered = [
-                Integrator(Model(dataclasses.replace(each.model.unchanged_body(), power=fraction)), each.seed + 2)
-                for each in self._integrators
-            ]
-            return ratio(whole, ratio(*(each.evidence() for each in tempered)))
+            tempered = [Integrator(each.model, each.seed + 2, power=fraction) for each in self._integrators]
+            return _ratio(whole, _ratio(*(each.evidence() for each in tempered)))
         except ModelError as error:
             raise ModelError(
                 f"A fraction of {fraction:g} of the likelihood is too little. Give a larger one. {error}"
@@ -121,7 +254,7 @@ class Pair:
     @property
     def _sign(self) -> int:
         """An arithmetic mean or an even median is not reciprocal, so it is taken with the larger model on top."""
-        top, bottom = (sum(site.size for site in each.draft.program.sites.values()) for each in self._integrators)
+        top, bottom = (each.program.size(each.program.sites) for each in self._integrators)
         return 1 if top >= bottom else -1
 
     def _trained(self, average: str, given: HostArray | None) -> tuple[HostArray, bool]:
@@ -178,120 +311,3 @@ def _averaged(logs: HostArray, average: str, sign: int) -> tuple[float, float]:
         return sign * float(np.logaddexp(logs[(count - 1) // 2], logs[count // 2]) - math.log(2)), float(high - low) / 4
     log_mean = float(logsumexp(logs) - math.log(count))
     return sign * log_mean, float(np.exp(logs - log_mean).std() / math.sqrt(count))
-
-
-_FOR_IMPROPER_PRIORS = ("fractional", "intrinsic")
-
-
-@dataclass(frozen=True, repr=False)
-class BayesFactor:
-    log: float
-    mcse: float
-    """Of the log."""
-    method: str
-    seed: int
-    problems: tuple[str, ...] = ()
-    training_size: int | None = None
-    """The rows in a training set; the fewest that make both posteriors proper, unless you chose."""
-    training_sets: int | None = None
-    fraction: float | None = None
-
-    @property
-    def value(self) -> float:
-        """Infinite or 0 beyond the range of a float, where `log` is still right."""
-        with np.errstate(over="ignore"):
-            return float(np.exp(self.log))
-
-    def __repr__(self) -> str:
-        decades = self.log / math.log(10)
-        value = (
-            f"{self.value:.4g}"
-            if not 300 <= abs(decades) < math.inf
-            else f"{10 ** (decades % 1):.3f}e{math.floor(decades):+d}"
-        )
-        details = [f"log {self.log:.4f}", *[f"mcse {self.mcse:.2g}"] * bool(self.mcse), self.method]
-        details += [f"fraction {self.fraction:.4g}"] if self.fraction is not None else []
-        details += [f"training sets of {self.training_size} rows"] if self.training_size is not None else []
-        return "\n".join(
-            [f"Bayes factor: {value} ({', '.join(details)})", *(f"Problem: {each}" for each in self.problems)]
-        )
-
-
-def bayes_factor(
-    m1: Model,
-    *,
-    against: Model,
-    method: str = "auto",
-    fraction: float | None = None,
-    average: str = "arithmetic",
-    training: Any = None,
-    seed: int | None = None,
-) -> BayesFactor:
-    """The evidence for `m1` over that for `against`.
-
-    Args:
-        method: One of those of `evidence`; or `"fractional"` or `"intrinsic"`, which allow improper priors.
-        fraction: The power of the likelihood that trains a fractional factor. Left out, the least that will do.
-        average: Over the training sets of an intrinsic factor: `"arithmetic"`, `"geometric"` or `"median"`.
-        training: The rows of one training set, or a list of such sets. Left out, the minimal ones.
-    """
-    models, seed = {"m1": as_model(m1), "against": as_model(against)}, chosen_seed(seed)
-    _check_choices(method, fraction, average, training)
-    for m in models.values():
-        refuse_unknown_normalisers(m)
-        if method not in _FOR_IMPROPER_PRIORS:
-            refuse_if_improper(m)
-    refuse_different_data(models)
-    top, bottom = (Integrator(m, 4 * seed + k) for k, m in enumerate(models.values()))
-    details: dict[str, Any] = {}
-    with float64():
-        pair = Pair(top, bottom, seed)
-        if method == "fractional":
-            details = (
-                {"fraction": fraction}
-                if fraction
-                else {"fraction": pair.minimal_size / pair.rows, "training_size": pair.minimal_size}
-            )
-            found = pair.fractional(details["fraction"])
-        elif method == "intrinsic":
-            sets = None if training is None else _training_sets(training, pair.rows)
-            found, count = pair.intrinsic(average, sets)
-            details = {"training_size": pair.minimal_size if sets is None else sets.shape[1], "training_sets": count}
-        elif method in APPROXIMATIONS:
-            rough = top.approximation(method).over(bottom.approximation(method))
-            found = Integral(rough.log, 0.0, rough.problems("log Bayes factor"))
-        else:
-            both = top.evidence(method), bottom.evidence(method)
-            found, method = ratio(*both), " over ".join(dict.fromkeys(each.method for each in both))
-    if math.isnan(found.log):
-        raise ModelError("The data are impossible under both models, so there is no Bayes factor.")
-    for problem in found.problems:
-        warnings.warn(problem, FitWarning, stacklevel=2)
-    return BayesFactor(found.log, found.mcse, method, seed, found.problems, **details)
-
-
-def _check_choices(method: str, fraction: Any, average: str, training: Any) -> None:
-    if method not in METHODS + _FOR_IMPROPER_PRIORS:
-        raise ModelError(f"method must be one of {[*METHODS, *_FOR_IMPROPER_PRIORS]}; got {method!r}.")
-    if average not in AVERAGES:
-        raise ModelError(f"average must be one of {list(AVERAGES)}; got {average!r}.")
-    if fraction is not None and (
-        method != "fractional" or not isinstance(fraction, Real) or not 0 < float(fraction) < 1
-    ):
-        raise ModelError(f"fraction= goes with method='fractional', and lies between 0 and 1; got {fraction!r}.")
-    if training is not None and method != "intrinsic":
-        raise ModelError("training= goes with method='intrinsic'.")
-
-
-def _training_sets(training: Any, rows: int) -> HostArray:
-    try:
-        sets = np.atleast_2d(training)
-    except ValueError:
-        sets = np.zeros((0, 0))
-    is_valid = sets.ndim == 2 and sets.size and sets.dtype.kind in "iu" and ((sets >= 0) & (sets < rows)).all()
-    if not is_valid or sets.shape[1] >= rows or (np.diff(np.sort(sets), axis=1) == 0).any():
-        raise ModelError(
-            f"training= lists some of the rows 0 to {rows - 1}, each once; or several such lists of one length. It is "
-            f"{training!r}."
-        )
-    return sets

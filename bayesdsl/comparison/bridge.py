@@ -11,14 +11,22 @@ from scipy.special import expit, logsumexp, softmax
 
 from bayesdsl.comparison import missed_modes
 from bayesdsl.comparison.marginal import BatchedDensity, Marginal, Points
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, Problem
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.student_t import StudentMixture, growing_mixtures
 from bayesdsl.results.diagnostics import effective_size, mcse_mean
 from bayesdsl.results.pareto import pareto_k
 
-# A density that can be drawn from, fitted to posterior draws.
-
+WANTED_ERROR = 0.02
+_FEWEST_DRAWS = 200
+_MOST_DRAWS = 100_000
+_FIRST_PROPOSALS = 8192
+_MOST_PROPOSALS = 2**20
+_MOST_WORK = 5e10
+_HIGHEST_K = 0.7
+_UNVISITED = 8.0  # the log of the posterior over the proposal, beyond which the chains' draws say nothing
+_WORK_OF_A_STEP = 2e7
+_NOTABLE_SHARE = 0.01
 _FREEDOMS = (500.0, 12.0, 4.0)
 _SHRINKAGES = (1e-9, 0.03, 0.1, 0.3, 0.6)
 _WIDEST_MIXTURE = 15
@@ -27,9 +35,64 @@ _MOST_MIXED_POINTS = 4000
 _WIDEST_DENSE = 2000
 
 
+class Integral(NamedTuple):
+    """The log of one, with its Monte Carlo error."""
+
+    log: float
+    mcse: float
+    problems: tuple[Problem, ...] = ()
+
+
+def from_draws(
+    marginal: Marginal, draws: Mapping[str, HostArray], rng: np.random.Generator, *, bridges: bool
+) -> Integral:
+    """`draws` are (chain, draw, ...). A proposal is fitted to some of them, and a bridge is built to the others."""
+    chains, length = next(iter(draws.values())).shape[:2]
+    if chains * length < _FEWEST_DRAWS:
+        raise ModelError(f"The evidence needs at least {_FEWEST_DRAWS} draws, and the fit has {chains * length}.")
+    thinned = {name: each[:, :: 1 + chains * length // _MOST_DRAWS] for name, each in draws.items()}
+    points = marginal.points({name: each.reshape(-1, *each.shape[2:]) for name, each in thinned.items()}, rng)
+    places = np.arange(len(points)).reshape(chains, -1)
+    fitting, held_out = np.array_split(places, 2, axis=int(chains < places.shape[1])) if bridges else (places, places)
+    proposal = _Proposal.fitted(points[fitting.ravel()], _label_ranges(marginal), covers=not bridges)
+    scorer = marginal.scorer()
+    at_draws = _log_ratios(scorer, proposal, points[held_out.ravel()]).reshape(held_out.shape) if bridges else None
+    most = min(_MOST_PROPOSALS, _MOST_WORK / (marginal.work * marginal.states + marginal.reals**2))
+    at_proposals = np.zeros(0)
+    while True:
+        more = proposal.sample(min(max(len(at_proposals), _FIRST_PROPOSALS), _MOST_DRAWS), rng)
+        at_proposals = np.r_[at_proposals, _log_ratios(scorer, proposal, more)]
+        if not np.isfinite(at_proposals).any():
+            raise ModelError("No proposal fell where the posterior is positive, so the evidence cannot be estimated.")
+        found, of_proposals = (by_weights(at_proposals), None) if at_draws is None else _bridged(at_draws, at_proposals)
+        if (found.mcse if of_proposals is None else 2 * of_proposals) <= WANTED_ERROR or len(at_proposals) >= most:
+            break
+        if at_draws is not None and len(at_proposals) > 8 * at_draws.size:
+            break
+    if marginal.labels or not 0 < marginal.reals <= missed_modes.MOST_REALS:
+        return found
+    edge = found.log + _UNVISITED
+    counted = softmax(at_proposals) @ (at_proposals > edge) if at_draws is None else np.mean(at_draws > edge)
+    unvisited = _beyond(edge, marginal, scorer, proposal, points.reals, rng)
+    return found if unvisited is None else _joined(found, float(counted), unvisited)
+
+
+def by_weights(log_weights: HostArray) -> Integral:
+    """The log of their mean."""
+    log_mean = float(logsumexp(log_weights) - np.log(len(log_weights)))
+    weights = np.exp(log_weights - log_mean)
+    mcse, k = float(weights.std() / np.sqrt(len(weights))), float(pareto_k(np.round(weights, 8)))
+    message = (
+        f"A few draws carry the weight (Pareto k {k:.2f}), so the error may be larger than stated. Use method='auto'."
+    )
+    return Integral(
+        log_mean, mcse, (Problem("pareto_k", message),) if k > _HIGHEST_K and mcse > WANTED_ERROR / 4 else ()
+    )
+
+
 @dataclass(frozen=True)
-class Proposal:
-    """The labels are independent of each other and of the reals."""
+class _Proposal:
+    """A density that is fitted to posterior draws. Its labels are independent of each other and of the reals."""
 
     reals: StudentMixture
     lowest: HostArray
@@ -37,7 +100,7 @@ class Proposal:
     """As (label, value above its lowest)."""
 
     @classmethod
-    def fitted(cls, points: Points, ranges: HostArray, *, covers: bool) -> "Proposal":
+    def fitted(cls, points: Points, ranges: HostArray, *, covers: bool) -> "_Proposal":
         """`ranges` bounds each label. With `covers`, the tails are heavy enough for importance sampling."""
         split = 3 * len(points) // 4
         scores = [np.mean(each.log_density(points.reals[split:])) for each in _candidates(points.reals[:split])]
@@ -80,81 +143,24 @@ def _candidates(x: HostArray) -> Iterator[StudentMixture]:
             yield replace(each, means=mean + spread * each.means, choleskys=spread[:, None] * choleskys)
 
 
-WANTED_ERROR = 0.02
-_FEWEST_DRAWS = 200
-_MOST_DRAWS = 100_000
-_FIRST_PROPOSALS = 8192
-_MOST_PROPOSALS = 2**20
-_MOST_WORK = 5e10
-_HIGHEST_K = 0.7
-_UNVISITED = 8.0  # the log of the posterior over the proposal, beyond which the chains' draws say nothing
-_WORK_OF_A_STEP = 2e7
-_NOTABLE_SHARE = 0.01
-
-
-class Integral(NamedTuple):
-    log: float
-    mcse: float
-    problems: tuple[str, ...] = ()
-
-
-def from_draws(
-    marginal: Marginal, draws: Mapping[str, HostArray], rng: np.random.Generator, *, bridges: bool
-) -> Integral:
-    """`draws` are (chain, draw, ...). A proposal is fitted to some of them, and a bridge is built to the others."""
-    chains, length = next(iter(draws.values())).shape[:2]
-    if chains * length < _FEWEST_DRAWS:
-        raise ModelError(f"The evidence needs at least {_FEWEST_DRAWS} draws, and the fit has {chains * length}.")
-    thinned = {name: each[:, :: 1 + chains * length // _MOST_DRAWS] for name, each in draws.items()}
-    points = marginal.points({name: each.reshape(-1, *each.shape[2:]) for name, each in thinned.items()}, rng)
-    places = np.arange(len(points)).reshape(chains, -1)
-    fitting, held_out = np.array_split(places, 2, axis=int(chains < places.shape[1])) if bridges else (places, places)
-    proposal = Proposal.fitted(points[fitting.ravel()], _label_ranges(marginal), covers=not bridges)
-    scorer = marginal.scorer()
-    at_draws = _log_ratios(scorer, proposal, points[held_out.ravel()]).reshape(held_out.shape) if bridges else None
-    most = min(_MOST_PROPOSALS, _MOST_WORK / (marginal.work * marginal.states + marginal.reals**2))
-    at_proposals = np.zeros(0)
-    while True:
-        more = proposal.sample(min(max(len(at_proposals), _FIRST_PROPOSALS), _MOST_DRAWS), rng)
-        at_proposals = np.r_[at_proposals, _log_ratios(scorer, proposal, more)]
-        if not np.isfinite(at_proposals).any():
-            raise ModelError("No proposal fell where the posterior is positive, so the evidence cannot be estimated.")
-        found, of_proposals = (by_weights(at_proposals), None) if at_draws is None else _bridged(at_draws, at_proposals)
-        if (found.mcse if of_proposals is None else 2 * of_proposals) <= WANTED_ERROR or len(at_proposals) >= most:
-            break
-        if at_draws is not None and len(at_proposals) > 8 * at_draws.size:
-            break
-    if marginal.labels or not 0 < marginal.reals <= missed_modes.MOST_REALS:
-        return found
-    edge = found.log + _UNVISITED
-    counted = softmax(at_proposals) @ (at_proposals > edge) if at_draws is None else np.mean(at_draws > edge)
-    unvisited = _beyond(edge, marginal, scorer, proposal, points.reals, rng)
-    return found if unvisited is None else _joined(found, float(counted), unvisited)
-
-
 def _beyond(
     edge: float,
     marginal: Marginal,
     scorer: BatchedDensity,
-    proposal: Proposal,
+    proposal: _Proposal,
     draws: HostArray,
     rng: np.random.Generator,
 ) -> Integral | None:
     """The integral over where the density is more than exp(edge) times the proposal, as at a mode that was missed."""
 
-    def unlabelled(x: HostArray) -> Points:
-        return Points(x, np.zeros((len(x), 0), np.int64))
-
     def is_unvisited(x: HostArray) -> HostArray:
-        return _log_ratios(scorer, proposal, unlabelled(x)) > edge
+        return _log_ratios(scorer, proposal, Points.of(x)) > edge
 
     walkers = int(np.clip(_WORK_OF_A_STEP / (marginal.work * marginal.states), 32, 512))
-    find_missed_modes = missed_modes.find_missed_modes(
-        lambda x: scorer(unlabelled(x)), is_unvisited, draws, walkers, rng
-    )
-    if find_missed_modes is None:
+    missed = missed_modes.find_missed_modes(lambda x: scorer(Points.of(x)), is_unvisited, draws, walkers, rng)
+    if missed is None:
         return None
-    own = Proposal.fitted(unlabelled(find_missed_modes), _label_ranges(marginal), covers=True)
+    own = _Proposal.fitted(Points.of(missed), _label_ranges(marginal), covers=True)
     trials = own.sample(_FIRST_PROPOSALS * (1 + walkers // 128), rng)
     logs = np.where(is_unvisited(trials.reals), _log_ratios(scorer, own, trials), -np.inf)
     return by_weights(logs) if np.isfinite(logs).any() else None
@@ -164,29 +170,15 @@ def _joined(found: Integral, counted: float, unvisited: Integral) -> Integral:
     """`counted` is the share of `found` that lies in the region of `unvisited`."""
     log = float(np.logaddexp(found.log + np.log1p(-counted), unvisited.log))
     share = float(np.exp(unvisited.log - log))
-    missed = (
+    message = (
         f"The chains missed a region with {share:.0%} of the posterior, such as a second mode. The evidence covers it, "
         "but draws from bd.fit may not."
     )
-    return Integral(
-        log,
-        float(np.hypot((1 - share) * found.mcse, share * unvisited.mcse)),
-        found.problems + (missed,) * (share - counted > _NOTABLE_SHARE),
-    )
+    missed = (Problem("missed_mode", message),) if share - counted > _NOTABLE_SHARE else ()
+    return Integral(log, float(np.hypot((1 - share) * found.mcse, share * unvisited.mcse)), found.problems + missed)
 
 
-def by_weights(log_weights: HostArray) -> Integral:
-    """The log of their mean."""
-    log_mean = float(logsumexp(log_weights) - np.log(len(log_weights)))
-    weights = np.exp(log_weights - log_mean)
-    mcse, k = float(weights.std() / np.sqrt(len(weights))), float(pareto_k(np.round(weights, 8)))
-    problem = (
-        f"A few draws carry the weight (Pareto k {k:.2f}), so the error may be larger than stated. Use method='auto'."
-    )
-    return Integral(log_mean, mcse, (problem,) * (k > _HIGHEST_K and mcse > WANTED_ERROR / 4))
-
-
-def _log_ratios(scorer: BatchedDensity, proposal: Proposal, points: Points) -> HostArray:
+def _log_ratios(scorer: BatchedDensity, proposal: _Proposal, points: Points) -> HostArray:
     logs = scorer(points)
     return np.where(logs > -np.inf, logs - proposal.log_density(points), -np.inf)
 
@@ -206,9 +198,8 @@ def _bridged(at_draws: HostArray, at_proposals: HostArray) -> tuple[Integral, fl
     log_mass = float(brentq(gap, finite.min() - 50, finite.max() + 50, xtol=1e-10))
     proposed, drawn = sides(log_mass)
     of_proposals = float(proposed.std() / proposed.mean() / np.sqrt(len(proposed)))
-    return Integral(
-        log_mass, float(np.hypot(of_proposals, np.nan_to_num(mcse_mean(drawn)) / drawn.mean()))
-    ), of_proposals
+    of_draws = np.nan_to_num(mcse_mean(drawn)) / drawn.mean()
+    return Integral(log_mass, float(np.hypot(of_proposals, of_draws))), of_proposals
 
 
 def _label_ranges(marginal: Marginal) -> HostArray:

@@ -1,4 +1,7 @@
-"""`compare` and `model_average`: several models of the same data."""
+"""`compare` and `model_average`: several models of the same data, weighed by their evidence.
+
+The averaging is that of Hoeting, Madigan, Raftery and Volinsky (1999).
+"""
 
 import contextlib
 import math
@@ -11,11 +14,11 @@ import pandas as pd
 import xarray as xr
 from scipy.special import softmax
 
-from bayesdsl.comparison.criteria import maximised
+from bayesdsl.comparison.criteria import deviance_criterion, maximised
 from bayesdsl.comparison.evidence import evidence
-from bayesdsl.comparison.loo import deviance_criterion, leave_one_out, split_vectors
+from bayesdsl.comparison.loo import leave_one_out, split_vectors
 from bayesdsl.comparison.validity import refuse_different_data
-from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.errors import FitWarning, ModelError, Problem, warn
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.results.diagnostics import effective_size
@@ -50,8 +53,26 @@ def compare(
 ) -> pd.DataFrame:
     """A row for each model: its evidence and posterior probability, with BIC, AIC, DIC and PSIS-LOO beside them.
 
-    A figure that is undefined for a model is NaN, with the reason in `note`. `prior` gives the models' prior
-    probabilities, and `fits` may hold draws for some of them.
+    Args:
+        models: `{label: model}`. All must observe the same data.
+        prior: `{label: prior probability}`, in any units. Left out, they are equal.
+        fits: `{label: fit}` for some of the models, to use in place of new draws.
+        seed: Fixes the result. Left out, one is drawn, and kept in the frame's `.attrs["seed"]`.
+
+    Returns:
+        A pandas frame by label, with the columns `log_evidence`, `mcse`, `probability`, `probability_mcse`, `bic`,
+        `aic`, `dic`, `elpd_loo`, `elpd_se` and `note`. A figure that is undefined for a model is NaN, with the reason
+        in `note`.
+
+    Example:
+        >>> @bd.model
+        ... def coin(tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("tosses", dist.Bernoulli(p), tosses)
+        >>> m = coin([1, 1, 0, 1])
+        >>> table = bd.compare({"fair": bd.fix(m, p=0.5), "any": m}, seed=0)
+        >>> table["probability"].round(3).to_dict()
+        {'fair': 0.556, 'any': 0.444}
     """
     seed, fits = chosen_seed(seed), _checked(models, fits)
     weights = _shares("prior", models, prior)
@@ -70,6 +91,66 @@ def compare(
         )
     table.attrs["seed"] = seed
     return table
+
+
+def model_average(
+    models: Mapping[Any, Model],
+    probabilities: Any = None,
+    *,
+    fits: Mapping[Any, Fit] | None = None,
+    seed: int | None = None,
+) -> Draws:
+    """Nearly independent draws, from each model in proportion to its probability, of all that the models share.
+
+    Args:
+        models: `{label: model}`. All must observe the same data.
+        probabilities: `{label: probability}`, or the result of `compare`. Left out, they come from the evidence, with
+            equal priors.
+        fits: `{label: fit}` for some of the models, to use in place of new draws.
+        seed: Fixes the result. Left out, one is drawn.
+
+    Returns:
+        `Draws` in one chain, of each quantity that has one name, shape and labels in all models. A site that `fix`
+        holds counts at its value.
+
+    Example:
+        >>> @bd.model
+        ... def coin(tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("tosses", dist.Bernoulli(p), tosses)
+        >>> m = coin([1, 1, 0, 1])
+        >>> draws = bd.model_average({"fair": bd.fix(m, p=0.5), "any": m}, seed=0)
+        >>> round(float((draws["p"] == 0.5).mean()), 2)  # the probability of the fair coin
+        0.56
+    """
+    seed, fits = chosen_seed(seed), _checked(models, fits)
+    seeds = {label: len(models) * seed + k for k, label in enumerate(models)}
+    if probabilities is None:
+        logs = [evidence(m, fit=fits.get(label), seed=seeds[label]).log for label, m in models.items()]
+        probabilities = dict(zip(models, softmax(logs), strict=True))
+    shares = _shares(
+        "probabilities",
+        models,
+        probabilities["probability"] if isinstance(probabilities, pd.DataFrame) else probabilities,
+    )
+    parts = {
+        label: (share, _with_fixed_sites(m, fits[label] if label in fits else _drawn(m, seeds[label])))
+        for (label, m), share in zip(models.items(), shares, strict=True)
+        if share > _NEGLIGIBLE
+    }
+    shared = _shared([each for _, each in parts.values()])
+    total = min(_effective_draws(each, list(shared)) / share for share, each in parts.values())
+    total, rng = int(total if total < math.inf else _ESS), np.random.default_rng(seed)
+    counts = np.diff(
+        np.floor(np.r_[0, np.cumsum([share for share, _ in parts.values()])] * total + rng.uniform())
+    ).astype(int)
+    order, arrays = rng.permutation(counts.sum()), {}
+    for name, like in shared.items():
+        flat = [each[name].to_numpy().reshape(-1, *like.shape[2:]) for _, each in parts.values()]
+        chosen = [each[np.arange(count) * len(each) // max(count, 1)] for each, count in zip(flat, counts, strict=True)]
+        coords = {dim: like[dim] for dim in like.dims[2:] if dim in like.coords}
+        arrays[name] = xr.DataArray(np.concatenate(chosen)[order][None], coords, like.dims)
+    return Draws(xr.Dataset(arrays, {"chain": [0], "draw": np.arange(len(order))}), seed)
 
 
 def _checked(models: Any, fits: Mapping[Any, Fit] | None) -> Mapping[Any, Fit]:
@@ -104,18 +185,18 @@ def _row(m: Model, given: Fit | None, seed: int, rivals: list[Model]) -> dict[st
         except ModelError as error:
             notes.append(str(error))
 
-    problems: list[str] = []
+    problems: list[Problem] = []
     with noting():
         found = evidence(m, fit=given, seed=seed)
         row |= {"log_evidence": found.log, "mcse": found.mcse}
         problems += found.problems
     with noting():
-        peak = maximised(m)
-        row["aic"] = peak.aic
-        row["bic"] = peak.bic
+        maximum = maximised(m)
+        row["aic"] = maximum.aic
+        row["bic"] = maximum.bic
     with noting():
         draws = _drawn(m, seed) if given is None else given
-        problems += [each for each in getattr(draws, "problems", ()) if not each.startswith("Label switching")]
+        problems += [each for each in getattr(draws, "problems", ()) if each.kind != "label_switching"]
         with noting():
             left_out = leave_one_out(
                 m.declared.statements, draws, split_vectors(m.statements, [each.statements for each in rivals])
@@ -123,8 +204,7 @@ def _row(m: Model, given: Fit | None, seed: int, rivals: list[Model]) -> dict[st
             row |= {"elpd_loo": left_out.elpd, "elpd_se": left_out.se}
             notes += left_out.notes
         row["dic"] = deviance_criterion(m.statements, draws)
-    for problem in dict.fromkeys(problems):
-        warnings.warn(f"{m.name}: {problem}", FitWarning, stacklevel=4)
+    warn(f"{m.name}: {problem}" for problem in dict.fromkeys(problems))
     return row | {"note": " ".join(dict.fromkeys([*notes, *problems]))}
 
 
@@ -133,48 +213,6 @@ def _drawn(m: Model, seed: int) -> Draws:
     if not m.statements.sites:
         return Draws(xr.Dataset(coords={dim: [0] for dim in SAMPLE_DIMS}), seed)
     return fit(m, seed=seed, ess=_ESS, progress=False)
-
-
-def model_average(
-    models: Mapping[Any, Model],
-    probabilities: Any = None,
-    *,
-    fits: Mapping[Any, Fit] | None = None,
-    seed: int | None = None,
-) -> Draws:
-    """Nearly independent draws, from each model in proportion to its probability, of all that the models share.
-
-    A site that `fix` holds counts at its value. `probabilities` is `{label: probability}` or the result of `compare`;
-    left out, they come from the evidence, with equal priors.
-    """
-    seed, fits = chosen_seed(seed), _checked(models, fits)
-    seeds = {label: len(models) * seed + k for k, label in enumerate(models)}
-    if probabilities is None:
-        logs = [evidence(m, fit=fits.get(label), seed=seeds[label]).log for label, m in models.items()]
-        probabilities = dict(zip(models, softmax(logs), strict=True))
-    shares = _shares(
-        "probabilities",
-        models,
-        probabilities["probability"] if isinstance(probabilities, pd.DataFrame) else probabilities,
-    )
-    parts = {
-        label: (share, _with_fixed_sites(m, fits[label] if label in fits else _drawn(m, seeds[label])))
-        for (label, m), share in zip(models.items(), shares, strict=True)
-        if share > _NEGLIGIBLE
-    }
-    shared = _shared([each for _, each in parts.values()])
-    total = min(_effective_draws(each, list(shared)) / share for share, each in parts.values())
-    total, rng = int(total if total < math.inf else _ESS), np.random.default_rng(seed)
-    counts = np.diff(
-        np.floor(np.r_[0, np.cumsum([share for share, _ in parts.values()])] * total + rng.uniform())
-    ).astype(int)
-    order, arrays = rng.permutation(counts.sum()), {}
-    for name, like in shared.items():
-        flat = [each[name].to_numpy().reshape(-1, *like.shape[2:]) for _, each in parts.values()]
-        chosen = [each[np.arange(count) * len(each) // max(count, 1)] for each, count in zip(flat, counts, strict=True)]
-        coords = {dim: like[dim] for dim in like.dims[2:] if dim in like.coords}
-        arrays[name] = xr.DataArray(np.concatenate(chosen)[order][None], coords, like.dims)
-    return Draws(xr.Dataset(arrays, {"chain": [0], "draw": np.arange(len(order))}), seed)
 
 
 def _with_fixed_sites(m: Model, draws: Draws) -> dict[str, xr.DataArray]:

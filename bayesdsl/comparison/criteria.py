@@ -1,6 +1,11 @@
-"""Criteria from the maximum of the likelihood."""
+"""Information criteria, and the approximations of the evidence by BIC and by Laplace's method.
+
+AIC is Akaike's (1974), BIC is Schwarz's (1978), and DIC is that of Spiegelhalter and others (2002).
+"""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,21 +13,31 @@ import numpyro.distributions as nd
 
 from bayesdsl.approximate.density import ParameterDensity
 from bayesdsl.approximate.estimates import hyperparameters
+from bayesdsl.approximate.laplace import LARGEST_ERROR, checked_laplace
 from bayesdsl.approximate.mode import NoModeError, search
 from bayesdsl.comparison.validity import ambiguous, frequencies, irregularity
 from bayesdsl.dist.supports import describe
-from bayesdsl.errors import ModelError, quoted
-from bayesdsl.graph.evaluate import Values, evaluate_on_host
+from bayesdsl.errors import ModelError, Problem, quoted
+from bayesdsl.graph.evaluate import Values, evaluate_on_host, work
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.model import Model
 from bayesdsl.language.statements import Factor, Statements, steps_of
-from bayesdsl.numerics.arrays import float64
-from bayesdsl.predictive.log_likelihood import by_element, seen_cells
+from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.predictive.log_likelihood import active_factors, by_element, seen_cells
+from bayesdsl.results.fit import Draws
+from bayesdsl.sampling.each_draw import in_each_draw, site_draws
 
+APPROXIMATIONS = ("laplace", "bic")
 _IRREGULAR = "BIC and AIC hold for regular models only"
+_LEAST_PARAMETERS = -1.0
+_MOST_TERMS = 2**27
+_MOST_WORK = 1e10
+_FEWEST_DRAWS = 400
 
 
 class Maximised(NamedTuple):
+    """The maximum of a likelihood, with what BIC and AIC count."""
+
     log_likelihood: float
     parameters: int
     observations: float
@@ -71,6 +86,94 @@ def maximised(m: Model) -> Maximised:
     if found.problems:
         raise ModelError(f"{_IRREGULAR}. {found.problems[0]}")
     return Maximised(found.best.log_density, found.target.site_of.size, observations)
+
+
+def deviance_criterion(statements: Statements, fit: Draws) -> float:
+    """Twice the mean deviance, less the deviance at the posterior mean. Missing data are integrated out."""
+    likelihood = ParameterDensity(statements, priors=False)
+    if why := irregularity(likelihood):
+        raise ModelError(f"DIC needs a posterior mean that stands for the draws, and {why}.")
+    for name in statements.observed:
+        frequencies(statements.factors[name])
+    if factors_in_the_prior(statements, fit, "DIC"):
+        observed = {name: each for name, each in statements.factors.items() if each.role != "factor"}
+        likelihood = ParameterDensity(replace(statements, factors=observed), priors=False)
+    means = {name: each.mean(axis=0) for name, each in site_draws(statements, fit, frozenset(likelihood.sites)).items()}
+    log_likelihood = likelihood.accurate_at(means).log
+    at_the_mean, on_average = (
+        evaluate_on_host([log_likelihood], means)[0],
+        in_thinned_draws(statements, fit, log_likelihood),
+    )
+    if not np.isfinite(at_the_mean):
+        raise ModelError("DIC needs the data to be possible at the posterior mean, and they are not.")
+    if (parameters := 2 * (at_the_mean - on_average.mean())) < _LEAST_PARAMETERS:
+        raise ModelError("DIC needs a posterior mean that stands for the draws, and it fits far worse than they do.")
+    return float(2 * (parameters - at_the_mean))
+
+
+class Approximation(NamedTuple):
+    """Of the log evidence, with a second estimate to check it by."""
+
+    method: str
+    log: float
+    check: float
+    """What `log` should be, to a few tenths. It is `log` itself where the `doubts` say why that is not known."""
+    doubts: tuple[Problem, ...] = ()
+
+    def over(self, other: "Approximation") -> "Approximation":
+        """Errors that both share cancel."""
+        return Approximation(self.method, self.log - other.log, self.check - other.check, self.doubts + other.doubts)
+
+    def problems(self, what: str) -> tuple[Problem, ...]:
+        if self.doubts or not abs(self.log - self.check) > LARGEST_ERROR:
+            return self.doubts
+        why = (
+            "BIC takes each prior to be worth one observation, and needs many observations"
+            if self.method == "bic"
+            else "The posterior is far from normal"
+        )
+        message = (
+            f"method={self.method!r} gives {self.log:.1f} for the {what}, and a check gives about {self.check:.1f}. "
+            f"{why}. Use method='auto'."
+        )
+        return (Problem("poor_approximation", message),)
+
+
+def approximated(m: Model, method: str, in_full: Callable[[], float]) -> Approximation:
+    """`in_full` gives the log evidence by the usual means. It checks BIC where the posterior has no normal form."""
+    posterior = ParameterDensity(m.statements, priors=True)
+    if why := irregularity(posterior):
+        raise ModelError(f"method={method!r} holds for regular models only, and {why}. Use method='auto'.")
+    if not posterior.sites:
+        log = maximised(m).log_likelihood
+        return Approximation(method, log, log)
+    if method == "laplace":
+        normal, check = checked_laplace(m)
+        log = float(normal.log_evidence or 0.0)
+        return Approximation(method, log, *((log, tuple(normal.problems)) if check is None else (check,)))
+    log = -maximised(m).bic / 2
+    try:
+        check = checked_laplace(m).log_evidence
+    except ModelError:
+        check = None
+    return Approximation(method, log, in_full() if check is None else check)
+
+
+def factors_in_the_prior(statements: Statements, fit: Draws, what: str) -> list[str]:
+    """The factors that read a site that no row does. Any other may be part of a row's density, and is refused."""
+    doubtful, apart = active_factors(statements, fit)
+    if doubtful:
+        raise ambiguous(statements.factors[doubtful[0]], what)
+    return apart
+
+
+def in_thinned_draws(statements: Statements, fit: Draws, node: Node) -> HostArray:
+    """As (draw, ...), thinned if it is large or costly."""
+    count = fit.dataset.sizes["chain"] * fit.dataset.sizes["draw"]
+    excess = count * max(node.size / _MOST_TERMS, work([node]) / _MOST_WORK)
+    stride = max(1, min(1 + int(excess), count // _FEWEST_DRAWS))
+    draws = {name: each[::stride] for name, each in site_draws(statements, fit, node.reads).items()}
+    return in_each_draw([node], draws, len(range(0, count, stride)))[0]
 
 
 def _refuse_factors(likelihood: ParameterDensity, maximum: Values) -> None:

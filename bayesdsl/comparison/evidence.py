@@ -1,167 +1,47 @@
-"""`evidence`: the probability of the data under a model, with its unknowns integrated out."""
+"""`evidence`: the probability of the data under a model, with its unknowns integrated out.
 
-import dataclasses
+What has a closed form is marginalised first. The rest is integrated exactly where that is possible, and otherwise by
+bridge sampling from draws of it.
+"""
+
 import functools
-import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.scipy.special import logsumexp
 
-from bayesdsl.approximate.density import ParameterDensity
-from bayesdsl.approximate.laplace import LARGEST_ERROR, checked_laplace
 from bayesdsl.comparison.bridge import WANTED_ERROR, Integral, by_weights, from_draws
-from bayesdsl.comparison.criteria import maximised
-from bayesdsl.comparison.marginal import Marginal, closed_form, marginals
-from bayesdsl.comparison.validity import irregularity, refuse_if_improper, refuse_unknown_normalisers
-from bayesdsl.dist.sticks import StickBreaking
-from bayesdsl.errors import FitWarning, ModelError, quoted
+from bayesdsl.comparison.criteria import APPROXIMATIONS, Approximation, approximated
+from bayesdsl.comparison.gamma_integrals import gamma_integral
+from bayesdsl.comparison.marginal import Marginal, in_order, marginals, smallest
+from bayesdsl.comparison.validity import refuse_if_improper, refuse_unknown_normalisers
+from bayesdsl.errors import FitWarning, ModelError, Problem, quoted, warn
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, work
 from bayesdsl.graph.sums import total
-from bayesdsl.kernels.rules import Draft
 from bayesdsl.language.model import Model, as_model
-from bayesdsl.language.statements import missing_cells_of, steps_of
-from bayesdsl.numerics.arrays import Array, HostArray, float64
-from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.language.statements import missing_cells_of
+from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.numerics.batching import batch_size
 from bayesdsl.planning.planner import first_draft
 from bayesdsl.predictive.simulate import Simulator
 from bayesdsl.program import symmetry
 from bayesdsl.program.program import Program
+from bayesdsl.program.rewrites import POWER, fix, temper
 from bayesdsl.results.display import rounded
 from bayesdsl.results.fit import Fit
-from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.sampling import fit as fitting
 from bayesdsl.sampling.each_draw import in_each_draw, site_draws
 from bayesdsl.sampling.identity import require_same_model
 from bayesdsl.sampling.options import chosen_seed
 
-# A mixture's integral over all labellings, as one over the region where its components are in order.
-#
-# Each point there stands for all its renumberings, so it does not matter which of them the chains visited.
-
-_MOST_UNEQUAL = 6
-_TRIAL_DRAWS = 8
-_NEGLIGIBLE = 15.0
-
-
-def in_order(
-    marginal: Marginal, symmetry: Symmetry | None, draws: Mapping[str, HostArray]
-) -> tuple[Marginal, dict[str, HostArray]]:
-    """The folded density, and the draws (chain, draw, ...) sorted to match."""
-    if symmetry is None or not _needs_folding(marginal, symmetry):
-        return marginal, dict(draws)
-    sortable = [name for name in marginal.continuous if name in symmetry.renamings and symmetry.renamings[name].axes]
-    if not sortable:
-        return marginal, dict(draws)
-
-    def keys(name: str, array: Array, leading: int) -> Array:
-        """The first element of each component."""
-        axes = symmetry.renamings[name].axes
-        index = (np.arange(symmetry.count) if axis in axes else 0 for axis in range(array.ndim - leading))
-        return array[(..., *index)]
-
-    by = max(sortable, key=lambda name: symmetry.separation(keys(name, draws[name], 2).reshape(-1, symmetry.count)))
-    ordered = {**draws, **symmetry.apply(draws, np.argsort(keys(by, draws[by], 2), axis=-1), np)}
-    orders = _weighty_orders(marginal, symmetry, ordered) if symmetry.unequal_priors else None
-
-    def folded(density: Callable[[Values], Array], values: Values) -> Array:
-        if orders is None:
-            log_density = density(values) + math.lgamma(symmetry.count + 1)
-        else:
-            each = lax.map(lambda order: density({**values, **symmetry.apply(values, order, jnp)}), orders)
-            log_density = logsumexp(finite_or_impossible(each))
-        return jnp.where((jnp.diff(keys(by, values[by], 0)) > 0).all(), log_density, -jnp.inf)
-
-    return replace(marginal, folded=folded), ordered
-
-
-def _needs_folding(marginal: Marginal, symmetry: Symmetry) -> bool:
-    """Chains swap the components of a stick-breaking prior all the time, as they do many with unequal priors."""
-    has_sticks = any(marginal.program.factors[name].family is StickBreaking for name in symmetry.renamings)
-    return not has_sticks and not (symmetry.unequal_priors and symmetry.count > _MOST_UNEQUAL)
-
-
-def _weighty_orders(marginal: Marginal, symmetry: Symmetry, draws: Mapping[str, HostArray]) -> HostArray:
-    """The renumberings that the priors do not all but rule out."""
-    orders = np.array(list(itertools.permutations(range(symmetry.count))))
-    if not set(symmetry.unequal_priors) <= draws.keys():
-        return orders
-    terms, is_weighty = (
-        [marginal.program.factors[name].terms for name in symmetry.unequal_priors],
-        np.zeros(len(orders), bool),
-    )
-    chains, length = next(iter(draws.values())).shape[:2]
-    for k in range(_TRIAL_DRAWS):
-        point = {name: each[k % chains, k * length // _TRIAL_DRAWS] for name, each in draws.items()}
-        turned = ({**marginal.base, **point, **symmetry.apply(point, order, np)} for order in orders)
-        logs = np.array([sum(each.sum() for each in evaluate_on_host(terms, values)) for values in turned])
-        is_weighty |= logs > np.nanmax(logs) - _NEGLIGIBLE
-    return orders[is_weighty]
-
-
-# The Laplace and BIC approximations to the evidence, each with a second estimate to check it by.
-
-
-class Approximation(NamedTuple):
-    method: str
-    log: float
-    check: float
-    """What `log` should be, to a few tenths. It is `log` itself where the `doubts` say why that is not known."""
-    doubts: tuple[str, ...] = ()
-
-    def over(self, other: "Approximation") -> "Approximation":
-        """Errors that both share cancel."""
-        return Approximation(self.method, self.log - other.log, self.check - other.check, self.doubts + other.doubts)
-
-    def problems(self, what: str) -> tuple[str, ...]:
-        if self.doubts or not abs(self.log - self.check) > LARGEST_ERROR:
-            return self.doubts
-        why = (
-            "BIC takes each prior to be worth one observation, and needs many observations"
-            if self.method == "bic"
-            else "The posterior is far from normal"
-        )
-        return (
-            f"method={self.method!r} gives {self.log:.1f} for the {what}, and a check gives about {self.check:.1f}. "
-            f"{why}. Use method='auto'.",
-        )
-
-
-def approximated(m: Model, method: str, in_full: Callable[[], float]) -> Approximation:
-    """`in_full` gives the log evidence by the usual means. It checks BIC where the posterior has no normal form."""
-    posterior = ParameterDensity(m.statements, priors=True)
-    if why := irregularity(posterior):
-        raise ModelError(f"method={method!r} holds for regular models only, and {why}. Use method='auto'.")
-    if not posterior.sites:
-        log = maximised(m).log_likelihood
-        return Approximation(method, log, log)
-    if method == "laplace":
-        normal, check = checked_laplace(m)
-        log = float(normal.log_evidence or 0.0)
-        return Approximation(method, log, *((log, tuple(normal.problems)) if check is None else (check,)))
-    log = -maximised(m).bic / 2
-    try:
-        check = checked_laplace(m).log_evidence
-    except ModelError:
-        check = None
-    return Approximation(method, log, in_full() if check is None else check)
-
-
-APPROXIMATIONS = ("laplace", "bic")
 METHODS = ("auto", "exact", "bridge", "importance", "prior", *APPROXIMATIONS)
 
 _CHAINS = 8  # twice the usual, to find more of any modes
 _FIRST_ESS = 1000
 _MOST_ESS = 32_000
 _ENUMERATED_WORK = 1e6
-_COST_OF_A_LABEL = 3  # in real coordinates; the proposal knows nothing of how labels depend on each other
 _PRIOR_DRAWS = 2**16
 _MOST_PRIOR_DRAWS = 2**22
 _MOST_PRIOR_WORK = 2e10
@@ -170,12 +50,21 @@ _LARGE_ERROR = 0.1
 
 @dataclass(frozen=True, repr=False)
 class Evidence:
+    """The marginal likelihood of a model, as `evidence` gives it.
+
+    Attributes:
+        log: Its logarithm.
+        mcse: The Monte Carlo error of `log`. It is 0 for an approximation, whose own error is a problem above 1.
+        method: The one that was used. It is never `"auto"`.
+        seed: The seed that gives this result again.
+        problems: The reasons to doubt it.
+    """
+
     log: float
     mcse: float
-    """Of the log. It is 0 for an approximation, whose own error is a problem if it is above 1."""
     method: str
     seed: int
-    problems: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
 
     def __repr__(self) -> str:
         error = f", mcse {self.mcse:.2g}" if self.mcse else ""
@@ -187,9 +76,23 @@ def evidence(m: Model, *, method: str = "auto", fit: Fit | None = None, seed: in
     """The log of the marginal likelihood.
 
     Args:
+        m: A model with its data bound, and with proper priors.
         method: `"exact"`, `"bridge"`, `"importance"`, `"prior"`, `"laplace"` or `"bic"`. `"auto"` is exact where that
             is possible, and otherwise draws until the error is about 0.02.
         fit: Draws of `m` to use, in place of new ones.
+        seed: Fixes the result. Left out, one is drawn.
+
+    Returns:
+        An `Evidence`, with `.log`, its Monte Carlo error `.mcse`, the `.method` that was used, `.seed` and `.problems`.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads, tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("heads", dist.Binomial(tosses, p), heads)
+        >>> found = bd.evidence(coin(7, 9))
+        >>> found.method, f"{np.exp(found.log):.3f}"
+        ('exact', '0.100')
     """
     m = as_model(m)
     m.require_sought_labels()
@@ -200,57 +103,68 @@ def evidence(m: Model, *, method: str = "auto", fit: Fit | None = None, seed: in
         fit = fit if all(part in fit for part in m.statements.parts) else None  # it lacks what the sampler moved
     refuse_unknown_normalisers(m)
     refuse_if_improper(m)
-    found = Integrator(m, chosen_seed(seed)).evidence(method, fit)
-    for problem in found.problems:
-        warnings.warn(problem, FitWarning, stacklevel=2)
+    with float64():
+        found = Integrator(m, chosen_seed(seed)).evidence(method, fit)
+    warn(found.problems)
     return found
 
 
 class Integrator:
-    """The integral of a model's joint density, whatever its normalisers."""
+    """The integral of a model's joint density, whatever its normalisers. Use it within `float64`.
 
-    def __init__(self, m: Model, seed: int, *, keeps_sites: bool = False) -> None:
-        """Sites that no data depend on are left out, unless `keeps_sites`; outcomes without data always are."""
-        self.model, self.seed, self._keeps_sites = m, seed, keeps_sites
+    The likelihood is raised to the `power`. Sites that no data depend on are left out, unless `keeps_sites`; outcomes
+    without data always are.
+    """
+
+    def __init__(self, m: Model, seed: int, *, power: float = 1.0, keeps_sites: bool = False) -> None:
+        self.model, self.seed, self._power, self._keeps_sites = m, seed, power, keeps_sites
 
     @functools.cached_property
-    def draft(self) -> Draft:
+    def _untempered(self) -> tuple[Program, list[Values]]:
         statements = self.model.statements
         kept = [name for name, site in statements.sites.items() if name in statements.dims and not site.is_outcome]
-        with float64():
-            return first_draft(Program.of(statements), kept if self._keeps_sites else ())[0]
+        draft = first_draft(Program.of(statements), kept if self._keeps_sites else ())[0]
+        return draft.program, draft.points
+
+    @functools.cached_property
+    def program(self) -> Program:
+        program = self._untempered[0]
+        return program if self._power == 1 else fix(temper(program), {POWER: self._power})
+
+    @property
+    def points(self) -> list[Values]:
+        """At which the density is positive."""
+        return self._untempered[1]
 
     @functools.cached_property
     def marginals(self) -> list[Marginal]:
-        with float64():
-            return marginals(self.draft.program, self.draft.points)
+        return marginals(self.program, self.points)
 
     def evidence(self, method: str = "auto", fit: Fit | None = None) -> Evidence:
-        with float64():
-            if method in ("auto", "exact") and self.exact is not None:
-                return Evidence(self.exact, 0.0, "exact", self.seed)
-            if method == "exact":
-                raise ModelError(
-                    f"The evidence of '{self.model.name}' has no closed form: {quoted(self.marginals[0].left)} cannot "
-                    "be integrated out with the rest. Use method='auto'."
-                )
-            if method in APPROXIMATIONS:
-                rough = self.approximation(method)
-                return Evidence(rough.log, 0.0, method, self.seed, rough.problems("log evidence"))
-            method, found = ("prior", self._from_the_prior()) if method == "prior" else self._sampled(method, fit)
-        large = (
-            f"The error of the log evidence is still {found.mcse:.2g}, and may be more, since the draws overlap little."
-        )
-        return Evidence(
-            found.log, found.mcse, method, self.seed, found.problems + (large,) * (found.mcse > _LARGE_ERROR)
-        )
+        if method in ("auto", "exact") and self.exact is not None:
+            return Evidence(self.exact, 0.0, "exact", self.seed)
+        if method == "exact":
+            raise ModelError(
+                f"The evidence of '{self.model.name}' has no closed form: {quoted(self.marginals[0].left)} cannot be "
+                "integrated out with the rest. Use method='auto'."
+            )
+        if method in APPROXIMATIONS:
+            rough = self.approximation(method)
+            return Evidence(rough.log, 0.0, method, self.seed, rough.problems("log evidence"))
+        method, (log, mcse, problems) = self._from_the_prior() if method == "prior" else self._sampled(method, fit)
+        if mcse > _LARGE_ERROR:
+            message = (
+                f"The error of the log evidence is still {mcse:.2g}, and may be more, since the draws overlap little."
+            )
+            problems += (Problem("evidence_error", message),)
+        return Evidence(log, mcse, method, self.seed, problems)
 
     @functools.cached_property
     def exact(self) -> float | None:
         fixed = [factor.terms for factor in self.model.statements.factors.values() if not factor.terms.reads]
         if any((terms == -np.inf).any() for terms in evaluate_on_host(fixed, {})):
             return -math.inf
-        found = closed_form(self.marginals[:2])
+        found = gamma_integral(self.marginals[:2])
         log = None if found is None else float(np.logaddexp.reduce(found[1].log_mass))
         if log == math.inf:
             raise ModelError(
@@ -264,14 +178,14 @@ class Integrator:
         return approximated(self.model, method, lambda: Integrator(self.model, 0).evidence().log)
 
     def _sampled(self, method: str, fit: Fit | None) -> tuple[str, Integral]:
-        mixture = symmetry.find(self.draft.program, self.draft.points)
-        marginal = self.smallest([each.enumerating(_ENUMERATED_WORK) for each in self.marginals], mixture)
+        mixture = symmetry.find(self.program, self.points)
+        marginal = smallest(self.marginals, _ENUMERATED_WORK, mixture)
         rng, ess = np.random.default_rng(self.seed), float(_FIRST_ESS)
         while True:
             fitted = self.fitted(marginal, ess) if fit is None else fit
-            problems = tuple(problem for problem in fitted.problems if not problem.startswith("Label switching"))
+            problems = tuple(problem for problem in fitted.problems if problem.kind != "label_switching")
             # Chains that disagree give their modes the wrong weights. That misleads a bridge, but not a proposal.
-            disagree = any(problem.startswith("The chains disagree") for problem in problems)
+            disagree = any(problem.kind == "r_hat" for problem in problems)
             bridges = method == "bridge" or (method == "auto" and not disagree)
             folded, draws = in_order(marginal, mixture, self.draws(marginal, fitted))
             found = from_draws(folded, draws, rng, bridges=bridges)
@@ -279,38 +193,25 @@ class Integrator:
                 return "bridge" if bridges else "importance", found._replace(problems=problems + found.problems)
             ess = min(ess * max(2, 1.5 * (found.mcse / WANTED_ERROR) ** 2), _MOST_ESS)
 
-    def smallest(self, candidates: list[Marginal], mixture: Any = None) -> Marginal:
-        """The one with the least left to draw, though not nothing. A mixture keeps components to sort its labels by."""
-        plain = dataclasses.replace(candidates[-1], enumerates=False)
-        if mixture is not None:
-            candidates = [each for each in candidates if mixture.renamings.keys().isdisjoint(each.labelled)] or [plain]
-        sizes = [each.reals + _COST_OF_A_LABEL * each.labels or math.inf for each in candidates]
-        return candidates[int(np.argmin(sizes))] if min(sizes) < math.inf else plain
-
     def fitted(self, marginal: Marginal, ess: float) -> Fit:
         sources = {missing_cells_of(name): name for name in self.model.statements.imputed}
-        keep = [sources.get(name, name) for name in self._drawn(marginal)]
+        keep = [sources.get(name, name) for name in marginal.drawn]
+        m = self.model if self._power == 1 else Model(replace(self.model.unchanged_body(), power=self._power))
         with warnings.catch_warnings(action="ignore", category=FitWarning):
-            return fitting.fit(self.model, seed=self.seed, chains=_CHAINS, ess=ess, keep=keep, progress=False)
+            return fitting.fit(m, seed=self.seed, chains=_CHAINS, ess=ess, keep=keep, progress=False)
 
     def draws(self, marginal: Marginal, fit: Fit) -> dict[str, HostArray]:
-        flat = site_draws(self.model.statements, fit, frozenset(self._drawn(marginal)))
+        flat = site_draws(self.model.statements, fit, frozenset(marginal.drawn))
         return {name: each.reshape(fit.dataset.sizes["chain"], -1, *each.shape[1:]) for name, each in flat.items()}
 
-    @staticmethod
-    def _drawn(marginal: Marginal) -> list[str]:
-        return marginal.continuous + marginal.counts + marginal.labelled
-
-    def _from_the_prior(self) -> Integral:
+    def _from_the_prior(self) -> tuple[str, Integral]:
         statements = self.model.statements
         likelihood = sum_of(
-            total(factor.terms)
-            for factor in statements.factors.values()
-            if factor.role == "likelihood" or factor.name in map(steps_of, statements.observed)
+            total(factor.terms) for factor in statements.factors.values() if factor.role == "likelihood"
         )
         simulator, logs = Simulator(self.model.unchanged_body(), statements, self.seed), np.zeros(0)
         size = sum(site.size for site in statements.sites.values())
-        count = int(np.clip(2**24 // max(size, 1), 256, _PRIOR_DRAWS))
+        count = max(256, batch_size(size / 4, _PRIOR_DRAWS))
         most = min(_MOST_PRIOR_DRAWS, _MOST_PRIOR_WORK / (work([likelihood]) + 50 * size))
         while True:
             (more,) = in_each_draw([likelihood], simulator.run({}, count, likelihood.reads), count)
@@ -320,4 +221,4 @@ class Integrator:
                     f"None of {count:,} draws from the prior could have given the data. Use method='auto'."
                 )
             if (found := by_weights(logs)).mcse <= WANTED_ERROR or len(logs) >= most:
-                return found
+                return "prior", found

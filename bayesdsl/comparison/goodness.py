@@ -29,13 +29,16 @@ _GRID = np.linspace(0, 1, 101)
 _AVERAGED_DRAWS = 200
 
 
-def _coefficients_of(site: str) -> str:
-    return f"{site} (departure)"
-
-
 @dataclass(frozen=True, repr=False, kw_only=True)
 class GoodnessOfFit(BayesFactor):
-    """The Bayes factor of a model over its embedding. Below 1, the data favour a departure."""
+    """The Bayes factor of a model over its embedding. Below 1, the data favour a departure.
+
+    Attributes:
+        site: The outcome that was checked.
+        embedding: The model in which it may depart from its distribution.
+        cdf_values: The model's cdf at each observation, computed on first use.
+        departure: The smooth function that fits those values, computed on first use.
+    """
 
     site: str
     embedding: Model
@@ -84,8 +87,23 @@ def goodness_of_fit(
     """The Bayes factor of `m` over a model in which the outcome `site` may depart smoothly from its distribution.
 
     Args:
+        m: A model with its data bound, and with proper priors.
+        site: The name of a continuous outcome with one number a row.
         order: How many Legendre polynomials of the cdf make up the departure; 4 if left out.
         prior: Of their coefficients. Left out, coefficient j is Normal(0, 1 / j).
+        seed: Fixes the result. Left out, one is drawn.
+
+    Returns:
+        A `GoodnessOfFit`. It is a `BayesFactor`, with `.value`, `.log` and `.mcse`, that also has the `.embedding`, and
+        the `.cdf_values` and `.departure` that `bd.plot.goodness_of_fit` draws.
+
+    Example:
+        >>> @bd.model
+        ... def waits(x):
+        ...     bd.observe("x", dist.Exponential(1), x)
+        >>> too_regular = waits([0.7, 0.9, 1.0, 1.1, 1.2, 1.4, 0.8, 1.6])
+        >>> bd.goodness_of_fit(too_regular, "x", order=2, seed=0).value < 0.2
+        True
     """
     m = as_model(m)
     if site not in m.statements.observed:
@@ -117,3 +135,7 @@ def _embedded(site: str, order: int, prior: Any) -> Change:
     law = nd.Normal(0, 1 / np.arange(1, order + 1)) if prior is None else prior
     coefficients = primitives.sample(_coefficients_of(site), law, shape=None if law.event_shape else order)
     return lambda d, _: SmoothEmbedding(d, coefficients)
+
+
+def _coefficients_of(site: str) -> str:
+    return f"{site} (departure)"

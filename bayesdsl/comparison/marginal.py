@@ -1,35 +1,42 @@
-"""A model's joint density with some sites integrated out, as a function of the coordinates of the rest."""
+"""A model's joint density with some sites integrated out, in unconstrained coordinates of the rest."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy.special import gammaln, logsumexp
+from jax import lax
+from scipy.special import logsumexp
 
-from bayesdsl.comparison import eliminations
-from bayesdsl.comparison.eliminations import Elimination, Gaussian
+from bayesdsl.dist.sticks import StickBreaking
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.compiled import compiled
-from bayesdsl.graph.evaluate import Values, evaluate, work
+from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, work
 from bayesdsl.graph.node import Node
 from bayesdsl.graph.sums import total
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.program.conditionals.conjugate_pairs import GAMMA_PRIORS
+from bayesdsl.numerics.batching import batch_size, batches, map_batches
+from bayesdsl.numerics.elementary import finite_or_impossible, log_sum
 from bayesdsl.program.conditionals.enumeration import value_counts
+from bayesdsl.program.marginalize import ClosedForm, closed_forms, compatible, marginalize, sites_of
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import Block
+from bayesdsl.results.label_switching import Symmetry
 
 _MOST_STATES = 2**20
-_WORK_AT_ONCE = 2e7
+_WORK_A_NUMBER = 5  # work stands for the size of the arrays along the way
 _LARGEST_BATCH = 1024
 _ORDERED_VALUES = 20  # a count with more is treated as a real number, rounded down
+_NEWTON_STEPS = 3  # the other sites range far, so a Gaussian block's mean does too
+_COST_OF_A_LABEL = 3  # in real coordinates; the proposal knows nothing of how labels depend on each other
+_MOST_UNEQUAL = 6
+_TRIAL_DRAWS = 8
+_NEGLIGIBLE = 15.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,11 @@ class Points:
 
     reals: HostArray
     labels: HostArray
+
+    @classmethod
+    def of(cls, reals: HostArray) -> "Points":
+        """With no labels."""
+        return cls(reals, np.zeros((len(reals), 0), np.int64))
 
     def __len__(self) -> int:
         return len(self.reals)
@@ -48,12 +60,16 @@ class Points:
 
 @dataclass(frozen=True)
 class Marginal:
+    """The sites that are left are real coordinates, labels, or summed over state by state."""
+
     program: Program
+    """With all its sites."""
     base: Values
     """A feasible point."""
-    eliminated: tuple[Elimination, ...]
-    given: tuple[str, ...] = ()
-    """Variables that are neither integrated out nor coordinates."""
+    forms: tuple[ClosedForm, ...]
+    """Of the sites that are integrated out."""
+    log_density: Callable[[], Node]
+    """Built on first use, since most candidates are passed over."""
     enumerates: bool = False
     """The discrete sites that are left are summed over, state by state."""
     folded: Callable[[Callable[[Values], Array], Values], Array] | None = None
@@ -61,12 +77,12 @@ class Marginal:
 
     @functools.cached_property
     def left(self) -> list[str]:
-        gone = {*self.given, *(name for each in self.eliminated for name in each.names)}
+        gone = self.program.given.union(*map(sites_of, self.forms))
         return [name for name in self.program.sites if name not in gone]
 
     @functools.cached_property
     def continuous(self) -> list[str]:
-        return [name for name in self.left if not self.program.sites[name].support.is_discrete]
+        return [name for name in self.left if not self.program.is_discrete(name)]
 
     @functools.cached_property
     def discrete(self) -> list[str]:
@@ -83,6 +99,11 @@ class Marginal:
     def labelled(self) -> list[str]:
         return [name for name in self.discrete if name not in self.counts and not self.enumerates]
 
+    @property
+    def drawn(self) -> list[str]:
+        """The sites whose draws make its `points`."""
+        return self.continuous + self.counts + self.labelled
+
     @functools.cached_property
     def block(self) -> Block | None:
         return Block.of([self.program.sites[name] for name in self.continuous]) if self.continuous else None
@@ -93,7 +114,7 @@ class Marginal:
 
     @property
     def labels(self) -> int:
-        return sum(self.program.sites[name].size for name in self.labelled)
+        return self.program.size(self.labelled)
 
     @functools.cached_property
     def _radices(self) -> HostArray:
@@ -104,26 +125,22 @@ class Marginal:
         return int(self._radices.prod()) if self.enumerates else 1
 
     @functools.cached_property
-    def _joint(self) -> Node:
-        return sum_of(total(factor.terms) for factor in self.program.factors.values())
-
-    @functools.cached_property
     def work(self) -> float:
         """Of one state of one point."""
-        return 100 + work([self._joint]) + sum(each.work for each in self.eliminated)
+        return 100 + work([self.log_density()])
 
     def enumerating(self, most_work: float) -> "Marginal":
         """With the discrete sites summed over, if one point then costs no more than this."""
         log_states = np.log(self._radices).sum()
-        is_cheap = log_states <= math.log(min(_MOST_STATES, most_work / self.work))
-        return replace(self, enumerates=bool(is_cheap or not self.discrete))
+        fits = not self.discrete or log_states <= math.log(min(_MOST_STATES, most_work / self.work))
+        return replace(self, enumerates=bool(fits))
 
     def points(self, draws: Mapping[str, HostArray], rng: np.random.Generator) -> Points:
         """The coordinates of draws that are (draw, ...)."""
         count = len(next(iter(draws.values())))
         reals = [draws[name].reshape(count, -1) + rng.uniform(size=(count, 1)) for name in self.counts]
-        if self.block is not None:
-            inverse = jax.vmap(lambda values: evaluate([self.block.inverse], {**self.base, **values})[0])  # type: ignore[union-attr]
+        if (block := self.block) is not None:
+            inverse = jax.vmap(lambda values: evaluate([block.inverse], {**self.base, **values})[0])
             reals.insert(0, np.asarray(compiled(inverse, dict(draws))(dict(draws))))
         labels = [draws[name].reshape(count, -1) for name in self.labelled]
         return Points(np.hstack([np.zeros((count, 0)), *reals]), np.hstack([np.zeros((count, 0), np.int64), *labels]))
@@ -153,25 +170,19 @@ class Marginal:
             log_jacobian += sum(each.sum() for each in found[len(nodes) :])
         return values, log_jacobian
 
-    def at(self, values: Values) -> Array:
-        """The log density at values of the sites that are left."""
-        values, log_conditional = {**self.base, **values}, jnp.zeros(())
-        for each in self.eliminated:
-            updates, log_density = each.settled(values)
-            values, log_conditional = values | updates, log_conditional + log_density
-        return evaluate([self._joint], values)[0] - log_conditional
-
     def scorer(self, context: Callable[[Array], Values] | None = None) -> "BatchedDensity":
-        """`context` makes the `given` variables from a row of numbers that comes with each point."""
+        """`context` makes the program's `given` sites from a row of numbers that comes with each point."""
+        node = self.log_density()
+
+        def at(values: Values) -> Array:
+            return evaluate([node], values)[0]
 
         def density(reals: Array, labels: Array, state: Array, row: Array) -> Array:
             values, log_jacobian = self.values(reals, labels, state)
             values |= context(row) if context else {}
-            return finite_or_impossible(
-                log_jacobian + (self.folded(self.at, values) if self.folded else self.at(values))
-            )
+            return finite_or_impossible(log_jacobian + (self.folded(at, values) if self.folded else at(values)))
 
-        return BatchedDensity(density, self.states, int(np.clip(_WORK_AT_ONCE // self.work, 1, _LARGEST_BATCH)))
+        return BatchedDensity(density, self.states, batch_size(self.work / _WORK_A_NUMBER, _LARGEST_BATCH))
 
 
 class BatchedDensity:
@@ -182,155 +193,107 @@ class BatchedDensity:
         self._program: Callable[..., Array] | None = None
 
     def in_states(self, points: Points, states: HostArray, contexts: HostArray) -> HostArray:
-        logs = np.empty(len(points))
-        for start in range(0, len(points), self._batch):
-            rows = np.minimum(start + np.arange(self._batch), len(points) - 1)
+        def at(rows: HostArray) -> Array:
             arguments = points.reals[rows], points.labels[rows], states[rows], contexts[rows]
             self._program = self._program or compiled(jax.vmap(self._density), *arguments)
-            logs[rows] = self._program(*arguments)
-        return logs
+            return self._program(*arguments)
+
+        return np.asarray(map_batches(at, len(points), self._batch))
 
     def __call__(self, points: Points, contexts: HostArray | None = None) -> HostArray:
         """Summed over the states."""
         contexts = np.zeros((len(points), 0)) if contexts is None else contexts
         parts = []
-        for some in np.array_split(
-            np.arange(len(points)), min(1 + len(points) * self.states // _MOST_STATES, len(points))
-        ):
+        for batch in batches(len(points), batch_size(self.states, len(points), _MOST_STATES)):
+            some = np.arange(batch.start, batch.stop)
             rows, states = np.repeat(some, self.states), np.tile(np.arange(self.states), len(some))
             parts.append(logsumexp(self.in_states(points[rows], states, contexts[rows]).reshape(len(some), -1), axis=1))
         return np.concatenate(parts)
 
 
-def marginals(program: Program, points: Sequence[Values], given: tuple[str, ...] = ()) -> list[Marginal]:
+def marginals(program: Program, points: Sequence[Values]) -> list[Marginal]:
     """With continuous sites taken out first; with discrete ones first; with those alone; and with none."""
-    ends = [end for site in program.sites.values() for end in (site.support.low, site.support.high) if end is not None]
-    names = [name for name in program.sites if name not in given and not any(name in end.reads for end in ends)]
-    discrete = [name for name in names if program.sites[name].support.is_discrete]
-
-    def by_size(found: Any) -> list[Elimination]:
-        return sorted(found, key=lambda each: -sum(program.sites[name].size for name in each.names))
-
-    reals = by_size(eliminations.of_continuous_sites(program, [name for name in names if name not in discrete], points))
-    labels = by_size(eliminations.of_discrete_sites(program, discrete))
-    base = dict(points[0])
-    for each in reals:
-        base |= each.block.means(base) if isinstance(each, Gaussian) else {}
-    orders: list[list[Elimination]] = [reals + labels, labels + reals, labels, []]
-    chosen = {tuple(sorted(each.names for each in found)): found for found in map(eliminations.compatible, orders)}
-    return [Marginal(program, base, tuple(found), given) for found in chosen.values()]
+    forms = closed_forms(program, [name for name in program.sites if name not in program.given], points)
+    forms.sort(key=lambda form: -program.size(sites_of(form)))
+    labels = [form for form in forms if program.is_discrete(sites_of(form)[0])]
+    reals = [form for form in forms if not program.is_discrete(sites_of(form)[0])]
+    orders = (compatible(program, order) for order in (reals + labels, labels + reals, labels, []))
+    distinct = {frozenset(map(sites_of, order)): tuple(order) for order in orders}
+    return [
+        Marginal(program, points[0], order, functools.cache(functools.partial(_log_density, program, order, points[0])))
+        for order in distinct.values()
+    ]
 
 
-# Integrals in closed form: where nothing continuous is left, or only scales whose marginal is a Gamma.
-
-_MOST_WORK = 2e9
-_MOST_SCALES = 100
-_POWERS = (-2.0, -1.0, 1.0, 2.0)  # a standard deviation, a variance, a precision, and its root
-_MOST_CENTRINGS = 30
-_CHECKS = 6
-_LEAST_SHAPE = 1e-6
-STRICT = 1e-8
+def smallest(candidates: Sequence[Marginal], most_work: float, mixture: Symmetry | None = None) -> Marginal:
+    """The one with the least left to draw, though not nothing. A mixture keeps components to sort its labels by."""
+    plain, candidates = candidates[-1], [each.enumerating(most_work) for each in candidates]
+    if mixture is not None:
+        candidates = [each for each in candidates if mixture.renamings.keys().isdisjoint(each.labelled)]
+    drawable = [each for each in candidates if each.drawn]
+    return min(drawable, key=lambda each: each.reals + _COST_OF_A_LABEL * each.labels, default=plain)
 
 
-@dataclass(frozen=True)
-class Gammas:
-    """In each of several problems, exp(power * coordinate) is Gamma(shape, rate) for each unconstrained coordinate."""
-
-    powers: HostArray
-    shapes: HostArray
-    log_rates: HostArray
-    log_mass: HostArray
-    """Infinite where the integral diverges, and NaN where the density is not of this form."""
+def _log_density(program: Program, forms: Sequence[ClosedForm], near: Values) -> Node:
+    for form in forms:
+        program = marginalize(program, form, near, newton_steps=_NEWTON_STEPS).program
+    return sum_of(total(factor.terms) for factor in program.factors.values())
 
 
-@dataclass(frozen=True)
-class ClosedForm:
-    marginal: Marginal
-    scorer: BatchedDensity
-    powers: HostArray
-    start: HostArray
-    slack: float
-    """How far the log density may be from the Gamma's."""
+def in_order(
+    marginal: Marginal, symmetry: Symmetry | None, draws: Mapping[str, HostArray]
+) -> tuple[Marginal, dict[str, HostArray]]:
+    """A mixture's density folded onto the region where its components are in order, and the draws sorted to match.
 
-    def by_state(self, contexts: HostArray) -> Gammas:
-        """A problem for each context and state."""
-        rows, states = np.divmod(np.arange(len(contexts) * self.scorer.states), self.scorer.states)
-
-        def density(free: HostArray) -> HostArray:
-            repeats = free.shape[0]
-            points = Points(free.reshape(repeats * len(rows), -1), np.zeros((repeats * len(rows), 0), np.int64))
-            return self.scorer.in_states(points, np.tile(states, repeats), contexts[np.tile(rows, repeats)]).reshape(
-                repeats, -1
-            )
-
-        return _gammas(density, self.powers, np.broadcast_to(self.start, (len(rows), len(self.start))), self.slack)
-
-    def log_mass(self, contexts: HostArray) -> HostArray:
-        return np.asarray(logsumexp(self.by_state(contexts).log_mass.reshape(len(contexts), -1), axis=1))
-
-
-def closed_form(
-    candidates: Sequence[Marginal],
-    context: Callable[[Array], dict[str, Array]] | None = None,
-    row: ArrayLike = (),
-    slack: float = STRICT,
-) -> tuple[ClosedForm, Gammas] | None:
-    """The first that has one, with its integrals in the context that `row` gives."""
-    for candidate in candidates:
-        marginal = candidate.enumerating(_MOST_WORK / (1 + 8 * candidate.reals))
-        if marginal.enumerates and marginal.reals <= _MOST_SCALES:
-            scorer = marginal.scorer(context)
-            for powers in _trial_powers(marginal):
-                form = ClosedForm(marginal, scorer, powers, np.zeros(marginal.reals), slack)
-                if not np.isnan((found := form.by_state(np.array([row], float))).log_mass).any():
-                    start = np.nan_to_num(
-                        (np.log(found.shapes) - found.log_rates)[found.log_mass.argmax()] / powers, posinf=0, neginf=0
-                    )
-                    return ClosedForm(marginal, scorer, powers, start, slack), found
-    return None
-
-
-def _trial_powers(marginal: Marginal) -> Iterator[HostArray]:
-    """A Gamma or inverse Gamma prior sets the power. Under a flat one it may be any."""
-    powers = []
-    for name in marginal.continuous:
-        site, family = marginal.program.sites[name], marginal.program.factors[name].family
-        is_positive = site.support.low is not None and site.support.low.equals(0) and site.support.high is None
-        if (
-            family not in GAMMA_PRIORS
-            or not (is_positive or site.support.is_whole_line)
-            or site.support.joint is not None
-        ):
-            return
-        powers += [GAMMA_PRIORS[family][0] or np.nan] * site.size
-    for trial in _POWERS if np.isnan(powers).any() else _POWERS[:1]:
-        yield np.nan_to_num(np.array(powers, float), nan=trial)
-
-
-def _gammas(density: Callable[[HostArray], HostArray], powers: HostArray, start: HostArray, slack: float) -> Gammas:
-    """Fit `shape * s - rate * exp(s)` in each s = power * coordinate from three points, and check it at others.
-
-    `density` takes (point, problem, coordinate). The fit is made again near the mode, where no digits are lost.
+    Each point there stands for all its renumberings, so it does not matter which of them the chains visited. The draws
+    are (chain, draw, ...).
     """
-    size, centre = len(powers), start * powers
-    steps = np.vstack([np.zeros((1, size)), np.eye(size), -np.eye(size)])[:, None]
-    for _ in range(_MOST_CENTRINGS):
-        logs = density((centre + steps) / powers)
-        here, up, down = logs[0], logs[1 : 1 + size].T, logs[1 + size :].T
-        rounding = 1e-12 * (1 + np.abs(logs).max(axis=0))
-        pull = (2 * here[:, None] - up - down) / (2 * np.cosh(1) - 2)  # the rate times exp(centre)
-        shapes = (up - down) / 2 + pull * np.sinh(1)
-        move = np.nan_to_num(np.log(np.maximum(shapes, rounding[:, None] + 0.01) / np.maximum(pull, rounding[:, None])))
-        if not (is_off := (np.abs(move) > 1).any(axis=1)).any():
-            break
-        centre = centre + np.where(is_off[:, None], move, 0)
-    else:
-        centre = centre - np.where(is_off[:, None], move, 0)
-    trials = np.random.default_rng(0).uniform(-3, 3, (_CHECKS if size else 1, 1, size))
-    expected = here + (shapes * trials - pull * np.expm1(trials)).sum(axis=2)
-    fits = (np.abs(density((centre + trials) / powers) - expected) <= slack + 30 * rounding).all(axis=0)
-    log_mass = here + (pull + gammaln(shapes) - shapes * np.log(pull) - np.log(np.abs(powers))).sum(axis=1)
-    log_mass = np.where(is_off | (shapes < _LEAST_SHAPE).any(axis=1), np.inf, log_mass)
-    return Gammas(
-        powers, shapes, np.log(pull) - centre, np.where(here == -np.inf, -np.inf, np.where(fits, log_mass, np.nan))
+    if symmetry is None or not _needs_folding(marginal, symmetry):
+        return marginal, dict(draws)
+    sortable = [name for name in marginal.continuous if name in symmetry.renamings and symmetry.renamings[name].axes]
+    if not sortable:
+        return marginal, dict(draws)
+
+    def keys(name: str, array: Array, leading: int) -> Array:
+        """The first element of each component."""
+        axes = symmetry.renamings[name].axes
+        index = (np.arange(symmetry.count) if axis in axes else 0 for axis in range(array.ndim - leading))
+        return array[(..., *index)]
+
+    by = max(sortable, key=lambda name: symmetry.separation(keys(name, draws[name], 2).reshape(-1, symmetry.count)))
+    ordered = {**draws, **symmetry.apply(draws, np.argsort(keys(by, draws[by], 2), axis=-1), np)}
+    orders = _weighty_orders(marginal, symmetry, ordered) if symmetry.unequal_priors else None
+
+    def folded(density: Callable[[Values], Array], values: Values) -> Array:
+        if orders is None:
+            log_density = density(values) + math.lgamma(symmetry.count + 1)
+        else:
+            each = lax.map(lambda order: density({**values, **symmetry.apply(values, order, jnp)}), orders)
+            log_density = log_sum(finite_or_impossible(each))
+        return jnp.where((jnp.diff(keys(by, values[by], 0)) > 0).all(), log_density, -jnp.inf)
+
+    return replace(marginal, folded=folded), ordered
+
+
+def _needs_folding(marginal: Marginal, symmetry: Symmetry) -> bool:
+    """Chains swap the components of a stick-breaking prior all the time, as they do many with unequal priors."""
+    has_sticks = any(marginal.program.factors[name].family is StickBreaking for name in symmetry.renamings)
+    return not has_sticks and not (symmetry.unequal_priors and symmetry.count > _MOST_UNEQUAL)
+
+
+def _weighty_orders(marginal: Marginal, symmetry: Symmetry, draws: Mapping[str, HostArray]) -> HostArray:
+    """The renumberings that the priors do not all but rule out."""
+    orders = np.array(list(itertools.permutations(range(symmetry.count))))
+    if not set(symmetry.unequal_priors) <= draws.keys():
+        return orders
+    terms, is_weighty = (
+        [marginal.program.factors[name].terms for name in symmetry.unequal_priors],
+        np.zeros(len(orders), bool),
     )
+    chains, length = next(iter(draws.values())).shape[:2]
+    for k in range(_TRIAL_DRAWS):
+        point = {name: each[k % chains, k * length // _TRIAL_DRAWS] for name, each in draws.items()}
+        turned = ({**marginal.base, **point, **symmetry.apply(point, order, np)} for order in orders)
+        logs = np.array([sum(each.sum() for each in evaluate_on_host(terms, values)) for values in turned])
+        is_weighty |= logs > np.nanmax(logs) - _NEGLIGIBLE
+    return orders[is_weighty]

@@ -21,10 +21,10 @@ def find_missed_modes(
     """Points spread over whatever mass is unvisited, if there is any. All points are (point, coordinate)."""
     spread, some = draws.std(axis=0), draws[rng.integers(len(draws), size=walkers)]
     ends = _walk(density, _far_from(some, spread, rng), spread, rng)[-1]
-    is_stray = is_unvisited(ends) & (density(ends) > np.median(density(some)) - _NEGLIGIBLE - len(spread))
-    if not is_stray.any():
+    is_missed = is_unvisited(ends) & (density(ends) > np.median(density(some)) - _NEGLIGIBLE - len(spread))
+    if not is_missed.any():
         return None
-    starts = rng.choice(ends[is_stray], walkers)
+    starts = rng.choice(ends[is_missed], walkers)
     paths = _walk(lambda x: np.where(is_unvisited(x), density(x), -np.inf), starts, spread, rng)
     return rng.permutation(paths[_STEPS // 2 :: _KEPT_EVERY].reshape(-1, len(spread)))
 

@@ -1,4 +1,7 @@
-"""`posterior`: the marginals of a conjugate model, as distributions."""
+"""`posterior`: the marginals of a conjugate model, as distributions.
+
+They are the closed forms that the exact evidence integrates by.
+"""
 
 from typing import Any
 
@@ -6,10 +9,11 @@ import jax
 import numpy as np
 import numpyro.distributions as nd
 from numpyro.distributions.transforms import AffineTransform, ExpTransform, PowerTransform
+from scipy.special import softmax
 
-from bayesdsl.comparison.eliminations import Conjugate, Elimination, FiniteSites, Gaussian
 from bayesdsl.comparison.evidence import Integrator
-from bayesdsl.comparison.marginal import Gammas, Marginal, closed_form
+from bayesdsl.comparison.gamma_integrals import Gammas, gamma_integral
+from bayesdsl.comparison.marginal import Marginal
 from bayesdsl.dist.precise import precise
 from bayesdsl.dist.scoring import unvalidated
 from bayesdsl.errors import ModelError, quoted
@@ -18,8 +22,11 @@ from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.program.conditionals import conjugate_pairs
-from bayesdsl.program.conditionals.enumeration import CANDIDATE, value_counts
-from bayesdsl.program.conditionals.gaussian import NOISE
+from bayesdsl.program.conditionals.conjugate_pairs import Conditional
+from bayesdsl.program.conditionals.enumeration import CANDIDATE, Choice
+from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock
+from bayesdsl.program.conditionals.hmm import StateChain
+from bayesdsl.program.marginalize import ClosedForm, reads_of, sites_of
 
 _LARGEST_COVARIANCE = 4000
 
@@ -27,13 +34,26 @@ _LARGEST_COVARIANCE = 4000
 def posterior(m: Model) -> dict[str, nd.Distribution]:
     """The marginal posterior of each site in closed form. A model that has none is refused.
 
-    Outcomes left without data and imputed cells are not among them.
+    Args:
+        m: A conjugate model with its data bound. Its priors may be improper.
+
+    Returns:
+        `{site: distribution}`, in double precision. Outcomes left without data and imputed cells are not among them.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads, tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("heads", dist.Binomial(tosses, p), heads)
+        >>> law = bd.posterior(coin(7, 10))["p"]
+        >>> isinstance(law, dist.Beta), float(law.concentration1), float(law.concentration0)
+        (True, 8.0, 4.0)
     """
     m = as_model(m)
     m.require_sought_labels()
     integrator = Integrator(m, 0, keeps_sites=True)
     with float64(), unvalidated():
-        found = closed_form(integrator.marginals[:2])
+        found = gamma_integral(integrator.marginals[:2])
         if found is None or found[0].marginal.discrete:
             raise _no_closed_form((integrator.marginals[0] if found is None else found[0].marginal).left)
         marginal, gammas = found[0].marginal, found[1]
@@ -42,8 +62,8 @@ def posterior(m: Model) -> dict[str, nd.Distribution]:
                 f"The posterior of {quoted(marginal.left)} is improper: the data are too few, or too alike."
             )
         laws = _scales(marginal, gammas)
-        for each in marginal.eliminated:
-            laws |= _marginals(each, marginal, gammas)
+        for form in marginal.forms:
+            laws |= _marginals(form, marginal, gammas)
         return {name: precise(jax.tree.map(np.asarray, laws[name])) for name in m.statements.sites if name in laws}
 
 
@@ -74,36 +94,27 @@ def _scales(marginal: Marginal, gammas: Gammas) -> dict[str, nd.Distribution]:
     return laws
 
 
-def _marginals(each: Elimination, marginal: Marginal, gammas: Gammas) -> dict[str, nd.Distribution]:
-    if isinstance(each, Gaussian):
-        return _gaussian(each, marginal, gammas)
-    if not each.reads.isdisjoint(marginal.left):
-        raise _no_closed_form(each.names)
-    if isinstance(each, Conjugate):
-        return {each.names[0]: _conjugate(each, evaluate_on_host(each.nodes, marginal.base))}
-    site, lowest = marginal.program.sites[each.names[0]], marginal.program.ranges[each.names[0]][0]
-    if (
-        not isinstance(each, FiniteSites)
-        or each.choice.density.size != site.size
-        or len(each.names) > 1
-        or lowest.min() < 0
-        or np.ptp(lowest)
-    ):
-        raise _no_closed_form(each.names)
-    scores = np.array(
-        [evaluate_on_host([each.choice.density], {**marginal.base, CANDIDATE: k})[0] for k in range(each.choice.states)]
-    ).T
-    chances = np.pad(np.asarray(jax.nn.softmax(np.nan_to_num(scores, nan=-np.inf))), ((0, 0), (int(lowest.min()), 0)))
-    is_binary = value_counts(marginal.program, site.name).max() == 2 == chances.shape[1]
-    return {
-        site.name: nd.Bernoulli(chances[:, 1].reshape(site.shape))
-        if is_binary
-        else nd.Categorical(chances.reshape(*site.shape, -1))
-    }
+def _marginals(form: ClosedForm, marginal: Marginal, gammas: Gammas) -> dict[str, nd.Distribution]:
+    if isinstance(form, GaussianBlock):
+        return _gaussian(form, marginal, gammas)
+    name, *others = sites_of(form)
+    if others or isinstance(form, StateChain) or not reads_of(form).isdisjoint(marginal.left):
+        raise _no_closed_form([name, *others])
+    return {name: _conjugate(form, marginal.base) if isinstance(form, Conditional) else _finite(name, form, marginal)}
 
 
-def _conjugate(each: Conjugate, parameters: list[HostArray]) -> nd.Distribution:
-    family = each.conditional.family
+def _finite(name: str, choice: Choice, marginal: Marginal) -> nd.Distribution:
+    site, lowest = marginal.program.sites[name], marginal.program.ranges[name][0]
+    if choice.density.size != site.size or lowest.min() < 0 or np.ptp(lowest):
+        raise _no_closed_form([name])
+    scores = [evaluate_on_host([choice.density], {**marginal.base, CANDIDATE: k})[0] for k in range(choice.states)]
+    chances = softmax(np.nan_to_num(np.transpose(scores), nan=-np.inf), axis=1)
+    chances = np.pad(chances, ((0, 0), (int(lowest.min()), 0))).reshape(*site.shape, -1)
+    return nd.Bernoulli(chances[..., 1]) if choice.states == 2 == chances.shape[-1] else nd.Categorical(chances)
+
+
+def _conjugate(conditional: Conditional, values: Values) -> nd.Distribution:
+    family, parameters = conditional.family, evaluate_on_host(conditional.parameters, values)
     if family.power is not None:
         return _powered_gamma(parameters[0], parameters[1], family.power)
     builders = {
@@ -115,16 +126,15 @@ def _conjugate(each: Conjugate, parameters: list[HostArray]) -> nd.Distribution:
         conjugate_pairs.INVERSE_WISHART: nd.InverseWishart,
     }
     if family not in builders:
-        raise _no_closed_form(each.names)
+        raise _no_closed_form([conditional.site.name])
     return builders[family](*parameters)
 
 
-def _gaussian(each: Gaussian, marginal: Marginal, gammas: Gammas) -> dict[str, nd.Distribution]:
+def _gaussian(block: GaussianBlock, marginal: Marginal, gammas: Gammas) -> dict[str, nd.Distribution]:
     """Normal; or Student's t, where one Gamma variable scales the whole precision and leaves the mean alone."""
-    block = each.block
     if block.size > _LARGEST_COVARIANCE:
         raise ModelError(
-            f"{quoted(each.names)} have {block.size:,} elements, and the limit is {_LARGEST_COVARIANCE:,}. Use bd.fit."
+            f"{quoted(block.drawn)} have {block.size:,} elements, and the limit is {_LARGEST_COVARIANCE:,}. Use bd.fit."
         )
     modes = (np.log(gammas.shapes[0]) - gammas.log_rates[0]) / gammas.powers
 
@@ -135,14 +145,14 @@ def _gaussian(each: Gaussian, marginal: Marginal, gammas: Gammas) -> dict[str, n
 
     program = compiled(spread, dict(marginal.base))
 
-    def moments(free: HostArray) -> list[tuple[HostArray, HostArray]]:
-        values = {**marginal.base, **jax.tree.map(np.asarray, marginal.values(free, np.zeros(0, np.int64), 0)[0])}
+    def moments(point: HostArray) -> list[tuple[HostArray, HostArray]]:
+        values = {**marginal.base, **jax.tree.map(np.asarray, marginal.values(point, np.zeros(0, np.int64), 0)[0])}
         roots = [np.asarray(root).reshape(-1, block.size) for root in program(values)]
         return [(mean, root @ root.T) for mean, root in zip(block.means(values).values(), roots, strict=True)]
 
     moved = [moments(modes + step) for step in np.diag(1 / gammas.powers)]
     laws = {}
-    for k, (name, (mean, covariance)) in enumerate(zip(each.names, moments(modes), strict=True)):
+    for k, (name, (mean, covariance)) in enumerate(zip(block.drawn, moments(modes), strict=True)):
         sd, freedom = np.sqrt(np.diag(covariance)), np.full(mean.size, np.inf)
         for shape, other in zip(gammas.shapes[0], moved, strict=True):
             shrinkage = np.log(sd**2 / np.diag(other[k][1]))

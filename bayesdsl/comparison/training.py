@@ -1,23 +1,23 @@
-"""The integral of a model over a few of its rows, for many such training sets at once."""
+"""The integral of a model over a few of its rows, for many such training sets at once.
 
-import dataclasses
+The likelihood is tempered row by row, with the power 1 within a set and 0 outside it, so one compiled density serves
+all sets. An integral with no closed form comes from adaptive importance sampling.
+"""
 
 import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp, softmax
 
 from bayesdsl.comparison.evidence import Integrator
-from bayesdsl.comparison.marginal import STRICT, Marginal, Points, closed_form, marginals
+from bayesdsl.comparison.gamma_integrals import STRICT, gamma_integral
+from bayesdsl.comparison.marginal import Marginal, Points, marginals, smallest
 from bayesdsl.errors import ModelError
-from bayesdsl.graph import build
-from bayesdsl.graph.algebra import lifted
-from bayesdsl.graph.node import constant, variable
-from bayesdsl.language.statements import Site, Support, steps_of
+from bayesdsl.language.statements import steps_of
 from bayesdsl.numerics import student_t
-from bayesdsl.numerics.arrays import Array, HostArray, positions
-from bayesdsl.program.program import Program
+from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.batching import batch_size, batches
+from bayesdsl.program.rewrites import POWER, likelihoods, temper
 
-_WEIGHTS = "\0weights"
 _LEAKS = (1e-8, 1e-11)  # weights for the other rows: a proper integral does not care which
 _ROUNDING = 0.01  # once the form is known: a few rows far from the origin lose many digits
 _MOST_REALS = 20
@@ -33,23 +33,23 @@ class Training:
     """Rows are numbered through all observations in the order declared. Those that do not exist are skipped."""
 
     def __init__(self, integrator: Integrator) -> None:
-        self._integrator, program = integrator, integrator.draft.program
+        self._integrator, program = integrator, integrator.program
         observed = integrator.model.statements.observed
         if chains := [name for name in observed if steps_of(name) in program.factors]:
             raise ModelError(
                 f"'{chains[0]}' is a Markov chain, so its rows cannot serve as training sets. Write it as a regression."
             )
-        exists = np.concatenate([program.factors[name].mask.value for name in observed], axis=None)
+        exists = np.concatenate([factor.mask.value for factor in likelihoods(program)], axis=None)
         self._cells, self._size = np.flatnonzero(exists), exists.size
         self.rows = len(self._cells)
         rng = np.random.default_rng(0)
-        points = [{**point, _WEIGHTS: rng.uniform(0.5, 1, self._size)} for point in integrator.draft.points]
-        self._marginals = marginals(_weighted(program, list(observed), self._size), points, (_WEIGHTS,))
+        points = [{**point, POWER: rng.uniform(0.5, 1, self._size)} for point in integrator.points]
+        candidates = marginals(temper(program, by_row=True), points)
         slack = STRICT if integrator.exact is None else _ROUNDING
-        found = closed_form(self._marginals[:2], self._context, np.ones(self.rows), slack)
+        found = gamma_integral(candidates[:2], self._context, np.ones(self.rows), slack)
         self._form = None if found is None else found[0]
         if self._form is None:
-            self._marginal = integrator.smallest([each.enumerating(_ENUMERATED_WORK) for each in self._marginals])
+            self._marginal = smallest(candidates, _ENUMERATED_WORK)
             self._centre, self._root = self._whole_posterior(self._marginal)
             self._scorer = self._marginal.scorer(self._context)
 
@@ -64,12 +64,12 @@ class Training:
         return points * marginal.states * (marginal.work + self.rows)
 
     def _context(self, weights: Array) -> dict[str, Array]:
-        return {_WEIGHTS: jnp.zeros(self._size).at[self._cells].set(weights)}
+        return {POWER: jnp.zeros(self._size).at[self._cells].set(weights)}
 
     def log_mass(self, sets: HostArray, rng: np.random.Generator) -> HostArray:
         """For each row of (set, member). It is NaN where the integral is not finite."""
-        step = max(1, 2**24 // (self.rows * (30 if self._form else 4 * _DRAWS_A_ROUND)))
-        return np.concatenate([self._of_some(sets[start : start + step], rng) for start in range(0, len(sets), step)])
+        size = batch_size(self.rows * (8 if self._form else _DRAWS_A_ROUND), len(sets))
+        return np.concatenate([self._of_some(sets[batch], rng) for batch in batches(len(sets), size)])
 
     def _of_some(self, sets: HostArray, rng: np.random.Generator) -> HostArray:
         weights = np.zeros((len(sets), self.rows))
@@ -101,7 +101,7 @@ class Training:
             z = means[:, None] + white @ roots.mT
             log_volumes = np.log(np.diagonal(roots, axis1=1, axis2=2)).sum(axis=1, keepdims=True)
             proposed = student_t.standard_log_density(white, _FREEDOM) - log_volumes - np.log(np.diag(unit)).sum()
-            points = Points((self._centre + z @ unit.T).reshape(-1, size), np.zeros((count * draws, 0), np.int64))
+            points = Points.of((self._centre + z @ unit.T).reshape(-1, size))
             logs = self._scorer(points, np.repeat(weights, draws, axis=0)).reshape(count, draws) - proposed
             # Clipping the largest weights keeps a poor start from collapsing onto one draw.
             shares = np.nan_to_num(
@@ -116,19 +116,3 @@ class Training:
         ess = 1 / (softmax(logs, axis=1) ** 2).sum(axis=1)
         is_proper = (ess > _LEAST_ESS_SHARE * draws / size) & (np.abs(roots).max(axis=(1, 2)) < _RUNAWAY)
         return np.where(is_proper, logsumexp(logs, axis=1) - np.log(draws), np.nan)
-
-
-def _weighted(program: Program, observed: list[str], size: int) -> Program:
-    """With each term of the likelihood to the power of a variable."""
-    weights, factors, start = variable(_WEIGHTS, (size,)), dict(program.factors), 0
-    for name in observed:
-        factor = factors[name]
-        own, start = build.take(weights, start + positions(factor.shape)), start + factor.terms.size
-        factors[name] = dataclasses.replace(
-            factor,
-            terms=lifted(lambda terms, weight: jnp.where(weight > 0, weight * terms, 0))(factor.terms, own),
-            mask=lifted(lambda mask, weight: mask & (weight > 0))(factor.mask, own),
-            weight=own,
-        )
-    site = Site(_WEIGHTS, weights, (), Support(False, constant(-1.0), constant(2.0)), True, None, None, None)
-    return Program({**program.sites, _WEIGHTS: site}, factors)

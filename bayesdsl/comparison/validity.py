@@ -1,4 +1,4 @@
-"""When evidence and its ratios are defined."""
+"""When the evidence, its ratios and the information criteria are defined, and the refusals where they are not."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -49,7 +49,7 @@ def refuse_unknown_normalisers(m: Model) -> None:
         )
 
 
-class Scored(NamedTuple):
+class ScoredData(NamedTuple):
     """Every cell that has a density, in the order declared."""
 
     values: HostArray
@@ -64,7 +64,7 @@ class Scored(NamedTuple):
         return np.stack([values, np.bincount(index, self.frequencies)])
 
 
-def scored_data(statements: Statements) -> Scored:
+def scored_data(statements: Statements) -> ScoredData:
     parts = [np.zeros((3, 0))]
     for name, node in statements.observed.items():
         factor = statements.factors[name]
@@ -80,7 +80,7 @@ def scored_data(statements: Statements) -> Scored:
             has_mass = np.broadcast_to(factor.atoms.value, factor.shape).reshape(by_cell) & ~np.isnan(node.value)
         columns = np.array(np.broadcast_arrays(node.value, has_mass, counts), float)
         parts.append(columns[:, np.broadcast_to(exists, node.shape)])
-    return Scored(*np.hstack(parts))
+    return ScoredData(*np.hstack(parts))
 
 
 def refuse_different_data(models: Mapping[Any, Model]) -> None:
@@ -112,7 +112,7 @@ def _censoring(statements: Statements) -> list[list[float]]:
 
 
 def irregularity(density: ParameterDensity) -> str | None:
-    """Why the parameters have no one round peak. A mixture prior or a discrete gap is no such reason."""
+    """Why the parameters have no single smooth mode. A mixture prior or a discrete gap is no such reason."""
     for name, factor in density.statements.factors.items():
         is_of_data = factor.role == "likelihood" or name in density.gaps
         if is_of_data and factor.family in (nd.MixtureSameFamily, nd.MixtureGeneral):

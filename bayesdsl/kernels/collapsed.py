@@ -13,11 +13,11 @@ from bayesdsl.kernels import slice as slice_sampling
 from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.metropolis import fitted_metropolis
 from bayesdsl.kernels.rules import Candidate, Draft
-from bayesdsl.program import marginalize
 from bayesdsl.program.conditionals import conjugate_pairs
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
 from bayesdsl.program.conditionals.gaussian import GaussianBlock
 from bayesdsl.program.effects import scaled_by
+from bayesdsl.program.marginalize import marginalize
 from bayesdsl.program.program import Program
 from bayesdsl.program.smoothness import roughness
 
@@ -33,7 +33,7 @@ def scales_of_gaussian_effects(draft: Draft) -> Iterator[Candidate]:
         names = [name for name in draft.open if name in tied]
         if not _is_worth_summing_out(program, block, names):
             continue
-        marginal = marginalize.without_gaussian_block(program, names, block, draft.points[0])
+        marginal = marginalize(program, block, draft.points[0]).program.conditional(names)
         if program.size(names) == 1 and work([marginal]) < thresholds.CHEAP_MARGINAL:
             step = slice_sampling.by_element(program, names[0], marginal)
         else:
@@ -45,7 +45,9 @@ def scales_of_gaussian_effects(draft: Draft) -> Iterator[Candidate]:
 def block_step(draft: Draft, names: list[str], samplers: Sequence[BlockSampler]) -> Candidate:
     """The step of the first sampler that suits these sites, with a conjugate site summed out where that pays."""
     summed = _conjugate_to_sum_out(draft, names)
-    marginal = None if summed is None else marginalize.marginal(draft.program, names, summed)
+    marginal = (
+        None if summed is None else marginalize(draft.program, summed, draft.points[0]).program.conditional(names)
+    )
     step = next(filter(None, (sampler(draft, names, marginal) for sampler in samplers)))
     return step if summed is None else _without(step, [summed.site.name])
 

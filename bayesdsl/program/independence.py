@@ -65,7 +65,7 @@ class Coupling:
             [[sparse.csr_array((size, size)), self._reads.T], [None, sparse.csr_array((terms, terms))]]
         )
         labels = connected_components(joined, directed=False)[1][:size]
-        return self._colour_class(np.unique(labels, return_inverse=True)[1])
+        return self.in_groups(np.unique(labels, return_inverse=True)[1])
 
     def colours(self) -> list[ColourClass] | None:
         """A few colour classes that between them update every element, each on its own; None if it takes many."""
@@ -81,11 +81,10 @@ class Coupling:
             colour[element] = next(k for k in range(MOST_COLOURS + 1) if k not in taken)
             if colour[element] == MOST_COLOURS:
                 return None
-        return [
-            self._colour_class(np.where(colour == k, np.cumsum(colour == k) - 1, -1)) for k in range(colour.max() + 1)
-        ]
+        return [self.in_groups(np.where(colour == k, np.cumsum(colour == k) - 1, -1)) for k in range(colour.max() + 1)]
 
-    def _colour_class(self, group: HostArray) -> ColourClass:
+    def in_groups(self, group: HostArray) -> ColourClass:
+        """With this group for each element, or -1. No term may read two groups."""
         source_indices = {}
         for name, reads in self._patterns.items():
             met = group[reads.indices]

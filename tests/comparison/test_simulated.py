@@ -162,5 +162,7 @@ def test_a_mode_that_the_chains_missed_is_counted(method):
     expected = np.log(np.trapezoid(stats.norm.pdf(grid, 8, 10) * stats.norm.pdf(30, (grid - 3) ** 2), grid))
     expected += np.log(np.trapezoid(stats.logistic.pdf(grid) * stats.norm.pdf(1, grid), grid))
     one_sided = bd.fit(folded(), seed=0, init={"mu": 8.5}, progress=False)
-    with pytest.warns(bd.FitWarning, match="missed a region with 3[67]%"):
-        assert_close(bd.evidence(folded(), method=method, fit=one_sided, seed=0), expected)
+    with pytest.warns(bd.FitWarning, match="3[67]%"):  # the share of the posterior that was missed
+        found = bd.evidence(folded(), method=method, fit=one_sided, seed=0)
+    assert_close(found, expected)
+    assert [problem.kind for problem in found.problems] == ["missed_mode"]

@@ -76,7 +76,7 @@ def jointly(program: Program, names: Sequence[str]) -> tuple[Choice, ColourClass
     states = np.exp(np.bincount(colour.group, np.log(counts))).max()
     if colour.count == counts.size or states > thresholds.MOST_JOINT_STATES + 0.5:
         return None
-    choice = _by_group(program, names, colour)
+    choice = joint_states(program, names, colour)
     return (
         (choice, colour)
         if choice.states <= thresholds.FEW_STATES or choice.work <= thresholds.CHEAP_ENUMERATION
@@ -93,7 +93,7 @@ def by_element(program: Program, name: str) -> tuple[list[Choice], str]:
     if found is None:
         choices, how = [_one_at_a_time(program, name)], f"{site.size} one at a time"
     else:
-        choices = [_by_group(program, [name], colour) for colour in found]
+        choices = [joint_states(program, [name], colour) for colour in found]
         if (
             site.size == 1
             and most > thresholds.FEW_STATES
@@ -116,13 +116,23 @@ def by_element(program: Program, name: str) -> tuple[list[Choice], str]:
     return choices, how
 
 
-def _by_group(program: Program, names: Sequence[str], colour: ColourClass) -> Choice:
-    """A group's state is a number whose digits are its elements' values."""
-    counts = np.concatenate([value_counts(program, name) for name in names]).astype(np.int32)
+def joint_states(
+    program: Program,
+    names: Sequence[str],
+    colour: ColourClass,
+    density: Node | None = None,
+    counts: HostArray | None = None,
+) -> Choice:
+    """A group's state is a number whose digits are its elements' values.
+
+    `density` takes the place of each group's conditional, and `counts` of the `value_counts`.
+    """
+    counts = np.concatenate([value_counts(program, name) for name in names]) if counts is None else counts
+    counts = counts.astype(np.int32)
     active = np.flatnonzero(colour.group >= 0)
     order = active[np.argsort(colour.group[active], kind="stable")]
     logs = np.log(counts[order])
-    group_logs = np.bincount(colour.group[order], logs)
+    group_logs = np.bincount(colour.group[order], logs, colour.count)
     strides = np.ones(counts.size, np.int32)
     strides[order] = np.round(
         np.exp(np.cumsum(logs) - logs - (np.cumsum(group_logs) - group_logs)[colour.group[order]])
@@ -146,7 +156,7 @@ def _by_group(program: Program, names: Sequence[str], colour: ColourClass) -> Ch
             group >= 0, digit(build.take(chosen, np.maximum(group, 0)), low, stride, count), site.variable
         )
         start += site.size
-    (density,) = substitute([grouped_conditional(program, names, colour)], trial)
+    (density,) = substitute([density or grouped_conditional(program, names, colour)], trial)
     if np.ptp(states):
         density = add(density, lifted(lambda state: barrier(state < states))(candidate))
     return Choice(int(states.max()), density, results)

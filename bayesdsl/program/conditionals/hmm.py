@@ -59,17 +59,15 @@ class StateChain:
         states = jnp.concatenate([earlier, end[None]]).T
         return self.lowest + states.reshape(self.site.shape).astype(np.int64)
 
-    def log_conditional(self, values: Values) -> Array:
-        """The log probability of the site's path in `values`, given the other sites."""
+    def log_normaliser(self, values: Values) -> Array:
+        """For each chain, the log of the sum over all its paths, by the forward algorithm."""
         single, pair = self.scores(values)
-        states = (values[self.site.name] - self.lowest).reshape(self.single.shape).T
-        path = jax.nn.one_hot(states, self.states, axis=1) > 0
-        score = jnp.where(path, single, 0).sum() + jnp.where(path[:-1, :, None] & path[1:, None], pair, 0).sum()
 
         def forward(sums: Array, scores: tuple[Array, Array]) -> tuple[Array, None]:
             return logsumexp(sums[:, None] + scores[0], axis=0) + scores[1], None
 
-        return score - logsumexp(lax.scan(forward, single[0], (pair, single[1:]))[0], axis=0).sum()
+        sums = logsumexp(lax.scan(forward, single[0], (pair, single[1:]))[0], axis=0)
+        return jnp.where(sums > _IMPOSSIBLE / 2, sums, -jnp.inf)
 
     def scores(self, values: Values) -> tuple[Array, Array]:
         """As (time, state, chain) and (time, state, next state, chain)."""
@@ -113,7 +111,8 @@ class StateChain:
         return np.stack(path[::-1], axis=-1).reshape(self.site.shape)
 
 
-def derive(program: Program, name: str) -> StateChain | None:
+def derive(program: Program, name: str, *, in_full: bool = False) -> StateChain | None:
+    """The parts of terms that do not read the site are left out, unless `in_full`."""
     site, (low, high) = program.sites[name], program.ranges[name]
     states = value_counts(program, name).max()
     if not site.shape or site.shape[-1] < 3 or np.ptp(low) or np.ptp(high) or site.size * states**2 > _MOST_TRANSITIONS:
@@ -132,7 +131,7 @@ def derive(program: Program, name: str) -> StateChain | None:
         for count, parts in enumerate(sums, 1):
             if (counts == count).any():
                 source_index = constant(np.where(counts == count, first, NONE).astype(np.int32).reshape(factor.shape))
-                parts.append(by_group(factor.terms, source_index, site.size, [name]))
+                parts.append(by_group(factor.terms, source_index, site.size, None if in_full else [name]))
     if not sums[1]:
         return None
     lowest = int(low.min())
