@@ -4,10 +4,10 @@ from bayesdsl import dist, kernels, plot, priors
 from bayesdsl.approximate.estimates import map_estimate, mle
 from bayesdsl.approximate.importance import importance
 from bayesdsl.approximate.laplace import laplace
-from bayesdsl.comparison.bayes_factors import bayes_factor
+from bayesdsl.comparison.bayes_factors import BayesFactor, bayes_factor
 from bayesdsl.comparison.choosing import compare, model_average
-from bayesdsl.comparison.evidence import evidence
-from bayesdsl.comparison.goodness import goodness_of_fit
+from bayesdsl.comparison.evidence import Evidence, evidence
+from bayesdsl.comparison.goodness import GoodnessOfFit, goodness_of_fit
 from bayesdsl.comparison.posteriors import posterior
 from bayesdsl.decision import Estimate, Interval, estimate, hpd, interval, loss
 from bayesdsl.decision.choices import Decision, decide
@@ -43,14 +43,17 @@ from bayesdsl.studies.value_of_sample import value_of_sample
 __version__ = "0.1.0"
 
 __all__ = [
+    "BayesFactor",
     "BayesRule",
     "BayesSet",
     "Decision",
     "DistanceTest",
     "Draws",
     "Estimate",
+    "Evidence",
     "Fit",
     "FitWarning",
+    "GoodnessOfFit",
     "Hypothesis",
     "InformationValue",
     "Interval",

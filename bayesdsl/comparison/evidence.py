@@ -7,6 +7,7 @@ bridge sampling from draws of it.
 import functools
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -120,7 +121,7 @@ class Integrator:
         self.model, self.seed, self._power, self._keeps_sites = m, seed, power, keeps_sites
 
     @functools.cached_property
-    def _untempered(self) -> tuple[Program, list[Values]]:
+    def _untempered(self) -> tuple[Program, Sequence[Values]]:
         statements = self.model.statements
         kept = [name for name, site in statements.sites.items() if name in statements.dims and not site.is_outcome]
         draft = first_draft(Program.of(statements), kept if self._keeps_sites else ())[0]
@@ -132,7 +133,7 @@ class Integrator:
         return program if self._power == 1 else fix(temper(program), {POWER: self._power})
 
     @property
-    def points(self) -> list[Values]:
+    def points(self) -> Sequence[Values]:
         """At which the density is positive."""
         return self._untempered[1]
 

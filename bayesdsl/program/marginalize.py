@@ -308,5 +308,5 @@ def _sum_table(program: Program, name: str, table: Node) -> GroupedIntegral:
 def _log_sum_by_element(scores: list[Array]) -> Array:
     """With elementwise operations alone, so that the analyses see which elements each term reads."""
     scores = [finite_or_impossible(score) for score in scores]
-    highest = lax.stop_gradient(functools.reduce(jnp.maximum, scores, -HUGE))
+    highest = lax.stop_gradient(functools.reduce(jnp.maximum, scores, jnp.asarray(-HUGE)))
     return highest + jnp.log(sum(jnp.exp(score - highest) for score in scores))
