@@ -20,6 +20,7 @@ from bayesdsl.dist.supports import (
     ZERO_INFLATED,
     Derived,
     End,
+    bounds_of,
     ends_of,
     hides_atoms,
     is_atom,
@@ -107,8 +108,7 @@ def rule_for(d: Any) -> _Rule:
 
 def _tails(d: Any, x: Array) -> Tails:
     """At any x. The family's formula sees only points inside the support, so no gradient is spoilt."""
-    ends = ends_of(support_of(d))
-    first, last = (open_end if end is None else end for end, open_end in zip(ends, (-np.inf, np.inf), strict=True))
+    ends, (first, last) = ends_of(support_of(d)), bounds_of(support_of(d))
     is_under, is_over = x <= (first - 1 if is_discrete(d) else first), x >= last
     safe = jnp.where(is_under | is_over, point_within(*ends, is_discrete=is_discrete(d)), x)
     below, above = TAILS.get(type(d), by_own_cdf)(d, safe)

@@ -32,6 +32,7 @@ from bayesdsl.dist.supports import (
     is_known,
     support_of,
 )
+from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, Shape, namespace
 from bayesdsl.numerics.elementary import barrier, finite_or_impossible, log_sum
 
@@ -288,7 +289,24 @@ COMPOUNDS: dict[type, Callable[[Any, Array], Array]] = {
     **dict.fromkeys(ZERO_INFLATED, _zero_inflated),
     **dict.fromkeys(HURDLES, _hurdle),
 }
-"""Families that are made of others. `by_tails.py` adds those that need a distribution function."""
+"""Families that are made of others. `truncated.py` adds those that need a distribution function."""
+
+
+def check_family(family: Any) -> None:
+    """For an argument that should be a function from theta to a distribution."""
+    if not callable(family) or isinstance(family, nd.Distribution):
+        raise ModelError(
+            f"family must be a function from theta to a distribution, and is a {type(family).__name__}. "
+            "Write, say, lambda theta: dist.Poisson(theta)."
+        )
+
+
+def check_member(member: Any) -> None:
+    """For what such a function returned."""
+    if not isinstance(member, nd.Distribution):
+        raise ModelError(
+            f"family must return a distribution, and returned a {type(member).__name__}. Use one from bd.dist."
+        )
 
 
 def is_factor(distribution: Any) -> bool:

@@ -134,9 +134,8 @@ def _lentz(terms: _Terms, arguments: tuple[Array, ...], varied: int) -> tuple[Ar
     def turn(carry: Any) -> Any:
         n, is_open, old, old_derivatives = carry
         new, derivatives = with_derivatives(functools.partial(next_term, n), old, old_derivatives)
-        turns = jnp.abs(derivatives[0] - old_derivatives[0]) > eps**0.7 * (
-            jnp.abs(derivatives[0]) + eps**0.3 * jnp.abs(new[0])
-        )
+        change = jnp.abs(derivatives[0] - old_derivatives[0])
+        turns = change > eps**0.7 * (jnp.abs(derivatives[0]) + eps**0.3 * jnp.abs(new[0]))
         return n + 1, is_open & ((jnp.abs(new[0] / old[0] - 1) > 8 * eps) | turns.any(0)), new, derivatives
 
     start = (jnp.ones((), like.dtype), jnp.ones(like.shape, bool), *with_derivatives(begin, (), ()))
@@ -215,10 +214,8 @@ def _student(d: Any, x: Array) -> Tails:
     def beyond(z: Array) -> Array:
         is_central = z < 1e-6 * jnp.sqrt(jnp.minimum(df, 1))
         odds = _beta_log_odds(df / 2, 0.5, jnp.log(df) - 2 * jnp.log(jnp.where(is_central, 1, z)))
-        derivative = 2 * jnp.exp(log_rising(df / 2, 0.5)) / jnp.sqrt(df * math.pi)
-        return jnp.where(
-            is_central, jnp.log1p(-derivative * jnp.where(is_central, z, 0)), log_sigmoid(odds)
-        ) - math.log(2)
+        rate = 2 * jnp.exp(log_rising(df / 2, 0.5)) / jnp.sqrt(df * math.pi)
+        return jnp.where(is_central, jnp.log1p(-rate * jnp.where(is_central, z, 0)), log_sigmoid(odds)) - math.log(2)
 
     return _symmetric(_standard(d, x), beyond)
 

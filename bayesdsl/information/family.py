@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
 from jax.scipy.special import polygamma
-from numpyro.distributions import Distribution
 
 from bayesdsl.dist.densities import whiten
-from bayesdsl.dist.scoring import Elements, log_terms, parameters, requirements, unwrap
+from bayesdsl.dist.scoring import Elements, check_family, check_member, log_terms, parameters, requirements, unwrap
 from bayesdsl.dist.supports import support_of
 from bayesdsl.dist.variates import sample
 from bayesdsl.errors import ModelError
@@ -38,11 +37,7 @@ class Family:
     """
 
     def __init__(self, function: Callable[[Any], Any], theta: HostArray) -> None:
-        if not callable(function) or isinstance(function, Distribution):
-            raise ModelError(
-                f"family must be a function from theta to a distribution, and is a {type(function).__name__}. "
-                "Write, say, lambda theta: dist.Poisson(theta)."
-            )
+        check_family(function)
         self.function, self.size = function, theta.size
         self.member = self.member_at(theta)
         self.elements = unwrap(self.member)
@@ -110,10 +105,7 @@ class Family:
             raise ModelError(
                 f"family raised {error!r} at theta = {theta}. It must take one number, or one vector, of that shape."
             ) from error
-        if not isinstance(member, Distribution):
-            raise ModelError(
-                f"family must return a distribution, and returned a {type(member).__name__}. Use one from bd.dist."
-            )
+        check_member(member)
         return member
 
     def _refuse_moving_support(self, theta: HostArray) -> None:

@@ -18,6 +18,7 @@ from numpyro.distributions import Distribution, constraints
 from scipy import special, stats
 from scipy.interpolate import CubicSpline
 
+from bayesdsl.approximate.importance import effective_count
 from bayesdsl.dist.improper import Flat, ImproperPrior, LogFlat, PowerLaw
 from bayesdsl.dist.tabulated import Domain, LogTable, Mesh, Tabulated
 from bayesdsl.errors import ModelError
@@ -143,9 +144,7 @@ def interpolated(samples: CurveSamples, tolerance: float) -> Distribution:
     step = -outwards * min(0.5, np.ptp(ends) / 10)
     powers = np.array([_simplified(power, 1e-3) for power in (spline(ends + step) - spline(ends)) / step])
     decay = side.log_jacobian(ends) - side.log_jacobian(ends + outwards) - outwards * powers
-    is_proper = bool(
-        (decay >= 1.2 / np.maximum(np.abs(ends), 1)).all()
-    )  # faster than 1 / u, whose integral is infinite
+    is_proper = (decay >= 1.2 / np.maximum(np.abs(ends), 1)).all()  # faster than 1 / u, whose integral is infinite
 
     def curve(u: HostArray) -> HostArray:
         within = u.clip(*ends)
@@ -258,8 +257,10 @@ def _weighted_points(log_mass: Callable[[HostArray], HostArray], size: int) -> t
         if np.isfinite(logs).sum() < 10 * size:
             root = root / 10
             continue
-        is_settled = _effective(logs) > _FEW / 10
-        while _effective(logs) < min(_FEW / 10, np.isfinite(logs).sum() / 2):  # a few points must not decide the fit
+        is_settled = effective_count(logs) > _FEW / 10
+        while effective_count(logs) < min(
+            _FEW / 10, np.isfinite(logs).sum() / 2
+        ):  # a few points must not decide the fit
             logs = logs / 2
         weights = special.softmax(logs)
         centre, root = weights @ u, np.linalg.cholesky(np.cov(u.T, aweights=weights))
@@ -267,11 +268,7 @@ def _weighted_points(log_mass: Callable[[HostArray], HostArray], size: int) -> t
             break
     u, logs = weighed(_MANY)
     far = special.softmax(logs) @ (np.abs(u).max(1) > _REACH * 2 / 3)
-    return (u, logs) if _effective(logs) > _MANY / 200 and far < 0.01 else None
-
-
-def _effective(logs: HostArray) -> float:
-    return float(1 / np.sum(special.softmax(logs) ** 2))
+    return (u, logs) if effective_count(logs) > _MANY / 200 and far < 0.01 else None
 
 
 def _standard(side: IntervalMap, powers: list[float]) -> Any:

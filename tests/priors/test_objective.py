@@ -135,6 +135,18 @@ def test_logistic_regression_is_normalised_and_fitted():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "family",
+    [lambda t: dist.Kumaraswamy(t[0], t[1]), lambda t: dist.Truncated(dist.Normal(t[0], t[1]), low=1.0)],
+    ids=["two ends", "one end"],
+)
+def test_information_without_a_formula_is_integrated_inside_the_prior(family):
+    points = [[1.5, 2.0], [2.8, 1.1], [1.2, 1.2]]
+    roots = [np.linalg.det(bd.fisher_information(family, point)) ** 0.5 for point in points]
+    assert_proportional(jeffreys(family, [sets.interval(1, 3)] * 2), points, roots, 1e-3)
+
+
+@pytest.mark.slow
 def test_a_reference_prior_that_does_not_factor():
     def family(t):
         return dist.Bernoulli(jnp.array([t[0] * t[1], t[1]]))

@@ -16,9 +16,8 @@ import numpy as np
 import numpyro.distributions as nd
 from jax import lax
 from jax.scipy.special import ndtr, xlogy
-from numpyro.distributions import Distribution
 
-from bayesdsl.dist.scoring import is_valid, log_terms, unvalidated, unwrap
+from bayesdsl.dist.scoring import check_family, check_member, is_valid, log_terms, unvalidated, unwrap
 from bayesdsl.dist.supports import bounds_of, support_of
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray, float64
@@ -52,11 +51,7 @@ class Intrinsic:
     distance: str
 
     def __post_init__(self) -> None:
-        if not callable(self.family) or isinstance(self.family, Distribution):
-            raise ModelError(
-                f"family must be a function from theta to a distribution, and is a {type(self.family).__name__}. "
-                "Write, say, lambda theta: dist.Exponential(theta)."
-            )
+        check_family(self.family)
         if not isinstance(self.distance, str) or self.distance not in _DISTANCES:
             raise ModelError(f"Intrinsic does not know the distance {self.distance!r}. Use one of {_DISTANCES}.")
 
@@ -86,10 +81,7 @@ class Intrinsic:
             except (TypeError, IndexError, ValueError, AssertionError) as error:
                 failure = error
                 continue
-            if not isinstance(member, Distribution):
-                raise ModelError(
-                    f"family must return a distribution, and returned a {type(member).__name__}. Use one from bd.dist."
-                )
+            check_member(member)
             if member.shape() == ():
                 return bool(rank)
         cause = f"it raised {failure!r}" if failure else f"it gave one of shape {member.shape()}"

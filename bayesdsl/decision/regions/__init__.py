@@ -9,13 +9,14 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from bayesdsl.decision.arguments import check_prob
-from bayesdsl.decision.regions.exact import exact_region
+from bayesdsl.decision.regions.exact import exact_sets
 from bayesdsl.decision.regions.integers import integer_region
 from bayesdsl.decision.regions.reals import real_region
 from bayesdsl.decision.regions.reference import Reference
 from bayesdsl.decision.regions.region import TURN, Region, Regions
 from bayesdsl.dist.scalar_law import is_distribution
 from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import float64
 from bayesdsl.results.draws import DrawArray, read_draws
 
 _MOST_TURNS = 6  # that unwrapped angles may span
@@ -55,7 +56,8 @@ def hpd(
         )
     reference = None if measure is None else Reference(measure)
     if is_distribution(draws):
-        region = exact_region(draws, prob, measure, circular)
+        with float64():
+            region = exact_sets(draws, reference, circular).holding(prob)
         return reference.measured(region) if reference else region
     site = read_draws(draws)
     integer = not circular and _is_integer(site.values)

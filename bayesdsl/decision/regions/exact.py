@@ -2,7 +2,6 @@
 
 import bisect
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +9,11 @@ import numpy as np
 from scipy.optimize import brentq
 
 from bayesdsl.decision.regions.reference import Reference
-from bayesdsl.decision.regions.region import TURN, Region, wrap
+from bayesdsl.decision.regions.region import TURN, Region, consecutive_runs, wrap
 from bayesdsl.dist.scalar_law import Curve, ScalarLaw, read_law
 from bayesdsl.dist.tabulated import Domain, Mesh, Tabulated
 from bayesdsl.errors import ModelError
-from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.numerics.arrays import HostArray
 
 _FIRST_REACH = 2**12
 _MOST_VALUES = 2**24
@@ -26,26 +25,19 @@ _NEGLIGIBLE = 1e-40
 _MOST_SPLITS = 4000  # at once; beyond that the density's own rounding is being chased
 _STEPS = np.linspace(0, 1, 65)
 _LOG_LIMIT = 2000.0  # beyond the log of any ratio of floats
-_Measure = Callable[[Any], Any]
 
 
-def exact_region(distribution: Any, prob: float, measure: _Measure | None = None, circular: bool = False) -> Region:
-    """The region of a NumPyro or frozen SciPy distribution, for a `prob` that has been checked."""
-    with float64():
-        return exact_sets(distribution, measure, circular).holding(prob)
-
-
-def exact_sets(distribution: Any, measure: _Measure | None, circular: bool) -> "RealSets | IntegerSets":
+def exact_sets(distribution: Any, reference: Reference | None, circular: bool) -> "RealSets | IntegerSets":
     """All the regions of a distribution. Call it, and use the result, in 64 bits."""
     law = read_law(distribution)
     if law.discrete:
         if circular:
             raise ModelError(f"circular=True is for angles in radians, and this {law.name} is discrete. Leave it out.")
-        return IntegerSets(law, _log_ratio_of(law, measure))
+        return IntegerSets(law, _log_ratio_of(law, reference))
     origin = (0.0 if law.low >= 0 else -math.pi) if circular else None
     if origin is not None:
         law = _on_circle(law, origin)
-    return RealSets(law, _log_ratio_of(law, measure), origin)
+    return RealSets(law, _log_ratio_of(law, reference), origin)
 
 
 class RealSets:
@@ -58,9 +50,8 @@ class RealSets:
         self.law, self.table, self.log_ratio, self.origin = law, _tabulated(law), log_ratio, origin
         knots = self.table.edges
         log_ratios = self._log_ratios(knots)
-        self.knots = np.unique(
-            np.concatenate([knots, *(_turning_points(log_ratio, knots, log_ratios, s) for s in (1, -1))])
-        )
+        maxima, minima = (_turning_points(log_ratio, knots, log_ratios, sign) for sign in (1, -1))
+        self.knots = np.unique(np.r_[knots, maxima, minima])
         self.log_ratios = self._log_ratios(self.knots)
 
     def holding(self, prob: float) -> Region:
@@ -141,11 +132,9 @@ class IntegerSets:
                     "instead."
                 )
             self._rank(2 * self.reach)
-        members = np.sort(self.values[:count]).astype(np.int64)
-        gaps = np.diff(members) > 1
-        lows, highs = members[np.append(True, gaps)].tolist(), members[np.append(gaps, True)].tolist()
+        runs = consecutive_runs(np.sort(self.values[:count]).astype(np.int64))
         mass, level = min(float(self.held[count - 1]), 1), float(np.exp(self.log_ratios[count - 1]))
-        return Region(tuple(zip(lows, highs, strict=True)), np.zeros((len(lows), 2)), mass, level, prob, integer=True)
+        return Region(tuple(map(tuple, runs.tolist())), np.zeros(runs.shape), mass, level, prob, integer=True)
 
     def _rank(self, reach: int) -> None:
         """Sort the values within `reach` of an anchor, the highest first; among equals, the nearest to the median."""
@@ -226,26 +215,21 @@ def _on_circle(law: ScalarLaw, origin: float) -> ScalarLaw:
     return ScalarLaw(law.name, score, origin, origin + TURN, False, wrap(law.centres, origin), wrap(law.breaks, origin))
 
 
-def _log_ratio_of(law: ScalarLaw, measure: _Measure | None) -> Curve:
-    if measure is None:
+def _log_ratio_of(law: ScalarLaw, reference: Reference | None) -> Curve:
+    if reference is None:
         return law.log_density
 
     def log_ratio(x: HostArray) -> HostArray:
         logs = law.log_density(x)
         # The measure need only be defined where there is mass.
         live = (logs > -800) & (law.discrete | ((law.low < x) & (x < law.high)))
-        logs[~live] = -np.inf
-        if live.any():
-            logs[live] -= np.log(_reference(measure, x[live]))
-        return logs
+        values = reference.at(x[live]) if live.any() else np.empty(0)
+        if (bad := ~(values >= 0)).any():
+            raise ModelError(
+                f"measure is {values[bad][0]} at {x[live][bad][0]:g}. It must be a positive density wherever there is "
+                "mass."
+            )
+        logs[live] -= np.log(values)
+        return np.where(live, logs, -np.inf)
 
     return log_ratio
-
-
-def _reference(measure: _Measure, points: HostArray) -> HostArray:
-    values = Reference(measure).at(points)
-    if (bad := ~(values >= 0)).any():
-        raise ModelError(
-            f"measure is {values[bad][0]} at {points[bad][0]:g}. It must be a positive density wherever there is mass."
-        )
-    return values

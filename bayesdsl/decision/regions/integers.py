@@ -14,7 +14,7 @@ from bayesdsl.decision.monte_carlo_error import BATCHES, PAIRED_HALVES, spread
 from bayesdsl.decision.regions.grenander import Spacings, level_set
 from bayesdsl.decision.regions.optimism import most_frequent, surely_frequent
 from bayesdsl.decision.regions.reference import Reference
-from bayesdsl.decision.regions.region import Pieces, Region, within
+from bayesdsl.decision.regions.region import Pieces, Region, consecutive_runs, within
 from bayesdsl.decision.regions.tally import Tally
 
 _FEW_LABELS = 32
@@ -60,7 +60,7 @@ def _smallest_set(tally: Tally, prob: float, room: _Room) -> tuple[Pieces, float
     needed = draws_needed(prob, tally.total)
     needed_by_half = prob * PAIRED_HALVES @ np.bincount(tally.batch, minlength=BATCHES)
     frequent = most_frequent(tally.counts, needed, room.drawn)
-    runs = _runs(tally.values[frequent])
+    runs = consecutive_runs(tally.values[frequent])
     if len(runs) > 1:
         smooth, level = _densest(tally, needed, needed_by_half, room)
         if len(smooth.ends) < len(runs) and not (
@@ -71,7 +71,7 @@ def _smallest_set(tally: Tally, prob: float, room: _Room) -> tuple[Pieces, float
     by_half, _ = _by_half(tally, room, needed_by_half)
     if len(runs) > 1:
         frequent = surely_frequent(tally, needed, tally.total, room.drawn)
-        runs = _runs(tally.values[frequent])
+        runs = consecutive_runs(tally.values[frequent])
     mcse = _membership_error(runs, tally.values, by_half)
     return Pieces(runs, mcse), float((tally.counts / room.drawn)[frequent].min())
 
@@ -80,12 +80,6 @@ def _by_half(tally: Tally, room: _Room, needed: NDArray[Any]) -> tuple[NDArray[n
     """The values that each half sample picks, and its counts."""
     counts = PAIRED_HALVES @ tally.counts_by_batch()
     return most_frequent(counts, needed[:, None], room.drawn), counts
-
-
-def _runs(values: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The `(low, high)` of each stretch of consecutive integers."""
-    breaks = np.diff(values) > 1
-    return np.stack([values[np.append(True, breaks)], values[np.append(breaks, True)]], axis=1)
 
 
 def _densest(tally: Tally, needed: int, needed_by_half: NDArray[Any], room: _Room) -> tuple[Pieces, float]:

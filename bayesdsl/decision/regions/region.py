@@ -224,6 +224,12 @@ class Pieces(NamedTuple):
         return tuple((low, high) for low, high in self.ends.tolist())
 
 
+def consecutive_runs(values: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The `(low, high)` of each stretch of consecutive integers."""
+    breaks = np.diff(values) > 1
+    return np.stack([values[np.append(True, breaks)], values[np.append(breaks, True)]], axis=1)
+
+
 def within(intervals: NDArray[Any], points: NDArray[Any]) -> NDArray[np.bool_]:
     """Whether each point lies in one of the sorted, disjoint, closed `intervals`."""
     piece = np.searchsorted(intervals[:, 0], points, side="right") - 1
