@@ -190,26 +190,28 @@ def _other_modes(found: Multistart, normal: NormalApproximation) -> list[Problem
 def _inaccuracies(
     check: "_Accuracy | None", target: ModeTarget, normal: NormalApproximation, centre: HostArray
 ) -> list[Problem]:
+    faults, sites = [], []
     if check is None:
-        faults = ["draws of the approximation could not be reweighted to it"]
+        faults.append("draws of the approximation could not be reweighted to it")
     else:
-        faults = []
         is_inside = np.abs(check.draws - centre) <= 2 * np.linalg.norm(normal.root, axis=1) + 1e-9 * np.abs(centre)
         shares = is_inside.mean(axis=0)
         if shares[worst := shares.argmin()] < _LEAST_COVERAGE:
+            sites.append([name for name, site in target.continuous.items() for _ in range(site.size)][worst])
             faults.append(
                 f"about {shares[worst]:.0%} of it lies within two standard deviations of the mode of "
                 f"{element_names(target)[worst]}, not 95%"
             )
         elif check.tails[worst := check.tails.argmax()] > _HEAVIEST_TAIL:
-            faults.append(f"about {check.tails[worst]:.0%} of it lies in the far tails of '{target.site_of[worst]}'")
+            sites.append(str(target.site_of[worst]))
+            faults.append(f"about {check.tails[worst]:.0%} of it lies in the far tails of '{sites[0]}'")
         if abs(check.log_ratio) > LARGEST_ERROR:
             way = "low" if check.log_ratio > 0 else "high"
             faults.append(
                 f"the log of its mass, which is the evidence, is too {way} by about {abs(check.log_ratio):.1f}"
             )
-    advice = "Use bd.fit, and bd.evidence with method='auto'."
-    return [Problem("not_normal", f"The posterior is far from normal: {'; '.join(faults)}. {advice}")] if faults else []
+    message = f"The posterior is far from normal: {'; '.join(faults)}. Use bd.fit, and bd.evidence with method='auto'."
+    return [Problem("not_normal", message, sites)] if faults else []
 
 
 class _Particles(NamedTuple):

@@ -13,13 +13,13 @@ MOST_PREDICTORS = 1000
 FOLDS = 10
 _MOST_TERMS = 400  # of each kind beyond the linear ones
 _MOST_KNOTS = 24
-_MOST_BUMPS = 160
+_MOST_RADIAL = 160
 _BATCHES = 40
 _TARGETS_SCREENED = 3
 _MOST_FITTED = 40_000
-_RIDGES = np.append(1e-13, np.geomspace(1e-9, 10, 11))
+_PENALTIES = np.append(1e-13, np.geomspace(1e-9, 10, 11))
 
-Basis = Callable[[HostArray], HostArray]
+_Basis = Callable[[HostArray], HostArray]
 
 
 def fold_of_each(count: int) -> HostArray:
@@ -33,8 +33,8 @@ class Regression:
     def __init__(self, predictors: HostArray, targets: HostArray, *, is_linear: bool = False) -> None:
         self._varies = np.ptp(predictors, axis=0) > 0
         x = predictors[:, self._varies]
-        self._middle, self._reach = x.mean(axis=0), np.ptp(x, axis=0)
-        self._unit = ((x - self._middle) / self._reach).std(axis=0)
+        self._x_mean, self._range = x.mean(axis=0), np.ptp(x, axis=0)
+        self._unit = ((x - self._x_mean) / self._range).std(axis=0)
         self._predictors, self._stride = predictors, 1 + len(predictors) // _MOST_FITTED
         x, y = self._standardised(predictors[:: self._stride]), targets[:: self._stride]
         self._bases = _bases(x, y) if not is_linear else [lambda x: x]
@@ -60,7 +60,7 @@ class Regression:
         return self._predicted(self._predictors if predictors is None else predictors, weights)
 
     def _standardised(self, predictors: HostArray) -> HostArray:
-        return np.asarray((predictors[:, self._varies] - self._middle) / self._reach / self._unit)
+        return np.asarray((predictors[:, self._varies] - self._x_mean) / self._range / self._unit)
 
     def _predicted(self, predictors: HostArray, weights: HostArray) -> HostArray:
         folds, size, parts = fold_of_each(len(predictors)), weights.shape[1], []
@@ -81,10 +81,10 @@ def normal_scores(x: HostArray) -> HostArray:
     return np.asarray(ndtri((rankdata(x, axis=0) - 0.5) / len(x)))
 
 
-def _bases(x: HostArray, y: HostArray) -> list[Basis]:
-    """Each adds to those before it: lines, products of pairs, broken lines, and bumps for any other interaction."""
+def _bases(x: HostArray, y: HostArray) -> list[_Basis]:
+    """Each adds to those before it: linear terms, products of pairs, linear splines, and Gaussian radial functions."""
     count, width = x.shape
-    bases: list[Basis] = [lambda x: x]
+    bases: list[_Basis] = [lambda x: x]
     if len(pairs := _pairs(x, y)):
         bases.append(lambda x: x[:, pairs[:, 0]] * x[:, pairs[:, 1]])
     if knots := min(_MOST_TERMS // max(width, 1), _MOST_KNOTS, count // 40):
@@ -99,7 +99,7 @@ def _bases(x: HostArray, y: HostArray) -> list[Basis]:
                 [np.interp(own, each, ndtri(levels)) for own, each in zip(x.T, quantiles, strict=True)]
             )
 
-        centres = scores(x[:: 1 + count // _MOST_BUMPS])
+        centres = scores(x[:: 1 + count // _MOST_RADIAL])
         bases.append(lambda x: np.exp(-cdist(scores(x), centres, "sqeuclidean") / (width**2 / 4)))
     return bases
 
@@ -121,14 +121,14 @@ def _pairs(x: HostArray, y: HostArray) -> HostArray:
 def _best_weights(design: HostArray, targets: HostArray, folds: HostArray, sizes: HostArray) -> tuple[float, HostArray]:
     """The least held-out error over the numbers of terms and the ridges, and its weights as (fold, term, target)."""
     parts = [(design[folds == fold], targets[folds == fold]) for fold in range(FOLDS)]
-    grams, pulls = np.stack([x.T @ x for x, _ in parts]), np.stack([x.T @ y for x, y in parts])
+    grams, crosses = np.stack([x.T @ x for x, _ in parts]), np.stack([x.T @ y for x, y in parts])
     least, best = 0.0, np.zeros((FOLDS, 0, targets.shape[1]))
     for size in np.unique(sizes[sizes > 0]):
-        gram, pull = grams[:, :size, :size], pulls[:, :size]
-        strengths, axes = np.linalg.eigh(gram.sum(axis=0) - gram)
-        along = axes.mT @ (pull.sum(axis=0) - pull)
-        for ridge in _RIDGES * len(design):
-            weights = axes @ (along / (np.abs(strengths) + ridge)[..., None])
-            if (error := float((weights * (gram @ weights - 2 * pull)).sum())) < least:
+        gram, cross = grams[:, :size, :size], crosses[:, :size]
+        eigenvalues, axes = np.linalg.eigh(gram.sum(axis=0) - gram)
+        along = axes.mT @ (cross.sum(axis=0) - cross)
+        for penalty in _PENALTIES * len(design):
+            weights = axes @ (along / (np.abs(eigenvalues) + penalty)[..., None])
+            if (error := float((weights * (gram @ weights - 2 * cross)).sum())) < least:
                 least, best = error, weights
     return least, best

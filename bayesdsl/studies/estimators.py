@@ -1,4 +1,4 @@
-"""Users' estimators and losses, applied to many data sets."""
+"""Estimators and losses applied to many data sets: the user's own functions, and the Bayes rule by refitting."""
 
 import contextlib
 import warnings
@@ -17,6 +17,7 @@ from bayesdsl.dist.variates import draw
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.language.columns import to_array
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
+from bayesdsl.numerics.batching import batch_size, map_batches
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.results.draws import as_draws
 from bayesdsl.studies.design import Design
@@ -24,16 +25,43 @@ from bayesdsl.studies.refits import Refitter
 
 Data = Mapping[str, HostArray]
 """Outcomes by name, as (data set, ...)."""
-
-_NUMBERS_AT_ONCE = 2**18
-_ROWS_AT_ONCE = 2**12
+_ROWS_A_BATCH, _NUMBERS_A_BATCH = 2**12, 2**18  # small, since even one row is padded to a whole batch
+_ESS = (1000, 20_000)
+_BUILT_IN = tuple(getattr(losses, name) for name in losses.__all__)
 
 
 class Randomised(NamedTuple):
-    """What a randomised rule returns: it takes `actions[k]` with chance `probabilities[k]`."""
+    """What a randomised rule returns: it takes `actions[k]` with probability `probabilities[k]`.
+
+    Attributes:
+        actions: The possible actions, along the first axis.
+        probabilities: One for each action. They add up to 1.
+
+    Example:
+        >>> @bd.model
+        ... def trials(n):
+        ...     bd.observe("x", dist.Binomial(n, bd.sample("p", dist.Beta(1, 1))))
+        >>> rules = {"toss": lambda data: bd.Randomised([0.0, 1.0], [0.5, 0.5])}
+        >>> print(bd.risk(trials(1), rules, bd.loss.Quadratic(), target="p", at={"p": [0.5]}).risk.values)
+        [[0.25]]
+    """
 
     actions: Any
     probabilities: Any
+
+
+@dataclass(frozen=True)
+class BayesRule:
+    """An estimator for `bd.risk`: it fits the model to each data set, and takes the Bayes action under the call's loss.
+
+    Example:
+        >>> @bd.model
+        ... def trials(n):
+        ...     bd.observe("x", dist.Binomial(n, bd.sample("p", dist.Beta(1, 1))))
+        >>> found = bd.risk(trials(4), {"bayes": bd.BayesRule()}, bd.loss.Quadratic(), target="p", at={"p": [0.5]})
+        >>> print(found.risk.values.round(2))
+        [[0.03]]
+    """
 
 
 class ByRow:
@@ -50,28 +78,19 @@ class ByRow:
     def __call__(self, *arguments: Any) -> Any:
         leaves = jax.tree.leaves(arguments)
         count, numbers = len(leaves[0]), max(self._numbers, sum(leaf[0].size for leaf in leaves))
-        size = int(np.clip(_NUMBERS_AT_ONCE // numbers, 1, _ROWS_AT_ONCE))
+        size = batch_size(numbers, _ROWS_A_BATCH, _NUMBERS_A_BATCH)
         if self._program is not None:
             with contextlib.suppress(Exception):  # a true fault is raised again below
-                blocks = (_block(first, size, count) for first in range(0, count, size))
-                parts = [self._program(*rows_of(arguments, block)) for block in blocks]
-                return jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
-        parts = [self._function(*jax.tree.map(_own_copy, rows_of(arguments, row))) for row in range(count)]
+                return map_batches(lambda rows: self._program(*rows_of(arguments, rows)), count, size)
+        parts = [
+            self._function(*jax.tree.map(lambda each: each.copy(), rows_of(arguments, row))) for row in range(count)
+        ]
         self._program = None
         return jax.tree.map(lambda *each: np.stack(each), *parts)
 
 
-def _block(first: int, size: int, count: int) -> slice | HostArray:
-    """The last is filled up with repeats, so that all have one shape."""
-    return slice(first, first + size) if first + size <= count else np.arange(first, first + size).clip(max=count - 1)
-
-
 def rows_of(arrays: Any, rows: Any) -> Any:
     return jax.tree.map(lambda each: each[rows], arrays)
-
-
-def _own_copy(value: HostArray) -> HostArray:
-    return value.copy()
 
 
 def as_table(arrays: Data) -> HostArray:
@@ -205,17 +224,6 @@ class Losses:
                 "within what the loss allows."
             )
         return losses
-
-
-# The Bayes rule as an estimator: a refit, and the action that is best under it, for each data set.
-
-_ESS = (1000, 20_000)
-_BUILT_IN = tuple(getattr(losses, name) for name in losses.__all__)
-
-
-@dataclass(frozen=True)
-class BayesRule:
-    """For `bd.risk`: fit the model to each data set, and take the Bayes action under the call's loss."""
 
 
 class BayesActions:

@@ -1,4 +1,4 @@
-"""Listing the discrete data sets that have any chance worth counting."""
+"""Listing the discrete data sets whose probability is not negligible, by a breadth-first search from simulated ones."""
 
 import math
 from collections.abc import Callable, Collection, Mapping

@@ -1,4 +1,4 @@
-"""The loss, the squared error and the errors of each estimator on some data sets."""
+"""The loss, the squared error and the errors of each estimator on some data sets, and their Monte Carlo averages."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,9 +7,7 @@ import numpy as np
 
 from bayesdsl.numerics.arrays import HostArray, Shape
 from bayesdsl.studies.estimators import BayesActions, BayesRule, Data, Estimator, Losses
-from bayesdsl.studies.rao_blackwell import Improved
-
-# Averages of the estimators' losses and errors at one point, with their Monte Carlo errors.
+from bayesdsl.studies.rao_blackwell import RaoBlackwell
 
 _MOST_KEPT = 2**22
 
@@ -38,60 +36,6 @@ class Averages(NamedTuple):
             self.paired_mcse[estimator] = self.paired_mcse[:, estimator] = 0
 
 
-@np.errstate(invalid="ignore", over="ignore")
-def summed(scores: Scores, chances: HostArray) -> Averages:
-    mean = np.tensordot(chances, scores.figures, 1)
-    return _with_errors(mean, np.zeros(mean.shape), np.zeros((len(mean), len(mean))), scores.own_variance)
-
-
-class Running:
-    """Takes batches in turn, so that memory does not grow with the replicates."""
-
-    def __init__(self, errs_alike: HostArray) -> None:
-        """`errs_alike` marks the estimators whose own errors recur in every batch, and so do not average out."""
-        self._own, self._gaps, self._errs_alike = _Moments(), _Moments(), errs_alike[:, None]
-        self._variances: list[HostArray] = []
-        self._kept: list[HostArray] = []
-
-    @np.errstate(invalid="ignore", over="ignore")
-    def add(self, scores: Scores) -> None:
-        losses = scores.figures[:, :, 0]
-        self._own.add(scores.figures)
-        self._gaps.add(losses[:, :, None] - losses[:, None])
-        self._variances.append(scores.own_variance)
-        if sum(each.size for each in self._kept) < _MOST_KEPT:
-            self._kept.append(scores.figures)
-
-    def first_figures(self, estimator: int) -> HostArray:
-        return np.concatenate([each[:, estimator] for each in self._kept])
-
-    def averages(self) -> Averages:
-        own, variances = self._own, np.array(self._variances)
-        added = np.where(self._errs_alike, np.sqrt(variances).sum(axis=0) ** 2, variances.sum(axis=0))
-        return _with_errors(own.total / own.count, own.variance, self._gaps.variance, added)
-
-
-class _Moments:
-    def __init__(self) -> None:
-        self.count, self.total, self._squares = 0, np.zeros(()), np.zeros(())
-
-    def add(self, values: HostArray) -> None:
-        mean, count = values.mean(axis=0), len(values)
-        shift = (mean - self.total / max(self.count, 1)) ** 2 * self.count * count / (self.count + count)
-        self._squares = self._squares + ((values - mean) ** 2).sum(axis=0) + shift
-        self.count, self.total = self.count + count, self.total + count * mean
-
-    @property
-    def variance(self) -> HostArray:
-        """Of the mean."""
-        return self._squares / (self.count * (self.count - 1))
-
-
-def _with_errors(mean: HostArray, variance: HostArray, paired: HostArray, added: HostArray) -> Averages:
-    between = (added[:, :1] + added[:, 0]) * (1 - np.eye(len(mean)))
-    return Averages(mean, np.sqrt(variance + added), np.sqrt(paired + between))
-
-
 class Scorer:
     """Estimators go by their positions."""
 
@@ -105,7 +49,7 @@ class Scorer:
             for k, (label, rule) in enumerate(estimators.items())
             if not isinstance(rule, BayesRule)
         }
-        self.plain = [k for k in self._rules if not isinstance(self._given[k], Improved)]
+        self.plain = [k for k in self._rules if not isinstance(self._given[k], RaoBlackwell)]
         """Those that are cheap, and have no Monte Carlo error of their own."""
 
     @property
@@ -116,9 +60,9 @@ class Scorer:
     def draws_actions(self) -> bool:
         return any(rule.draws_actions for rule in self._rules.values())
 
-    def errs_alike(self, data_recur: bool) -> HostArray:
+    def errors_recur(self, data_recur: bool) -> HostArray:
         """By estimator: whether its own errors are the same in every batch of data sets."""
-        return np.array([data_recur or isinstance(rule, Improved) for rule in self._given])
+        return np.array([data_recur or isinstance(rule, RaoBlackwell) for rule in self._given])
 
     def __call__(self, values: Data, truth: HostArray, weights: HostArray, seed: int) -> Scores:
         data = {name: values[name] for name in self._outcomes}
@@ -156,3 +100,57 @@ class Scorer:
         errors, whose = (1.0 * actions - truth).reshape(len(truth), -1), f"the action of {self.labels[k]!r}"
         losses = self._losses.checked(truth, actions, whose) if checks else self._losses(truth, actions)
         return np.column_stack([losses, (errors**2).sum(axis=1), errors])
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def summed(scores: Scores, chances: HostArray) -> Averages:
+    mean = np.tensordot(chances, scores.figures, 1)
+    return _with_errors(mean, np.zeros(mean.shape), np.zeros((len(mean), len(mean))), scores.own_variance)
+
+
+class RunningAverages:
+    """Takes batches in turn, so that memory does not grow with the replicates."""
+
+    def __init__(self, errors_recur: HostArray) -> None:
+        """`errors_recur` marks the estimators whose own errors recur in every batch, and so do not average out."""
+        self._own, self._differences, self._errors_recur = _Moments(), _Moments(), errors_recur[:, None]
+        self._variances: list[HostArray] = []
+        self._kept: list[HostArray] = []
+
+    @np.errstate(invalid="ignore", over="ignore")
+    def add(self, scores: Scores) -> None:
+        losses = scores.figures[:, :, 0]
+        self._own.add(scores.figures)
+        self._differences.add(losses[:, :, None] - losses[:, None])
+        self._variances.append(scores.own_variance)
+        if sum(each.size for each in self._kept) < _MOST_KEPT:
+            self._kept.append(scores.figures)
+
+    def first_figures(self, estimator: int) -> HostArray:
+        return np.concatenate([each[:, estimator] for each in self._kept])
+
+    def averages(self) -> Averages:
+        own, variances = self._own, np.array(self._variances)
+        added = np.where(self._errors_recur, np.sqrt(variances).sum(axis=0) ** 2, variances.sum(axis=0))
+        return _with_errors(own.total / own.count, own.variance, self._differences.variance, added)
+
+
+class _Moments:
+    def __init__(self) -> None:
+        self.count, self.total, self._squares = 0, np.zeros(()), np.zeros(())
+
+    def add(self, values: HostArray) -> None:
+        mean, count = values.mean(axis=0), len(values)
+        shift = (mean - self.total / max(self.count, 1)) ** 2 * self.count * count / (self.count + count)
+        self._squares = self._squares + ((values - mean) ** 2).sum(axis=0) + shift
+        self.count, self.total = self.count + count, self.total + count * mean
+
+    @property
+    def variance(self) -> HostArray:
+        """Of the mean."""
+        return self._squares / (self.count * (self.count - 1))
+
+
+def _with_errors(mean: HostArray, variance: HostArray, paired: HostArray, added: HostArray) -> Averages:
+    between = (added[:, :1] + added[:, 0]) * (1 - np.eye(len(mean)))
+    return Averages(mean, np.sqrt(variance + added), np.sqrt(paired + between))

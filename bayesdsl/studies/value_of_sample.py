@@ -320,11 +320,10 @@ class _StudyModes:
         away = point[self._is_fitted] - self._mean
         total = -away @ self._precision @ away / 2
         for name, each in self._transforms.items():
-            own, unconstrained = (
-                unconstrained[: each.free.size].reshape(each.free.shape),
-                unconstrained[each.free.size :],
+            own, unconstrained = jnp.split(unconstrained, [each.free.size])
+            values[name], log_jacobian = evaluate(
+                [each.value, each.log_jacobian], {**values, free_name(name): own.reshape(each.free.shape)}
             )
-            values[name], log_jacobian = evaluate([each.value, each.log_jacobian], {**values, free_name(name): own})
             is_new = self._is_new[name]
             total += jnp.where(is_new if is_new.shape == log_jacobian.shape else is_new.any(), log_jacobian, 0).sum()
         for terms, is_new in self._priors:

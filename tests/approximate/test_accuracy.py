@@ -54,14 +54,16 @@ def test_a_funnel_is_said():
         mu, tau = bd.sample("mu", dist.Normal(0, 5)), bd.sample("tau", dist.HalfNormal(20))
         bd.observe("y", dist.Normal(mu + tau * bd.sample("z", dist.Normal(0, 1), shape=8), se), y)
 
-    with pytest.warns(bd.FitWarning, match="far from normal"):
+    with pytest.warns(bd.FitWarning):
         found = bd.laplace(schools([28, 8, -3, 7, -1, 1, 18, 12.0], [15, 10, 16, 11, 9, 11, 10, 18.0]))
+    assert "not_normal" in [problem.kind for problem in found.problems]
     assert found.mode["tau"] > 10  # the posterior median is about 5
 
 
 def test_a_skewed_posterior_is_said():
-    with pytest.warns(bd.FitWarning, match="within two standard deviations of the mode of x"):
-        bd.laplace(bd.model(lambda: bd.sample("x", dist.LogNormal(0, 1.5)))())
+    with pytest.warns(bd.FitWarning):
+        found = bd.laplace(bd.model(lambda: bd.sample("x", dist.LogNormal(0, 1.5)))())
+    assert [(problem.kind, problem.sites) for problem in found.problems] == [("not_normal", ("x",))]
 
 
 @bd.model

@@ -85,8 +85,9 @@ def test_the_stated_error_is_the_real_one():
 
 
 def test_a_poor_proposal_is_warned_of():
-    with pytest.warns(bd.FitWarning, match="Pareto k"):
-        bd.importance(standard(), {"t": dist.Normal(2, 0.2)}, draws=10_000, seed=0)
+    with pytest.warns(bd.FitWarning):
+        found = bd.importance(standard(), {"t": dist.Normal(2, 0.2)}, draws=10_000, seed=0)
+    assert [problem.kind for problem in found.problems] == ["pareto_k"]
 
 
 @pytest.mark.parametrize(

@@ -62,12 +62,12 @@ def test_a_simplex_has_a_singular_covariance():
         (dist.Bernoulli(0.2), "discrete"),
     ],
 )
-def test_what_has_no_round_peak_is_refused(prior, cause):
+def test_what_has_no_smooth_mode_is_refused(prior, cause):
     with pytest.raises(bd.ModelError, match=f"'x'.*{cause}"):
         bd.laplace(alone(prior))
 
 
-def test_a_quartic_peak_is_refused():
+def test_a_quartic_mode_is_refused():
     @bd.model
     def quartic():
         bd.factor("well", -((bd.sample("x", dist.Flat()) - 1) ** 4))
@@ -78,5 +78,7 @@ def test_a_quartic_peak_is_refused():
 
 def test_a_second_mode_is_said():
     two = dist.MixtureSameFamily(dist.Categorical(np.array([0.4, 0.6])), dist.Normal(np.array([-5.0, 5]), 1))
-    with pytest.warns(bd.FitWarning, match="another mode"):
-        assert_allclose(bd.laplace(alone(two)).mode["x"], 5)
+    with pytest.warns(bd.FitWarning):
+        found = bd.laplace(alone(two))
+    assert_allclose(found.mode["x"], 5)
+    assert found.problems[0].kind == "other_mode"

@@ -11,6 +11,14 @@ from bayesdsl.dist import constraints
 X = np.array([2.1, 0.7, 3.4, 1.5, 2.9, 1.0])
 
 
+def flagged(verb, m, kind, *sites):
+    """The result, which has this one problem and warns of it."""
+    with pytest.warns(bd.FitWarning):
+        found = verb(m)
+    assert [(problem.kind, problem.sites) for problem in found.problems] == [(kind, sites)]
+    return found
+
+
 @bd.model
 def single(prior, family=None, y=None):
     theta = bd.sample("theta", prior)
@@ -81,11 +89,10 @@ def test_modes_on_each_kind_of_support(prior, mode):
     ],
 )
 def test_a_mode_on_a_boundary_is_given_and_said(prior, family, y, mode):
-    with pytest.warns(bd.FitWarning, match="boundary"):
-        found = bd.map_estimate(single(prior, family, y))
+    found = flagged(bd.map_estimate, single(prior, family, y), "boundary", "theta")
     assert_allclose(found.values["theta"], mode, rtol=1e-8)
     assert found.boundary == ("theta",)
-    assert "boundary" in repr(found)
+    assert found.problems[0] in repr(found)
 
 
 @pytest.mark.slow
@@ -95,8 +102,7 @@ def test_bounds_that_are_other_sites():
         low = bd.sample("low", dist.Flat())
         bd.observe("x", dist.Uniform(low, bd.sample("high", dist.Flat(constraints.greater_than(low)))), x)
 
-    with pytest.warns(bd.FitWarning, match="boundary"):
-        found = bd.mle(two_sided(X))
+    found = flagged(bd.mle, two_sided(X), "boundary", "low", "high")
     assert found.values == {"low": 0.7, "high": 3.4}
     assert_allclose(found.log_likelihood, -6 * np.log(2.7))
     with pytest.raises(bd.ModelError, match="boundary"):
@@ -139,8 +145,7 @@ def test_a_mixture_gives_its_regular_mode():
         parts = dist.Normal(bd.sample("mu", dist.Normal(0, 100), shape=2), bd.sample("sd", dist.HalfNormal(5), shape=2))
         bd.observe("y", dist.MixtureSameFamily(weights, parts), y)
 
-    with pytest.warns(bd.FitWarning, match="unbounded.*'sd'"):
-        found = bd.mle(mixture(np.concatenate([X, 40 + 2 * X, [60.0]])))
+    found = flagged(bd.mle, mixture(np.concatenate([X, 40 + 2 * X, [60.0]])), "unbounded", "sd")
     assert found.values["sd"].min() > 0.5
     assert_allclose(found.values["mu"].min(), X.mean(), rtol=1e-6)
 
@@ -155,8 +160,7 @@ def test_unbounded_densities_are_refused():
     m = schools([28, 8, -3, 7, -1, 1, 18, 12.0], [15, 10, 16, 11, 9, 11, 10, 18.0])
     with pytest.raises(bd.ModelError, match=r"unbounded.*'tau'"):
         bd.map_estimate(m)
-    with pytest.warns(bd.FitWarning, match="'mu', 'tau' enter only through priors"):
-        assert_allclose(bd.mle(m).values["theta"], [28, 8, -3, 7, -1, 1, 18, 12])
+    assert_allclose(flagged(bd.mle, m, "not_pooled", "mu", "tau").values["theta"], [28, 8, -3, 7, -1, 1, 18, 12])
     for prior in (dist.Gamma(0.5, 1), dist.Gamma(0.99, 1), dist.Beta(2, 0.5), dist.Dirichlet(np.array([3, 0.5, 2]))):
         with pytest.raises(bd.ModelError, match=r"unbounded.*'theta'"):
             bd.map_estimate(single(prior))
@@ -176,8 +180,8 @@ def test_separated_data_are_refused(x):
 
 @pytest.mark.parametrize(("size", "combine"), [(2, jnp.sum), (2, jnp.prod), (400, jnp.sum)])
 def test_a_ridge_is_said(size, combine):
-    with pytest.warns(bd.FitWarning, match="ridge in 'theta'"):
-        found = bd.mle(single(dist.Normal(np.zeros(size), 1), lambda t: dist.Normal(combine(t), 1), X))
+    m = single(dist.Normal(np.zeros(size), 1), lambda t: dist.Normal(combine(t), 1), X)
+    found = flagged(bd.mle, m, "ridge", "theta")
     assert_allclose(combine(found.values["theta"]), X.mean(), rtol=1e-6)
 
 
@@ -223,7 +227,6 @@ def test_a_hierarchy_with_a_regular_mode_still_names_its_pole():
         bd.observe("y", dist.Normal(effects, 0.1), y)
 
     y = np.linspace(-9, 9, 400)
-    with pytest.warns(bd.FitWarning, match="unbounded.*'tau'"):
-        tau = bd.map_estimate(groups(y)).values["tau"]
+    tau = flagged(bd.map_estimate, groups(y), "unbounded", "tau").values["tau"]
     assert_allclose(tau, y.std() * tau**2 / (tau**2 + 0.01), rtol=1e-9)
     assert tau > 1

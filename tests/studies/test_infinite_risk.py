@@ -33,6 +33,10 @@ def trials(n, shape=()):
     bd.observe("x", dist.Binomial(n, p), shape=shape)
 
 
+def kinds(found):
+    return [problem.kind for problem in found.problems]
+
+
 def inverse_mean(data):
     return 1 / data["x"].mean()
 
@@ -41,7 +45,7 @@ def test_the_inverse_of_a_mean_of_waits_has_as_many_moments_as_there_are_waits_l
     def of(n, loss=QUADRATIC):
         return bd.risk(waits(n), {"mle": inverse_mean, "one": lambda d: 1}, loss, target="rate", at={"rate": 1}, seed=0)
 
-    with pytest.warns(bd.FitWarning, match="The risk of 'mle' is not finite at rate = 1"):
+    with pytest.warns(bd.FitWarning, match="risk of 'mle'.*rate = 1"):
         one, two = of(1), of(2)
     assert one.risk[0] == one.bias[0] == two.risk[0] == two.mse[0] == np.inf
     assert np.isfinite(two.bias[0]) and two.risk[1] == 0 and two.dominates("one", "mle")
@@ -55,15 +59,16 @@ def test_the_mean_of_cauchy_data_has_no_bias_and_their_median_a_finite_risk():
     rules = {"mean": lambda d: d["x"].mean(), "median": lambda d: jnp.median(d["x"])}
     with pytest.warns(bd.FitWarning, match="'mean'"):
         found = bd.risk(located(dist.Cauchy, 7), rules, QUADRATIC, target="mu", at={"mu": [0]}, seed=0)
-    assert found.risk[0] == np.inf and np.isnan(found.bias[0]) and len(found.problems) == 1
+    assert found.risk[0] == np.inf and np.isnan(found.bias[0]) and kinds(found) == ["infinite_loss"]
     assert np.isfinite(found.risk[1])
     bd.plot.risk(found).draw_without_rendering()
 
 
 def test_a_pole_in_the_tail_is_seen_and_a_log_normal_is_not_taken_for_one():
     m = located(dist.Normal, 1)
-    with pytest.warns(bd.FitWarning, match="too heavy"):
-        assert bd.risk(m, {0: inverse_mean}, QUADRATIC, target="inverse", at={"mu": [3]}, seed=0).risk == np.inf
+    with pytest.warns(bd.FitWarning):
+        found = bd.risk(m, {0: inverse_mean}, QUADRATIC, target="inverse", at={"mu": [3]}, seed=0)
+    assert found.risk == np.inf and kinds(found) == ["infinite_loss"]
     rules = {"wide": lambda d: jnp.exp(2 * d["x"][0]), "capped": lambda d: 1 / jnp.maximum(d["x"][0], 0.01)}
     assert np.isfinite(bd.risk(m, rules, QUADRATIC, target="growth", at={"mu": [3]}, seed=0).risk).all()
 
@@ -74,20 +79,21 @@ def test_odds_are_infinite_when_all_succeed_however_rare_that_is(n, shape):
         return lambda d: (d["x"].sum() + added) / ((n - d["x"]).sum() + added)
 
     rules = {"plain": odds(0), "smoothed": odds(0.5)}
-    with pytest.warns(bd.FitWarning, match="risk of 'plain'.*1/2 to each count"):
+    with pytest.warns(bd.FitWarning, match="'plain'"):
         found = bd.risk(trials(n, shape), rules, QUADRATIC, target="odds", at={"p": [0.3]}, seed=0)
     total = n * (shape or 1)
     counts = np.arange(total + 1)
     exact = stats.binom.pmf(counts, total, 0.3) @ ((counts + 0.5) / (total - counts + 0.5) - 3 / 7) ** 2
-    assert found.risk[0] == found.bias[0] == np.inf and len(found.problems) == 1
+    assert found.risk[0] == found.bias[0] == np.inf and kinds(found) == ["infinite_value"]
     assert abs(found.risk[1] - exact) <= LARGEST_Z * found.mcse[1] + 1e-9
 
 
 def test_a_sum_that_diverges():
     m = bd.model(lambda: bd.observe("x", dist.Geometric(bd.sample("p", dist.Beta(1, 1)))))()
     rules = {base: lambda d, base=base: base ** d["x"] for base in (1.3, 1.5, 2)}
-    with pytest.warns(bd.FitWarning, match="risk of (1.5|2) "):
+    with pytest.warns(bd.FitWarning):
         found = bd.risk(m, rules, QUADRATIC, target="p", at={"p": [0.5]}, seed=0)
+    assert kinds(found)[0] == "divergent_sum" and len(found.problems) == 2
     assert found.risk[0].item() == pytest.approx(1 / (2 - 1.69) - 1 / (2 - 1.3) + 0.25, rel=1e-5)
     assert found.risk[1] == np.inf and found.bias[1].item() == pytest.approx(1.5, rel=1e-5)
     assert found.risk[2] == found.bias[2] == np.inf  # as an integer, 2 ** 64 would be 0
