@@ -1,9 +1,9 @@
 """Bayesian models as Python functions, compiled to the sampler that an expert would write by hand."""
 
 from bayesdsl import dist, kernels, plot, priors
-from bayesdsl.approximate.estimates import map_estimate, mle
-from bayesdsl.approximate.importance import importance
-from bayesdsl.approximate.laplace import laplace
+from bayesdsl.approximate.estimates import MapEstimate, MaximumLikelihood, map_estimate, mle
+from bayesdsl.approximate.importance import WeightedDraws, importance
+from bayesdsl.approximate.laplace import Ellipsoid, Laplace, laplace
 from bayesdsl.comparison.bayes_factors import BayesFactor, bayes_factor
 from bayesdsl.comparison.choosing import compare, model_average
 from bayesdsl.comparison.evidence import Evidence, evidence
@@ -12,7 +12,7 @@ from bayesdsl.comparison.posteriors import posterior
 from bayesdsl.decision import Estimate, Interval, estimate, hpd, interval, loss
 from bayesdsl.decision.choices import Decision, decide
 from bayesdsl.decision.information import InformationValue, value_of_information
-from bayesdsl.decision.regions.joint import joint_hpd
+from bayesdsl.decision.regions.joint import JointRegion, joint_hpd
 from bayesdsl.decision.regions.region import Region, Regions
 from bayesdsl.decision.regions.set_loss import BayesSet, bayes_set
 from bayesdsl.decision.tests import DistanceTest, Hypothesis, distance_test, hypothesis
@@ -35,9 +35,9 @@ from bayesdsl.sampling.fit import fit
 from bayesdsl.sampling.relabelling import relabel
 from bayesdsl.studies.calibration import calibrate, coverage
 from bayesdsl.studies.estimators import BayesRule, Randomised
-from bayesdsl.studies.minimax import minimax
-from bayesdsl.studies.rao_blackwell import rao_blackwell
-from bayesdsl.studies.risk import risk
+from bayesdsl.studies.minimax import Minimax, minimax
+from bayesdsl.studies.rao_blackwell import RaoBlackwell, rao_blackwell
+from bayesdsl.studies.risk import Risk, risk
 from bayesdsl.studies.value_of_sample import value_of_sample
 
 __version__ = "0.1.0"
@@ -49,6 +49,7 @@ __all__ = [
     "Decision",
     "DistanceTest",
     "Draws",
+    "Ellipsoid",
     "Estimate",
     "Evidence",
     "Fit",
@@ -57,16 +58,24 @@ __all__ = [
     "Hypothesis",
     "InformationValue",
     "Interval",
+    "JointRegion",
+    "Laplace",
+    "MapEstimate",
+    "MaximumLikelihood",
+    "Minimax",
     "Model",
     "ModelError",
     "NormalityGap",
     "Plan",
     "Problem",
     "Randomised",
+    "RaoBlackwell",
     "Region",
     "Regions",
+    "Risk",
     "Step",
     "StepReport",
+    "WeightedDraws",
     "as_draws",
     "bayes_factor",
     "bayes_set",

@@ -1,7 +1,8 @@
 """Finding the mode of a log density, which may be -inf in places (Nocedal and Wright, 2006, chapters 3, 6 and 7).
 
-`maximize` runs on the host, by one line search along Newton's or the BFGS direction. `newton_step` is traced, and takes
-many small problems side by side. Newton's method is equilibrated, so the units of a coordinate do not matter.
+`maximize` runs on the host, by one line search along Newton's or the BFGS direction. `NewtonState` takes many small
+problems side by side: `maximize_rows` loops over it in a traced program, and a caller may do so on the host, so that
+each row stops on its own. Newton's method is equilibrated, so the units of a coordinate do not matter.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,21 +13,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.sparse.linalg import cg
 
-from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.arrays import Array, HostArray, namespace
 
 LARGEST_DENSE = 300
 """With more coordinates, `maximize` stores no Hessian."""
 SINGULAR = 1e-13
 """An eigenvalue below this, of a Hessian that is scaled to a unit diagonal, is only rounding."""
-ROW_CG_STEPS = 8
 _MOST_STEPS = 300
 _MOST_CG_STEPS = 1000
 _SMALL_DECREMENT = 1e-4
 _BFGS_TOLERANCE = 1e-7
 _MOST_REFINEMENTS = 6
-_LARGEST_EIGH = 8  # beyond this, an eigendecomposition costs several times a Cholesky factor
+TRUNCATED_STEPS = 8
+_MOST_TRACED_STEPS = 100
+_TRACED_TOLERANCE = 1e-12
+_ROW_SINGULAR = 1e-12
 
 RowDensity = Callable[[Array], Array]
 """From points as (row, coordinate) to the log density of each. No row's density reads another row."""
@@ -262,7 +265,7 @@ def _central_differences(function: Callable[[HostArray], Array], point: HostArra
 
 
 class NewtonState(NamedTuple):
-    """Of many searches, with a row for each."""
+    """Of Newton's method with a trust region, with a row for each of many searches. The arrays are NumPy's or JAX's."""
 
     point: Array
     log_density: Array
@@ -270,20 +273,44 @@ class NewtonState(NamedTuple):
     direction: Array
     """Newton's full step."""
     radius: Array
-    """Of the trust region, as the most that any coordinate may move."""
+    """The most that any coordinate may move."""
     step: Array
     """What is tried next."""
 
     @classmethod
     def at(cls, start: Array) -> "NewtonState":
-        """The first `newton_step` evaluates `start` itself."""
+        """The first trial is `start` itself."""
         zeros, lowest = np.zeros(start.shape), np.full(len(start), -np.inf)
         return cls(start, lowest, zeros, zeros, -lowest[:, None], zeros)
 
     @property
+    def trial(self) -> Array:
+        return self.point + self.step
+
+    @property
     def decrement(self) -> Array:
         """The gain that the gradient promises for the next step."""
-        return (self.gradient * self.step).sum(axis=1)
+        return _dot(self.gradient, self.step)[:, 0]
+
+    def advanced(self, value: Array, gradient: Array, direction: Array, *, is_exact: bool = True) -> "NewtonState":
+        """Given these at the `trial`. A row moves there if it gains, and otherwise cuts its step back.
+
+        A direction from a few conjugate gradients is not exact, so it is trusted less far.
+        """
+        xp, longest = namespace(value), _longest(self.step)
+        gains = (xp.isfinite(value) & (value > self.log_density))[:, None]
+        if is_exact:
+            radius = xp.where(gains, np.inf, longest / 4)
+        else:
+            radius = xp.where(gains, 2 * self.radius, xp.minimum(longest / 4, 2 * xp.log1p(longest)))
+        point, value = xp.where(gains, self.trial, self.point), xp.where(gains[:, 0], value, self.log_density)
+        gradient = xp.where(gains, _finite_or_zero(gradient), self.gradient)
+        direction = xp.where(gains, _finite_or_zero(direction), self.direction)
+        step = direction * xp.fmin(radius / _longest(direction), 1)
+        if not is_exact:  # among many coordinates some step is always vast, and must not hold back the rest
+            clipped = direction.clip(-radius, radius)
+            step = xp.where(_dot(gradient, clipped) > 0, clipped, step)
+        return NewtonState(point, value, gradient, direction, radius, step)
 
 
 def maximize_rows(log_density: RowDensity, start: Array) -> tuple[Array, Array, Array]:
@@ -291,42 +318,47 @@ def maximize_rows(log_density: RowDensity, start: Array) -> tuple[Array, Array, 
 
     def advance(carry: tuple[NewtonState, Array, Array]) -> tuple[NewtonState, Array, Array]:
         state, old_root, count = carry
-        new, root = _dense_newton_step(log_density, state)
+        value, gradient, precision = row_derivatives(log_density, state.trial)
+        root = _inverse_root(precision)
+        new = state.advanced(value, gradient, (root @ (root.mT @ gradient[..., None]))[..., 0])
         return new, jnp.where((new.log_density > state.log_density)[:, None, None], root, old_root), count + 1
 
     def goes_on(carry: tuple[NewtonState, Array, Array]) -> Array:
-        return (carry[2] == 0) | ((carry[0].decrement > 1e-12).any() & (carry[2] < _MOST_STEPS // 3))
+        state, _, count = carry
+        return (count == 0) | ((state.decrement > _TRACED_TOLERANCE).any() & (count < _MOST_TRACED_STEPS))
 
     identity = jnp.broadcast_to(jnp.eye(start.shape[1]), (*start.shape, start.shape[1]))
     state, root, _ = lax.while_loop(goes_on, advance, (NewtonState.at(start), identity, 0))
     return state.point, state.log_density, root
 
 
-def newton_step(log_density: RowDensity, state: NewtonState, groups: HostArray | None = None) -> NewtonState:
-    """Traced. Each row tries its step. It is taken if it gains, and is otherwise cut back.
-
-    With `groups`, conjugate gradients stand in for a dense Hessian. It has a mask for each of a few groups of
-    coordinates, within which so few interact that the Hessian's row sums stand for its diagonal.
-    """
-    if groups is None:
-        return _dense_newton_step(log_density, state)[0]
-    value, gradient, hvp = _linearized(log_density, state.point + state.step)
-    sums = jax.vmap(lambda mask: mask * hvp(jnp.broadcast_to(mask, gradient.shape)))(jnp.asarray(groups, float))
-    direction = _row_conjugate_gradients(hvp, gradient, jnp.abs(sums.sum(axis=0)) + 1e-100)
-    # Among many coordinates some step is always vast. Clip it if that is still uphill, lest it hold back the rest.
-    longest = _longest(state.step)
-    state = _moved(
-        state, value, gradient, direction, 2 * state.radius, jnp.minimum(longest / 4, 2 * jnp.log1p(longest))
-    )
-    clipped = state._replace(step=state.direction.clip(-state.radius, state.radius))
-    return state._replace(step=jnp.where(clipped.decrement[:, None] > 0, clipped.step, state.step))
-
-
 def row_derivatives(log_density: RowDensity, point: Array) -> tuple[Array, Array, Array]:
-    """The value, the gradient and the negative Hessian of each row. One product gives a column of all the Hessians."""
+    """Traced. Each row's value, gradient and negative Hessian. One product gives a column of all the Hessians."""
     value, gradient, hvp = _linearized(log_density, point)
-    columns = jax.vmap(lambda axis: hvp(jnp.broadcast_to(axis, point.shape)), out_axes=2)(jnp.eye(point.shape[1]))
-    return value, gradient, columns
+    return value, gradient, jax.vmap(hvp, out_axes=2)(jnp.eye(point.shape[1]))
+
+
+def row_directions(gradient: HostArray, precision: HostArray) -> HostArray:
+    """Newton's, on the host. Only the rows at a saddle pay for an eigendecomposition."""
+    scale, unit = _equilibrated(precision)
+    unit = unit + _ROW_SINGULAR * np.eye(gradient.shape[1])
+    direction = scale * np.linalg.solve(unit, scale * gradient[..., None])
+    is_saddle = (np.linalg.slogdet(unit).sign <= 0) | ~(_dot(gradient, direction[..., 0])[:, 0] > 0)
+    root = _inverse_root(precision[is_saddle])
+    direction[is_saddle] = root @ (root.mT @ gradient[is_saddle, :, None])
+    return np.asarray(direction[..., 0])
+
+
+def truncated_newton(log_density: Callable[[Array], Array], point: Array, groups: HostArray) -> tuple[Array, ...]:
+    """Traced, for one row. The value, the gradient, and roughly Newton's direction by a few conjugate gradients.
+
+    `groups` has a mask for each of a few groups of coordinates. So few interact within one that the Hessian's row sums
+    stand for its diagonal, which is the preconditioner.
+    """
+    value, gradient, hvp = _linearized(log_density, point)
+    diagonal = jnp.abs(jnp.where(groups, jax.vmap(hvp)(jnp.asarray(groups, float)), 0).sum(axis=0)) + 1e-100
+    step = cg(hvp, gradient, M=lambda vector: vector / diagonal, tol=1e-12, maxiter=TRUNCATED_STEPS)[0]
+    return value, gradient, jnp.where(step @ gradient > 0, step, gradient / diagonal)
 
 
 def _linearized(log_density: RowDensity, point: Array) -> tuple[Array, Array, Callable[[Array], Array]]:
@@ -334,73 +366,32 @@ def _linearized(log_density: RowDensity, point: Array) -> tuple[Array, Array, Ca
         return (values := log_density(point)).sum(), values
 
     gradient, product, value = jax.linearize(jax.grad(total, has_aux=True), point, has_aux=True)
-    return value, gradient, lambda vector: -product(vector)
+    return value, gradient, lambda vector: -product(jnp.broadcast_to(vector, point.shape))
 
 
-def _dense_newton_step(log_density: RowDensity, state: NewtonState) -> tuple[NewtonState, Array]:
-    """With the root of the inverse Hessian at the point that was tried."""
-    value, gradient, precision = row_derivatives(log_density, state.point + state.step)
-    root = _inverse_root(_finite_or_zero(precision))
-    direction = (root @ (root.mT @ gradient[..., None]))[..., 0]
-    return _moved(state, value, gradient, direction, jnp.inf, _longest(state.step) / 4), root
-
-
-def _moved(
-    state: NewtonState, value: Array, gradient: Array, direction: Array, wider: Array, narrower: Array
-) -> NewtonState:
-    """The rows whose step gained take it, and the `wider` radius. The others stay, with the `narrower` one."""
-    gains = jnp.isfinite(value) & (value > state.log_density)
-    point, gradient, direction, radius = (
-        jnp.where(gains[:, None], new, old)
-        for new, old in (
-            (state.point + state.step, state.point),
-            (_finite_or_zero(gradient), state.gradient),
-            (_finite_or_zero(direction), state.direction),
-            (wider, narrower),
-        )
-    )
-    step = direction * jnp.fmin(radius / _longest(direction), 1)
-    return NewtonState(point, jnp.where(gains, value, state.log_density), gradient, direction, radius, step)
+def _equilibrated(precision: Array) -> tuple[Array, Array]:
+    """The scales, as columns, that give each matrix a unit diagonal; and the scaled matrices."""
+    xp, precision = namespace(precision), _finite_or_zero(precision)
+    diagonal = xp.abs(xp.diagonal(precision, axis1=1, axis2=2))
+    scale = xp.where(diagonal > 0, diagonal, 1)[..., None] ** -0.5
+    return scale, scale * precision * scale.mT
 
 
 def _inverse_root(precision: Array) -> Array:
-    """With every eigenvalue made positive, at a unit diagonal."""
-    diagonal = jnp.abs(jnp.diagonal(precision, axis1=1, axis2=2))
-    scale = jnp.where(diagonal > 0, diagonal, 1)[..., None] ** -0.5
-    unit = scale * precision * scale.mT
-
-    def by_eigenvalues() -> Array:
-        values, vectors = jnp.linalg.eigh(unit)
-        return vectors * jnp.where(jnp.abs(values) > 1e-12, jnp.abs(values), 1)[:, None] ** -0.5
-
-    if unit.shape[1] <= _LARGEST_EIGH:
-        return scale * by_eigenvalues()
-    identity = jnp.broadcast_to(jnp.eye(unit.shape[1]), unit.shape)
-    root = solve_triangular(jnp.linalg.cholesky(unit + 1e-12 * identity), identity, lower=True).mT
-    return scale * lax.cond(jnp.isfinite(root).all(), lambda: root, by_eigenvalues)
+    """With every eigenvalue made positive, so that Newton's direction is uphill at a saddle too."""
+    xp, (scale, unit) = namespace(precision), _equilibrated(precision)
+    values, vectors = xp.linalg.eigh(unit)
+    return scale * vectors * xp.where(xp.abs(values) > _ROW_SINGULAR, xp.abs(values), 1)[:, None] ** -0.5
 
 
-def _row_conjugate_gradients(hvp: Callable[[Array], Array], gradient: Array, diagonal: Array) -> Array:
-    """Preconditioned by the diagonal, which alone gives the direction where the result is not uphill."""
-
-    def dot(row: Array, other: Array) -> Array:
-        return (row * other).sum(axis=1, keepdims=True)
-
-    def iterate(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        step, residual, direction = carry
-        product, squared = hvp(direction), dot(residual, residual / diagonal)
-        length = _finite_or_zero(squared / dot(direction, product))
-        residual = residual - length * product
-        kept = _finite_or_zero(dot(residual, residual / diagonal) / squared)
-        return step + length * direction, residual, residual / diagonal + kept * direction
-
-    step = lax.fori_loop(0, ROW_CG_STEPS, iterate, (0 * gradient, gradient, gradient / diagonal))[0]
-    return jnp.where(dot(step, gradient) > 0, step, gradient / diagonal)
+def _dot(rows: Array, others: Array) -> Array:
+    return (rows * others).sum(axis=1, keepdims=True)
 
 
 def _longest(step: Array) -> Array:
-    return jnp.abs(step).max(axis=1, keepdims=True)
+    return abs(step).max(axis=1, keepdims=True)
 
 
 def _finite_or_zero(array: Array) -> Array:
-    return jnp.where(jnp.isfinite(array), array, 0)
+    xp = namespace(array)
+    return xp.where(xp.isfinite(array), array, 0)

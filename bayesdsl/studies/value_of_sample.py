@@ -7,6 +7,7 @@ A study's likelihood under some reference draws holds all that it says: it gives
 action's regret, and sufficient statistics. Where the study has unknowns of its own, its posterior mode does better.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,7 +30,13 @@ from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.batching import batch_size, batches, map_batches, padded
-from bayesdsl.numerics.optimize import ROW_CG_STEPS, NewtonState, newton_step
+from bayesdsl.numerics.optimize import (
+    TRUNCATED_STEPS,
+    NewtonState,
+    row_derivatives,
+    row_directions,
+    truncated_newton,
+)
 from bayesdsl.numerics.regression import fold_of_each
 from bayesdsl.predictive.predict import Matched, matched
 from bayesdsl.predictive.simulate import Simulator
@@ -259,7 +266,7 @@ class _StudyModes:
         self._is_fitted = ~self._flat(self._is_new).astype(bool)[self._moving]
         self.are_needed = bool(self._is_fitted.any() and not self._is_fitted.all())
         self._is_dense = len(self._moving) <= _MOST_DENSE
-        products = len(self._moving) if self._is_dense else ROW_CG_STEPS + 2
+        products = len(self._moving) if self._is_dense else TRUNCATED_STEPS + 2
         self.work = products * (20 * sum(each.size for each in terms) + products**2)
         """Of one step for one study."""
 
@@ -283,22 +290,25 @@ class _StudyModes:
         discrete = {name: each[likeliest] for name, each in references.items() if name not in self._transforms}
         given = {**discrete, **data}
         size = batch_size(self.work, _STUDIES_A_BATCH, _WORK_A_BATCH)
-        groups = None if self._is_dense else np.stack([self._is_fitted, ~self._is_fitted])
+        width = len(self._moving)
 
-        def step(state: NewtonState, given: _Values) -> NewtonState:
-            return newton_step(lambda points: jax.vmap(self._log_posterior)(points, given), state, groups)
+        def traced(points: Array, given: _Values) -> Any:
+            if self._is_dense:
+                return row_derivatives(functools.partial(jax.vmap(self._log_posterior), given), points)
+            return jax.vmap(self._truncated_newton)(given, points)
 
-        program = compiled(
-            step, NewtonState.at(np.zeros((size, len(self._moving)))), rows_of(given, np.zeros(size, int))
-        )
+        program = compiled(traced, np.zeros((size, width)), rows_of(given, np.zeros(size, int)))
 
-        def advanced(state: NewtonState, studies: HostArray) -> Any:
-            return map_batches(
-                lambda rows: program(rows_of(state, rows), rows_of(given, studies[rows])), len(studies), size
+        def advanced(state: NewtonState, studies: HostArray) -> NewtonState:
+            trial = state.trial
+            value, gradient, second_order = map_batches(
+                lambda rows: program(trial[rows], rows_of(given, studies[rows])), len(studies), size
             )
+            direction = row_directions(gradient, second_order) if self._is_dense else second_order
+            return state.advanced(value, gradient, direction, is_exact=self._is_dense)
 
         modes, unfinished, count = [], 0, len(likeliest)
-        for batch in batches(count, batch_size(len(NewtonState._fields) * len(self._moving), count)):
+        for batch in batches(count, batch_size(width * max(width if self._is_dense else 0, 4), count)):
             studies, starts = np.arange(count)[batch], self._starts[likeliest[batch]]
             centres = np.broadcast_to(self._centre[self._moving], starts.shape)
             state, other = (advanced(NewtonState.at(each), studies) for each in (starts, centres))
@@ -308,14 +318,18 @@ class _StudyModes:
                 if not (left := np.flatnonzero(state.decrement > _TOLERANCE)).size:
                     break
                 _put(state, left, advanced(rows_of(state, left), studies[left]))
-            modes.append(state.point[:, self._is_fitted | (len(self._moving) <= _FEW)])
+            modes.append(state.point[:, self._is_fitted | (width <= _FEW)])
             unfinished += int((state.decrement > 1).sum())
         return np.concatenate(modes), unfinished
+
+    def _truncated_newton(self, given: Mapping[str, Array], point: Array) -> tuple[Array, ...]:
+        groups = np.stack([self._is_fitted, ~self._is_fitted])
+        return truncated_newton(functools.partial(self._log_posterior, given), point, groups)
 
     def _flat(self, parts: _Values) -> HostArray:
         return np.concatenate([np.empty(0), *(np.ravel(parts[name]) for name in self._transforms)])
 
-    def _log_posterior(self, point: Array, given: Mapping[str, Array]) -> Array:
+    def _log_posterior(self, given: Mapping[str, Array], point: Array) -> Array:
         values, unconstrained = dict(given), jnp.asarray(self._centre).at[self._moving].set(point)
         away = point[self._is_fitted] - self._mean
         total = -away @ self._precision @ away / 2

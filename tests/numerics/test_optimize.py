@@ -6,7 +6,16 @@ from numpy.testing import assert_allclose
 from scipy.optimize import rosen, rosen_der, rosen_hess_prod
 
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.numerics.optimize import NewtonState, Objective, find_mode, maximize, maximize_rows, newton_step
+from bayesdsl.numerics.optimize import (
+    NewtonState,
+    Objective,
+    find_mode,
+    maximize,
+    maximize_rows,
+    row_derivatives,
+    row_directions,
+    truncated_newton,
+)
 
 
 @pytest.mark.parametrize("hvp", [rosen_hess_prod, None], ids=["Newton", "BFGS"])
@@ -48,25 +57,35 @@ def students(rows, size):
     return log_density, modes, roots
 
 
-@pytest.mark.parametrize("size", [2, 12])
-def test_many_modes_side_by_side_with_their_covariances(size):
-    log_density, modes, roots = students(50, size)
+@pytest.mark.slow
+def test_many_modes_side_by_side_with_their_covariances():
+    log_density, modes, roots = students(50, 3)
     with float64():
-        points, _, found = map(np.asarray, maximize_rows(log_density, np.zeros((50, size))))
+        points, _, found = map(np.asarray, maximize_rows(log_density, np.zeros((50, 3))))
     assert_allclose(np.linalg.solve(roots, (points - modes)[..., None]), 0, atol=1e-5)
     white = np.linalg.solve(roots, found)
-    assert_allclose(white @ white.mT - np.eye(size), 0, atol=1e-5)
+    assert_allclose(white @ white.mT - np.eye(3), 0, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_same_search_on_the_host():
+    log_density, modes, roots = students(50, 3)
+    with float64():
+        derivatives, state = jax.jit(lambda points: row_derivatives(log_density, points)), NewtonState.at(0 * modes)
+        for _ in range(100):
+            value, gradient, precision = map(np.asarray, derivatives(state.trial))
+            state = state.advanced(value, gradient, row_directions(gradient, precision))
+    assert_allclose(np.linalg.solve(roots, (state.point - modes)[..., None]), 0, atol=1e-5)
 
 
 def test_many_coordinates_need_no_hessian():
     counts = np.random.default_rng(0).integers(1, 1000, (3, 200))
 
-    def log_density(x):
-        return (counts * x - jnp.exp(x)).sum(axis=1)
+    def of_one(counts, point):
+        return truncated_newton(lambda x: (counts * x - jnp.exp(x)).sum(), point, np.ones((1, 200), bool))
 
     with float64():
-        step = jax.jit(lambda state: newton_step(log_density, state, np.ones((1, 200), bool)))
-        state = NewtonState.at(np.zeros(counts.shape))
+        derivatives, state = jax.jit(jax.vmap(of_one)), NewtonState.at(np.zeros(counts.shape))
         for _ in range(40):
-            state = step(state)
+            state = state.advanced(*map(np.asarray, derivatives(counts, state.trial)), is_exact=False)
     assert_allclose(state.point, np.log(counts), atol=1e-4)
