@@ -268,8 +268,8 @@ class LogTable(Distribution):  # type: ignore[misc]
         inside = self.support(value) & (value >= self.edges[0]) & (value <= self.edges[-1])
         panel, z, from_pole = self._locate(xp.where(inside, value, self.edges[0]))
         logs = _clenshaw(self.coefficients[panel], z)
-        if self.has_poles:
-            logs += self.powers[panel] * xp.log(xp.maximum(from_pole, np.finfo(z.dtype).tiny))
+        if self.has_poles:  # infinite at the pole itself: a large finite value there would trap a sampler
+            logs += self.powers[panel] * xp.log(xp.where(self.powers[panel] == 0, 1, from_pole))
         return xp.where(inside, logs, -np.inf)
 
     def _locate(self, value: Array) -> tuple[Array, Array, Array]:

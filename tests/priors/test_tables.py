@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from checks import assert_mean
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -44,6 +45,18 @@ def test_a_pole_is_scored_and_drawn_from_in_32_bits():
     prior, x = table_of(law.logpdf, constraints.interval(0, 2)), np.array([1e-37, 1e-5, 1.0, 1.99], np.float32)
     assert_allclose(jax.jit(lambda x: prior.log_prob(x))(x), law.logpdf(x.astype(float)), rtol=1e-4)
     assert stats.kstest(jax.jit(lambda key: prior.sample(key, (2000,)))(jax.random.key(0)), law.cdf).pvalue > 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", [bd.kernels.NUTS(), bd.kernels.Slice()], ids=["NUTS", "slice"])
+def test_a_sampler_is_not_trapped_where_values_round_onto_a_pole(kernel):
+    prior = table_of(stats.beta(0.3, 0.4, 2, 1).logpdf, constraints.interval(2, 3))
+
+    @bd.model
+    def coin(heads):
+        bd.observe("heads", bd.dist.Binomial(10, bd.sample("t", prior) - 2), heads)
+
+    assert_mean(bd.fit(coin(10), kernels={"t": kernel}, seed=0)["t"], 2 + 10.3 / 10.7)
 
 
 def test_moments_that_do_not_exist():
