@@ -21,10 +21,10 @@ def with_gaps(values, rng, share=0.3):
 
 
 def assert_maximum(found, log_likelihood, names):
-    """The heights agree, and SciPy finds nothing higher nearby."""
+    """The maxima agree, and SciPy finds nothing higher nearby."""
     at = np.concatenate([found.values[name] for name in names], axis=None)
-    height = found.log_likelihood if hasattr(found, "log_likelihood") else found.log_density
-    assert height == pytest.approx(log_likelihood(at), abs=0.02)
+    maximum = found.log_likelihood if hasattr(found, "log_likelihood") else found.log_density
+    assert maximum == pytest.approx(log_likelihood(at), abs=0.02)
     assert_allclose(at, optimize.minimize(lambda at: -log_likelihood(at), at).x, atol=3e-3)
 
 

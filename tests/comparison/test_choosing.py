@@ -75,6 +75,18 @@ def test_loo_sums_out_the_label_of_a_row():
     )
 
 
+@pytest.mark.slow
+def test_loo_sums_out_the_label_of_a_first_step_and_leaves_the_other_steps():
+    @bd.model
+    def series():
+        first = dist.Normal(3.0 * bd.sample("z", dist.Bernoulli(0.3)), 1)
+        bd.observe("y", dist.Markov(first, lambda last: dist.Normal(last, 1), 8), Y)
+
+    first = np.log(0.7 * stats.norm.pdf(Y[0]) + 0.3 * stats.norm.pdf(Y[0], 3))
+    found = bd.compare({"m": series()}, seed=0).loc["m", "elpd_loo"]
+    assert found == pytest.approx(first + stats.norm.logpdf(np.diff(Y)).sum())
+
+
 def test_averaged_draws_have_an_atom_at_a_point_null():
     odds = stats.multivariate_normal(cov=4 * np.eye(8) + 4).pdf(Y) / stats.norm.pdf(Y, 0, 2).prod()
     averaged = bd.model_average({"null": bd.fix(mean_of(Y), mu=0), "free": mean_of(Y)}, seed=0)["mu"]

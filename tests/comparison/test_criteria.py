@@ -13,7 +13,7 @@ from bayesdsl import dist
 pytestmark = pytest.mark.slow
 
 Y = np.random.default_rng(0).normal(1, 1, 24)
-PEAK = stats.norm.logpdf(Y, Y.mean()).sum()
+MAXIMUM = stats.norm.logpdf(Y, Y.mean()).sum()
 MONTE_CARLO = 0.2
 """Over four times the error of a mean deviance with one parameter, at the draws that `compare` takes."""
 
@@ -41,7 +41,7 @@ def test_one_model_written_four_ways():
         },
         seed=0,
     )
-    np.testing.assert_allclose(table["bic"], np.log(24) - 2 * PEAK)
+    np.testing.assert_allclose(table["bic"], np.log(24) - 2 * MAXIMUM)
     np.testing.assert_allclose(table["elpd_loo"], exact_loo(Y, np.eye(24) + 1), atol=MONTE_CARLO)
     np.testing.assert_allclose(table["elpd_se"], table["elpd_se"].iloc[0], rtol=0.03)
 
@@ -148,7 +148,7 @@ def test_a_factor_is_never_left_out_in_silence():
     m = with_factor(lambda mu: -(mu**2))
     with pytest.warns(bd.FitWarning, match="'extra' is in no row's term"):
         bd.log_likelihood(m, bd.fit(m, seed=0, progress=False))
-    assert table.loc["constraint", "bic"] == pytest.approx(np.log(24) - 2 * PEAK)
+    assert table.loc["constraint", "bic"] == pytest.approx(np.log(24) - 2 * MAXIMUM)
     assert table.loc["constraint", "elpd_loo"] == pytest.approx(exact_loo(Y, np.eye(24) + 1), abs=MONTE_CARLO)
 
 
@@ -165,7 +165,7 @@ def test_the_reasons_in_the_notes():
 
     table = bd.compare({"hierarchy": hierarchy(), "pooled prior": pooled_prior()}, seed=0)
     assert "a hierarchy: the effects are pooled through 'v'" in table.loc["hierarchy", "note"]
-    assert table.loc["pooled prior", "bic"] == pytest.approx(np.log(24) - 2 * PEAK)
+    assert table.loc["pooled prior", "bic"] == pytest.approx(np.log(24) - 2 * MAXIMUM)
     row = bd.compare({"m": mean_of(dist.Normal, 0.3)}, seed=0).iloc[0]
     assert row[["bic", "elpd_loo", "elpd_se"]].isna().all()
     assert "single observation" in row["note"]

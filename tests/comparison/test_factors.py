@@ -136,6 +136,18 @@ def test_training_sets_with_no_closed_form():
     assert abs(found.log - np.log(whole * stats.logistic.pdf(X).mean())) < LARGEST_Z * found.mcse < 0.1
 
 
+@pytest.mark.slow
+def test_a_fractional_factor_with_no_closed_form():
+    m = bd.model(lambda: bd.observe("x", dist.Logistic(bd.sample("mu", dist.Flat()), 1), X))()
+
+    def over_the_null(power):
+        mass = integrate.quad(lambda mu: np.exp(power * stats.logistic.logpdf(X, mu).sum()), -30, 30, epsabs=0)[0]
+        return np.log(mass) - power * stats.logistic.logpdf(X).sum()
+
+    found = bd.bayes_factor(m, against=bd.fix(m, mu=0), method="fractional", fraction=0.25, seed=0)
+    assert abs(found.log - over_the_null(1) + over_the_null(0.25)) < LARGEST_Z * found.mcse < 0.1
+
+
 @pytest.mark.parametrize(
     ("other", "options", "words"),
     [

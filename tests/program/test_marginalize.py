@@ -26,6 +26,7 @@ HOURS = np.array([1.0, 0.5, 2, 3, 1, 2])
 SERIES = np.random.default_rng(0).poisson(np.repeat([4, 1], 15))
 TIMES = np.arange(1, 31)
 DETECTIONS = np.array([[1, 0, 1], [0, 0, 0], [0, 1, 0], [0, 0, 0]])
+SIGHTINGS = np.pad(DETECTIONS, ((0, 0), (1, 9)))
 PAIRS = np.array(list(itertools.product([0, 1], repeat=2)))
 
 
@@ -134,6 +135,30 @@ def by_every_path(t):
 def hidden_markov(t):
     law = dist.Markov(dist.Bernoulli(0.5), lambda last: dist.Bernoulli(logits=t[0] * (2 * last - 1)), 15)
     bd.observe("y", dist.Poisson(1 + t[1] * bd.sample("x", law, shape=2)), SERIES.reshape(2, 15))
+
+
+def survival_by_animal(t):
+    (survives, detects), paths = special.expit(t), np.array(list(itertools.product([0, 1], repeat=13)))
+    priors = stats.bernoulli.pmf(paths, survives * np.c_[np.ones(len(paths)), paths[:, :-1]]).prod(axis=1)
+    return np.log(stats.bernoulli.pmf(SIGHTINGS[:, None], detects * paths).prod(axis=2) @ priors)
+
+
+@case(survival_by_animal)
+def capture_recapture(t):
+    """Some states are impossible, by a probability of zero that reads a parameter."""
+    survives, detects = jax.nn.sigmoid(t)
+    law = dist.Markov(dist.Bernoulli(survives), lambda alive: dist.Bernoulli(alive * survives), 13)
+    bd.observe("y", dist.Bernoulli(detects * bd.sample("x", law, shape=4)), SIGHTINGS)
+
+
+@case(
+    lambda t: np.log(
+        stats.poisson.pmf(COUNTS[:, None], t[1] * np.arange(13))
+        @ stats.binom.pmf(np.arange(13), 12, special.expit(-t[0]))
+    )
+)
+def rate_by_head(t):
+    bd.observe("y", dist.Poisson(t[1] * bd.sample("x", dist.Binomial(12, logits=-t[0]), shape=6)), COUNTS)
 
 
 CASES = {name: each for name, each in globals().items() if isinstance(each, Case)}
