@@ -51,10 +51,10 @@ def from_draws(
     if chains * length < _FEWEST_DRAWS:
         raise ModelError(f"The evidence needs at least {_FEWEST_DRAWS} draws, and the fit has {chains * length}.")
     thinned = {name: each[:, :: 1 + chains * length // _MOST_DRAWS] for name, each in draws.items()}
-    points = marginal.points({name: each.reshape(-1, *each.shape[2:]) for name, each in thinned.items()}, rng)
+    points = marginal.points(thinned, rng)
     places = np.arange(len(points)).reshape(chains, -1)
     fitting, held_out = np.array_split(places, 2, axis=int(chains < places.shape[1])) if bridges else (places, places)
-    proposal = _Proposal.fitted(points[fitting.ravel()], _label_ranges(marginal), covers=not bridges)
+    proposal = _Proposal.fitted(points[fitting.ravel()], marginal.ranges(marginal.labelled), covers=not bridges)
     scorer = marginal.scorer()
     at_draws = _log_ratios(scorer, proposal, points[held_out.ravel()]).reshape(held_out.shape) if bridges else None
     most = min(_MOST_PROPOSALS, _MOST_WORK / (marginal.work * marginal.states + marginal.reals**2))
@@ -160,7 +160,7 @@ def _beyond(
     missed = missed_modes.find_missed_modes(lambda x: scorer(Points.of(x)), is_unvisited, draws, walkers, rng)
     if missed is None:
         return None
-    own = _Proposal.fitted(Points.of(missed), _label_ranges(marginal), covers=True)
+    own = _Proposal.fitted(Points.of(missed), marginal.ranges(marginal.labelled), covers=True)
     trials = own.sample(_FIRST_PROPOSALS * (1 + walkers // 128), rng)
     logs = np.where(is_unvisited(trials.reals), _log_ratios(scorer, own, trials), -np.inf)
     return by_weights(logs) if np.isfinite(logs).any() else None
@@ -200,9 +200,3 @@ def _bridged(at_draws: HostArray, at_proposals: HostArray) -> tuple[Integral, fl
     of_proposals = float(proposed.std() / proposed.mean() / np.sqrt(len(proposed)))
     of_draws = np.nan_to_num(mcse_mean(drawn)) / drawn.mean()
     return Integral(log_mass, float(np.hypot(of_proposals, of_draws))), of_proposals
-
-
-def _label_ranges(marginal: Marginal) -> HostArray:
-    sites, ranges = marginal.program.sites, marginal.program.ranges
-    ends = [[np.broadcast_to(end, sites[name].shape).ravel() for end in ranges[name]] for name in marginal.labelled]
-    return np.hstack([np.zeros((2, 0)), *ends])

@@ -100,13 +100,10 @@ def deviance_criterion(statements: Statements, fit: Draws) -> float:
         likelihood = ParameterDensity(replace(statements, factors=observed), priors=False)
     means = {name: each.mean(axis=0) for name, each in site_draws(statements, fit, frozenset(likelihood.sites)).items()}
     log_likelihood = likelihood.accurate_at(means).log
-    at_the_mean, on_average = (
-        evaluate_on_host([log_likelihood], means)[0],
-        in_thinned_draws(statements, fit, log_likelihood),
-    )
+    (at_the_mean,) = evaluate_on_host([log_likelihood], means)
     if not np.isfinite(at_the_mean):
         raise ModelError("DIC needs the data to be possible at the posterior mean, and they are not.")
-    if (parameters := 2 * (at_the_mean - on_average.mean())) < _LEAST_PARAMETERS:
+    if (parameters := 2 * (at_the_mean - in_thinned_draws(statements, fit, log_likelihood).mean())) < _LEAST_PARAMETERS:
         raise ModelError("DIC needs a posterior mean that stands for the draws, and it fits far worse than they do.")
     return float(2 * (parameters - at_the_mean))
 
@@ -150,7 +147,9 @@ def approximated(m: Model, method: str, in_full: Callable[[], float]) -> Approxi
     if method == "laplace":
         normal, check = checked_laplace(m)
         log = float(normal.log_evidence or 0.0)
-        return Approximation(method, log, *((log, tuple(normal.problems)) if check is None else (check,)))
+        if check is None:
+            return Approximation(method, log, log, tuple(normal.problems))
+        return Approximation(method, log, check)
     log = -maximised(m).bic / 2
     try:
         check = checked_laplace(m).log_evidence

@@ -5,18 +5,17 @@ the normal-gamma models, in which no site is conjugate on its own.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import gammaln, logsumexp
 
 from bayesdsl.comparison.marginal import BatchedDensity, Marginal, Points
-from bayesdsl.graph.evaluate import Values
-from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.program.conditionals.conjugate_pairs import GAMMA_PRIORS
 
-_MOST_WORK = 2e9
+_MOST_WORK = 3e9
 _MOST_SCALES = 100
 _POWERS = (-2.0, -1.0, 1.0, 2.0)  # a standard deviation, a variance, a precision, and its root
 _MOST_CENTRINGS = 30
@@ -35,6 +34,10 @@ class Gammas:
     log_mass: HostArray
     """Infinite where the integral diverges, and NaN where the density is not of this form."""
 
+    @property
+    def modes(self) -> HostArray:
+        return np.asarray((np.log(self.shapes) - self.log_rates) / self.powers)
+
 
 @dataclass(frozen=True)
 class GammaIntegral:
@@ -47,40 +50,35 @@ class GammaIntegral:
     slack: float
     """How far the log density may be from the Gamma's."""
 
-    def by_state(self, contexts: HostArray) -> Gammas:
-        """An integral for each context and state."""
-        rows, states = np.divmod(np.arange(len(contexts) * self.scorer.states), self.scorer.states)
+    def by_state(self, given: HostArray) -> Gammas:
+        """An integral for each row of `given` and each state."""
+        rows, states = np.divmod(np.arange(len(given) * self.scorer.states), self.scorer.states)
 
         def density(points: HostArray) -> HostArray:
             repeats = len(points)
             flat = Points.of(points.reshape(repeats * len(rows), -1))
-            logs = self.scorer.in_states(flat, np.tile(states, repeats), contexts[np.tile(rows, repeats)])
+            logs = self.scorer.in_states(flat, np.tile(states, repeats), given[np.tile(rows, repeats)])
             return logs.reshape(repeats, -1)
 
         return _gammas(density, self.powers, np.broadcast_to(self.start, (len(rows), len(self.start))), self.slack)
 
-    def log_mass(self, contexts: HostArray) -> HostArray:
-        return np.asarray(logsumexp(self.by_state(contexts).log_mass.reshape(len(contexts), -1), axis=1))
+    def log_mass(self, given: HostArray) -> HostArray:
+        return np.asarray(logsumexp(self.by_state(given).log_mass.reshape(len(given), -1), axis=1))
 
 
 def gamma_integral(
-    candidates: Sequence[Marginal],
-    context: Callable[[Array], Values] | None = None,
-    row: ArrayLike = (),
-    slack: float = STRICT,
+    candidates: Sequence[Marginal], given: ArrayLike = (), slack: float = STRICT
 ) -> tuple[GammaIntegral, Gammas] | None:
-    """The first candidate of this form, with its integrals in the context that `row` gives."""
+    """The first candidate of this form, with its integrals at this value of the program's given site."""
     for candidate in candidates:
         marginal = candidate.enumerating(_MOST_WORK / (1 + 8 * candidate.reals))
         if marginal.enumerates and marginal.reals <= _MOST_SCALES:
-            scorer = marginal.scorer(context)
+            scorer = marginal.scorer()
             for powers in _trial_powers(marginal):
                 form = GammaIntegral(marginal, scorer, powers, np.zeros(marginal.reals), slack)
-                if not np.isnan((found := form.by_state(np.array([row], float))).log_mass).any():
-                    start = np.nan_to_num(
-                        (np.log(found.shapes) - found.log_rates)[found.log_mass.argmax()] / powers, posinf=0, neginf=0
-                    )
-                    return GammaIntegral(marginal, scorer, powers, start, slack), found
+                if not np.isnan((found := form.by_state(np.array([given], float))).log_mass).any():
+                    mode = found.modes[found.log_mass.argmax()]
+                    return replace(form, start=np.nan_to_num(mode, posinf=0, neginf=0)), found
     return None
 
 
@@ -89,12 +87,8 @@ def _trial_powers(marginal: Marginal) -> Iterator[HostArray]:
     powers = []
     for name in marginal.continuous:
         site, family = marginal.program.sites[name], marginal.program.factors[name].family
-        is_positive = site.support.low is not None and site.support.low.equals(0) and site.support.high is None
-        if (
-            family not in GAMMA_PRIORS
-            or not (is_positive or site.support.is_whole_line)
-            or site.support.joint is not None
-        ):
+        low, high, joint = site.support.low, site.support.high, site.support.joint
+        if family not in GAMMA_PRIORS or high or joint is not None or (low and not low.equals(0)):
             return
         powers += [GAMMA_PRIORS[family][0] or np.nan] * site.size
     for trial in _POWERS if np.isnan(powers).any() else _POWERS[:1]:
@@ -127,6 +121,5 @@ def _gammas(density: Callable[[HostArray], HostArray], powers: HostArray, start:
     fits = (np.abs(density((centre + trials) / powers) - expected) <= slack + 30 * rounding).all(axis=0)
     log_mass = here + (rate_term + gammaln(shapes) - shapes * np.log(rate_term) - np.log(np.abs(powers))).sum(axis=1)
     log_mass = np.where(is_off | (shapes < _LEAST_SHAPE).any(axis=1), np.inf, log_mass)
-    return Gammas(
-        powers, shapes, np.log(rate_term) - centre, np.where(here == -np.inf, -np.inf, np.where(fits, log_mass, np.nan))
-    )
+    log_mass = np.where(here == -np.inf, -np.inf, np.where(fits, log_mass, np.nan))
+    return Gammas(powers, shapes, np.log(rate_term) - centre, log_mass)

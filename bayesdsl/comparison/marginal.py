@@ -116,6 +116,12 @@ class Marginal:
     def labels(self) -> int:
         return self.program.size(self.labelled)
 
+    def ranges(self, names: list[str]) -> HostArray:
+        """The least and the greatest value of each element of these sites, as two rows."""
+        sites, ranges = self.program.sites, self.program.ranges
+        ends = [[np.broadcast_to(end, sites[name].shape).ravel() for end in ranges[name]] for name in names]
+        return np.hstack([np.zeros((2, 0)), *ends])
+
     @functools.cached_property
     def _radices(self) -> HostArray:
         return np.concatenate([np.ones(0), *(value_counts(self.program, name) for name in self.discrete)])
@@ -136,12 +142,13 @@ class Marginal:
         return replace(self, enumerates=bool(fits))
 
     def points(self, draws: Mapping[str, HostArray], rng: np.random.Generator) -> Points:
-        """The coordinates of draws that are (draw, ...)."""
+        """The coordinates of draws that are (chain, draw, ...), with the chains end to end."""
+        draws = {name: each.reshape(-1, *each.shape[2:]) for name, each in draws.items()}
         count = len(next(iter(draws.values())))
         reals = [draws[name].reshape(count, -1) + rng.uniform(size=(count, 1)) for name in self.counts]
         if (block := self.block) is not None:
             inverse = jax.vmap(lambda values: evaluate([block.inverse], {**self.base, **values})[0])
-            reals.insert(0, np.asarray(compiled(inverse, dict(draws))(dict(draws))))
+            reals.insert(0, np.asarray(compiled(inverse, draws)(draws)))
         labels = [draws[name].reshape(count, -1) for name in self.labelled]
         return Points(np.hstack([np.zeros((count, 0)), *reals]), np.hstack([np.zeros((count, 0), np.int64), *labels]))
 
@@ -149,65 +156,57 @@ class Marginal:
         """The sites that are left at one point, and the log Jacobian; which is -inf outside their ranges."""
         if self.enumerates and self.discrete:
             radices = self._radices.astype(np.int64)
-            lows = [
-                np.broadcast_to(self.program.ranges[name][0], self.program.sites[name].shape) for name in self.discrete
-            ]
-            labels = (
-                np.concatenate(lows, axis=None).astype(np.int64) + state // (radices.cumprod() // radices) % radices
-            )
+            labels = self.ranges(self.discrete)[0].astype(np.int64) + state // (radices.cumprod() // radices) % radices
         whole = jnp.concatenate([jnp.floor(reals[self.reals - len(self.counts) :]).astype(np.int64), labels])
         values, log_jacobian, start = {}, jnp.zeros(()), 0
         for name in self.discrete if self.enumerates else self.counts + self.labelled:
             site, (low, high) = self.program.sites[name], self.program.ranges[name]
             values[name], start = whole[start : start + site.size].reshape(site.shape), start + site.size
             log_jacobian += jnp.where(((values[name] >= low) & (values[name] <= high)).all(), 0, -jnp.inf)
-        if self.block is not None:
-            nodes = [self.block.values[self.program.sites[name].variable] for name in self.continuous]
-            found = evaluate(
-                nodes + self.block.log_jacobians, {**values, self.block.name: reals[: self.block.free.size]}
-            )
+        if (block := self.block) is not None:
+            nodes = [block.values[self.program.sites[name].variable] for name in self.continuous]
+            found = evaluate(nodes + block.log_jacobians, {**values, block.name: reals[: block.free.size]})
             values |= dict(zip(self.continuous, found, strict=False))
             log_jacobian += sum(each.sum() for each in found[len(nodes) :])
         return values, log_jacobian
 
-    def scorer(self, context: Callable[[Array], Values] | None = None) -> "BatchedDensity":
-        """`context` makes the program's `given` sites from a row of numbers that comes with each point."""
+    def scorer(self) -> "BatchedDensity":
         node = self.log_density()
 
         def at(values: Values) -> Array:
             return evaluate([node], values)[0]
 
-        def density(reals: Array, labels: Array, state: Array, row: Array) -> Array:
+        def density(reals: Array, labels: Array, state: Array, given: Array) -> Array:
             values, log_jacobian = self.values(reals, labels, state)
-            values |= context(row) if context else {}
+            values |= dict.fromkeys(self.program.given, given)
             return finite_or_impossible(log_jacobian + (self.folded(at, values) if self.folded else at(values)))
 
         return BatchedDensity(density, self.states, batch_size(self.work / _WORK_A_NUMBER, _LARGEST_BATCH))
 
 
 class BatchedDensity:
-    """A marginal's log density at many points, compiled once."""
+    """A marginal's log density at many points, compiled once. `given` holds the program's given site for each point."""
 
     def __init__(self, density: Callable[..., Array], states: int, batch: int) -> None:
         self._density, self.states, self._batch = density, states, batch
         self._program: Callable[..., Array] | None = None
 
-    def in_states(self, points: Points, states: HostArray, contexts: HostArray) -> HostArray:
+    def in_states(self, points: Points, states: HostArray, given: HostArray) -> HostArray:
         def at(rows: HostArray) -> Array:
-            arguments = points.reals[rows], points.labels[rows], states[rows], contexts[rows]
+            arguments = points.reals[rows], points.labels[rows], states[rows], given[rows]
             self._program = self._program or compiled(jax.vmap(self._density), *arguments)
             return self._program(*arguments)
 
         return np.asarray(map_batches(at, len(points), self._batch))
 
-    def __call__(self, points: Points, contexts: HostArray | None = None) -> HostArray:
+    def __call__(self, points: Points, given: HostArray | None = None) -> HostArray:
         """Summed over the states."""
-        contexts = np.zeros((len(points), 0)) if contexts is None else contexts
+        given = np.zeros((len(points), 0)) if given is None else given
         parts = []
         for batch in batches(len(points), batch_size(self.states, len(points), _MOST_STATES)):
             some = np.arange(batch.start, batch.stop)
             rows, states = np.repeat(some, self.states), np.tile(np.arange(self.states), len(some))
-            parts.append(logsumexp(self.in_states(points[rows], states, contexts[rows]).reshape(len(some), -1), axis=1))
+            parts.append(logsumexp(self.in_states(points[rows], states, given[rows]).reshape(len(some), -1), axis=1))
         return np.concatenate(parts)
 
 
@@ -248,10 +247,9 @@ def in_order(
     Each point there stands for all its renumberings, so it does not matter which of them the chains visited. The draws
     are (chain, draw, ...).
     """
-    if symmetry is None or not _needs_folding(marginal, symmetry):
-        return marginal, dict(draws)
-    sortable = [name for name in marginal.continuous if name in symmetry.renamings and symmetry.renamings[name].axes]
-    if not sortable:
+    renamings = symmetry.renamings if symmetry else {}
+    sortable = [name for name in marginal.continuous if name in renamings and renamings[name].axes]
+    if symmetry is None or not sortable or not _needs_folding(marginal, symmetry):
         return marginal, dict(draws)
 
     def keys(name: str, array: Array, leading: int) -> Array:
@@ -286,10 +284,8 @@ def _weighty_orders(marginal: Marginal, symmetry: Symmetry, draws: Mapping[str, 
     orders = np.array(list(itertools.permutations(range(symmetry.count))))
     if not set(symmetry.unequal_priors) <= draws.keys():
         return orders
-    terms, is_weighty = (
-        [marginal.program.factors[name].terms for name in symmetry.unequal_priors],
-        np.zeros(len(orders), bool),
-    )
+    terms = [marginal.program.factors[name].terms for name in symmetry.unequal_priors]
+    is_weighty = np.zeros(len(orders), bool)
     chains, length = next(iter(draws.values())).shape[:2]
     for k in range(_TRIAL_DRAWS):
         point = {name: each[k % chains, k * length // _TRIAL_DRAWS] for name, each in draws.items()}

@@ -136,7 +136,7 @@ def _gaussian(block: GaussianBlock, marginal: Marginal, gammas: Gammas) -> dict[
         raise ModelError(
             f"{quoted(block.drawn)} have {block.size:,} elements, and the limit is {_LARGEST_COVARIANCE:,}. Use bd.fit."
         )
-    modes = (np.log(gammas.shapes[0]) - gammas.log_rates[0]) / gammas.powers
+    modes = gammas.modes[0]
 
     def spread(values: Values) -> Any:
         return jax.jacfwd(lambda noise: evaluate(list(block.drawn.values()), {**values, NOISE: noise}))(

@@ -4,7 +4,6 @@ The likelihood is tempered row by row, with the power 1 within a set and 0 outsi
 all sets. An integral with no closed form comes from adaptive importance sampling.
 """
 
-import jax.numpy as jnp
 import numpy as np
 from scipy.special import logsumexp, softmax
 
@@ -14,7 +13,7 @@ from bayesdsl.comparison.marginal import Marginal, Points, marginals, smallest
 from bayesdsl.errors import ModelError
 from bayesdsl.language.statements import steps_of
 from bayesdsl.numerics import student_t
-from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.program.rewrites import POWER, likelihoods, temper
 
@@ -46,12 +45,12 @@ class Training:
         points = [{**point, POWER: rng.uniform(0.5, 1, self._size)} for point in integrator.points]
         candidates = marginals(temper(program, by_row=True), points)
         slack = STRICT if integrator.exact is None else _ROUNDING
-        found = gamma_integral(candidates[:2], self._context, np.ones(self.rows), slack)
+        found = gamma_integral(candidates[:2], np.ones(self._size), slack)
         self._form = None if found is None else found[0]
         if self._form is None:
             self._marginal = smallest(candidates, _ENUMERATED_WORK)
             self._centre, self._root = self._whole_posterior(self._marginal)
-            self._scorer = self._marginal.scorer(self._context)
+            self._scorer = self._marginal.scorer()
 
     @property
     def is_exact(self) -> bool:
@@ -63,17 +62,14 @@ class Training:
         points = 30 * (1 + marginal.reals) if self._form else (_ROUNDS + 4) * _DRAWS_A_ROUND
         return points * marginal.states * (marginal.work + self.rows)
 
-    def _context(self, weights: Array) -> dict[str, Array]:
-        return {POWER: jnp.zeros(self._size).at[self._cells].set(weights)}
-
     def log_mass(self, sets: HostArray, rng: np.random.Generator) -> HostArray:
         """For each row of (set, member). It is NaN where the integral is not finite."""
-        size = batch_size(self.rows * (8 if self._form else _DRAWS_A_ROUND), len(sets))
+        size = batch_size(self._size * (8 if self._form else _DRAWS_A_ROUND), len(sets))
         return np.concatenate([self._of_some(sets[batch], rng) for batch in batches(len(sets), size)])
 
     def _of_some(self, sets: HostArray, rng: np.random.Generator) -> HostArray:
-        weights = np.zeros((len(sets), self.rows))
-        np.put_along_axis(weights, sets, 1, axis=1)
+        weights = np.zeros((len(sets), self._size))
+        np.put_along_axis(weights, self._cells[sets], 1, axis=1)
         if self._form is None:
             return self._by_importance(weights, rng)
         logs, *leaky = (self._form.log_mass(np.maximum(weights, leak / self.rows)) for leak in (0, *_LEAKS))
@@ -86,9 +82,7 @@ class Training:
                 "ones. Give proper priors, or use method='fractional' with a fraction of your own."
             )
         draws = self._integrator.draws(marginal, self._integrator.fitted(marginal, 400))
-        reals = marginal.points(
-            {name: each.reshape(-1, *each.shape[2:]) for name, each in draws.items()}, np.random.default_rng(0)
-        ).reals
+        reals = marginal.points(draws, np.random.default_rng(0)).reals
         return reals.mean(axis=0), np.linalg.cholesky(np.atleast_2d(np.cov(reals.T)))
 
     def _by_importance(self, weights: HostArray, rng: np.random.Generator) -> HostArray:

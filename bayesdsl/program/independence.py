@@ -94,6 +94,17 @@ class Coupling:
         return ColourClass(group, int(group.max()) + 1, source_indices)
 
 
+def components(program: Program, names: Sequence[str]) -> ColourClass:
+    """The smallest groups of the sites' elements that no term is known to read two of."""
+    coupling = Coupling.of(program, names)
+    return one_group(program, names) if coupling is None else coupling.components()
+
+
+def one_group(program: Program, names: Sequence[str]) -> ColourClass:
+    indices = {factor.name: constant(np.broadcast_to(np.int32(0), factor.shape)) for factor in program.blanket(names)}
+    return ColourClass(np.zeros(program.size(names), int), 1, indices)
+
+
 def colouring(program: Program, name: str) -> list[ColourClass] | None:
     """All elements at once, or by colours; None if they must go one at a time."""
     if (colour := all_at_once(program, name)) is not None:

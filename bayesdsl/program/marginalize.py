@@ -32,7 +32,7 @@ from bayesdsl.program.conditionals.conjugate_pairs import Conditional
 from bayesdsl.program.conditionals.enumeration import CANDIDATE, Choice, candidate
 from bayesdsl.program.conditionals.gaussian import NOISE, GaussianBlock
 from bayesdsl.program.conditionals.hmm import EVEN, ODD, StateChain
-from bayesdsl.program.independence import ColourClass, Coupling, all_at_once
+from bayesdsl.program.independence import ColourClass, Coupling, all_at_once, components, one_group
 from bayesdsl.program.program import NotApplicableError, Program, Rewrite
 from bayesdsl.program.rewrites import masked, with_constants
 
@@ -145,10 +145,7 @@ class GroupedIntegral:
 
 def independent_groups(program: Program, names: Sequence[str]) -> ColourClass:
     """The smallest groups of the sites' elements that no term reads two of."""
-    if (groups := all_at_once(program, names[0]) if len(names) == 1 else None) is None:
-        if (coupling := Coupling.of(program, names)) is None:
-            return _one_group(program, names)
-        groups = coupling.components()
+    groups = (all_at_once(program, names[0]) if len(names) == 1 else None) or components(program, names)
     indices = {name: build.broadcast(each, program.factors[name].shape) for name, each in groups.source_indices.items()}
     for name, own in zip(names, np.split(groups.group, np.cumsum([*program.layout(names).values()])), strict=False):
         if (index := indices[name]).size == own.size:  # a uniform prior does not read its site, but belongs with it
@@ -251,15 +248,10 @@ def _discrete_forms(program: Program, names: Sequence[str]) -> Iterator[ClosedFo
                     yield first
 
 
-def _one_group(program: Program, names: Sequence[str]) -> ColourClass:
-    indices = {factor.name: constant(np.broadcast_to(np.int32(0), factor.shape)) for factor in program.blanket(names)}
-    return ColourClass(np.zeros(program.size(names), int), 1, indices)
-
-
 def _integrate_conjugate(program: Program, conditional: Conditional, near: Values) -> GroupedIntegral:
     site = conditional.site
-    by_element = all_at_once(program, site.name) if site.size > 1 and not site.event_shape else None
-    groups = _one_group(program, [site.name]) if by_element is None else independent_groups(program, [site.name])
+    is_by_element = site.size > 1 and not site.event_shape and all_at_once(program, site.name)
+    groups = (independent_groups if is_by_element else one_group)(program, [site.name])
     (log_conditional,) = program.bounds.settled([conditional.log_density()])
     index = groups.group[: log_conditional.size].reshape(log_conditional.shape).astype(np.int32)
     terms = subtract(grouped_density(program, groups), by_group(log_conditional, constant(index), groups.count))
@@ -291,14 +283,14 @@ def _integrate_gaussian(program: Program, block: GaussianBlock, near: Values, ne
     (log_determinant,) = substitute([block.log_determinant], means)
     for _ in range(newton_steps):
         means = dict(zip(means, substitute(list(block.drawn.values()), means | no_noise), strict=True))
-    groups = _one_group(program, names)
+    groups = one_group(program, names)
     log_normaliser = add(multiply(-0.5, log_determinant), block.size * math.log(2 * math.pi) / 2)
     return GroupedIntegral(names, groups, add(substitute([grouped_density(program, groups)], means)[0], log_normaliser))
 
 
 def _sum_table(program: Program, name: str, table: Node) -> GroupedIntegral:
     """A change point's table of scores lacks their common constant, so the identity is taken at the best value."""
-    site, groups, scores = program.sites[name], _one_group(program, [name]), lifted(finite_or_impossible)(table)
+    site, groups, scores = program.sites[name], one_group(program, [name]), lifted(finite_or_impossible)(table)
     best = lifted(lambda scores, lowest: lowest + scores.argmax())(scores, program.ranges[name][0].astype(np.int64))
     (joint,) = substitute([grouped_density(program, groups)], {site.variable: build.reshape(best, site.shape)})
     log_conditional = lifted(lambda scores: scores[scores.argmax()] - log_sum(scores))(scores)

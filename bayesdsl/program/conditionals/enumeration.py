@@ -20,7 +20,7 @@ from bayesdsl.graph.sums import by_group, split_at_threshold, total
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import barrier
-from bayesdsl.program.independence import ColourClass, Coupling, colouring
+from bayesdsl.program.independence import ColourClass, colouring, components
 from bayesdsl.program.moves import grouped_conditional, position
 from bayesdsl.program.program import NotApplicableError, Program
 
@@ -67,12 +67,7 @@ def is_finite(program: Program, name: str) -> bool:
 def jointly(program: Program, names: Sequence[str]) -> tuple[Choice, ColourClass] | None:
     """Each set of elements that terms tie together as one group, if all such sets are small."""
     counts = np.concatenate([value_counts(program, name) for name in names])
-    coupling = Coupling.of(program, names)
-    if coupling is None:
-        source_indices = {factor.name: constant(np.zeros(factor.shape, np.int32)) for factor in program.blanket(names)}
-        colour = ColourClass(np.zeros(counts.size, int), 1, source_indices)
-    else:
-        colour = coupling.components()
+    colour = components(program, names)
     states = np.exp(np.bincount(colour.group, np.log(counts))).max()
     if colour.count == counts.size or states > thresholds.MOST_JOINT_STATES + 0.5:
         return None
