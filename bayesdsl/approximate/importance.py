@@ -185,7 +185,7 @@ def effective_count(log_weights: HostArray) -> float:
 def systematic_resample(log_weights: HostArray, count: int, rng: np.random.Generator) -> HostArray:
     """Row numbers in rising order, each about as often as its weight says."""
     running = np.cumsum(softmax(log_weights))
-    return np.searchsorted(running, (np.arange(count) + rng.uniform()) / count * running[-1])
+    return np.asarray(np.searchsorted(running, (np.arange(count) + rng.uniform()) / count * running[-1]))
 
 
 class _Proposer:

@@ -92,8 +92,8 @@ def maximize(objective: Objective, start: HostArray, tolerance: float) -> Optimu
     at, direction = objective.at(start), np.zeros(start.size)
     if not start.size:
         return Optimum(*at, True, direction)
-    method = _Bfgs() if objective.hvp is None else _Newton(objective.hvp, objective.negative_hessian)
-    is_newton = isinstance(method, _Newton)
+    is_newton = objective.hvp is not None
+    method = _Newton(objective) if is_newton else _Bfgs()
     for _ in range(_MOST_STEPS):
         proposed = method.direction(at)
         if not np.isfinite(decrement := float(proposed @ at.gradient)):
@@ -191,16 +191,14 @@ class _Newton:
 
     knows_scale = True
 
-    def __init__(
-        self, hvp: Callable[[HostArray, HostArray], HostArray], negative_hessian: Callable[[HostArray], HostArray]
-    ) -> None:
-        self._hvp, self._negative_hessian, self._scale = hvp, negative_hessian, np.ones(())
+    def __init__(self, objective: Objective) -> None:
+        self._objective, self._scale = objective, np.ones(())
 
     def direction(self, at: Evaluation) -> HostArray:
         if at.point.size > LARGEST_DENSE:
             self._equilibrate(at)
             return np.asarray(self._scale * self._conjugate_gradients(at))
-        precision, gradient = self._negative_hessian(at.point), at.gradient
+        precision, gradient = self._objective.negative_hessian(at.point), at.gradient
         if not (np.isfinite(precision).all() and np.isfinite(gradient**2).all()):
             return np.full(gradient.size, np.nan)
         values, axes = principal_axes(precision, np.where(np.diag(precision) > 0, 0, 1e-8 * gradient**2))
@@ -209,7 +207,8 @@ class _Newton:
         return np.asarray(axes @ np.where(is_flat, 0, along / np.maximum(np.abs(values), SINGULAR / 100)))
 
     def _scaled_hvp(self, at: Evaluation, vector: HostArray) -> HostArray:
-        return np.asarray(self._scale * self._hvp(at.point, self._scale * vector))
+        assert self._objective.hvp is not None
+        return np.asarray(self._scale * self._objective.hvp(at.point, self._scale * vector))
 
     def _equilibrate(self, at: Evaluation) -> None:
         """Scale the Hessian's rows to about unit length, as judged from a few products with random signs."""

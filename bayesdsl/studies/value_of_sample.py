@@ -28,19 +28,14 @@ from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements, steps_of
+from bayesdsl.numerics import optimize
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.batching import batch_size, batches, map_batches, padded
-from bayesdsl.numerics.optimize import (
-    TRUNCATED_STEPS,
-    NewtonState,
-    row_derivatives,
-    row_directions,
-    truncated_newton,
-)
+from bayesdsl.numerics.optimize import NewtonState
 from bayesdsl.numerics.regression import fold_of_each
 from bayesdsl.predictive.predict import Matched, matched
 from bayesdsl.predictive.simulate import Simulator
-from bayesdsl.program.transforms import free_name, transform_of
+from bayesdsl.program.transforms import Block, transform_of
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.sampling.each_draw import in_each_draw
 from bayesdsl.sampling.options import chosen_seed
@@ -89,7 +84,7 @@ def value_of_sample(
         seed: Fixes the simulated studies.
 
     Returns:
-        An `InformationValue`, with `value`, its `mcse`, and `evpi`, the value of perfect information.
+        An `InformationValue`, with `value`, its `mcse`, `prob_change`, and `evpi`, the value of perfect information.
 
     Example:
         >>> @bd.model
@@ -246,8 +241,9 @@ class _StudyModes:
         self._likelihood, statements = likelihood, study.statements
         terms = [each for name in likelihood.outcomes for each in _terms_of(statements, name)]
         self._priors: list[tuple[Node, HostArray]] = []
-        self._transforms, self._is_new = {}, {}
-        moving = {}
+        self._is_new: dict[str, HostArray] = {}
+        """By continuous site, in the order declared: which unconstrained coordinates the fit knows nothing of."""
+        moving = np.zeros(0, bool)
         for name, site in reversed(list(statements.sites.items())):
             readers = [each for each in terms if name in each.reads]
             if name in likelihood.outcomes or not readers:
@@ -257,25 +253,25 @@ class _StudyModes:
                 terms.append(prior)
                 self._priors.append((prior, is_new if is_new.shape == prior.shape else np.array(True)))
             if not site.support.is_discrete:
-                self._transforms[name] = own = transform_of(site)
                 is_whole = site.support.joint is not None
-                self._is_new[name] = np.full(own.free.shape, is_new.any()) if is_whole else is_new
-                moving[name] = self._is_new[name].ravel() | (is_whole or _is_read(name, site.size, readers))
-        self._transforms = dict(reversed(self._transforms.items()))
-        self._moving = np.flatnonzero(self._flat(moving))
-        self._is_fitted = ~self._flat(self._is_new).astype(bool)[self._moving]
+                own = np.full(transform_of(site).free.shape, is_new.any()) if is_whole else is_new
+                self._is_new = {name: own} | self._is_new
+                moving = np.append(own.ravel() | (is_whole or _is_read(name, site.size, readers)), moving)
+        self._moving = np.flatnonzero(moving)
+        self._is_fitted = ~np.concatenate([np.zeros(0, bool), *self._is_new.values()], axis=None)[moving]
         self.are_needed = bool(self._is_fitted.any() and not self._is_fitted.all())
         self._is_dense = len(self._moving) <= _MOST_DENSE
-        products = len(self._moving) if self._is_dense else TRUNCATED_STEPS + 2
+        products = len(self._moving) if self._is_dense else optimize.TRUNCATED_STEPS + 2
         self.work = products * (20 * sum(each.size for each in terms) + products**2)
         """Of one step for one study."""
 
+    @functools.cached_property
+    def _block(self) -> Block:
+        return Block.of([self._likelihood.statements.sites[name] for name in self._is_new])
+
     def _prepare(self, references: _Values) -> None:
-        count = len(next(iter(references.values())))
-        unconstrained = in_each_draw([each.inverse for each in self._transforms.values()], references, count)
-        unconstrained = np.nan_to_num(
-            np.hstack([each.reshape(count, -1) for each in unconstrained]), posinf=0, neginf=0
-        )
+        (unconstrained,) = in_each_draw([self._block.inverse], references, len(next(iter(references.values()))))
+        unconstrained = np.nan_to_num(unconstrained, posinf=0, neginf=0)
         self._centre, self._starts = np.median(unconstrained, axis=0), unconstrained[:, self._moving]
         fitted = self._starts[:, self._is_fitted]
         self._mean, covariance = fitted.mean(axis=0), np.atleast_2d(np.cov(fitted.T))
@@ -287,24 +283,16 @@ class _StudyModes:
         `likeliest` is a reference for each study to start from.
         """
         self._prepare(references)
-        discrete = {name: each[likeliest] for name, each in references.items() if name not in self._transforms}
-        given = {**discrete, **data}
-        size = batch_size(self.work, _STUDIES_A_BATCH, _WORK_A_BATCH)
-        width = len(self._moving)
-
-        def traced(points: Array, given: _Values) -> Any:
-            if self._is_dense:
-                return row_derivatives(functools.partial(jax.vmap(self._log_posterior), given), points)
-            return jax.vmap(self._truncated_newton)(given, points)
-
-        program = compiled(traced, np.zeros((size, width)), rows_of(given, np.zeros(size, int)))
+        given = {name: each[likeliest] for name, each in references.items() if name not in self._is_new} | dict(data)
+        size, width = batch_size(self.work, _STUDIES_A_BATCH, _WORK_A_BATCH), len(self._moving)
+        program = compiled(self._derivatives, rows_of(given, np.zeros(size, int)), np.zeros((size, width)))
 
         def advanced(state: NewtonState, studies: HostArray) -> NewtonState:
             trial = state.trial
             value, gradient, second_order = map_batches(
-                lambda rows: program(trial[rows], rows_of(given, studies[rows])), len(studies), size
+                lambda rows: program(rows_of(given, studies[rows]), trial[rows]), len(studies), size
             )
-            direction = row_directions(gradient, second_order) if self._is_dense else second_order
+            direction = optimize.row_directions(gradient, second_order) if self._is_dense else second_order
             return state.advanced(value, gradient, direction, is_exact=self._is_dense)
 
         modes, unfinished, count = [], 0, len(likeliest)
@@ -322,23 +310,23 @@ class _StudyModes:
             unfinished += int((state.decrement > 1).sum())
         return np.concatenate(modes), unfinished
 
-    def _truncated_newton(self, given: Mapping[str, Array], point: Array) -> tuple[Array, ...]:
-        groups = np.stack([self._is_fitted, ~self._is_fitted])
-        return truncated_newton(functools.partial(self._log_posterior, given), point, groups)
+    def _derivatives(self, given: Mapping[str, Array], points: Array) -> Any:
+        """Each study's log posterior, its gradient, and its negative Hessian or else a direction in place of that."""
 
-    def _flat(self, parts: _Values) -> HostArray:
-        return np.concatenate([np.empty(0), *(np.ravel(parts[name]) for name in self._transforms)])
+        def truncated(given: Mapping[str, Array], point: Array) -> Any:
+            groups = np.stack([self._is_fitted, ~self._is_fitted])
+            return optimize.truncated_newton(functools.partial(self._log_posterior, given), point, groups)
+
+        if self._is_dense:
+            return optimize.row_derivatives(functools.partial(jax.vmap(self._log_posterior), given), points)
+        return jax.vmap(truncated)(given, points)
 
     def _log_posterior(self, given: Mapping[str, Array], point: Array) -> Array:
-        values, unconstrained = dict(given), jnp.asarray(self._centre).at[self._moving].set(point)
-        away = point[self._is_fitted] - self._mean
-        total = -away @ self._precision @ away / 2
-        for name, each in self._transforms.items():
-            own, unconstrained = jnp.split(unconstrained, [each.free.size])
-            values[name], log_jacobian = evaluate(
-                [each.value, each.log_jacobian], {**values, free_name(name): own.reshape(each.free.shape)}
-            )
-            is_new = self._is_new[name]
+        block, away = self._block, point[self._is_fitted] - self._mean
+        inputs = {**given, block.name: jnp.asarray(self._centre).at[self._moving].set(point)}
+        found = evaluate([*block.values.values(), *block.log_jacobians], inputs)
+        values, total = {**given, **dict(zip(self._is_new, found, strict=False))}, -away @ self._precision @ away / 2
+        for is_new, log_jacobian in zip(self._is_new.values(), found[len(self._is_new) :], strict=True):
             total += jnp.where(is_new if is_new.shape == log_jacobian.shape else is_new.any(), log_jacobian, 0).sum()
         for terms, is_new in self._priors:
             total += jnp.where(is_new, evaluate([terms], values)[0], 0).sum()

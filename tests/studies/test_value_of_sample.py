@@ -205,3 +205,12 @@ def test_a_study_that_may_be_about_other_things_is_refused():
         bd.value_of_sample(renamed(), EFFECT | {"sd": np.ones(2000)}, adopt, [0, 1])
     third = by_label(["third", "old"], [40, 20])
     assert_close(bd.value_of_sample(third, ARMS, switch, [0, 1], new_levels="sample", seed=0), worth_of_arms(20, 0))
+
+
+def test_a_vague_baseline_that_is_positive_and_bounds_another():
+    def study(effect):
+        low = bd.sample("low", dist.Exponential(1e-3))
+        base = bd.sample("base", dist.Uniform(low, low + 1000))
+        bd.observe("y", dist.Normal(base + effect * ARM, 0.2))
+
+    assert_close(value(study), linear_gain(0.1, 0.09 / (0.09 + 0.08) ** 0.5))
