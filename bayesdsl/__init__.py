@@ -33,7 +33,7 @@ from bayesdsl.results.records import Step, StepReport
 from bayesdsl.results.storage import load
 from bayesdsl.sampling.fit import fit
 from bayesdsl.sampling.relabelling import relabel
-from bayesdsl.studies.calibration import calibrate, coverage
+from bayesdsl.studies.calibration import Calibration, Coverage, calibrate, coverage
 from bayesdsl.studies.estimators import BayesRule, Randomised
 from bayesdsl.studies.minimax import Minimax, minimax
 from bayesdsl.studies.rao_blackwell import RaoBlackwell, rao_blackwell
@@ -46,6 +46,8 @@ __all__ = [
     "BayesFactor",
     "BayesRule",
     "BayesSet",
+    "Calibration",
+    "Coverage",
     "Decision",
     "DistanceTest",
     "Draws",

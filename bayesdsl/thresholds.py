@@ -56,3 +56,79 @@ LARGEST_ROUGH_BLOCK = 25
 """Where gradients mislead, Metropolis on a block up to this size follows the slices, to move along correlations."""
 LARGEST_DENSE_METRIC = 150
 """A larger covariance cannot be learnt in one warm-up, and its product would cost more than most gradients."""
+
+# Warm-up
+
+SHORTEST_WARMUP = 100
+"""With fewer sweeps, the first windows hold too few draws to learn from."""
+WARMUP_SHARE_OF_MANY = 0.3
+"""Many chains pool what they learn, so their first round is this much of what a few chains need."""
+LONGEST_WARMUP = 13_000
+"""Of one plan. Chains that have not settled by then would hardly reach an ESS of 1,000 within `MOST_SWEEPS`."""
+WARMUP_FOR_FEW_DRAWS = 2000
+"""With `draws=`, warm-up is at most twice as long as sampling, but may always take this many sweeps."""
+SETTLED_ESS_A_CHAIN = 8
+"""Each half chain then has four effective draws, about the fewest at which the ESS is more than a bound."""
+CAUTION_IN_WARMUP = 50.0
+"""Warm-up suspects a memory of the starts this much sooner than the fit does, so that what it lets pass stays sound."""
+
+# The race. A plan's cost is its work for each effective draw.
+
+SLOW_MIXING = 5.0
+"""A plan with fewer sweeps for an effective draw is never challenged, since no sampler needs much less than one."""
+COMPILE_WORK = 2e9
+"""About a second of sampling. A run with less work ahead of it would end before another plan was compiled."""
+CRAWLING = 100.0
+"""With more sweeps for an effective draw, a plan is challenged however cheap it is, since it may be missing a tail."""
+PATIENT_ROUNDS = 4
+"""A plan may take this many times its first round to settle before it is challenged: it may have started far off."""
+PATIENT_WORK = 2e8
+"""But no more work than this in a chain, which for four chains is nearly half of `COMPILE_WORK`."""
+LEAST_SWEEPS_A_DRAW = 2.0
+"""A challenger is not compiled unless it would win with so few sweeps, since they seldom do better."""
+MOST_ENTRANTS = 3
+"""Each plan in a race is compiled and warmed up. One that must take over because draws underflow is not counted."""
+UNSETTLED_ALLOWANCE = 4.0
+"""An unsettled cost is a bound that grows with each round. It counts as what two more rounds could make of it."""
+COST_TO_RECONSIDER = 2.0
+"""The draws must show a plan to cost this many times what was thought. Less is the noise of a short warm-up."""
+ADVANTAGE_TO_CHANGE = 2.0
+"""Warm chains are given up, for another plan or other hardware, only for an estimate that is this much better."""
+GUESSED_SWEEPS_A_DRAW = 4.0
+"""For the choice of hardware before warm-up. It is typical of a plan with mostly exact steps."""
+
+# Stopping
+
+DEFAULT_ESS = 1000.0
+"""It puts the Monte Carlo error of a mean at about 3% of the posterior's sd."""
+GUESSED_ESS_A_DRAW = 0.625
+"""The draws are first judged when they would be enough at this rate, which plans of exact steps mostly reach."""
+FEWEST_DRAWS = 200
+"""Of each chain at that time. In shorter ones, chance alone often puts R-hat above 1.01."""
+FEWEST_DRAWS_OF_MANY = 10
+"""The same for many chains, whose diagnostics compare chains and need only enough draws to show a drift."""
+SPARE_DRAWS = 1.25
+"""A run is extended, and burn-in is dropped, by this much more than seems needed, so that once is mostly enough."""
+MOST_GROWTH = 4
+"""Between two judgements. A small ESS is too uncertain to plan further ahead on."""
+MOST_SWEEPS = 200_000
+"""Of a chain, for each 1,000 of ESS that is asked for. Past 800 sweeps a draw, the model is better written anew."""
+MANY_CHAINS_SHARE_AS = 16
+"""Many chains have the sweeps of this many in all, so that a failing run does not take longer the wider it is."""
+HOPELESS_R_HAT = 1.2
+"""Chains that are further apart after `HOPELESS_AFTER` sweeps are in separate modes, or the posterior is improper."""
+HOPELESS_AFTER = 10_000
+"""A plan that could finish within `MOST_SWEEPS` has 50 effective draws by then, and so a far smaller R-hat."""
+
+# Refits
+
+REFIT_DRAWS_AN_EFFECTIVE_ONE = 2.5
+"""The draws that a refit stores for each of its ESS. Most plans need fewer, so most replicates pass at once."""
+REFIT_THINNINGS = (1, 3, 10, 40)
+"""Replicates that fail draw again, thinned by the next of these. Each is a few times the last, so little is wasted."""
+REFIT_R_HAT = 1.05
+"""Two short chains would pass 1.01 too seldom, and errors of this size average out over the replicates."""
+REFIT_PILOTS = 8
+"""So many replicates run a race, or the search for frozen sites, for the rest: enough that no one data set decides."""
+REFIT_WORK_FOR_A_GPU = 4e10
+"""About 20 seconds on a core, which repays compiling for a GPU."""

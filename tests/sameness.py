@@ -37,5 +37,5 @@ def assert_same_run(found, wanted):
     """The two differ in nothing but their timings."""
     for field in ("dataset", "seed", "warmup", "steps", "problems", "interrupted"):
         assert_same(getattr(found, field), getattr(wanted, field))
-    for field in ("values", "tuning", "position"):
+    for field in ("values", "tuning", "position", "plan"):
         assert_same(getattr(found.state, field), getattr(wanted.state, field))

@@ -47,7 +47,7 @@ class _Search:
         self._patterns: dict[tuple[Node, str], sparse.csr_array | None] = {}
 
     def _can_follow(self, name: str) -> bool:
-        site = self._program.sites.get(name)
+        site = None if name in self._program.given else self._program.sites.get(name)
         return bool(site and site.mean and site.variance and not site.support.is_discrete and not site.event_shape)
 
     def is_uncertain(self, states: Sequence[Values], element: Element) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from bayesdsl import kernels as requests
+from bayesdsl import thresholds
 from bayesdsl.errors import ModelError, warn
 from bayesdsl.kernels.requests import checked_requests
 from bayesdsl.language.model import Model, starting_values
@@ -25,7 +26,6 @@ from bayesdsl.sampling.devices.hardware import Machines
 from bayesdsl.sampling.identity import require_same_model
 from bayesdsl.sampling.options import Request, chosen_names, positive_number, whole_number
 
-_ESS = 1000.0
 _WITHOUT_FUNCTIONS = {"RandomWalk": requests.RandomWalk, "Slice": requests.Slice, "NUTS": requests.NUTS}
 
 SECONDS_APART = 2.0
@@ -72,7 +72,7 @@ class Call:
             whole("chains", 1),
             whole("draws", 1),
             whole("warmup", 0),
-            positive_number("ess", given.get("ess", _ESS)),
+            positive_number("ess", given.get("ess", thresholds.DEFAULT_ESS)),
             whole("thin", 1) or 1,
             stored,
             chosen_names("monitor", given.get("monitor"), stored),

@@ -1,76 +1,61 @@
-"""`fit`: from a model to draws that can be trusted."""
+"""`fit`: from a model to draws that can be trusted. It plans, warms up, draws, and judges what it drew."""
+
+from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import signal
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from types import FrameType
 from typing import Any, Literal
 
-from bayesdsl.errors import FitWarning
+from bayesdsl.errors import Problem, listed, warn
+from bayesdsl.graph.evaluate import Values
+from bayesdsl.kernels.protocol import of_chains
 from bayesdsl.kernels.user import requested_steps
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.numerics.stopwatch import Stopwatch
+from bayesdsl.numerics.stopwatch import Stopwatch, phase
 from bayesdsl.planning.planner import make_plan
 from bayesdsl.program.program import Program
+from bayesdsl.results.convergence import LEAST_ESS, LONGER_WARMUP, step_problems
 from bayesdsl.results.files import PathName
-from bayesdsl.results.fit import Fit
+from bayesdsl.results.fit import Fit, labelled
+from bayesdsl.results.nested_rhat import are_many
+from bayesdsl.results.records import Identity, SamplerState
 from bayesdsl.sampling.call import Call, Checkpoint, Default
 from bayesdsl.sampling.devices.choice import plain_placement
 from bayesdsl.sampling.devices.hardware import Hardware, candidates, usable_cores
+from bayesdsl.sampling.identity import identity_of
 from bayesdsl.sampling.launching import Launcher
 from bayesdsl.sampling.monitor import Monitor
 from bayesdsl.sampling.options import chosen_seed, positive_number, refuse_if_too_large
 from bayesdsl.sampling.progress import Progress
-from bayesdsl.sampling.stopping import Collector, Run
+from bayesdsl.sampling.race import Race
+from bayesdsl.sampling.stopping import Collector
 from bayesdsl.sampling.warmup import Warmup
-
-# Ctrl-C once there are draws to lose.
-
-
-class Interrupts:
-    """Ctrl-C ends the work under `allowed`. All else under `held` is short, and keeps the draws, so it runs on."""
-
-    def __init__(self) -> None:
-        self._is_allowed = False
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        handler = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(handler):
-            yield
-            return
-
-        def heard(number: int, frame: FrameType | None) -> None:
-            if self._is_allowed:
-                self._is_allowed = False  # a second press must not break the mending of the first
-                handler(number, frame)
-                self._is_allowed = True
-
-        signal.signal(signal.SIGINT, heard)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, handler)
-
-    @contextmanager
-    def allowed(self) -> Iterator[None]:
-        self._is_allowed = True
-        try:
-            yield
-        finally:
-            self._is_allowed = False
-
 
 _PHASES = ("compile", "warmup", "sample", "diagnose")
 _EVERY_SWEEP = Default(1)
 _UNFINISHED = "Call bd.fit again with the same checkpoint= to finish it."
 _UNJUDGED = "Ctrl-C stopped the checks. Go on with resume=, or read the diagnostics in .summary()."
+_POINTS_OF_THE_POSTERIOR = 2
+_POINTS_FOR_FREEZING = 3
+_MORE_DRAWS = {
+    None: "Ask for more draws, or leave draws= out to run until they are enough.",
+    "max_time": "The run stopped at max_time: allow it more.",
+    "interrupt": "Go on with resume=.",
+    "sweeps": (
+        "The run reached its cap on sweeps: ask for more with draws= and thin=, or write the model with less "
+        "correlated sites."
+    ),
+    "hopeless": "The run stopped early, since more draws were not helping.",
+    "memory": "The stored draws reached the memory limit: store fewer with keep= or thin=.",
+}
 
 
 def fit(
@@ -95,6 +80,7 @@ def fit(
     """Draw from the posterior, until every stored quantity has a bulk and tail ESS of `ess` and R-hat of at most 1.01.
 
     Args:
+        m: A model with its data bound.
         seed: The same seed gives the same draws. Left out, a fresh one is drawn and recorded.
         chains: Left out, 4 on a CPU or with `draws`; on a GPU, as many as should reach `ess` soonest.
         draws: Exactly this many for each chain, in place of `ess`.
@@ -110,6 +96,20 @@ def fit(
         resume: A fit of this model and data to go on from, with `draws` more or until `ess`.
         checkpoint: A file to save the run in every few seconds, and to go on from if it is there.
         progress: `"auto"` shows a bar in a terminal or a notebook, and nothing in a pipe.
+
+    Returns:
+        A `Fit`. `fit[name]` is an `xarray.DataArray` of (chain, draw, ...), `.summary()` a table of every scalar, and
+        `.problems` says what is wrong, if anything. `.steps` are the kernels that ran, `.warmup` counts the sweeps that
+        were not kept, and `.seed`, `.device`, `.timings` and `.interrupted` describe the run.
+
+    Example:
+        >>> @bd.model
+        ... def coin(heads, tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("heads", dist.Binomial(tosses, p), heads)
+        >>> fit = bd.fit(coin(6, 8), seed=0)
+        >>> round(float(fit["p"].mean()), 1), fit.problems
+        (0.7, [])
     """
     watch, hardware = Stopwatch("compile"), candidates(device)
     machines, seconds = hardware[0].machines, math.inf if max_time is None else positive_number("max_time", max_time)
@@ -120,7 +120,8 @@ def fit(
     file = Checkpoint(checkpoint, machines)
     call = file.continued(call if resume is None else call.resuming(resume))
     if call.earlier is not None and call.earlier is not resume and call.is_answered_by(call.earlier):
-        return _announced(call.earlier)
+        warn(call.earlier.problems)
+        return call.earlier
 
     def timed(result: Fit) -> Fit:
         watch.switch("sample")
@@ -133,14 +134,15 @@ def fit(
             closing(Progress(progress, is_silent=machines.index > 0)) as bar,
             ThreadPoolExecutor(usable_cores()) as pool,
         ):
-            run, interrupts = _warmed(call, hardware, watch, seconds, bar, pool), Interrupts()
+            run, interrupts = _warmed(call, hardware, watch, seconds, bar, pool), _Interrupts()
             after_warmup.enter_context(interrupts.held())
             result = _finished(run, interrupts, lambda: file.save_if_due(lambda: timed(run.so_far(_UNFINISHED))))
         file.save(result := timed(result))
-        return _announced(result)
+        warn(result.problems)
+        return result
 
 
-def _finished(run: Run, interrupts: Interrupts, after_block: Callable[[], None]) -> Fit:
+def _finished(run: _Run, interrupts: _Interrupts, after_block: Callable[[], None]) -> Fit:
     """Ctrl-C ends the drawing, and the draws so far are judged. In that last diagnosis it gives them unjudged."""
     try:
         with interrupts.allowed():
@@ -168,12 +170,12 @@ def _require_one_call(call: Call, resume: Any, hardware: Sequence[Hardware], *ot
 
 def _warmed(
     call: Call, hardware: Sequence[Hardware], watch: Stopwatch, seconds: float, bar: Progress, pool: Executor
-) -> Run:
+) -> _Run:
     """Chains that are ready to draw: fresh from warm-up, or where the earlier fit left them."""
     statements, request, machines = call.model.statements, call.request, hardware[0].machines
     fewest = plain_placement(hardware[0], request).chains
-    mend = "Name what you need in keep=, or ask for fewer chains or draws."
-    refuse_if_too_large(request.stored, fewest * request.first_draws(fewest), mend)
+    advice = "Name what you need in keep=, or ask for fewer chains or draws."
+    refuse_if_too_large(request.stored, fewest * request.first_draws(fewest), advice)
     seed = machines.agreed(chosen_seed(None)) if call.seed is None else call.seed
 
     def has_passed(moment: float) -> bool:
@@ -183,7 +185,7 @@ def _warmed(
     machines.require_the_same({"kernels=": [(step.sites, step.kernel) for step in plan.steps]})
     watch.switch("warmup")
     launcher = Launcher(statements, finder, request, hardware, seed, frozenset(call.init), pool)
-    judge = Monitor(statements, finder.program, plan.symmetry, request.monitored, launcher.starts(1)[0])
+    monitor = Monitor(statements, finder.program, plan.symmetry, request.monitored, launcher.starts(1)[0])
     is_cut_short = False
 
     def must_end_warmup() -> bool:
@@ -192,19 +194,190 @@ def _warmed(
         is_cut_short = is_cut_short or has_passed((seconds + watch.seconds["compile"]) / 2)
         return is_cut_short
 
-    schedule = Warmup(request, judge, bar, must_end_warmup)
+    race = Race(plan, Warmup(request, monitor, bar, must_end_warmup))
     if (earlier := call.earlier) is not None and (state := earlier.state) is not None:
-        chains = launcher.relaunch(plan, schedule, earlier, state, same_kernels=call.described_kernels == state.kernels)
-        sweeps, landmarks = earlier.warmup, state.landmarks
+        winner = launcher.relaunch(race, earlier, state, same_kernels=call.described_kernels == state.kernels)
+        sweeps = earlier.warmup
     else:
-        warmed = launcher.launch(plan, schedule)
-        chains, sweeps, landmarks = warmed.chains, warmed.chains.sweeps, warmed.landmarks
+        winner = launcher.launch(race)
+        sweeps = winner.chains.sweeps
     watch.switch("sample")
-    collector = Collector(chains, request.thin, judge, bar, lambda: has_passed(seconds))
-    return Run(call, seed, collector, sweeps, landmarks, is_warm=not is_cut_short)
+    collector = Collector(winner, Race(plan, Warmup(request, monitor, bar, lambda: has_passed(seconds))))
+    return _Run(call, seed, collector, sweeps, is_warm=not is_cut_short)
 
 
-def _announced(result: Fit) -> Fit:
-    for problem in result.problems:
-        warnings.warn(problem, FitWarning, stacklevel=3)
-    return result
+@dataclasses.dataclass
+class _Run:
+    """A run whose chains are warm, and the fit that it makes at any moment."""
+
+    call: Call
+    seed: int
+    collector: Collector
+    warmup: int
+    is_warm: bool
+    """False if `max_time` cut the warm-up short."""
+
+    def draw(self, after_block: Callable[[], None]) -> None:
+        """To the end of the run, or until Ctrl-C."""
+        collector, ess = self.collector, self.call.ess
+        first = self.call.request.first_draws(collector.chains.count)
+        if (earlier := self.call.earlier) is not None and (state := earlier.state) is not None:
+            collector.begin_with(
+                {name: each.to_numpy() for name, each in earlier.items()} | {**state.sentinels}, state.sweeps
+            )
+            if ess is not None:  # the draws are judged at the lengths at which an unbroken run would judge them
+                first = max(first, collector.length, state.goal * (ess == state.ess))
+        collector.after_block = after_block
+        try:
+            if ess is not None:
+                collector.collect_until(ess, first)
+            elif self.call.request.warmup is None:
+                collector.collect_warm(first)
+            else:
+                collector.collect(first)
+        except KeyboardInterrupt:
+            if not collector.length or collector.chains.machines.count > 1:
+                raise
+            collector.stop_at_last_block()
+
+    def so_far(self, advice: str) -> Fit:
+        """The draws as they are, not judged."""
+        message = (
+            f"The run is unfinished: these are the {self.collector.length:,} draws a chain so far, and they have "
+            f"not been checked. {advice}"
+        )
+        return self._fit([Problem("unfinished", message)], [], is_interrupted=True)
+
+    def judged(self) -> Fit:
+        cause = self.collector.cut_short_by
+        with phase("diagnose"):
+            of_draws = self.collector.assessment.problems(self.call.ess or LEAST_ESS, _MORE_DRAWS[cause])
+            return self._fit(self._problems(), of_draws, is_interrupted=cause == "interrupt")
+
+    def _problems(self) -> list[Problem]:
+        collector, draws = self.collector, self.call.request.draws
+        found, cause = [], collector.cut_short_by
+        if cause == "interrupt":
+            message = (
+                f"The run was interrupted after {collector.length:,} draws a chain, and is unfinished. These are the "
+                "draws so far."
+            )
+            found.append(Problem("interrupted", message))
+        elif cause == "max_time" and draws is not None:
+            message = (
+                f"The run stopped at max_time, after {collector.length:,} of {draws:,} draws a chain. Allow it more "
+                "time."
+            )
+            found.append(Problem("max_time", message))
+        if are_many(collector.chains.count):
+            found += collector.monitor.start_dependence(collector.winner.landmarks, collector.draws)
+        elif early := collector.monitor.burn_in(collector.draws):
+            message = (
+                f"The first {max(early.values()):,} draws of a chain are still burn-in: {listed(early)} began "
+                f"far from all later draws. {LONGER_WARMUP}"
+            )
+            found.append(Problem("burn_in", message, early))
+        sweeps, ess = collector.sweeps * collector.chains.count, collector.assessment.ess
+        found += step_problems(collector.chains.reports(), sweeps, min(max(ess, self.call.ess or 0), sweeps))
+        found += collector.monitor.frozen(collector.draws, self._last_points(_POINTS_FOR_FREEZING))
+        found += collector.monitor.clipped(collector.draws, collector.chains.plan.harmed_by_underflow)
+        return found + collector.monitor.truncations(collector.draws)
+
+    def _last_points(self, chains: int) -> list[Values]:
+        count = min(chains, self.collector.chains.count)
+        values = self.collector.chains.values(count)
+        return [of_chains(values, k) for k in range(count)]
+
+    def _fit(self, of_run: list[Problem], of_draws: list[Problem], *, is_interrupted: bool) -> Fit:
+        m, chains, draws = self.call.model, self.collector.chains, self.collector.draws
+        observed = {name: node.value.copy() for name, node in m.statements.observed.items() if node.is_constant}
+        return Fit(
+            labelled({name: draws[name] for name in self.call.request.stored}, m.statements),
+            self.seed,
+            labelled(observed, m.statements, ()),
+            m.fingerprint,
+            chains.reports(),
+            of_run + of_draws,
+            self.warmup + self.collector.dropped,
+            tuple(of_run),
+            interrupted=is_interrupted,
+            device=str(chains.setting.hardware),
+            arguments=self._digests,
+            identity=self._identity,
+            state=self._state(is_finished=not is_interrupted and self.collector.cut_short_by != "max_time"),
+        )
+
+    def _state(self, *, is_finished: bool) -> SamplerState:
+        call, collector, chains = self.call, self.collector, self.collector.chains
+        state = SamplerState(
+            values=chains.values(),
+            tuning=chains.tuning,
+            keys=chains.keys,
+            position=chains.sweeps,
+            sweeps=collector.sweeps,
+            sentinels={name: collector.draws[name] for name in collector.monitor.extra_records},
+            landmarks=collector.winner.landmarks,
+            goal=collector.goal,
+            is_finished=is_finished,
+            ess=call.ess,
+            thin=call.request.thin,
+            warmup=call.request.warmup,
+            monitor=list(call.request.monitored),
+            init=call.init,
+            kernels=call.described_kernels,
+            plan=chains.plan.kind,
+            costs=collector.winner.costs,
+        )
+        if self.is_warm:
+            return state
+        # What goes on from here does the warm-up again: that of a new run, or the tuning of a resumed one.
+        return dataclasses.replace(
+            state, is_finished=False, tuning={}, position=0 if call.earlier is None else state.position
+        )
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, str]:
+        return self.call.model.body.arguments.digests
+
+    @functools.cached_property
+    def _identity(self) -> Identity:
+        """A start is far from the posterior, so it shows changes in the tails."""
+        points = [self.collector.monitor.point, *self._last_points(_POINTS_OF_THE_POSTERIOR)]
+        return identity_of(self.call.model.statements, points)
+
+
+class _Interrupts:
+    """Ctrl-C once there are draws to lose. It ends the work under `allowed`.
+
+    All else under `held` is short, and keeps the draws, so it runs on.
+    """
+
+    def __init__(self) -> None:
+        self._is_allowed = False
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        handler = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(handler):
+            yield
+            return
+
+        def heard(number: int, frame: FrameType | None) -> None:
+            if self._is_allowed:
+                self._is_allowed = False  # a second press must not break the answer to the first
+                handler(number, frame)
+                self._is_allowed = True
+
+        signal.signal(signal.SIGINT, heard)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, handler)
+
+    @contextmanager
+    def allowed(self) -> Iterator[None]:
+        self._is_allowed = True
+        try:
+            yield
+        finally:
+            self._is_allowed = False

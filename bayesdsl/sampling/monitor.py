@@ -25,8 +25,10 @@ from bayesdsl.results.convergence import (
     drift_problems,
     worst_element,
 )
+from bayesdsl.results.diagnostics import diagnose
 from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.results.nested_rhat import drifts, remembers
+from bayesdsl.results.records import Arrays
 from bayesdsl.sampling.relabelling import changed_by, continuous_sites, without_data
 
 MANY_ELEMENTS = 200
@@ -35,8 +37,6 @@ _TOLERATED_USE = 0.05
 _TOLERATED_CLIPPING = 0.05  # from here it shows in the quantiles of a summary
 _HARMFUL_CLIPPING = 0.005
 _DRAWS_TO_SHOW_DRIFT = 8
-
-Draws = Mapping[str, HostArray]
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Monitor:
         ]
         return {_LAST_WEIGHT + site.name: build.take(site.variable, positions(site.shape)[..., -1]) for site in sticks}
 
-    def assess(self, draws: Draws, largest: float = math.inf) -> Assessment:
+    def assess(self, draws: Arrays, largest: float = math.inf) -> Assessment:
         """Of the quantities with up to `largest` elements."""
         judged, by = self._comparable({name: each for name, each in draws.items() if each[0, 0].size <= largest})
         return replace(Assessment.of(judged, continuous_sites(self.statements), self._labels), sorted_by=by)
@@ -68,13 +68,27 @@ class Monitor:
         coords = self.statements.coords
         return {name: [coords.get(dim, ()) for dim in dims] for name, dims in self.statements.dims.items()}
 
-    def burn_in(self, draws: Draws) -> dict[str, int]:
+    def burn_in(self, draws: Arrays) -> dict[str, int]:
         """By quantity, how many of the first draws are burn-in, where any are. Many labels are not looked at."""
         few = {name: each for name, each in draws.items() if each.dtype.kind == "f" or each[0, 0].size <= MANY_ELEMENTS}
         counts = {name: int(burn_in(each).max(initial=0)) for name, each in self._comparable(few)[0].items()}
         return {name: count for name, count in counts.items() if count}
 
-    def remembered(self, landmarks: Draws, later: Draws, caution: float = 1.0) -> Elements:
+    def by_replicate(self, draws: Arrays, ess: float, r_hat: float) -> tuple[HostArray, dict[str, HostArray]]:
+        """Of (chain, draw, replicate, ...): the least ESS of each replicate, and by kind of problem, which have it.
+
+        Components are not sorted, since refits are compared with a truth that has labels of its own.
+        """
+        continuous, sizes, flags = continuous_sites(self.statements), [], []
+        for name in self.monitored:
+            each = draws[name].reshape(*draws[name].shape[:3], -1)
+            found, is_still = diagnose(each), (each == each[:, :1]).all(axis=1).any(axis=0)
+            sizes.append(np.nan_to_num(found.ess_bulk, nan=np.inf))
+            flags.append([found.r_hat > r_hat, is_still & (name in continuous), burn_in(each) > 0])
+        least, flagged = np.concatenate(sizes, axis=1).min(axis=1, initial=np.inf), np.concatenate(flags, axis=2)
+        return least, {"ess": least < ess, **dict(zip(("r_hat", "stuck", "burn_in"), flagged.any(axis=2), strict=True))}
+
+    def remembered(self, landmarks: Arrays, later: Arrays, caution: float = 1.0) -> Elements:
         """The scalars in which many chains keep their places, from the landmarks of warm-up to the later draws."""
         both, scalars = self._in_sequence(landmarks, later)
         times = next(iter(landmarks.values())).shape[1]
@@ -85,7 +99,7 @@ class Monitor:
             }
         )
 
-    def start_dependence(self, landmarks: Draws | None, draws: Draws) -> list[Problem]:
+    def start_dependence(self, landmarks: Arrays | None, draws: Arrays) -> list[Problem]:
         """The problems of many chains that only a look back at warm-up shows."""
         is_brief = next(iter(draws.values())).shape[1] < _DRAWS_TO_SHOW_DRIFT
         if landmarks is None:
@@ -102,11 +116,11 @@ class Monitor:
         both, scalars = self._in_sequence({name: each[:, -2:] for name, each in landmarks.items()}, draws)
         return drift_problems(_flagged({name: drifts(each, scalars) for name, each in both.items()}))
 
-    def _in_sequence(self, earlier: Draws, later: Draws) -> tuple[dict[str, HostArray], int]:
+    def _in_sequence(self, earlier: Arrays, later: Arrays) -> tuple[dict[str, HostArray], int]:
         both, _ = self._comparable({name: np.concatenate([earlier[name], later[name]], axis=1) for name in later})
         return {name: each for name, each in both.items() if each.size}, sum(each[0, 0].size for each in both.values())
 
-    def _comparable(self, draws: Draws) -> tuple[dict[str, HostArray], str | None]:
+    def _comparable(self, draws: Arrays) -> tuple[dict[str, HostArray], str | None]:
         """The monitored draws; where labels have switched, with the components sorted by the site that is named."""
         symmetry, names = self.symmetry, [name for name in self.monitored if name in draws]
         by = symmetry.switched_by(draws) if symmetry and symmetry.renamings.keys() & set(names) else None
@@ -116,15 +130,21 @@ class Monitor:
             names = [name for name in names if name not in changed]
         return {name: without_data(self.statements, name, draws[name]) for name in names}, by
 
-    def frozen(self, draws: Draws, states: Sequence[Values]) -> list[Problem]:
+    def still(self, draws: Arrays) -> dict[str, HostArray]:
+        """By discrete site that has any, the elements with one value in all draws."""
+        sites = [
+            name for name, site in self.program.sites.items() if name in self.monitored and site.support.is_discrete
+        ]
+        found = {name: draws[name].min(axis=(0, 1)) == draws[name].max(axis=(0, 1)) for name in sites}
+        return {name: each for name, each in found.items() if each.any()}
+
+    def frozen(self, draws: Arrays, states: Sequence[Values]) -> list[Problem]:
         """The problem of discrete sites that have one value in all draws, and are not certain."""
         found = {}
-        for name, site in self.program.sites.items():
-            if name in self.monitored and site.support.is_discrete:
-                still = draws[name].min(axis=(0, 1)) == draws[name].max(axis=(0, 1))
-                count = math.prod(draws[name].shape[:2])
-                if still.any() and (k := frozen_element(self.program, name, still, states, count)) is not None:
-                    found[name] = worst_element(name, positions(site.shape) == k, self._labels)
+        for name, still in self.still(draws).items():
+            count = math.prod(draws[name].shape[:2])
+            if (k := frozen_element(self.program, name, still, states, count)) is not None:
+                found[name] = worst_element(name, positions(still.shape) == k, self._labels)
         message = (
             f"{listed(found.values())} never moved, yet other values are about as probable: it can change only "
             "together with the unknowns that it is tied to. Write one of them as a function of the others, such as a "
@@ -132,7 +152,7 @@ class Monitor:
         )
         return [Problem("frozen", message, found)] if found else []
 
-    def clipped(self, draws: Draws, harmful: Collection[str]) -> list[Problem]:
+    def clipped(self, draws: Arrays, harmful: Collection[str]) -> list[Problem]:
         """The problem of draws at the end of the floats. Those of the `harmful` sites also bias the other sites."""
         found, is_biased = {}, False
         for name, (low, high) in ranges(self.statements.sites).items():
@@ -154,7 +174,7 @@ class Monitor:
         )
         return [Problem("underflow", message, found)] if found else []
 
-    def truncations(self, draws: Draws) -> list[Problem]:
+    def truncations(self, draws: Arrays) -> list[Problem]:
         problems = []
         for key in self.extra_records:
             name = key.removeprefix(_LAST_WEIGHT)

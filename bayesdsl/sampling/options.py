@@ -1,4 +1,4 @@
-"""The arguments of `fit`, checked before anything is compiled."""
+"""What a call asks for: checks of its arguments before anything is compiled, and the lengths of run that follow."""
 
 import math
 import secrets
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from bayesdsl import thresholds
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.node import Node
 from bayesdsl.results.nested_rhat import are_many
@@ -45,28 +46,20 @@ def bytes_in_words(size: int) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
 
 
-def refuse_if_too_large(stored: Mapping[str, Node], draws: int, mend: str) -> None:
+def refuse_if_too_large(stored: Mapping[str, Node], draws: int, advice: str) -> None:
     size = draws * sum(node.size * node.dtype.itemsize for node in stored.values())
     if size > MOST_STORED_BYTES:
         largest = max(stored, key=lambda name: stored[name].size)
         raise ModelError(
             f"{draws:,} draws would take {bytes_in_words(size)}, most of it for '{largest}' with "
-            f"{stored[largest].size:,} elements, and the limit is {MOST_STORED_BYTES // 2**30} GiB. {mend}"
+            f"{stored[largest].size:,} elements, and the limit is {MOST_STORED_BYTES // 2**30} GiB. {advice}"
         )
-
-
-# What a call of `fit` asks for, and the lengths of run that follow from it.
-
-_ESS_A_DRAW = 0.625  # a first guess
-_FEWEST_DRAWS = 200
-_FEWEST_DRAWS_OF_MANY = 10
-_LONGEST_WARMUP = 13_000
-_WARMUP_SHARE_OF_MANY = 0.3  # they pool what they learn
-_SHORTEST_WARMUP = 100
 
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments of `fit` that decide how long it runs and what it stores."""
+
     chains: int | None
     draws: int | None
     warmup: int | None
@@ -77,19 +70,22 @@ class Request:
 
     @property
     def longest_warmup(self) -> int:
-        return _LONGEST_WARMUP if self.draws is None else min(_LONGEST_WARMUP, max(2000, 2 * self.draws * self.thin))
+        """Of any one plan. Where the draws are few, warm-up is not much longer than they are."""
+        wanted = math.inf if self.draws is None else max(thresholds.WARMUP_FOR_FEW_DRAWS, 2 * self.draws * self.thin)
+        return int(min(thresholds.LONGEST_WARMUP, wanted))
 
     def first_warmup(self, chains: int, for_a_few: int) -> int:
         """The sweeps of its first round, given what the kernels need to tune a few chains."""
         if self.warmup is not None:
             return self.warmup
-        return max(int(_WARMUP_SHARE_OF_MANY * for_a_few), _SHORTEST_WARMUP) if are_many(chains) else for_a_few
+        for_many = max(int(thresholds.WARMUP_SHARE_OF_MANY * for_a_few), thresholds.SHORTEST_WARMUP)
+        return for_many if are_many(chains) else for_a_few
 
     def first_draws(self, chains: int) -> int:
         """The draws of each chain before they are first judged."""
-        fewest = _FEWEST_DRAWS_OF_MANY if are_many(chains) else _FEWEST_DRAWS
-        return self.draws or max(math.ceil(self.ess / _ESS_A_DRAW / chains), fewest)
+        fewest = thresholds.FEWEST_DRAWS_OF_MANY if are_many(chains) else thresholds.FEWEST_DRAWS
+        return self.draws or max(math.ceil(self.ess / thresholds.GUESSED_ESS_A_DRAW / chains), fewest)
 
-    def sampling_sweeps(self, chains: int, sweeps_a_draw: float) -> float:
-        """Of all chains, given the sweeps for each effective draw."""
+    def sampling_sweeps(self, chains: int, sweeps_a_draw: Any) -> Any:
+        """Of all chains, given the sweeps for each effective draw: a number, or an array of them."""
         return self.ess * sweeps_a_draw if self.draws is None else chains * self.draws * self.thin

@@ -1,6 +1,8 @@
-"""`coverage` and `calibrate`: do a model's posteriors hold the truth as often as they say?"""
+"""`coverage` and `calibrate`: do a model's posteriors hold the truth as often as they say?
 
-import warnings
+`calibrate` is simulation-based calibration (Talts, Betancourt, Simpson, Vehtari and Gelman, 2018).
+"""
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,9 +14,10 @@ from scipy import stats
 
 from bayesdsl.decision import hpd, interval
 from bayesdsl.decision.arguments import check_prob
-from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.errors import ModelError, Problem, warn
 from bayesdsl.language.model import Model
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.results.display import with_problems
 from bayesdsl.results.draws import as_draws
 from bayesdsl.results.fit import labelled
 from bayesdsl.sampling.options import chosen_seed, whole_number
@@ -30,13 +33,26 @@ _LEVEL = 0.001
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Coverage:
+    """How often a posterior region held the truth, as `bd.coverage` gives it.
+
+    Attributes:
+        coverage: The share of replicates, by point and by element of the target.
+        mcse: Its Monte Carlo standard error.
+        prob: The posterior probability of the region.
+        kind: `"hpd"`, `"upper"` or `"equal-tailed"`.
+        unconverged: The refits that have a problem. Their draws were used all the same.
+        plans: By kind of plan, how many refits ran it.
+        problems: What went wrong in those refits.
+        seed: It gives the same result again.
+    """
+
     coverage: xr.DataArray
-    """By point, and by element of the target."""
     mcse: xr.DataArray
     prob: float
     kind: str
     unconverged: int
-    problems: list[str]
+    plans: Mapping[str, int]
+    problems: list[Problem]
     seed: int
 
     def to_frame(self) -> pd.DataFrame:
@@ -44,7 +60,7 @@ class Coverage:
 
     def __repr__(self) -> str:
         lines = [f"Coverage of the {100 * self.prob:.4g}% {self.kind} region", repr(self.to_frame())]
-        return "\n".join(lines + [f"Problem: {problem}" for problem in self.problems])
+        return with_problems(lines, self.problems)
 
 
 def coverage(
@@ -59,7 +75,31 @@ def coverage(
     device: Any = "auto",
     progress: bool | Literal["auto"] = "auto",
 ) -> Coverage:
-    """How often the posterior region holds `target`, in data simulated at each point of `at={site: points}`."""
+    """How often the posterior region holds the truth, in data that are simulated at each of some points.
+
+    Args:
+        m: A model. Its data give only the shapes.
+        target: The site or deterministic quantity whose region is checked.
+        at: `{site: points}`. Other sites are drawn from their priors, as all are with None.
+        prob: The posterior probability of the region.
+        kind: An HPD region, an upper bound or an equal-tailed interval.
+        replicates: The data sets at each point.
+        seed: Left out, a fresh one is drawn and recorded.
+        device: As for `bd.fit`.
+        progress: As for `bd.fit`.
+
+    Returns:
+        A `Coverage`, with `.coverage` and `.mcse` by point and element, `.prob`, `.kind`, `.unconverged`, `.plans`,
+        `.problems` and `.seed`.
+
+    Example:
+        >>> @bd.model
+        ... def waits():
+        ...     bd.observe("x", dist.Exponential(bd.sample("rate", dist.LogFlat())), shape=5)
+        >>> found = bd.coverage(waits(), target="rate", at={"rate": [2.0]}, kind="upper", replicates=200, seed=0)
+        >>> bool(abs(found.coverage - 0.95) < 0.07)  # this prior gives exact coverage
+        True
+    """
     design, seed, prob = Design(m), chosen_seed(seed), check_prob(prob)
     design.check_target(target)
     if kind not in _KINDS:
@@ -77,9 +117,7 @@ def coverage(
     )
     smoothed = (share * replicates + 1) / (replicates + 2)  # so that a share of 0 or 1 still has an error
     mcse = (smoothed * (1 - smoothed) / replicates) ** 0.5
-    return Coverage(
-        share.rename("coverage"), mcse.rename("mcse"), prob, kind, refitter.unconverged, _warned(refitter), seed
-    )
+    return Coverage(share.rename("coverage"), mcse.rename("mcse"), prob, kind, *_reported(refitter), seed)
 
 
 def _holds(draws: HostArray, truth: HostArray, prob: float, kind: Any) -> HostArray:
@@ -91,21 +129,31 @@ def _holds(draws: HostArray, truth: HostArray, prob: float, kind: Any) -> HostAr
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Calibration:
+    """The ranks of the truth among posterior draws, as `bd.calibrate` gives them.
+
+    Attributes:
+        ranks: By site, replicate and element, how many of 99 draws lie below the truth. Ties are broken at random.
+        p_values: Of each site, for uniform ranks, allowing for its number of elements.
+        passed: No rank is uneven at the 0.1% level over all sites, and every refit converged.
+        unconverged: The refits that have a problem. Their draws were used all the same.
+        plans: By kind of plan, how many refits ran it.
+        problems: What went wrong in those refits.
+        seed: It gives the same result again.
+    """
+
     ranks: Mapping[str, xr.DataArray]
-    """By replicate and element: how many of 99 posterior draws lie below the truth. Ties are broken at random."""
     p_values: Mapping[str, float]
-    """Of each site, for uniform ranks, allowing for its number of elements."""
     passed: bool
-    """No rank is uneven at the 0.1% level over all sites, and every refit converged."""
     unconverged: int
-    problems: list[str]
+    plans: Mapping[str, int]
+    problems: list[Problem]
     seed: int
 
     def __repr__(self) -> str:
         worst, replicates = min(self.p_values, key=self.p_values.__getitem__), len(next(iter(self.ranks.values())))
         verdict = f"Calibration {'passed' if self.passed else 'failed'} on {replicates:,} replicates"
         lines = [f"{verdict}; the least even ranks are those of {worst!r} (p = {self.p_values[worst]:.2g})."]
-        return "\n".join(lines + [f"Problem: {problem}" for problem in self.problems])
+        return with_problems(lines, self.problems)
 
 
 def calibrate(
@@ -117,9 +165,26 @@ def calibrate(
     device: Any = "auto",
     progress: bool | Literal["auto"] = "auto",
 ) -> Calibration:
-    """Simulation-based calibration (Talts and others, 2018): the truth's rank among the draws must be uniform.
+    """Simulation-based calibration: if the sampler is right, the truth's rank among the draws is uniform.
 
-    `truth` is another model with the same sites to simulate from, to see how `m` fares where it is wrong.
+    Args:
+        m: A model with proper priors. Its data give only the shapes.
+        replicates: The data sets to simulate and fit.
+        seed: Left out, a fresh one is drawn and recorded.
+        truth: Another model with the same sites to simulate from, to see how `m` fares where it is wrong.
+        device: As for `bd.fit`.
+        progress: As for `bd.fit`.
+
+    Returns:
+        A `Calibration`, with `.passed`, `.ranks` and `.p_values` by site, `.unconverged`, `.plans`, `.problems` and
+        `.seed`.
+
+    Example:
+        >>> @bd.model
+        ... def waits(mean):
+        ...     bd.observe("x", dist.Exponential(bd.sample("rate", dist.Gamma(20, 20 / mean))), shape=5)
+        >>> bd.calibrate(waits(1.0), truth=waits(2.0), replicates=100, seed=0).passed  # the prior is wrong
+        False
     """
     design, seed, replicates = Design(m), chosen_seed(seed), whole_number("replicates", replicates, 20)
     source, names = design if truth is None else Design(truth), design.unknowns
@@ -139,9 +204,7 @@ def calibrate(
     p_values = {name: _evenness(each) for name, each in ranks.items()}
     passed = min(p_values.values()) * len(names) > _LEVEL and not refitter.unconverged
     dataset = labelled(ranks, design.statements, ("replicate",))
-    return Calibration(
-        {name: dataset[name] for name in names}, p_values, passed, refitter.unconverged, _warned(refitter), seed
-    )
+    return Calibration({name: dataset[name] for name in names}, p_values, passed, *_reported(refitter), seed)
 
 
 def _evenness(ranks: HostArray) -> float:
@@ -152,7 +215,7 @@ def _evenness(ranks: HostArray) -> float:
     return float(min(1.0, stats.chi2.sf(np.max(squares), 4) * np.size(squares)))
 
 
-def _warned(refitter: Refitter) -> list[str]:
-    for problem in refitter.problems:
-        warnings.warn(problem, FitWarning, stacklevel=3)
-    return refitter.problems
+def _reported(refitter: Refitter) -> tuple[int, dict[str, int], list[Problem]]:
+    """The fields that tell how the refits went. Each problem is also raised as a warning."""
+    warn(refitter.problems)
+    return refitter.unconverged, dict(refitter.plans), refitter.problems

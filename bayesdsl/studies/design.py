@@ -2,14 +2,13 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from bayesdsl.dist.truncated import Censored
-from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.errors import ModelError, warn
 from bayesdsl.language.columns import to_array
 from bayesdsl.language.model import Model, as_model, site_values
 from bayesdsl.language.tracing import trace
@@ -19,6 +18,8 @@ from bayesdsl.predictive.simulate import Simulator
 
 
 class Design:
+    """The model traced with its outcomes as variables, so that it can be simulated and then fitted to any data."""
+
     def __init__(self, m: Model) -> None:
         self.model = m = as_model(m)
         for name, factor in m.statements.factors.items():
@@ -35,12 +36,11 @@ class Design:
         freed = frozenset(m.statements.observed)
         for name, limits in m.statements.limits.items():
             if not np.isinf(limits).all():
-                warnings.warn(
+                message = (
                     f"'{name}' is simulated whole, without its censored= bounds, so the result is that of a study with "
-                    "no censoring. Leave censored= out if that is what you mean.",
-                    FitWarning,
-                    stacklevel=3,
+                    "no censoring. Leave censored= out if that is what you mean."
                 )
+                warn([message])
         self.body = dataclasses.replace(m.unchanged_body(), freed=freed, expanded=frozenset(expanded))
         with float64():
             self.statements = statements = trace(self.body)[0]

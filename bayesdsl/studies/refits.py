@@ -1,43 +1,67 @@
-"""The posterior of each of many data sets, from one compiled sampler that takes the data as arguments."""
+"""The posterior of each of many data sets, from one compiled sampler that takes the data as arguments.
 
-import functools
+The warm-up, the race between plans and the verdicts are those of `fit`, for a batch of replicates at once. Only the
+stopping rule differs: every replicate must give equally many draws, so those that need more sweeps are thinned.
+"""
+
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
+from bayesdsl import thresholds
+from bayesdsl.errors import Problem
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.sums import total
-from bayesdsl.kernels.protocol import InOrder, States, of_chains, stacked
+from bayesdsl.kernels.protocol import InOrder, of_chains
 from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.planning.planner import make_plan
 from bayesdsl.program.initialize import StartFinder
 from bayesdsl.program.program import Program
-from bayesdsl.results.diagnostics import diagnose
-from bayesdsl.sampling.chains import joined
-from bayesdsl.sampling.devices.hardware import candidates, usable_cores
-from bayesdsl.sampling.devices.runners import DrawBlock, Runner, Shards, Sweep, Threads, bytes_in, counters
+from bayesdsl.results.records import Arrays
+from bayesdsl.sampling.chains import Chains, Setting, joined
+from bayesdsl.sampling.devices.hardware import Machines, candidates, usable_cores
+from bayesdsl.sampling.devices.runners import DrawBlock, bytes_in
 from bayesdsl.sampling.each_draw import in_each_draw
-from bayesdsl.sampling.options import positive_number
+from bayesdsl.sampling.monitor import Monitor
+from bayesdsl.sampling.options import Request, positive_number
 from bayesdsl.sampling.progress import Progress
+from bayesdsl.sampling.race import Race
+from bayesdsl.sampling.warmup import Warmed, Warmup
 from bayesdsl.studies.design import Design
 
 _CHAINS = 2
 _STARTS = 16
-_DRAWS_AN_EFFECTIVE_ONE = 2.5
-_LARGEST_R_HAT = 1.05
-_THINNINGS = (1, 3, 10, 40)  # each round tunes and draws that many times longer, for the replicates that are left
-_WINDOWS = (0.1, 0.15, 0.25, 0.3)  # shares of warm-up after which covariances are learnt
-_LONGEST_PLAIN_WARMUP = 200  # kernels that ask for no more have no covariance to learn
+_FEWEST_DRAWS = 50
 _BATCH_BYTES = 2**27
 _MOST_AT_ONCE = 4096
-_CHAINS_A_CALL = 4
-_WORK_FOR_A_GPU = 4e10
-_SWEEPS_A_BLOCK = 512
+_FAULTS = {
+    "ess": "did not reach an ESS of {ess:,.0f}",
+    "r_hat": f"did not reach an R-hat of {thresholds.REFIT_R_HAT}",
+    "stuck": "had a chain that never moved",
+    "burn_in": "began far from all their later draws",
+    "underflow": "went nearer to 0 or 1 than a float can",
+    "divergences": "diverged too often",
+    "frozen": "had a discrete site that never moved, though it is not certain",
+}
+"""By kind of problem, what went wrong."""
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """Of some replicates of a batch, under one plan."""
+
+    rows: HostArray
+    plan: str
+    draws: DrawBlock
+    faults: Mapping[str, HostArray]
+    """By kind of problem, the replicates that have it."""
 
 
 class Refitter:
@@ -53,125 +77,145 @@ class Refitter:
         device: Any = "auto",
         progress: bool | Literal["auto"] = "auto",
     ) -> None:
-        self._design, self._hardware, self._progress = design, candidates(device), progress
+        self._design, self._progress = design, progress
+        self._hardware = [replace(each, machines=Machines()) for each in candidates(device)]
         self._recorded = {name: design.statements.quantities[name] for name in names}
         self._ess, self._rng = positive_number("ess", ess), np.random.default_rng([seed, 1])
-        self._length = max(math.ceil(_DRAWS_AN_EFFECTIVE_ONE * ess / _CHAINS), 50)
-        self._kernel: InOrder | None = None
-        self.replicates = self.unconverged = 0
+        self._length = max(math.ceil(thresholds.REFIT_DRAWS_AN_EFFECTIVE_ONE * ess / _CHAINS), _FEWEST_DRAWS)
+        self._faults = Counter[str]()
+        self.unconverged = 0
+        self.plans = Counter[str]()
+        """By kind of plan, the replicates whose draws it made."""
 
     @property
-    def problems(self) -> list[str]:
+    def problems(self) -> list[Problem]:
         return [
-            f"{self.unconverged:,} of {self.replicates:,} refits did not reach an ESS of {self._ess:,.0f} and an R-hat "
-            f"of {_LARGEST_R_HAT}. Their draws are used all the same, so the result may be off. Fit one simulated data "
-            "set with bd.fit to see why."
-        ] * bool(self.unconverged)
+            Problem(
+                kind,
+                f"{self._faults[kind]:,} of {self.plans.total():,} refits {words.format(ess=self._ess)}. Their draws "
+                "are used all the same, so the result may be off. Fit one simulated data set with bd.fit to see why.",
+            )
+            for kind, words in _FAULTS.items()
+            if self._faults[kind]
+        ]
 
-    def each(self, data: Mapping[str, HostArray]) -> Iterator[tuple[HostArray, DrawBlock]]:
+    def each(self, data: Arrays) -> Iterator[tuple[HostArray, DrawBlock]]:
         """The replicates of each batch, and their draws as (chain, draw, replicate, ...)."""
-        data = {
-            name: data[name].astype(self._design.statements.sites[name].variable.dtype)
-            for name in self._design.outcomes
-        }
-        count = len(data[self._design.outcomes[0]])
+        sites, outcomes = self._design.statements.sites, self._design.outcomes
+        data = {name: data[name].astype(sites[name].variable.dtype) for name in outcomes}
+        count = len(data[outcomes[0]])
         with closing(Progress(self._progress, unit="refits")) as bar, ThreadPoolExecutor(usable_cores()) as pool:
             with float64():
-                if self._kernel is None:
+                if not self.plans:
                     self._plan(of_chains(data, 0))
-                batch, runner = self._runner(count, pool)
+                setting = self._setting(count, pool)
             bar.expect("refitting", count)
-            for first in range(0, count, batch):
-                rows = np.arange(first, min(first + batch, count))
+            for batch in batches(count, setting.most_replicates):
+                rows = np.arange(count)[batch]
                 with float64():
-                    draws = self._converged(runner, batch, of_chains(data, rows))
+                    draws = self._fitted(self._chains(setting, of_chains(data, rows), len(rows)))
                 bar.advance(len(rows))
                 yield rows, draws
 
-    def _plan(self, example: Mapping[str, HostArray]) -> None:
-        statements = self._design.statements
+    def _plan(self, example: Arrays) -> None:
+        statements, recorded = self._design.statements, self._recorded
         plan, finder = make_plan(Program.of(statements, given=example), (), example, may_seek_modes_again=False)
+        blank = {name: np.zeros(site.shape, site.variable.dtype) for name, site in statements.sites.items()}
+        self._starts = [blank | finder.find(self._rng) for _ in range(_STARTS)]
+        self._monitor = Monitor(statements, finder.program, plan.symmetry, recorded, self._starts[0])
+        # A plan counts as slow where it would in a fit with default settings.
+        request = Request(_CHAINS, None, None, max(self._ess, thresholds.DEFAULT_ESS), 1, recorded, recorded)
+        self._race = Race(plan, Warmup(request, self._monitor, Progress(False)))
         self._kernel = InOrder(tuple(step.transition for step in plan.steps))
-        self._blank = {name: np.zeros(site.shape, site.variable.dtype) for name, site in statements.sites.items()}
-        starts = [self._blank | finder.find(self._rng) for _ in range(_STARTS)]
-        self._states, self._starts = self._kernel.init(starts[:_CHAINS])[1], starts
-        self._program: Program = finder.program
-        self._joint = sum_of(total(factor.terms) for factor in self._program.factors.values())
+        self._state_bytes = bytes_in(self._kernel.init(self._starts[:1])[1])
 
-    @functools.cached_property
-    def _sweep(self) -> Sweep:
-        assert self._kernel is not None
-        return Sweep(self._kernel, self._recorded, list(self._recorded)[:1])
+    def _setting(self, count: int, pool: Executor) -> Setting:
+        carried = bytes_in(self._starts[0]) + self._state_bytes
+        size = _CHAINS * (self._length * bytes_in(list(self._recorded.values())) + 3 * carried)
+        work = count * _CHAINS * (self._kernel.warmup + self._length) * self._race.first.work
+        hardware = self._hardware[-1 if work > thresholds.REFIT_WORK_FOR_A_GPU else 0]
+        replicates = batch_size(size, min(count, _MOST_AT_ONCE), _BATCH_BYTES)
+        return Setting(hardware, pool, self._recorded, self._recorded, _CHAINS, replicates, self._length)
 
-    def _runner(self, count: int, pool: Executor) -> tuple[int, Runner]:
-        sweep, example = self._sweep, (self._starts[0], of_chains(self._states, 0), np.uint64(0))
-        each = _CHAINS * (self._length * sweep.bytes_a_draw + 3 * bytes_in(example))
-        batch = int(np.clip(_BATCH_BYTES // each, 1, min(count, _MOST_AT_ONCE)))
-        work = count * _CHAINS * (sweep.kernel.warmup + self._length) * sweep.kernel.work(self._states)
-        hardware = self._hardware[-1 if work > _WORK_FOR_A_GPU else 0]
-        if hardware.devices:
-            return batch, Shards(sweep, example, hardware.devices, _CHAINS * batch, 1, hardware.bytes_a_device)
-        return batch, Threads(sweep, example, _CHAINS_A_CALL, pool)
-
-    def _first_values(self, data: Mapping[str, HostArray], count: int) -> dict[str, HostArray]:
+    def _chains(self, setting: Setting, data: Arrays, count: int) -> Chains:
         """Pairs of starts vary, so that a second mode shows as disagreement. Data that rule one out get their own."""
+        program = self._monitor.program
         picks = self._rng.permuted(np.tile(np.arange(_STARTS), (count, 1)), axis=1)[:, :_CHAINS].ravel()
-        values = {name: np.stack([start[name] for start in self._starts])[picks] for name in self._blank}
+        values = {name: np.stack([start[name] for start in self._starts])[picks] for name in self._starts[0]}
         values |= {name: np.repeat(each, _CHAINS, axis=0) for name, each in data.items()}
-        (logs,) = in_each_draw([self._joint], values, _CHAINS * count)
-        for chain in np.flatnonzero(~np.isfinite(logs)):
-            for name, value in StartFinder(self._program, of_chains(data, chain // _CHAINS)).find(self._rng).items():
+        joint = sum_of(total(factor.terms) for factor in program.factors.values())
+        (log_densities,) = in_each_draw([joint], values, _CHAINS * count)
+        for chain in np.flatnonzero(~np.isfinite(log_densities)):
+            for name, value in StartFinder(program, of_chains(data, chain // _CHAINS)).find(self._rng).items():
                 values[name][chain] = value
-        return values
+        keys = self._rng.integers(2**64, size=_CHAINS * count, dtype=np.uint64)
+        chains = Chains(self._race.first, setting, self._starts[:_CHAINS], keys)
+        chains.move_to(values)
+        return chains
 
-    def _converged(self, runner: Runner, batch: int, data: Mapping[str, HostArray]) -> DrawBlock:
-        count = len(next(iter(data.values())))
-        values, states = self._first_values(data, count), of_chains(self._states, np.arange(_CHAINS * count) % _CHAINS)
-        left, results = np.arange(count), DrawBlock()
-        for thin in _THINNINGS:
-            chains = _CHAINS * len(left)
-            filled = np.arange(_CHAINS * batch if isinstance(runner, Shards) else chains) % chains
-            runner.load_starts(values, filled, self._rng.integers(2**64, size=len(filled), dtype=np.uint64))
-            draws = self._warm_and_draw(runner, states, filled, chains, thin)
-            for name, each in draws.items():
-                results.setdefault(name, each)[:, :, left] = each
-            is_left = ~self._have_converged(draws)
-            if not (left := left[is_left]).size:
+    def _fitted(self, chains: Chains) -> DrawBlock:
+        rows, size = np.arange(chains.replicates), (_CHAINS, self._length, chains.replicates)
+        draws = {name: np.empty((*size, *node.shape), node.dtype) for name, node in self._recorded.items()}
+        for outcome in self._outcomes(self._race.warmup.first_round(chains), rows, thresholds.REFIT_THINNINGS):
+            for name, each in outcome.draws.items():
+                draws[name][:, :, outcome.rows] = each
+            self.plans[outcome.plan] += len(outcome.rows)
+            self.unconverged += int(np.any(list(outcome.faults.values()), axis=0).sum())
+            self._faults.update({kind: int(each.sum()) for kind, each in outcome.faults.items()})
+        return draws
+
+    def _outcomes(self, warmed: Warmed, rows: HostArray, thinnings: Sequence[int]) -> Iterator[_Outcome]:
+        """The draws of a replicate that fails count as warm-up, and it goes on with the next thinning."""
+        for part, chosen in self._raced(warmed):
+            settled, sweeps = self._race.warmup.settled(part), self._length * thinnings[0]
+            chains, draws = settled.chains, self._draws(settled.chains, thinnings[0])
+            ess, faults = self._monitor.by_replicate(draws, self._ess, thresholds.REFIT_R_HAT)
+            faults["underflow"] = settled.underflows
+            # One that the longest warm-up could not settle would not finish at any thinning.
+            has_hope = (settled.has_settled | settled.underflows) & (len(thinnings) > 1)
+            goes_on = np.any(list(faults.values()), axis=0) & has_hope
+            if not goes_on.all():
+                faults["divergences"] = chains.diverged_too_often(self._ess)
+                faults["frozen"] = self._frozen(chains, draws, ~goes_on)
+                kept = {name: each[:, :, ~goes_on] for name, each in draws.items()}
+                yield _Outcome(rows[chosen][~goes_on], chains.plan.kind, kept, of_chains(faults, ~goes_on))
+            if goes_on.any():
+                has_settled = (ess >= thresholds.SETTLED_ESS_A_CHAIN * _CHAINS) & ~faults["stuck"]
+                shown = Warmed(chains, sweeps, chains.work, _CHAINS * sweeps / ess, has_settled, settled.underflows)
+                yield from self._outcomes(shown.of_replicates(goes_on), rows[chosen][goes_on], thinnings[1:])
+
+    def _raced(self, warmed: Warmed) -> list[tuple[Warmed, HostArray]]:
+        """The replicates by plan. A few of those that `fit` would race stand for them all."""
+        race = self._race
+        warmed = race.warmup.settled(warmed, race.patience(warmed))
+        raced = warmed.underflows | race.is_slow(warmed)
+        if raced.any():
+            pilots = warmed.underflows if warmed.underflows.any() else raced
+            pilots = pilots & (np.cumsum(pilots) <= thresholds.REFIT_PILOTS)
+            plan = race.run(warmed.of_replicates(pilots), {}).chains.plan
+            if plan.kind != warmed.chains.plan.kind:
+                moved = race.warmup.first_round(warmed.chains.of_replicates(raced).under(plan)), raced
+                return [moved] if raced.all() else [moved, (warmed.of_replicates(~raced), ~raced)]
+        return [(warmed, np.ones_like(raced))]
+
+    def _draws(self, chains: Chains, thin: int) -> DrawBlock:
+        """Replicates that diverge too often shorten their steps and draw again, for as long as they can."""
+        chains.adapt(reshape=False)
+        blocks = [block for _, block in chains.run(0, self._length * thin, thin)]
+        draws = {name: chains.by_replicate(each) for name, each in joined(blocks).items()}
+        if (shortened := chains.shorten_steps(chains.diverged_too_often(self._ess))).any():
+            with chains.only(shortened) as some:
+                for name, each in self._draws(some, thin).items():
+                    draws[name][:, :, shortened] = each
+        return draws
+
+    def _frozen(self, chains: Chains, draws: DrawBlock, among: HostArray) -> HostArray:
+        """The search is slow, and sites freeze by the model's form. So it ends if the first few replicates pass."""
+        found, values = np.zeros_like(among), chains.values()
+        still = [each.reshape(len(among), -1).any(axis=1) for each in self._monitor.still(draws).values()]
+        for tried, row in enumerate(np.flatnonzero(among & np.any(still, axis=0))):
+            if tried == thresholds.REFIT_PILOTS and not found.any():
                 break
-            going_on = np.flatnonzero(np.repeat(is_left, _CHAINS))
-            values, states = of_chains(runner.values(chains), going_on), of_chains(runner.states(), going_on)
-        self.replicates, self.unconverged = self.replicates + count, self.unconverged + len(left)
-        return results
-
-    def _warm_and_draw(self, runner: Runner, states: States, filled: HostArray, chains: int, thin: int) -> DrawBlock:
-        kernel, clock = self._sweep.kernel, 0
-        warmup, learns = kernel.warmup * math.ceil(thin / 2), kernel.warmup > _LONGEST_PLAIN_WARMUP
-        windows = _WINDOWS * learns
-        for share, reshape in [*((share, True) for share in windows), (1 - sum(windows), False)]:
-            runner.load_states(of_chains(states, filled))
-            sweeps = int(share * warmup)
-            for done in range(0, sweeps, _SWEEPS_A_BLOCK):  # thinning by all of them stores nothing
-                runner.advance(counters(clock + done, done, min(_SWEEPS_A_BLOCK, sweeps - done), sweeps, tuning=True))
-            clock, states = clock + sweeps, runner.states()
-            if jax.tree.leaves(states):
-                own = (of_chains(states, slice(first, first + _CHAINS)) for first in range(0, chains, _CHAINS))
-                states = stacked([kernel.adapt(each, reshape=reshape) for each in own])
-        runner.load_states(of_chains(states, filled))
-        blocks = []
-        for done in range(0, self._length, runner.rows):
-            rows = min(runner.rows, self._length - done)
-            runner.advance(counters(clock + done * thin, done * thin, rows * thin, thin))
-            blocks.append(runner.draws(slice(rows)))
-        by_replicate = {
-            name: each[:chains].reshape(-1, _CHAINS, *each.shape[1:]) for name, each in joined(blocks).items()
-        }
-        return {name: np.moveaxis(each, 0, 2) for name, each in by_replicate.items()}
-
-    def _have_converged(self, draws: DrawBlock) -> HostArray:
-        verdicts = []
-        for name, each in draws.items():
-            found, site = diagnose(each), self._design.statements.sites.get(name)
-            is_stuck = found.stuck & (site is not None and not site.support.is_discrete)
-            is_poor = (found.ess_bulk < self._ess) | (found.r_hat > _LARGEST_R_HAT) | is_stuck
-            verdicts.append(~is_poor.reshape(len(is_poor), -1).any(axis=1))
-        return np.asarray(np.all(verdicts, axis=0))
+            states = [of_chains(values, _CHAINS * row + k) for k in range(_CHAINS)]
+            found[row] = bool(self._monitor.frozen({name: each[:, :, row] for name, each in draws.items()}, states))
+        return found

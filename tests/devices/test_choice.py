@@ -38,7 +38,7 @@ def four_cores(monkeypatch):
 @pytest.fixture
 def picked(monkeypatch):
     def stop(self, plan, setting, *_):
-        raise PlacedError(str(setting.hardware), len(setting.keys))
+        raise PlacedError(str(setting.hardware), setting.count)
 
     def pick(model, card=None, **call):
         monkeypatch.setattr(hardware, "local_gpus", lambda: (card or Card(),))

@@ -128,7 +128,7 @@ def test_ctrl_c_in_the_diagnosis_gives_the_draws_unchecked(length, monkeypatch, 
         cut = bd.fit(normal_mean(), checkpoint=tmp_path / "run.nc", **call)
     assert_same(cut.dataset, whole.dataset)
     assert cut.interrupted
-    assert "not been checked" in cut.problems[0]
+    assert [problem.kind for problem in cut.problems] == ["unfinished"]
     assert_same_run(bd.fit(normal_mean(), checkpoint=tmp_path / "run.nc", **call), whole)
 
 

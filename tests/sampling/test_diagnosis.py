@@ -33,8 +33,9 @@ def test_an_extended_run_drops_its_burn_in():
 
 
 def test_burn_in_within_the_draws_and_warm_up_that_were_asked_for_is_a_problem():
-    with pytest.warns(bd.FitWarning, match="burn-in"):
+    with pytest.warns(bd.FitWarning):
         fit = bd.fit(normal_mean(), draws=50_000, **FROM_AFAR)
+    assert [problem.kind for problem in fit.problems] == ["burn_in"]
     assert fit.summary().loc["mu", "r_hat"] < 1.01
     assert fit["mu"].shape == (4, 50_000)
 
@@ -89,8 +90,9 @@ FROZEN = {
 @pytest.mark.slow
 @pytest.mark.parametrize("function", FROZEN)
 def test_a_discrete_site_that_its_neighbours_hold_in_place_is_a_problem(function):
-    with pytest.warns(bd.FitWarning, match=r"^t\b.* never moved"):
-        bd.fit(bd.model(function)(), seed=0, init=FROZEN[function])
+    with pytest.warns(bd.FitWarning):
+        fit = bd.fit(bd.model(function)(), seed=0, init=FROZEN[function])
+    assert any(problem.kind == "frozen" and "t" in problem.sites for problem in fit.problems)
 
 
 def occupancy():
@@ -130,5 +132,5 @@ def test_nuts_in_a_funnel_is_right_or_says_that_it_diverged():
 
     with warnings.catch_warnings(action="ignore"):
         fit = bd.fit(funnel(), seed=0, draws=4000, kernels={("scale", "x"): NUTS()})
-    if not any("diverged" in problem for problem in fit.problems):
+    if not any(problem.kind == "divergences" for problem in fit.problems):
         assert_mean(fit["scale"] < 0.05, stats.halfnorm.cdf(0.05))

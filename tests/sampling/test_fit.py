@@ -13,9 +13,9 @@ from checks import assert_moments
 from scipy import stats
 
 import bayesdsl as bd
-from bayesdsl import dist
+from bayesdsl import dist, thresholds
 from bayesdsl.kernels import NUTS, Gibbs, Independence, Metropolis, RandomWalk, Slice
-from bayesdsl.sampling import chains, progress, stopping
+from bayesdsl.sampling import chains, progress
 
 HOURS = [94.3, 15.7, 62.9, 126, 5.24, 31.4, 1.05, 1.05, 2.1, 10.5]
 FAILURES = [5, 1, 5, 14, 3, 19, 1, 1, 4, 22]
@@ -48,7 +48,7 @@ def fit(model):
 def test_the_plan(model):
     steps = {step.sites: step for step in bd.plan(model).steps}
     assert {sites: step.exact for sites, step in steps.items()} == {("alpha",): False, ("beta",): True, ("rate",): True}
-    assert steps["rate",].kernel == "exact Gamma draw, 10 in parallel"
+    assert (steps["alpha",].kind, steps["rate",].kind) == ("slice", "conjugate")
     assert "concentration of 'rate'" in steps["alpha",].reason
 
 
@@ -154,7 +154,8 @@ def test_a_fixed_scale_has_its_known_acceptance_rate_and_a_free_one_is_tuned():
 )
 def test_own_kernels_reach_the_same_posterior(model, kernels):
     fit = bd.fit(model, seed=0, kernels=kernels)
-    assert fit.steps[0].reason == "asked for in kernels="
+    assert set(fit.steps[0].sites) == set(np.ravel(next(iter(kernels))))
+    assert "kernels=" in fit.steps[0].reason
     assert_moments(fit["alpha"], 0.6972, 0.2710, rounding=1e-3)
 
 
@@ -200,17 +201,17 @@ def test_a_chain_that_never_moves_is_a_problem_and_each_problem_warns_once():
             warmup=0,
         )
     assert [str(each.message) for each in warned] == fit.problems
-    assert any("x never moved" in problem for problem in fit.problems)
+    assert ("stuck", ("x",)) in [(problem.kind, problem.sites) for problem in fit.problems]
 
 
 @pytest.mark.slow
 def test_too_few_draws_are_a_problem(model):
     with pytest.warns(bd.FitWarning):
-        assert any("ESS" in problem and "more draws" in problem for problem in bd.fit(model, seed=0, draws=50).problems)
+        assert "ess" in [problem.kind for problem in bd.fit(model, seed=0, draws=50).problems]
 
 
 def test_the_cap_on_sweeps(monkeypatch):
-    monkeypatch.setattr(stopping, "MOST_SWEEPS", 2000)
+    monkeypatch.setattr(thresholds, "MOST_SWEEPS", 2000)
     with pytest.warns(bd.FitWarning, match="cap on sweeps"):
         fit = bd.fit(standard_normal(), seed=0, kernels={"x": RandomWalk(0.2)})
     assert fit["x"].shape == (4, 2000)
@@ -221,7 +222,7 @@ def test_max_time_returns_the_draws_so_far(model):
     with pytest.warns(bd.FitWarning):
         fit = bd.fit(model, seed=0, draws=10**7, max_time=0.01, keep=["alpha"])
     assert 0 < fit["alpha"].sizes["draw"] < 10**7
-    assert "max_time" in fit.problems[0]
+    assert fit.problems[0].kind == "max_time"
 
 
 @pytest.mark.slow
@@ -239,7 +240,7 @@ def test_ctrl_c_keeps_the_finished_draws_and_the_next_fit_works(model, monkeypat
         cut = bd.fit(model, seed=0, draws=20_000, warmup=100)
     length = cut["alpha"].sizes["draw"]
     assert cut.interrupted
-    assert "interrupted" in cut.problems[0]
+    assert cut.problems[0].kind == "interrupted"
     assert 0 < length < 20_000
     np.testing.assert_array_equal(cut["alpha"], whole["alpha"][:, :length])
     assert bd.fit(model, seed=0).problems == []

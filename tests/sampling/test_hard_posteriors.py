@@ -69,8 +69,10 @@ def test_known_posterior(case):
 @pytest.mark.parametrize("kernels", [None, {"t": Slice()}])
 def test_a_vague_gamma_prior_with_no_events(kernels):
     m = one_site(dist.Gamma(0.001, 0.001), dist.Poisson, [0] * 5)
-    with pytest.warns(bd.FitWarning, match="than a float can"):
-        draws = bd.fit(m, seed=0, draws=50_000, kernels=kernels)["t"]
+    with pytest.warns(bd.FitWarning):
+        fit = bd.fit(m, seed=0, draws=50_000, kernels=kernels)
+    assert [problem.kind for problem in fit.problems] == ["underflow"]
+    draws = fit["t"]
     assert (draws > 0).all()
     assert_mean(draws, 0.001 / 5.001)
 
@@ -155,7 +157,7 @@ def test_a_ridge_between_steps_goes_to_nuts():
         bd.observe("y", dist.Normal(intercept + slope * x, 1), y)
 
     fit = bd.fit(line(x, y), seed=0)
-    assert "NUTS" in fit.steps[0].kernel
+    assert fit.steps[0].kind == "nuts"
     assert_moments(fit["slope"], np.polyfit(x, y, 1)[0], 1 / np.sqrt(50 * x.var()))
 
 
@@ -190,14 +192,14 @@ def test_numpyro_obs_mask(is_count):
 
 
 def test_a_runaway_site_is_named_where_no_proof_refuses_it():
-    with pytest.warns(bd.FitWarning, match=r"\bt\b"):
+    with pytest.warns(bd.FitWarning):
         fit = bd.fit(one_site(dist.HalfNormal(), lambda t: dist.Normal(0, t), [0.0, 0, 0]), seed=0)
-    assert fit.problems
+    assert any("t" in problem.sites for problem in fit.problems)
 
 
 @pytest.mark.slow
 def test_separate_modes_are_a_problem():
-    with pytest.warns(bd.FitWarning, match="disagree|effective"):
+    with pytest.warns(bd.FitWarning):
         fit = bd.fit(
             one_site(dist.Normal(0, 1), lambda t: dist.Normal(t**2, 1e-7), 1.0),
             seed=0,
@@ -205,7 +207,7 @@ def test_separate_modes_are_a_problem():
             kernels={"t": NUTS()},
             draws=100,
         )
-    assert any("several modes" in problem for problem in fit.problems)
+    assert any(problem.kind == "r_hat" and "several modes" in problem for problem in fit.problems)
 
 
 def collinear():

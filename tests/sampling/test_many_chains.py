@@ -36,18 +36,18 @@ def test_the_run_stops_on_the_ess_of_short_chains():
 
 
 @pytest.mark.parametrize(
-    ("call", "words"),
+    ("call", "kind"),
     [
-        ({"warmup": 10, "kernels": {"mu": RandomWalk(0.05)}}, "nested R-hat"),
-        ({"warmup": 0, "kernels": {"mu": RandomWalk(1.0)}, "init": {"mu": -3.0}}, "still drifts"),
+        ({"warmup": 10, "kernels": {"mu": RandomWalk(0.05)}}, "r_hat"),
+        ({"warmup": 0, "kernels": {"mu": RandomWalk(1.0)}, "init": {"mu": -3.0}}, "drift"),
         # From one start at the mode, the groups agree and the spread grows too slowly to see.
-        ({"warmup": 400, "kernels": {"mu": RandomWalk(0.01)}, "init": {"mu": 2.0}}, "halfway through warm-up"),
+        ({"warmup": 400, "kernels": {"mu": RandomWalk(0.01)}, "init": {"mu": 2.0}}, "start_dependence"),
     ],
 )
-def test_chains_that_have_not_forgotten_their_starts(call, words):
+def test_chains_that_have_not_forgotten_their_starts(call, kind):
     with pytest.warns(bd.FitWarning):
         fit = bd.fit(normal_mean(), seed=0, chains=2048, draws=20, **call)
-    assert any(words in problem and "forgotten their starts" in problem for problem in fit.problems), fit.problems
+    assert kind in [problem.kind for problem in fit.problems]
 
 
 def test_warm_up_goes_on_until_slow_chains_have_forgotten():
@@ -64,7 +64,7 @@ def test_modes_that_every_group_falls_into_alike_are_a_problem():
 
     with pytest.warns(bd.FitWarning):
         fit = bd.fit(two_modes(), seed=0, chains=512, draws=20, init={"x": 0.0}, kernels={"x": RandomWalk(1.0)})
-    assert any("several modes" in problem for problem in fit.problems)
+    assert "start_dependence" in [problem.kind for problem in fit.problems]
 
 
 @pytest.mark.slow
@@ -96,7 +96,7 @@ def test_chains_that_never_move_are_a_problem():
     stay = bd.kernels.Gibbs(lambda values: dist.Delta(values["mu"]))
     with pytest.warns(bd.FitWarning):
         fit = bd.fit(normal_mean(), seed=0, chains=128, draws=20, warmup=10, kernels={"mu": stay})
-    assert any("never moved" in problem for problem in fit.problems)
+    assert "stuck" in [problem.kind for problem in fit.problems]
 
 
 def test_switched_labels_are_named_and_nothing_else():
@@ -109,5 +109,5 @@ def test_switched_labels_are_named_and_nothing_else():
     m = symmetric(np.random.default_rng(0).normal(np.repeat([-3, 3], 15)))
     with pytest.warns(bd.FitWarning):
         fit = bd.fit(m, seed=0, chains=256, draws=20)
-    assert [problem[:15] for problem in fit.problems] == ["Label switching"]
+    assert [problem.kind for problem in fit.problems] == ["label_switching"]
     assert bd.relabel(m, fit, by="mu").problems == []

@@ -31,8 +31,9 @@ def test_components_with_unequal_priors_get_every_labelling_right():
         )
         bd.observe("y", dist.Normal(mean[bd.sample("z", dist.Categorical(weight), shape=len(y))], 0.5**0.5), y)
 
-    with pytest.warns(bd.FitWarning, match="Label switching"):
+    with pytest.warns(bd.FitWarning):
         fit = bd.fit(mixture(FEW), seed=0, draws=5000)
+    assert "label_switching" in [problem.kind for problem in fit.problems]
     states = np.array(list(itertools.product(range(2), repeat=6)))
     chance = special.softmax([evidence(z, z - 0.5) + special.betaln(7 - z.sum(), 2 + z.sum()) for z in states])
     assert all(step.exact for step in fit.steps)
@@ -65,9 +66,9 @@ def with_labels(y):
 
 def test_label_switching_is_named_and_relabel_removes_it():
     model = bd.model(with_labels)(MANY)
-    with pytest.warns(bd.FitWarning, match=r"Label switching.*by='mean'"):
+    with pytest.warns(bd.FitWarning):
         fit = bd.fit(model, seed=0, chains=6)
-    assert len(fit.problems) == 1
+    assert [(problem.kind, problem.sites) for problem in fit.problems] == [("label_switching", ("mean",))]
     ordered = bd.relabel(model, fit, by="mean")
     assert ordered.problems == []
     assert ordered["mean"].mean(("chain", "draw")).values == pytest.approx(
@@ -165,8 +166,9 @@ def test_a_dirichlet_process_against_the_sum_over_partitions():
 
 
 def test_a_truncation_that_the_posterior_runs_into_is_a_problem():
-    with pytest.warns(bd.FitWarning, match="truncation of 'weight'.*larger size than 3"):
-        bd.fit(dirichlet_process(MANY, 3), seed=0, keep=["mass"])
+    with pytest.warns(bd.FitWarning):
+        fit = bd.fit(dirichlet_process(MANY, 3), seed=0, keep=["mass"])
+    assert ("truncation", ("weight",)) in [(problem.kind, problem.sites) for problem in fit.problems]
 
 
 def test_stick_breaking_density_and_draws():

@@ -52,7 +52,7 @@ def test_resuming_gives_the_draws_of_one_longer_run(first, again, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_alternative_that_warm_up_chose_goes_on(tmp_path):
+def test_the_plan_that_warm_up_chose_goes_on_whatever_its_words(tmp_path):
     @bd.model
     def ridge():
         a = bd.sample("a", dist.Gamma(50.0, 50.0))
@@ -61,7 +61,8 @@ def test_an_alternative_that_warm_up_chose_goes_on(tmp_path):
 
     m = ridge()
     short, whole = (bd.fit(m, seed=0, draws=draws) for draws in (50, 120))
-    assert [step.kind for step in whole.steps] != [step.kind for step in bd.plan(m).steps]
+    assert whole.state.plan == "nuts"
+    short = dataclasses.replace(short, steps=tuple(dataclasses.replace(step, kernel="?") for step in short.steps))
     assert_same_run(bd.fit(m, resume=reloaded(short, tmp_path), draws=70), whole)
 
 

@@ -14,9 +14,9 @@ GRID = np.linspace(-16, 4, 801)
 
 
 def fit_with_clipped_draws(m):
-    with pytest.warns(bd.FitWarning, match="than a float can"):
+    with pytest.warns(bd.FitWarning):
         fit = bd.fit(m, seed=0, ess=400)
-    assert len(fit.problems) == 1
+    assert [problem.kind for problem in fit.problems] == ["underflow"]
     return fit
 
 
@@ -52,6 +52,7 @@ def test_such_a_fit_resumes_to_the_draws_of_an_unbroken_run():
     with pytest.warns(bd.FitWarning):
         whole, part = (bd.fit(m, seed=0, draws=draws) for draws in (600, 400))
         resumed = bd.fit(m, resume=part, draws=200)
+    assert resumed.state.plan == "lumped_tails"
     assert resumed.dataset.equals(whole.dataset)
 
 

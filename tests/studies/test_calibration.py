@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import LARGEST_Z, assert_moments
+from checks import LARGEST_Z, assert_moments, grid_moments
 from scipy import stats
 
 import bayesdsl as bd
@@ -35,6 +35,7 @@ def assorted():
 def test_a_sound_sampler_is_calibrated(model):
     found = bd.calibrate(model(), replicates=300, seed=0)
     assert found.passed
+    assert found.plans["first"] > 290
     for ranks in found.ranks.values():
         assert ranks.sizes["replicate"] == 300
         assert stats.chisquare(np.bincount(ranks.values.reshape(300, -1)[:, 0] // 10)).pvalue > 1e-5
@@ -59,14 +60,69 @@ def test_each_replicate_gets_its_own_posterior_on_devices_and_in_batches(monkeyp
         assert_moments(draws["rate"], (2 + data[rows].sum(1)) / 3, np.sqrt(2 + data[rows].sum(1)) / 3)
 
 
+def ridge():
+    """Gibbs steps along it need about 2,000 sweeps for an effective draw."""
+    a, b = bd.sample("a", dist.Gamma(50.0, 50.0)), bd.sample("b", dist.Gamma(50.0, 50.0))
+    bd.observe("y", dist.Poisson(a * b * 1e5))
+
+
+def small_concentration():
+    k = bd.sample("k", dist.LogNormal(-7, 0.5))
+    bd.observe("y", dist.Poisson(0.5 + bd.sample("rate", dist.Gamma(k, 0.2), shape=3)))
+
+
+def test_a_model_that_needs_nuts_in_a_fit_gets_it_in_its_refits():
+    found = bd.calibrate(bd.model(ridge)(), replicates=50, seed=0)
+    assert found.plans == {"nuts": 50}
+    assert found.passed
+
+
+def test_refits_whose_draws_underflow_get_lumped_tails():
+    found = bd.calibrate(bd.model(small_concentration)(), replicates=30, seed=0)
+    assert found.plans == {"lumped_tails": 30}
+    assert found.p_values["k"] > 1e-4
+
+
+@pytest.mark.parametrize("device", ["cpu", jax.devices("cpu")], ids=["threads", "devices"])
+def test_only_the_replicates_that_need_another_plan_get_it(device):
+    @bd.model
+    def sometimes_a_ridge():
+        a, b = bd.sample("a", dist.Gamma(50.0, 50.0)), bd.sample("b", dist.Gamma(50.0, 50.0))
+        bd.observe("y", dist.Poisson(a * b * bd.observe("exposure", dist.LogNormal(0, 1))))
+
+    exposure = np.array([1e5, 1, 2, 2e5, 3])
+    y = np.array([120_000, 0, 5, 160_000, 1])
+    refitter = refits.Refitter(Design(sometimes_a_ridge()), ["a"], seed=0, device=device)
+    ((_, draws),) = refitter.each({"exposure": exposure, "y": y})
+    assert (refitter.plans, refitter.problems) == ({"nuts": 2, "first": 3}, [])
+    for k in range(5):
+        exact = grid_moments(
+            lambda a, k=k: stats.gamma.logpdf(50 * a, 50) + stats.nbinom.logpmf(y[k], 50, 50 / (50 + a * exposure[k])),
+            np.linspace(0.3, 2.5, 500),
+        )
+        assert_moments(draws["a"][:, :, k], *exact)
+
+
+def test_refits_with_a_frozen_site_are_counted():
+    @bd.model
+    def chosen_range():
+        t = bd.sample("t", dist.Bernoulli(0.5))
+        bd.observe("y", dist.Normal(bd.sample("x", dist.Uniform(t, t + 1)), 1))
+
+    with pytest.warns(bd.FitWarning):
+        found = bd.calibrate(chosen_range(), replicates=20, seed=0)
+    assert "frozen" in [problem.kind for problem in found.problems]
+
+
 def test_refits_that_do_not_converge_are_counted():
     m = bd.model(
         lambda: bd.observe(
             "y", dist.Normal(bd.sample("a", dist.Normal(0, 9)) * bd.sample("b", dist.Normal(0, 9)), 0.01)
         )
     )()
-    with pytest.warns(bd.FitWarning, match="of 20 refits did not reach"):
+    with pytest.warns(bd.FitWarning, match="of 20 refits"):
         found = bd.calibrate(m, replicates=20, seed=0)
+    assert "r_hat" in [problem.kind for problem in found.problems]
     assert found.unconverged > 10
     assert not found.passed
     assert len(found.ranks["a"]) == 20

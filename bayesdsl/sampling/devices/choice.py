@@ -19,7 +19,6 @@ from bayesdsl.sampling.devices.hardware import MOST_HOST_BYTES, Hardware, usable
 from bayesdsl.sampling.devices.runners import Sweep, bytes_in, counters, shaped_like
 from bayesdsl.sampling.options import MOST_STORED_BYTES, Request
 
-GUESSED_SWEEPS_A_DRAW = 4.0
 _FEW_CHAINS = 4
 _GPU_CHAINS = [4 * 2**k for k in range(13)]
 _SWEEPS_TO_SETTLE = 16  # for each sweep that an effective draw takes

@@ -1,4 +1,4 @@
-"""What `device=` names."""
+"""What `device=` names: the CPU's threads or JAX devices, on one machine or on those of `jax.distributed`."""
 
 import json
 import math
@@ -15,17 +15,20 @@ from bayesdsl.errors import ModelError
 from bayesdsl.graph.node import digest_of
 from bayesdsl.numerics.arrays import HostArray, host_device
 
-# The processes of `jax.distributed`. Each runs some of the chains, and all see every draw and make every decision.
-
 T = TypeVar("T")
 
+MOST_HOST_BYTES = 8 * 2**30
+"""For the state of all chains. The stored draws may take as much again."""
 _MESSAGE_BYTES = 256
 _PIECE_BYTES = 2**24 - 1
 
 
 @dataclass(frozen=True)
 class Machines:
-    """Chain c runs on machine c % count. With one machine, nothing is sent."""
+    """The processes of `jax.distributed`. Each runs some of the chains, and all see every draw and make every decision.
+
+    Chain c runs on machine c % count. With one machine, nothing is sent.
+    """
 
     count: int = 1
     index: int = 0
@@ -90,10 +93,6 @@ def _from_all(message: HostArray) -> HostArray:
     return np.asarray(multihost_utils.process_allgather(padded))[:, : message.size]
 
 
-MOST_HOST_BYTES = 8 * 2**30
-"""For the state of all chains. The stored draws may take as much again."""
-
-
 @dataclass(frozen=True)
 class Hardware:
     devices: tuple[Any, ...]
@@ -116,8 +115,8 @@ class Hardware:
 
     def __str__(self) -> str:
         details = [self.devices[0].device_kind] if self.is_gpu else []
-        details += [f"{self.units} devices"] * (len(self.devices) > 1)
-        details += [f"{self.machines.count} machines"] * (self.machines.count > 1)
+        details += [f"{self.units} devices"] if len(self.devices) > 1 else []
+        details += [f"{self.machines.count} machines"] if self.machines.count > 1 else []
         platform = self.devices[0].platform if self.devices else "cpu"
         return f"{platform} ({', '.join(details)})" if details else platform
 
@@ -134,14 +133,14 @@ def candidates(device: Any) -> list[Hardware]:
     has_cpu = host_device().platform == "cpu"
     if device == "cpu" and not has_cpu:
         raise ModelError("device='cpu', but JAX_PLATFORMS leaves the CPU out. Add it, as in JAX_PLATFORMS=cuda,cpu.")
-    cpu = [Hardware((), everyone)] * (has_cpu and device != "gpu")
+    cpu = [Hardware((), everyone)] if has_cpu and device != "gpu" else []
     gpus = () if device == "cpu" else local_gpus()
     if not cpu and not gpus:
         raise ModelError(
             "device='gpu', but JAX finds no GPU. For an NVIDIA card with its driver, install the CUDA build of JAX: "
             'pip install "bayesdsl[cuda]". Or leave device= out, to use what there is.'
         )
-    return cpu + [Hardware(gpus, everyone)] * bool(gpus)
+    return [*cpu, Hardware(gpus, everyone)] if gpus else cpu
 
 
 def local_gpus() -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""A block of sweeps as one compiled loop, and what any way of running it must offer."""
+"""A block of sweeps as one compiled loop, and the two ways to run it: in threads, or side by side on devices."""
 
 import functools
 import math
@@ -18,13 +18,18 @@ from bayesdsl.errors import ModelError
 from bayesdsl.graph.compiled import compiled, compiled_across
 from bayesdsl.graph.evaluate import Values, evaluate
 from bayesdsl.graph.node import Node
-from bayesdsl.kernels.protocol import Kernel, State, States, of_chains, stacked
+from bayesdsl.kernels.protocol import Kernel, State, States, of_chains
 from bayesdsl.numerics.arrays import Array, HostArray, float64
+from bayesdsl.numerics.batching import batch_size, batches, padded
 from bayesdsl.numerics.lockstep import side_by_side
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.sampling.options import bytes_in_words
 
 _WATCHED_SCALARS = 60
+_BLOCK_BYTES = 2**20  # of each call in a thread
+_DEVICE_BLOCK_BYTES = 2**26  # of each device; all of it is copied to the host, however few sweeps the block had
+_LONGEST_DEVICE_BLOCK = 32
+_BY_DEVICE = PartitionSpec(None, "device")
 
 DrawBlock = dict[str, HostArray]
 """Draws by name, as (chain, draw, ...)."""
@@ -125,13 +130,6 @@ class Runner(ABC):
         """`Sweep.glimpse` of the first chains in the last block."""
 
 
-def in_rows_of(width: int, array: HostArray) -> HostArray:
-    """(chain, ...) as (row, width, ...), with chains repeated to fill the last row."""
-    rows = math.ceil(len(array) / width)
-    filled = array if rows * width == len(array) else array[np.arange(rows * width) % len(array)]
-    return filled.reshape(rows, width, *array.shape[1:])
-
-
 def shaped_like(one_chain: Any, *leading: int) -> Any:
     return jax.tree.map(lambda array: jax.ShapeDtypeStruct((*leading, *array.shape), array.dtype), one_chain)
 
@@ -140,74 +138,77 @@ def bytes_in(tree: Any) -> int:
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(tree))
 
 
-# Chains on the CPU: each runs the program of a single chain, in a pool of threads.
-
-_BLOCK_BYTES = 2**20
-_LONGEST_BLOCK = 4096
-
-
 class Threads(Runner):
-    """One call runs a batch of `width` chains in turn, since a call for each of thousands would cost more than they."""
+    """Chains on the CPU, where each runs the program of a single chain in a pool of threads.
 
-    def __init__(self, sweep: Sweep, example: tuple[Values, State, Array], width: int, pool: Executor) -> None:
-        self._sweep, self._width, self._pool = sweep, width, pool
-        self.rows = int(np.clip(_BLOCK_BYTES // (width * sweep.bytes_a_draw), 1, _LONGEST_BLOCK))
-        self._program = compiled(self._in_turn, shaped_like(example, width), counters())
+    One call runs up to `width` chains in turn, since a call for each of thousands would cost more than they do. If they
+    are few, they are still shared among `least_calls`. The places that are left over in a call run no sweeps.
+    """
+
+    def __init__(
+        self,
+        sweep: Sweep,
+        example: tuple[Values, State, Array],
+        pool: Executor,
+        most_rows: int,
+        width: int,
+        least_calls: int = 1,
+    ) -> None:
+        self._sweep, self._pool, self._width, self._least_calls = sweep, pool, width, least_calls
+        self.rows = batch_size(width * sweep.bytes_a_draw, most_rows, _BLOCK_BYTES)
+        self._program = compiled(self._in_turn, shaped_like(example, width), np.stack([counters()] * width))
         self._draws: list[DrawBlock] = []
 
     def _in_turn(self, batch: Any, counters: Array) -> Any:
         def block(chain: Any) -> Any:
-            values, state, key = chain
-            return self._sweep.block(self.rows, values, state, key, counters)
+            return self._sweep.block(self.rows, *chain)
 
         if self._width > 1:
-            return lax.map(block, batch)
-        return jax.tree.map(lambda array: array[None], block(jax.tree.map(lambda array: array[0], batch)))
+            return lax.map(block, (*batch, counters))
+        return jax.tree.map(lambda array: array[None], block(jax.tree.map(lambda array: array[0], (*batch, counters))))
 
     def load_starts(self, starts: Values, start_of_chain: HostArray, keys: HostArray) -> None:
-        self._keys = in_rows_of(self._width, keys)
-        self._values = [
-            {name: array[batch] for name, array in starts.items()} for batch in in_rows_of(self._width, start_of_chain)
-        ]
+        self._each = min(self._width, math.ceil(len(keys) / self._least_calls))
+        self._places = [padded(batch, self._width) for batch in batches(len(keys), self._each)]
+        self._keys = [keys[places] for places in self._places]
+        self._values = [of_chains(starts, start_of_chain[places]) for places in self._places]
 
     def load_states(self, states: States) -> None:
-        batches = jax.tree.map(functools.partial(in_rows_of, self._width), states)
-        self._states = [of_chains(batches, batch) for batch in range(len(self._keys))]
+        self._states = [of_chains(states, places) for places in self._places]
 
     def advance(self, counters: HostArray) -> None:
-        batches = zip(self._values, self._states, self._keys, strict=True)
-        results = self._pool.map(functools.partial(self._run, counters), batches)
+        calls = zip(self._values, self._states, self._keys, strict=True)
+        results = self._pool.map(functools.partial(self._run, counters), calls, self._places)
         self._values, self._states, self._draws = map(list, zip(*results, strict=True))
 
-    def _run(self, counters: HostArray, batch: Any) -> Any:
+    def _run(self, busy: HostArray, batch: Any, places: HostArray) -> Any:
+        is_left_over = np.diff(places, prepend=-1) == 0
         with float64():
-            return jax.tree.map(np.asarray, self._program(batch, counters))
+            return jax.tree.map(np.asarray, self._program(batch, np.where(is_left_over[:, None], counters(), busy)))
+
+    def _joined(self, by_call: list[Any], chains: int | None = None, *rows: slice) -> Any:
+        needed = by_call if chains is None else by_call[: math.ceil(chains / self._each)]
+        return jax.tree.map(lambda *arrays: np.concatenate([each[: self._each, *rows] for each in arrays]), *needed)
 
     def values(self, chains: int) -> Values:
-        return stacked(self._values[: math.ceil(chains / self._width)])  # type: ignore[no-any-return]
+        return self._joined(self._values, chains)  # type: ignore[no-any-return]
 
     def states(self) -> States:
-        return stacked(self._states)
+        return self._joined(self._states)
 
-    def draws(self, rows: slice, batches: int | None = None) -> DrawBlock:
-        return {
-            name: np.concatenate([batch[name][:, rows] for batch in self._draws[:batches]])
-            for name in self._sweep.recorded
-        }
+    def draws(self, rows: slice) -> DrawBlock:
+        return self._joined(self._draws, None, rows)  # type: ignore[no-any-return]
 
     def glimpse(self, chains: int, rows: slice) -> HostArray:
-        return np.asarray(self._sweep.glimpse(self.draws(rows, math.ceil(chains / self._width)), np))
-
-
-# Chains side by side on JAX devices. They stay there between blocks, and no device waits for another within one.
-
-_DEVICE_BLOCK_BYTES = 2**26  # of each device; all of it is copied to the host, however few sweeps the block had
-_LONGEST_DEVICE_BLOCK = 32
-_BY_DEVICE = PartitionSpec(None, "device")
+        return np.asarray(self._sweep.glimpse(self._joined(self._draws, chains, rows), np))
 
 
 class Shards(Runner):
-    """Arrays are (place, device, ...), so chains are dealt out in turn and the first ones need no regrouping."""
+    """Chains side by side on JAX devices. They stay there between blocks, and no device waits for another within one.
+
+    Arrays are (place, device, ...), so chains are dealt out in turn and the first ones need no regrouping. Fewer chains
+    than it was compiled for are repeated to fill the places.
+    """
 
     def __init__(
         self,
@@ -219,9 +220,9 @@ class Shards(Runner):
         bytes_a_device: int,
     ) -> None:
         self._sweep, self._count, places = sweep, len(devices), math.ceil(chains / len(devices))
-        self._watched_places = math.ceil(watched_chains / self._count)
+        self._places, self._watched_places = places, math.ceil(watched_chains / self._count)
         self._sharding = NamedSharding(Mesh(np.array(devices), ("device",)), _BY_DEVICE)
-        self.rows = int(np.clip(_DEVICE_BLOCK_BYTES // (places * sweep.bytes_a_draw), 1, _LONGEST_DEVICE_BLOCK))
+        self.rows = batch_size(places * sweep.bytes_a_draw, _LONGEST_DEVICE_BLOCK, _DEVICE_BLOCK_BYTES)
 
         def admit(size: int) -> None:
             if size > bytes_a_device:
@@ -242,7 +243,11 @@ class Shards(Runner):
         return jax.tree.map(lambda array: array[:, None], (values, states, draws, glimpse))
 
     def _placed(self, tree: Any) -> Any:
-        return jax.device_put(jax.tree.map(lambda array: in_rows_of(self._count, array), tree), self._sharding)
+        def in_places(array: HostArray) -> HostArray:
+            shape = (self._places, self._count, *array.shape[1:])
+            return array.reshape(shape) if len(array) == self._places * self._count else np.resize(array, shape)
+
+        return jax.device_put(jax.tree.map(in_places, tree), self._sharding)
 
     def load_starts(self, starts: Values, start_of_chain: HostArray, keys: HostArray) -> None:
         self._keys = self._placed(keys)
