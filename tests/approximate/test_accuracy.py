@@ -28,9 +28,10 @@ def regression_and_its_evidence(rows, columns):
 
 def test_a_poor_evidence_is_said_with_a_better_one_and_always_alike():
     m, exact = regression_and_its_evidence(30, 20)
-    with pytest.warns(bd.FitWarning, match="far from normal"):
+    with pytest.warns(bd.FitWarning):
         first, second = (bd.evidence(m, method="laplace") for _ in range(2))
     assert first.problems == second.problems
+    assert first.problems[0].kind == "poor_approximation"
     assert abs(first.log - exact) > 2
     assert float(re.search(r"about (\S+)\. ", first.problems[0])[1]) == pytest.approx(exact, abs=1)
 
@@ -93,8 +94,8 @@ def test_an_error_that_both_models_share_is_no_problem_for_their_ratio():
         both = [bd.sample("vague", dist.Normal(0, 1000)), bd.sample("effect", dist.Normal(0, 1))]
         bd.observe("y", dist.Normal(jnp.stack(both), 1), y)
 
-    with pytest.warns(bd.FitWarning, match="BIC takes each prior"):
-        bd.evidence(means(), method="bic")
+    with pytest.warns(bd.FitWarning):
+        assert bd.evidence(means(), method="bic").problems[0].kind == "poor_approximation"
     exact = stats.multivariate_normal(cov=np.eye(40) + 1).logpdf(y[:, 1]) - stats.norm.logpdf(y[:, 1]).sum()
     found = bd.bayes_factor(means(), against=bd.fix(means(), effect=0), method="bic")
     assert found.log == pytest.approx(20 * y[:, 1].mean() ** 2 - np.log(80) / 2)
@@ -107,6 +108,7 @@ def test_mass_that_is_spread_thin_is_said(slab):
         dist.Categorical(np.array([0.1, 0.9])), dist.Normal(np.array([0, slab]), np.array([0.01, 100]))
     )
     m = bd.model(lambda: bd.observe("y", dist.Normal(bd.sample("x", prior), 1000), 0.0))()
-    with pytest.warns(bd.FitWarning, match="far from normal|another mode"):
+    with pytest.warns(bd.FitWarning):
         found = bd.evidence(m, method="laplace")
+    assert found.problems[0].kind in ("poor_approximation", "not_normal", "other_mode")
     assert found.log < np.log(0.9 * stats.norm.pdf(slab, 0, np.hypot(100, 1000))) - 1
