@@ -22,7 +22,7 @@ _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2.0}
 
 
 @dataclass(frozen=True)
-class Form:
+class PowerForm:
     """`slope * x ** power + offset`, where neither changes with x. It holds for the elements that read x."""
 
     power: float
@@ -38,7 +38,7 @@ class Form:
 class Dependence:
     source_index: Node
     """The flat index of the element read, or -1. It is a constant unless other unknowns choose it."""
-    form: Form | None
+    form: PowerForm | None
 
 
 def dependence(root: Node, site: Node, *, positive: bool = False) -> Dependence | None:
@@ -66,8 +66,8 @@ def _filled(value: float | np.int32, like: Node) -> Node:
     return constant(np.broadcast_to(value, like.shape))
 
 
-def _plain(like: Node) -> Form:
-    return Form(1.0, _filled(1.0, like), _filled(0.0, like))
+def _plain(like: Node) -> PowerForm:
+    return PowerForm(1.0, _filled(1.0, like), _filled(0.0, like))
 
 
 def _moved(node: Node, inputs: list[Dependence | None], choice: int | None) -> Dependence:
@@ -84,7 +84,7 @@ def _moved(node: Node, inputs: list[Dependence | None], choice: int | None) -> D
         return Dependence(source_index, None)
     slope = replay([None if form is None else form.slope for form in forms], 1.0)
     offset = replay([None if form is None else form.offset for form in forms], 0.0)
-    return Dependence(source_index, Form(power, slope, offset))
+    return Dependence(source_index, PowerForm(power, slope, offset))
 
 
 def _merged(source_indices: list[Node], node: Node) -> Node | None:
@@ -109,14 +109,14 @@ def _computed(node: Node, inputs: list[Dependence | None], source_index: Node, p
     if form is None:
         return Dependence(source_index, None)
     slope, offset = (build.broadcast(each, node.shape) for each in (form.slope, form.offset))
-    return Dependence(source_index, Form(form.power, slope, offset))
+    return Dependence(source_index, PowerForm(form.power, slope, offset))
 
 
 def _where_read(source_index: Node, if_read: Node | float, otherwise: Node | float) -> Node:
     return where(lifted(lambda index: index >= 0)(source_index), if_read, otherwise)
 
 
-def _sum(node: Node, inputs: list[Dependence | None], source_index: Node) -> Form | None:
+def _sum(node: Node, inputs: list[Dependence | None], source_index: Node) -> PowerForm | None:
     live = [each for each in inputs if each is not None]
     powers = {each.form.power for each in live if each.form is not None}
     if len(powers) > 1:
@@ -133,35 +133,35 @@ def _sum(node: Node, inputs: list[Dependence | None], source_index: Node) -> For
     offset = add(*offsets)
     if source_index.is_constant and (known_zeros(offset) | (source_index.value < 0)).all():
         offset = constant(0.0)
-    return Form(powers.pop(), add(*slopes), offset)
+    return PowerForm(powers.pop(), add(*slopes), offset)
 
 
-def _product(node: Node, inputs: list[Dependence | None], positive: bool) -> Form | None:
+def _product(node: Node, inputs: list[Dependence | None], positive: bool) -> PowerForm | None:
     left, right = (None if each is None else each.form for each in (inputs[0], inputs[-1]))
     if node.op == "neg" and left:
-        return Form(left.power, multiply(-1.0, left.slope), multiply(-1.0, left.offset))
+        return PowerForm(left.power, multiply(-1.0, left.slope), multiply(-1.0, left.offset))
     if node.op in ("mul", "div"):
         combine = multiply if node.op == "mul" else divide
         if left and not right:
             offset = left.offset if left.is_monomial else combine(left.offset, node.inputs[1])
-            return Form(left.power, combine(left.slope, node.inputs[1]), offset)
+            return PowerForm(left.power, combine(left.slope, node.inputs[1]), offset)
         if right and not left and node.op == "mul":
-            return Form(right.power, multiply(node.inputs[0], right.slope), multiply(node.inputs[0], right.offset))
+            return PowerForm(right.power, multiply(node.inputs[0], right.slope), multiply(node.inputs[0], right.offset))
         if not (positive and right and right.is_monomial):
             return None
         if not left:
-            return Form(-right.power, divide(node.inputs[0], right.slope), right.offset)
+            return PowerForm(-right.power, divide(node.inputs[0], right.slope), right.offset)
         source_indices = {build.broadcast(each.source_index, node.shape) for each in inputs if each is not None}
         if not left.is_monomial or len(source_indices) > 1:
             return None
         power = left.power + (right.power if node.op == "mul" else -right.power)
-        return Form(power, combine(left.slope, right.slope), left.offset)
+        return PowerForm(power, combine(left.slope, right.slope), left.offset)
     exponent = 1.0 if node.op == "abs" else _POWERS.get(node.op, node.params.get("y"))
     if node.op == "pow" and node.inputs[1].is_constant and node.inputs[1].size == 1:
         exponent = node.inputs[1].value.item()
     if exponent is None or not (positive and left and left.is_monomial):
         return None
-    return Form(left.power * exponent, build.remake(node, [left.slope, *node.inputs[1:]]), left.offset)
+    return PowerForm(left.power * exponent, build.remake(node, [left.slope, *node.inputs[1:]]), left.offset)
 
 
 def _combined(node: Node, inputs: list[Dependence | None], site: Node) -> Dependence | None:
@@ -189,7 +189,7 @@ def _combined(node: Node, inputs: list[Dependence | None], site: Node) -> Depend
     (offset,) = substitute([node], {site: _filled(0.0, site)})
     if (known_zeros(offset) | (source_indices.value < 0)).all():
         offset = _filled(0.0, node)
-    return Dependence(source_indices, Form(source.form.power, build.reshape(slope, node.shape), offset))
+    return Dependence(source_indices, PowerForm(source.form.power, build.reshape(slope, node.shape), offset))
 
 
 def known_zeros(root: Node) -> HostArray:

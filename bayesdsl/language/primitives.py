@@ -19,10 +19,10 @@ from bayesdsl.language.statements import axis_names, completed
 from bayesdsl.numerics.arrays import Array, Shape
 
 _Sizes = int | Sequence[int] | None
-Dims = str | Sequence[str] | None
+_Dims = str | Sequence[str] | None
 
 
-def sample(name: str, d: Distribution, *, shape: _Sizes = None, dims: Dims = None) -> Array:
+def sample(name: str, d: Distribution, *, shape: _Sizes = None, dims: _Dims = None) -> Array:
     """Declare an unknown and its prior.
 
     Args:
@@ -53,7 +53,7 @@ def observe(
     value: Any = None,
     *,
     shape: _Sizes = None,
-    dims: Dims = None,
+    dims: _Dims = None,
     missing: Literal["raise", "impute"] = "raise",
     where: Any = None,
     censored: tuple[Any, Any] | None = None,
@@ -122,7 +122,7 @@ def _observe_with_gaps(gaps: Gaps, imputes: bool, bounds: Any, notes: dict[str, 
     return whole
 
 
-def deterministic(name: str, value: Array, *, dims: Dims = None) -> Array:
+def deterministic(name: str, value: Array, *, dims: _Dims = None) -> Array:
     """Record a derived quantity with the draws.
 
     Args:
@@ -215,7 +215,7 @@ def _expands(small: Shape, large: Shape) -> bool:
     )
 
 
-def _expanded(name: str, d: Distribution, shape: _Sizes, dims: Dims) -> Distribution:
+def _expanded(name: str, d: Distribution, shape: _Sizes, dims: _Dims) -> Distribution:
     _check_name(name)
     if not isinstance(d, Distribution):
         raise ModelError(f"'{name}' needs a distribution from bayesdsl.dist, such as dist.Normal(0, 1); got {d!r}.")

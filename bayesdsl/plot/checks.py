@@ -109,7 +109,7 @@ def predictive(
 
 
 @dataclass(frozen=True, eq=False)
-class _Outcome:
+class _Predictions:
     name: str
     replicates: HostArray
     """(replicate, cell)"""
@@ -180,7 +180,7 @@ def _observed_sites(observed: Any) -> Any:
     return sites_of(observed)
 
 
-def _read_outcome(predicted: Any, observed: Any, name: str | None) -> _Outcome:
+def _read_outcome(predicted: Any, observed: Any, name: str | None) -> _Predictions:
     sites = sites_of(getattr(predicted, "posterior_predictive", predicted))
     if sites is not None:
         sites = columns_by_chain(sites)
@@ -209,7 +209,7 @@ def _read_outcome(predicted: Any, observed: Any, name: str | None) -> _Outcome:
     cells = xr.DataArray(np.zeros(site.shape), dims=site.dims, coords=site.coords)
     if (exists := cells.coords.get(existence_of(str(site.name)))) is not None:
         replicates[:, ~exists.broadcast_like(cells).to_numpy().ravel()] = np.nan
-    return _Outcome(str(site.name or "outcome"), replicates, cells)
+    return _Predictions(str(site.name or "outcome"), replicates, cells)
 
 
 @dataclass(frozen=True, eq=False)

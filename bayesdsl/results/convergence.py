@@ -21,10 +21,10 @@ _CHANCE_DIVERGENCES = 4
 _BY_CHANCE = 1e-3
 _LONG_CHAIN = 200  # among thousands of shorter ones, a few may refuse every move by chance
 
-Labels = Mapping[str, Sequence[Sequence[object]]]
+AxisLabels = Mapping[str, Sequence[Sequence[object]]]
 """By quantity, the labels along each axis; empty for an axis that has none."""
 
-Elements = Mapping[str, str]
+WorstElements = Mapping[str, str]
 """By quantity, the scalar of it that a message names, such as `theta[3]`."""
 
 _SHORTEST = 5  # a chain may begin with a few draws far in a tail by chance
@@ -61,7 +61,7 @@ class Assessment:
 
     @classmethod
     def of(
-        cls, draws: Mapping[str, HostArray], continuous: Collection[str], labels: Labels | None = None
+        cls, draws: Mapping[str, HostArray], continuous: Collection[str], labels: AxisLabels | None = None
     ) -> "Assessment":
         """`continuous` names the sites that have a density, and so cannot be certain."""
         scalars = sum(array[0, 0].size for array in draws.values())
@@ -90,7 +90,7 @@ class Assessment:
         return any(each.frozen_at for each in self.worst.values())
 
     @property
-    def drifting(self) -> Elements:
+    def drifting(self) -> WorstElements:
         return {
             name: each.drift_at
             for name, each in self.worst.items()
@@ -133,7 +133,7 @@ class Assessment:
             found.append(Problem("ess", message, scarce))
         return found
 
-    def _disagreement(self, apart: Elements, r_hat: float, more: str) -> Problem:
+    def _disagreement(self, apart: WorstElements, r_hat: float, more: str) -> Problem:
         statistic, advice = "R-hat", more
         if are_many(self.chains):
             statistic, advice = "nested R-hat", f"They have not forgotten their starts. {LONGER_WARMUP}"
@@ -146,7 +146,7 @@ class Assessment:
         return Problem("r_hat", message, apart)
 
 
-def _worst(name: str, draws: HostArray, is_continuous: bool, scalars: int, labels: Labels | None) -> _Worst:
+def _worst(name: str, draws: HostArray, is_continuous: bool, scalars: int, labels: AxisLabels | None) -> _Worst:
     found = diagnose(draws)
     bulk = np.nan_to_num(found.ess_bulk, nan=np.inf)
     ess, r_hat = np.fmin(bulk, found.ess_tail), np.nan_to_num(found.r_hat, nan=1.0, posinf=np.inf)
@@ -168,12 +168,12 @@ def _worst(name: str, draws: HostArray, is_continuous: bool, scalars: int, label
     )
 
 
-def drift_problems(drifting: Elements) -> list[Problem]:
+def drift_problems(drifting: WorstElements) -> list[Problem]:
     message = f"The chains have not forgotten their starts: {listed(drifting.values())} still drifts. {LONGER_WARMUP}"
     return [Problem("drift", message, drifting)] if drifting else []
 
 
-def worst_element(name: str, scores: HostArray, labels: Labels | None = None) -> str:
+def worst_element(name: str, scores: HostArray, labels: AxisLabels | None = None) -> str:
     index = [int(at) for at in np.unravel_index(np.argmax(scores), scores.shape)]
     axes = (labels or {}).get(name, ())
     if len(axes) != len(index):

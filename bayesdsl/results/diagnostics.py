@@ -32,8 +32,6 @@ class Diagnostics:
     """The smaller effective sample size of the 5% and 95% quantiles, of those that are defined."""
     r_hat: NDArray[np.float64]
     """The larger split or nested R-hat of the ranks and the folded ranks, of those that are defined."""
-    stuck: NDArray[np.bool_]
-    """Some chain never moved, and the scalar is not one constant in all chains."""
     drift: NDArray[np.float64]
     """For many chains, the z-score of their common change in place or spread; else 0."""
     agreement: NDArray[np.float64]
@@ -41,23 +39,19 @@ class Diagnostics:
 
 
 def diagnose(draws: ArrayLike) -> Diagnostics:
-    """Bulk and tail effective sample sizes, rank-normalised split R-hat, and chains that never moved."""
+    """Bulk and tail effective sample sizes and rank-normalised split R-hat."""
     array = _as_chains(draws)
     chains, length, *shape = array.shape
     ess_bulk, ess_tail, r_hat = np.full((3, prod(shape)), np.nan)
-    stuck = np.zeros(prod(shape), dtype=bool)
     drift, agreement = np.zeros((2, prod(shape)))
     table = score_table(chains * (length if are_many(chains) else length - length % 2))
     for columns, chunk in _chunks(array):
-        low, high = chunk.min(axis=2), chunk.max(axis=2)
-        varies = low.min(axis=1) < high.max(axis=1)  # false for NaN too
-        stuck[columns] = varies & (low == high).any(axis=1) & (length > 1)
+        varies = chunk.min(axis=(1, 2)) < chunk.max(axis=(1, 2))  # false for NaN too
         if can_be_judged(chains, length) and varies.any():
             live = columns[varies]
             figures = _rank_diagnostics(chunk[varies], table)
             ess_bulk[live], ess_tail[live], r_hat[live], drift[live], agreement[live] = figures
-    fields: list[NDArray[Any]] = [ess_bulk, ess_tail, r_hat, stuck, drift, agreement]
-    return Diagnostics(*(each.reshape(shape) for each in fields))
+    return Diagnostics(*(each.reshape(shape) for each in (ess_bulk, ess_tail, r_hat, drift, agreement)))
 
 
 def can_be_judged(chains: int, length: int) -> bool:

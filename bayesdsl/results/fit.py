@@ -173,7 +173,7 @@ def _tidy(group: xr.Dataset) -> xr.Dataset:
     return group.drop_dims(set(group.dims) - used).assign(truths).assign_attrs(inference_library="bayesdsl")
 
 
-class _Axes(Protocol):
+class _HasDims(Protocol):
     """How a model names the axes of its sites, and labels some of them."""
 
     @property
@@ -183,7 +183,7 @@ class _Axes(Protocol):
     def coords(self) -> Mapping[str, pd.Index]: ...
 
 
-def labelled(arrays: Mapping[str, HostArray], layout: _Axes, leading: tuple[str, ...] = SAMPLE_DIMS) -> xr.Dataset:
+def labelled(arrays: Mapping[str, HostArray], layout: _HasDims, leading: tuple[str, ...] = SAMPLE_DIMS) -> xr.Dataset:
     """Every labelled axis is kept, even one that no array has."""
     dataset = xr.Dataset({name: ((*leading, *layout.dims[name]), array) for name, array in arrays.items()})
     numbered = {dim: np.arange(length) for dim, length in dataset.sizes.items()}

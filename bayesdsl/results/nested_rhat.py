@@ -12,7 +12,7 @@ from scipy.special import fdtrc, gammainc
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.results.split_chains import DRAWS_IN_CACHE, Floats, places_from_each_end
 
-MANY_CHAINS = 64
+_MANY_CHAINS = 64
 GROUPS = 16
 """Chain c is in group c % GROUPS."""
 
@@ -21,7 +21,7 @@ _FEW_CHAINS = 32
 
 
 def are_many(chains: int) -> bool:
-    return chains >= MANY_CHAINS
+    return chains >= _MANY_CHAINS
 
 
 def start_count(chains: int) -> int:

@@ -19,8 +19,8 @@ from bayesdsl.program.underflow import at_an_end
 from bayesdsl.results.convergence import (
     LONGER_WARMUP,
     Assessment,
-    Elements,
-    Labels,
+    AxisLabels,
+    WorstElements,
     burn_in,
     drift_problems,
     worst_element,
@@ -64,7 +64,7 @@ class Monitor:
         return replace(Assessment.of(judged, continuous_sites(self.statements), self._labels), sorted_by=by)
 
     @property
-    def _labels(self) -> Labels:
+    def _labels(self) -> AxisLabels:
         coords = self.statements.coords
         return {name: [coords.get(dim, ()) for dim in dims] for name, dims in self.statements.dims.items()}
 
@@ -88,7 +88,7 @@ class Monitor:
         least, flagged = np.concatenate(sizes, axis=1).min(axis=1, initial=np.inf), np.concatenate(flags, axis=2)
         return least, {"ess": least < ess, **dict(zip(("r_hat", "stuck", "burn_in"), flagged.any(axis=2), strict=True))}
 
-    def remembered(self, landmarks: Arrays, later: Arrays, caution: float = 1.0) -> Elements:
+    def remembered(self, landmarks: Arrays, later: Arrays, caution: float = 1.0) -> WorstElements:
         """The scalars in which many chains keep their places, from the landmarks of warm-up to the later draws."""
         both, scalars = self._in_sequence(landmarks, later)
         times = next(iter(landmarks.values())).shape[1]
@@ -192,5 +192,5 @@ class Monitor:
         return problems
 
 
-def _flagged(flags: Mapping[str, HostArray]) -> Elements:
+def _flagged(flags: Mapping[str, HostArray]) -> WorstElements:
     return {name: worst_element(name, each) for name, each in flags.items() if each.any()}

@@ -41,7 +41,6 @@ def test_agrees_with_arviz(draws):
     np.testing.assert_allclose(mcse_mean(draws), array_stats.mcse(exact, method="mean", **AXES), rtol=1e-3)
     expected = array_stats.mcse(exact, method="quantile", prob=0.2, **AXES)
     np.testing.assert_allclose(mcse_quantile(draws, 0.2), expected, rtol=1e-3)
-    assert not found.stuck.any()
 
 
 @pytest.mark.parametrize("chains", [1, 4])
@@ -74,7 +73,6 @@ def test_constant_and_stuck_chains(dtype):
     draws[:, :, 1] = np.array([1, 2, 2])[:, None]
     draws[0, :, 2] = 0
     found = diagnose(draws)
-    assert found.stuck.tolist() == [False, True, True, False]
     assert np.isnan([found.r_hat[0], found.ess_bulk[0], found.ess_tail[0], mcse_mean(draws)[0]]).all()
     assert found.r_hat[1] == np.inf
     assert found.r_hat[2] > 1.1
@@ -102,7 +100,6 @@ def test_too_few_draws_give_nan(length):
     found = diagnose(draws)
     assert np.isnan([found.r_hat, found.ess_bulk, effective_size(draws), mcse_mean(draws)]).all()
     assert np.isnan(mcse_quantile(draws, 0.5))
-    assert not found.stuck
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1e200])

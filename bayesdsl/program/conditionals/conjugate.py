@@ -13,7 +13,7 @@ from bayesdsl.dist.sticks import StickBreaking, remaining
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, lifted, multiply, sum_of, where
-from bayesdsl.graph.element_dependence import NONE, Form, dependence, event_source, known_zeros
+from bayesdsl.graph.element_dependence import NONE, PowerForm, dependence, event_source, known_zeros
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, ordered, variable
@@ -81,7 +81,7 @@ def _role(child: Factor, site: Site, wanted: Iterable[str]) -> str:
     raise NotApplicableError(f"it is {how} '{child.name}', a {child.family_name}, which is no conjugate pair")
 
 
-def _single(node: Node, child: Factor, role: str, site: Site, *, positive: bool) -> tuple[Node, Form]:
+def _single(node: Node, child: Factor, role: str, site: Site, *, positive: bool) -> tuple[Node, PowerForm]:
     found = dependence(node, site.variable, positive=positive)
     if found is None:
         raise NotApplicableError(f"the {role} of '{child.name}' combines several of its elements")
