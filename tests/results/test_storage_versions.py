@@ -15,7 +15,7 @@ import bayesdsl as bd
 from bayesdsl.results.migration import from_version_1
 
 SAVED = Path(__file__).parent / "saved"
-VERSIONS = [1]
+VERSIONS = [1, 2]
 
 
 def assert_right_posterior(fit):
@@ -40,7 +40,7 @@ def test_a_fit_opens_whole(version, tmp_path):
     assert {site: step.kind for step in fit.steps for site in step.sites} == kinds
     assert [problem.kind for problem in fit.problems] == ["too_few_draws"]
     assert list(fit.timings) == ["compile", "warmup", "sample", "diagnose"]
-    assert list(fit.arguments) == ["town", "y", "prior_scale"]
+    assert list(fit.arguments)[:3] == ["town", "y", "prior_scale"]
     np.testing.assert_array_equal(fit.state.values["rate"], fit["rate"][:, -1])
     with xr.open_dataset(SAVED / f"fit_{version}.nc", group="posterior", engine="h5netcdf") as plain:
         np.testing.assert_array_equal(plain["mean_town"], fit["mean/town"])
@@ -76,7 +76,8 @@ def test_a_checkpoint_goes_on(version, tmp_path):
 def test_a_fit_goes_on_with_its_plan_and_its_tuning(model, plan, kind, version):
     old = bd.load(SAVED / f"{kind}_{version}.nc")
     more = bd.fit(model(), resume=old, draws=3)
-    assert (old.state.plan, old.steps[0].kind, more.steps[0].kind) == (plan, kind, kind)
+    for fit in (old, more):
+        assert (fit.state.plan, fit.steps[0].kind) == (plan, kind)
     assert more.state.position == old.state.position + 3  # no sweep was spent on tuning
     (factor,) = (key for key in old.state.tuning if key.endswith("/cholesky"))
     assert_same(more.state.tuning[factor], old.state.tuning[factor])
