@@ -252,7 +252,11 @@ def _integrate_conjugate(program: Program, conditional: Conditional, near: Value
     site = conditional.site
     is_by_element = site.size > 1 and not site.event_shape and all_at_once(program, site.name)
     groups = (independent_groups if is_by_element else one_group)(program, [site.name])
-    (log_conditional,) = program.bounds.settled([conditional.log_density()])
+    log_conditional = conditional.log_density()
+    if conditional.family.power is not None and not site.is_proper:
+        # With too few data the shape is negative and the integral diverges, though its formula stays finite.
+        log_conditional = where(lifted(jnp.greater)(conditional.parameters[0], 0), log_conditional, -np.inf)
+    (log_conditional,) = program.bounds.settled([log_conditional])
     index = groups.group[: log_conditional.size].reshape(log_conditional.shape).astype(np.int32)
     terms = subtract(grouped_density(program, groups), by_group(log_conditional, constant(index), groups.count))
     point = build.broadcast(_where_little_cancels(conditional, near), site.shape)

@@ -79,6 +79,19 @@ def test_the_larger_model_goes_on_top_in_any_parametrisation():
     )
 
 
+def test_a_flat_variance_takes_three_rows_to_train():
+    flat = dist.Flat(dist.constraints.positive)
+    m = bd.model(lambda: bd.observe("x", dist.Normal(0, bd.sample("v", flat) ** 0.5), X))()
+
+    def log_ratio(x):
+        shape, rate = len(x) / 2 - 1, np.square(x).sum() / 2
+        return special.gammaln(shape) - shape * np.log(rate) + rate
+
+    expected = np.mean([np.exp(log_ratio(X) - log_ratio(each)) for each in itertools.combinations(X, 3)])
+    found = bd.bayes_factor(m, against=bd.fix(m, v=1), method="intrinsic")
+    assert (found.training_size, found.value) == (3, pytest.approx(expected))
+
+
 @bd.model
 def regression(design, y):
     bd.observe(
