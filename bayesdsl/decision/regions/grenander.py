@@ -149,7 +149,7 @@ class _Unimodal(NamedTuple):
     stop: int
 
 
-class _Bounds(NamedTuple):
+class _DensityBounds(NamedTuple):
     """On the density of the window (size, first cell)."""
 
     sizes: NDArray[np.intp]
@@ -180,7 +180,7 @@ def _split_at_valleys(spacings: Spacings, needed: int) -> list[_Unimodal]:
     return stretches
 
 
-def _window_bounds(cells: _Cells) -> _Bounds:
+def _window_bounds(cells: _Cells) -> _DensityBounds:
     total = len(cells.width)
     sizes = 2 ** np.arange(max(1, total.bit_length() - 1))
     lower, upper = np.zeros((len(sizes), total)), np.full((len(sizes), total), np.inf)
@@ -192,7 +192,7 @@ def _window_bounds(cells: _Cells) -> _Bounds:
         lower[row, : len(density)] = density * np.maximum(centre - spread, 0) ** 3
         upper[row, : len(density)] = density * (centre + spread) ** 3
         cells = _Cells(*(_doubled(sums, int(size)) for sums in (cells.width, cells.by_batch, cells.repeats)))
-    return _Bounds(sizes, lower, upper)
+    return _DensityBounds(sizes, lower, upper)
 
 
 def _doubled(sums: NDArray[Any], size: int) -> NDArray[Any]:
@@ -200,7 +200,7 @@ def _doubled(sums: NDArray[Any], size: int) -> NDArray[Any]:
     return np.asarray(sums[..., :-size] + sums[..., size:])
 
 
-def _valleys(bounds: _Bounds, mean_gap: NDArray[Any]) -> list[int]:
+def _valleys(bounds: _DensityBounds, mean_gap: NDArray[Any]) -> list[int]:
     """The emptiest cell of each valley, in order: take the surest valley, then look on each side of it."""
     valleys = []
     pending = [(0, len(mean_gap))]
