@@ -135,7 +135,7 @@ class Chains:
     def _states_by_replicate(self) -> list[States]:
         leaves, structure = jax.tree.flatten(self.states)
         firsts = range(0, len(self.keys), self.count)
-        return [structure.unflatten([leaf[first : first + self.count] for leaf in leaves]) for first in firsts]
+        return [jax.tree.unflatten(structure, [leaf[k : k + self.count] for leaf in leaves]) for k in firsts]
 
     @property
     def work(self) -> float:
@@ -149,12 +149,12 @@ class Chains:
 
     def shorten_steps(self, among: HostArray | bool = True) -> HostArray:
         """Answer the divergences since `adapt` with more cautious tuning. Says in which replicates that was done."""
-        before = self._states_by_replicate()
-        chosen = np.broadcast_to(among, self.replicates)
-        after = {k: self.kernel.after_divergences(before[k]) for k in np.flatnonzero(chosen)}
-        is_shortened = np.array([after.get(k) is not None for k in range(self.replicates)])
+        states, is_shortened = self._states_by_replicate(), np.zeros(self.replicates, bool)
+        for k in np.flatnonzero(np.broadcast_to(among, self.replicates)):
+            if (cautious := self.kernel.after_divergences(states[k])) is not None:
+                states[k], is_shortened[k] = cautious, True
         if is_shortened.any():
-            self.states = stacked([after[k] if is_shortened[k] else each for k, each in enumerate(before)])
+            self.states = stacked(states)
         return is_shortened
 
     def diverged_too_often(self, ess: float) -> HostArray:

@@ -85,8 +85,9 @@ class Monitor:
             found, is_still = diagnose(each), (each == each[:, :1]).all(axis=1).any(axis=0)
             sizes.append(np.nan_to_num(found.ess_bulk, nan=np.inf))
             flags.append([found.r_hat > r_hat, is_still & (name in continuous), burn_in(each) > 0])
-        least, flagged = np.concatenate(sizes, axis=1).min(axis=1, initial=np.inf), np.concatenate(flags, axis=2)
-        return least, {"ess": least < ess, **dict(zip(("r_hat", "stuck", "burn_in"), flagged.any(axis=2), strict=True))}
+        least = np.concatenate(sizes, axis=1).min(axis=1, initial=np.inf)
+        flagged = np.asarray(np.concatenate(flags, axis=2).any(axis=2))
+        return least, {"ess": least < ess, "r_hat": flagged[0], "stuck": flagged[1], "burn_in": flagged[2]}
 
     def remembered(self, landmarks: Arrays, later: Arrays, caution: float = 1.0) -> WorstElements:
         """The scalars in which many chains keep their places, from the landmarks of warm-up to the later draws."""

@@ -55,7 +55,7 @@ class Race:
         it is made only for a plan that settles. Otherwise the same chains come back, untouched.
         """
         chains, request = kept.chains, self.warmup.request
-        figures = (np.array([each]) for each in (sweeps_a_draw, can_finish, False))
+        figures = np.array([sweeps_a_draw]), np.array([can_finish]), np.array([False])
         own = Warmed(chains, request.longest_warmup, chains.work, *figures)
         cost = _likely_cost(own)
         is_surprising = cost > thresholds.COST_TO_RECONSIDER * kept.costs.get(chains.plan.kind, 0)

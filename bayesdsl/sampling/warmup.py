@@ -51,7 +51,7 @@ class Warmed:
 
     def of_replicates(self, chosen: HostArray) -> "Warmed":
         """A copy for some of them, which can run on by itself."""
-        figures = (each[chosen] for each in (self.sweeps_a_draw, self.has_settled, self.underflows))
+        figures = self.sweeps_a_draw[chosen], self.has_settled[chosen], self.underflows[chosen]
         return Warmed(self.chains.of_replicates(chosen), self.sweeps, self.work_a_sweep, *figures)
 
 

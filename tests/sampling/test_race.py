@@ -9,6 +9,7 @@ from scipy import stats
 
 import bayesdsl as bd
 from bayesdsl import dist, thresholds
+from bayesdsl.numerics.stopwatch import Stopwatch
 from bayesdsl.sampling.progress import Progress
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::bayesdsl.errors.FitWarning")]
@@ -55,23 +56,26 @@ def test_the_plan_stays_where_the_call_leaves_no_room_for_a_race(call, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("stages", "plan"),
-    [(["sampling", "warm-up"], "first"), (["sampling", "warm-up", "sampling"], "nuts")],
-    ids=["in the race", "after it"],
+    ("stages", "by", "plan"),
+    [(3, "Ctrl-C", "first"), (3, "max_time", "first"), (4, "Ctrl-C", "nuts")],
+    ids=["Ctrl-C in the race", "max_time in the race", "Ctrl-C after it"],
 )
-def test_a_run_that_is_broken_off_changes_its_plan_as_an_unbroken_one_does(whole, stages, plan, monkeypatch, tmp_path):
-    seen = []
+def test_a_broken_run_changes_its_plan_as_an_unbroken_one_does(whole, stages, by, plan, monkeypatch, tmp_path):
+    """The stages are warm-up, sampling, the second race, and sampling under its winner."""
+    seen, path = [], tmp_path / "run.nc"
 
     def expect(self, stage, *_):
-        seen.extend([] if seen[-1:] == [stage] else [stage])
+        if seen[-1:] != [stage]:
+            seen.append(stage)
 
     def advance(self, sweeps):
-        if seen[1:] == stages:
+        if len(seen) == stages and by == "Ctrl-C":
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
         patch.setattr(Progress, "expect", expect)
         patch.setattr(Progress, "advance", advance)
-        cut = bd.fit(MODEL, checkpoint=tmp_path / "run.nc", **CALL)
-    assert (cut.interrupted, cut.state.plan) == (True, plan)
-    assert_same_run(bd.fit(MODEL, checkpoint=tmp_path / "run.nc", **CALL), whole)
+        patch.setattr(Stopwatch, "elapsed", property(lambda _: 1e9 if len(seen) == stages else 0))
+        cut = bd.fit(MODEL, checkpoint=path, max_time=1e6 if by == "max_time" else None, **CALL)
+    assert (cut.state.is_finished, cut.state.plan) == (False, plan)
+    assert_same_run(bd.fit(MODEL, checkpoint=path, **CALL), whole)
