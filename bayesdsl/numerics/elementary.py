@@ -51,7 +51,7 @@ def sum_of_log1p(x: Array) -> Array:
 
 
 @sum_of_log1p.defjvp
-def _slope_of_sum(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _derivative_of_sum(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return sum_of_log1p(*primals), (tangents[0] * (1 / (1 + primals[0]))).sum()
 
 

@@ -1,4 +1,9 @@
-"""`jax.pure_callback` in 64 bits. XLA calls back on its own threads, where JAX would round all that passes to 32."""
+"""Where JAX's runtime needs help: callbacks, forks and workers.
+
+XLA calls back on its own threads, where JAX would round all that passes to 32 bits. A forked process has none of the
+threads that JAX had started, so what it compiles or runs would wait for ever. And graphs and compiled code cannot go to
+a worker, so a function that holds them goes as the call that made it.
+"""
 
 import contextlib
 import functools
@@ -13,6 +18,8 @@ from jax._src.xla_bridge import backends_are_initialized
 from jax.interpreters import mlir
 
 from bayesdsl.errors import ModelError
+
+_has_lost_jax = False
 
 
 @functools.cache
@@ -45,11 +52,6 @@ def _lowered(lower: Callable[..., Any], context: Any, *arrays: Any, callback: An
 
     context.module_context.host_callbacks.append(in_64_bits)
     return lowered
-
-
-# A forked process has none of the threads that JAX had started, so what it compiles or runs would wait for ever.
-
-_has_lost_jax = False
 
 
 def _after_fork() -> None:
@@ -85,9 +87,6 @@ def refusing_compilation_if_forked() -> Iterator[None]:
         yield
     finally:
         jax.monitoring.unregister_scalar_listener(announced)
-
-
-# Functions that can go to a worker, though they hold graphs or compiled code, which cannot.
 
 
 class Remade:

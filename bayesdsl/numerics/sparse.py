@@ -1,4 +1,8 @@
-"""Constant sparse matrices on the host."""
+"""Constant sparse matrices: on the host, and in products with a traced vector, laid out as XLA runs them fastest.
+
+A gather or a scatter costs about ten times as much an element as a slice. So full diagonals, long rows and well filled
+blocks are peeled off as dense work, and only what is left is indexed.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,6 +14,16 @@ from scipy import sparse
 
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array, HostArray
+
+Product = Callable[[Array], Array]
+_Part = tuple[range, Product]
+"""Some rows of the result, and the product that gives them."""
+_DENSE_FILL = 0.12
+_LARGEST_SPARSE_BLOCK = 2**20  # past the cache, zeros are no longer cheap
+_SHORTEST_RUN = 12
+_MOST_RUNS = 6
+_PADDING_ALLOWED = 2.0
+_UNROLLED_WIDTH = 4
 
 
 def indicator(rows: HostArray, columns: HostArray, shape: tuple[int, int]) -> sparse.csr_array:
@@ -31,28 +45,11 @@ def row_of_entries(matrix: sparse.csr_array) -> HostArray:
     return np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(matrix.indptr))
 
 
-# Products of a constant sparse matrix with a traced vector, laid out as XLA runs them fastest.
-#
-# A gather or a scatter costs about ten times as much an element as a slice. So full diagonals, long rows and well
-# filled blocks are peeled off as dense work, and only what is left is indexed.
-
-Product = Callable[[Array], Array]
-_Part = tuple[range, Product]
-"""Some rows of the result, and the product that gives them."""
-
-_DENSE_FILL = 0.12
-_LARGEST_SPARSE_BLOCK = 2**20  # past the cache, zeros are no longer cheap
-_SHORTEST_RUN = 12
-_MOST_RUNS = 6
-_PADDING_ALLOWED = 2.0
-_UNROLLED_WIDTH = 4
-
-
 def gather(vector: Array, index: Array) -> Array:
     """`vector[index]` for indices known to be in range."""
     vector = jnp.asarray(vector)
     if lockstep.is_on() and isinstance(index, np.ndarray) and vector.dtype.kind == "f":
-        return _gather_with_gathered_slope(vector, index)
+        return _gather_with_gathered_gradient(vector, index)
     return _gather(vector, index)
 
 
@@ -60,7 +57,7 @@ def _gather(vector: Array, index: Array) -> Array:
     return vector.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _gather_with_gathered_slope(vector: Array, index: HostArray) -> Array:
+def _gather_with_gathered_gradient(vector: Array, index: HostArray) -> Array:
     """JAX's own gradient of a gather is a scatter."""
     places, size = index.ravel(), len(vector)
 

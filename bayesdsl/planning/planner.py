@@ -48,7 +48,7 @@ RULES = (
 """Each proposes steps for some of the sites that the earlier ones left open."""
 
 BLOCK_SAMPLERS = (slice_sampling.scalar, joint_moves.sheared_block, metropolis.small_block, nuts.smooth_block)
-"""The sites that are left move in connected blocks. A smooth one takes the first of these that suits it."""
+"""The sites that are left move in connected blocks. A rough one takes slices, and any other the first of these."""
 
 JOINT_MOVES = (
     joint_moves.interweave,
