@@ -32,7 +32,7 @@ from bayesdsl.program.conditionals.gaussian import is_gaussian
 from bayesdsl.program.initialize import StartFinder
 from bayesdsl.program.marginalize import GroupedIntegral
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import Block
+from bayesdsl.program.transforms import ChangeOfVariables
 
 _TOLERANCE = 0.02
 """In the log density, between one level of quadrature and the next."""
@@ -208,7 +208,7 @@ class _GapSlots:
 
 def _by_quadrature(density: Node, sites: list[Site], slots: _GapSlots, side: int, start: Values) -> Node:
     """The log integral of each group's density, in unconstrained coordinates. A Gaussian takes one node a `side`."""
-    block = Block.of(sites)
+    block = ChangeOfVariables.of(sites)
     parts = [build.broadcast(node, site.shape) for node, site in zip(block.log_jacobians, sites, strict=True)]
     log_jacobian = by_group(build.join(parts), constant(slots.group), density.size)
     density = add(simplify(substitute([density], block.values))[0], log_jacobian)

@@ -22,7 +22,7 @@ from bayesdsl.language.statements import Factor, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import barrier
 from bayesdsl.numerics.optimize import Objective
-from bayesdsl.program.transforms import Block, transform_of
+from bayesdsl.program.transforms import ChangeOfVariables, transform_of
 
 _ORDER = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
 _CONJUNCTIONS = ("and", "reduce_and", "broadcast", "broadcast_in_dim", "reshape")
@@ -62,8 +62,8 @@ class ModeTarget:
         self.log_density = sum_of([density.log, *(lifted(jnp.sum)(lifted(barrier)(holds)) for holds in supports)])
         self.inequalities = _inequalities(density.factors, set(self.continuous))
         self.kinks = _kinks(self.log_density, set(self.continuous))
-        self._block = block = Block.of(list(self.continuous.values())) if self.continuous else None
-        sizes = [transform_of(site).free.size for site in self.continuous.values()]
+        self._block = block = ChangeOfVariables.of(list(self.continuous.values())) if self.continuous else None
+        sizes = [transform_of(site).unconstrained.size for site in self.continuous.values()]
         self.site_of = np.repeat(list(self.continuous), sizes)
         """The site of each unconstrained coordinate."""
         log_jacobians = zip(self.continuous, block.log_jacobians if block else [], strict=True)

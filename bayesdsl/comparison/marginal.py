@@ -25,7 +25,7 @@ from bayesdsl.numerics.elementary import finite_or_impossible, log_sum
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.marginalize import ClosedForm, closed_forms, compatible, marginalize, sites_of
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import Block
+from bayesdsl.program.transforms import ChangeOfVariables
 from bayesdsl.results.label_switching import Symmetry
 
 _MOST_STATES = 2**20
@@ -105,12 +105,12 @@ class Marginal:
         return self.continuous + self.counts + self.labelled
 
     @functools.cached_property
-    def block(self) -> Block | None:
-        return Block.of([self.program.sites[name] for name in self.continuous]) if self.continuous else None
+    def block(self) -> ChangeOfVariables | None:
+        return ChangeOfVariables.of([self.program.sites[name] for name in self.continuous]) if self.continuous else None
 
     @property
     def reals(self) -> int:
-        return (self.block.free.size if self.block else 0) + len(self.counts)
+        return (self.block.unconstrained.size if self.block else 0) + len(self.counts)
 
     @property
     def labels(self) -> int:
@@ -165,7 +165,7 @@ class Marginal:
             log_jacobian += jnp.where(((values[name] >= low) & (values[name] <= high)).all(), 0, -jnp.inf)
         if (block := self.block) is not None:
             nodes = [block.values[self.program.sites[name].variable] for name in self.continuous]
-            found = evaluate(nodes + block.log_jacobians, {**values, block.name: reals[: block.free.size]})
+            found = evaluate(nodes + block.log_jacobians, {**values, block.name: reals[: block.unconstrained.size]})
             values |= dict(zip(self.continuous, found, strict=False))
             log_jacobian += sum(each.sum() for each in found[len(nodes) :])
         return values, log_jacobian

@@ -198,7 +198,7 @@ UNKNOWN_SIZE = "unknown_size"
 
 
 def where_terms_cancel(d: Any, x: Array, plain: Array, data: HostArray | None) -> Array:
-    """The plain log density, mended where it is too large to be right. `data` is x, if that is known.
+    """The plain log density, corrected where it is too large to be right. `data` is x, if that is known.
 
     Where a large size is not known in advance, the sampler gets the plain form less a bound on its rounding error, so
     that no chain is drawn to a size at which rounding is all that is left.

@@ -18,7 +18,7 @@ from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.optimize import Mode, Objective, find_mode
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import Block
+from bayesdsl.program.transforms import ChangeOfVariables
 from bayesdsl.results.nested_rhat import start_count
 
 _NEGLIGIBLE_LOG_MASS = 15.0
@@ -30,7 +30,7 @@ _FAR_APART = 4.0  # the variance between chains, over that within them
 class BlockTarget:
     """A block of continuous sites, with its conditional density in unconstrained coordinates."""
 
-    block: Block
+    block: ChangeOfVariables
     density: Node
     seeks_mode: bool = True
     by_differences: bool = False
@@ -40,12 +40,12 @@ class BlockTarget:
     def of(
         cls, program: Program, names: Sequence[str], conditional: Node | None = None, **options: bool
     ) -> "BlockTarget":
-        block = Block.of([site for name, site in program.sites.items() if name in names])
+        block = ChangeOfVariables.of([site for name, site in program.sites.items() if name in names])
         return cls(block, block.density(conditional or program.conditional(names)), **options)
 
     @property
     def size(self) -> int:
-        return self.block.free.size
+        return self.block.unconstrained.size
 
     @property
     def is_dense(self) -> bool:
@@ -58,21 +58,21 @@ class BlockTarget:
 
     def given(self, values: Values) -> Callable[[Array], Array]:
         density = hoisted([self.density], values, [self.block.name])
-        return lambda free: finite_or_impossible(density({self.block.name: free})[0])
+        return lambda unconstrained: finite_or_impossible(density({self.block.name: unconstrained})[0])
 
-    def free(self, values: Values) -> Array:
+    def unconstrained(self, values: Values) -> Array:
         return evaluate([self.block.inverse], values)[0]
 
-    def sites(self, values: Values, free: Array, run: Callable[..., list[Array]] = evaluate) -> Updates:
-        stored = run(list(self.block.stored.values()), {**values, self.block.name: free})
+    def sites(self, values: Values, unconstrained: Array, run: Callable[..., list[Array]] = evaluate) -> Updates:
+        stored = run(list(self.block.stored.values()), {**values, self.block.name: unconstrained})
         return dict(zip(self.block.stored, stored, strict=True))
 
     def unwhiten(self, state: State, white: Array) -> Array:
         return state["cholesky"] @ white if self.is_dense else state["cholesky"] * white
 
-    def observe(self, state: State, free: Array) -> State:
+    def observe(self, state: State, unconstrained: Array) -> State:
         """The state, with one more point in its sums."""
-        offset = free - state["centre"]
+        offset = unconstrained - state["centre"]
         squares = jnp.outer(offset, offset) if self.is_dense else offset**2
         return {
             **state,
@@ -85,14 +85,14 @@ class BlockTarget:
         return for_chains(chains, centre=centre, cholesky=cholesky, count=0, sum=0 * centre, squares=0 * cholesky)
 
     def start(self, chains: Sequence[Values]) -> tuple[list[Updates], States, bool]:
-        """Each chain climbs from its own start, so that separate modes still show. Says whether a mode was found."""
+        """Each chain seeks a mode from its own start, so that separate modes still show. Says if one was found."""
         points = [evaluate_on_host([self.block.inverse], values)[0] for values in chains]
         modes = self._modes(chains, points) if self.is_dense and self.seeks_mode else []
         if not any(modes):
             cholesky = np.eye(self.size) if self.is_dense else np.ones(self.size)
             return [{} for _ in chains], self.cleared(len(chains), np.mean(points, axis=0), cholesky), False
         best = max(filter(None, modes), key=lambda mode: mode.log_mass)
-        if not self.others:  # a lesser peak of the whole posterior is no place for a chain
+        if not self.others:  # a lesser mode of the whole posterior is no place for a chain
             modes = [mode if mode and mode.log_mass > best.log_mass - _NEGLIGIBLE_LOG_MASS else best for mode in modes]
         updates = [
             {} if mode is None else self._near(mode, values, point)
@@ -110,7 +110,9 @@ class BlockTarget:
         variables = {min(node.reads): node for node in ordered([self.density]) if node.op == "variable"}
         others = {name: np.zeros(variables[name].shape, variables[name].dtype) for name in self.others}
         differentiated = (lambda density: density) if self.by_differences else jax.value_and_grad
-        return compiled(lambda free, others: differentiated(self.given(others))(free), np.zeros(self.size), others)
+        return compiled(
+            lambda unconstrained, others: differentiated(self.given(others))(unconstrained), np.zeros(self.size), others
+        )
 
     def _modes(self, chains: Sequence[Values], points: list[HostArray]) -> list[Mode | None]:
         modes: list[Mode | None] = []

@@ -64,7 +64,7 @@ class GradientKernel(Kernel):
 
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         target = self.target
-        density, current = target.given(values), target.free(values)
+        density, current = target.given(values), target.unconstrained(values)
         is_short = (state["cuts"] > 0) & (random.uniform() < 1 / _ONE_SHORT_IN)
         tuning = state | {"step_size": state["step_size"] * jnp.where(is_short, _CUT_OF_SHORT ** state["cuts"], 1)}
         path, own = self._trajectory(

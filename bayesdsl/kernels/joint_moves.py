@@ -37,7 +37,7 @@ from bayesdsl.program import moves
 from bayesdsl.program.effects import centred, effects_of, non_centred, scaled_by
 from bayesdsl.program.moves import POINT, Move
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import Block, transform_of
+from bayesdsl.program.transforms import ChangeOfVariables, transform_of
 from bayesdsl.results.nested_rhat import start_count
 
 _SHEAR = "\0shear"
@@ -157,19 +157,19 @@ class JointMetropolis(Kernel):
         """The log density's second derivatives in each effect, and in it and each of the block's coordinates."""
         target = self.metropolis.target
         values = {**values, _SHEAR: np.zeros((self.effects.density.size, target.size))}
-        current, free = evaluate_on_host([self.effects.current, target.block.inverse], values)
+        current, unconstrained = evaluate_on_host([self.effects.current, target.block.inverse], values)
         nudge = _NUDGE * current.std()
 
-        def derivative(free: HostArray, side: int) -> HostArray:
-            at = {**values, **target.sites(values, free, evaluate_on_host)}
+        def derivative(unconstrained: HostArray, side: int) -> HostArray:
+            at = {**values, **target.sites(values, unconstrained, evaluate_on_host)}
             near, far = (
                 evaluate_on_host([self.effects.density], {**at, POINT: current + k * nudge})[0] for k in (0, side)
             )
             return np.asarray((far - near) / (side * nudge))
 
-        here = derivative(free, 1)
-        along = np.column_stack([(derivative(free + _NUDGE * axis, 1) - here) / _NUDGE for axis in cholesky.T])
-        return (here - derivative(free, -1))[:, None] / nudge, along @ np.linalg.inv(cholesky)
+        here = derivative(unconstrained, 1)
+        along = np.column_stack([(derivative(unconstrained + _NUDGE * axis, 1) - here) / _NUDGE for axis in cholesky.T])
+        return (here - derivative(unconstrained, -1))[:, None] / nudge, along @ np.linalg.inv(cholesky)
 
     def work(self, states: States) -> float:
         return self.metropolis.work(states and states[0])
@@ -227,7 +227,9 @@ def sheared_block(draft: Draft, names: list[str], marginal: Node | None) -> Cand
         return None
     site, block = program.sites[min(parallel, key=lambda name: (-program.sites[name].size, name))], plain.block
     moved = lifted(lambda old, shear, jump: old + jnp.reshape(shear @ jump, site.shape))(
-        site.variable, variable(_SHEAR, (site.size, block.free.size)), lifted(jnp.subtract)(block.free, block.inverse)
+        site.variable,
+        variable(_SHEAR, (site.size, block.unconstrained.size)),
+        lifted(jnp.subtract)(block.unconstrained, block.inverse),
     )
     block = replace(block, values=block.values | {site.variable: moved}, stored=block.stored | {site.name: moved})
     target = BlockTarget(block, moves.log_density_along(program, block))
@@ -235,7 +237,7 @@ def sheared_block(draft: Draft, names: list[str], marginal: Node | None) -> Cand
     return replace(step, transition=JointMetropolis(BlockMetropolis(target), parallel[site.name]))
 
 
-def _ridge_shifts(program: Program, name: str, effects_name: str) -> list[Block]:
+def _ridge_shifts(program: Program, name: str, effects_name: str) -> list[ChangeOfVariables]:
     """A shift for each element whose predictor, as for an intercept, is constant within the effects' groups."""
     site, effects = program.sites[name], program.sites[effects_name]
     names = {name, effects_name}

@@ -67,7 +67,7 @@ class BlockMetropolis(Kernel):
 
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         target, stream = self.target, random.fork()
-        density, start = target.given(values), target.free(values)
+        density, start = target.given(values), target.unconstrained(values)
 
         def attempt(number: Array, carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
             """Number 0 only scores the current point, so that the density is compiled once."""
@@ -95,7 +95,7 @@ class BlockMetropolis(Kernel):
             name: jnp.where(has_moved, value, values[name]) for name, value in target.sites(values, point).items()
         }
         return updates, target.observe(state, point) | tuning | {
-            "kept_at": target.free({**values, **updates}),
+            "kept_at": target.unconstrained({**values, **updates}),
             "kept": score,
         }
 

@@ -18,7 +18,7 @@ from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.runtime import Remade, refuse_if_forked
 from bayesdsl.program.initialize import StartFinder
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import Transform, free_name, transform_of
+from bayesdsl.program.transforms import Transform, transform_of, unconstrained_name
 
 Position = Mapping[str, Any]
 
@@ -53,7 +53,7 @@ class UnconstrainedDensity:
     @property
     def initial(self) -> dict[str, Array]:
         """A position where the density is positive."""
-        return {name: jnp.asarray(free, float) for name, free in self._start.items()}
+        return {name: jnp.asarray(unconstrained, float) for name, unconstrained in self._start.items()}
 
     @functools.cached_property
     def _start(self) -> dict[str, HostArray]:
@@ -71,11 +71,16 @@ class UnconstrainedDensity:
             with np.errstate(over="ignore"):  # a limit of float64 that is not used here
                 self._transforms[id(statements)] = {name: transform_of(site) for name, site in statements.sites.items()}
         transforms, values, log_jacobian = self._transforms[id(statements)], dict[str, Array](), jnp.zeros(())
-        shapes = {name: each.free.shape for name, each in transforms.items()}
-        if not isinstance(position, Mapping) or {name: np.shape(free) for name, free in position.items()} != shapes:
+        shapes = {name: each.unconstrained.shape for name, each in transforms.items()}
+        if (
+            not isinstance(position, Mapping)
+            or {name: np.shape(unconstrained) for name, unconstrained in position.items()} != shapes
+        ):
             raise ModelError(f"A position is a dict like .initial, with the shapes {shapes}.")
         for name, each in transforms.items():
-            values[name], terms = evaluate([each.value, each.log_jacobian], {**values, free_name(name): position[name]})
+            values[name], terms = evaluate(
+                [each.value, each.log_jacobian], {**values, unconstrained_name(name): position[name]}
+            )
             log_jacobian += terms.sum()
         return values, log_jacobian
 

@@ -20,7 +20,7 @@ from bayesdsl.numerics.arrays import Array
 from bayesdsl.program.conditionals.gaussian import has_normal_prior
 from bayesdsl.program.moves import POINT, SHIFT, along, shift_of
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import Block, transform_of
+from bayesdsl.program.transforms import ChangeOfVariables, transform_of
 
 _LOCATION_SCALE = (nd.Normal, nd.StudentT, nd.Laplace, nd.Cauchy, nd.Logistic, ICAR)
 _FEWEST_EFFECTS = 2
@@ -57,7 +57,7 @@ def is_long_gaussian_chain(program: Program, name: str) -> bool:
     return is_a_chain and site.size > thresholds.LONG_CHAIN and has_normal_prior(program, name)
 
 
-def non_centred(program: Program, name: str, effects: Sequence[str]) -> Block | None:
+def non_centred(program: Program, name: str, effects: Sequence[str]) -> ChangeOfVariables | None:
     """For a centred model: the site moves, and each effect keeps its distance from its mean in units of its scale."""
     if not effects:
         return None
@@ -85,13 +85,13 @@ def non_centred(program: Program, name: str, effects: Sequence[str]) -> Block | 
     return shift_of(moved, results, [log_jacobian], cancelled)
 
 
-def centred(program: Program, name: str) -> Block | None:
+def centred(program: Program, name: str) -> ChangeOfVariables | None:
     """For a non-centred model, `scale * z`: the scale moves, and z moves against it so that their product stays."""
     site, products = program.sites[name], _products(program, name)
     if len({(scale, z) for _, scale, z in products}) != 1:
         return None
     _, scale, z = products[0]
-    count = transform_of(z).free.size
+    count = transform_of(z).unconstrained.size
     value, stored, log_jacobian = _shifted(site)
     ratio = lifted(lambda old, new: (old / new).reshape(()))(scale, substitute([scale], {site.variable: value})[0])
     moved = {site.variable: value, z.variable: lifted(jnp.multiply)(z.variable, ratio)}
@@ -197,8 +197,8 @@ def _product(program: Program, node: Node, name: str) -> tuple[Node, Node, Site]
 def _shifted(site: Site) -> tuple[Node, Node, Node]:
     """The site, the site as stored, and the log Jacobian, once `SHIFT` is added to its unconstrained coordinate."""
     coordinates = transform_of(site)
-    free = add(coordinates.inverse, build.reshape(SHIFT, site.shape))
+    unconstrained = add(coordinates.inverse, build.reshape(SHIFT, site.shape))
     value, stored, log_jacobian = substitute(
-        [coordinates.value, coordinates.stored, coordinates.log_jacobian], {coordinates.free: free}
+        [coordinates.value, coordinates.stored, coordinates.log_jacobian], {coordinates.unconstrained: unconstrained}
     )
     return value, stored, build.reshape(log_jacobian, ())

@@ -18,7 +18,7 @@ from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.program.conditionals import hmm
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import Transform, free_name, transform_of
+from bayesdsl.program.transforms import Transform, transform_of, unconstrained_name
 
 _CHECK_POINTS = 2
 _MOST_TRIES = 1500
@@ -62,7 +62,7 @@ class StartFinder:
 
     def find(self, rng: np.random.Generator) -> dict[str, HostArray]:
         shapes = {
-            name: self._transforms[name].free.shape if name in self._transforms else site.shape
+            name: self._transforms[name].unconstrained.shape if name in self._transforms else site.shape
             for name, site in self.program.sites.items()
         }
         offsets = {name: rng.uniform(-1, 1, shape) for name, shape in shapes.items()}
@@ -194,18 +194,20 @@ def _known(node: Node | None, values: Values, otherwise: float) -> HostArray:
 
 
 def _continuous(site: Site, coordinates: Transform, offset: HostArray, values: Values) -> HostArray:
-    def free(value: HostArray) -> HostArray:
+    def unconstrained(value: HostArray) -> HostArray:
         return evaluate_on_host([coordinates.inverse], {**values, site.name: np.broadcast_to(value, site.shape)})[0]
 
     mean = _known(site.mean, values, np.nan)
     centre, width = np.zeros(offset.shape), np.full(offset.shape, _WIDEST_START)
     if site.support.joint is None or np.isfinite(mean).all():
-        centre = free(mean)
+        centre = unconstrained(mean)
     if site.support.joint is None:
-        width = np.fmin(2 * np.abs(free(mean + np.sqrt(_known(site.variance, values, np.nan))) - centre), width)
+        width = np.fmin(
+            2 * np.abs(unconstrained(mean + np.sqrt(_known(site.variance, values, np.nan))) - centre), width
+        )
     is_usable = np.abs(centre) < (np.inf if site.support.low is site.support.high else 600)
     point = np.where(is_usable, centre, 0) + offset * np.where(is_usable & (width > 0), width, 1)
-    return np.array(evaluate_on_host([coordinates.stored], {**values, free_name(site.name): point})[0])
+    return np.array(evaluate_on_host([coordinates.stored], {**values, unconstrained_name(site.name): point})[0])
 
 
 def _discrete(site: Site, offset: HostArray, values: Values) -> HostArray:

@@ -16,7 +16,7 @@ from bayesdsl.numerics.arrays import Array, Shape
 from bayesdsl.numerics.elementary import barrier
 from bayesdsl.program.independence import ColourClass, colouring
 from bayesdsl.program.program import Program
-from bayesdsl.program.transforms import Block, transform_of
+from bayesdsl.program.transforms import ChangeOfVariables, transform_of
 
 POINT, POSITION, CHANCE = "\0point", "\0position", "\0chance"
 """The variables of a move: the coordinates that move, which repeat this is, and a uniform number drawn for it."""
@@ -49,22 +49,22 @@ def point(shape: Shape) -> Node:
 SHIFT = build.reshape(point((1,)), ())
 
 
-def log_density_along(program: Program, change: Block) -> Node:
+def log_density_along(program: Program, change: ChangeOfVariables) -> Node:
     """The conditional density of the coordinates of a change of variables."""
     factors = [factor for factor in program.blanket(change.stored) if factor.name not in change.cancelled]
     return change.density(sum_of(total(factor.terms, change.stored) for factor in factors))
 
 
-def along(program: Program, change: Block, widest: float = np.inf) -> Move:
+def along(program: Program, change: ChangeOfVariables, widest: float = np.inf) -> Move:
     """The move of a change of variables with one coordinate."""
     return Move(change.inverse, build.reshape(log_density_along(program, change), (1,)), change.stored, widest=widest)
 
 
 def shift_of(
     values: dict[Node, Node], stored: dict[str, Node], log_jacobians: list[Node], cancelled: Iterable[str]
-) -> Block:
+) -> ChangeOfVariables:
     """The change of variables that puts the sites at these functions of `SHIFT`, which is 0 where they are now."""
-    return Block(point((1,)), values, stored, log_jacobians, constant(np.zeros(1)), frozenset(cancelled))
+    return ChangeOfVariables(point((1,)), values, stored, log_jacobians, constant(np.zeros(1)), frozenset(cancelled))
 
 
 def by_element(program: Program, name: str, conditional: Node | None = None) -> tuple[list[Move], str]:
@@ -110,7 +110,8 @@ def _by_group(program: Program, site: Site, colour: ColourClass, density: Node) 
     coordinates = transform_of(site)
     parts = [coordinates.value, coordinates.stored, coordinates.log_jacobian]
     value, stored, log_jacobian = (
-        build.take(part, active) for part in substitute(parts, {coordinates.free: spread(moving, coordinates.inverse)})
+        build.take(part, active)
+        for part in substitute(parts, {coordinates.unconstrained: spread(moving, coordinates.inverse)})
     )
     (moved,) = simplify(substitute([density], {site.variable: spread(value, site.variable)}))
     current, results = build.take(coordinates.inverse, active), {site.name: spread(stored, site.variable)}
@@ -141,11 +142,11 @@ def one_at_a_time(program: Program, names: Sequence[str]) -> Move:
         return Move(
             picked(flat, position), build.reshape(density, (1,)), {site.name: value}, site.size, is_integer=True
         )
-    block = Block.of([program.sites[name] for name in names])
-    free = {block.free: replaced(block.inverse, position, moving)}
-    density, *stored = substitute([block.density(conditional), *block.stored.values()], free)
+    block = ChangeOfVariables.of([program.sites[name] for name in names])
+    unconstrained = {block.unconstrained: replaced(block.inverse, position, moving)}
+    density, *stored = substitute([block.density(conditional), *block.stored.values()], unconstrained)
     results = dict(zip(block.stored, stored, strict=True))
-    return Move(picked(block.inverse, position), build.reshape(density, (1,)), results, block.free.size)
+    return Move(picked(block.inverse, position), build.reshape(density, (1,)), results, block.unconstrained.size)
 
 
 def _transfers(program: Program, site: Site) -> Move:

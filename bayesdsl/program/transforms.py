@@ -25,10 +25,10 @@ from bayesdsl.numerics.transforms import on_interval, on_open_interval
 class Transform:
     """One site in unconstrained coordinates. The nodes may also read the sites that bound it."""
 
-    free: Node
+    unconstrained: Node
     """The variable for the unconstrained coordinates."""
     value: Node
-    """The site, as a function of `free`."""
+    """The site, as a function of `unconstrained`."""
     stored: Node
     """The same, kept off the ends of the support where rounding would put it on one."""
     log_jacobian: Node
@@ -37,31 +37,35 @@ class Transform:
     """The unconstrained coordinates, as a function of the site."""
 
 
-def free_name(name: str) -> str:
-    return f"{name}\0free"
+def unconstrained_name(name: str) -> str:
+    return f"{name}\0unconstrained"
 
 
 def transform_of(site: Site) -> Transform:
     support, dtype = site.support, site.variable.dtype
     if isinstance(support.joint, type(constraints.simplex)):
-        free = variable(free_name(site.name), (*site.shape[:-1], site.shape[-1] - 1), dtype)
-        return Transform(free, *apply(_on_simplex, free, site.variable))
+        unconstrained = variable(unconstrained_name(site.name), (*site.shape[:-1], site.shape[-1] - 1), dtype)
+        return Transform(unconstrained, *apply(_on_simplex, unconstrained, site.variable))
     if support.joint is not None:
         transform = _bijection(site)
-        free = variable(free_name(site.name), transform.inverse_shape(site.shape), dtype)
-        value, log_jacobian = apply(lambda z: (x := transform(z), transform.log_abs_det_jacobian(z, x)), free)
+        unconstrained = variable(unconstrained_name(site.name), transform.inverse_shape(site.shape), dtype)
+        value, log_jacobian = apply(lambda z: (x := transform(z), transform.log_abs_det_jacobian(z, x)), unconstrained)
         if isinstance(support.joint, type(constraints.ordered_vector)) and not support.low is support.high is None:
             value, stored, stretch, unbounded = apply(on_open_interval, value, site.variable, support.low, support.high)
             log_jacobian = apply(lambda own, stretch: own + stretch.sum(-1), log_jacobian, stretch)
-            return Transform(free, value, stored, log_jacobian, apply(lambda x: transform.inv(x), unbounded))
-        return Transform(free, value, value, log_jacobian, apply(lambda x: transform.inv(x), site.variable))
-    free = variable(free_name(site.name), site.shape, dtype)
+            return Transform(unconstrained, value, stored, log_jacobian, apply(lambda x: transform.inv(x), unbounded))
+        return Transform(unconstrained, value, value, log_jacobian, apply(lambda x: transform.inv(x), site.variable))
+    unconstrained = variable(unconstrained_name(site.name), site.shape, dtype)
     if support.low is None and support.high is None:
-        return Transform(free, free, free, constant(np.zeros(site.shape, dtype)), site.variable)
+        return Transform(
+            unconstrained, unconstrained, unconstrained, constant(np.zeros(site.shape, dtype)), site.variable
+        )
     sources = ordered([end for end in (support.low, support.high) if end is not None])
     may_be_open = any(node.is_constant and node.dtype is not None and np.isinf(node.value).any() for node in sources)
-    parts = apply(on_open_interval if may_be_open else on_interval, free, site.variable, support.low, support.high)
-    return Transform(free, *(build.broadcast(part, site.shape) for part in parts))
+    parts = apply(
+        on_open_interval if may_be_open else on_interval, unconstrained, site.variable, support.low, support.high
+    )
+    return Transform(unconstrained, *(build.broadcast(part, site.shape) for part in parts))
 
 
 def _bijection(site: Site) -> Any:
@@ -74,23 +78,23 @@ def _bijection(site: Site) -> Any:
         ) from None
 
 
-def _on_simplex(free: Array, site: Array) -> tuple[Array, ...]:
+def _on_simplex(unconstrained: Array, site: Array) -> tuple[Array, ...]:
     """Stick-breaking, in logs so that tiny weights keep their digits. The origin is the centre."""
-    offset, ends = np.log(np.arange(free.shape[-1], 0, -1)), [(0, 0)] * (free.ndim - 1)
-    taken, left = log_sigmoid(free - offset), log_sigmoid_of_negative(free - offset)
+    offset, ends = np.log(np.arange(unconstrained.shape[-1], 0, -1)), [(0, 0)] * (unconstrained.ndim - 1)
+    taken, left = log_sigmoid(unconstrained - offset), log_sigmoid_of_negative(unconstrained - offset)
     logs = jnp.pad(taken, [*ends, (0, 1)]) + jnp.pad(jnp.cumsum(left, axis=-1), [*ends, (1, 0)])
     inverse = jnp.log(site[..., :-1]) - jnp.log(remaining(site)[..., 1:]) + offset
     return jnp.exp(logs), jnp.maximum(jnp.exp(logs), TINY), logs.sum(-1), jnp.clip(inverse, -1000, 1000)
 
 
 @dataclass(frozen=True)
-class Block:
-    """A change of variables: several sites as functions of one vector of unconstrained coordinates.
+class ChangeOfVariables:
+    """Several sites as functions of one vector of unconstrained coordinates.
 
     The vector may be shorter than the sites, as for a joint move along one direction from where they are.
     """
 
-    free: Node
+    unconstrained: Node
     values: dict[Node, Node]
     """What to put in the place of each site's variable."""
     stored: dict[str, Node]
@@ -101,21 +105,27 @@ class Block:
     """The factors that can be left out, since the change keeps them as they are, or its Jacobian undoes theirs."""
 
     @classmethod
-    def of(cls, sites: Sequence[Site]) -> "Block":
+    def of(cls, sites: Sequence[Site]) -> "ChangeOfVariables":
         """The sites must come in the order declared, since the bounds of one may be earlier ones."""
         transforms = [transform_of(site) for site in sites]
-        free = variable(free_name(""), (sum(each.free.size for each in transforms),), sites[0].variable.dtype)
+        unconstrained = variable(
+            unconstrained_name(""), (sum(each.unconstrained.size for each in transforms),), sites[0].variable.dtype
+        )
         values: dict[Node, Node] = {}
         stored: dict[Node, Node] = {}
         log_jacobians, start = [], 0
         for site, each in zip(sites, transforms, strict=True):
-            own = {each.free: build.take(free, start + np.arange(each.free.size).reshape(each.free.shape))}
+            own = {
+                each.unconstrained: build.take(
+                    unconstrained, start + np.arange(each.unconstrained.size).reshape(each.unconstrained.shape)
+                )
+            }
             values[site.variable], log_jacobian = substitute([each.value, each.log_jacobian], own | values)
             (stored[site.variable],) = substitute([each.stored], own | stored)
             log_jacobians.append(log_jacobian)
-            start += each.free.size
+            start += each.unconstrained.size
         return cls(
-            free,
+            unconstrained,
             values,
             {site.name: stored[site.variable] for site in sites},
             log_jacobians,
@@ -124,7 +134,7 @@ class Block:
 
     @property
     def name(self) -> str:
-        return next(iter(self.free.reads))
+        return next(iter(self.unconstrained.reads))
 
     def density(self, conditional: Node) -> Node:
         """A log density of the sites as one of the unconstrained coordinates."""

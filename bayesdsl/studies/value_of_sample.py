@@ -35,7 +35,7 @@ from bayesdsl.numerics.optimize import NewtonState
 from bayesdsl.numerics.regression import fold_of_each
 from bayesdsl.predictive.predict import Matched, matched
 from bayesdsl.predictive.simulate import Simulator
-from bayesdsl.program.transforms import Block, transform_of
+from bayesdsl.program.transforms import ChangeOfVariables, transform_of
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.sampling.each_draw import in_each_draw
 from bayesdsl.sampling.options import chosen_seed
@@ -254,7 +254,7 @@ class _StudyModes:
                 self._priors.append((prior, is_new if is_new.shape == prior.shape else np.array(True)))
             if not site.support.is_discrete:
                 is_whole = site.support.joint is not None
-                own = np.full(transform_of(site).free.shape, is_new.any()) if is_whole else is_new
+                own = np.full(transform_of(site).unconstrained.shape, is_new.any()) if is_whole else is_new
                 self._is_new = {name: own} | self._is_new
                 moving = np.append(own.ravel() | (is_whole or _is_read(name, site.size, readers)), moving)
         self._moving = np.flatnonzero(moving)
@@ -266,8 +266,8 @@ class _StudyModes:
         """Of one step for one study."""
 
     @functools.cached_property
-    def _block(self) -> Block:
-        return Block.of([self._likelihood.statements.sites[name] for name in self._is_new])
+    def _block(self) -> ChangeOfVariables:
+        return ChangeOfVariables.of([self._likelihood.statements.sites[name] for name in self._is_new])
 
     def _prepare(self, references: _Values) -> None:
         (unconstrained,) = in_each_draw([self._block.inverse], references, len(next(iter(references.values()))))
