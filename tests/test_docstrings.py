@@ -35,7 +35,7 @@ def section(text, title):
     return found[1] if found else ""
 
 
-@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name in WITH_EXAMPLES])
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_a_function_describes_its_arguments_and_its_result(name):
     text, signature = inspect.getdoc(PUBLIC[name]), inspect.signature(PUBLIC[name])
     assert re.findall(r"(?m)^    \**(\w+):", section(text, "Args")) == list(signature.parameters)

@@ -33,6 +33,7 @@ _MOST_SHRINKS = 200
 _BRIEF_SHRINKS = 10
 _NARROW_SHARE = 0.125  # of brief tries start far narrower, to reach the neck of a funnel
 _WIDEST = 1e15  # whole numbers are still exact, and an improper posterior runs away slowly enough to be seen
+_LOG_RANGE_OF_FLOATS = 700.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class SliceSampler(Kernel):
     move: Move
     is_brief: bool = False
     """It gives up after a few shrinks and stays put, which is as valid: the way back takes as many."""
+    narrowest: float = 0.0
+    """However small the tuned width. A brief slice has too few shrinks for that."""
     kind = "slice"
     warmup = 200
 
@@ -88,7 +91,7 @@ class SliceSampler(Kernel):
         rounded = jnp.floor if self.move.is_integer else lambda x: x
         level = finite_or_impossible(density({POINT: current})[0]) + jnp.log(random.uniform(shape))
         current = current + random.uniform(shape) if self.move.is_integer else current
-        width = jnp.minimum(width * lax.rsqrt(random.uniform(shape)), self.move.widest)
+        width = jnp.minimum(jnp.maximum(width, self.narrowest) * lax.rsqrt(random.uniform(shape)), self.move.widest)
         if self.is_brief:
             width *= jnp.minimum(random.uniform(shape) / _NARROW_SHARE, 1) ** 4
         low = current - width * random.uniform(shape)
@@ -126,7 +129,9 @@ class SliceSampler(Kernel):
 def by_element(program: Program, name: str, conditional: Node | None = None) -> Candidate:
     found, how = moves.by_element(program, name, conditional)
     words = ("integer slice" if program.is_discrete(name) else "slice") + (f", {how}" if how else "")
-    return Candidate.of([name], InOrder(tuple(map(SliceSampler, found))), words)
+    # A width that was tuned inside a lumped tail would seldom reach out of it.
+    narrowest = _LOG_RANGE_OF_FLOATS if name in program.lumped else 0.0
+    return Candidate.of([name], InOrder(tuple(SliceSampler(move, narrowest=narrowest) for move in found)), words)
 
 
 def counts(draft: Draft) -> Iterator[Candidate]:
