@@ -1,4 +1,4 @@
-"""A point where the density is positive, near the centre of the prior. The search runs in NumPy."""
+"""A point where the density is positive: near the centre of the prior, unless that is wild. It is found in NumPy."""
 
 import functools
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.program.conditionals import hmm
 from bayesdsl.program.conditionals.enumeration import value_counts
+from bayesdsl.program.data_scale import shrinkage
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import Transform, transform_of, unconstrained_name
 
@@ -40,6 +41,7 @@ class StartFinder:
         self._patterns: dict[tuple[str, str], sparse.csr_array | None] = {}
         self.labelled = _labelled_data(program)
         self._to_cluster = {name: task for name, task in self.labelled.items() if name not in given}
+        self._shrinkage: dict[str, float] | None = None
         self._chains: dict[str, hmm.StateChain | None] = {}
         self._terms = [factor.terms for factor in program.factors.values()]
         checks = [
@@ -68,6 +70,9 @@ class StartFinder:
         offsets = {name: rng.uniform(-1, 1, shape) for name, shape in shapes.items()}
         values = self._placed(offsets)
         impossible, score = self._judged(values)
+        if impossible and (tame := self._drawn_in(values)) is not values:
+            values, impossible = tame, {}
+        is_tame = not impossible and bool(score[0])
         tries = int(min(_MOST_TRIES, 30 + _MOST_ROWS_TRIED / (1 + sum(terms.size for terms in self._terms))))
         for attempt in range(tries):
             culprits = self._culprits(impossible)
@@ -85,10 +90,20 @@ class StartFinder:
                 offsets, values, impossible, score = trial, trial_values, trial_impossible, trial_score
         if impossible:
             raise self._refusal(impossible, values)
+        values = values if is_tame else self._drawn_in(values)
         clustered = values | {
             name: _clusters(*task, rng).reshape(values[name].shape) for name, task in self._to_cluster.items()
         }
         return values if not self._to_cluster or self._judged(clustered)[0] else clustered
+
+    def _drawn_in(self, values: dict[str, HostArray]) -> dict[str, HostArray]:
+        """The very same values if none is wild, or if drawing them in makes them impossible."""
+        known = self._shrinkage
+        factors = shrinkage(self.program, values, values.keys() - self._given) if known is None else known
+        tame = values | {name: np.asarray(factor * values[name]) for name, factor in factors.items()}
+        is_possible = not self._judged(tame)[0] if factors or known is None else False
+        self._shrinkage = factors if is_possible else known
+        return tame if is_possible and factors else values
 
     def _chain(self, name: str) -> hmm.StateChain | None:
         if name not in self._chains:
