@@ -1,0 +1,1 @@
+"""Multimodal and badly scaled models, with posteriors by quadrature: `python -m benchmarks.modes`."""
