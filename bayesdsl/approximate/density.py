@@ -43,11 +43,14 @@ _MOST_STATES_OF_A_RUN = 256
 
 
 class ParameterDensity:
-    """The likelihood of a model's parameters, times their prior if `priors`. A higher `level` is more accurate."""
+    """The likelihood of a model's parameters, times their prior if `priors`. A higher `level` is more accurate.
 
-    def __init__(self, statements: Statements, *, priors: bool, level: int = 0) -> None:
-        self.statements, self.priors, self._level = statements, priors, level
-        self.program, gaps = Program.of(statements), _gap_sites(statements)
+    The `labels` are discrete sites to sum out, as gaps are. Their priors are then part of the likelihood.
+    """
+
+    def __init__(self, statements: Statements, *, priors: bool, labels: Sequence[str] = (), level: int = 0) -> None:
+        self.statements, self.priors, self._labels, self._level = statements, priors, labels, level
+        self.program, gaps = Program.of(statements), [*labels, *_gap_sites(statements)]
         needed = {name: self.program.sites[name] for name in _needed(self.program, priors, gaps)}
         self.sites = {name: site for name, site in needed.items() if name not in gaps}
         self.gaps = [name for name in gaps if name in needed]
@@ -84,7 +87,7 @@ class ParameterDensity:
             return self
         if self._level > 2:
             raise _cannot_integrate(self.gaps, "the density is too rough in them for quadrature to settle")
-        finer = ParameterDensity(self.statements, priors=self.priors, level=self._level + 1)
+        finer = ParameterDensity(self.statements, priors=self.priors, labels=self._labels, level=self._level + 1)
         own, better = (
             sum(map(np.sum, evaluate_on_host([integral.terms for integral in each.integrals], values)))
             for each in (self, finer)
@@ -130,7 +133,7 @@ def _needed(program: Program, priors: bool, gaps: Collection[str]) -> list[str]:
 
 def _cannot_integrate(names: Sequence[str], why: str) -> ModelError:
     return ModelError(
-        f"The gaps in {quoted(names)} cannot be integrated out, since {why}. bd.fit draws them with the rest."
+        f"The unknowns in {quoted(names)} cannot be integrated out, since {why}. bd.fit draws them with the rest."
     )
 
 

@@ -22,13 +22,15 @@ from bayesdsl.program.program import Program
 _LARGEST_MATRIX = 3000
 
 
-def map_estimate(m: Model) -> "MapEstimate":
+def map_estimate(m: Model, *, init: Mapping[str, Any] | None = None) -> "MapEstimate":
     """The mode of the posterior density, in the coordinates that the model is written in.
 
-    Predictions and missing data are integrated out. A density that is unbounded, or highest at infinity, is refused.
+    Predictions, missing data and the labels of a mixture are integrated out. A density that is unbounded, or highest
+    at infinity, is refused.
 
     Args:
         m: A model with its data bound.
+        init: A start for some sites, which is tried along with those of the search.
 
     Returns:
         A `MapEstimate`, with `values`, `log_density`, `boundary`, `other_modes` and `problems`.
@@ -41,17 +43,19 @@ def map_estimate(m: Model) -> "MapEstimate":
         0.75
     """
     with float64():
-        found = search(as_model(m), priors=True)
+        found = search(as_model(m), priors=True, init=init)
         return MapEstimate(**_fields(found), log_density=found.best.log_density)
 
 
-def mle(m: Model) -> "MaximumLikelihood":
+def mle(m: Model, *, init: Mapping[str, Any] | None = None) -> "MaximumLikelihood":
     """The mode of the likelihood: observations and factors count, and of the priors only their supports.
 
-    Missing data are integrated out. Latent sites are maximised, so a hierarchy is not pooled.
+    Missing data and the labels of a mixture are integrated out. Other latent sites are maximised, so a hierarchy is not
+    pooled.
 
     Args:
         m: A model with its data bound.
+        init: A start for some sites, which is tried along with those of the search.
 
     Returns:
         A `MaximumLikelihood`, with `values`, `log_likelihood`, the observed `information` with rows `names`,
@@ -66,7 +70,7 @@ def mle(m: Model) -> "MaximumLikelihood":
         0.8 [[62.5]]
     """
     with float64():
-        found = search(as_model(m), priors=False)
+        found = search(as_model(m), priors=False, init=init)
         if unread := hyperparameters(found.target.program, found.target.sites):
             message = (
                 f"{quoted(unread)} enter only through priors, which are dropped, so they have no estimate and nothing "
@@ -77,7 +81,7 @@ def mle(m: Model) -> "MaximumLikelihood":
             **_fields(found),
             log_likelihood=found.best.log_density,
             names=element_names(found.target),
-            _information=Remade(functools.partial(_information, found), functools.partial(_searched_again, m)),
+            _information=Remade(functools.partial(_information, found), functools.partial(_searched_again, m, init)),
         )
 
 
@@ -240,6 +244,6 @@ def _information(found: Multistart) -> HostArray:
 
 
 @float64()
-def _searched_again(m: Model) -> Callable[[], HostArray]:
+def _searched_again(m: Model, init: Mapping[str, Any] | None) -> Callable[[], HostArray]:
     """Compiled programs cannot be pickled, so a copy of the estimate finds its information afresh."""
-    return functools.partial(_information, search(m, priors=False))
+    return functools.partial(_information, search(m, priors=False, init=init))

@@ -42,13 +42,15 @@ _DISTANCES = 4 * 2.0 ** np.arange(24)
 _NO_TAIL = -25.0
 
 
-def laplace(m: Model) -> "Laplace":
+def laplace(m: Model, *, init: Mapping[str, Any] | None = None) -> "Laplace":
     """The normal distribution with the posterior's mode and Hessian, in the coordinates that the model is written in.
 
     It is checked against the posterior, and what it gets wrong is among its `problems`.
 
     Args:
-        m: A model with its data bound. Its unknowns must be continuous, with a smooth mode inside their support.
+        m: A model with its data bound. Arrays of labels are summed out. Its other unknowns must be continuous, with a
+            smooth mode inside their support.
+        init: A start for some sites, which is tried along with those of the search.
 
     Returns:
         A `Laplace`, with `mode`, `covariance` with rows `names`, `log_density`, `log_evidence`, `problems` and the
@@ -62,7 +64,7 @@ def laplace(m: Model) -> "Laplace":
         >>> print(found.mode["mu"].round(6), found.covariance.round(6))
         1.5 [[0.25]]
     """
-    found = checked_laplace(as_model(m)).approximation
+    found = checked_laplace(as_model(m), init).approximation
     warn(found.problems)
     return found
 
@@ -153,8 +155,8 @@ class CheckedLaplace(NamedTuple):
 
 
 @float64()
-def checked_laplace(m: Model) -> CheckedLaplace:
-    found = search(m, priors=True, check=lambda target: refuse_if_too_wide(target, _WHAT))
+def checked_laplace(m: Model, init: Mapping[str, Any] | None = None) -> CheckedLaplace:
+    found = search(m, priors=True, init=init, most_states=1, check=lambda target: refuse_if_too_wide(target, _WHAT))
     target, normal = found.target, NormalApproximation.at(found.target, found.best, _WHAT)
     centre = np.concatenate(list(found.best.active.values.values()), axis=None)
     problems, check = found.problems + _other_modes(found, normal), _accuracy(target, found.best, normal)

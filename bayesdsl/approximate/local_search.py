@@ -3,7 +3,7 @@
 Where there is none, it says whether the density has a pole or keeps rising towards infinity.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,9 @@ _STILL_SMOOTHED = 1e-4
 _TOLERANCE = 1e-14
 _CLOSING = 20
 """A gap that narrows this many times as the smoothing goes was held open by the smoothing alone."""
+_NEARLY = 0.99
+_ROUNDING = 1e-10
+"""Relative to a log density."""
 _PROBE = 0.1
 """In standard deviations."""
 _MOST_E_FOLDS = 5
@@ -73,8 +76,8 @@ def first_stage(target: ModeTarget, start: Position) -> Optimum:
     return maximize(target.objective(start, _SMOOTHINGS[0]), start.unconstrained, 1e-8)
 
 
-def later_stages(target: ModeTarget, start: Position, optimum: Optimum) -> LocalMaximum | Unbounded:
-    """From the end of the `first_stage`, with ever less smoothing."""
+def later_stages(target: ModeTarget, start: Position, optimum: Optimum, again: int = 2) -> LocalMaximum | Unbounded:
+    """From the end of the `first_stage`, with ever less smoothing. It may begin `again` this many times."""
     position = smoothed = start.moved_to(optimum.point)
     pairs = zip(target.kink_scales(position), target.kink_scales(start), strict=True)
     scales = [np.maximum(now, 1e-3 * first) for now, first in pairs]
@@ -96,16 +99,24 @@ def later_stages(target: ModeTarget, start: Position, optimum: Optimum) -> Local
     if not optimum.converged:
         return _after_stalling(target, exact, start, optimum)
     optimum = optimum._replace(log_density=exact.log_density(optimum.point))
+    gain = optimum.log_density - exact.log_density(smoothed.unconstrained)
+    if again and any(active[1:]) and gain > _SMOOTHINGS[0] + 10 * _STILL_SMOOTHED * optimum.point.size:
+        # The smoothing cannot have cost so much. The climb left a plateau late, and that is why some gaps narrowed.
+        afresh = maximize(target.objective(start, _SMOOTHINGS[0]), optimum.point, 1e-8)
+        return later_stages(target, start, afresh, again - 1)
     is_on_bound = np.isin(target.site_of, active.bounds) & (np.abs(optimum.point - smoothed.unconstrained) > 1)
     if keeps_smoothing:  # a ridge is still flat when the constraints and kinks are smoothed
         smooth = target.objective(smoothed, _SMOOTHINGS[1], scales)
         ridge = _flat_directions(target, smooth, maximize(smooth, smoothed.unconstrained, _TOLERANCE), is_on_bound)[1]
     else:
-        rising, ridge = _flat_directions(target, exact, optimum, is_on_bound)
-        if rising:
-            cause = f"The {target.noun} keeps rising as {quoted(rising)} goes to infinity, as with separated data"
-            advice = "Give it a proper prior and use bd.map_estimate or bd.fit."
-            return Unbounded(optimum.log_density, rising, cause, advice, has_supremum=True)
+        ways, ridge = _flat_directions(target, exact, optimum, is_on_bound)
+        for way in ways:
+            if rising := _going_to_infinity(target, position, way):
+                cause = f"The {target.noun} keeps rising as {quoted(rising)} goes to infinity, as with separated data"
+                advice = "Give it a proper prior and use bd.map_estimate or bd.fit."
+                return Unbounded(optimum.log_density, rising, cause, advice, has_supremum=True)
+            if exact.log_density(optimum.point + way) > optimum.log_density - _ROUNDING:
+                active = active._replace(bounds=tuple(dict.fromkeys(active.bounds + moved_by(target, way))))
     return LocalMaximum(position, optimum.log_density, exact, active, ridge, is_smooth=not active.kinks)
 
 
@@ -130,32 +141,46 @@ def _active_set(target: ModeTarget, smoothed: Position, final: Position) -> Acti
         is_rounding = (np.abs(narrow) <= 8 * np.spacing(np.abs(side))) & (side != 0)
         return np.asarray((np.abs(narrow) * _CLOSING < np.abs(wide)) | is_rounding)
 
-    def touching(edges: Iterable[Edge]) -> tuple[str, ...]:
-        touched = [(edge, where) for edge in edges if (where := closed(edge)).any()]
+    def is_as_high(moved: SiteValues) -> bool:
+        return target.log_density_at(moved) >= (found := target.log_density_at(after)) - _ROUNDING * (1 + abs(found))
+
+    def reached(end: Edge) -> HostArray:
+        """A mode may lie very near an end and yet inside it. The density then falls on the rest of the way."""
+        where = closed(end)
+        if not where.any() or is_as_high(_towards(target, end, where, after, _NEARLY)):
+            return where
+        each = (np.arange(where.size).reshape(where.shape) == k for k in np.flatnonzero(where))
+        return sum((one for one in each if is_as_high(_towards(target, end, one, after, _NEARLY))), 0 * where) > 0
+
+    def touching(edges: Iterable[Edge], test: Callable[[Edge], HostArray] = closed) -> tuple[str, ...]:
+        touched = [(edge, where) for edge in edges if (where := test(edge)).any()]
         for edge, where in touched:
-            _snap(edge, where, values)
+            if is_as_high(snapped := _towards(target, edge, where, values, 1.0)):
+                values.update(snapped)
         return tuple(name for name in target.continuous if any(name in edge.gap.reads for edge, _ in touched))
 
     bounds = []
     for name, approach in _approaches(target, smoothed, final).items():
         site = target.sites[name]
         ends = [Edge(site.variable, end) for end in (site.support.low, site.support.high) if end]
-        if touching(ends) or approach > np.log(_CLOSING):
+        if touching(ends, reached) or (site.support.joint is not None and approach > np.log(_CLOSING)):
             bounds.append(name)
-        if isinstance(site.support.joint, type(constraints.simplex)):
-            values[name] /= values[name].sum(-1, keepdims=True)
     return ActiveSet(values, tuple(bounds), touching(target.inequalities), touching(target.kinks.values()))
 
 
-def _snap(edge: Edge, where: HostArray, values: SiteValues) -> None:
-    """Where one side is a site itself, it takes the value of the other."""
+def _towards(target: ModeTarget, edge: Edge, where: HostArray, values: SiteValues, share: float) -> SiteValues:
+    """Where one side is a site itself, it goes this share of the way to the other."""
     for own, other in (edge, reversed(edge)):
         if (site := build.core(own)).op == "variable" and site.dtype.kind == "f":
             (name,) = site.reads
             index = evaluate_on_host([own], {name: np.arange(site.size).reshape(site.shape)})[0].astype(int)
             index, to, where = np.broadcast_arrays(index, evaluate_on_host([other], values)[0], where)
-            values[name].flat[index[where]] = to[where]
-            return
+            moved = values[name].copy()
+            moved.flat[index[where]] = to[where] + (1 - share) * (moved.flat[index[where]] - to[where])
+            if isinstance(target.sites[name].support.joint, type(constraints.simplex)):
+                moved /= moved.sum(-1, keepdims=True)
+            return values | {name: moved}
+    return values
 
 
 def _approaches(target: ModeTarget, start: Position, end: Position) -> dict[str, float]:
@@ -166,8 +191,8 @@ def _approaches(target: ModeTarget, start: Position, end: Position) -> dict[str,
 
 def _flat_directions(
     target: ModeTarget, objective: Objective, optimum: Optimum, is_on_bound: HostArray
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The sites along which the density does not fall: one way only, towards infinity; and both ways, on a ridge."""
+) -> tuple[list[HostArray], tuple[str, ...]]:
+    """Steps along which the density does not fall, though it does the other way; and the sites of any ridge."""
     point, interior = optimum.point, np.flatnonzero(~is_on_bound)
     step = np.where(is_on_bound, 0, optimum.direction)
     curvature = objective.curvature(point, step)
@@ -178,20 +203,34 @@ def _flat_directions(
         units, embedded = np.sqrt(np.abs(np.diag(precision))), np.eye(point.size)[interior]
         units = np.where(units > 0, units, 1)
         probes += [*(axes / np.sqrt(np.maximum(values, SINGULAR))).T @ embedded, *embedded / units[:, None]]
-        for axis in axes.T[np.abs(values) < SINGULAR]:
+        is_singular = np.abs(values) < SINGULAR
+        if not target.has_exact_hessian:  # an eigenvalue that differences along its own axis do not confirm is error
+            direct = np.array([objective.curvature(point, axis) for axis in axes.T @ embedded])
+            is_singular |= np.abs(direct - values) > np.abs(values) / 2
+        for axis in axes.T[is_singular]:
             ridge.update(moved_by(target, axis * units @ embedded))
     is_log = np.isin(target.site_of, [name for name in target.log_jacobians if not target.sites[name].support.joint])
+    ways = []
     for probe in probes:
         step = probe * min(_PROBE, _MOST_E_FOLDS / np.abs(probe[is_log]).max(initial=1e-300))
         near = falls(objective, point, optimum.log_density, step)
         is_vast = np.abs(step[is_log]).max(initial=0) > 1  # where rounding may pass for a fall
         if near.min() < (_FALLEN if is_vast else _FLAT):
-            far = falls(objective, point, optimum.log_density, 16 * step)
+            far = near if target.looped else falls(objective, point, optimum.log_density, 16 * step)
             if near.max() > _FALLEN or ((is_vast or far.min() < _FALLEN) and far.max() > 100 * _FALLEN):
-                return moved_by(target, probe), ()
-            if near.max() < _FLAT:
+                ways.append(-step if (near if near.max() > _FALLEN else far).argmin() else step)
+            elif near.max() < _FLAT:
                 ridge.update(moved_by(target, probe))
-    return (), tuple(name for name in target.sites if name in ridge)
+    return ways, tuple(name for name in target.sites if name in ridge)
+
+
+def _going_to_infinity(target: ModeTarget, position: Position, way: HostArray) -> tuple[str, ...]:
+    """The sites that a step changes, less those that it only takes towards a bound."""
+    before, after = map(target.log_jacobians_at, (position, position.moved_to(position.unconstrained + way)))
+    outwards = way.copy()
+    for name in [name for name in before if target.sites[name].support.joint is None]:
+        outwards[target.site_of == name] *= (after[name] >= before[name]).ravel()
+    return moved_by(target, outwards) if np.abs(outwards).max() > 1e-3 * np.abs(way).max() else ()
 
 
 def _after_stalling(

@@ -1,9 +1,9 @@
 """The highest mode of the posterior or the likelihood, by local searches from many starts, and its problems."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from bayesdsl.approximate.local_search import LocalMaximum, Unbounded, first_sta
 from bayesdsl.approximate.target import ModeTarget, Position, SiteValues
 from bayesdsl.errors import ModelError, Problem, quoted
 from bayesdsl.graph.evaluate import evaluate_on_host, work
-from bayesdsl.language.model import Model
+from bayesdsl.language.model import Model, starting_values
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.optimize import LARGEST_DENSE
 from bayesdsl.program.conditionals.enumeration import value_counts
@@ -48,32 +48,46 @@ class NoModeError(ModelError):
         return ". So it has no mode to give. ".join(self.args)
 
 
-def search(m: Model, *, priors: bool, check: Callable[[ModeTarget], None] = lambda _: None) -> Multistart:
-    """The search is made again if the integral over the gaps proves too coarse at the mode. `check` may refuse."""
+def search(
+    m: Model,
+    *,
+    priors: bool,
+    init: Mapping[str, Any] | None = None,
+    most_states: int = _MOST_STATES,
+    check: Callable[[ModeTarget], None] = lambda _: None,
+) -> Multistart:
+    """The search is made again if the integral over the gaps proves too coarse at the mode. `check` may refuse.
+
+    Arrays of labels are summed out if the discrete sites have more than `most_states` combinations.
+    """
     m.require_sought_labels()
-    density = ParameterDensity(m.statements, priors=priors)
+    given, density = starting_values(m, {} if init is None else init), ParameterDensity(m.statements, priors=priors)
     if spiked := [m.statements.parts[name] for name in density.sites if name in m.statements.parts]:
         raise ModelError(
             f"The prior of '{spiked[0]}' has a point mass, and a probability cannot be weighed against a density to "
             "find a mode. Use bd.fit, or a prior with a density."
         )
+    if labels := _labels(density, most_states):
+        summed = ParameterDensity(m.statements, priors=priors, labels=labels)
+        density = summed if summed.sites else density
     while True:
         target = ModeTarget(density)
         if not target.sites:
             raise ModelError(f"The {target.noun} of '{m.name}' depends on no unknown, so there is nothing to estimate.")
         check(target)
-        found = multistart(target, _starts(target))
+        found = multistart(target, _starts(target, given))
         if (finer := density.accurate_at(target.values(found.best.position))) is density:
             return found
         density = finer
 
 
 def multistart(target: ModeTarget, starts: list[HostArray]) -> Multistart:
-    """From these unconstrained starts, at each combination of the discrete sites' values."""
+    """From these unconstrained starts, at each combination of the discrete sites' values. The earlier wins a tie."""
     states = _states(target)
     most = max(1, 2 * len(starts) // len(states))
     by_state = (_local_searches(target, [Position(start, state) for start in starts], most) for state in states)
-    ends = sorted(itertools.chain(*by_state), key=lambda end: -end.log_density)
+    found = list(itertools.chain(*by_state))
+    ends = sorted(found, key=lambda end: -end.log_density)
     if not ends:
         raise ModelError(f"No start was found where the {target.noun} is positive and has a gradient. Use bd.fit.")
     maxima = [end for end in ends if isinstance(end, LocalMaximum)]
@@ -81,8 +95,11 @@ def multistart(target: ModeTarget, starts: list[HostArray]) -> Multistart:
     unbounded = [end for end in ends if isinstance(end, Unbounded) and not end.log_density < highest]
     if fatal := [end for end in unbounded if end.has_supremum] or ([] if maxima else unbounded):
         raise NoModeError(fatal[0].cause, fatal[0].advice)
-    best, others = maxima[0], list[LocalMaximum]()
-    for other in maxima[1:]:
+    best, others = (
+        next(end for end in found if isinstance(end, LocalMaximum) and end.log_density >= highest),
+        list[LocalMaximum](),
+    )
+    for other in (end for end in maxima if end is not best):
         if not _same_state(best, other):
             continue
         if not any(_are_joined(other, known) for known in (best, *others)):
@@ -92,7 +109,14 @@ def multistart(target: ModeTarget, starts: list[HostArray]) -> Multistart:
     return Multistart(target, best, tuple(others), list(_problems(target, best, unbounded)))
 
 
-def _starts(target: ModeTarget) -> list[HostArray]:
+def _labels(density: ParameterDensity, most_states: int) -> list[str]:
+    """The sites to sum out."""
+    counts = {name: value_counts(density.program, name) for name in density.sites if density.program.is_discrete(name)}
+    are_many = sum(np.log(each).sum() for each in counts.values()) > np.log(most_states + 0.5)
+    return [name for name, each in counts.items() if are_many and each.size > 1 and np.isfinite(each).all()]
+
+
+def _starts(target: ModeTarget, given: SiteValues) -> list[HostArray]:
     """In turn: near the prior's centre, spread as widely as the prior, and with locations put at observed values."""
     cost = (work([target.log_density]) + _WORK_OF_A_CALL) * max(target.site_of.size, 1)
     count = int(np.clip(_WORK_FOR_STARTS / cost, _FEWEST_STARTS, _MOST_STARTS)) if target.continuous else 1
@@ -111,7 +135,7 @@ def _starts(target: ModeTarget) -> list[HostArray]:
                 values[name] = np.asarray(values[name] + spread * rng.normal(size=site.shape))
         jitter = np.where(is_bounded & (number % 4 == 3), rng.normal(0, 2, is_bounded.size), 0)
         starts.append(target.position(values).unconstrained + jitter)
-    return starts
+    return [target.position(StartFinder(target.program, given).find(rng)).unconstrained] * bool(given) + starts
 
 
 def _states(target: ModeTarget) -> list[SiteValues]:
@@ -122,8 +146,7 @@ def _states(target: ModeTarget) -> list[SiteValues]:
         if len(states) * counts.prod() > _MOST_STATES:
             raise ModelError(
                 f"'{name}' is discrete, and a mode is sought only among at most {_MOST_STATES:,} combinations of "
-                "discrete values. Bound it, sum it out (as dist.MixtureSameFamily does), hold it with bd.fix, or use "
-                "bd.fit."
+                "discrete values. Bound it, hold it with bd.fix, or use bd.fit."
             )
         low = program.ranges[name][0].astype(np.int64)
         values = [np.asarray(low + np.reshape(index, shape)) for index in np.ndindex(*counts.astype(int))]
@@ -196,7 +219,12 @@ def _problems(target: ModeTarget, best: LocalMaximum, unbounded: list[Unbounded]
 def _pole(target: ModeTarget, mode: SiteValues) -> str | None:
     """A positive site towards whose zero the density rises without limit, which a search from afar may never find."""
     for name, site in target.continuous.items():
-        if site.support.joint is None and site.support.low is not None and site.support.low.equals(0):
+        if (
+            site.support.joint is None
+            and site.support.low is not None
+            and site.support.low.equals(0)
+            and name not in target.looped
+        ):
             for pair in zip(*(_degenerate(target, mode, name, size) for size in _NEAR_ZERO), strict=True):
                 near, nearer = (evaluate_on_host([target.log_density], values)[0] for values in pair)
                 if np.isfinite(near) and nearer > near + 1:

@@ -6,7 +6,7 @@ does (Fiacco and McCormick, 1968).
 """
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesdsl.approximate.density import ParameterDensity
+from bayesdsl.approximate.differences import DifferencedHessian
 from bayesdsl.graph.algebra import lifted, simplify, subtract, sum_of
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import evaluate, evaluate_on_host, substitute
@@ -26,6 +27,12 @@ from bayesdsl.program.transforms import ChangeOfVariables, transform_of
 
 _ORDER = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
 _CONJUNCTIONS = ("and", "reduce_and", "broadcast", "broadcast_in_dim", "reshape")
+_ONLY_REVERSE_MODE = {"custom_vjp_call", "pure_callback"}
+_LOOPS = {"while", "pure_callback"}
+_REACH = 7.0
+"""How far one climb may take a site that a loop reads: in e-folds, or if it has no bound, in times its own size."""
+_LONGEST_DIFFERENCE = 0.01
+"""In a coordinate that stretches a site's bounds to infinity."""
 
 SiteValues = dict[str, HostArray]
 
@@ -60,6 +67,8 @@ class ModeTarget:
         dropped += [self.program.factors.get(steps_of(each.name), each) for each in dropped]
         supports = dict.fromkeys(each.support.holds for each in dropped if each.support.holds.reads <= set(self.sites))
         self.log_density = sum_of([density.log, *(lifted(jnp.sum)(lifted(barrier)(holds)) for holds in supports)])
+        kept = [each.terms for each in self.statements.factors.values() if density.priors or each.role != "prior"]
+        self._declared = None if density.gaps else [each for each in kept if each.reads <= set(self.sites)]
         self.inequalities = _inequalities(density.factors, set(self.continuous))
         self.kinks = _kinks(self.log_density, set(self.continuous))
         self._block = block = ChangeOfVariables.of(list(self.continuous.values())) if self.continuous else None
@@ -69,7 +78,11 @@ class ModeTarget:
         log_jacobians = zip(self.continuous, block.log_jacobians if block else [], strict=True)
         self.log_jacobians = {name: node for name, node in log_jacobians if node.reads}
         """Of the sites that have bounds."""
-        self._programs: tuple[Array, Array] | None = None
+        nodes = ordered([each.terms for each in self.program.factors.values() if each.terms.reads & set(self.sites)])
+        self.has_exact_hessian = not any(node.ops & _ONLY_REVERSE_MODE for node in nodes)
+        self.looped = set[str]().union(*(node.reads for node in nodes if node.ops & _LOOPS)) & set(self.continuous)
+        """The sites that a loop of unknown length reads. A wild value could keep an ODE solver going for ever."""
+        self._programs: dict[str, Callable[..., Array]] = {}
         self._slacks = self._unconstrained([edge.gap for edge in self.inequalities])
         self._kink_gaps = self._unconstrained([edge.gap for edge in self.kinks.values()])
 
@@ -81,6 +94,13 @@ class ModeTarget:
         stored = self._block.stored if self._block else {}
         found = dict(zip(stored, self._at(stored.values(), position), strict=True)) | position.discrete
         return {name: np.array(found[name]) for name in self.sites}
+
+    def log_density_at(self, values: SiteValues) -> float:
+        """On an end of a range too, where the program may take 0 log 0. The terms as declared then stand in."""
+        found = float(evaluate_on_host([self.log_density], values)[0])
+        if np.isnan(found) and self._declared is not None:
+            return float(sum(each.sum() for each in evaluate_on_host(self._declared, values)))
+        return found
 
     def position(self, values: Mapping[str, HostArray]) -> Position:
         unconstrained = evaluate_on_host([self._block.inverse], values)[0] if self._block else np.zeros(0)
@@ -115,13 +135,20 @@ class ModeTarget:
         widths = [np.asarray(max(smoothing, 1e-12) * scale) for scale in scales or self.kink_scales(near)]
         setting = near.discrete, np.asarray(smoothing), log_jacobians, slacks, widths, np.asarray(jacobian)
         setting = jax.device_put(setting)
-        value_and_grad, hvp = self._compiled(near.unconstrained, setting)
+        is_bounded, centre = np.isin(self.site_of, list(self.log_jacobians)), near.unconstrained
+        reach = _REACH * np.where(is_bounded, 1, 1 + np.abs(centre))
+        reach = np.where(np.isin(self.site_of, list(self.looped)), reach, np.inf)
 
         def on_host(point: HostArray) -> tuple[float, HostArray]:
-            both = np.asarray(value_and_grad(point, setting))
+            if self.looped and not (np.abs(point - centre) <= reach).all():
+                return -np.inf, np.full(point.size, np.nan)
+            both = self._run(self._value_and_grad, point, setting)
             return float(both[0]), both[1:]
 
-        return Objective(on_host, lambda point, vector: np.asarray(hvp(point, vector, setting)))
+        if self.has_exact_hessian:
+            return Objective(on_host, lambda point, vector: self._run(self._hvp, point, vector, setting))
+        longest = np.where(is_bounded, _LONGEST_DIFFERENCE, np.minimum(reach / 100, 1e100))
+        return Objective(on_host, DifferencedHessian(lambda point: on_host(point)[1], longest))
 
     def _at(self, nodes: Iterable[Node], position: Position) -> list[HostArray]:
         return evaluate_on_host(list(nodes), self._inputs(position))
@@ -132,18 +159,17 @@ class ModeTarget:
     def _unconstrained(self, nodes: list[Node]) -> list[Node]:
         return simplify(substitute(nodes, self._block.values if self._block else {}))
 
-    def _compiled(self, point: HostArray, setting: Array) -> tuple[Array, Array]:
+    def _run(self, function: Callable[..., Array], *arguments: Array) -> HostArray:
         """The setting is an argument, so that two programs serve every start and every stage."""
+        if function.__name__ not in self._programs:
+            self._programs[function.__name__] = compiled(function, *arguments)
+        return np.asarray(self._programs[function.__name__](*arguments))
 
-        def value_and_grad(point: Array, setting: Array) -> Array:
-            return jnp.append(*jax.value_and_grad(self._smoothed)(point, setting))
+    def _value_and_grad(self, point: Array, setting: Array) -> Array:
+        return jnp.append(*jax.value_and_grad(self._smoothed)(point, setting))
 
-        def hvp(point: Array, vector: Array, setting: Array) -> Array:
-            return -jax.jvp(lambda point: jax.grad(self._smoothed)(point, setting), (point,), (vector,))[1]
-
-        if self._programs is None:
-            self._programs = compiled(value_and_grad, point, setting), compiled(hvp, point, point, setting)
-        return self._programs
+    def _hvp(self, point: Array, vector: Array, setting: Array) -> Array:
+        return -jax.jvp(lambda point: jax.grad(self._smoothed)(point, setting), (point,), (vector,))[1]
 
     @functools.cached_property
     def _without_kinks(self) -> Node:

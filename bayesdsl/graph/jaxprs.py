@@ -290,7 +290,8 @@ def _operation(equation: Any) -> Operation:
     name, bind_params = primitive.name, primitive.get_bind_params(equation.params)
 
     def traced(*arrays: Array) -> Any:
-        return primitive.bind(*arrays, **bind_params)
+        # A rule gets constants as they are given, and that of `odeint` indexes its times with a tracer.
+        return primitive.bind(*(map(jnp.asarray, arrays) if name in _CUSTOM_DERIVATIVES else arrays), **bind_params)
 
     if name in _ELEMENTWISE and params.get("out_dtype") is None:
         meaning = [params[key] for key in ("y", "new_dtype") if key in params]

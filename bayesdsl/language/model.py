@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec
 
 import jax
@@ -257,6 +257,8 @@ def site_values(m: Model, values: Any, argument: str) -> dict[str, Any]:
 
 def starting_values(m: Model, values: Any) -> dict[str, Any]:
     """`init=`, for the sites that the sampler moves."""
+    if not isinstance(values, Mapping):
+        raise ModelError(f"init= maps sites to values, as in {{'mu': 0.0}}; got {values!r}.")
     parts = {name: each for name, each in values.items() if name in m.statements.parts}
     found = site_values(m.declared, {name: each for name, each in values.items() if name not in parts}, "init")
     with float64():

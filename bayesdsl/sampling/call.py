@@ -56,8 +56,7 @@ class Call:
             raise ModelError(
                 "Give draws= for a fixed number of draws, or ess= to run until they are enough, but not both."
             )
-        if not isinstance(init := given.get("init", {}), Mapping):
-            raise ModelError(f"init= maps sites to values, as in {{'mu': 0.0}}; got {init!r}.")
+        init = starting_values(m, given.get("init", {}))
 
         def whole(name: str, least: int) -> int | None:
             return whole_number(name, given[name], least) if name in given else None
@@ -77,7 +76,7 @@ class Call:
             stored,
             chosen_names("monitor", given.get("monitor"), stored),
         )
-        return cls(m, request, whole("seed", 0), given.get("kernels"), starting_values(m, init), frozenset(given))
+        return cls(m, request, whole("seed", 0), given.get("kernels"), init, frozenset(given))
 
     @property
     def ess(self) -> float | None:
