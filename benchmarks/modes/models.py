@@ -48,8 +48,8 @@ def _observe_mixture(y, weights, component, parameters, summed_out):
 @_case
 def sinusoid(rng):
     """One frequency among some 300 local modes, with an unknown phase."""
-    t = np.sort(rng.uniform(0, 100, 50))
-    y = 2 * np.cos(2 * np.pi * 2.63 * t + 1) + rng.normal(0, 1, 50)
+    t = np.sort(rng.uniform(0, 100, 24))
+    y = 2 * np.cos(2 * np.pi * 2.63 * t + 1) + rng.normal(0, 0.5, 24)
 
     def model():
         f, phase = sample("f", dist.Uniform(0, 3)), sample("phase", dist.Uniform(-np.pi, np.pi))
@@ -60,7 +60,7 @@ def sinusoid(rng):
         waves = [5 / np.sqrt(2) * wave(2 * np.pi * f * t) for wave in (np.cos, np.sin)]
         return linear(y, waves, sigma) + half_normal(sigma, 0, 5)
 
-    grid = partial(on_grid, density, f=axis(0, 3, count=10_000), sigma=axis(0.4, 3))
+    grid = partial(on_grid, density, f=axis(0, 3, count=15_000), sigma=axis(0.15, 3, count=60))
     return Case(model, grid, lambda p: {"at 2.63": abs(p.f - 2.63) < 0.005, "f": p.f, "sigma": p.sigma})
 
 
