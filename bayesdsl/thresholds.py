@@ -57,6 +57,33 @@ LARGEST_ROUGH_BLOCK = 25
 LARGEST_DENSE_METRIC = 150
 """A larger covariance cannot be learnt in one warm-up, and its product would cost more than most gradients."""
 
+# The search for modes
+
+SEARCH_WORK = 2e8
+"""Of its first round: about a tenth of a second, which is less than its gradient takes to compile."""
+SEARCH_SHARE = 0.05
+"""For a long fit, that round may take this share of the work that its sweeps are expected to."""
+SEARCH_OVERRUN = 10.0
+"""The fewest climbs, or the scan of a rugged line, may take this many times the budget. Past that there is no search."""
+MOST_SEARCH_ROUNDS = 5
+"""If the best mode has not been found twice by then, the modes are too many to find."""
+AGREEING_CLIMBS = 0.9
+"""If this share of the first climbs meet, and the scans find nothing else, one round is enough."""
+NEGLIGIBLE_LOG_MASS = 9.0
+"""A mode that is this much lighter than the heaviest would get one draw in 8,000, and is dropped."""
+DOUBTFUL_LOG_MASS = 20.0
+"""The same before the weights are refined, and where they cannot be."""
+MOST_MODES = 32
+"""More usually come from independent parts that multiply, and no table of them would be complete."""
+MOST_COMPONENTS_TO_SEARCH = 8
+"""A larger mixture has too many local modes to list, and its spare components carry the chains between them."""
+SHARE_FOR_A_START = 0.02
+"""A lighter mode gets no chain of its own. R-hat could not show that its few draws were missing."""
+LAG = 15.0
+"""A chain lags if its log likelihood and its log mass are this far behind, and `LAG_BY_CHANCE` more."""
+LAG_BY_CHANCE = 4.0
+"""Times the root of the number of unknowns: about six standard deviations of the log density among sound draws."""
+
 # Warm-up
 
 SHORTEST_WARMUP = 100

@@ -3,26 +3,23 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bayesdsl import thresholds
-from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, hoisted
-from bayesdsl.graph.node import Node, digest_of, ordered
+from bayesdsl.graph.node import Node, digest_of
 from bayesdsl.kernels.protocol import State, States, Updates, for_chains, of_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.ascent import LOG_WIDTH, UNKNOWN_WIDTH, Mode, ascend, mode_at
 from bayesdsl.numerics.elementary import finite_or_impossible
-from bayesdsl.numerics.optimize import Mode, Objective, find_mode
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import ChangeOfVariables
 from bayesdsl.results.nested_rhat import start_count
+from bayesdsl.search.density import CompiledDensity
 
-_NEGLIGIBLE_LOG_MASS = 15.0
-_OVERDISPERSION = 1.5
+_SAME_PLACE = 0.25  # a squared distance in standard deviations
 _FAR_APART = 4.0  # the variance between chains, over that within them
 
 
@@ -46,6 +43,11 @@ class BlockTarget:
     @property
     def size(self) -> int:
         return self.block.unconstrained.size
+
+    @property
+    def _widths(self) -> HostArray:
+        """Nothing is known of the units of a whole line, but a log seldom spreads over more than a few."""
+        return np.where(np.broadcast_to(self.block.is_unbounded, self.size), UNKNOWN_WIDTH, LOG_WIDTH)
 
     @property
     def is_dense(self) -> bool:
@@ -86,59 +88,41 @@ class BlockTarget:
 
     def start(self, chains: Sequence[Values]) -> tuple[list[Updates], States, bool]:
         """Each chain seeks a mode from its own start, so that separate modes still show. Says if one was found."""
-        points = [evaluate_on_host([self.block.inverse], values)[0] for values in chains]
-        modes = self._modes(chains, points) if self.is_dense and self.seeks_mode else []
+        points = np.array([evaluate_on_host([self.block.inverse], values)[0] for values in chains])
+        with np.errstate(all="ignore"):
+            modes = self._modes(chains, points) if self.is_dense and self.seeks_mode else []
         if not any(modes):
             cholesky = np.eye(self.size) if self.is_dense else np.ones(self.size)
             return [{} for _ in chains], self.cleared(len(chains), np.mean(points, axis=0), cholesky), False
         best = max(filter(None, modes), key=lambda mode: mode.log_mass)
-        if not self.others:  # a lesser mode of the whole posterior is no place for a chain
-            modes = [mode if mode and mode.log_mass > best.log_mass - _NEGLIGIBLE_LOG_MASS else best for mode in modes]
         updates = [
             {} if mode is None else self._near(mode, values, point)
             for mode, values, point in zip(modes, chains, points, strict=True)
         ]
         return (
             updates,
-            stacked([self.cleared(1, mode.point, mode.cholesky) for mode in (mode or best for mode in modes)]),
+            stacked([self.cleared(1, mode.point, mode.root) for mode in (mode or best for mode in modes)]),
             True,
         )
 
     @functools.cached_property
-    def _climbed(self) -> Callable[..., Any]:
-        """The compiled density for the search for modes, with its gradient unless that is found by differences."""
-        variables = {min(node.reads): node for node in ordered([self.density]) if node.op == "variable"}
-        others = {name: np.zeros(variables[name].shape, variables[name].dtype) for name in self.others}
-        differentiated = (lambda density: density) if self.by_differences else jax.value_and_grad
-        return compiled(
-            lambda unconstrained, others: differentiated(self.given(others))(unconstrained), np.zeros(self.size), others
-        )
+    def _compiled(self) -> CompiledDensity:
+        return CompiledDensity.of(self.density, self.block.unconstrained, by_differences=self.by_differences)
 
-    def _modes(self, chains: Sequence[Values], points: list[HostArray]) -> list[Mode | None]:
-        modes: list[Mode | None] = []
-        for point, values in zip(points, chains, strict=True):
-            modes.append(find_mode(self._objective(values), point, [] if self.others else filter(None, modes)))
-        return modes
-
-    def _objective(self, values: Values) -> Objective:
-        program, others = self._climbed, {name: values[name] for name in self.others}
-
-        def value_and_grad(point: HostArray) -> tuple[float, HostArray]:
-            value, gradient = program(point, others)
-            return float(value), np.asarray(gradient)
-
-        if self.by_differences:
-            return Objective.by_differences(lambda point: float(program(point, others)))
-        return Objective(value_and_grad)
+    def _modes(self, chains: Sequence[Values], points: HostArray) -> list[Mode | None]:
+        """Chains that share their density climb side by side, and share the modes that they reach."""
+        if self.others and len(chains) > 1:
+            return [self._modes([values], point[None])[0] for values, point in zip(chains, points, strict=True)]
+        objective, modes = self._compiled.given(chains[0]), list[Mode]()
+        ends = ascend(objective, points, self._widths)
+        for row, point in enumerate(ends.points):
+            known = (mode for mode in modes if mode.is_peak and mode.squared_distance(point) < _SAME_PLACE)
+            modes.append(next(known, None) or mode_at(objective, ends, row, self._widths))
+        return [mode if mode.is_peak else None for mode in modes]
 
     def _near(self, mode: Mode, values: Values, seed: HostArray) -> Updates:
-        jitter = _OVERDISPERSION * mode.cholesky @ np.random.default_rng(list(digest_of(seed))).normal(size=self.size)
-        for _ in range(40):
-            (log_density,) = evaluate_on_host([self.density], {**values, self.block.name: mode.point + jitter})
-            if log_density > mode.log_density - 3 * self.size - 3:
-                break
-            jitter = jitter / 2
-        return self.sites(values, mode.point + jitter, evaluate_on_host)
+        point = mode.dispersed(self._compiled.given(values), np.random.default_rng(list(digest_of(seed))))
+        return self.sites(values, point, evaluate_on_host)
 
     def adapted(self, states: States, adapt: Callable[[States], States]) -> States:
         """Adapt all chains together; or those of each start alone if they lie far apart, as separate modes do.
@@ -147,8 +131,9 @@ class BlockTarget:
         """
         start_of_chain = np.arange(len(states["count"])) % start_count(len(states["count"]))
         groups = [np.flatnonzero(start_of_chain == start) for start in range(start_of_chain.max() + 1)]
-        states = states | {"sum": np.stack([states["sum"][group].mean(axis=0) for group in groups])[start_of_chain]}
         count = np.maximum(states["count"], 1)[:, None]
+        means = np.stack([states["sum"][group].sum(axis=0) / count[group].sum() for group in groups])
+        states = states | {"sum": means[start_of_chain] * states["count"][:, None]}
         offsets = states["sum"] / count
         squares = np.diagonal(states["squares"], axis1=1, axis2=2) if self.is_dense else states["squares"]
         if ((states["centre"] + offsets).var(axis=0) <= _FAR_APART * (squares / count - offsets**2).mean(axis=0)).all():
@@ -161,15 +146,16 @@ class BlockTarget:
 
         With `within`, differences between the chains do not count.
         """
-        count, old_centre, old_cholesky = states["count"][0], states["centre"][0], states["cholesky"][0]
-        if count < 4 or effective < 2:
+        old_centre, old_cholesky = states["centre"][0], states["cholesky"][0]
+        states = of_chains(states, states["count"] >= 4)  # a chain counts no draws while it visits another mode
+        if not len(count := states["count"][:, None]) or effective < 2:
             return old_centre, old_cholesky
         offsets, share = states["sum"] / count, effective / (effective + trust)
         means = states["centre"] + offsets
         between = (means - means.mean(axis=0)) * (not within)
         centre = old_centre + share * (means.mean(axis=0) - old_centre)
         spreads = between.T @ between - offsets.T @ offsets if self.is_dense else (between**2 - offsets**2).sum(axis=0)
-        seen = states["squares"].mean(axis=0) / count + spreads / len(means)
+        seen = (states["squares"].T / states["count"]).T.mean(axis=0) + spreads / len(means)
         old = old_cholesky @ old_cholesky.T if self.is_dense else old_cholesky**2
         variances, old_variances = (np.diag(each) if self.is_dense else each for each in (seen, old))
         if not (np.isfinite(seen).all() and (variances > 0).all()):

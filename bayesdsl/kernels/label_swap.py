@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
+from bayesdsl import thresholds
 from bayesdsl.dist.sticks import StickBreaking
 from bayesdsl.errors import quoted
 from bayesdsl.graph.algebra import sum_of
@@ -29,7 +30,7 @@ from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.program import Program
 from bayesdsl.results.label_switching import Symmetry
 
-_NEGLIGIBLE_ODDS = 0.1
+_NEGLIGIBLE_ODDS = math.exp(-thresholds.NEGLIGIBLE_LOG_MASS)
 
 
 @dataclass(frozen=True)

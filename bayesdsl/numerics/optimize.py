@@ -1,11 +1,11 @@
 """Finding the mode of a log density, which may be -inf in places (Nocedal and Wright, 2006, chapters 3, 6 and 7).
 
-`maximize` runs on the host, by one line search along Newton's or the BFGS direction. `NewtonState` takes many small
+`maximize` runs on the host, by one line search along Newton's direction. `NewtonState` takes many small
 problems side by side: `maximize_rows` loops over it in a traced program, and a caller may do so on the host, so that
 each row stops on its own. Newton's method is equilibrated, so the units of a coordinate do not matter.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,8 +24,6 @@ SINGULAR = 1e-13
 _MOST_STEPS = 300
 _MOST_CG_STEPS = 1000
 _SMALL_DECREMENT = 1e-4
-_BFGS_TOLERANCE = 1e-7
-_MOST_REFINEMENTS = 6
 TRUNCATED_STEPS = 8
 _MOST_TRACED_STEPS = 100
 _TRACED_TOLERANCE = 1e-12
@@ -46,13 +44,8 @@ class Objective:
     """A log density on the host."""
 
     value_and_grad: Callable[[HostArray], tuple[float, HostArray]]
-    hvp: Callable[[HostArray, HostArray], HostArray] | None = None
-    """The negative Hessian at a point, times a vector. Without it there is less to compile, and BFGS is used."""
-
-    @classmethod
-    def by_differences(cls, log_density: Callable[[HostArray], float]) -> "Objective":
-        """From values alone."""
-        return cls(lambda x: (log_density(x), _central_differences(log_density, x, 1e-4 * (1 + np.abs(x) / 100))))
+    hvp: Callable[[HostArray, HostArray], HostArray]
+    """The negative Hessian at a point, times a vector."""
 
     def log_density(self, point: HostArray) -> float:
         return self.value_and_grad(point)[0]
@@ -64,15 +57,10 @@ class Objective:
 
     def curvature(self, point: HostArray, direction: HostArray) -> float:
         """Minus the second derivative along a direction."""
-        assert self.hvp is not None
         return float(direction @ self.hvp(point, direction))
 
-    def negative_hessian(self, point: HostArray, steps: HostArray | float = 1e-5) -> HostArray:
-        """Without `hvp`, it comes from differences of the gradient over these steps."""
-        if self.hvp is None:
-            rows = -_central_differences(lambda x: self.value_and_grad(x)[1], point, steps)
-        else:
-            rows = np.array([self.hvp(point, axis) for axis in np.eye(point.size)]).reshape(point.size, point.size)
+    def negative_hessian(self, point: HostArray) -> HostArray:
+        rows = np.array([self.hvp(point, axis) for axis in np.eye(point.size)]).reshape(point.size, point.size)
         return np.asarray((rows + rows.T) / 2)
 
 
@@ -92,64 +80,18 @@ def maximize(objective: Objective, start: HostArray, tolerance: float) -> Optimu
     at, direction = objective.at(start), np.zeros(start.size)
     if not start.size:
         return Optimum(*at, True, direction)
-    is_newton = objective.hvp is not None
-    method = _Newton(objective) if is_newton else _Bfgs()
+    method = _Newton(objective)
     for _ in range(_MOST_STEPS):
         proposed = method.direction(at)
         if not np.isfinite(decrement := float(proposed @ at.gradient)):
             break
-        direction, is_close = proposed, decrement < tolerance and method.knows_scale
-        if is_close and not is_newton:  # Newton's last step is worth taking: it doubles the correct digits
-            return Optimum(*at, True, direction)
-        if (higher := _line_search(objective, at, direction, refines=is_newton)) is None:
+        direction, is_close = proposed, decrement < tolerance
+        if (higher := _line_search(objective, at, direction)) is None:
             return Optimum(*at, decrement < _SMALL_DECREMENT, direction)
         at = higher
-        if is_close:
+        if is_close:  # the last step was still worth taking: it doubles the correct digits
             return Optimum(*at, True, direction)
     return Optimum(*at, False, direction)
-
-
-@dataclass(frozen=True)
-class Mode:
-    """With the normal approximation there."""
-
-    point: HostArray
-    log_density: float
-    cholesky: HostArray
-    """Of the covariance, which is the inverse of the negative Hessian."""
-
-    @property
-    def log_mass(self) -> float:
-        """Up to a constant that all modes share."""
-        return self.log_density + float(np.log(np.diag(self.cholesky)).sum())
-
-
-def find_mode(objective: Objective, start: HostArray, known: Iterable[Mode] = ()) -> Mode | None:
-    """The mode uphill from `start`, to 0.05 standard deviations. None if its Hessian is not negative definite.
-
-    It may be one of those `known`, whose Hessian need not then be found again.
-    """
-    at = Evaluation(*maximize(objective, start, _BFGS_TOLERANCE)[:3])
-    for mode in known:
-        if np.linalg.norm(np.linalg.solve(mode.cholesky, at.point - mode.point)) < 0.5:
-            return mode
-    # Differences need steps that are small against the spread, which each round therefore takes from the last.
-    spread = 1e-3 * (1 + np.abs(at.point))
-    for _ in range(_MOST_REFINEMENTS):
-        precision = objective.negative_hessian(at.point, spread / 100)
-        if not (np.isfinite(precision).all() and (np.diag(precision) > 0).all()):
-            return None
-        is_resolved, spread = (spread < 10 * np.diag(precision) ** -0.5).all(), np.diag(precision) ** -0.5
-        try:
-            cholesky = spread[:, None] * np.linalg.cholesky(np.linalg.inv(precision * np.outer(spread, spread)))
-        except np.linalg.LinAlgError:
-            if is_resolved:
-                return None
-            continue
-        if is_resolved and np.linalg.norm(cholesky.T @ at.gradient) < 0.05:
-            return Mode(at.point, at.log_density, cholesky)
-        at = _line_search(objective, at, cholesky @ (cholesky.T @ at.gradient), refines=False) or at
-    return None
 
 
 def principal_axes(precision: HostArray, least: HostArray | float = 0.0) -> tuple[HostArray, HostArray]:
@@ -160,25 +102,22 @@ def principal_axes(precision: HostArray, least: HostArray | float = 0.0) -> tupl
     return values, scale[:, None] * vectors
 
 
-def _line_search(objective: Objective, start: Evaluation, direction: HostArray, *, refines: bool) -> Evaluation | None:
-    """A higher point on the line, by backtracking. SciPy's line searches give up where the log density is -inf.
-
-    With `refines` it goes on to near the highest, which pays only where a direction costs many evaluations.
-    """
+def _line_search(objective: Objective, start: Evaluation, direction: HostArray) -> Evaluation | None:
+    """Near the highest point on the line. SciPy's line searches give up where the log density is -inf."""
     decrement, length = float(direction @ start.gradient), 1.0
     best = objective.at(start.point + direction)
     is_level = decrement < _SMALL_DECREMENT and best.log_density > start.log_density - _SMALL_DECREMENT
     if is_level and abs(best.gradient @ direction) < 0.9 * decrement:
         return best  # the gradient still guides where rounding hides the gain
     while best.log_density <= start.log_density:
-        length /= 2 if length > (1e-2 if refines else 1e-12) else 16
+        length /= 2 if length > 1e-2 else 16
         best = objective.at(start.point + length * direction)
         if length * decrement < 1e-18 or (best.point == start.point).all():
             return None
     # On a quadratic, the best step gains half of what the gradient promises.
     gain = (best.log_density - start.log_density) / (length * decrement)
     factor, tries = (2, 4) if length == 1 and gain > 0.6 else (0.5, 60) if gain < 0.4 else (1, 0)
-    for _ in range(tries if refines else 0):
+    for _ in range(tries):
         length *= factor
         if (trial := objective.at(start.point + length * direction)).log_density <= best.log_density:
             break
@@ -188,8 +127,6 @@ def _line_search(objective: Objective, start: Evaluation, direction: HostArray, 
 
 class _Newton:
     """Newton's direction, turned uphill wherever the log density is not concave."""
-
-    knows_scale = True
 
     def __init__(self, objective: Objective) -> None:
         self._objective, self._scale = objective, np.ones(())
@@ -207,7 +144,6 @@ class _Newton:
         return np.asarray(axes @ np.where(is_flat, 0, along / np.maximum(np.abs(values), SINGULAR / 100)))
 
     def _scaled_hvp(self, at: Evaluation, vector: HostArray) -> HostArray:
-        assert self._objective.hvp is not None
         return np.asarray(self._scale * self._objective.hvp(at.point, self._scale * vector))
 
     def _equilibrate(self, at: Evaluation) -> None:
@@ -232,35 +168,6 @@ class _Newton:
             step, residual = step + squared / curvature * direction, residual - squared / curvature * product
             direction, squared = residual + (residual @ residual) / squared * direction, float(residual @ residual)
         return step
-
-
-class _Bfgs:
-    """A quasi-Newton direction, from an inverse Hessian that is learnt from successive gradients."""
-
-    def __init__(self) -> None:
-        self.knows_scale = False
-        """False until some step has shown a curvature. Till then a small decrement proves nothing."""
-        self._last: Evaluation | None = None
-
-    def direction(self, at: Evaluation) -> HostArray:
-        identity, last, self._last = np.eye(at.point.size), self._last, at
-        if last is None:
-            self._inverse = identity / max(1.0, float(np.linalg.norm(at.gradient)))
-        elif (curvature := (step := at.point - last.point) @ (change := last.gradient - at.gradient)) > 0:
-            inverse = self._inverse if self.knows_scale else identity * curvature / (change @ change)
-            projection = identity - np.outer(step, change) / curvature
-            self._inverse, self.knows_scale = (
-                projection @ inverse @ projection.T + np.outer(step, step) / curvature,
-                True,
-            )
-        else:
-            self._inverse = 3 * self._inverse
-        return np.asarray(self._inverse @ at.gradient)
-
-
-def _central_differences(function: Callable[[HostArray], Array], point: HostArray, steps: Array) -> HostArray:
-    offsets = np.eye(point.size) * steps
-    return np.array([(function(point + each) - function(point - each)) / (2 * each.sum()) for each in offsets])
 
 
 class NewtonState(NamedTuple):

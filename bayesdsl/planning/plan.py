@@ -1,9 +1,11 @@
 """A plan: the steps of one sweep."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from bayesdsl.kernels.mode_jumps import ModeJump, with_jumps
 from bayesdsl.kernels.rules import Candidate
 from bayesdsl.results.display import card, steps_table
 from bayesdsl.results.label_switching import Symmetry
@@ -38,6 +40,15 @@ class Plan:
     def for_many_chains(self) -> "Plan":
         """The plan that 64 chains or more run: no step lets one chain hold the others up."""
         return replace(self, steps=tuple(step.for_many_chains() for step in self.steps))
+
+    def with_jumps(self, jump: ModeJump) -> "Plan":
+        """The plan for a posterior with separate modes. A safeguard has other densities, so it goes without."""
+
+        def jumping(other: Alternative) -> Alternative:
+            build = functools.cache(lambda: (plan := other.build()) and plan.with_jumps(jump))
+            return other if other.is_safeguard else replace(other, build=build)
+
+        return replace(self, steps=with_jumps(self.steps, jump), alternatives=tuple(map(jumping, self.alternatives)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is for reading: kernels cannot leave the process."""

@@ -52,8 +52,9 @@ def _can_shrink(program: Program, site: Site, values: Values) -> bool:
 
 
 def _decades(program: Program, name: str, values: Values, most: int, least_gain: float) -> int:
-    """The priors of other sites are not asked, since they would draw any scale to zero."""
-    data = [factor.terms for factor in program.children(name) if factor.role != "prior"]
+    """The priors of other sites are not asked, nor for a scale a `factor` that may be one: they would draw it to 0."""
+    roles = ("likelihood", "factor") if program.sites[name].support.low is None else ("likelihood",)
+    data = [factor.terms for factor in program.children(name) if factor.role in roles]
     terms = sum(each.size for each in data)
 
     def score(decades: int) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from bayesdsl.graph.node import Node, reading
+from bayesdsl.language.statements import Factor
 from bayesdsl.program.program import Program
 
 _JUMPS = {"lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign", "rem", "argmax", "argmin"}
@@ -15,9 +16,8 @@ def roughness(program: Program, names: Sequence[str]) -> str | None:
     if lumped := sorted(program.lumped.intersection(names)):
         return f"'{lumped[0]}' has mass nearer to an end of its range than a float can be"
     for factor in program.blanket(names):
-        for node in reading([factor.terms], names):
-            if node.ops & _NO_GRADIENT:
-                return f"'{factor.name}' has no gradient"
+        if _lacks_gradient(factor, names):
+            return f"'{factor.name}' has no gradient"
         if _may_jump(reading(factor.parameters.values(), names), frozenset(names)):
             return f"'{factor.name}' may jump"
         has_moving_end = not factor.support.holds.reads.isdisjoint(names) and any(
@@ -26,6 +26,14 @@ def roughness(program: Program, names: Sequence[str]) -> str | None:
         if has_moving_end and factor.name not in names:
             return f"the support of '{factor.name}' moves"
     return None
+
+
+def has_gradient(program: Program, names: Sequence[str]) -> bool:
+    return not any(_lacks_gradient(factor, names) for factor in program.blanket(names))
+
+
+def _lacks_gradient(factor: Factor, names: Sequence[str]) -> bool:
+    return any(node.ops & _NO_GRADIENT for node in reading([factor.terms], names))
 
 
 def _may_jump(nodes: list[Node], names: frozenset[str]) -> bool:

@@ -1,5 +1,6 @@
 """Unconstrained coordinates: each continuous site as a smooth function of numbers that may take any value."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.language.statements import Site
-from bayesdsl.numerics.arrays import TINY, Array
+from bayesdsl.numerics.arrays import TINY, Array, HostArray
 from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
 from bayesdsl.numerics.transforms import on_interval, on_open_interval
 
@@ -87,7 +88,16 @@ def _on_simplex(unconstrained: Array, site: Array) -> tuple[Array, ...]:
     return jnp.exp(logs), jnp.maximum(jnp.exp(logs), TINY), logs.sum(-1), jnp.clip(inverse, -1000, 1000)
 
 
-@dataclass(frozen=True)
+def _is_unbounded(site: Site, transform: Transform) -> HostArray:
+    shape, support = transform.unconstrained.shape, site.support
+    if isinstance(support.joint, type(constraints.ordered_vector)):  # the rest are logs of steps
+        return np.broadcast_to(np.arange(shape[-1]) == 0, shape)
+    ends = [end for end in (support.low, support.high) if end is not None and support.joint is None]
+    is_open = [np.isinf(end.value) if end.is_constant else False for end in ends]
+    return np.broadcast_to(functools.reduce(np.logical_and, is_open, support.joint is None), shape)
+
+
+@dataclass(frozen=True, eq=False)
 class ChangeOfVariables:
     """Several sites as functions of one vector of unconstrained coordinates.
 
@@ -103,11 +113,13 @@ class ChangeOfVariables:
     """The coordinates of the sites as they are."""
     cancelled: frozenset[str] = frozenset()
     """The factors that can be left out, since the change keeps them as they are, or its Jacobian undoes theirs."""
+    is_unbounded: HostArray | bool = True
+    """By coordinate, whether it may be in the units of its site, and so of any size. The others are logs or logits."""
 
     @classmethod
-    def of(cls, sites: Sequence[Site]) -> "ChangeOfVariables":
-        """The sites must come in the order declared, since the bounds of one may be earlier ones."""
-        transforms = [transform_of(site) for site in sites]
+    def of(cls, sites: Sequence[Site], transforms: Sequence[Transform] = ()) -> "ChangeOfVariables":
+        """The sites must come in the order declared, since the transform of one may read earlier ones."""
+        transforms = transforms or [transform_of(site) for site in sites]
         unconstrained = variable(
             unconstrained_name(""), (sum(each.unconstrained.size for each in transforms),), sites[0].variable.dtype
         )
@@ -130,6 +142,7 @@ class ChangeOfVariables:
             {site.name: stored[site.variable] for site in sites},
             log_jacobians,
             build.join([each.inverse for each in transforms]),
+            is_unbounded=np.concatenate([*map(_is_unbounded, sites, transforms)], axis=None),
         )
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesdsl.errors import ModelError, Problem
+from bayesdsl.errors import ModelError, Problem, listed
 from bayesdsl.numerics.arrays import HostArray, element_name
 from bayesdsl.results.diagnostics import diagnose, mcse_mean
 from bayesdsl.results.display import fit_html, with_problems
@@ -118,6 +118,12 @@ class Fit(Draws):
         names = sorted(self, key=lambda name: name in self.observed)
         return pd.concat([_summary(name, self[name], self._imputed_cells(name)) for name in names])
 
+    @property
+    def modes(self) -> dict[tuple[str, ...], tuple[float, ...]]:
+        """For each group of sites whose draws visit separate modes, the share of each mode, from the largest down."""
+        visited = {step.sites: sorted(filter(None, step.shares), reverse=True) for step in self.steps if step.shares}
+        return {sites: tuple(shares) for sites, shares in visited.items() if len(shares) > 1}
+
     def _imputed_cells(self, name: str) -> HostArray | slice:
         if name not in self.observed:
             return slice(None)
@@ -127,7 +133,13 @@ class Fit(Draws):
 
     def __repr__(self) -> str:
         heading = f"Fit: {self._size_in_words()}, in {sum(self.timings.values()):.1f} s"
-        return with_problems([heading], self.problems) if self.problems else f"{heading}\nNo problems."
+        lines = [heading, *(_modes_in_words(sites, shares) for sites, shares in self.modes.items())]
+        return with_problems(lines if self.problems else [*lines, "No problems."], self.problems)
+
+
+def _modes_in_words(sites: tuple[str, ...], shares: tuple[float, ...]) -> str:
+    words = listed(f"{100 * share:.2g}%" if share < 0.99 else f"{share:.1%}" for share in shares)
+    return f"The posterior of {listed(sites)} has {len(shares)} modes, with {words} of the draws."
 
 
 def _summary(name: str, site: xr.DataArray, cells: HostArray | slice = slice(None)) -> pd.DataFrame:

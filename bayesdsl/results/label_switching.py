@@ -56,6 +56,11 @@ class Symmetry:
             changed[name] = value
         return changed
 
+    def first_elements(self, name: str, array: Array, leading: int = 0) -> Array:
+        """Of each component of a site, whose value may have some `leading` axes."""
+        axes = self.renamings[name].axes
+        return array[(..., *(np.arange(self.count) if axis in axes else 0 for axis in range(array.ndim - leading)))]
+
     def keys(self, draws: Mapping[str, HostArray], name: str) -> HostArray:
         """A number for each component of each draw, as (chain, draw, component).
 

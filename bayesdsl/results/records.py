@@ -50,11 +50,13 @@ class StepReport(Step):
         scale: The tuned scale of a random walk, width of a slice or step size of NUTS. It is on the unconstrained
             scale, and is a median over the elements.
         divergences: How many trajectories diverged after warm-up.
+        shares: For jumps between modes, the share of the sweeps that each mode had.
     """
 
     acceptance_rate: float | None = None
     scale: float | None = None
     divergences: int | None = None
+    shares: list[float] | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

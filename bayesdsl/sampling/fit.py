@@ -181,11 +181,14 @@ def _warmed(
     def has_passed(moment: float) -> bool:
         return seconds < math.inf and machines.agreed(watch.elapsed > moment)
 
-    plan, finder = make_plan(Program.of(statements), requested_steps(statements, call.kernels), call.init)
+    requested = requested_steps(statements, call.kernels)
+    plan, finder = make_plan(Program.of(statements), requested, call.init)
     machines.require_the_same({"kernels=": [(step.sites, step.kernel) for step in plan.steps]})
     watch.switch("warmup")
     launcher = Launcher(statements, finder, request, hardware, seed, frozenset(call.init), pool)
-    monitor = Monitor(statements, finder.program, plan.symmetry, request.monitored, launcher.starts(1)[0])
+    monitor = Monitor(statements, finder.program, plan.symmetry, request.monitored, launcher.plain_start)
+    if call.earlier is None or _may_jump(call.earlier):
+        plan = launcher.searched(plan, [name for step in requested for name in step.names])
     is_cut_short = False
 
     def must_end_warmup() -> bool:
@@ -194,7 +197,7 @@ def _warmed(
         is_cut_short = is_cut_short or has_passed((seconds + watch.seconds["compile"]) / 2)
         return is_cut_short
 
-    race = Race(plan, Warmup(request, monitor, bar, must_end_warmup))
+    race = Race(plan, Warmup(request, monitor, bar, must_end_warmup, launcher.is_sure_of_modes))
     if (earlier := call.earlier) is not None and (state := earlier.state) is not None:
         winner = launcher.relaunch(race, earlier, state, same_kernels=call.described_kernels == state.kernels)
         sweeps = earlier.warmup
@@ -204,6 +207,11 @@ def _warmed(
     watch.switch("sample")
     collector = Collector(winner, Race(plan, Warmup(request, monitor, bar, lambda: has_passed(seconds))))
     return _Run(call, seed, collector, sweeps, is_warm=not is_cut_short)
+
+
+def _may_jump(earlier: Fit) -> bool:
+    """Whether going on from it needs the search for modes, which the same seed repeats exactly."""
+    return earlier.state is None or not earlier.state.position or any(step.shares for step in earlier.steps)
 
 
 @dataclasses.dataclass

@@ -1,7 +1,8 @@
 """From a plan to chains that are warm, on the hardware that suits them."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 
@@ -11,6 +12,7 @@ import numpy as np
 from bayesdsl import thresholds
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import Node
+from bayesdsl.kernels.mode_jumps import jump_between
 from bayesdsl.kernels.protocol import InOrder, of_chains
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
@@ -25,6 +27,8 @@ from bayesdsl.sampling.devices.hardware import Hardware
 from bayesdsl.sampling.devices.runners import Sweep
 from bayesdsl.sampling.options import Request
 from bayesdsl.sampling.race import Race, Winner
+from bayesdsl.search.modes import Modes, find_modes
+from bayesdsl.search.space import SearchSpace, search_spaces
 
 _MANY_ROWS = 100_000  # from here, a search for starts gains from threads, and one for a mode from a GPU
 
@@ -40,7 +44,34 @@ class Launcher:
     seed: int
     pinned: frozenset[str]
     pool: Executor
+    modes: list[Modes] = field(default_factory=list)
+    """Of each part of the model that was searched."""
+    is_sure_of_modes: bool = True
+    """Every part has only one mode, or a search that confirmed what it found."""
     _starts: list[Values] = field(default_factory=list)
+
+    def searched(self, plan: Plan, requested: Collection[str]) -> Plan:
+        """Seek the modes, for the chains to start in. If several matter, the plan that comes back jumps between them.
+
+        It never moves the sites whose kernel was `requested`.
+        """
+        request, chains = self.request, plain_placement(self.candidates[0], self.request).chains
+        sweeps = request.sampling_sweeps(chains, thresholds.GUESSED_SWEEPS_A_DRAW)
+        work, rng = thresholds.SEARCH_SHARE * plan.work * sweeps, np.random.default_rng([self.seed, 0])
+        for space in search_spaces(self.finder.program, self.finder.points):
+            with self._searching_on(self.candidates[-1]):
+                found = find_modes(space, self.plain_start, rng, work, keeps_nearest=self._is_pinned(space))
+            self.is_sure_of_modes &= found is not None and found.is_confirmed
+            if found is None:
+                continue
+            self.modes.append(found)
+            listed = [*found.notable, *filter(None, [found.nearest])]
+            if found.is_confirmed and len(listed) > 1 and space.sites.isdisjoint(requested):
+                plan = plan.with_jumps(jump_between(space, listed))
+        return plan
+
+    def _is_pinned(self, space: SearchSpace) -> bool:
+        return not self.pinned.isdisjoint([*space.sites, *space.held])
 
     def launch(self, race: Race) -> Winner:
         """How well a plan mixes is a guess until warm-up. If that changes the best placement much, it starts again."""
@@ -97,15 +128,30 @@ class Launcher:
         return Setting(placement.hardware, self.pool, self._recorded(race), self.request.monitored, placement.chains)
 
     def starts(self, count: int) -> list[Values]:
-        seeds = np.random.SeedSequence(self.seed).spawn(count)[len(self._starts) :]
+        numbers = range(len(self._starts), count)
         mapped: Callable[..., Sequence[Values]] = self.pool.map if self._has_many_rows else map  # type: ignore[assignment]
-        self._starts.extend(mapped(self._start, seeds))
+        self._starts.extend(mapped(self._start, numbers))
         return self._starts[:count]
 
-    def _start(self, seed: np.random.SeedSequence) -> Values:
-        blank = {name: np.zeros(site.shape, site.variable.dtype) for name, site in self.statements.sites.items()}
+    @functools.cached_property
+    def plain_start(self) -> Values:
+        """One that owes nothing to a search."""
+        return self._feasible(self._stream(0))
+
+    def _start(self, chain: int) -> Values:
+        rng = self._stream(chain)
         with float64():
-            return blank | self.finder.find(np.random.default_rng(seed))
+            start = self._feasible(rng) if chain else self.plain_start
+            for found in self.modes:
+                start = start if self._is_pinned(found.space) else {**start, **found.start(chain, rng)}
+        return start
+
+    def _stream(self, chain: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[chain]))
+
+    def _feasible(self, rng: np.random.Generator) -> Values:
+        blank = {name: np.zeros(site.shape, site.variable.dtype) for name, site in self.statements.sites.items()}
+        return blank | self.finder.find(rng)
 
     def _keys(self, chains: int) -> HostArray:
         seeds = np.random.SeedSequence(self.seed)

@@ -19,6 +19,7 @@ from bayesdsl.results.diagnostics import diagnose
 from bayesdsl.results.nested_rhat import are_many, largest_z_by_chance, start_count
 from bayesdsl.sampling.chains import Chains, joined
 from bayesdsl.sampling.devices.runners import DrawBlock
+from bayesdsl.sampling.laggards import restart_laggards
 from bayesdsl.sampling.monitor import Monitor
 from bayesdsl.sampling.options import Request
 from bayesdsl.sampling.progress import Progress
@@ -61,6 +62,8 @@ class Warmup:
     monitor: Monitor
     progress: Progress
     is_out_of_time: Callable[[], bool] = lambda: False
+    is_sure_of_modes: bool = False
+    """So one chain that is far ahead is in the right place, and not merely in a better one."""
 
     def first_round(self, chains: Chains) -> Warmed:
         return self._round(chains, 0, self.request.first_warmup(chains.count, chains.kernel.warmup), _FIRST_WINDOWS)
@@ -94,7 +97,10 @@ class Warmup:
         thin = math.ceil(sweeps / _MOST_WATCHED_OF_A_REPLICATE) if chains.replicates > 1 else 1
         window = functools.partial(self._window, thin=thin, marks=marks)
         seen, points = deque[HostArray](maxlen=min(_LATE_WINDOWS, len(windows))), deque[DrawBlock](maxlen=_LATE_WINDOWS)
-        for share, reshape in windows:
+        for number, (share, reshape) in enumerate(windows):
+            if number == len(windows) - 2 and chains.replicates == 1 and sweeps >= thresholds.SHORTEST_WARMUP:
+                run = functools.partial(window, chains, tuning=True)
+                restart_laggards(chains, self.monitor.program, run, trusts_one=self.is_sure_of_modes)
             seen.append(window(chains, int(share * sweeps), tuning=True))
             if harmed:
                 points.append(chains.values(start_count(chains.count)))

@@ -11,7 +11,7 @@ import numpy as np
 from bayesdsl import thresholds
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, lifted, sum_of, where
-from bayesdsl.graph.evaluate import evaluate, substitute, work
+from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, substitute, work
 from bayesdsl.graph.jacobian import is_pointwise
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.linear import linear_form
@@ -51,6 +51,18 @@ class Choice:
         if self.table is not None:
             return work([self.table])
         return self.repeats * self.states * work([self.density], [CANDIDATE])
+
+    def draw_on_host(self, values: Values, rng: np.random.Generator) -> dict[str, HostArray]:
+        """For a start, which needs no compilation. There must be no repeats."""
+        if self.table is not None:
+            scores = evaluate_on_host([self.table], values)[0][:, None]
+        else:
+            scores = np.array(
+                [evaluate_on_host([self.density], {**values, CANDIDATE: k})[0] for k in range(self.states)]
+            )
+        chosen = (np.nan_to_num(scores, nan=-np.inf) + rng.gumbel(size=scores.shape)).argmax(axis=0)
+        results = evaluate_on_host(list(self.results.values()), {**values, CHOSEN: chosen})
+        return dict(zip(self.results, map(np.array, results), strict=True))
 
 
 def value_counts(program: Program, name: str) -> HostArray:

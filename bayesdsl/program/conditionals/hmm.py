@@ -90,16 +90,26 @@ class StateChain:
 
     def feasible(self, values: Values, rng: np.random.Generator) -> HostArray:
         """A random path through each chain that meets as few impossible terms as it can, found on the host."""
+        single, pair = (~np.isfinite(each) for each in self._scores_on_host(values))
+        return self._cheapest(single + rng.uniform(size=single.shape) / self.site.size, pair)
+
+    def draw_on_host(self, values: Values, rng: np.random.Generator) -> dict[str, HostArray]:
+        """For a start: the likeliest path under scores with noise, which is nearly a draw and needs no compilation."""
+        single, pair = (np.fmin(-each, -_IMPOSSIBLE / self.site.size) for each in self._scores_on_host(values))
+        return {self.site.name: self.lowest + self._cheapest(single - rng.gumbel(size=single.shape), pair)}
+
+    def _scores_on_host(self, values: Values) -> tuple[HostArray, HostArray]:
+        """As (state, chain, time) and (even state, odd state, chain, time)."""
         states = range(self.states)
 
-        def faults(node: Node, even: int, odd: int) -> HostArray:
-            return ~np.isfinite(evaluate_on_host([node], {**values, EVEN: even, ODD: odd})[0])
+        def scores(node: Node, even: int, odd: int) -> HostArray:
+            return evaluate_on_host([node], {**values, EVEN: even, ODD: odd})[0]
 
-        single = (
-            np.array([faults(self.single, state, 0) for state in states])
-            + rng.uniform(size=(self.states, *self.single.shape)) / self.site.size
-        )
-        pair = np.array([[faults(self.pair, even, odd) for odd in states] for even in states])
+        single = np.array([scores(self.single, state, 0) for state in states])
+        return single, np.array([[scores(self.pair, even, odd) for odd in states] for even in states])
+
+    def _cheapest(self, single: HostArray, pair: HostArray) -> HostArray:
+        """The path of least cost, by Viterbi's algorithm."""
         cost, pointers = single[..., 0], []
         for time in range(single.shape[-1] - 1):
             through = cost[:, None] + (pair[..., time].swapaxes(0, 1) if time % 2 else pair[..., time])

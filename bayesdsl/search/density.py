@@ -1,0 +1,89 @@
+"""A log density and its gradient at many points, compiled once for all who ask."""
+
+import functools
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from bayesdsl.graph.compiled import compiled
+from bayesdsl.graph.evaluate import Values, hoisted, work
+from bayesdsl.graph.node import Node, ordered
+from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.ascent import RowObjective
+from bayesdsl.numerics.batching import batch_size, batches
+from bayesdsl.numerics.elementary import finite_or_impossible
+
+_NUMBERS_A_CALL = 2**13
+_MOST_ROWS = 256
+_WORK_OF_A_ROW = 300
+_COSTLY = 1e5  # from here, leaving the gradient out where it is not needed repays a second compilation
+_in_use: WeakValueDictionary[tuple[bytes, bool], "CompiledDensity"] = WeakValueDictionary()
+
+
+class CompiledDensity:
+    """A scalar node as a function of one vector variable. Any other variables are arguments of the same program."""
+
+    def __init__(self, density: Node, vector: Node, *, by_differences: bool) -> None:
+        self._density, self._name, self._size = density, min(vector.reads), vector.size
+        variables = {min(node.reads): node for node in ordered([density]) if node.op == "variable"}
+        self._others = {name: node for name, node in variables.items() if name != self._name}
+        self._rows, self._by_differences = batch_size(self._size, _MOST_ROWS, _NUMBERS_A_CALL), by_differences
+        once = work([density], [self._name]) + _WORK_OF_A_ROW
+        self.gradient_work = (2 * self._size + 1 if by_differences else 3) * once
+        self._has_own_values = by_differences or once > _COSTLY
+        self.value_work = once if self._has_own_values else self.gradient_work
+
+    @classmethod
+    def of(cls, density: Node, vector: Node, *, by_differences: bool = False) -> "CompiledDensity":
+        """Equal nodes are one object, so a kernel finds the program that the search compiled."""
+        made = cls(density, vector, by_differences=by_differences)
+        return _in_use.setdefault((density.digest, by_differences), made)
+
+    def given(self, values: Values) -> RowObjective:
+        others = jax.device_put({name: np.asarray(values[name], node.dtype) for name, node in self._others.items()})
+
+        def run(program: Callable[..., Array], points: HostArray) -> HostArray:
+            found, rows = [], np.zeros((self._rows, self._size))
+            for batch in batches(len(points), self._rows) if len(points) else [slice(0, 0)]:
+                count = batch.stop - batch.start
+                rows[:count] = points[batch]
+                found.append(np.asarray(program(rows, np.int64(count), others))[:count])
+            return np.concatenate(found)
+
+        def log_density(points: HostArray) -> HostArray:
+            return run(self._values if self._has_own_values else self._gradients, points)[:, 0]
+
+        def value_and_grad(points: HostArray) -> tuple[HostArray, HostArray]:
+            return (both := run(self._gradients, points))[:, 0], both[:, 1:]
+
+        if self._by_differences:
+            return RowObjective.by_differences(log_density)
+        return RowObjective(log_density, value_and_grad)
+
+    @functools.cached_property
+    def _values(self) -> Callable[..., Array]:
+        return self._compiled(lambda density, point: density(point)[None], 1)
+
+    @functools.cached_property
+    def _gradients(self) -> Callable[..., Array]:
+        return self._compiled(lambda density, point: jnp.append(*jax.value_and_grad(density)(point)), 1 + self._size)
+
+    def _compiled(self, at: Callable[[Callable[[Array], Array], Array], Array], width: int) -> Callable[..., Array]:
+        """The rows go one by one, so that a call costs only what those in use do."""
+
+        def by_row(points: Array, count: Array, others: Values) -> Array:
+            density = hoisted([self._density], others, [self._name])
+
+            def fill(row: Array, results: Array) -> Array:
+                point = lax.dynamic_index_in_dim(points, row, keepdims=False, allow_negative_indices=False)
+                found = at(lambda point: finite_or_impossible(density({self._name: point})[0]), point)
+                return lax.dynamic_update_index_in_dim(results, found, row, 0, allow_negative_indices=False)
+
+            return lax.fori_loop(0, count, fill, jnp.zeros((self._rows, width)))
+
+        others = {name: np.zeros(node.shape, node.dtype) for name, node in self._others.items()}
+        return compiled(by_row, np.zeros((self._rows, self._size)), np.int64(0), others)

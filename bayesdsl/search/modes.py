@@ -1,0 +1,250 @@
+"""`find_modes`: the separate modes of a posterior, each with its weight.
+
+A round scores many candidates and climbs from the best. Around the highest ends it then scans each coordinate and
+tries mirror images, and climbs from whatever stands out. Rounds go on until one confirms those before it.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import softmax
+
+from bayesdsl import thresholds
+from bayesdsl.graph.evaluate import Values
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.ascent import Ends, Mode, ascend, mode_at
+from bayesdsl.search import weights
+from bayesdsl.search.candidates import Candidates
+from bayesdsl.search.space import SearchSpace
+
+_STEPS_A_CLIMB = 80  # as the budget reckons them
+_FEWEST_CLIMBS, _MOST_CLIMBS = 4, 32
+_FEWEST_POINTS, _MOST_POINTS = 128, 2**15  # of all the lines through one point
+_MOST_CANDIDATES = 2048
+_FEWEST_ALONG_A_LINE, _FIRST_ALONG_A_LINE = 24, 768
+_POINTS_A_PEAK = 16
+_PEAKS_A_LINE = 6
+_ALWAYS_WEIGHED = 2
+_SAME_PLACE = 4.0  # a squared distance in standard deviations
+_LINE = np.linspace(0, 1, 16)[:, None]
+# Differences of log density:
+_GAIN = 0.5  # one that is more than rounding and early stopping
+_SHALLOW = 1.5  # a dip that any kernel crosses
+_VOLUME_A_COORDINATE = 4.0  # what a wider mode may make up for
+_FAR_BELOW = 100.0
+
+
+@dataclass(frozen=True)
+class Modes:
+    """What a search found."""
+
+    space: SearchSpace
+    held: Values
+    """The point that it began at, which gives the held sites their values."""
+    notable: tuple[Mode, ...]
+    """Those with mass that matters, the heaviest first."""
+    others: tuple[Mode, ...]
+    """Some of the rest, in the same order."""
+    nearest: Mode | None
+    """The one uphill from `held`, if that was asked for and it is not notable."""
+    is_confirmed: bool
+    """An independent round found the heaviest again, and nothing new. If not, there may be more."""
+    is_easy: bool
+    """Nearly every climb led to the one mode."""
+
+    @property
+    def shares(self) -> HostArray:
+        return np.asarray(softmax([mode.log_mass for mode in self.notable]))
+
+    def start(self, chain: int, rng: np.random.Generator) -> dict[str, HostArray]:
+        """Values for a chain. The modes take turns, so that chains which cannot pass between them disagree."""
+        space, is_sure = self.space, self.is_confirmed and self.space.weighs_well
+        least = thresholds.SHARE_FOR_A_START if is_sure else 0
+        modes = [mode for mode, share in zip(self.notable, self.shares, strict=True) if share >= least]
+        modes += [] if self.is_confirmed else self.others
+        with np.errstate(all="ignore"):
+            point = modes[chain % len(modes)].dispersed(space.compiled.given(self.held), rng)
+        if space.is_exchangeable:  # every numbering of the components is as probable, and the draws must show it
+            point = space.relabelled(point, self.held, rng.permutation(len(space.keys(self.held))))
+        return {name: self.held[name] for name in space.held} | space.with_labels(point, self.held, rng)
+
+
+def find_modes(
+    space: SearchSpace, start: Values, rng: np.random.Generator, work: float = 0.0, *, keeps_nearest: bool = False
+) -> Modes | None:
+    """None if the least search would take far more than `work`, or if no point with a gradient was found.
+
+    The density must be positive at `start`. The first round takes about `work`, or `thresholds.SEARCH_WORK` if that is
+    more. With `keeps_nearest`, the mode uphill from `start` is weighed however low it is.
+    """
+    budget = max(work, thresholds.SEARCH_WORK)
+    if _FEWEST_CLIMBS * _STEPS_A_CLIMB * space.compiled.gradient_work > thresholds.SEARCH_OVERRUN * budget:
+        return None
+    with np.errstate(all="ignore"):
+        search = _Search(space, start, rng)
+        is_easy = is_confirmed = search.round(budget)
+        for number in range(1, 1 if is_easy else thresholds.MOST_SEARCH_ROUNDS):
+            if len(earlier := search.notable) > thresholds.MOST_MODES:
+                break
+            search.round(budget * number)
+            notable = search.notable
+            if is_confirmed := bool(notable) and notable[0] in search.hits and set(notable) <= set(earlier):
+                break
+        nearest = search.uphill_from(start) if keeps_nearest else None
+        if not search.modes:
+            return None
+        notable = search.notable[: thresholds.MOST_MODES]
+        others = [mode for mode in search.modes if mode not in notable]
+        if is_confirmed and len(notable) > 1:
+            notable = weights.refined(space, search.objective, notable, rng)
+        nearest = nearest and weights.aligned(search.objective, notable[0], nearest, rng)
+        return Modes(space, start, tuple(notable), tuple(others), nearest, is_confirmed, is_easy)
+
+
+class _Search:
+    def __init__(self, space: SearchSpace, start: Values, rng: np.random.Generator) -> None:
+        self._space, self._start, self._rng = space, start, rng
+        self._candidates, self.objective = Candidates(space, start, rng), space.compiled.given(start)
+        self.modes: list[Mode] = []
+        """The heaviest first."""
+        self.hits: set[Mode | None] = set()
+        """Those that the latest round reached."""
+        self._explored: set[Mode] = set()
+        self._ranks_of: dict[Mode, tuple[int, ...]] = {}
+
+    @property
+    def notable(self) -> list[Mode]:
+        return weights.notable(self.modes)
+
+    def round(self, budget: float) -> bool:
+        """Says whether nearly all climbs led to one mode, with nothing else around it."""
+        compiled = self._space.compiled
+        self._climbs = int(np.clip(budget / 2 / _STEPS_A_CLIMB / compiled.gradient_work, _FEWEST_CLIMBS, _MOST_CLIMBS))
+        self._points = int(np.clip(budget / 4 / compiled.value_work, _FEWEST_POINTS, _MOST_POINTS))
+        points = self._candidates.spread_out(min(self._points, _MOST_CANDIDATES))
+        heights = self.objective.log_density(points)
+        # The winners of small groups are diverse, and those of large groups good. The start is a group of its own.
+        numbers = np.arange(self._climbs - 1)
+        cuts = 1 + numbers + ((len(points) - self._climbs) * (numbers / len(numbers)) ** 1.5).astype(int)
+        groups = np.split(np.arange(len(points)), cuts)
+        ends = self._climbed(points[[group[heights[group].argmax()] for group in groups]])
+        first, self.hits = self._absorbed(ends), set()
+        self._explore(ends, first)
+        shares = [mode is not None and [mode] == self.notable for mode in first]
+        return bool(np.mean(shares) >= thresholds.AGREEING_CLIMBS)
+
+    def uphill_from(self, values: Values) -> Mode | None:
+        """None if it is one of the notable modes."""
+        (mode,) = self._absorbed(self._climbed(self._space.point(values)[None]))
+        return None if mode in self.notable else mode
+
+    def _explore(self, ends: Ends, reached: list[Mode | None]) -> None:
+        """Look around the highest end for as long as that leads higher, and around every notable mode once."""
+        highest = -np.inf
+        for _ in range(thresholds.MOST_MODES):
+            self.hits.update(reached)
+            new = [mode for mode in self.notable if mode not in self._explored]
+            has_risen = ends.log_densities[0] > highest + _GAIN and reached[0] not in new
+            frontier = [mode.point for mode in new] + ([ends.points[0]] if has_risen else [])
+            self._explored.update(new)
+            highest = max(highest, ends.log_densities[0])
+            starts = [start for point in frontier[: self._climbs] for start in self._around(point)]
+            if not starts or len(self.notable) > thresholds.MOST_MODES:
+                return
+            reached = self._absorbed(ends := self._climbed(np.array(starts)))
+
+    def _climbed(self, starts: HostArray) -> Ends:
+        """The highest end first."""
+        ends = ascend(self.objective, starts, self._candidates.widths)
+        if self._space.is_rough.any():  # a climb that a jump stopped goes on in the other coordinates
+            ends = ascend(self.objective.holding(self._space.is_rough), ends.points, self._candidates.widths)
+        return Ends(*(each[np.argsort(-ends.log_densities)] for each in ends))
+
+    def _around(self, point: HostArray) -> list[HostArray]:
+        """The most promising starts that differ from the point in one coordinate, and its mirror images."""
+        space, height = self._space, self.objective.log_density(point[None])[0]
+        by_size = sorted(space.suspects, key=lambda name: space.program.sites[name].size)
+        columns = np.concatenate([self._rng.permutation(np.flatnonzero(space.site_of == name)) for name in by_size])
+        columns = columns[: self._points // _FEWEST_ALONG_A_LINE]
+        found, all_at_once = list[tuple[float, HostArray]](), point.copy()
+        for column in columns:
+            peaks = self._peaks_along(point, column, min(self._points // len(columns), _FIRST_ALONG_A_LINE))
+            found += peaks
+            if peaks and peaks[0][0] > height:
+                all_at_once[column] = peaks[0][1][column]
+        starts = [start for _, start in sorted(found, key=lambda peak: -peak[0])[: self._climbs // 2]]
+        images = self._candidates.images(point)
+        least = height if space.symmetry is not None else height - _FAR_BELOW
+        starts += [*images[self.objective.log_density(images) > least]]
+        return starts + ([all_at_once] if (all_at_once != point).sum() > 1 else [])
+
+    def _peaks_along(self, point: HostArray, column: int, count: int) -> list[tuple[float, HostArray]]:
+        """The highest few on one axis through the point, with their heights: those above it, and those beyond a dip."""
+        values = self._candidates.along(column, count, point[column])
+        line, here = np.tile(point, (len(values), 1)), np.searchsorted(values, point[column])
+        line[:, column] = values
+        heights = self.objective.log_density(line)
+        lowest_on_the_way = np.r_[
+            np.minimum.accumulate(heights[here::-1])[:0:-1], np.minimum.accumulate(heights[here:])
+        ]
+        padded = np.r_[-np.inf, heights, -np.inf]
+        stands_out = (heights > heights[here] + 0.01) | (heights > lowest_on_the_way + _GAIN)
+        peaks = np.flatnonzero((heights > padded[:-2]) & (heights >= padded[2:]) & stands_out)
+        if len(peaks) * _POINTS_A_PEAK > count and count < thresholds.SEARCH_OVERRUN * self._points:
+            return self._peaks_along(point, column, 4 * count)  # they are so many that some were stepped over
+        return [(heights[k], line[k].copy()) for k in peaks[np.argsort(-heights[peaks])][:_PEAKS_A_LINE]]
+
+    def _absorbed(self, ends: Ends) -> list[Mode | None]:
+        """The mode at each end, which is added if it is new. None for an end that is too low to be worth weighing."""
+        reached, weighed = list[Mode | None](), 0
+        hopeless = thresholds.DOUBTFUL_LOG_MASS + min(_VOLUME_A_COORDINATE * self._space.size, _FAR_BELOW / 2)
+        for row, (point, height, _, converged) in enumerate(zip(*ends, strict=True)):
+            mode = self._known(point, converged) if height > -np.inf else None
+            is_promising = weighed < _ALWAYS_WEIGHED or (self.modes and height > self.modes[0].log_density - hopeless)
+            if (is_promising and height > -np.inf) if mode is None else height > mode.log_density + _GAIN:
+                mode, weighed = self._added(ends, row), weighed + 1
+            reached.append(mode)
+        return reached
+
+    def _added(self, ends: Ends, row: int) -> Mode:
+        space = self._space
+        if space.is_exchangeable:
+            ends.points[row] = space.relabelled(ends.points[row], self._start, np.arange(len(space.keys(self._start))))
+        mode = mode_at(self.objective, ends, row, self._candidates.widths, space.is_rough)
+        if mode.root.ndim == 1:  # those scales are too rough to tell volumes apart
+            mode = replace(mode, log_mass=mode.log_density)
+        known = self._known(mode.point, mode.is_peak)
+        if known is not None and mode.log_density <= known.log_density + _GAIN:
+            return known
+        self.modes = sorted(
+            [mode, *(each for each in self.modes if each is not known)], key=lambda each: -each.log_mass
+        )
+        return mode
+
+    def _known(self, point: HostArray, is_peak: bool) -> Mode | None:
+        """The mode that the point belongs to, if it has been found. Components may be numbered in any way.
+
+        A peak that is far below another is a mode of its own even with no dip between, since it may be far wider.
+        """
+        if not self.modes:
+            return None
+        space, points = self._space, [point] * len(self.modes)
+        if space.sorting_site is not None:
+            ranks = [self._ranks(mode) for mode in self.modes]
+            by_ranks = {each: space.relabelled(point, self._start, np.array(each)) for each in set(ranks)}
+            points = [by_ranks[each] for each in ranks]
+        distances = [mode.squared_distance(each) for mode, each in zip(self.modes, points, strict=True)]
+        nearest, alike = self.modes[k := int(np.argmin(distances))], points[k]
+        if distances[k] < _SAME_PLACE and (is_peak or nearest.is_peak):
+            return nearest
+        heights = self.objective.log_density(alike + _LINE * (nearest.point - alike))
+        is_level = abs(heights[0] - heights[-1]) < 2 * _SHALLOW or not (is_peak and nearest.is_peak)
+        has_dip = (heights < np.minimum(np.maximum.accumulate(heights), heights[-1]) - _SHALLOW).any()
+        return nearest if not has_dip and (is_level or not np.allclose(alike, point)) else None
+
+    def _ranks(self, mode: Mode) -> tuple[int, ...]:
+        if mode not in self._ranks_of:
+            self._ranks_of[mode] = tuple(
+                self._space.keys(self._space.values(mode.point, self._start)).argsort().argsort()
+            )
+        return self._ranks_of[mode]
