@@ -63,8 +63,8 @@ SEARCH_WORK = 2e8
 """Of its first round: about a tenth of a second, which is less than its gradient takes to compile."""
 SEARCH_SHARE = 0.05
 """For a long fit, that round may take this share of the work that its sweeps are expected to."""
-SEARCH_OVERRUN = 10.0
-"""The fewest climbs, or the scan of a rugged line, may take this many times the budget. Past that there is no search."""
+SEARCH_OVERRUN = 20.0
+"""All rounds together may take this many times as much. They do so only where the climbs end in many places."""
 MOST_SEARCH_ROUNDS = 5
 """If the best mode has not been found twice by then, the modes are too many to find."""
 AGREEING_CLIMBS = 0.9

@@ -313,7 +313,8 @@ def _operation(equation: Any) -> Operation:
         def on_host(*arrays: Array) -> Array:
             return evaluate_on_host(body, {str(k): array for k, array in enumerate(arrays)})[0]
 
-        facts = {"pointwise": pointwise, "name": _function_name(equation)}
+        ops = frozenset[str]().union(*(node.ops for node in ordered(body)))
+        facts = {"pointwise": pointwise, "name": _function_name(equation), "ops": ops}
         return Operation(name, identity, lambda *x: traced(*x)[0], on_host, facts, work=inner_work)
     if name == "dot_general":
         contracted = params["dimension_numbers"][0][0]

@@ -37,6 +37,7 @@ _FRESH_SHARE = 0.3
 _MOST_TO_DRAW_AFRESH = 20  # coordinates
 _LEAST_CHANCE = 0.02
 _LEAST_RATE = 0.2
+_FREE_CROSSING = 0.05
 _TIMES_AS_MANY_VISITS = 3
 
 
@@ -74,7 +75,7 @@ class ModeJump(Kernel):
         return InOrder(tuple(Enumerate(form) if isinstance(form, Choice) else ForwardBackward(form) for form in forms))
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
-        return [{} for _ in chains], for_chains(len(chains), visits=np.zeros(self.count))
+        return [{} for _ in chains], for_chains(len(chains), visits=np.zeros(self.count), latest=0, crossings=0)
 
     def mode_of(self, values: Values) -> Array:
         point = evaluate([self.space.block.inverse], self._in_order(values)[0])[0]
@@ -89,13 +90,17 @@ class ModeJump(Kernel):
             return moved | self._redraw.step({**values, **moved}, states, stream.fork(), adaptation_rate)[0]
 
         updates = lockstep.branch(random.uniform() < table["rate"], jumped, old)
-        return updates, {"visits": state["visits"] + (np.arange(self.count) == self.mode_of({**values, **updates}))}
+        mode = self.mode_of({**values, **updates})
+        return updates, {
+            "visits": state["visits"] + (np.arange(self.count) == mode),
+            "latest": mode.astype(float),
+            "crossings": state["crossings"] + (self.mode_of(values) != state["latest"] if self.space.held else 0),
+        }
 
     def _jumped(self, values: Values, table: Values, stream: RandomStream) -> Updates:
         space, block, (ordered, order) = self.space, self.space.block, self._in_order(values)
-        density, stored = (
-            hoisted(roots, ordered, [block.name]) for roots in ([space.density], [*block.stored.values()])
-        )
+        density = hoisted([space.density], ordered, [block.name])
+        stored = hoisted([*block.stored.values()], ordered, [block.name])
 
         def sites_at(point: Array) -> Updates:
             return dict(zip(block.stored, stored({block.name: point}), strict=True))
@@ -133,7 +138,7 @@ class ModeJump(Kernel):
         return {**values, **self.space.symmetry.apply(values, order, jnp)}, order
 
     def adapt(self, states: States, *, reshape: bool) -> States:
-        return {"visits": 0 * states["visits"]}
+        return states | {name: 0 * states[name] for name in ("visits", "crossings")}
 
     def work(self, states: States) -> float:
         each = work([self.space.density]) + 4 * self.table["roots"].size + 10 * CALL_WORK
@@ -141,7 +146,10 @@ class ModeJump(Kernel):
         return (float(rate.value) if rate.is_constant else 1) * ((_TRIES + 1) * each + self._redraw.work(None))
 
     def report(self, states: States) -> dict[str, Any]:
+        """What are modes given some held sites may be none, and then the other steps cross between them freely."""
         visits = states["visits"].sum(axis=0)
+        if states["crossings"].sum() > _FREE_CROSSING * (visits.sum() - visits.max()):
+            return {}
         return {"shares": (visits / max(visits.sum(), 1)).tolist()}
 
 

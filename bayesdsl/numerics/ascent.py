@@ -13,7 +13,7 @@ import numpy as np
 
 from bayesdsl.numerics.arrays import HostArray
 
-LARGEST_COVARIANCE = 400
+LARGEST_COVARIANCE = 150
 """With more coordinates, a mode has only a scale for each."""
 UNKNOWN_WIDTH, LOG_WIDTH = 1e9, 3.0
 """The `widths` of a coordinate whose unit could be anything, and of a log or a logit."""
@@ -95,10 +95,8 @@ def ascend(objective: RowObjective, starts: HostArray, widths: HostArray, most_s
         # Where no curvature shows, as on a plateau, the steps grow until it does.
         length = np.where(learns, 1, length * np.where(gains, 4, backtrack))
         x[gains], f[gains], g[gains] = (x + step)[gains], new_f[gains], new_g[gains]
-        direction, refusals = (
-            _two_loops(g, variances, steps[: number + 1], changes[: number + 1]),
-            ~gains * (refusals + 1),
-        )
+        direction = _two_loops(g, variances, steps[: number + 1], changes[: number + 1])
+        refusals = ~gains * (refusals + 1)
         is_level = ~(_dot(direction, g) > _TOLERANCE)
         calm = is_level * (calm + (learns | ~gains))
         goes_on = (calm < 3) & (refusals < _MOST_REFUSALS)

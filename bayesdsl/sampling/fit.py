@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from bayesdsl.errors import Problem, listed, warn
 from bayesdsl.graph.evaluate import Values
+from bayesdsl.kernels.mode_jumps import ModeJump
 from bayesdsl.kernels.protocol import of_chains
 from bayesdsl.kernels.user import requested_steps
 from bayesdsl.language.model import Model, as_model
@@ -211,7 +212,9 @@ def _warmed(
 
 def _may_jump(earlier: Fit) -> bool:
     """Whether going on from it needs the search for modes, which the same seed repeats exactly."""
-    return earlier.state is None or not earlier.state.position or any(step.shares for step in earlier.steps)
+    return (
+        earlier.state is None or not earlier.state.position or any(step.kind == ModeJump.kind for step in earlier.steps)
+    )
 
 
 @dataclasses.dataclass

@@ -1,7 +1,7 @@
 """A chain that is trapped far below the others in warm-up starts again from one of them.
 
-It must lag both in how well it fits the data and in the mass around it. A chain in the neck of a funnel has a far higher
-density than the others, and one on a wide plateau a far worse fit, and neither shows that anything is wrong.
+It must lag both in how well it fits the data and in the mass around it. A chain in the neck of a funnel has a far
+higher density than the others, and one on a wide plateau a far worse fit, and neither shows that anything is wrong.
 """
 
 from collections.abc import Callable
@@ -24,10 +24,8 @@ def restart_laggards(chains: Chains, program: Program, run: Callable[[int], obje
 
     Many chains are judged, and moved, by the groups that share a start.
     """
-    count, margin = (
-        start_count(chains.count),
-        thresholds.LAG + thresholds.LAG_BY_CHANCE * program.size(program.sites) ** 0.5,
-    )
+    count = start_count(chains.count)
+    margin = thresholds.LAG + thresholds.LAG_BY_CHANCE * program.size(program.sites) ** 0.5
     if count < 2 or not chains.machines.agreed(bool(np.ptp(_log_densities(program, chains.values(count))[0]) > margin)):
         return
     looks = []

@@ -1,1 +1,1 @@
-"""The search for a posterior's modes, which gives `fit`, the refits, the evidence and the approximations their starts."""
+"""The search for a posterior's modes, which `fit`, the refits, the evidence and the approximations share."""

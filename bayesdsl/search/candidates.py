@@ -47,9 +47,7 @@ class Candidates:
         self._prior = prior = _Coordinates(*(np.concatenate(each) for each in zip(*parts, strict=True)))
         self._is_whole_line = np.isinf(prior.low) & np.isinf(prior.high) & prior.is_plain
         spread = np.nan_to_num(prior.spread, nan=UNKNOWN_WIDTH)
-        self.widths = np.where(
-            self._is_whole_line, spread, np.where(space.block.is_unbounded, UNKNOWN_WIDTH, LOG_WIDTH)
-        )
+        self.widths = np.where(space.block.is_unbounded | self._is_whole_line, spread, LOG_WIDTH)
         """How far the posterior can spread in each coordinate, and so a step too."""
         if space.may_stall:
             self.widths = np.fmin(self.widths, np.where(self._is_whole_line, 1 + np.abs(self.origin), 1) / 2)
@@ -73,35 +71,41 @@ class Candidates:
             scale = spread if site.support.is_whole_line else known(prior.parameters.get("scale"), np.nan)
             low, mean, spread = np.full(size, -np.inf), np.zeros(size), scale  # an offset from its mean
         is_plain = (site.support.joint is None) & (np.isfinite(low) | np.isinf(high))
-        mean, spread = (
-            np.where(np.isfinite(each), each, np.nan) for each in (mean, np.where(spread > 0, spread, np.nan))
-        )
+        mean[np.isinf(mean)], spread[np.isinf(spread) | (spread == 0)] = np.nan, np.nan
         return low, high, mean, spread, is_plain
 
     def spread_out(self, count: int) -> HostArray:
-        """Whole points, the first of which is the start. Many elements of one site are all drawn in the same way."""
+        """Whole points, the first of which is the start."""
         space, rng = self._space, self._rng
         kinds = rng.choice(len(_CHANCES), (count, space.size), p=_CHANCES)
-        shares = rng.uniform(size=kinds.shape)
+        points = self._drawn(np.arange(space.size), kinds, rng.uniform(size=kinds.shape))
+        centre = np.where(self._is_whole_line, np.nan_to_num(self._prior.mean), 0)
         for name in space.transforms:
             if (is_own := space.site_of == name).sum() > _FEW_ELEMENTS:
-                kinds[:, is_own] = np.where(kinds[:, is_own][:, :1] == _LINEAR, _LINEAR, _NEAR)
-        points = self._drawn(np.arange(space.size), kinds, shares)
-        for name in space.transforms:
+                points[:, is_own] = self._together(np.flatnonzero(is_own), centre[is_own], count)
             if isinstance(space.program.sites[name].support.joint, type(constraints.ordered_vector)):
                 rows = rng.uniform(size=count) < 0.7
                 points[np.ix_(rows, space.site_of == name)] = rng.choice(self._in_order(name), rows.sum())
         return np.vstack([self.origin, points[1:]])
+
+    def _together(self, columns: HostArray, centre: HostArray, count: int) -> HostArray:
+        """Among many independent elements some would always be wild. So most rows are drawn in, or have one value."""
+        rng, shape = self._rng, (count, len(columns))
+        kinds, way = np.broadcast_to(rng.choice([_NEAR, _LINEAR], (count, 1)), shape), rng.uniform(size=(count, 1))
+        points = self._drawn(columns, kinds, rng.uniform(size=shape))
+        common = self._drawn(columns[:1], rng.choice(len(_CHANCES), (count, 1)), rng.uniform(size=(count, 1)))
+        drawn_in = (points - points.mean(axis=0)) * 1e-4 ** rng.uniform(size=(count, 1))
+        return np.where(
+            way < 0.2, points, drawn_in + np.where((way < 0.5) | ~self._is_whole_line[columns], common, centre)
+        )
 
     def along(self, coordinate: int, count: int, now: float) -> HostArray:
         """Values of one coordinate in rising order, `now` among them. Those of each kind are evenly spread."""
         kinds = np.resize([_LINEAR, _LOGARITHMIC, _LINEAR, _MAGNITUDE, _LINEAR, _DATA], count)
         shares = (np.arange(count) + self._rng.uniform()) / count
         found = self._drawn(np.array([coordinate]), kinds[:, None], shares[:, None])[:, 0]
-        nearby = (
-            self.widths[coordinate] * self._rng.normal(size=count // 6) * 1e-4 ** self._rng.uniform(size=count // 6)
-        )
-        return np.unique(np.r_[found, now + nearby, now])
+        nearby = self._rng.normal(size=count // 6) * 1e-4 ** self._rng.uniform(size=count // 6)
+        return np.unique(np.r_[found, now + min(self.widths[coordinate], 3 + abs(now)) * nearby, now])
 
     def images(self, point: HostArray) -> HostArray:
         """The point with some sites changed in sign, and with two components of a mixture exchanged."""
@@ -161,19 +165,13 @@ class Candidates:
 
     def _in_order(self, name: str) -> HostArray:
         """Some unconstrained values of an ordered site."""
-        site, found = self._space.program.sites[name], []
-        low, high = self._space.program.ranges[name]
+        site, rng, found = self._space.program.sites[name], self._rng, []
+        inverse, (low, high) = self._space.transforms[name].inverse, self._space.program.ranges[name]
         for _ in range(_ORDERED_POOL):
-            value = self._rng.choice(self._rng.choice(self._data.reshape(-1, _VALUES_OF_AN_ARRAY)), site.shape)
-            value = value + 0.01 * value.std() * self._rng.normal(size=site.shape)
-            value = np.where(
-                (value > low) & (value < high), value, self._rng.uniform(size=site.shape) * (high - low) + low
-            )
-            found.append(
-                evaluate_on_host([self._space.transforms[name].inverse], {**self._start, name: np.sort(value)})[
-                    0
-                ].ravel()
-            )
+            value = rng.choice(rng.choice(self._data.reshape(-1, _VALUES_OF_AN_ARRAY)), site.shape)
+            value = value + 0.01 * value.std() * rng.normal(size=site.shape)
+            value = np.where((value > low) & (value < high), value, low + (high - low) * rng.uniform(size=site.shape))
+            found.append(evaluate_on_host([inverse], {**self._start, name: np.sort(value)})[0].ravel())
         own = self.origin[self._space.site_of == name]
         return np.where(np.isfinite(found).all(axis=1, keepdims=True), found, own)
 

@@ -12,12 +12,14 @@ from scipy.special import softmax
 from bayesdsl import thresholds
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.numerics.ascent import Ends, Mode, ascend, mode_at
+from bayesdsl.numerics.ascent import Ends, Mode, RowObjective, ascend, mode_at
 from bayesdsl.search import weights
 from bayesdsl.search.candidates import Candidates
 from bayesdsl.search.space import SearchSpace
 
 _STEPS_A_CLIMB = 80  # as the budget reckons them
+_WORK_OF_A_CALL, _WORK_A_COORDINATE, _WORK_OF_A_HESSIAN = 1e5, 300, 20  # of the host's share, the last by the cube
+_EXPLORED_AT_ONCE = 4
 _FEWEST_CLIMBS, _MOST_CLIMBS = 4, 32
 _FEWEST_POINTS, _MOST_POINTS = 128, 2**15  # of all the lines through one point
 _MOST_CANDIDATES = 2048
@@ -72,39 +74,44 @@ class Modes:
 def find_modes(
     space: SearchSpace, start: Values, rng: np.random.Generator, work: float = 0.0, *, keeps_nearest: bool = False
 ) -> Modes | None:
-    """None if the least search would take far more than `work`, or if no point with a gradient was found.
+    """None if the least search would take far more than `work`, or if its climbs came to no end.
 
     The density must be positive at `start`. The first round takes about `work`, or `thresholds.SEARCH_WORK` if that is
     more. With `keeps_nearest`, the mode uphill from `start` is weighed however low it is.
     """
     budget = max(work, thresholds.SEARCH_WORK)
-    if _FEWEST_CLIMBS * _STEPS_A_CLIMB * space.compiled.gradient_work > thresholds.SEARCH_OVERRUN * budget:
+    if _FEWEST_CLIMBS * _work_of_a_climb(space) > thresholds.SEARCH_OVERRUN / 2 * budget:
         return None
     with np.errstate(all="ignore"):
-        search = _Search(space, start, rng)
+        search = _Search(space, start, rng, thresholds.SEARCH_OVERRUN * budget)
         is_easy = is_confirmed = search.round(budget)
         for number in range(1, 1 if is_easy else thresholds.MOST_SEARCH_ROUNDS):
-            if len(earlier := search.notable) > thresholds.MOST_MODES:
+            if len(earlier := search.notable) > thresholds.MOST_MODES or search.work_left < 0:
                 break
             search.round(budget * number)
             notable = search.notable
-            if is_confirmed := bool(notable) and notable[0] in search.hits and set(notable) <= set(earlier):
+            if is_confirmed := search.has_explored and notable[0] in search.hits and set(notable) <= set(earlier):
                 break
         nearest = search.uphill_from(start) if keeps_nearest else None
-        if not search.modes:
+        if not search.modes or not (is_confirmed or search.modes[0].is_peak):
             return None
         notable = search.notable[: thresholds.MOST_MODES]
-        others = [mode for mode in search.modes if mode not in notable]
+        others = [mode for mode in search.modes if mode.is_peak and mode not in notable]
         if is_confirmed and len(notable) > 1:
             notable = weights.refined(space, search.objective, notable, rng)
         nearest = nearest and weights.aligned(search.objective, notable[0], nearest, rng)
         return Modes(space, start, tuple(notable), tuple(others), nearest, is_confirmed, is_easy)
 
 
+def _work_of_a_climb(space: SearchSpace) -> float:
+    return _STEPS_A_CLIMB * (space.compiled.gradient_work + _WORK_A_COORDINATE * space.size)
+
+
 class _Search:
-    def __init__(self, space: SearchSpace, start: Values, rng: np.random.Generator) -> None:
-        self._space, self._start, self._rng = space, start, rng
-        self._candidates, self.objective = Candidates(space, start, rng), space.compiled.given(start)
+    def __init__(self, space: SearchSpace, start: Values, rng: np.random.Generator, work: float) -> None:
+        self._space, self._start, self._rng, self.work_left = space, start, rng, work
+        self._candidates, self._unmetered = Candidates(space, start, rng), space.compiled.given(start)
+        self.objective = RowObjective(self._log_density, self._value_and_grad)
         self.modes: list[Mode] = []
         """The heaviest first."""
         self.hits: set[Mode | None] = set()
@@ -116,11 +123,22 @@ class _Search:
     def notable(self) -> list[Mode]:
         return weights.notable(self.modes)
 
+    @property
+    def has_explored(self) -> bool:
+        return bool(self.modes) and self._explored.issuperset(self.notable)
+
+    def _log_density(self, points: HostArray) -> HostArray:
+        self.work_left -= _WORK_OF_A_CALL + len(points) * self._space.compiled.value_work
+        return self._unmetered.log_density(points)
+
+    def _value_and_grad(self, points: HostArray) -> tuple[HostArray, HostArray]:
+        self.work_left -= 4 * _WORK_OF_A_CALL + len(points) * _work_of_a_climb(self._space) / _STEPS_A_CLIMB
+        return self._unmetered.value_and_grad(points)
+
     def round(self, budget: float) -> bool:
         """Says whether nearly all climbs led to one mode, with nothing else around it."""
-        compiled = self._space.compiled
-        self._climbs = int(np.clip(budget / 2 / _STEPS_A_CLIMB / compiled.gradient_work, _FEWEST_CLIMBS, _MOST_CLIMBS))
-        self._points = int(np.clip(budget / 4 / compiled.value_work, _FEWEST_POINTS, _MOST_POINTS))
+        self._climbs = int(np.clip(budget / 2 / _work_of_a_climb(self._space), _FEWEST_CLIMBS, _MOST_CLIMBS))
+        self._points = int(np.clip(budget / 4 / self._space.compiled.value_work, _FEWEST_POINTS, _MOST_POINTS))
         points = self._candidates.spread_out(min(self._points, _MOST_CANDIDATES))
         heights = self.objective.log_density(points)
         # The winners of small groups are diverse, and those of large groups good. The start is a group of its own.
@@ -143,13 +161,14 @@ class _Search:
         highest = -np.inf
         for _ in range(thresholds.MOST_MODES):
             self.hits.update(reached)
-            new = [mode for mode in self.notable if mode not in self._explored]
+            new = [mode for mode in self.notable if mode not in self._explored][:_EXPLORED_AT_ONCE]
             has_risen = ends.log_densities[0] > highest + _GAIN and reached[0] not in new
             frontier = [mode.point for mode in new] + ([ends.points[0]] if has_risen else [])
+            if self.work_left < 0 or len(self.notable) > thresholds.MOST_MODES:
+                return
             self._explored.update(new)
             highest = max(highest, ends.log_densities[0])
-            starts = [start for point in frontier[: self._climbs] for start in self._around(point)]
-            if not starts or len(self.notable) > thresholds.MOST_MODES:
+            if not (starts := [start for point in frontier for start in self._around(point)]):
                 return
             reached = self._absorbed(ends := self._climbed(np.array(starts)))
 
@@ -184,13 +203,11 @@ class _Search:
         line, here = np.tile(point, (len(values), 1)), np.searchsorted(values, point[column])
         line[:, column] = values
         heights = self.objective.log_density(line)
-        lowest_on_the_way = np.r_[
-            np.minimum.accumulate(heights[here::-1])[:0:-1], np.minimum.accumulate(heights[here:])
-        ]
+        lowest = np.r_[np.minimum.accumulate(heights[here::-1])[:0:-1], np.minimum.accumulate(heights[here:])]
         padded = np.r_[-np.inf, heights, -np.inf]
-        stands_out = (heights > heights[here] + 0.01) | (heights > lowest_on_the_way + _GAIN)
+        stands_out = (heights > heights[here] + 0.01) | (heights > lowest + _GAIN)
         peaks = np.flatnonzero((heights > padded[:-2]) & (heights >= padded[2:]) & stands_out)
-        if len(peaks) * _POINTS_A_PEAK > count and count < thresholds.SEARCH_OVERRUN * self._points:
+        if len(peaks) * _POINTS_A_PEAK > count and 8 * count * self._space.compiled.value_work < self.work_left:
             return self._peaks_along(point, column, 4 * count)  # they are so many that some were stepped over
         return [(heights[k], line[k].copy()) for k in peaks[np.argsort(-heights[peaks])][:_PEAKS_A_LINE]]
 
@@ -201,7 +218,8 @@ class _Search:
         for row, (point, height, _, converged) in enumerate(zip(*ends, strict=True)):
             mode = self._known(point, converged) if height > -np.inf else None
             is_promising = weighed < _ALWAYS_WEIGHED or (self.modes and height > self.modes[0].log_density - hopeless)
-            if (is_promising and height > -np.inf) if mode is None else height > mode.log_density + _GAIN:
+            is_new = (is_promising and height > -np.inf) if mode is None else height > mode.log_density + _GAIN
+            if is_new and (self.work_left > 0 or weighed < _ALWAYS_WEIGHED):
                 mode, weighed = self._added(ends, row), weighed + 1
             reached.append(mode)
         return reached
@@ -211,14 +229,13 @@ class _Search:
         if space.is_exchangeable:
             ends.points[row] = space.relabelled(ends.points[row], self._start, np.arange(len(space.keys(self._start))))
         mode = mode_at(self.objective, ends, row, self._candidates.widths, space.is_rough)
+        self.work_left -= _WORK_OF_A_HESSIAN * mode.root.size**1.5
         if mode.root.ndim == 1:  # those scales are too rough to tell volumes apart
             mode = replace(mode, log_mass=mode.log_density)
         known = self._known(mode.point, mode.is_peak)
         if known is not None and mode.log_density <= known.log_density + _GAIN:
             return known
-        self.modes = sorted(
-            [mode, *(each for each in self.modes if each is not known)], key=lambda each: -each.log_mass
-        )
+        self.modes = weights.notable([mode, *(each for each in self.modes if each is not known)], np.inf)
         return mode
 
     def _known(self, point: HostArray, is_peak: bool) -> Mode | None:
@@ -244,7 +261,6 @@ class _Search:
 
     def _ranks(self, mode: Mode) -> tuple[int, ...]:
         if mode not in self._ranks_of:
-            self._ranks_of[mode] = tuple(
-                self._space.keys(self._space.values(mode.point, self._start)).argsort().argsort()
-            )
+            keys = self._space.keys(self._space.values(mode.point, self._start))
+            self._ranks_of[mode] = tuple(keys.argsort().argsort())
         return self._ranks_of[mode]

@@ -22,6 +22,7 @@ from bayesdsl.numerics.ascent import LARGEST_COVARIANCE
 from bayesdsl.program import symmetry
 from bayesdsl.program.conditionals.enumeration import Choice
 from bayesdsl.program.conditionals.hmm import StateChain
+from bayesdsl.program.effects import scaled_by
 from bayesdsl.program.marginalize import closed_forms, compatible, marginalize, sites_of
 from bayesdsl.program.program import Program
 from bayesdsl.program.smoothness import has_gradient, roughness
@@ -32,6 +33,9 @@ from bayesdsl.search.unimodality import suspect_sites
 
 _SCALES = ("scale", "scale_tril", "covariance_matrix", "precision_matrix")
 _FEWEST_EFFECTS = 2
+_FEWEST_SCALED = 5  # a positive number that multiplies fewer may well be a frequency or a rate
+_MOST_HELD_LABELS = 20  # given more, at values that mean nothing, the modes would mean nothing either
+_OPEN_ENDED = {"while", "pure_callback", "io_callback"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +66,11 @@ class SearchSpace:
         labels = tuple(form for form in forms if isinstance(form, Choice | StateChain))
         for form in labels:
             program = marginalize(program, form, points[0]).program
-        held = _scales_of_effects(whole).union(name for name in discrete if name in program.sites)
+        left = [name for name in discrete if name in program.sites]
+        held = _scales_of_effects(whole).union(left)
         moving = [name for name in names if name in program.sites and name not in held]
         suspects = [name for name in suspect_sites(replace(whole, given=whole.given | held)) if name in moving]
-        if not suspects:
+        if not suspects or program.size(left) > max(_MOST_HELD_LABELS, program.size(moving)):
             return None
         transforms = {name: _following_its_mean(whole, program.sites[name], program) for name in moving}
         rough = [name for name in moving if has_gradient(whole, [name]) and roughness(whole, [name])]
@@ -119,7 +124,7 @@ class SearchSpace:
     @functools.cached_property
     def may_stall(self) -> bool:
         """It runs a loop of unknown length, as an ODE solver does, which a wild point could keep going for ever."""
-        return any(node.ops & {"while", "pure_callback", "io_callback"} for node in ordered([self.density]))
+        return any(_OPEN_ENDED & node.ops.union(node.params.get("ops", ())) for node in ordered([self.density]))
 
     def point(self, values: Values) -> HostArray:
         return evaluate_on_host([self.block.inverse], values)[0]
@@ -164,18 +169,15 @@ def search_spaces(program: Program, points: Sequence[Values]) -> list[SearchSpac
 
 
 def _scales_of_effects(program: Program) -> set[str]:
-    """The sites that scale terms which other unknowns could fit exactly."""
-    found = set[str]()
+    """The sites that scale effects, in either form, or the errors of data that the other unknowns could fit exactly."""
+    found = {name for name in program.sites if program.size(scaled_by(program, name)) >= _FEWEST_SCALED}
     for factor in program.factors.values():
         scales = set[str]().union(*(node.reads for role, node in factor.parameters.items() if role in _SCALES))
         placed = factor.value.reads | factor.parameters.get("loc", factor.value).reads
         free = program.size(name for name in placed - program.given if not program.is_discrete(name))
         if free >= max(factor.value.size, _FEWEST_EFFECTS):
-            found |= {
-                name
-                for name in scales - placed
-                if program.size([name]) == 1 or not program.sites[name].support.is_whole_line
-            }
+            sites = [program.sites[name] for name in scales - placed]
+            found |= {site.name for site in sites if site.size == 1 or not site.support.is_whole_line}
     return found
 
 

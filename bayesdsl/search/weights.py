@@ -59,7 +59,7 @@ def aligned(objective: RowObjective, first: Mode, mode: Mode, rng: np.random.Gen
 
 
 def _by_importance_sampling(objective: RowObjective, modes: list[Mode], rng: np.random.Generator) -> list[Mode]:
-    """One stage of population Monte Carlo for a mixture (Cappé and others, 2008). The old shapes count as some draws."""
+    """One stage of population Monte Carlo for a mixture (Cappé and others, 2008), shrunk to the old shapes."""
     size = modes[0].point.size
     points = np.vstack([mode.unwhitened(standard_sample(rng, (_DRAWS_A_MODE, size), _FREEDOM)) for mode in modes])
     logs = np.array([standard_log_density(mode.whitened(points), _FREEDOM) - log_volume(mode.root) for mode in modes])

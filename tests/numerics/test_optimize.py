@@ -9,7 +9,6 @@ from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.optimize import (
     NewtonState,
     Objective,
-    find_mode,
     maximize,
     maximize_rows,
     row_derivatives,
@@ -18,31 +17,10 @@ from bayesdsl.numerics.optimize import (
 )
 
 
-@pytest.mark.parametrize("hvp", [rosen_hess_prod, None], ids=["Newton", "BFGS"])
-def test_rosenbrocks_valley(hvp):
-    found = maximize(Objective(lambda x: (-rosen(x), -rosen_der(x)), hvp), np.array([-1.2, 1]), 1e-14)
+def test_rosenbrocks_valley():
+    found = maximize(Objective(lambda x: (-rosen(x), -rosen_der(x)), rosen_hess_prod), np.array([-1.2, 1]), 1e-14)
     assert found.converged
     assert_allclose(found.point, 1, rtol=1e-6)
-
-
-def test_the_mode_of_a_badly_scaled_gaussian():
-    cholesky, mode = np.array([[1e-4, 0], [300, 20]]), np.array([5.0, -4000])
-    precision = np.linalg.inv(cholesky @ cholesky.T)
-    objective = Objective(lambda x: (-(x - mode) @ precision @ (x - mode) / 2, -precision @ (x - mode)))
-    found = find_mode(objective, np.zeros(2))
-    assert np.linalg.norm(np.linalg.solve(cholesky, found.point - mode)) < 0.05
-    assert_allclose(found.cholesky, cholesky, rtol=1e-3)
-
-
-def test_values_alone_lead_to_a_mode_beside_an_impossible_region():
-    gamma = Objective.by_differences(lambda x: 4 * np.log(x[0]) - 20 * x[0] if x[0] > 0 else -np.inf)
-    found = find_mode(gamma, np.array([3.0]))
-    assert_allclose([found.point[0], found.cholesky[0, 0]], [0.2, 0.1], rtol=0.03)
-    assert find_mode(gamma, np.array([0.01]), [found]) is found
-
-
-def test_a_density_that_keeps_rising_has_no_mode():
-    assert find_mode(Objective(lambda x: (x.sum(), np.ones(2))), np.zeros(2)) is None
 
 
 def students(rows, size):

@@ -57,9 +57,8 @@ class Choice:
         if self.table is not None:
             scores = evaluate_on_host([self.table], values)[0][:, None]
         else:
-            scores = np.array(
-                [evaluate_on_host([self.density], {**values, CANDIDATE: k})[0] for k in range(self.states)]
-            )
+            states = ({**values, CANDIDATE: state} for state in range(self.states))
+            scores = np.array([evaluate_on_host([self.density], at)[0] for at in states])
         chosen = (np.nan_to_num(scores, nan=-np.inf) + rng.gumbel(size=scores.shape)).argmax(axis=0)
         results = evaluate_on_host(list(self.results.values()), {**values, CHOSEN: chosen})
         return dict(zip(self.results, map(np.array, results), strict=True))
