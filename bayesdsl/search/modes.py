@@ -4,6 +4,7 @@ A round scores many candidates and climbs from the best. Around the highest ends
 tries mirror images, and climbs from whatever stands out. Rounds go on until one confirms those before it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -51,12 +52,19 @@ class Modes:
     """The one uphill from `held`, if that was asked for and it is not notable."""
     is_confirmed: bool
     """An independent round found the heaviest again, and nothing new. If not, there may be more."""
-    is_easy: bool
-    """Nearly every climb led to the one mode."""
+    widths: HostArray
+    """How far the prior lets each coordinate spread."""
 
     @property
     def shares(self) -> HostArray:
         return np.asarray(softmax([mode.log_mass for mode in self.notable]))
+
+    def is_reached_from(self, starts: Sequence[Values]) -> bool:
+        """Whether a climb from each of these ends about as high as the heaviest mode."""
+        points = np.array([self.space.point(each) for each in starts])
+        with np.errstate(all="ignore"):
+            ends = ascend(self.space.compiled.given(self.held), points, self.widths)
+        return bool((np.abs(ends.log_densities - self.notable[0].log_density) < 2 * _SHALLOW).all())
 
     def start(self, chain: int, rng: np.random.Generator) -> dict[str, HostArray]:
         """Values for a chain. The modes take turns, so that chains which cannot pass between them disagree."""
@@ -84,8 +92,8 @@ def find_modes(
         return None
     with np.errstate(all="ignore"):
         search = _Search(space, start, rng, thresholds.SEARCH_OVERRUN * budget)
-        is_easy = is_confirmed = search.round(budget)
-        for number in range(1, 1 if is_easy else thresholds.MOST_SEARCH_ROUNDS):
+        is_confirmed = search.round(budget)
+        for number in range(1, 1 if is_confirmed else thresholds.MOST_SEARCH_ROUNDS):
             if len(earlier := search.notable) > thresholds.MOST_MODES or search.work_left < 0:
                 break
             search.round(budget * number)
@@ -100,7 +108,7 @@ def find_modes(
         if is_confirmed and len(notable) > 1:
             notable = weights.refined(space, search.objective, notable, rng)
         nearest = nearest and weights.aligned(search.objective, notable[0], nearest, rng)
-        return Modes(space, start, tuple(notable), tuple(others), nearest, is_confirmed, is_easy)
+        return Modes(space, start, tuple(notable), tuple(others), nearest, is_confirmed, search.candidates.widths)
 
 
 def _work_of_a_climb(space: SearchSpace) -> float:
@@ -110,7 +118,7 @@ def _work_of_a_climb(space: SearchSpace) -> float:
 class _Search:
     def __init__(self, space: SearchSpace, start: Values, rng: np.random.Generator, work: float) -> None:
         self._space, self._start, self._rng, self.work_left = space, start, rng, work
-        self._candidates, self._unmetered = Candidates(space, start, rng), space.compiled.given(start)
+        self.candidates, self._unmetered = Candidates(space, start, rng), space.compiled.given(start)
         self.objective = RowObjective(self._log_density, self._value_and_grad)
         self.modes: list[Mode] = []
         """The heaviest first."""
@@ -139,7 +147,7 @@ class _Search:
         """Says whether nearly all climbs led to one mode, with nothing else around it."""
         self._climbs = int(np.clip(budget / 2 / _work_of_a_climb(self._space), _FEWEST_CLIMBS, _MOST_CLIMBS))
         self._points = int(np.clip(budget / 4 / self._space.compiled.value_work, _FEWEST_POINTS, _MOST_POINTS))
-        points = self._candidates.spread_out(min(self._points, _MOST_CANDIDATES))
+        points = self.candidates.spread_out(min(self._points, _MOST_CANDIDATES))
         heights = self.objective.log_density(points)
         # The winners of small groups are diverse, and those of large groups good. The start is a group of its own.
         numbers = np.arange(self._climbs - 1)
@@ -174,9 +182,9 @@ class _Search:
 
     def _climbed(self, starts: HostArray) -> Ends:
         """The highest end first."""
-        ends = ascend(self.objective, starts, self._candidates.widths)
+        ends = ascend(self.objective, starts, self.candidates.widths)
         if self._space.is_rough.any():  # a climb that a jump stopped goes on in the other coordinates
-            ends = ascend(self.objective.holding(self._space.is_rough), ends.points, self._candidates.widths)
+            ends = ascend(self.objective.holding(self._space.is_rough), ends.points, self.candidates.widths)
         return Ends(*(each[np.argsort(-ends.log_densities)] for each in ends))
 
     def _around(self, point: HostArray) -> list[HostArray]:
@@ -192,14 +200,14 @@ class _Search:
             if peaks and peaks[0][0] > height:
                 all_at_once[column] = peaks[0][1][column]
         starts = [start for _, start in sorted(found, key=lambda peak: -peak[0])[: self._climbs // 2]]
-        images = self._candidates.images(point)
+        images = self.candidates.images(point)
         least = height if space.symmetry is not None else height - _FAR_BELOW
         starts += [*images[self.objective.log_density(images) > least]]
         return starts + ([all_at_once] if (all_at_once != point).sum() > 1 else [])
 
     def _peaks_along(self, point: HostArray, column: int, count: int) -> list[tuple[float, HostArray]]:
         """The highest few on one axis through the point, with their heights: those above it, and those beyond a dip."""
-        values = self._candidates.along(column, count, point[column])
+        values = self.candidates.along(column, count, point[column])
         line, here = np.tile(point, (len(values), 1)), np.searchsorted(values, point[column])
         line[:, column] = values
         heights = self.objective.log_density(line)
@@ -228,7 +236,7 @@ class _Search:
         space = self._space
         if space.is_exchangeable:
             ends.points[row] = space.relabelled(ends.points[row], self._start, np.arange(len(space.keys(self._start))))
-        mode = mode_at(self.objective, ends, row, self._candidates.widths, space.is_rough)
+        mode = mode_at(self.objective, ends, row, self.candidates.widths, space.is_rough)
         self.work_left -= _WORK_OF_A_HESSIAN * mode.root.size**1.5
         if mode.root.ndim == 1:  # those scales are too rough to tell volumes apart
             mode = replace(mode, log_mass=mode.log_density)

@@ -4,6 +4,7 @@ The warm-up, the race between plans and the verdicts are those of `fit`, for a b
 stopping rule differs: every replicate must give equally many draws, so those that need more sweeps are thinned.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -34,10 +35,12 @@ from bayesdsl.sampling.options import Request, positive_number
 from bayesdsl.sampling.progress import Progress
 from bayesdsl.sampling.race import Race
 from bayesdsl.sampling.warmup import Warmed, Warmup
+from bayesdsl.search.space import search_spaces
 from bayesdsl.studies.design import Design
+from bayesdsl.studies.refit_modes import ModesOfReplicates
 
 _CHAINS = 2
-_STARTS = 16
+_STARTS, _STARTS_OF_A_PILOT = 16, 4
 _FEWEST_DRAWS = 50
 _BATCH_BYTES = 2**27
 _MOST_AT_ONCE = 4096
@@ -107,7 +110,7 @@ class Refitter:
         with closing(Progress(self._progress, unit="refits")) as bar, ThreadPoolExecutor(usable_cores()) as pool:
             with float64():
                 if not self.plans:
-                    self._plan(of_chains(data, 0))
+                    self._plan(data, count)
                 setting = self._setting(count, pool)
             bar.expect("refitting", count)
             for batch in batches(count, setting.most_replicates):
@@ -117,17 +120,28 @@ class Refitter:
                 bar.advance(len(rows))
                 yield rows, draws
 
-    def _plan(self, example: Arrays) -> None:
-        statements, recorded = self._design.statements, self._recorded
+    def _plan(self, data: Arrays, count: int) -> None:
+        statements, recorded, example = self._design.statements, self._recorded, of_chains(data, 0)
         plan, finder = make_plan(Program.of(statements, given=example), (), example, may_seek_modes_again=False)
         blank = {name: np.zeros(site.shape, site.variable.dtype) for name, site in statements.sites.items()}
         self._starts = [blank | finder.find(self._rng) for _ in range(_STARTS)]
+        self._searches = self._needed_searches(finder, data, count)
+        for search in self._searches:
+            plan, self._starts = plan.with_jumps(search.jump), [start | search.blank for start in self._starts]
         self._monitor = Monitor(statements, finder.program, plan.symmetry, recorded, self._starts[0])
         # A plan counts as slow where it would in a fit with default settings.
         request = Request(_CHAINS, None, None, max(self._ess, thresholds.DEFAULT_ESS), 1, recorded, recorded)
         self._race = Race(plan, Warmup(request, self._monitor, Progress(False)))
         self._kernel = InOrder(tuple(step.transition for step in plan.steps))
         self._state_bytes = bytes_in(self._kernel.init(self._starts[:1])[1])
+
+    def _needed_searches(self, finder: StartFinder, data: Arrays, count: int) -> list[ModesOfReplicates]:
+        if not (spaces := search_spaces(finder.program, finder.points)):
+            return []
+        rows = np.unique(np.linspace(0, count - 1, thresholds.REFIT_PILOTS).astype(int))
+        finders = [StartFinder(finder.program, of_chains(data, row)) for row in rows]
+        pilots = [[self._starts[0] | each.find(self._rng) for _ in range(_STARTS_OF_A_PILOT)] for each in finders]
+        return [found for space in spaces if (found := ModesOfReplicates.if_needed(space, pilots, self._rng))]
 
     def _setting(self, count: int, pool: Executor) -> Setting:
         carried = bytes_in(self._starts[0]) + self._state_bytes
@@ -148,6 +162,11 @@ class Refitter:
         for chain in np.flatnonzero(~np.isfinite(log_densities)):
             for name, value in StartFinder(program, of_chains(data, chain // _CHAINS)).find(self._rng).items():
                 values[name][chain] = value
+        for search, first in itertools.product(self._searches, range(0, _CHAINS * count, _CHAINS)):
+            start = {name: each[first].copy() for name, each in values.items()}
+            for chain, found in enumerate(search.starts(start, _CHAINS, self._rng), first):
+                for name, value in found.items():
+                    values[name][chain] = value
         keys = self._rng.integers(2**64, size=_CHAINS * count, dtype=np.uint64)
         chains = Chains(self._race.first, setting, self._starts[:_CHAINS], keys)
         chains.move_to(values)
