@@ -15,6 +15,12 @@ MOST_ENUMERATION_WORK = 5e7
 """The same for a lone scalar. It is larger, since a change point often has modes that a slice would not cross."""
 MOST_COLOURS = 8
 """Each colour is one more pass over the data, so with more the elements go one at a time. A map needs about five."""
+FEW_ROUNDS = 6
+"""Counts under a constraint move in rounds of directions. So few are all made in each sweep, as for a 3 by 3 table."""
+MOVES_A_DIMENSION = 2.0
+"""Of more rounds, a sweep makes enough for this many directions to each degree of freedom, since they overlap."""
+UNEVEN_REACH = 3.0
+"""A direction that reaches this much farther than most gets more turns: others would need ten moves to match one."""
 
 # Gaussian blocks
 

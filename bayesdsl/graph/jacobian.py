@@ -31,6 +31,11 @@ def is_linear(node: Node, moving: list[int]) -> bool:
     """Whether the node is affine in the inputs at these positions, all together, while the others stand still."""
     if any(each.dtype is None or each.dtype.kind != "f" for each in (node, *(node.inputs[k] for k in moving))):
         return False
+    return is_sum(node, moving)
+
+
+def is_sum(node: Node, moving: list[int]) -> bool:
+    """Like `is_linear`, whatever the types. A division of integers passes, though it rounds."""
     if node.op in ("mul", "dot_general"):
         return len(moving) == 1
     if node.op in ("take", "div"):

@@ -19,6 +19,7 @@ from bayesdsl.kernels import (
     nuts,
     prior_draws,
     spike_slab,
+    tied_counts,
 )
 from bayesdsl.kernels import slice as slice_sampling
 from bayesdsl.kernels.rules import AlternativeDraft, Candidate, Draft
@@ -33,6 +34,7 @@ from bayesdsl.program.program import Program
 from bayesdsl.program.propriety import refuse_if_improper
 
 RULES = (
+    tied_counts.counts_under_equalities,
     spike_slab.switches,
     discrete_gibbs.hidden_markov_states,
     discrete_gibbs.tied_sites,

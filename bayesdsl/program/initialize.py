@@ -18,12 +18,15 @@ from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.program.conditionals import hmm
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.data_scale import shrinkage
+from bayesdsl.program.feasible import FeasibleSet
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import Transform, transform_of, unconstrained_name
 
 _CHECK_POINTS = 2
 _MOST_TRIES = 1500
 _MOST_ROWS_TRIED = 2e8
+_TRIES_THAT_SOLVE = (20, 25, 29)
+_ROWS_FOR_A_SOLVED_ONE = 1000
 _WIDEST_START = 2.0
 _FEW_VALUES = 200
 _ROWS_TO_CLUSTER = 2000
@@ -42,6 +45,7 @@ class StartFinder:
         self.labelled = _labelled_data(program)
         self._to_cluster = {name: task for name, task in self.labelled.items() if name not in given}
         self._shrinkage: dict[str, float] | None = None
+        self._feasible = FeasibleSet(program, given)
         self._chains: dict[str, hmm.StateChain | None] = {}
         self._terms = [factor.terms for factor in program.factors.values()]
         checks = [
@@ -68,12 +72,14 @@ class StartFinder:
             for name, site in self.program.sites.items()
         }
         offsets = {name: rng.uniform(-1, 1, shape) for name, shape in shapes.items()}
-        values = self._placed(offsets)
+        solves = self._feasible.is_thin
+        values = self._solved(offsets, rng) if solves else self._placed(offsets)
         impossible, score = self._judged(values)
         if impossible and (tame := self._drawn_in(values)) is not values:
             values, impossible = tame, {}
         is_tame = not impossible and bool(score[0])
-        tries = int(min(_MOST_TRIES, 30 + _MOST_ROWS_TRIED / (1 + sum(terms.size for terms in self._terms))))
+        rows = sum(terms.size for terms in self._terms) * (_ROWS_FOR_A_SOLVED_ONE if solves else 1)
+        tries = int(min(_MOST_TRIES, 30 + _MOST_ROWS_TRIED / (1 + rows)))
         for attempt in range(tries):
             culprits = self._culprits(impossible)
             if not culprits:
@@ -84,7 +90,9 @@ class StartFinder:
                 trial[name] = np.where(culprits[name], fresh, offsets[name])
                 if (chain := self._chain(name)) is not None:  # single changes cannot repair a path
                     trial[name] = (2 * chain.feasible(values, rng) + 1) / chain.states - 1
-            trial_values = self._placed(trial)
+            trial_values = self._solved(trial, rng) if solves else self._placed(trial)
+            if attempt in _TRIES_THAT_SOLVE and not self._judged(solved := self._solved(trial, rng))[0]:
+                trial_values = solved
             trial_impossible, trial_score = self._judged(trial_values)
             if trial_score <= score:
                 offsets, values, impossible, score = trial, trial_values, trial_impossible, trial_score
@@ -111,11 +119,16 @@ class StartFinder:
             self._chains[name] = hmm.derive(self.program, name) if is_short else None
         return self._chains[name]
 
-    def _placed(self, offsets: Mapping[str, HostArray]) -> dict[str, HostArray]:
-        values: dict[str, HostArray] = {}
+    def _solved(self, offsets: Mapping[str, HostArray], rng: np.random.Generator) -> dict[str, HostArray]:
+        """With the discrete sites moved to where they meet their linear constraints."""
+        values = self._placed(offsets)
+        return self._placed(offsets, solved) if (solved := self._feasible.nearest(values, rng)) else values
+
+    def _placed(self, offsets: Mapping[str, HostArray], solved: Values | None = None) -> dict[str, HostArray]:
+        values, fixed = dict[str, HostArray](), {**self._given, **(solved or {})}
         for name, site in self.program.sites.items():
-            if name in self._given:
-                values[name] = self._given[name]
+            if name in fixed:
+                values[name] = fixed[name]
             elif site.support.is_discrete:
                 values[name] = _discrete(site, offsets[name], values)
             else:

@@ -12,9 +12,11 @@ from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.sums import by_group, total
 from bayesdsl.language.statements import Site
-from bayesdsl.numerics.arrays import Array, Shape
+from bayesdsl.numerics.arrays import Shape
 from bayesdsl.numerics.elementary import barrier
 from bayesdsl.program.independence import ColourClass, colouring
+from bayesdsl.program.constraints import equalities_on, tied_groups
+from bayesdsl.program.lattice_moves import Lattice
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import ChangeOfVariables, transform_of
 
@@ -70,10 +72,12 @@ def shift_of(
 def by_element(program: Program, name: str, conditional: Node | None = None) -> tuple[list[Move], str]:
     """Moves that update each element of a site, and how, in words. A scalar site may be given its `conditional`."""
     site = program.sites[name]
-    if site.support.joint is not None:
-        return [
-            _transfers(program, site) if site.support.is_discrete else one_at_a_time(program, [name])
-        ], "one coordinate at a time"
+    if site.support.is_discrete and tied_groups(program, equalities := equalities_on(program, [name])):
+        lattice = Lattice.of(program, [name], equalities)
+        which = lifted(lambda chance: (chance * len(lattice.rounds)).astype(int))(variable(CHANCE, ()))
+        return [on_lattice(lattice, which)], "along directions that keep the sums"
+    if site.support.joint is not None and not site.support.is_discrete:
+        return [one_at_a_time(program, [name])], "one coordinate at a time"
     if site.size == 1:
         scalar = conditional or program.conditional([name])
         return [_by_group(program, site, ColourClass(np.zeros(1, int), 1, {}), build.reshape(scalar, (1,)))], ""
@@ -149,15 +153,7 @@ def one_at_a_time(program: Program, names: Sequence[str]) -> Move:
     return Move(picked(block.inverse, position), build.reshape(density, (1,)), results, block.unconstrained.size)
 
 
-def _transfers(program: Program, site: Site) -> Move:
-    """Counts with a fixed total: units pass from each cell to another of its event, chosen at random."""
-    cells = site.shape[-1]
-
-    def transferred(counts: Array, at: Array, chance: Array, units: Array) -> Array:
-        other = at // cells * cells + (at + 1 + (chance * (cells - 1)).astype(int)) % cells
-        index = np.arange(site.size).reshape(site.shape)
-        return counts + units[0].astype(np.int64) * ((index == at).astype(int) - (index == other))
-
-    value = lifted(transferred)(site.variable, position, variable(CHANCE, ()), point((1,)))
-    density = add(substitute([program.conditional([site.name])], {site.variable: value})[0], total(_walls(site, value)))
-    return Move(constant(np.zeros(1)), build.reshape(density, (1,)), {site.name: value}, site.size, is_integer=True)
+def on_lattice(lattice: Lattice, which: Node) -> Move:
+    """Along all the directions of one round at once."""
+    density, values = lattice.moved(which, point((lattice.width,)))
+    return Move(constant(np.zeros(lattice.width)), density, values, lattice.rounds_a_sweep, is_integer=True)

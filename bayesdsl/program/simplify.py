@@ -16,7 +16,7 @@ from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.statements import Factor
 
-_OPPOSITES = {"lt": "ge", "ge": "lt", "gt": "le", "le": "gt", "eq": "ne", "ne": "eq"}
+OPPOSITES = {"lt": "ge", "ge": "lt", "gt": "le", "le": "gt", "eq": "ne", "ne": "eq"}
 _MOST_PARTS = 32
 
 
@@ -59,7 +59,7 @@ def _is_complement(other: Node, on: Node) -> bool:
         return other.inputs[0].equals(1) and _uncast(other.inputs[1]) is on
     if other.op == "not":
         return other.inputs[0] is on
-    return _OPPOSITES.get(on.op) == other.op and on.inputs == other.inputs
+    return OPPOSITES.get(on.op) == other.op and on.inputs == other.inputs
 
 
 def with_idle_cells_unmasked(prior: Factor, factors: Sequence[Factor]) -> Factor:
