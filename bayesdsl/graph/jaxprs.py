@@ -198,9 +198,10 @@ class Importer:
                 index = positions(shape)
                 index.flat[targets] = array.size + origins
                 return build.take(build.join([array, updates]), index)
-            if array.dtype == np.float64:
-                sums = build.matvec(indicator(targets, origins, (array.size, updates.size)), updates, isolate=True)
-                added: Node = apply(jnp.add, array, build.reshape(sums, shape))
+            if array.dtype == np.float64 or (array.dtype == np.int64 and not updates.is_constant):
+                reals = updates if array.dtype == np.float64 else apply(lambda counts: counts.astype(float), updates)
+                sums = build.matvec(indicator(targets, origins, (array.size, updates.size)), reals, isolate=True)
+                added: Node = apply(lambda old, new: old + new.astype(old.dtype), array, build.reshape(sums, shape))
                 return added
         return None
 

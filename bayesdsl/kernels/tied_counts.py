@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,22 @@ from bayesdsl.errors import quoted
 from bayesdsl.graph.algebra import lifted
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import variable
-from bayesdsl.kernels.protocol import Kernel, State, States, Updates, for_chains
-from bayesdsl.kernels.rules import Candidate, Draft, in_parallel
+from bayesdsl.kernels.gibbs import ConjugateDraw
+from bayesdsl.kernels.protocol import InOrder, Kernel, State, States, Updates, for_chains
+from bayesdsl.kernels.rules import WON_THE_RACE, AlternativeDraft, Candidate, Draft, in_parallel
 from bayesdsl.kernels.slice import SliceSampler
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program import moves
 from bayesdsl.program.conditionals import enumeration, hmm
-from bayesdsl.program.constraints import equalities_on, tied_groups
+from bayesdsl.program.conditionals.conjugate_pairs import NORMAL, PARETO, Conditional
+from bayesdsl.program.constraints import Constraint, Sums, equalities_on, loose_ties, tied_groups
 from bayesdsl.program.lattice_moves import Lattice
+from bayesdsl.program.marginalize import closed_forms, compatible, marginalize
 
 _FIRST_ROUND = "\0first round"
 _WIDTH_IN_REACHES = 6.0
+_Sums = TypeVar("_Sums", bound=Sums)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,18 +73,78 @@ class LatticeSlices(Kernel):
         return self.slices.report(states)
 
 
+@dataclass(frozen=True)
+class SummedOut(InOrder):
+    """A move with some sites summed out, and then their exact draws. It reports for the move."""
+
+    @property
+    def main(self) -> Kernel:
+        return self.kernels[0]
+
+    def for_many_chains(self) -> Kernel:
+        return SummedOut(tuple(kernel.for_many_chains() for kernel in self.kernels))
+
+    def report(self, states: States) -> dict[str, Any]:
+        return self.main.report(states[0])
+
+
 def counts_under_equalities(draft: Draft) -> Iterator[Candidate]:
     """No element of them can change alone. Those that a later rule draws jointly and exactly are left to it."""
-    program = draft.program
-    equalities = equalities_on(program, draft.open)
-    for names in tied_groups(program, equalities):
-        if _has_an_exact_draw(draft, names):
-            continue
-        own = [each for each in equalities if not each.matrices.keys().isdisjoint(names)]
-        lattice = Lattice.of(program, names, own, _spreads(draft, names))
-        reason = f"no count can change alone under the constraint of {quoted(dict.fromkeys(e.factor for e in own))}"
-        words = f"integer slice along directions that keep the sums{in_parallel(lattice.width)}"
-        yield Candidate.of(names, LatticeSlices.of(lattice), words, reason)
+    equalities = equalities_on(draft.program, draft.open)
+    for names in tied_groups(draft.program, equalities):
+        if not _has_an_exact_draw(draft, names):
+            own = _reading(equalities, names)
+            kernel, words = _slices(draft, names, own)
+            factors = quoted(dict.fromkeys(each.factor for each in own))
+            yield Candidate.of(names, kernel, words, f"no count can change alone under the constraint of {factors}")
+
+
+def joint_counts(draft: Draft) -> AlternativeDraft | None:
+    """A count that is nearly all of another, or a sum that is measured well, makes a narrow ridge."""
+    program, fresh = draft.program, draft.restarted(draft.program)
+    if not (loose := loose_ties(program, fresh.open)):
+        return None
+    equalities = equalities_on(program, fresh.open)
+    groups = [names for names in tied_groups(program, [*loose, *equalities]) if _reading(loose, names)]
+    groups = [names for names in groups if not _has_an_exact_draw(fresh, names)]
+
+    def step(names: list[str]) -> Candidate:
+        kernel, words = _slices(fresh, names, _reading(equalities, names), _reading(loose, names))
+        return Candidate.of(names, kernel, words, WON_THE_RACE)
+
+    def with_the_moves() -> Draft:
+        return replace(draft, steps=(*map(step, groups), *draft.steps))
+
+    return AlternativeDraft("joint_counts", "moving counts together", with_the_moves) if groups else None
+
+
+def _reading(sums: Sequence[_Sums], names: list[str]) -> list[_Sums]:
+    return [each for each in sums if not each.matrices.keys().isdisjoint(names)]
+
+
+def _slices(
+    draft: Draft, names: list[str], equalities: Sequence[Constraint], loose: Sequence[Sums] = ()
+) -> tuple[Kernel, str]:
+    marginal, forms = draft.program, _parents_to_sum_out(draft, names)
+    for form in forms:
+        marginal = marginalize(marginal, form, draft.points[0]).program
+    lattice = Lattice.of(draft.program, names, equalities, _spreads(draft, names), loose=loose, marginal=marginal)
+    words = f"integer slice along directions that keep the sums{in_parallel(lattice.width)}"
+    if not forms:
+        return LatticeSlices.of(lattice), words
+    kernel = SummedOut((LatticeSlices.of(lattice), *map(ConjugateDraw, forms)))
+    return kernel, f"{words}, with {quoted(form.site.name for form in forms)} summed out"
+
+
+def _parents_to_sum_out(draft: Draft, names: list[str]) -> list[Conditional]:
+    """A large count and its own rate pin each other down. One that rows share stays, so that they move in parallel."""
+    program, found = draft.program, []
+    for parent in [name for name in draft.open if not program.is_discrete(name) and name not in program.lumped]:
+        rows = [factor.terms.size for factor in program.children(parent) if factor.name in names]
+        if rows and max(rows) <= program.sites[parent].size:
+            found += closed_forms(program, [parent], draft.points)
+    conjugate = [form for form in found if isinstance(form, Conditional) and form.family not in (PARETO, NORMAL)]
+    return [form for form in compatible(program, conjugate) if isinstance(form, Conditional)]
 
 
 def _has_an_exact_draw(draft: Draft, names: list[str]) -> bool:

@@ -29,7 +29,8 @@ def nearest(
 ) -> HostArray | None:
     """Whole numbers within `box` whose product with the matrix is within `ends`; each is a pair of rows.
 
-    Their distances from the point, times the costs, have a sum within the relative `gap` of the least. None if the search gave up.
+    Their distances from the point, times the costs, have a sum within the relative `gap` of the least. None if the
+    search gave up.
     """
     if (ends[0] > ends[1]).any():
         raise NoSolutionError
@@ -50,7 +51,7 @@ def null_vectors(matrix: sparse.csr_array, sizes: HostArray) -> tuple[list[Vecto
     """Short vectors that the matrix takes to zero, and the dimension of the lattice that they generate.
 
     A basis alone does not connect the solutions within a box (Diaconis and Sturmfels, 1998), so many more are sought at
-    random. Some of the searches join columns of like `sizes`. Equal blocks, such as one for each row of data, share one.
+    random. Some of the searches join columns of like `sizes`. Equal blocks, as for rows of data, are searched once.
     """
     by_column = sparse.csc_array(matrix)
     rows, entries, starts = by_column.indices.tolist(), by_column.data.astype(int).tolist(), by_column.indptr.tolist()
@@ -94,7 +95,7 @@ class _System:
             for k in (k for k in touched if products[k]):
                 while last is not None and products[last]:
                     if abs(products[last]) < abs(products[k]):
-                        last, k = k, last  # noqa: PLW2901
+                        last, k = k, last
                     times = round(products[last] / products[k])
                     vectors[last] = _plus(vectors[last], -times, vectors[k])
                     products[last] -= times * products[k]

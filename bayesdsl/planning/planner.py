@@ -61,6 +61,7 @@ JOINT_MOVES = (
 """Each proposes further moves, once every site has a step."""
 
 ALTERNATIVES = (
+    tied_counts.joint_counts,
     spike_slab.joint_draw_of_coefficients,
     nuts.all_smooth_sites,
     augmentation.augmented_gibbs,

@@ -32,19 +32,12 @@ _EXACT_MOMENTS = (nd.Poisson, nd.BinomialProbs, nd.BernoulliProbs, nd.Multinomia
 
 
 @dataclass(frozen=True)
-class Constraint:
-    """Some rows of `sum(matrix @ site.flat) + scale * rest`, each of which must compare so with zero."""
+class Sums:
+    """Some elements of a node in a factor, times `scale`, as `sum(matrix @ site.flat) + scale * rest`."""
 
     factor: str
-    test: Node
-    """The comparison in the factor's terms."""
-    outcome: bool
-    """What that must give."""
-    relation: str
-    rows: HostArray
-    """The elements of the test that it holds for, as a mask."""
     matrices: dict[str, sparse.csr_array]
-    """By site. Their entries are whole numbers."""
+    """By discrete site. Their entries are whole numbers."""
     scale: HostArray
     rest: Node
     """It reads none of those sites."""
@@ -53,6 +46,24 @@ class Constraint:
         """For these sites, laid end to end."""
         blank = {name: sparse.csr_array((self.scale.size, program.sites[name].size)) for name in names}
         return sparse.hstack([self.matrices.get(name, blank[name]) for name in names], format="csr")
+
+    @property
+    def is_tying(self) -> bool:
+        """Some row has more than one element."""
+        return bool(np.max(sum(np.diff(matrix.indptr) for matrix in self.matrices.values())) > 1)
+
+
+@dataclass(frozen=True)
+class Constraint(Sums):
+    """Sums that must each stand in this `relation` to zero."""
+
+    test: Node
+    """The comparison in the factor's terms."""
+    outcome: bool
+    """What that must give."""
+    relation: str
+    rows: HostArray
+    """The elements of the test that it holds for, as a mask."""
 
     def ends(self, rest: HostArray) -> HostArray:
         """The least and the greatest whole number that each row of the products may be, given the rest."""
@@ -72,6 +83,23 @@ def inequalities_on(program: Program, names: Collection[str]) -> list[Constraint
     return _constraints(program, names, ("lt", "le", "gt", "ge"))
 
 
+def loose_ties(program: Program, names: Collection[str]) -> list[Sums]:
+    """Sums of discrete sites that may change, but perhaps little, since they are bounded or measured with error."""
+    names = [name for name in program.sites if name in names and program.is_discrete(name)]
+    found: list[Sums] = [*inequalities_on(program, names)]
+    for factor in program.blanket(names):
+        place = factor.parameters.get("loc") or factor.parameters.get("rate")
+        if (
+            place is not None
+            and factor.role == "likelihood"
+            and max(place.size, factor.value.size) < program.size(names)
+        ):
+            error = subtract(place, as_float(factor.value))
+            if form := _whole_form(program, error, names, np.ones(error.size, bool)):
+                found.append(Sums(factor.name, *form))
+    return [each for each in found if each.is_tying]
+
+
 def _constraints(program: Program, names: Collection[str], relations: Collection[str]) -> list[Constraint]:
     names = [name for name in program.sites if name in names and program.is_discrete(name)]
     found = []
@@ -80,15 +108,15 @@ def _constraints(program: Program, names: Collection[str], relations: Collection
             if (relation := test.op if outcome else OPPOSITES[test.op]) not in relations:
                 continue
             difference = build.broadcast(subtract(*map(as_float, test.inputs)), test.shape)
-            if form := whole_form(program, difference, names, rows):
-                found.append(Constraint(factor.name, test, outcome, relation, rows, *form))
+            if form := _whole_form(program, difference, names, rows):
+                found.append(Constraint(factor.name, *form, test, outcome, relation, rows))
     return found
 
 
-def whole_form(
+def _whole_form(
     program: Program, node: Node, names: Sequence[str], rows: HostArray
 ) -> tuple[dict[str, sparse.csr_array], HostArray, Node] | None:
-    """The matrices, scale and rest of a `Constraint` on these rows of the node, if it is linear in any of the sites."""
+    """The matrices, scale and rest of `Sums` for these rows of the node, if it is linear in any of the sites."""
     sites = [program.sites[name] for name in names if name in node.reads and _is_linear(node, name)]
     try:
         matrices = {site.name: jacobian(node, {site.name: site.size}).layout[rows] for site in sites}
@@ -101,11 +129,11 @@ def whole_form(
     return {name: (sparse.diags_array(scale) @ each).tocsr().rint() for name, each in matrices.items()}, scale, rest
 
 
-def tied_groups(program: Program, equalities: Sequence[Constraint]) -> list[list[str]]:
-    """The sites with an element that shares a row with another, in groups that no equality joins."""
+def tied_groups(program: Program, sums: Sequence[Sums]) -> list[list[str]]:
+    """The sites with an element that shares a row with another, in groups that none of the sums joins."""
     groups: list[set[str]] = []
-    for each in equalities:
-        if np.diff(each.matrix(program, list(each.matrices)).indptr).max() > 1:
+    for each in sums:
+        if each.is_tying:
             joined = set(each.matrices).union(*(group for group in groups if not group.isdisjoint(each.matrices)))
             groups = [*(group for group in groups if group.isdisjoint(joined)), joined]
     return [[name for name in program.sites if name in group] for group in groups]
@@ -168,12 +196,20 @@ def _is_linear(root: Node, name: str) -> bool:
     for node in reading([root], [name]):
         varying = [k for k, source in enumerate(node.inputs) if not source.is_constant]
         if node.op == "convert_element_type":
-            is_linear = node.dtype.kind == "f" or node.dtype.kind == node.inputs[0].dtype.kind
+            is_linear = node.dtype.kind == "f" or (node.dtype.kind == "i" and _is_whole(node.inputs[0]))
         else:
             is_linear = not node.inputs or (is_sum(node, varying) and (node.op != "div" or node.dtype.kind == "f"))
         if not is_linear:
             return False
     return True
+
+
+def _is_whole(node: Node) -> bool:
+    """As integers are, and their sums by group, which are taken in floats."""
+    if node.dtype.kind == "i":
+        return True
+    is_grouping = node.op == "matvec" and not (node.params["matrix"].data % 1).any()
+    return (is_grouping or node.op in ("reshape", "take", "convert_element_type")) and _is_whole(node.inputs[0])
 
 
 def _to_whole_numbers(matrix: sparse.csr_array) -> HostArray | None:
@@ -182,8 +218,11 @@ def _to_whole_numbers(matrix: sparse.csr_array) -> HostArray | None:
     if not np.isfinite(matrix.data).all():
         return None
     for row in np.unique(rows[matrix.data % 1 != 0]):
-        entries = matrix.data[matrix.indptr[row] : matrix.indptr[row + 1]]
-        fractions = (Fraction(each).limit_denominator(_LARGEST_DENOMINATOR) for each in np.unique(entries))
-        scale[row] = min(math.lcm(*(each.denominator for each in fractions)), _LARGEST_DENOMINATOR)
-    scaled = scale[rows] * matrix.data
-    return scale if np.allclose(scaled, np.round(scaled), rtol=1e-12, atol=0) else None
+        entries = np.unique(matrix.data[matrix.indptr[row] : matrix.indptr[row + 1]])
+        multiple = math.lcm(*(Fraction(each).limit_denominator(_LARGEST_DENOMINATOR).denominator for each in entries))
+        if multiple > _LARGEST_DENOMINATOR or not np.allclose(
+            entries * multiple, np.round(entries * multiple), 1e-12, 0
+        ):
+            return None
+        scale[row] = multiple
+    return scale

@@ -179,6 +179,11 @@ class StartFinder:
         place = f" in {rows_in_words(rows)}" if rows.ndim else ""
         reads = ", ".join(f"'{site}'" for site in sorted(factor.terms.reads))
         advice = f" Check the data against the priors of {reads}, or give init=." if reads else ""
+        if continuous := _equated(self.program, factor):
+            advice = (
+                f" It needs an exact equality, which the continuous '{continuous[0]}' meets with probability zero. Write "
+                f"'{continuous[0]}' as a function of the data and the other unknowns, and observe that value."
+            )
         kept = " The values in init= were kept as given." if self._given else ""
         return ModelError(
             f"No start was found where the density is positive: '{name}' stays impossible{place}, at {factor.line}"
@@ -206,6 +211,14 @@ def _clusters(rows: HostArray, count: int, rng: np.random.Generator) -> HostArra
     scaled = (rows - rows.mean(axis=0)) / (rows.std(axis=0) + 1e-300)
     sample = scaled[rng.permutation(len(scaled))[:_ROWS_TO_CLUSTER]]
     return np.asarray(vq.vq(scaled, vq.kmeans(sample, min(count, len(sample)), iter=5, rng=rng)[0])[0], np.int64)
+
+
+def _equated(program: Program, factor: Factor) -> list[str]:
+    """The continuous sites in an equality of a `Delta` or a `factor`."""
+    is_exact = factor.role == "factor" or factor.family_name == "Delta"
+    tests = [node for node in ordered([factor.terms]) if node.op == "eq"] if is_exact else []
+    reads = set[str]().union(*(test.reads for test in tests)) - program.given
+    return sorted(name for name in reads if not program.is_discrete(name))
 
 
 def _cause(factor: Factor, values: Values) -> str:

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from bayesdsl import thresholds
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import as_float, lifted, multiply, sum_of, where
+from bayesdsl.graph.algebra import as_float, lifted, multiply, where
 from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node, constant
@@ -21,7 +21,7 @@ from bayesdsl.graph.sums import by_group, total
 from bayesdsl.numerics.arrays import HostArray, positions
 from bayesdsl.numerics.elementary import barrier
 from bayesdsl.numerics.lattice import Vector, null_vectors
-from bayesdsl.program.constraints import Constraint, box
+from bayesdsl.program.constraints import Constraint, Sums, box
 from bayesdsl.program.program import Program
 
 _ORDERS_OF_FILLING = 4
@@ -49,22 +49,29 @@ class Lattice:
         names: Sequence[str],
         equalities: Sequence[Constraint],
         spreads: HostArray | None = None,
-        loose: sparse.csr_array | None = None,
+        *,
+        loose: Sequence[Sums] = (),
+        marginal: Program | None = None,
     ) -> "Lattice":
-        """Its directions keep the `equalities`. With `loose`, each also keeps at least one row of that."""
+        """Its directions keep the `equalities`. With `loose` sums, they also keep as many of those as they can.
+
+        The density is that of the `marginal`, if one is given: the program with other sites summed out.
+        """
         size = program.size(names)
         spreads = np.ones(size) if spreads is None else spreads
         free = np.flatnonzero(np.less(*box(program, names)))
         matrix = sparse.vstack([sparse.csr_array((0, size)), *(each.matrix(program, names) for each in equalities)])
         matrix, sizes = sparse.csr_array(matrix)[:, free], spreads[free]
-        if loose is not None:  # each of its rows is an equality with one more column, for the slack
-            matrix = sparse.block_array([[matrix, None], [loose[:, free], sparse.eye_array(loose.shape[0])]])
-            sizes = np.r_[sizes, np.ones(loose.shape[0])]
+        if loose:  # each row is an equality with one more column, for the slack
+            rows = sparse.vstack([each.matrix(program, names) for each in loose], format="csr")[:, free]
+            matrix = sparse.block_array([[matrix, None], [rows, sparse.eye_array(rows.shape[0])]])
+            sizes = np.r_[sizes, np.ones(rows.shape[0])]
         found, dimension = null_vectors(sparse.csr_array(matrix), sizes)
         elements = free.tolist()
         directions = [{elements[k]: step for k, step in each.items() if k < len(elements)} for each in found]
-        directions = [each for each in directions if loose is None or len(each) > 1]
-        terms, reads = _terms(program, names, [each for each in equalities if each.rest.reads.isdisjoint(names)])
+        directions = [each for each in directions if len(each) > bool(loose)]
+        kept = [each for each in equalities if each.rest.reads.isdisjoint(names)]
+        terms, reads = _terms(marginal or program, names, kept)
         rounds = _in_rounds(directions, reads, spreads)
         return cls(program, names, terms, reads, rounds, min(dimension, len(directions)), spreads)
 

@@ -14,8 +14,8 @@ from bayesdsl.graph.sums import by_group, total
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import Shape
 from bayesdsl.numerics.elementary import barrier
-from bayesdsl.program.independence import ColourClass, colouring
 from bayesdsl.program.constraints import equalities_on, tied_groups
+from bayesdsl.program.independence import ColourClass, colouring
 from bayesdsl.program.lattice_moves import Lattice
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import ChangeOfVariables, transform_of
