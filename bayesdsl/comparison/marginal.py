@@ -24,6 +24,7 @@ from bayesdsl.numerics.batching import batch_size, batches, map_batches
 from bayesdsl.numerics.elementary import finite_or_impossible, log_sum
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.marginalize import ClosedForm, closed_forms, compatible, marginalize, sites_of
+from bayesdsl.program.pivots import Pivots
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import ChangeOfVariables
 from bayesdsl.results.label_switching import Symmetry
@@ -99,6 +100,10 @@ class Marginal:
     def labelled(self) -> list[str]:
         return [name for name in self.discrete if name not in self.counts and not self.enumerates]
 
+    @functools.cached_property
+    def _pivots(self) -> Pivots:
+        return Pivots(self.program, self.labelled, self.counts, self.base)
+
     @property
     def drawn(self) -> list[str]:
         """The sites whose draws make its `points`."""
@@ -149,7 +154,7 @@ class Marginal:
         if (block := self.block) is not None:
             inverse = jax.vmap(lambda values: evaluate([block.inverse], {**self.base, **values})[0])
             reals.insert(0, np.asarray(compiled(inverse, draws)(draws)))
-        labels = [draws[name].reshape(count, -1) for name in self.labelled]
+        labels = [self._pivots.blanked(name, draws[name]).reshape(count, -1) for name in self.labelled]
         return Points(np.hstack([np.zeros((count, 0)), *reals]), np.hstack([np.zeros((count, 0), np.int64), *labels]))
 
     def values(self, reals: Array, labels: Array, state: Array) -> tuple[dict[str, Array], Array]:
@@ -163,6 +168,7 @@ class Marginal:
             site, (low, high) = self.program.sites[name], self.program.ranges[name]
             values[name], start = whole[start : start + site.size].reshape(site.shape), start + site.size
             log_jacobian += jnp.where(((values[name] >= low) & (values[name] <= high)).all(), 0, -jnp.inf)
+        values, log_jacobian = self._pivots.filled(values, log_jacobian)
         if (block := self.block) is not None:
             nodes = [block.values[self.program.sites[name].variable] for name in self.continuous]
             found = evaluate(nodes + block.log_jacobians, {**values, block.name: reals[: block.unconstrained.size]})

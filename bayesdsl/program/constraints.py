@@ -89,11 +89,7 @@ def loose_ties(program: Program, names: Collection[str]) -> list[Sums]:
     found: list[Sums] = [*inequalities_on(program, names)]
     for factor in program.blanket(names):
         place = factor.parameters.get("loc") or factor.parameters.get("rate")
-        if (
-            place is not None
-            and factor.role == "likelihood"
-            and max(place.size, factor.value.size) < program.size(names)
-        ):
+        if place is not None and factor.role == "likelihood" and factor.terms.size < program.size(names):
             error = subtract(place, as_float(factor.value))
             if form := _whole_form(program, error, names, np.ones(error.size, bool)):
                 found.append(Sums(factor.name, *form))
@@ -220,9 +216,7 @@ def _to_whole_numbers(matrix: sparse.csr_array) -> HostArray | None:
     for row in np.unique(rows[matrix.data % 1 != 0]):
         entries = np.unique(matrix.data[matrix.indptr[row] : matrix.indptr[row + 1]])
         multiple = math.lcm(*(Fraction(each).limit_denominator(_LARGEST_DENOMINATOR).denominator for each in entries))
-        if multiple > _LARGEST_DENOMINATOR or not np.allclose(
-            entries * multiple, np.round(entries * multiple), 1e-12, 0
-        ):
+        if multiple > _LARGEST_DENOMINATOR or not np.allclose(np.round(entries * multiple) / multiple, entries, 1e-12):
             return None
         scale[row] = multiple
     return scale

@@ -181,8 +181,8 @@ class StartFinder:
         advice = f" Check the data against the priors of {reads}, or give init=." if reads else ""
         if continuous := _equated(self.program, factor):
             advice = (
-                f" It needs an exact equality, which the continuous '{continuous[0]}' meets with probability zero. Write "
-                f"'{continuous[0]}' as a function of the data and the other unknowns, and observe that value."
+                f" It needs an exact equality, which the continuous '{continuous[0]}' meets with probability zero. "
+                f"Write '{continuous[0]}' as a function of the data and the other unknowns, and observe that value."
             )
         kept = " The values in init= were kept as given." if self._given else ""
         return ModelError(

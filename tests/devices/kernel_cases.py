@@ -407,6 +407,18 @@ def unbounded_counts():
     return Part(model, lambda: moments_of("animals", stats.poisson([3.6, 3.6], loc=seen)), {"animals": "integer slice"})
 
 
+def counts_with_an_observed_sum():
+    rates = np.array([0.5, 1.0, 2.0, 3.0, 5.0, 8.0, 13.0, 60.0])
+
+    def model():
+        bd.observe("all causes", dist.Delta(bd.sample("by cause", dist.Poisson(rates)).sum()), 120)
+
+    def exact():
+        return moments_of("by cause", stats.binom(120, rates / rates.sum()))
+
+    return Part(model, exact, {"by cause": "keep the sums"})
+
+
 def variable_selection():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(15, 4)) + 0.7 * rng.normal(size=(15, 1))
@@ -665,7 +677,7 @@ CASES = {
     "discrete": Case(
         few_and_many_values, tied_pair, change_point, hidden_states, unbounded_counts, variable_selection, six_labels
     ),
-    "swaps": Case(components_that_swap, bounded_elements),
+    "swaps": Case(components_that_swap, bounded_elements, counts_with_an_observed_sum),
     "metropolis": Case(logistic_regression, users_own_kernels, counts_over_a_gaussian_chain),
     "effects": Case(effects_in_a_funnel, effects_with_many_rows),
     "gradients": Case(ragged_effects_under_nuts, large_smooth_block),

@@ -103,6 +103,7 @@ def with_fault(part):
             "conditional",
             "block",
             "move",
+            "slices",
             "choice",
             "target",
             "chain",

@@ -130,6 +130,12 @@ def fixed_total():
     bd.sample("y", dist.Normal(z, 1.0))
 
 
+def unknown_totals():
+    total = bd.sample("total", dist.Poisson(bd.sample("rate", dist.Gamma(8.0, 1.0), shape=2)))
+    z = bd.sample("z", dist.Multinomial(total, np.arange(1, 8) / 28, total_count_max=60))
+    bd.sample("y", dist.Binomial(z, 0.3))
+
+
 def bounded():
     p = bd.sample("p", dist.Uniform(0.2, 3.0), shape=2)
     bd.sample("y", dist.Normal(p**2, 1.5))
@@ -290,7 +296,9 @@ CASES = {
     "enumeration one at a time": (discrete_total, {}, "one at a time"),
     "integer slice": (count, {}, "integer slice, 2 in parallel"),
     "integer walk": (count, {"n": RandomWalk()}, "random-walk Metropolis, 2 in parallel"),
-    "transfers": (fixed_total, {}, "integer slice"),
+    "a fixed total": (fixed_total, {}, "keep the sums"),
+    "a fixed total, by a walk": (fixed_total, {"z": RandomWalk()}, "keep the sums"),
+    "unknown totals": (unknown_totals, {}, "keep the sums"),
     "slice in parallel": (bounded, {}, "slice, 2 in parallel"),
     "slice by colours": (ring, {"x": Slice()}, "in 3 colours"),
     "slice on a simplex": (simplex, {"w": Slice()}, "one coordinate at a time"),

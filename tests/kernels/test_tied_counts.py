@@ -48,7 +48,7 @@ SPELLINGS = {
     "a mean": lambda x: bd.observe("y", dist.Delta(x.mean()), 20.0),
     "a product": lambda x: bd.observe("y", dist.Delta(np.ones((1, 3)) @ x), [60]),
     "groups": lambda x: bd.observe("y", dist.Delta(jax.ops.segment_sum(x, np.array([0, 1, 0]), 2)), [40, 20]),
-    "a gap": lambda x: bd.observe("y", dist.Delta(jnp.cumsum(x)), [np.nan, 7, 60], missing="drop"),
+    "a gap": lambda x: bd.observe("y", dist.Delta(jnp.cumsum(x)), [0, 7, 60], where=np.arange(3) > 0),
     "where": lambda x: bd.factor("y", jnp.where(x.sum() == 60, 0, -jnp.inf)),
     "where not": lambda x: bd.factor("y", jnp.where(x.sum() != 60, -jnp.inf, 0.0)),
     "a penalty": lambda x: bd.factor("y", jnp.where(x.sum() - 60 == 0, 0.0, -1e10)),
@@ -170,6 +170,13 @@ def test_an_observed_sum_is_simulated_and_predicted():
     assert_law(bd.simulate(two_sources(None), draws=2000, seed=0)["y"], stats.poisson(12))
     fit = bd.fit(model := two_sources(np.arange(10, 16)), seed=0, init={"a": 2})
     assert (bd.predict(model, fit, seed=0)["y"].values == np.arange(10, 16)).all()
+
+
+@pytest.mark.slow
+def test_the_evidence_of_observed_sums():
+    found = bd.evidence(two_sources(y := np.arange(10, 40, 5)), seed=0)
+    assert found.problems == ()
+    assert abs(found.log - stats.poisson.logpmf(y, 12).sum()) < 4 * found.mcse < 0.1
 
 
 def too_many():

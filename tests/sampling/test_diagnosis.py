@@ -59,19 +59,12 @@ def test_sticky_chains_that_start_in_the_posterior_have_no_burn_in(law):
     assert burn_in(draws).tolist() == [0] * 5 + [17] + [0] * 294
 
 
-def total():
-    parts = bd.sample("parts", dist.Multinomial(bd.sample("t", dist.Poisson(20.0)), np.ones(3) / 3, total_count_max=99))
-    bd.observe("seen", dist.Binomial(parts, 0.5), [5, 6, 9])
-
-
 def observed_sum():
     bd.observe("y", dist.Normal(bd.sample("t", dist.Poisson(3.0)) + bd.sample("u", dist.Poisson(9.0)), 0.01), 20)
 
 
-def margins():
-    table = bd.sample("t", dist.Poisson(5.0), shape=(2, 3))
-    bd.observe("rows", dist.Delta(table.sum(1)), [15, 15])
-    bd.observe("columns", dist.Delta(table.sum(0)), [10, 10, 10])
+def observed_product():
+    bd.observe("y", dist.Delta(bd.sample("t", dist.Poisson(3.5)) * bd.sample("u", dist.Poisson(3.5))), 12)
 
 
 def chosen_range():
@@ -80,9 +73,8 @@ def chosen_range():
 
 
 FROZEN = {
-    total: {"t": 25, "parts": [6, 8, 11]},
     observed_sum: {"t": 5, "u": 15},
-    margins: {"t": 5},
+    observed_product: {"t": 3, "u": 4},
     chosen_range: {"t": 0, "x": 0.5},
 }
 
