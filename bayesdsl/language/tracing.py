@@ -289,7 +289,8 @@ def _site(name: str, unknown: Node, facts: _Facts, nodes: Mapping[str, Any], ear
         node: Node | None = nodes.get(part)
         return node if node is not None and node.reads <= earlier else None
 
-    if facts.family is nd.Delta and nodes["value"] is unknown and not facts.notes.get("is_outcome"):
+    is_data = facts.notes.get("is_outcome") or name.endswith(missing_cells_of(""))
+    if facts.family is nd.Delta and nodes["value"] is unknown and not is_data:
         raise ModelError(f"'{name}' has a Delta prior, so it is not unknown. Use bd.deterministic, at {facts.line}.")
     is_proper = not issubclass(facts.family, IMPROPER) and nodes["mask"].equals(1) and nodes["weight"].equals(1)
     can_draw = is_proper and facts.rebuild is not None and all(leaf.reads <= earlier for leaf in nodes["leaves"])

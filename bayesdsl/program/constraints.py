@@ -101,12 +101,25 @@ def _constraints(program: Program, names: Collection[str], relations: Collection
     found = []
     for factor in program.blanket(names):
         for test, outcome, rows in _required(program, factor.terms, frozenset(names)):
-            if (relation := test.op if outcome else OPPOSITES[test.op]) not in relations:
+            relation, sides = test.op if outcome else OPPOSITES[test.op], test.inputs
+            if (gap := _closed_gap(relation, *sides)) is not None:
+                relation, sides = "eq", (gap, constant(0.0))
+            if relation not in relations:
                 continue
-            difference = build.broadcast(subtract(*map(as_float, test.inputs)), test.shape)
+            difference = build.broadcast(subtract(*map(as_float, sides)), test.shape)
             if form := _whole_form(program, difference, names, rows):
                 found.append(Constraint(factor.name, *form, test, outcome, relation, rows))
     return found
+
+
+def _closed_gap(relation: str, left: Node, right: Node) -> Node | None:
+    """The whole number in `abs(gap) < 0.5` and its like, which can only be zero."""
+    while left.op == "convert_element_type" and left.dtype.kind == "f":
+        left = left.inputs[0]
+    if relation not in ("lt", "le") or left.op != "abs" or not right.is_constant or not _is_whole(left.inputs[0]):
+        return None
+    zero, one = ((k < right.value if relation == "lt" else k <= right.value) for k in (0, 1))
+    return left.inputs[0] if (zero & ~one).all() else None
 
 
 def _whole_form(
@@ -201,11 +214,12 @@ def _is_linear(root: Node, name: str) -> bool:
 
 
 def _is_whole(node: Node) -> bool:
-    """As integers are, and their sums by group, which are taken in floats."""
-    if node.dtype.kind == "i":
-        return True
+    """Whether it holds whole numbers, whatever its type."""
+    if node.dtype.kind == "i" or node.is_constant:
+        return not node.is_constant or not (node.value % 1).any()
     is_grouping = node.op == "matvec" and not (node.params["matrix"].data % 1).any()
-    return (is_grouping or node.op in ("reshape", "take", "convert_element_type")) and _is_whole(node.inputs[0])
+    is_kept = is_grouping or node.op in ("add", "sub", "reshape", "take", "convert_element_type")
+    return is_kept and all(map(_is_whole, node.inputs))
 
 
 def _to_whole_numbers(matrix: sparse.csr_array) -> HostArray | None:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection
 
 import numpy as np
+import numpyro.distributions as nd
 from scipy import sparse
 
 from bayesdsl.errors import ModelError, quoted
@@ -17,12 +18,18 @@ from bayesdsl.program.program import Program
 _COST_OF_BLAMING_A_PRIOR = 1e3
 
 
+def is_settled(program: Program, name: str) -> bool:
+    """Whether it is an outcome without data whose law is a `Delta`. It follows the other sites, and binds none."""
+    return name in program.sites and name in program.factors and program.factors[name].family is nd.Delta
+
+
 class FeasibleSet:
     """Of the discrete sites, with those that are `held` as they are."""
 
     def __init__(self, program: Program, held: Collection[str]) -> None:
         self._program, self._held = program, frozenset(held)
-        self._equalities = equalities_on(program, program.sites.keys() - self._held)
+        found = equalities_on(program, program.sites.keys() - self._held)
+        self._equalities = [each for each in found if each.factor in held or not is_settled(program, each.factor)]
         self.is_thin = bool(tied_groups(program, self._equalities))
         """An equality ties elements together, so a search at random would hardly land in it."""
 

@@ -18,7 +18,7 @@ from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.program.conditionals import hmm
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.data_scale import shrinkage
-from bayesdsl.program.feasible import FeasibleSet
+from bayesdsl.program.feasible import FeasibleSet, is_settled
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import Transform, transform_of, unconstrained_name
 
@@ -129,6 +129,8 @@ class StartFinder:
         for name, site in self.program.sites.items():
             if name in fixed:
                 values[name] = fixed[name]
+            elif is_settled(self.program, name):
+                values[name] = _known(site.mean, values, 0.0)
             elif site.support.is_discrete:
                 values[name] = _discrete(site, offsets[name], values)
             else:

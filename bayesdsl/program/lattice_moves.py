@@ -84,7 +84,7 @@ class Lattice:
     def rounds_a_sweep(self) -> int:
         if len(self.rounds) <= thresholds.FEW_ROUNDS:
             return len(self.rounds)
-        needed = thresholds.MOVES_A_DIMENSION * self.dimension / max(np.mean(list(map(len, self.rounds))), 1)
+        needed = thresholds.MOVES_A_DIMENSION * self.dimension / max(sum(map(len, self.rounds)) / len(self.rounds), 1)
         return min(math.ceil(needed), len(self.rounds))
 
     @property
@@ -132,7 +132,7 @@ def _summed(values: Node, labels: Node, count: int) -> Node:
     return build.make(summing_by_label(count), [values, labels], (count,), values.dtype)
 
 
-def _padded(rows: Sequence[Sequence[float]], blank: float | np.int32, length: int) -> HostArray:
+def _padded(rows: Sequence[Sequence[float]], blank: object, length: int) -> HostArray:
     return np.array([[*row, *[blank] * (length - len(row))] for row in rows], np.asarray(blank).dtype)
 
 

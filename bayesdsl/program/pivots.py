@@ -35,9 +35,8 @@ class Pivots:
         self._box = box(program, tied)
         self._blank = np.clip(0, *self._box).astype(np.int64)
         # A large count with a small weight can best make up for the others.
-        sizes = np.minimum(
-            1 + np.abs(np.concatenate([np.ravel(near[name]) for name in tied])), np.ptp(self._box, axis=0)
-        )
+        counts = np.concatenate([np.ravel(near[name]) for name in tied])
+        sizes = np.minimum(1 + np.abs(counts), np.ptp(self._box, axis=0))
         weighted = self._matrix * np.sqrt(sizes) / np.maximum(np.abs(self._matrix).max(axis=0), 1) ** 3
         root, order = linalg.qr(weighted, mode="r", pivoting=True)
         rank = np.count_nonzero(np.abs(np.diag(root)) > _RANK_TOLERANCE * abs(root[0, 0]))

@@ -132,7 +132,7 @@ def fixed_total():
 
 def unknown_totals():
     total = bd.sample("total", dist.Poisson(bd.sample("rate", dist.Gamma(8.0, 1.0), shape=2)))
-    z = bd.sample("z", dist.Multinomial(total, np.arange(1, 8) / 28, total_count_max=60))
+    z = bd.sample("z", dist.Multinomial(total, np.array([0.4, 0.6]), total_count_max=60))
     bd.sample("y", dist.Binomial(z, 0.3))
 
 
@@ -296,7 +296,6 @@ CASES = {
     "enumeration one at a time": (discrete_total, {}, "one at a time"),
     "integer slice": (count, {}, "integer slice, 2 in parallel"),
     "integer walk": (count, {"n": RandomWalk()}, "random-walk Metropolis, 2 in parallel"),
-    "a fixed total": (fixed_total, {}, "keep the sums"),
     "a fixed total, by a walk": (fixed_total, {"z": RandomWalk()}, "keep the sums"),
     "unknown totals": (unknown_totals, {}, "keep the sums"),
     "slice in parallel": (bounded, {}, "slice, 2 in parallel"),

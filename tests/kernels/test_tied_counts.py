@@ -52,6 +52,7 @@ SPELLINGS = {
     "where": lambda x: bd.factor("y", jnp.where(x.sum() == 60, 0, -jnp.inf)),
     "where not": lambda x: bd.factor("y", jnp.where(x.sum() != 60, -jnp.inf, 0.0)),
     "a penalty": lambda x: bd.factor("y", jnp.where(x.sum() - 60 == 0, 0.0, -1e10)),
+    "a tolerance": lambda x: bd.factor("y", jnp.where(jnp.abs(x.sum() - 60.0) < 1e-6, 0, -jnp.inf)),
     "a log": lambda x: bd.factor("y", jnp.log(jnp.all(x[:2] == 30 - x[1:]) & (x[0] > 1))),
 }
 
@@ -170,6 +171,7 @@ def test_an_observed_sum_is_simulated_and_predicted():
     assert_law(bd.simulate(two_sources(None), draws=2000, seed=0)["y"], stats.poisson(12))
     fit = bd.fit(model := two_sources(np.arange(10, 16)), seed=0, init={"a": 2})
     assert (bd.predict(model, fit, seed=0)["y"].values == np.arange(10, 16)).all()
+    assert_law(bd.fit(two_sources(None), seed=0)["y"], stats.poisson(12))
 
 
 @pytest.mark.slow
