@@ -28,6 +28,7 @@ _NEED_ALL = {None: ("add", "reduce_sum"), True: ("and", "reduce_and"), False: ("
 _PENALTY = -1e6  # users write such a log weight for -inf
 _LARGEST_DENOMINATOR = 10_000
 _ROUNDING = 1e-6
+_PLACES = dict.fromkeys((nd.Normal, nd.Laplace, nd.StudentT, nd.Cauchy, nd.Logistic), "loc") | {nd.Poisson: "rate"}
 _EXACT_MOMENTS = (nd.Poisson, nd.BinomialProbs, nd.BernoulliProbs, nd.MultinomialProbs)
 
 
@@ -88,9 +89,8 @@ def loose_ties(program: Program, names: Collection[str]) -> list[Sums]:
     names = [name for name in program.sites if name in names and program.is_discrete(name)]
     found: list[Sums] = [*inequalities_on(program, names)]
     for factor in program.blanket(names):
-        place = factor.parameters.get("loc") or factor.parameters.get("rate")
-        if place is not None and factor.role == "likelihood" and factor.terms.size < program.size(names):
-            error = subtract(place, as_float(factor.value))
+        if factor.family in _PLACES and factor.role == "likelihood" and factor.terms.size < program.size(names):
+            error = subtract(factor.parameters[_PLACES[factor.family]], as_float(factor.value))
             if form := _whole_form(program, error, names, np.ones(error.size, bool)):
                 found.append(Sums(factor.name, *form))
     return [each for each in found if each.is_tying]
@@ -164,13 +164,17 @@ def box(program: Program, names: Sequence[str]) -> HostArray:
 def _required(program: Program, terms: Node, names: frozenset[str]) -> Iterator[tuple[Node, bool, HostArray]]:
     """The comparisons that must have one outcome for all terms to be possible, and in which elements."""
     needs: dict[Node, dict[bool | None, HostArray]] = {terms: {None: np.ones(terms.size, bool)}}
-    for node in reversed(reading([terms], names)):
+    with_tests: dict[Node, None] = {}
+    for node in reading([terms], names):
+        if node.op in OPPOSITES or any(source in with_tests for source in node.inputs):
+            with_tests[node] = None
+    for node in reversed(with_tests):
         for outcome, rows in needs.pop(node, {}).items():
             if node.op in OPPOSITES and outcome is not None and rows.any():
                 yield node, outcome, rows
             for position, inner, among in _implied(program, node, outcome):
                 source, wanted = node.inputs[position], rows & np.broadcast_to(among, node.shape).ravel()
-                if not names.isdisjoint(source.reads) and wanted.any():
+                if source in with_tests and wanted.any():
                     is_aligned = node.is_elementwise and source.size == node.size
                     links = None if is_aligned and node.op != "select_n" else reach(node, position)
                     own = needs.setdefault(source, {})
@@ -183,6 +187,8 @@ def _implied(program: Program, node: Node, outcome: bool | None) -> list[tuple[i
     if op in _CARRIERS or op in _NEED_ALL[outcome]:
         is_truth = all(source.dtype == np.bool_ for source in inputs)
         return [(k, outcome, True) for k in range(len(inputs))] if is_truth == (outcome is not None) else []
+    if op == "gt" and inputs[0].op == "convert_element_type" and inputs[1].equals(0):  # as in the ones trick
+        return [] if outcome is None else [(0, outcome, True)]
     if outcome is not None:
         return [(0, not outcome, True)] if op == "not" and node.dtype == np.bool_ else []
     if op == "sub" or (op == "take" and inputs[1].is_constant):

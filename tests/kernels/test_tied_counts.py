@@ -53,6 +53,7 @@ SPELLINGS = {
     "where not": lambda x: bd.factor("y", jnp.where(x.sum() != 60, -jnp.inf, 0.0)),
     "a penalty": lambda x: bd.factor("y", jnp.where(x.sum() - 60 == 0, 0.0, -1e10)),
     "a tolerance": lambda x: bd.factor("y", jnp.where(jnp.abs(x.sum() - 60.0) < 1e-6, 0, -jnp.inf)),
+    "the ones trick": lambda x: bd.observe("y", dist.Bernoulli(1.0 * (x.sum() == 60)), 1),
     "a log": lambda x: bd.factor("y", jnp.log(jnp.all(x[:2] == 30 - x[1:]) & (x[0] > 1))),
 }
 
@@ -94,6 +95,16 @@ def test_observed_sums_by_row_from_none_to_thousands():
     fit = fitted(rows)
     assert (fit["a"].values + fit["b"].values == y).all()
     assert_law(fit["a"][..., 1:], stats.binom(y[1:], 0.25))
+
+
+@pytest.mark.slow
+def test_counts_that_the_constraints_settle_are_no_problem():
+    def settled():
+        a, b = bd.sample("a", dist.Poisson(3.0)), bd.sample("b", dist.Poisson(9.0))
+        bd.observe("y", dist.Delta(jnp.stack([a + b, a - b])), [10, 4])
+        bd.observe("none", dist.Delta(bd.sample("c", dist.Poisson(np.zeros(2))).sum()), 0)
+
+    assert (fitted(settled)["a"] == 7).all()
 
 
 @pytest.mark.slow
