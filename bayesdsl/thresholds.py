@@ -71,6 +71,8 @@ SEARCH_SHARE = 0.05
 """For a long fit, that round may take this share of the work that its sweeps are expected to."""
 SEARCH_OVERRUN = 20.0
 """All rounds together may take this many times as much. They do so only where the climbs end in many places."""
+MORE_FOR_FEW_UNKNOWNS = 4.0
+"""And this many times more again. Among few unknowns such ends are real modes, and a fit without them would fail."""
 MOST_SEARCH_ROUNDS = 5
 """If the best mode has not been found twice by then, the modes are too many to find."""
 AGREEING_CLIMBS = 0.9

@@ -20,7 +20,7 @@ from bayesdsl.search.space import SearchSpace
 
 _STEPS_A_CLIMB = 80  # as the budget reckons them
 _WORK_OF_A_CALL, _WORK_A_COORDINATE, _WORK_OF_A_HESSIAN = 1e5, 300, 20  # of the host's share, the last by the cube
-_EXPLORED_AT_ONCE = 4
+_EXPLORED_AT_ONCE = 2
 _FEWEST_CLIMBS, _MOST_CLIMBS = 4, 32
 _FEWEST_POINTS, _MOST_POINTS = 128, 2**15  # of all the lines through one point
 _MOST_CANDIDATES = 2048
@@ -90,24 +90,25 @@ def find_modes(
     budget = max(work, thresholds.SEARCH_WORK)
     if _FEWEST_CLIMBS * _work_of_a_climb(space) > thresholds.SEARCH_OVERRUN / 2 * budget:
         return None
+    overrun = thresholds.SEARCH_OVERRUN * (thresholds.MORE_FOR_FEW_UNKNOWNS if weights.can_refine(space) else 1)
     with np.errstate(all="ignore"):
-        search = _Search(space, start, rng, thresholds.SEARCH_OVERRUN * budget)
+        search = _Search(space, start, rng, overrun * budget)
         is_confirmed = search.round(budget)
-        for number in range(1, 1 if is_confirmed else thresholds.MOST_SEARCH_ROUNDS):
-            if len(earlier := search.notable) > thresholds.MOST_MODES or search.work_left < 0:
+        for number in range(1, thresholds.MOST_SEARCH_ROUNDS):
+            if is_confirmed or search.work_left < 0:
                 break
+            earlier = search.notable
             search.round(budget * number)
-            notable = search.notable
-            if is_confirmed := search.has_explored and notable[0] in search.hits and set(notable) <= set(earlier):
-                break
+            is_confirmed = search.has_explored and search.notable[0] in search.hits and {*search.notable} <= {*earlier}
         nearest = search.uphill_from(start) if keeps_nearest else None
         if not search.modes or not (is_confirmed or search.modes[0].is_peak):
             return None
-        notable = search.notable[: thresholds.MOST_MODES]
+        notable = weights.notable(search.modes) if is_confirmed else search.notable
+        notable = notable[: thresholds.MOST_MODES]
         others = [mode for mode in search.modes if mode.is_peak and mode not in notable]
         if is_confirmed and len(notable) > 1:
             notable = weights.refined(space, search.objective, notable, rng)
-        nearest = nearest and weights.aligned(search.objective, notable[0], nearest, rng)
+        nearest = nearest and weights.aligned(space, search.objective, notable[0], nearest, rng)
         return Modes(space, start, tuple(notable), tuple(others), nearest, is_confirmed, search.candidates.widths)
 
 
@@ -125,15 +126,16 @@ class _Search:
         self.hits: set[Mode | None] = set()
         """Those that the latest round reached."""
         self._explored: set[Mode] = set()
+        self._resolutions: dict[int, int] = {}
         self._ranks_of: dict[Mode, tuple[int, ...]] = {}
 
     @property
     def notable(self) -> list[Mode]:
-        return weights.notable(self.modes)
+        return weights.notable(self.modes, weights.margin(self._space))
 
     @property
     def has_explored(self) -> bool:
-        return bool(self.modes) and self._explored.issuperset(self.notable)
+        return 0 < len(self.notable) <= thresholds.MOST_MODES and self._explored.issuperset(self.notable)
 
     def _log_density(self, points: HostArray) -> HostArray:
         self.work_left -= _WORK_OF_A_CALL + len(points) * self._space.compiled.value_work
@@ -147,17 +149,31 @@ class _Search:
         """Says whether nearly all climbs led to one mode, with nothing else around it."""
         self._climbs = int(np.clip(budget / 2 / _work_of_a_climb(self._space), _FEWEST_CLIMBS, _MOST_CLIMBS))
         self._points = int(np.clip(budget / 4 / self._space.compiled.value_work, _FEWEST_POINTS, _MOST_POINTS))
-        points = self.candidates.spread_out(min(self._points, _MOST_CANDIDATES))
-        heights = self.objective.log_density(points)
-        # The winners of small groups are diverse, and those of large groups good. The start is a group of its own.
-        numbers = np.arange(self._climbs - 1)
-        cuts = 1 + numbers + ((len(points) - self._climbs) * (numbers / len(numbers)) ** 1.5).astype(int)
-        groups = np.split(np.arange(len(points)), cuts)
-        ends = self._climbed(points[[group[heights[group].argmax()] for group in groups]])
+        starts, is_nonlinear = self._best_candidates(), np.isin(self._space.site_of, self._space.nonlinear)
+        if is_nonlinear.any() and not is_nonlinear.all():
+            # Or a frequency would run off to wherever a wrong amplitude does least harm.
+            rest = self.objective.holding(is_nonlinear)
+            starts[1:] = ascend(rest, starts[1:], self.candidates.widths, _STEPS_A_CLIMB // 4).points
+        ends = self._climbed(starts)
         first, self.hits = self._absorbed(ends), set()
         self._explore(ends, first)
         shares = [mode is not None and [mode] == self.notable for mode in first]
         return bool(np.mean(shares) >= thresholds.AGREEING_CLIMBS)
+
+    def _best_candidates(self) -> HostArray:
+        """The start, and the winners of some groups. Those of small groups are diverse, and those of large ones good.
+
+        A group is alike in one coordinate, so that a place which the prior disfavours has its winner too.
+        """
+        space, rng = self._space, self._rng
+        points = self.candidates.spread_out(min(self._points, _MOST_CANDIDATES))
+        heights, chosen = self.objective.log_density(points), [0]
+        columns = np.flatnonzero(np.isin(space.site_of, space.nonlinear or space.suspects))
+        shares = (rng.permutation(self._climbs - 1) + rng.uniform()) / (self._climbs - 1)
+        for size, share in zip(np.geomspace(4, len(points) / 8, len(shares)).astype(int), shares, strict=True):
+            group = np.argsort(points[:, rng.choice(columns)])[int(share * (len(points) - size)) :][:size]
+            chosen.append(group[heights[group].argmax()])
+        return np.asarray(points[np.r_[chosen[:-1], heights.argmax()]])
 
     def uphill_from(self, values: Values) -> Mode | None:
         """None if it is one of the notable modes."""
@@ -167,18 +183,21 @@ class _Search:
     def _explore(self, ends: Ends, reached: list[Mode | None]) -> None:
         """Look around the highest end for as long as that leads higher, and around every notable mode once."""
         highest = -np.inf
-        for _ in range(thresholds.MOST_MODES):
+        for number in range(thresholds.MOST_MODES):
             self.hits.update(reached)
+            if self.work_left < 0 or (len(self.notable) > thresholds.MOST_MODES and number > 1):
+                return
             new = [mode for mode in self.notable if mode not in self._explored][:_EXPLORED_AT_ONCE]
             has_risen = ends.log_densities[0] > highest + _GAIN and reached[0] not in new
             frontier = [mode.point for mode in new] + ([ends.points[0]] if has_risen else [])
-            if self.work_left < 0 or len(self.notable) > thresholds.MOST_MODES:
-                return
+            if number == 0 and self._resolutions:  # a rugged line shows its peak only where the rest is about right
+                frontier += [*ends.points[1 : len(ends.points) // 2 : len(ends.points) // 4]]
             self._explored.update(new)
             highest = max(highest, ends.log_densities[0])
-            if not (starts := [start for point in frontier for start in self._around(point)]):
+            if starts := [start for point in frontier for start in self._around(point)]:
+                reached = self._absorbed(ends := self._climbed(np.array(starts)))
+            elif not new:
                 return
-            reached = self._absorbed(ends := self._climbed(np.array(starts)))
 
     def _climbed(self, starts: HostArray) -> Ends:
         """The highest end first."""
@@ -190,12 +209,13 @@ class _Search:
     def _around(self, point: HostArray) -> list[HostArray]:
         """The most promising starts that differ from the point in one coordinate, and its mirror images."""
         space, height = self._space, self.objective.log_density(point[None])[0]
-        by_size = sorted(space.suspects, key=lambda name: space.program.sites[name].size)
-        columns = np.concatenate([self._rng.permutation(np.flatnonzero(space.site_of == name)) for name in by_size])
+        by_size = sorted(space.nonlinear, key=lambda name: space.program.sites[name].size)
+        columns = [k for name in by_size for k in self._rng.permutation(np.flatnonzero(space.site_of == name))]
         columns = columns[: self._points // _FEWEST_ALONG_A_LINE]
         found, all_at_once = list[tuple[float, HostArray]](), point.copy()
+        count = min(self._points // max(len(columns), 1), _FIRST_ALONG_A_LINE)
         for column in columns:
-            peaks = self._peaks_along(point, column, min(self._points // len(columns), _FIRST_ALONG_A_LINE))
+            peaks = self._peaks_along(point, column, self._resolutions.get(column, count))
             found += peaks
             if peaks and peaks[0][0] > height:
                 all_at_once[column] = peaks[0][1][column]
@@ -216,7 +236,8 @@ class _Search:
         stands_out = (heights > heights[here] + 0.01) | (heights > lowest + _GAIN)
         peaks = np.flatnonzero((heights > padded[:-2]) & (heights >= padded[2:]) & stands_out)
         if len(peaks) * _POINTS_A_PEAK > count and 8 * count * self._space.compiled.value_work < self.work_left:
-            return self._peaks_along(point, column, 4 * count)  # they are so many that some were stepped over
+            self._resolutions[column] = 4 * count  # they are so many that some were stepped over
+            return self._peaks_along(point, column, 4 * count)
         return [(heights[k], line[k].copy()) for k in peaks[np.argsort(-heights[peaks])][:_PEAKS_A_LINE]]
 
     def _absorbed(self, ends: Ends) -> list[Mode | None]:

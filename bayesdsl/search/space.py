@@ -29,7 +29,7 @@ from bayesdsl.program.smoothness import has_gradient, roughness
 from bayesdsl.program.transforms import ChangeOfVariables, Transform, transform_of
 from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.search.density import CompiledDensity
-from bayesdsl.search.unimodality import suspect_sites
+from bayesdsl.search.unimodality import nonlinear_sites, suspect_sites
 
 _SCALES = ("scale", "scale_tril", "covariance_matrix", "precision_matrix")
 _FEWEST_EFFECTS = 2
@@ -47,7 +47,9 @@ class SearchSpace:
     transforms: dict[str, Transform]
     """Of the sites that move. An effect's coordinate is its offset from its prior's mean, so it follows that mean."""
     suspects: tuple[str, ...]
-    """Those of them along which there may be separate modes."""
+    """Those of them that may differ between modes."""
+    nonlinear: tuple[str, ...]
+    """Those suspects that may have several modes even while the rest stand still."""
     rough: tuple[str, ...]
     """Those in which the density may jump."""
     symmetry: Symmetry | None
@@ -69,12 +71,14 @@ class SearchSpace:
         left = [name for name in discrete if name in program.sites]
         held = _scales_of_effects(whole).union(left)
         moving = [name for name in names if name in program.sites and name not in held]
-        suspects = [name for name in suspect_sites(replace(whole, given=whole.given | held)) if name in moving]
+        holding = replace(whole, given=whole.given | held)
+        suspects = [name for name in suspect_sites(holding) if name in moving]
         if not suspects or program.size(left) > max(_MOST_HELD_LABELS, program.size(moving)):
             return None
         transforms = {name: _following_its_mean(whole, program.sites[name], program) for name in moving}
         rough = [name for name in moving if has_gradient(whole, [name]) and roughness(whole, [name])]
-        return cls(program, labels, transforms, tuple(suspects), tuple(rough), mixture, _data_of(whole, names))
+        kinds = tuple(suspects), tuple(nonlinear_sites(holding, suspects)), tuple(rough)
+        return cls(program, labels, transforms, *kinds, mixture, _data_of(whole, names))
 
     @functools.cached_property
     def block(self) -> ChangeOfVariables:

@@ -4,7 +4,8 @@ A generalised linear model has a log-concave likelihood given its scales, in eit
 search. Every other way of reading a site is suspect.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import numpyro.distributions as nd
 
@@ -23,17 +24,31 @@ _POWERS = {"pow", "integer_pow", "sqrt", "rsqrt", "square"}
 _LINKS = {"logistic", "ndtr"}
 
 
-def suspect_sites(program: Program) -> list[str]:
-    """The continuous sites that some factor reads in a way that could give it separate modes."""
+def suspect_sites(program: Program, *, as_scales: bool = True) -> list[str]:
+    """The continuous sites that some factor reads in a way that could give it separate modes.
+
+    Without `as_scales`, the scales of effects are judged as any other site is.
+    """
     unknown = [name for name in program.sites if name not in program.given]
     continuous = {name for name in unknown if not program.is_discrete(name)}
     labels = {name for name in unknown if name not in continuous and is_finite(program, name)}
-    effects = continuous - {name for name in continuous if scaled_by(program, name)}
+    effects = continuous - {name for name in continuous if as_scales and scaled_by(program, name)}
     found = set[str]()
     for factor in program.factors.values():
         if factor.terms.reads & continuous and not _is_regular(program, factor, continuous, effects, labels):
             found |= factor.terms.reads
     return [name for name in unknown if name in found and name in continuous]
+
+
+def nonlinear_sites(program: Program, suspects: Sequence[str]) -> list[str]:
+    """Those that are suspect even given all other continuous sites, as a frequency is and its amplitude is not."""
+    continuous = {name for name in program.sites if not program.is_discrete(name)}
+
+    def alone(name: str) -> Program:
+        factors = {factor.name: factor for factor in program.blanket([name])}
+        return replace(program, factors=factors, given=program.given | (continuous - {name}))
+
+    return [name for name in suspects if suspect_sites(alone(name), as_scales=False)]
 
 
 def _is_regular(program: Program, factor: Factor, continuous: set[str], effects: set[str], labels: set[str]) -> bool:

@@ -17,6 +17,17 @@ _DRAWS_A_MODE = 256
 _STAGES = 3
 _FREEDOM = 6.0
 _TRIAL_DRAWS = 16
+_GOOD_MATCH = 0.7  # the spread of the log ratio at which most jumps are still accepted
+_NEARER = 25.0
+
+
+def can_refine(space: SearchSpace) -> bool:
+    return space.weighs_well and space.size <= _MOST_COORDINATES
+
+
+def margin(space: SearchSpace) -> float:
+    """How much lighter than the heaviest a mode may seem, and still be worth a look around it."""
+    return thresholds.NEGLIGIBLE_LOG_MASS + 2 if can_refine(space) else thresholds.DOUBTFUL_LOG_MASS
 
 
 def notable(modes: Sequence[Mode], margin: float = thresholds.DOUBTFUL_LOG_MASS) -> list[Mode]:
@@ -27,27 +38,28 @@ def notable(modes: Sequence[Mode], margin: float = thresholds.DOUBTFUL_LOG_MASS)
 
 def refined(space: SearchSpace, objective: RowObjective, modes: list[Mode], rng: np.random.Generator) -> list[Mode]:
     """Those that still matter when weighed better, with roots that match each other's coordinates."""
-    if space.weighs_well and space.size <= _MOST_COORDINATES:
+    if can_refine(space):
         for _ in range(_STAGES):
             modes = _by_importance_sampling(objective, modes, rng)
         modes = notable(modes, thresholds.NEGLIGIBLE_LOG_MASS)
-    return [modes[0], *(aligned(objective, modes[0], mode, rng) for mode in modes[1:])]
+    return [modes[0], *(aligned(space, objective, modes[0], mode, rng) for mode in modes[1:])]
 
 
-def aligned(objective: RowObjective, first: Mode, mode: Mode, rng: np.random.Generator) -> Mode:
+def aligned(space: SearchSpace, objective: RowObjective, first: Mode, mode: Mode, rng: np.random.Generator) -> Mode:
     """The mode, with that root of its covariance under which a point keeps its place best in a jump from the first.
 
-    The map is the least distortion from the one shape to the other (Olkin and Pukelsheim, 1982), perhaps after a change
-    of sign. So it leaves alone what both share, and is exact for a mirror image, however far that is from normal.
+    A mirror image is mapped exactly, however far it is from normal. Otherwise the map is the least distortion from the
+    one shape to the other (Olkin and Pukelsheim, 1982), which leaves alone what both share.
     """
-    mirror = np.where(np.abs(mode.point + first.point) < np.abs(mode.point - first.point), -1.0, 1.0)
     white = rng.normal(size=(_TRIAL_DRAWS, mode.point.size))
     heights = objective.log_density(first.unwhitened(white))
 
-    def with_signs(signs: HostArray) -> Mode:
-        if first.root.ndim == 1:
-            return replace(mode, root=signs * first.root)
-        base = signs[:, None] * first.root
+    def mirrored(signs: HostArray) -> Mode:
+        return replace(mode, point=signs * first.point, root=(signs * first.root.T).T)
+
+    def distorted(signs: HostArray) -> Mode:
+        if (base := mirrored(signs).root).ndim == 1:
+            return replace(mode, root=base)
         axes, lengths, _ = np.linalg.svd(np.linalg.solve(base, mode.root))
         return replace(mode, root=base @ (axes * lengths) @ axes.T)
 
@@ -55,7 +67,14 @@ def aligned(objective: RowObjective, first: Mode, mode: Mode, rng: np.random.Gen
         changes = np.nan_to_num(objective.log_density(trial.unwhitened(white)) - heights, nan=0)
         return float(np.abs(changes - np.median(changes)).clip(max=100).mean())
 
-    return min(map(with_signs, (np.ones(mirror.size), mirror)), key=mismatch)
+    products = mode.point * first.point
+    by_site = np.array([products[space.site_of == name].sum() for name in space.site_of])
+    signs = [np.where(each < 0, -1.0, 1.0) for each in (by_site, products)]
+    for image in map(mirrored, signs):
+        is_there = mode.squared_distance(image.point) < mode.squared_distance(first.point) / _NEARER
+        if is_there and mismatch(image) < _GOOD_MATCH:
+            return image
+    return min(map(distorted, (np.ones(len(products)), *signs)), key=mismatch)
 
 
 def _by_importance_sampling(objective: RowObjective, modes: list[Mode], rng: np.random.Generator) -> list[Mode]:
