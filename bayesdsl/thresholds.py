@@ -92,6 +92,31 @@ LAG = 15.0
 LAG_BY_CHANCE = 4.0
 """Times the root of the number of unknowns: about six standard deviations of the log density among sound draws."""
 
+# The tails of a block under a fitted proposal
+
+TAIL_TEST_WORK = 5e4
+"""Of the slices in a sweep of warm-up. In all it comes to a twentieth of `COMPILE_WORK`."""
+FAR_OUT = 7.0
+"""In fitted sds of a coordinate. Even a tail that is exponential seldom takes a chain so far in one warm-up."""
+HEAVY_LOG_WEIGHT = 3.0
+"""A chain was where the proposal goes twenty times too seldom. A skewed posterior that it covers stays below 2."""
+POOR_FIT = 0.25
+"""A proposal that is accepted less often may be so wide that no tail shows against it."""
+LARGEST_WEIGHED_BLOCK = 12
+"""In more dimensions the error of the fit alone makes weights heavy and acceptance rare, so only `FAR_OUT` counts."""
+TAIL_WORK = 2e5
+"""Of the slices in a sweep, once they are needed. It gives every direction of a small model its turn."""
+FEWEST_TAIL_SLICES = 0.2
+"""In a sweep, however costly the density. They take as much work as one Metropolis try."""
+SPARE_SLICES = 0.02
+"""In a sweep, where the test was passed. They add a tenth to one try, and keep a way into a tail that it missed."""
+MOST_PRODUCTS = 3
+"""Each product of sites adds to the compiled loop, and a model with more has them in a sum that few slices follow."""
+VERY_FAR_OUT = 12.0
+"""One draw in a thousand that lies so many fitted sds out adds a seventh to the variance."""
+ESS_FOR_LONG_TAILS = 10.0
+"""After such a draw the ESS goes on to this multiple, within `COMPILE_WORK`, so that those tails are seen often."""
+
 # Warm-up
 
 SHORTEST_WARMUP = 100

@@ -17,10 +17,12 @@ from bayesdsl.dist.scoring import unvalidated, unwrap
 from bayesdsl.dist.supports import HURDLES, ZERO_INFLATED, support_of
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array, Shape
+from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
 from bayesdsl.numerics.random import RandomStream
 
 _LONGEST_RUNNING_SUM = 32
 _TRIES = 14  # each is accepted at least 95% of the time, so all fail once in 1e18
+_MOST_REJECTIONS = 500
 _SMALL_RATE = 1000.0  # `jax.random.poisson` works in 32 bits, which is enough up to here
 
 
@@ -74,6 +76,54 @@ def dirichlet(random: RandomStream, weights: Array) -> Array:
 def beta(random: RandomStream, a: Array, b: Array) -> Array:
     logs = log_gamma(random, jnp.stack(jnp.broadcast_arrays(a, b)))
     return jnp.clip(jax.nn.sigmoid(logs[0] - logs[1]), TINY, BELOW_ONE)
+
+
+def beta_within(random: RandomStream, a: Array, b: Array, low: Array = 0.0, high: Array = 1.0) -> Array:
+    def log_density(logit: Array) -> Array:
+        return a * log_sigmoid(logit) + b * log_sigmoid_of_negative(logit)
+
+    low, high = jnp.maximum(low, 0), jnp.minimum(high, 1)
+    ends = (jnp.log(end) - jnp.log1p(-end) for end in (low, high))
+    logit = _log_concave(random, log_density, jnp.log(a / b), jnp.sqrt(1 / a + 1 / b), *ends)
+    return jnp.clip(jax.nn.sigmoid(logit), jnp.maximum(low, TINY), jnp.minimum(high, BELOW_ONE))
+
+
+def gamma_within(random: RandomStream, shape: Array, rate: Array, low: Array = 0.0, high: Array = np.inf) -> Array:
+    def log_density(log: Array) -> Array:
+        return shape * log - rate * jnp.exp(log)
+
+    ends = jnp.log(jnp.maximum(low, 0)), jnp.log(high)
+    log = _log_concave(random, log_density, jnp.log(shape / rate), lax.rsqrt(shape), *ends)
+    return jnp.clip(jnp.exp(log), jnp.maximum(low, TINY), jnp.minimum(high, HUGE))
+
+
+def _log_concave(
+    random: RandomStream, log_density: Callable[[Array], Array], mode: Array, spread: Array, low: Array, high: Array
+) -> Array:
+    """Within bounds, by rejection, since inversion is far slower. It is NaN if no try is accepted.
+
+    On each side of the mode the envelope is flat as far as some reach, and then follows the chord from the mode. Each
+    try brings that reach nearer to where the density has fallen by one nat, so the `spread` need only be a guess.
+    """
+    mode, stream = jnp.clip(mode, low, high), random.fork()
+    top, room = log_density(mode), jnp.stack([mode - low, high - mode])
+    sides = np.array([-1.0, 1.0]).reshape(2, *(1,) * mode.ndim)
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, reach, found = state
+        fresh, reach = stream.at(count), jnp.minimum(reach, room)
+        fall = jnp.clip(top - log_density(mode + sides * reach), 1e-30, 1e30)
+        length = 1 + jnp.where(reach < room, jnp.exp(-fall) / fall, 0)  # the envelope's area, in reaches
+        is_right = fresh.uniform(mode.shape) * (reach * length).sum(0) > (reach * length)[0]
+        step, slope, area = (jnp.where(is_right, each[1], each[0]) for each in (sides * reach, fall, length))
+        flat = fresh.uniform(mode.shape) * area
+        far = jnp.where(flat < 1, 0, 1 - jnp.log(fresh.uniform(mode.shape)) / slope)
+        x = mode + step * jnp.where(flat < 1, flat, far)
+        accepted = (x >= low) & (x <= high) & (jnp.log(fresh.uniform(mode.shape)) < log_density(x) - top + slope * far)
+        return count + 1, reach * jnp.clip(lax.rsqrt(fall), 0.2, 4), jnp.where(accepted & jnp.isnan(found), x, found)
+
+    start = 0, jnp.broadcast_to(spread, room.shape), jnp.full(mode.shape, jnp.nan)
+    return lax.while_loop(lambda state: (state[0] < _MOST_REJECTIONS) & jnp.isnan(state[2]).any(), attempt, start)[2]
 
 
 def pareto(random: RandomStream, scale: Array, alpha: Array) -> Array:

@@ -37,7 +37,7 @@ def scales_of_gaussian_effects(draft: Draft) -> Iterator[Candidate]:
         if program.size(names) == 1 and work([marginal]) < thresholds.CHEAP_MARGINAL:
             step = slice_sampling.by_element(program, names[0], marginal)
         else:
-            step = fitted_metropolis(names, BlockTarget.of(program, names, marginal, by_differences=True))
+            step = fitted_metropolis(draft, names, BlockTarget.of(program, names, marginal, by_differences=True))
         yield (step := _without(step, list(block.drawn)))
         draft = draft.taking(step)
 

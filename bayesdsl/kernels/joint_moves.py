@@ -10,7 +10,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -104,6 +104,9 @@ class Interweaving(Kernel):
             return self.extra.work(None) + self.own.work(None)
         return float(states[2]["share"][0]) * self.extra.work(states[0]) + self.own.work(states[1])
 
+    def has_long_tails(self, states: States) -> bool:
+        return self.own.has_long_tails(states[1])
+
     def report(self, states: States) -> dict[str, Any]:
         return self.own.report(states[1])
 
@@ -174,6 +177,9 @@ class JointMetropolis(Kernel):
     def work(self, states: States) -> float:
         return self.metropolis.work(states and states[0])
 
+    def has_long_tails(self, states: States) -> bool:
+        return self.metropolis.has_long_tails(states[0])
+
     def report(self, states: States) -> dict[str, Any]:
         return self.metropolis.report(states[0])
 
@@ -233,8 +239,8 @@ def sheared_block(draft: Draft, names: list[str], marginal: Node | None) -> Cand
     )
     block = replace(block, values=block.values | {site.variable: moved}, stored=block.stored | {site.name: moved})
     target = BlockTarget(block, moves.log_density_along(program, block))
-    step = fitted_metropolis(names, target).noting(f"'{site.name}' follows")
-    return replace(step, transition=JointMetropolis(BlockMetropolis(target), parallel[site.name]))
+    step = fitted_metropolis(draft, names, target).noting(f"'{site.name}' follows")
+    return replace(step, transition=JointMetropolis(cast(BlockMetropolis, step.transition), parallel[site.name]))
 
 
 def _ridge_shifts(program: Program, name: str, effects_name: str) -> list[ChangeOfVariables]:

@@ -1,11 +1,11 @@
 """Metropolis-Hastings on a small block: a random walk, mixed with independent proposals from a fitted distribution.
 
 The fitted proposal is Normal with a heavy-tailed part, so that the chain cannot stick in a tail. Its share of the steps
-follows its acceptance rate in warm-up.
+follows its acceptance rate in warm-up. Slices follow if warm-up finds tails that it misses: see `tails.py`.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +15,16 @@ from jax import lax
 from scipy.special import gammaln
 
 from bayesdsl import thresholds
+from bayesdsl.dist.truncated import Truncated
 from bayesdsl.graph.evaluate import Values, work
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.adaptation import BlockTarget
-from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains, stacked
+from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, chance_of, for_chains, stacked
 from bayesdsl.kernels.rules import Candidate, Draft
+from bayesdsl.kernels.tails import TRIES_A_SLICE, TailSlices
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.random import RandomStream
+from bayesdsl.program.products import products
 
 _SHARE = 0.15
 _FREEDOM = 4  # so that its chi-square is the sum of two exponentials
@@ -29,6 +32,7 @@ _SPREAD = 1.3
 _TRIES_AMONG_OTHERS = 3
 _RATES_FOR_FEWER_TRIES = (0.6, 0.8)
 _MOST_INDEPENDENT = 0.9
+_TUNED = ("scale", "accepted", "tried")
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class BlockMetropolis(Kernel):
     target: BlockTarget
     independent: bool = True
     fixed_scale: float | None = None
+    tails: TailSlices | None = None
     kind = "metropolis"
     warmup = 500
 
@@ -50,6 +55,8 @@ class BlockMetropolis(Kernel):
         share = (_MOST_INDEPENDENT if has_mode else 0.1) * self.independent
         # The density is kept with its point, and used only if nothing else has moved.
         states |= for_chains(count, kept_at=np.full(target.size, np.nan), kept=0)
+        if self.tails:
+            states |= stacked([self.tails.first(cholesky, count) for cholesky in states["cholesky"]])
         return updates, states | stacked(
             [self._tuning(1, cholesky, scale, share, self._most_tries) for cholesky in states["cholesky"]]
         )
@@ -66,38 +73,71 @@ class BlockMetropolis(Kernel):
         return _TRIES_AMONG_OTHERS if self.target.others and self.independent and not self.target.by_differences else 1
 
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
-        target, stream = self.target, random.fork()
-        density, start = target.given(values), target.unconstrained(values)
-
-        def attempt(number: Array, carry: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
-            """Number 0 only scores the current point, so that the density is compiled once."""
-            current, old, tuning = carry
-            random, is_a_try = stream.at(number), number > 0
-            proposed, correction, is_independent = self._propose(current, state | tuning, random)
-            new = density(jnp.where(is_a_try, proposed, current))
-            accepted, chance = accepts(random, new - old + correction)
-            kind = is_a_try * jnp.stack([1.0 - is_independent, 1.0 * is_independent])
-            stretch = 0 if self.fixed_scale else 2 * adaptation_rate * kind[0] * (chance - 0.234 - 0.2 / target.size)
-            tuning = {
-                "scale": tuning["scale"] * jnp.exp(stretch / state["tries"]),
-                "accepted": tuning["accepted"] + kind * accepted,
-                "tried": tuning["tried"] + kind,
-            }
-            return jnp.where(accepted & is_a_try, proposed, current), jnp.where(accepted | ~is_a_try, new, old), tuning
-
-        is_scored = jnp.zeros((), bool) if target.others else (start == state["kept_at"]).all()
-        tuning = {name: state[name] for name in ("scale", "accepted", "tried")}
-        point, score, tuning = lax.fori_loop(
-            is_scored.astype(int), state["tries"].astype(int) + 1, attempt, (start, state["kept"], tuning)
-        )
+        target, start = self.target, self.target.unconstrained(values)
+        point, score, tuning = self._moves(target.given(values), start, state, random, adaptation_rate)
         has_moved = (point != start).any()
         updates = {
             name: jnp.where(has_moved, value, values[name]) for name, value in target.sites(values, point).items()
         }
-        return updates, target.observe(state, point) | tuning | {
-            "kept_at": target.unconstrained({**values, **updates}),
-            "kept": score,
-        }
+        state = state | tuning | {"kept_at": target.unconstrained({**values, **updates}), "kept": score}
+        if self.tails:
+            log_weight = score - self._log_fitted(state, point) if self.tails.has_weights else jnp.zeros(())
+            state, point = self.tails.observe(state, point, log_weight)
+        return updates, target.observe(state, point)
+
+    def _moves(
+        self,
+        density: Callable[[Array], Array],
+        start: Array,
+        state: State,
+        random: RandomStream,
+        adaptation_rate: Array,
+    ) -> tuple[Array, Array, State]:
+        """In one loop, so that the density is compiled once: move 0 only scores the start, and any slices come last."""
+        tails, stream, last = self.tails, random.fork(), state["tries"]
+        is_scored = jnp.zeros((), bool) if self.target.others else (start == state["kept_at"]).all()
+        begun = {"count": 0, "move": is_scored.astype(int), "point": start, "score": state["kept"]}
+        begun |= {"level": jnp.log(random.uniform()), "tuning": {name: state[name] for name in _TUNED}}
+        if tails:
+            last, first_turn = last + state["slices"] + random.uniform(), random.uniform() * tails.directions
+            begun["bracket"] = np.zeros(2)  # the first move is never a slice
+
+        def attempt(at: State) -> State:
+            random, current, move = stream.at(at["count"]), at["point"], at["move"]
+            proposed, correction, is_independent = self._propose(current, state | at["tuning"], random)
+            is_a_slice, is_over = move > state["tries"], True
+            if tails:
+                shift = at["bracket"][0] + (at["bracket"][1] - at["bracket"][0]) * random.uniform()
+                trial, log_jacobian = tails.trial(current, first_turn + move, shift, state, random)
+                proposed = jnp.where(is_a_slice, trial, proposed)
+                correction = jnp.where(is_a_slice, log_jacobian, correction)
+            proposed = jnp.where(move > 0, proposed, current)
+            new = density(proposed)
+            log_ratio = new - at["score"] + correction
+            accepted = (log_ratio > at["level"]) | (move == 0)
+            if tails:
+                bracket, is_over = tails.next_bracket(at["bracket"], shift, accepted | ~is_a_slice, random)
+                at = at | {"bracket": bracket}
+            kind = ((move > 0) & ~is_a_slice) * jnp.stack([1.0 - is_independent, 1.0 * is_independent])
+            excess = 0 if self.fixed_scale else chance_of(log_ratio) - 0.234 - 0.2 / self.target.size
+            return at | {
+                "count": at["count"] + 1,
+                "move": move + is_over,
+                "point": jnp.where(accepted, proposed, current),
+                "score": jnp.where(accepted, new, at["score"]),
+                "level": jnp.where(is_over, jnp.log(random.uniform()), at["level"]),
+                "tuning": {
+                    "scale": at["tuning"]["scale"] * jnp.exp(2 * adaptation_rate * kind[0] * excess / state["tries"]),
+                    "accepted": at["tuning"]["accepted"] + kind * accepted,
+                    "tried": at["tuning"]["tried"] + kind,
+                },
+            }
+
+        end = lax.while_loop(lambda at: at["move"] <= last, attempt, begun)
+        return end["point"], end["score"], end["tuning"]
+
+    def _log_fitted(self, state: State, point: Array) -> Array:
+        return log_proposal(((state["inverse_cholesky"] @ (point - state["centre"])) ** 2).sum(), self.target.size)
 
     def _propose(self, current: Array, state: State, random: RandomStream) -> tuple[Array, Array, Array]:
         """A point, the log of its proposal ratio, and whether it came from the fitted distribution."""
@@ -107,10 +147,7 @@ class BlockMetropolis(Kernel):
         if not self.independent:
             return walked, jnp.zeros(()), jnp.zeros((), bool)
         is_independent = random.uniform() < state["share"]
-        back, forth = (
-            log_proposal((each**2).sum(), self.target.size)
-            for each in (state["inverse_cholesky"] @ (current - state["centre"]), white)
-        )
+        back, forth = self._log_fitted(state, current), log_proposal((white**2).sum(), self.target.size)
         return (
             jnp.where(is_independent, state["centre"] + jump, walked),
             jnp.where(is_independent, back - forth, 0),
@@ -140,14 +177,19 @@ class BlockMetropolis(Kernel):
                 np.clip(rate * target.size * 1.5, 0.3 if reshape else 0.05, _MOST_INDEPENDENT if rate > 0.5 else 0.6)
             )
         tries = min(self._most_tries, 1 + sum(rate < enough for enough in _RATES_FOR_FEWER_TRIES))
+        if self.tails:
+            states = states | self.tails.adapted(states, cholesky, rate, reshape=reshape)
         return states | target.cleared(count, centre, cholesky) | self._tuning(count, cholesky, scale, share, tries)
 
     def work(self, states: States) -> float:
         once, moving = work([self.target.density]), work([self.target.density], [self.target.block.name])
         tries = self._most_tries if states is None else float(states["tries"].mean())
-        return (
-            once + (tries - 1 + bool(self.target.others)) * moving + tries * (2 * self.target.size**2 + 6 * CALL_WORK)
-        )
+        if self.tails and states is not None:  # those of the test end with warm-up
+            tries += TRIES_A_SLICE * float((states["slices"] * states["is_needed"]).mean())
+        return once - (not self.target.others) * moving + tries * _work_a_try(self.target)
+
+    def has_long_tails(self, states: States) -> bool:
+        return bool(self.tails and states["extremes"][:, 0].max() > thresholds.VERY_FAR_OUT)
 
     def report(self, states: States) -> dict[str, Any]:
         rate = states["accepted"].sum() / max(states["tried"].sum(), 1)
@@ -155,8 +197,10 @@ class BlockMetropolis(Kernel):
 
 
 def small_block(draft: Draft, names: list[str], marginal: Node | None) -> Candidate | None:
-    target = BlockTarget.of(draft.program, names, marginal)
-    return fitted_metropolis(names, target) if suits_a_fitted_proposal(target) else None
+    # The gradient of a truncated law's mass takes several times as long to compile as the mass.
+    has_mass = marginal is not None and any(factor.family is Truncated for factor in draft.program.blanket(names))
+    target = BlockTarget.of(draft.program, names, marginal, by_differences=has_mass)
+    return fitted_metropolis(draft, names, target) if suits_a_fitted_proposal(target) else None
 
 
 def suits_a_fitted_proposal(target: BlockTarget) -> bool:
@@ -164,9 +208,16 @@ def suits_a_fitted_proposal(target: BlockTarget) -> bool:
     return target.size <= (thresholds.LARGEST_MOVED_BLOCK if target.others else thresholds.LARGEST_FITTED_BLOCK)
 
 
-def fitted_metropolis(names: list[str], target: BlockTarget) -> Candidate:
+def fitted_metropolis(draft: Draft, names: list[str], target: BlockTarget) -> Candidate:
     words = f"Metropolis on {target.size} (a fitted proposal and a random walk)"
-    return Candidate.of(names, BlockMetropolis(target), words)
+    tails = None
+    if draft.may_seek_modes_again:  # refits are mostly warm-up, which the test would make many times as long
+        tails = TailSlices(target.size, _work_a_try(target), tuple(products(draft.program, names)), not target.others)
+    return Candidate.of(names, BlockMetropolis(target, tails=tails), words)
+
+
+def _work_a_try(target: BlockTarget) -> float:
+    return work([target.density], [target.block.name]) + 2 * target.size**2 + 6 * CALL_WORK
 
 
 def heavy_tails(random: RandomStream, shape: Shape) -> Array:

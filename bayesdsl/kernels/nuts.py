@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
+from bayesdsl import thresholds
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.hmc import Energy, GradientKernel, Hamiltonian, Trajectory
+from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.protocol import Kernel, State
 from bayesdsl.kernels.rules import WON_THE_RACE, AlternativeDraft, Candidate, Draft
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.random import RandomStream
-from bayesdsl.program.effects import is_long_gaussian_chain
+from bayesdsl.program.effects import is_long_gaussian_chain, scaled_by
+from bayesdsl.program.program import Program
 from bayesdsl.program.smoothness import roughness
 
 _DEEPEST_TREE = 10
@@ -68,11 +71,23 @@ def all_smooth_sites(draft: Draft) -> AlternativeDraft | None:
 def _with_nuts(draft: Draft, names: list[str]) -> Draft:
     """NUTS takes the place of the steps that cost as much as it does. The cheap ones stay, and cover its funnels."""
 
-    def is_replaced(step: Candidate) -> bool:
-        is_costly = not step.exact and draft.program.size(step.sites) > 1
-        return is_costly and not step.sums_out and set(step.sites) <= set(names)
+    def is_costly(step: Candidate) -> bool:
+        is_large = not step.exact and draft.program.size(step.sites) > 1
+        return is_large and not step.sums_out and set(step.sites) <= set(names)
 
-    kept = [step for step in draft.steps if not is_replaced(step)]
-    target = BlockTarget.of(draft.program, names, seeks_mode=not any(set(step.sites) & set(names) for step in kept))
-    joint = nuts_step(names, NoUTurn(target, is_only_kernel=len(kept) < len(draft.steps)), WON_THE_RACE)
+    cheap = [step for step in draft.steps if not is_costly(step)]
+    target = BlockTarget.of(draft.program, names, seeks_mode=not any(set(step.sites) & set(names) for step in cheap))
+    joint = nuts_step(names, NoUTurn(target, is_only_kernel=len(cheap) < len(draft.steps)), WON_THE_RACE)
+    kept = [step for step in draft.steps if not is_costly(step) or _reaches_further(draft.program, step)]
     return replace(draft, steps=(joint, *kept))
+
+
+def _reaches_further(program: Program, step: Candidate) -> bool:
+    """Than one step size can: into the tails of a small block, or into a funnel that no interweaving covers."""
+    if step.parallel_move is None:
+        kernel = step.transition.main
+        return isinstance(kernel, BlockMetropolis) and kernel.target.size <= thresholds.LARGEST_WEIGHED_BLOCK
+    (name,) = step.sites
+    shapes = [node.reads for role, node in program.factors[name].parameters.items() if role != "loc"]
+    parents = set[str]().union(*shapes) - program.given - {name}
+    return bool(parents) and not any(name in scaled_by(program, parent) for parent in parents)

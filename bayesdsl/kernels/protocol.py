@@ -68,6 +68,10 @@ class Kernel(ABC):
         """More cautious states, if a window without tuning showed a need for them."""
         return None
 
+    def has_long_tails(self, states: States) -> bool:
+        """Whether a chain has been so far out since `adapt` that a few such draws decide the means and the sds."""
+        return False
+
     @abstractmethod
     def work(self, states: States | None) -> float:
         """The counted arithmetic of one step; with no `states`, that of a typical one before any tuning."""
@@ -121,6 +125,9 @@ class InOrder(Kernel):
             return None
         return [own if each is None else each for own, each in zip(states, careful, strict=True)]
 
+    def has_long_tails(self, states: States) -> bool:
+        return any(kernel.has_long_tails(own) for kernel, own in zip(self.kernels, states, strict=True))
+
     def work(self, states: States) -> float:
         return sum(kernel.work(states and states[k]) for k, kernel in enumerate(self.kernels))
 
@@ -163,7 +170,12 @@ def repeated(
     return lax.scan(body, {name: values[name] for name in changing}, (jnp.arange(repeats), state))
 
 
+def chance_of(log_ratio: Array) -> Array:
+    """That of a Metropolis move. NaN, as between two impossible points, refuses."""
+    return jnp.where(jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
+
+
 def accepts(random: RandomStream, log_ratio: Array) -> tuple[Array, Array]:
-    """The Metropolis decision, and its probability. NaN, as between two impossible points, refuses."""
-    chance = jnp.where(jnp.isnan(log_ratio), 0, jnp.exp(jnp.minimum(log_ratio, 0)))
+    """The Metropolis decision, and its probability."""
+    chance = chance_of(log_ratio)
     return random.uniform(jnp.shape(log_ratio)) < chance, chance

@@ -118,7 +118,10 @@ class Collector:
             figures = bool(found.meets(ess)), float(found.ess), float(found.r_hat), is_stuck
             is_done, reached, r_hat, is_stuck = self.chains.machines.agreed(figures)
             if is_done:
-                break
+                if (wanted := min(self._length_for_tails(reached / ess), by_sweeps, by_memory)) <= self.length:
+                    break
+                self.collect_warm(wanted, ess, "long tails")
+                continue
             is_apart = found.is_frozen or r_hat > thresholds.HOPELESS_R_HAT
             is_hopeless = is_apart and self.sweeps >= share * thresholds.HOPELESS_AFTER
             can_finish = not is_hopeless and self.length * ess <= reached * by_sweeps
@@ -134,6 +137,16 @@ class Collector:
                 growth = min(thresholds.SPARE_DRAWS * needed, thresholds.MOST_GROWTH)
                 wanted = min(math.ceil(self.length * growth), by_sweeps, by_memory)
                 self.collect_warm(wanted, ess, f"ESS {reached:,.0f} of {ess:,.0f}, R-hat {r_hat:.3f}")
+
+    def _length_for_tails(self, surplus: float) -> int:
+        """The ESS is that of ranks, so rare draws far out need more, as far as those are cheap."""
+        chains = self.chains
+        if surplus >= thresholds.ESS_FOR_LONG_TAILS or not chains.machines.agreed(
+            chains.kernel.has_long_tails(chains.states)
+        ):
+            return 0
+        enough = thresholds.SPARE_DRAWS * self.length * thresholds.ESS_FOR_LONG_TAILS / surplus
+        return int(min(enough, thresholds.COMPILE_WORK / (chains.work * chains.count * self._thin)))
 
     def _worst_so_far(self, ess: float) -> Assessment:
         """Small quantities tend to be the slowest, so thousands of labels are not judged until those pass."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
 
+from bayesdsl.dist.scoring import unwrap
 from bayesdsl.dist.sticks import StickBreaking, remaining
+from bayesdsl.dist.truncated import Truncated
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, lifted, multiply, sum_of, where
@@ -37,6 +40,8 @@ def derive(program: Program, name: str) -> Conditional:
     if not prior.is_plain or any(name in node.reads for node in prior.parameters.values()):
         raise NotApplicableError("its prior is masked, scaled or inside a scan")
     children = program.children(name)
+    if prior.family is Truncated:
+        return _truncated(program, site, prior, children)
     is_positive = site.support.low is not None and site.support.low.equals(0) and not site.support.is_discrete
     on_half_line = is_positive and site.support.high is None and site.support.joint is None
     has_uniform_child = any(child.family is nd.Uniform for child in children)
@@ -189,6 +194,19 @@ def _beta(program: Program, site: Site, prior: Factor, children: list[Factor]) -
         added.append(_sums(child, source_index, sorted_counts, site.size))
     start = _table(pairs.BETA_PRIORS[prior.family], dict(prior.parameters))
     return Conditional(site, conjugate_pairs.BETA, _totals(site.shape, start, added))
+
+
+def _truncated(program: Program, site: Site, prior: Factor, children: list[Factor]) -> Conditional:
+    """For a population, which can then be summed out. Elsewhere a slice is quicker, as it needs no mass to be found."""
+    leaves = () if site.law is None else [np.ones(leaf.shape) for leaf in site.law.leaves]
+    base = site.law and type(unwrap(site.law.build(leaves)).base.base_dist)
+    ends = {end: node for end, node in prior.parameters.items() if end in ("low", "high")}
+    if base not in pairs.TRUNCATED_DRAWS or not all(end.is_constant for end in ends.values()):
+        raise NotApplicableError("its Truncated prior is not conjugate")
+    if site.size == 1 or not prior.terms.reads - program.given - {site.name}:
+        raise NotApplicableError("its Truncated prior is drawn exactly only for a population with unknown parameters")
+    whole = (_beta if base is nd.Beta else _gamma)(program, site, replace(prior, family=base), children)
+    return Conditional(site, pairs.truncated(whole.family, base, tuple(ends)), (*whole.parameters, *ends.values()))
 
 
 def _is_switch(program: Program, node: Node, source_index: Node) -> bool:

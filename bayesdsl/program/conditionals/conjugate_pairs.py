@@ -1,7 +1,7 @@
 """The tables of conjugacy: what each prior starts from, what each kind of child adds, and the families that result."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +15,8 @@ from bayesdsl.dist import variates
 from bayesdsl.dist.densities import whiten
 from bayesdsl.dist.icar import ICAR, contrasts
 from bayesdsl.dist.improper import ConstantDensity, LogFlat, PowerLaw
+from bayesdsl.dist.masses import log_mass
+from bayesdsl.dist.scoring import unvalidated
 from bayesdsl.dist.sticks import from_breaks, remaining
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node
@@ -108,6 +110,9 @@ WISHART_PRIORS: dict[type, tuple[str, Callable[[Parameters], tuple[Array, Array]
 }
 """The parameter of a multivariate Normal that the site must be, and the degrees of freedom and sum of squares."""
 
+TRUNCATED_DRAWS: dict[type, Callable[..., Array]] = {nd.Beta: variates.beta_within, nd.Gamma: variates.gamma_within}
+"""The priors that stay conjugate when they are truncated."""
+
 
 def with_parameters(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, taking its parameters as the dictionary that a factor holds."""
@@ -153,6 +158,20 @@ def powered_gamma(power: float, *, shape_above_one: bool) -> ConjugateFamily:
 
     name = {1: "Gamma", -1: "inverse Gamma"}.get(power, f"Gamma (of its power {power:g})")  # type: ignore[call-overload]
     return ConjugateFamily(name, draw, log_density, power)
+
+
+def truncated(whole: ConjugateFamily, law: type, ends: Sequence[str]) -> ConjugateFamily:
+    """The family within bounds. Its two parameters, which are those of `law`, are followed by the named `ends`."""
+
+    def draw(random: RandomStream, first: Array, second: Array, *bounds: Array) -> Array:
+        return TRUNCATED_DRAWS[law](random, first, second, **dict(zip(ends, bounds, strict=True)))
+
+    @unvalidated()
+    def log_density(x: Array, first: Array, second: Array, *bounds: Array) -> Array:
+        given = dict(zip(ends, bounds, strict=True))
+        return whole.log_density(x, first, second) - log_mass(law(first, second), given.get("low"), given.get("high"))
+
+    return ConjugateFamily(f"truncated {whole.name}", draw, log_density)
 
 
 def _wishart_density(sign: int, x: Array, freedom: Array, squares: Array) -> Array:
