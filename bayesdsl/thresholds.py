@@ -98,8 +98,10 @@ TAIL_TEST_WORK = 5e4
 """Of the slices in a sweep of warm-up. In all it comes to a twentieth of `COMPILE_WORK`."""
 FAR_OUT = 7.0
 """In fitted sds of a coordinate. Even a tail that is exponential seldom takes a chain so far in one warm-up."""
+START_OF_TAIL = 3.0
+"""In the same units. Nearer in, a heavy weight comes from a bent ridge, which slices would not follow."""
 HEAVY_LOG_WEIGHT = 3.0
-"""A chain was where the proposal goes twenty times too seldom. A skewed posterior that it covers stays below 2."""
+"""A chain was in a tail where the proposal goes twenty times too seldom. Mere skewness mostly stays below this."""
 POOR_FIT = 0.25
 """A proposal that is accepted less often may be so wide that no tail shows against it."""
 LARGEST_WEIGHED_BLOCK = 12

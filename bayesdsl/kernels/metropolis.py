@@ -56,7 +56,7 @@ class BlockMetropolis(Kernel):
         # The density is kept with its point, and used only if nothing else has moved.
         states |= for_chains(count, kept_at=np.full(target.size, np.nan), kept=0)
         if self.tails:
-            states |= stacked([self.tails.first(cholesky, count) for cholesky in states["cholesky"]])
+            states |= stacked([self.tails.first(cholesky) for cholesky in states["cholesky"]])
         return updates, states | stacked(
             [self._tuning(1, cholesky, scale, share, self._most_tries) for cholesky in states["cholesky"]]
         )
@@ -212,7 +212,8 @@ def fitted_metropolis(draft: Draft, names: list[str], target: BlockTarget) -> Ca
     words = f"Metropolis on {target.size} (a fitted proposal and a random walk)"
     tails = None
     if draft.may_seek_modes_again:  # refits are mostly warm-up, which the test would make many times as long
-        tails = TailSlices(target.size, _work_a_try(target), tuple(products(draft.program, names)), not target.others)
+        has_weights = not target.others and target.size <= thresholds.LARGEST_WEIGHED_BLOCK
+        tails = TailSlices(target.size, _work_a_try(target), tuple(products(draft.program, names)), has_weights)
     return Candidate.of(names, BlockMetropolis(target, tails=tails), words)
 
 

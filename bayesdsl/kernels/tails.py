@@ -6,22 +6,24 @@ Warm-up makes as many as it can afford, and they stay if they take a chain to wh
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from bayesdsl import thresholds
-from bayesdsl.kernels.protocol import State, States, for_chains
+from bayesdsl.kernels.protocol import State, States, for_chains, of_chains
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.products import Product
+from bayesdsl.results.nested_rhat import are_many
 
 TRIES_A_SLICE = 5
 _WIDTH = 5.0  # far out, a slice changes a distance by a factor of up to e to this power
 _NARROWEST = 1e-9
 _TURNS_OF_A_PRODUCT = 2  # for each turn of a coordinate
-_PASSES_NEEDED = 2  # the last two windows of a round, which have the final fit
-_USUAL_CHAINS = 4
+_TESTS = 2  # the last two windows of a round, which have the final fit
+_MOST_TESTED_CHAINS = 16  # among more, some would be far out by chance
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class TailSlices:
     work_a_try: float
     products: tuple[Product, ...]
     has_weights: bool
-    """No other site moves the density, so its ratios to the proposal's can be compared from sweep to sweep."""
+    """The ratios of the density to the proposal's tell of the tails: the block is small, and no other site moves it."""
 
     @property
     def directions(self) -> int:
@@ -59,47 +61,40 @@ class TailSlices:
     def observe(self, state: State, point: Array, log_weight: Array) -> tuple[State, Array]:
         """The sums for the test; and the point drawn in, since one visit to a tail would spoil the fit to the rest."""
         offset = (point - state["centre"]) / state["spread"]
-        extremes = jnp.maximum(state["extremes"], jnp.stack([jnp.abs(offset).max(), log_weight]))
-        drawn_in = state["centre"] + state["spread"] * jnp.clip(offset, -state["reach"], state["reach"])
-        return state | {"extremes": extremes, "log_weights": state["log_weights"] + log_weight}, drawn_in
+        distance = jnp.abs(offset).max()
+        figures = jnp.stack([distance, jnp.where(distance > thresholds.START_OF_TAIL, log_weight, -jnp.inf)])
+        sums = {"extremes": jnp.maximum(state["extremes"], figures), "log_weights": state["log_weights"] + log_weight}
+        return state | sums, state["centre"] + state["spread"] * jnp.clip(offset, -state["reach"], state["reach"])
 
-    def first(self, cholesky: HostArray, chains: int) -> States:
-        """Of one of so many chains."""
-        return self._cleared(1, cholesky, self._slices(chains, 0), passes=0, is_needed=False, reach=np.inf)
+    def first(self, cholesky: HostArray) -> States:
+        return _cleared(np.zeros(1), cholesky, tests=0, has_tail=False, is_needed=False, reach=np.inf)
 
     def adapted(self, states: States, cholesky: HostArray, rate: float, *, reshape: bool) -> States:
         """`rate` is that at which the fitted proposal was accepted. It is tested only once it has its last shape."""
-        chains, count, is_needed, passes = len(states["count"]), states["count"].sum(), states["is_needed"].any(), 0
-        is_fitted = rate > thresholds.POOR_FIT
-        if count and not reshape:
-            farthest, heaviest = states["extremes"].max(axis=0)
-            is_heavy = heaviest - states["log_weights"].sum() / count > thresholds.HEAVY_LOG_WEIGHT
-            is_misfit = (
-                self.has_weights and self.size <= thresholds.LARGEST_WEIGHED_BLOCK and (is_heavy or not is_fitted)
-            )
-            is_needed |= is_misfit or farthest > thresholds.FAR_OUT
-            passes = states["passes"][0] + 1
-            import os
+        chains, tests, is_fitted = len(states["count"]), states["tests"][0], rate > thresholds.POOR_FIT
+        has_tail, is_needed = states["has_tail"].any(), states["is_needed"].any()
+        if states["count"].any() and not reshape:
+            has_tail |= self._shows_a_tail(of_chains(states, slice(_MOST_TESTED_CHAINS)))
+            is_needed, tests = has_tail or (self.has_weights and not is_fitted), tests + 1
+        work_a_slice = TRIES_A_SLICE * self.work_a_try
+        if is_needed:
+            slices = np.full(chains, max(thresholds.TAIL_WORK / work_a_slice, thresholds.FEWEST_TAIL_SLICES))
+        else:
+            slices = (np.arange(chains) < _MOST_TESTED_CHAINS) * thresholds.TAIL_TEST_WORK / work_a_slice
+            if tests >= _TESTS:  # many chains would all wait for the one that makes a spare slice
+                slices = np.minimum(slices, 0 if are_many(chains) else thresholds.SPARE_SLICES)
+        tuning = {"has_tail": has_tail, "is_needed": is_needed, "reach": thresholds.FAR_OUT if is_fitted else np.inf}
+        return _cleared(np.minimum(slices, self.directions), cholesky, tests=tests, **tuning)
 
-            if os.environ.get("DBG"):
-                print(
-                    f"   [d{self.size} p{len(self.products)} z {farthest:.1f} w {heaviest - states['log_weights'].sum() / count:.1f} rate {rate:.2f} work {self.work_a_try:.0f} sl {states['slices'][0]:.2f}]"
-                )
-        slices = self._slices(chains, None if is_needed else passes)
-        reach = thresholds.FAR_OUT if is_fitted else np.inf
-        return self._cleared(chains, cholesky, slices, passes=passes, is_needed=is_needed, reach=reach)
+    def _shows_a_tail(self, states: States) -> bool:
+        farthest, heaviest = states["extremes"].max(axis=0)
+        usual = states["log_weights"].sum() / max(states["count"].sum(), 1)
+        return bool(farthest > thresholds.FAR_OUT or heaviest - usual > thresholds.HEAVY_LOG_WEIGHT)
 
-    def _slices(self, chains: int, passes: int | None) -> float:
-        """In a sweep, after so many passes of the test; None stands for a failure."""
-        affordable = 1 / (TRIES_A_SLICE * self.work_a_try)
-        if passes is None:
-            return float(np.clip(thresholds.TAIL_WORK * affordable, thresholds.FEWEST_TAIL_SLICES, self.directions))
-        testing = thresholds.TAIL_TEST_WORK * min(_USUAL_CHAINS / chains, 1) * affordable
-        return min(testing, self.directions if passes < _PASSES_NEEDED else thresholds.SPARE_SLICES)
 
-    def _cleared(self, chains: int, cholesky: HostArray, slices: float, **tuning: float) -> States:
-        spread = np.linalg.norm(cholesky, axis=1)
-        return for_chains(chains, slices=slices, spread=spread, extremes=np.full(2, -np.inf), log_weights=0, **tuning)
+def _cleared(slices: HostArray, cholesky: HostArray, **tuning: Any) -> States:
+    sums = {"extremes": np.full(2, -np.inf), "log_weights": 0}
+    return for_chains(len(slices), spread=np.linalg.norm(cholesky, axis=1), **sums, **tuning) | {"slices": slices}
 
 
 def _along_coordinate(current: Array, axis: Array, shift: Array, state: State) -> tuple[Array, Array]:

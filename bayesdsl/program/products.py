@@ -23,7 +23,7 @@ _Places = Mapping[Node, tuple[Site, HostArray]]
 
 
 class Product(NamedTuple):
-    """In a block's unconstrained coordinates. As one element becomes k times as large, its factor goes as k ** power."""
+    """In a block's unconstrained coordinates. As one element is multiplied by k, its factor goes as k ** power."""
 
     scaled: HostArray
     """Picks the element, if its coordinate is the element itself."""

@@ -141,9 +141,7 @@ class Collector:
     def _length_for_tails(self, surplus: float) -> int:
         """The ESS is that of ranks, so rare draws far out need more, as far as those are cheap."""
         chains = self.chains
-        if surplus >= thresholds.ESS_FOR_LONG_TAILS or not chains.machines.agreed(
-            chains.kernel.has_long_tails(chains.states)
-        ):
+        if surplus >= thresholds.ESS_FOR_LONG_TAILS or not chains.kernel.has_long_tails(chains.states):
             return 0
         enough = thresholds.SPARE_DRAWS * self.length * thresholds.ESS_FOR_LONG_TAILS / surplus
         return int(min(enough, thresholds.COMPILE_WORK / (chains.work * chains.count * self._thin)))
