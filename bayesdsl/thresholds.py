@@ -104,6 +104,8 @@ HEAVY_LOG_WEIGHT = 3.0
 """A chain was in a tail where the proposal goes twenty times too seldom. Mere skewness mostly stays below this."""
 POOR_FIT = 0.25
 """A proposal that is accepted less often may be so wide that no tail shows against it."""
+POOR_FIT_OF_A_PRODUCT = 0.6
+"""The same for a block with a product of sites, where any misfit is likely to be the tail that its slice follows."""
 LARGEST_WEIGHED_BLOCK = 12
 """In more dimensions the error of the fit alone makes weights heavy and acceptance rare, so only `FAR_OUT` counts."""
 TAIL_WORK = 2e5
@@ -116,8 +118,10 @@ MOST_PRODUCTS = 3
 """Each product of sites adds to the compiled loop, and a model with more has them in a sum that few slices follow."""
 VERY_FAR_OUT = 12.0
 """One draw in a thousand that lies so many fitted sds out adds a seventh to the variance."""
-ESS_FOR_LONG_TAILS = 10.0
-"""After such a draw the ESS goes on to this multiple, within `COMPILE_WORK`, so that those tails are seen often."""
+TOLERATED_KURTOSIS = 30.0
+"""After such a draw, the ESS grows with any kurtosis beyond this, which keeps the error of an sd below a tenth."""
+MOST_ESS_FOR_TAILS = 10.0
+"""But to no more than this multiple of what was asked for, and within `COMPILE_WORK`: the sd may be infinite."""
 
 # Warm-up
 

@@ -194,6 +194,9 @@ class TunedInOneMode(Kernel):
         careful = self.own.after_divergences(states[0])
         return None if careful is None else (careful, states[1])
 
+    def has_long_tails(self, states: States) -> bool:
+        return self.own.has_long_tails(states[0])
+
     def work(self, states: States) -> float:
         return self.own.work(states and states[0]) + 2 * self.jump.table["roots"].size
 

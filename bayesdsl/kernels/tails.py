@@ -75,7 +75,8 @@ class TailSlices:
         has_tail, is_needed = states["has_tail"].any(), states["is_needed"].any()
         if states["count"].any() and not reshape:
             has_tail |= self._shows_a_tail(of_chains(states, slice(_MOST_TESTED_CHAINS)))
-            is_needed, tests = has_tail or (self.has_weights and not is_fitted), tests + 1
+            is_poor = rate < (thresholds.POOR_FIT_OF_A_PRODUCT if self.products else thresholds.POOR_FIT)
+            is_needed, tests = has_tail or (self.has_weights and is_poor), tests + 1
         work_a_slice = TRIES_A_SLICE * self.work_a_try
         if is_needed:
             slices = np.full(chains, max(thresholds.TAIL_WORK / work_a_slice, thresholds.FEWEST_TAIL_SLICES))

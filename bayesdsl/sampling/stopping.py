@@ -7,7 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
+
 from bayesdsl import thresholds
+from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.results.convergence import LARGEST_R_HAT, Assessment
 from bayesdsl.results.nested_rhat import are_many
@@ -139,12 +142,16 @@ class Collector:
                 self.collect_warm(wanted, ess, f"ESS {reached:,.0f} of {ess:,.0f}, R-hat {r_hat:.3f}")
 
     def _length_for_tails(self, surplus: float) -> int:
-        """The ESS is that of ranks, so rare draws far out need more, as far as those are cheap."""
-        chains = self.chains
-        if surplus >= thresholds.ESS_FOR_LONG_TAILS or not chains.kernel.has_long_tails(chains.states):
+        """The ESS is that of ranks. Where a few draws far out decide an sd, more are taken, as far as they are cheap.
+
+        The ESS is already `surplus` times what was asked for.
+        """
+        chains, affordable = self.chains, thresholds.COMPILE_WORK / (self.chains.count * self._thin)
+        if not chains.kernel.has_long_tails(chains.states) or (affordable := affordable / chains.work) < self.length:
             return 0
-        enough = thresholds.SPARE_DRAWS * self.length * thresholds.ESS_FOR_LONG_TAILS / surplus
-        return int(min(enough, thresholds.COMPILE_WORK / (chains.work * chains.count * self._thin)))
+        kurtosis = chains.machines.agreed(max(_kurtosis(self.draws[name]) for name in self.monitor.monitored))
+        needed = min(kurtosis / thresholds.TOLERATED_KURTOSIS, thresholds.MOST_ESS_FOR_TAILS) / surplus
+        return int(min(thresholds.SPARE_DRAWS * needed * self.length, affordable)) if needed > 1 else 0
 
     def _worst_so_far(self, ess: float) -> Assessment:
         """Small quantities tend to be the slowest, so thousands of labels are not judged until those pass."""
@@ -184,3 +191,12 @@ class Collector:
         with phase("diagnose"):
             count: int = self.chains.machines.agreed(max(self.monitor.burn_in(draws).values(), default=0))
         return math.ceil(thresholds.SPARE_DRAWS * count)
+
+
+def _kurtosis(draws: HostArray) -> float:
+    """The largest among the scalars of a continuous quantity."""
+    if draws.dtype.kind != "f":
+        return 0.0
+    with np.errstate(all="ignore"):
+        white = (draws - draws.mean(axis=(0, 1))) / draws.std(axis=(0, 1))
+        return float(np.nan_to_num(np.square(white**2).mean(axis=(0, 1))).max(initial=0))

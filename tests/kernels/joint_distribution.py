@@ -81,8 +81,6 @@ def largest_z(model, transitions):
 
 def _with_every_kind_of_move(path, array):
     name = jax.tree_util.keystr(path)
-    if "slices" in name:
-        return np.full_like(array[0], 2.5)
     return np.full_like(array[0], 0.6) if "share" in name or "shear" in name else array[0]
 
 

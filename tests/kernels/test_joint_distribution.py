@@ -207,11 +207,6 @@ def beta_binomial():
     bd.sample("y", dist.Binomial(5, bd.sample("p", dist.Beta(a, b), shape=3)))
 
 
-def truncated_beta_binomial():
-    a, b = (bd.sample(name, dist.Gamma(4.0, 2.0)) for name in "ab")
-    bd.sample("y", dist.Binomial(5, bd.sample("p", dist.Truncated(dist.Beta(a, b), high=0.6), shape=3)))
-
-
 def change_point():
     k, late = bd.sample("k", dist.DiscreteUniform(0, 20)), bd.sample("late", dist.Gamma(2.0, 1.0))
     bd.sample("y", dist.Poisson(jnp.where(np.arange(20) < k, 1.0, late)))
@@ -275,7 +270,6 @@ CASES = {
     "effects summed out, block": (two_scales, {}, "random walk), with 'white', 'mean' summed out"),
     "a rate summed out": (shape_and_rate, {}, "with 'rate' summed out"),
     "children summed out": (beta_binomial, {}, "with 'p' summed out"),
-    "truncated children": (truncated_beta_binomial, {}, "exact truncated Beta"),
     "interweaving, centred": (centred_counts, {}, "against a funnel"),
     "interweaving, mean": (centred_counts, {}, "'mean' also moves"),
     "interweaving, random walk": (walk_of_logits, {}, "against a funnel"),

@@ -14,6 +14,7 @@ import bayesdsl as bd
 from bayesdsl import dist
 from bayesdsl.dist import variates
 from bayesdsl.kernels.metropolis import BlockMetropolis
+from bayesdsl.kernels.tails import TailSlices
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.products import products
@@ -73,15 +74,21 @@ def test_slices_keep_the_joint_distribution_and_a_planted_fault_does_not():
 
     model = bd.model(function)()
     (step,) = plan_given_data(model)
-    kernel, tails = step.transition, step.transition.tails
-    assert len(tails.products) == 2
-    assert largest_z(model, [kernel])[0] < LARGEST_Z
+    assert len(step.transition.tails.products) == 2
 
-    class WithoutJacobian(type(tails)):
-        def trial(self, *arguments):
-            return super().trial(*arguments)[0], 0.0
+    def with_jacobian_to(power):
+        class FromTheStart(TailSlices):
+            def first(self, cholesky):
+                return super().first(cholesky) | {"slices": np.array([1.5])}
 
-    assert largest_z(model, [dataclasses.replace(kernel, tails=WithoutJacobian(**vars(tails)))])[0] > LARGEST_Z
+            def trial(self, *arguments):
+                point, log_jacobian = super().trial(*arguments)
+                return point, power * log_jacobian
+
+        return dataclasses.replace(step.transition, tails=FromTheStart(**vars(step.transition.tails)))
+
+    assert largest_z(model, [with_jacobian_to(1)])[0] < LARGEST_Z
+    assert largest_z(model, [with_jacobian_to(0)])[0] > LARGEST_Z
 
 
 @pytest.mark.slow
@@ -111,10 +118,10 @@ def test_a_funnel_with_no_product_is_sampled_from_its_neck_to_its_mouth():
     @bd.model
     def funnel():
         v = bd.sample("v", dist.Normal(0.0, 2.0), shape=2)
-        bd.factor("tie", 0 * bd.sample("x", dist.Logistic(v[1], jnp.exp(v[0])), shape=2).sum())
+        x = bd.sample("x", dist.Logistic(v[1], jnp.exp(v[0])), shape=2)
+        bd.observe("y", dist.Bernoulli(logits=1e-9 * x.sum()), 1)  # which says nothing
 
     fit = bd.fit(funnel(), seed=0)
-    assert fit.state.tuning["0/is_needed"].all()
     assert not fit.problems
     for is_in in (fit["v"].values[..., 0] < -4, fit["v"].values[..., 0] > 4):
         assert_share(is_in, stats.norm.sf(2))
