@@ -57,20 +57,21 @@ class ParameterDensity:
         dropped = self.program.sites.keys() - (needed if priors else self.gaps)
         dropped |= set(map(steps_of, dropped))
         factors = self.program.factors.items()
-        self._kept = Program(
+        self.with_gaps = Program(
             needed, {name: each for name, each in factors if name not in dropped and each.terms.reads <= set(needed)}
         )
+        """The sites and the factors that matter, before anything is integrated out."""
 
     @functools.cached_property
     def integrals(self) -> list[GroupedIntegral]:
         """One for each set of gap sites that share factors."""
-        tied = self._kept.connected(self.gaps)
-        return [_integrate_gaps(self._kept, names, self._start, self._level) for names in tied]
+        tied = self.with_gaps.connected(self.gaps)
+        return [_integrate_gaps(self.with_gaps, names, self._start, self._level) for names in tied]
 
     @functools.cached_property
     def factors(self) -> list[Factor]:
         """With the `integrals` in the place of the terms that read a gap."""
-        program = self._kept
+        program = self.with_gaps
         for integral in self.integrals:
             program = integral.put_into(program, self._start)
         return list(program.factors.values())
@@ -83,7 +84,7 @@ class ParameterDensity:
 
     def accurate_at(self, values: Values) -> "ParameterDensity":
         """This one, unless finer quadrature changes its value there."""
-        if all(_is_exact(self._kept, each.names) for each in self.integrals):
+        if all(_is_exact(self.with_gaps, each.names) for each in self.integrals):
             return self
         if self._level > 2:
             raise _cannot_integrate(self.gaps, "the density is too rough in them for quadrature to settle")

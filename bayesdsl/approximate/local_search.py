@@ -24,6 +24,8 @@ _STILL_SMOOTHED = 1e-4
 _TOLERANCE = 1e-14
 _CLOSING = 20
 """A gap that narrows this many times as the smoothing goes was held open by the smoothing alone."""
+_TOWARDS_A_POLE = 10
+"""In e-folds."""
 _NEARLY = 0.99
 _ROUNDING = 1e-10
 """Relative to a log density."""
@@ -69,6 +71,8 @@ class Unbounded(NamedTuple):
     advice: str
     has_supremum: bool = False
     """The density itself is bounded, and nears its supremum as the sites go to infinity."""
+    resumes_at: Position | None = None
+    """Where it stopped, if it may only have run out of steps."""
 
 
 def first_stage(target: ModeTarget, start: Position) -> Optimum:
@@ -238,11 +242,14 @@ def _after_stalling(
 ) -> LocalMaximum | Unbounded:
     """Newton's method stalls at a pole, at a corner that was not smoothed, and on the way to infinity."""
     point, approaches = optimum.point, _approaches(target, start, start.moved_to(optimum.point))
-    if max(approaches.values(), default=0) > 10:
+    if max(approaches.values(), default=0) <= _TOWARDS_A_POLE:  # the start may have lain deep in it
+        from_one = _approaches(target, start.moved_to(0 * point), start.moved_to(point))
+        approaches = {name: each - 1.5 * _TOWARDS_A_POLE for name, each in from_one.items()}
+    if max(approaches.values(), default=0) > _TOWARDS_A_POLE:
         name = max(approaches, key=lambda name: approaches[name])
         cause = f"The {target.noun} is unbounded: it rises without limit as '{name}' nears the edge of its support"
         advice = "Use bd.fit, or a prior that vanishes there; a hierarchy can be written in non-centred form."
-        return Unbounded(optimum.log_density, (name,), cause, advice)
+        return Unbounded(optimum.log_density, (name,), cause, advice, resumes_at=start.moved_to(point))
     nodes = ordered([target.log_density])
     has_corners = any(node.op in _CORNERS and node.dtype.kind == "f" for node in nodes if node.dtype)
     if has_corners and point.size <= _LARGEST_WITHOUT_GRADIENT and _is_a_corner(objective, point):
@@ -255,7 +262,8 @@ def _after_stalling(
         f"The {target.noun} was still rising along {quoted(moving)} when the search ended: it is unbounded, or "
         "too rough"
     )
-    return Unbounded(optimum.log_density, moving, cause, "Use bd.fit, or priors that hold these sites.")
+    advice = "Use bd.fit, or priors that hold these sites."
+    return Unbounded(optimum.log_density, moving, cause, advice, resumes_at=start.moved_to(point))
 
 
 def _nelder_mead(objective: Objective, point: HostArray) -> HostArray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from bayesdsl.approximate.density import ParameterDensity
 from bayesdsl.approximate.local_search import LocalMaximum, Unbounded, first_stage, later_stages, moved_by
+from bayesdsl.approximate.starts import starts
 from bayesdsl.approximate.target import ModeTarget, Position, SiteValues
 from bayesdsl.errors import ModelError, Problem, quoted
 from bayesdsl.graph.evaluate import evaluate_on_host, work
@@ -16,15 +17,16 @@ from bayesdsl.language.model import Model, starting_values
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.optimize import LARGEST_DENSE
 from bayesdsl.program.conditionals.enumeration import value_counts
-from bayesdsl.program.initialize import StartFinder
 
 _MOST_STATES = 1000
-_FEWEST_STARTS, _MOST_STARTS = 2, 24
-_WORK_FOR_STARTS = 3e7
+_PLAIN_STARTS = 2
+_FEWEST_SEARCHES, _MOST_SEARCHES = 4, 48
+_WORK_FOR_SEARCHES = 6e7
 _WORK_OF_A_CALL = 1e5
 _SAME_LOG_DENSITY = 1e-6
 _ENOUGH_ALIKE = 6
 """Whole searches that all find no maximum, or all end at one log density."""
+_MOST_RESUMPTIONS = 10
 _NEAR_ZERO = (1e-40, 1e-80)
 """A density that rises by a factor of e from the one to the other has a pole."""
 
@@ -75,17 +77,20 @@ def search(
         if not target.sites:
             raise ModelError(f"The {target.noun} of '{m.name}' depends on no unknown, so there is nothing to estimate.")
         check(target)
-        found = multistart(target, _starts(target, given))
+        found = _multistart(target, density, given)
         if (finer := density.accurate_at(target.values(found.best.position))) is density:
             return found
         density = finer
 
 
-def multistart(target: ModeTarget, starts: list[HostArray]) -> Multistart:
-    """From these unconstrained starts, at each combination of the discrete sites' values. The earlier wins a tie."""
-    states = _states(target)
-    most = max(1, 2 * len(starts) // len(states))
-    by_state = (_local_searches(target, [Position(start, state) for start in starts], most) for state in states)
+def _multistart(target: ModeTarget, density: ParameterDensity, given: SiteValues) -> Multistart:
+    """Local searches at each combination of the discrete sites' values. The earlier start wins a tie."""
+    states, cost = _states(target), (work([target.log_density]) + _WORK_OF_A_CALL) * max(target.site_of.size, 1)
+    affordable = int(np.clip(_WORK_FOR_SEARCHES / cost, _FEWEST_SEARCHES, _MOST_SEARCHES))
+    plain = _PLAIN_STARTS if len(states) == 1 else affordable // 2  # a start need not be possible in every state
+    points = [target.position(values).unconstrained for values in starts(density, given, plain)]
+    most = max(1, affordable // len(states)) + bool(given)
+    by_state = (_local_searches(target, [Position(point, state) for point in points], most) for state in states)
     found = list(itertools.chain(*by_state))
     ends = sorted(found, key=lambda end: -end.log_density)
     if not ends:
@@ -114,28 +119,6 @@ def _labels(density: ParameterDensity, most_states: int) -> list[str]:
     counts = {name: value_counts(density.program, name) for name in density.sites if density.program.is_discrete(name)}
     are_many = sum(np.log(each).sum() for each in counts.values()) > np.log(most_states + 0.5)
     return [name for name, each in counts.items() if are_many and each.size > 1 and np.isfinite(each).all()]
-
-
-def _starts(target: ModeTarget, given: SiteValues) -> list[HostArray]:
-    """In turn: near the prior's centre, spread as widely as the prior, and with locations put at observed values."""
-    cost = (work([target.log_density]) + _WORK_OF_A_CALL) * max(target.site_of.size, 1)
-    count = int(np.clip(_WORK_FOR_STARTS / cost, _FEWEST_STARTS, _MOST_STARTS)) if target.continuous else 1
-    finder, rng = StartFinder(target.program, {}), np.random.default_rng(0)
-    data = [node.value for node in target.statements.observed.values() if node.is_constant and node.dtype.kind == "f"]
-    is_bounded, starts = np.isin(target.site_of, list(target.log_jacobians)), []
-    for number in range(count):
-        values = finder.find(rng)
-        for name, site in target.continuous.items() if number >= _FEWEST_STARTS else ():
-            is_ordered = "Ordered" in type(site.support.joint).__name__
-            if number % 2 == 0 and data and (site.support.is_whole_line or is_ordered):
-                picked = rng.choice(data[rng.integers(len(data))].ravel(), site.shape)
-                values[name] = np.asarray(np.sort(picked) if is_ordered else picked)
-            elif number % 4 == 1 and site.support.is_whole_line and site.variance is not None:
-                spread = np.nan_to_num(np.sqrt(evaluate_on_host([site.variance], values)[0]), nan=10, posinf=10)
-                values[name] = np.asarray(values[name] + spread * rng.normal(size=site.shape))
-        jitter = np.where(is_bounded & (number % 4 == 3), rng.normal(0, 2, is_bounded.size), 0)
-        starts.append(target.position(values).unconstrained + jitter)
-    return [target.position(StartFinder(target.program, given).find(rng)).unconstrained] * bool(given) + starts
 
 
 def _states(target: ModeTarget) -> list[SiteValues]:
@@ -170,7 +153,20 @@ def _local_searches(target: ModeTarget, starts: list[Position], most: int) -> li
         are_alike = not reached or np.ptp([end.log_density for end in ends]) < _SAME_LOG_DENSITY
         if len(ends) >= _ENOUGH_ALIKE and are_alike:
             break
-    return ends
+    highest = max(ends, key=lambda end: end.log_density, default=None)
+    return [_resumed(target, end) if end is highest and isinstance(end, Unbounded) else end for end in ends]
+
+
+def _resumed(target: ModeTarget, stalled: Unbounded) -> LocalMaximum | Unbounded:
+    """A narrow, curved valley takes many steps. If they lead to no maximum either, the first finding stands."""
+    end: LocalMaximum | Unbounded = stalled
+    for _ in range(_MOST_RESUMPTIONS if target.site_of.size <= LARGEST_DENSE else 0):
+        if not isinstance(end, Unbounded) or (start := end.resumes_at) is None:
+            break
+        before, end = end.log_density, later_stages(target, start, first_stage(target, start))
+        if not end.log_density > before + _SAME_LOG_DENSITY:
+            break
+    return end if isinstance(end, LocalMaximum) else stalled
 
 
 def _same_state(one: LocalMaximum, other: LocalMaximum) -> bool:

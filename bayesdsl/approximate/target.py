@@ -23,12 +23,11 @@ from bayesdsl.language.statements import Factor, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.elementary import barrier
 from bayesdsl.numerics.optimize import Objective
+from bayesdsl.program.smoothness import is_open_ended
 from bayesdsl.program.transforms import ChangeOfVariables, transform_of
 
 _ORDER = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
 _CONJUNCTIONS = ("and", "reduce_and", "broadcast", "broadcast_in_dim", "reshape")
-_ONLY_REVERSE_MODE = {"custom_vjp_call", "pure_callback"}
-_LOOPS = {"while", "pure_callback"}
 _REACH = 7.0
 """How far one climb may take a site that a loop reads: in e-folds, or if it has no bound, in times its own size."""
 _LONGEST_DIFFERENCE = 0.01
@@ -79,8 +78,8 @@ class ModeTarget:
         self.log_jacobians = {name: node for name, node in log_jacobians if node.reads}
         """Of the sites that have bounds."""
         nodes = ordered([each.terms for each in self.program.factors.values() if each.terms.reads & set(self.sites)])
-        self.has_exact_hessian = not any(node.ops & _ONLY_REVERSE_MODE for node in nodes)
-        self.looped = set[str]().union(*(node.reads for node in nodes if node.ops & _LOOPS)) & set(self.continuous)
+        self.has_exact_hessian = not any("custom_vjp_call" in node.ops or is_open_ended(node) for node in nodes)
+        self.looped = set[str]().union(*(node.reads for node in nodes if is_open_ended(node))) & set(self.continuous)
         """The sites that a loop of unknown length reads. A wild value could keep an ODE solver going for ever."""
         self._programs: dict[str, Callable[..., Array]] = {}
         self._slacks = self._unconstrained([edge.gap for edge in self.inequalities])

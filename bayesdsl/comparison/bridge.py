@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import expit, logsumexp, softmax
+from scipy.special import expit, logsumexp
 
-from bayesdsl.comparison import missed_modes
 from bayesdsl.comparison.marginal import BatchedDensity, Marginal, Points
 from bayesdsl.errors import ModelError, Problem
 from bayesdsl.numerics.arrays import HostArray
@@ -25,14 +24,15 @@ _MOST_PROPOSALS = 2**20
 _MOST_WORK = 5e10
 _HIGHEST_K = 0.7
 _UNVISITED = 8.0  # the log of the posterior over the proposal, beyond which the chains' draws say nothing
-_WORK_OF_A_STEP = 2e7
-_NOTABLE_SHARE = 0.01
 _FREEDOMS = (500.0, 12.0, 4.0)
 _SHRINKAGES = (1e-9, 0.03, 0.1, 0.3, 0.6)
 _WIDEST_MIXTURE = 15
 _MIXTURES = 5  # each with about twice the components of the last
 _MOST_MIXED_POINTS = 4000
 _WIDEST_DENSE = 2000
+_MOST_SPLIT = 5
+_FEWEST_IN_A_MODE = 10
+_GAIN_OF_A_SPLIT = 0.05  # in the mean log density; a normal coordinate loses by any cut
 
 
 class Integral(NamedTuple):
@@ -41,12 +41,21 @@ class Integral(NamedTuple):
     log: float
     mcse: float
     problems: tuple[Problem, ...] = ()
+    misses_a_mode: bool = False
 
 
 def from_draws(
-    marginal: Marginal, draws: Mapping[str, HostArray], rng: np.random.Generator, *, bridges: bool
+    marginal: Marginal,
+    draws: Mapping[str, HostArray],
+    rng: np.random.Generator,
+    *,
+    bridges: bool,
+    modes: Mapping[str, HostArray] | None = None,
 ) -> Integral:
-    """`draws` are (chain, draw, ...). A proposal is fitted to some of them, and a bridge is built to the others."""
+    """`draws` are (chain, draw, ...). A proposal is fitted to some of them, and a bridge is built to the others.
+
+    `modes` are points, laid out in the same way, that the draws should have come near.
+    """
     chains, length = next(iter(draws.values())).shape[:2]
     if chains * length < _FEWEST_DRAWS:
         raise ModelError(f"The evidence needs at least {_FEWEST_DRAWS} draws, and the fit has {chains * length}.")
@@ -69,12 +78,10 @@ def from_draws(
             break
         if at_draws is not None and len(at_proposals) > 8 * at_draws.size:
             break
-    if marginal.labels or not 0 < marginal.reals <= missed_modes.MOST_REALS:
-        return found
-    edge = found.log + _UNVISITED
-    counted = softmax(at_proposals) @ (at_proposals > edge) if at_draws is None else np.mean(at_draws > edge)
-    unvisited = _beyond(edge, marginal, scorer, proposal, points.reals, rng)
-    return found if unvisited is None else _joined(found, float(counted), unvisited)
+    is_missed = (
+        modes is not None and _log_ratios(scorer, proposal, marginal.points(modes, rng)).max() > found.log + _UNVISITED
+    )
+    return found._replace(misses_a_mode=bool(is_missed))
 
 
 def by_weights(log_weights: HostArray) -> Integral:
@@ -126,56 +133,47 @@ class _Proposal:
 
 def _candidates(x: HostArray) -> Iterator[StudentMixture]:
     """From the simplest on, always in one order."""
-    one, mean, spread, size = np.ones(1), x.mean(axis=0), x.std(axis=0) + 1e-300, x.shape[1]
-    white = (x - mean) / spread
-    roots = [spread]
-    if 1 < size <= _WIDEST_DENSE:
-        correlation = white.T @ white / len(x)
-        roots += [
-            spread[:, None] * np.linalg.cholesky((1 - share) * correlation + share * np.eye(size))
-            for share in _SHRINKAGES
-        ]
-    for root, freedom in itertools.product(roots, _FREEDOMS):
-        yield StudentMixture(one, mean[None], root[None] * np.sqrt(1 - 2 / freedom), freedom)
+    mean, spread, size = x.mean(axis=0), x.std(axis=0) + 1e-300, x.shape[1]
+    white, stride = (x - mean) / spread, 1 + len(x) // _MOST_MIXED_POINTS
+    yield from _one_component_each([x])
     if 0 < size <= _WIDEST_MIXTURE:
-        for each in itertools.islice(growing_mixtures(white[:: 1 + len(x) // _MOST_MIXED_POINTS]), _MIXTURES):
+        for each in itertools.islice(growing_mixtures(white[::stride]), _MIXTURES):
             choleskys = np.linalg.cholesky(each.choleskys @ each.choleskys.mT + 1e-10 * np.eye(size))
             yield replace(each, means=mean + spread * each.means, choleskys=spread[:, None] * choleskys)
+    elif size and (telling := _split_coordinates(white[::stride])).size:
+        # EM in all the coordinates would need too many draws, so it sorts them by those that tell modes apart.
+        for each in itertools.islice(growing_mixtures(white[::stride, telling]), 1, _MIXTURES):
+            nearest = each.component_of(white[:, telling])
+            yield from _one_component_each([x[nearest == k] for k in np.flatnonzero(np.bincount(nearest) > 1)])
 
 
-def _beyond(
-    edge: float,
-    marginal: Marginal,
-    scorer: BatchedDensity,
-    proposal: _Proposal,
-    draws: HostArray,
-    rng: np.random.Generator,
-) -> Integral | None:
-    """The integral over where the density is more than exp(edge) times the proposal, as at a mode that was missed."""
-
-    def is_unvisited(x: HostArray) -> HostArray:
-        return _log_ratios(scorer, proposal, Points.of(x)) > edge
-
-    walkers = int(np.clip(_WORK_OF_A_STEP / (marginal.work * marginal.states), 32, 512))
-    missed = missed_modes.find_missed_modes(lambda x: scorer(Points.of(x)), is_unvisited, draws, walkers, rng)
-    if missed is None:
-        return None
-    own = _Proposal.fitted(Points.of(missed), marginal.ranges(marginal.labelled), covers=True)
-    trials = own.sample(_FIRST_PROPOSALS * (1 + walkers // 128), rng)
-    logs = np.where(is_unvisited(trials.reals), _log_ratios(scorer, own, trials), -np.inf)
-    return by_weights(logs) if np.isfinite(logs).any() else None
+def _one_component_each(groups: list[HostArray]) -> Iterator[StudentMixture]:
+    """With no correlations, and then with theirs shrunk ever more. A small group among several is shrunk the most."""
+    size, counts = groups[0].shape[1], np.array([len(x) for x in groups])
+    means, spreads = np.array([x.mean(axis=0) for x in groups]), np.array([x.std(axis=0) + 1e-300 for x in groups])
+    roots = [spreads]
+    if size > 1 and size**2 * len(groups) <= _WIDEST_DENSE**2:
+        whites = [(x - mean) / spread for x, mean, spread in zip(groups, means, spreads, strict=True)]
+        correlations = np.array([white.T @ white / len(white) for white in whites])
+        least = np.where(counts < counts.max(), np.minimum(size / counts, 1) ** 2, 0)[:, None, None]
+        for share in (np.maximum(each, least) for each in _SHRINKAGES):
+            roots.append(spreads[..., None] * np.linalg.cholesky((1 - share) * correlations + share * np.eye(size)))
+    for root, freedom in itertools.product(roots, _FREEDOMS):
+        yield StudentMixture(counts / counts.sum(), means, root * np.sqrt(1 - 2 / freedom), freedom)
 
 
-def _joined(found: Integral, counted: float, unvisited: Integral) -> Integral:
-    """`counted` is the share of `found` that lies in the region of `unvisited`."""
-    log = float(np.logaddexp(found.log + np.log1p(-counted), unvisited.log))
-    share = float(np.exp(unvisited.log - log))
-    message = (
-        f"The chains missed a region with {share:.0%} of the posterior, such as a second mode. The evidence covers it, "
-        "but draws from bd.fit may not."
-    )
-    missed = (Problem("missed_mode", message),) if share - counted > _NOTABLE_SHARE else ()
-    return Integral(log, float(np.hypot((1 - share) * found.mcse, share * unvisited.mcse)), found.problems + missed)
+def _split_coordinates(white: HostArray) -> HostArray:
+    """The few standardised coordinates that gain most from a normal density on each side of some cut, if any do."""
+    ordered, counts = np.sort(white, axis=0), np.arange(1, len(white) + 1)[:, None]
+
+    def gains(x: HostArray) -> HostArray:
+        """In the mean log density, from the points up to each."""
+        variances = (x**2).cumsum(axis=0) / counts - (x.cumsum(axis=0) / counts) ** 2
+        shares = counts / len(x)
+        return np.asarray(shares * (np.log(shares) - np.log(variances.clip(1e-12)) / 2))
+
+    best = (gains(ordered)[:-1] + gains(ordered[::-1])[-2::-1])[_FEWEST_IN_A_MODE:-_FEWEST_IN_A_MODE].max(axis=0)
+    return np.argsort(-best)[: min((best > _GAIN_OF_A_SPLIT).sum(), _MOST_SPLIT)]
 
 
 def _log_ratios(scorer: BatchedDensity, proposal: _Proposal, points: Points) -> HostArray:

@@ -5,9 +5,10 @@ bridge sampling from draws of it.
 """
 
 import functools
+import itertools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,6 +37,8 @@ from bayesdsl.sampling import fit as fitting
 from bayesdsl.sampling.each_draw import in_each_draw, site_draws
 from bayesdsl.sampling.identity import require_same_model
 from bayesdsl.sampling.options import chosen_seed
+from bayesdsl.search.modes import find_modes
+from bayesdsl.search.space import search_spaces
 
 METHODS = ("auto", "exact", "bridge", "importance", "prior", *APPROXIMATIONS)
 
@@ -47,6 +50,7 @@ _PRIOR_DRAWS = 2**16
 _MOST_PRIOR_DRAWS = 2**22
 _MOST_PRIOR_WORK = 2e10
 _LARGE_ERROR = 0.1
+_NOTABLE_SHARE = 0.01
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,7 +84,7 @@ def evidence(m: Model, *, method: str = "auto", fit: Fit | None = None, seed: in
         m: A model with its data bound, and with proper priors.
         method: `"exact"`, `"bridge"`, `"importance"`, `"prior"`, `"laplace"` or `"bic"`. `"auto"` is exact where that
             is possible, and otherwise draws until the error is about 0.02.
-        fit: Draws of `m` to use, in place of new ones.
+        fit: Draws of `m` to use, in place of new ones, unless they missed a mode.
         seed: Fixes the result. Left out, one is drawn.
 
     Returns:
@@ -152,7 +156,7 @@ class Integrator:
         if method in APPROXIMATIONS:
             rough = self.approximation(method)
             return Evidence(rough.log, 0.0, method, self.seed, rough.problems("log evidence"))
-        method, (log, mcse, problems) = self._from_the_prior() if method == "prior" else self._sampled(method, fit)
+        method, (log, mcse, problems, _) = self._from_the_prior() if method == "prior" else self._sampled(method, fit)
         if mcse > _LARGE_ERROR:
             message = (
                 f"The error of the log evidence is still {mcse:.2g}, and may be more, since the draws overlap little."
@@ -188,11 +192,37 @@ class Integrator:
             # Chains that disagree give their modes the wrong weights. That misleads a bridge, but not a proposal.
             disagree = any(problem.kind == "r_hat" for problem in problems)
             bridges = method == "bridge" or (method == "auto" and not disagree)
-            folded, draws = in_order(marginal, mixture, self.draws(marginal, fitted))
-            found = from_draws(folded, draws, rng, bridges=bridges)
+            folded, sort = in_order(marginal, mixture, draws := self.draws(marginal, fitted))
+            modes = None if fit is None else self._modes(draws)  # a fit that is made here has searched for itself
+            found = from_draws(folded, sort(draws), rng, bridges=bridges, modes=modes and sort(modes))
+            if found.misses_a_mode:
+                return self._sampled_afresh(method, found)
             if fit is not None or problems or found.mcse <= WANTED_ERROR or ess >= _MOST_ESS:
                 return "bridge" if bridges else "importance", found._replace(problems=problems + found.problems)
             ess = min(ess * max(2, 1.5 * (found.mcse / WANTED_ERROR) ** 2), _MOST_ESS)
+
+    def _modes(self, draws: Mapping[str, HostArray]) -> dict[str, HostArray] | None:
+        """Those that matter, as one chain of draws. A site that the search does not move is as in the last draw."""
+        rng, last = np.random.default_rng(self.seed), {name: each[-1, -1] for name, each in draws.items()}
+        start, points = {**self.points[0], **last}, list[Values]()
+        for space in search_spaces(self.program, self.points):
+            if (found := find_modes(space, start, rng)) is not None:
+                weighty = itertools.compress(
+                    found.notable, (found.shares > _NOTABLE_SHARE / 5) | (not space.weighs_well)
+                )
+                points += [start | space.with_labels(mode.point, start, rng) for mode in weighty]
+        return {name: np.array([[point[name] for point in points]]) for name in draws} if points else None
+
+    def _sampled_afresh(self, method: str, partial: Integral) -> tuple[str, Integral]:
+        """In place of the integral over the part of the posterior that a given fit covers."""
+        method, found = self._sampled(method, None)
+        share = -math.expm1(min(partial.log - found.log, 0))
+        message = (
+            f"The fit missed a region with about {share:.0%} of the posterior, such as a second mode. The evidence "
+            "comes from new draws, which cover it."
+        )
+        is_notable = share > max(_NOTABLE_SHARE, 3 * math.hypot(partial.mcse, found.mcse))
+        return method, found._replace(problems=found.problems + (Problem("missed_mode", message),) * is_notable)
 
     def fitted(self, marginal: Marginal, ess: float) -> Fit:
         sources = {missing_cells_of(name): name for name in self.model.statements.imputed}

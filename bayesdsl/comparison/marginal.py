@@ -247,8 +247,8 @@ def _log_density(program: Program, forms: Sequence[ClosedForm], near: Values) ->
 
 def in_order(
     marginal: Marginal, symmetry: Symmetry | None, draws: Mapping[str, HostArray]
-) -> tuple[Marginal, dict[str, HostArray]]:
-    """A mixture's density folded onto the region where its components are in order, and the draws sorted to match.
+) -> tuple[Marginal, Callable[[Mapping[str, HostArray]], dict[str, HostArray]]]:
+    """A mixture's density folded onto the region where its components are in order, and what sorts draws to match.
 
     Each point there stands for all its renumberings, so it does not matter which of them the chains visited. The draws
     are (chain, draw, ...).
@@ -256,7 +256,7 @@ def in_order(
     renamings = symmetry.renamings if symmetry else {}
     sortable = [name for name in marginal.continuous if name in renamings and renamings[name].axes]
     if symmetry is None or not sortable or not _needs_folding(marginal, symmetry):
-        return marginal, dict(draws)
+        return marginal, dict
 
     def keys(name: str, array: Array, leading: int) -> Array:
         """The first element of each component."""
@@ -265,8 +265,11 @@ def in_order(
         return array[(..., *index)]
 
     by = max(sortable, key=lambda name: symmetry.separation(keys(name, draws[name], 2).reshape(-1, symmetry.count)))
-    ordered = {**draws, **symmetry.apply(draws, np.argsort(keys(by, draws[by], 2), axis=-1), np)}
-    orders = _weighty_orders(marginal, symmetry, ordered) if symmetry.unequal_priors else None
+
+    def sort(draws: Mapping[str, HostArray]) -> dict[str, HostArray]:
+        return {**draws, **symmetry.apply(draws, np.argsort(keys(by, draws[by], 2), axis=-1), np)}
+
+    orders = _weighty_orders(marginal, symmetry, sort(draws)) if symmetry.unequal_priors else None
 
     def folded(density: Callable[[Values], Array], values: Values) -> Array:
         if orders is None:
@@ -276,7 +279,7 @@ def in_order(
             log_density = log_sum(finite_or_impossible(each))
         return jnp.where((jnp.diff(keys(by, values[by], 0)) > 0).all(), log_density, -jnp.inf)
 
-    return replace(marginal, folded=folded), ordered
+    return replace(marginal, folded=folded), sort
 
 
 def _needs_folding(marginal: Marginal, symmetry: Symmetry) -> bool:

@@ -49,6 +49,10 @@ class StudentMixture:
             total[rows] = largest + np.log(np.exp(logs - largest).sum(axis=0))
         return total
 
+    def component_of(self, x: HostArray) -> HostArray:
+        """The one that most probably gave each point."""
+        return np.asarray(np.argmax([self._log_component(k, x) for k in range(len(self.weights))], axis=0))
+
     def sample(self, count: int, rng: np.random.Generator) -> HostArray:
         z = standard_sample(rng, (count, self.means.shape[1]), self.df)
         return self._unwhitened(z, rng.choice(len(self.weights), count, p=self.weights))

@@ -8,6 +8,7 @@ from bayesdsl.program.program import Program
 
 _JUMPS = {"lt", "le", "gt", "ge", "eq", "ne", "floor", "ceil", "round", "sign", "rem", "argmax", "argmin"}
 _NO_GRADIENT = {"while", "pure_callback", "io_callback", "regularized_incomplete_beta"}
+_OPEN_ENDED = {"while", "pure_callback", "io_callback"}
 _ENDS = ("low", "high")
 
 
@@ -34,6 +35,11 @@ def has_gradient(program: Program, names: Sequence[str]) -> bool:
 
 def _lacks_gradient(factor: Factor, names: Sequence[str]) -> bool:
     return any(node.ops & _NO_GRADIENT for node in reading([factor.terms], names))
+
+
+def is_open_ended(node: Node) -> bool:
+    """Whether it runs a loop of unknown length or foreign code, even within a function with its own derivative."""
+    return not _OPEN_ENDED.isdisjoint(node.ops.union(node.params.get("ops", ())))
 
 
 def _may_jump(nodes: list[Node], names: frozenset[str]) -> bool:

@@ -31,6 +31,7 @@ _ALWAYS_WEIGHED = 2
 _SAME_PLACE = 4.0  # a squared distance in standard deviations
 _LINE = np.linspace(0, 1, 16)[:, None]
 # Differences of log density:
+_SAME_HEIGHT = 0.05
 _GAIN = 0.5  # one that is more than rounding and early stopping
 _SHALLOW = 1.5  # a dip that any kernel crosses
 _VOLUME_A_COORDINATE = 4.0  # what a wider mode may make up for
@@ -87,19 +88,10 @@ def find_modes(
     The density must be positive at `start`. The first round takes about `work`, or `thresholds.SEARCH_WORK` if that is
     more. With `keeps_nearest`, the mode uphill from `start` is weighed however low it is.
     """
-    budget = max(work, thresholds.SEARCH_WORK)
-    if _FEWEST_CLIMBS * _work_of_a_climb(space) > thresholds.SEARCH_OVERRUN / 2 * budget:
-        return None
-    overrun = thresholds.SEARCH_OVERRUN * (thresholds.MORE_FOR_FEW_UNKNOWNS if weights.can_refine(space) else 1)
     with np.errstate(all="ignore"):
-        search = _Search(space, start, rng, overrun * budget)
-        is_confirmed = search.round(budget)
-        for number in range(1, thresholds.MOST_SEARCH_ROUNDS):
-            if is_confirmed or search.work_left < 0:
-                break
-            earlier = search.notable
-            search.round(budget * number)
-            is_confirmed = search.has_explored and search.notable[0] in search.hits and {*search.notable} <= {*earlier}
+        search, is_confirmed = _in_rounds(space, start, rng, work)
+        if search is None:
+            return None
         nearest = search.uphill_from(start) if keeps_nearest else None
         if not search.modes or not (is_confirmed or search.modes[0].is_peak):
             return None
@@ -110,6 +102,48 @@ def find_modes(
             notable = weights.refined(space, search.objective, notable, rng)
         nearest = nearest and weights.aligned(space, search.objective, notable[0], nearest, rng)
         return Modes(space, start, tuple(notable), tuple(others), nearest, is_confirmed, search.candidates.widths)
+
+
+def high_points(
+    space: SearchSpace, start: Values, rng: np.random.Generator, most: int
+) -> list[tuple[float, HostArray]]:
+    """For a caller that climbs on: the `most` highest peaks, and as many other ends of climbs, with their heights.
+
+    Those are in turn the highest, as on the way up a narrow valley or at a bound; and the most often reached, since the
+    highest may all lie in poles.
+    """
+    with np.errstate(all="ignore"):
+        search = _in_rounds(space, start, rng, 0.0)[0]
+    if search is None:
+        return []
+    peaks = [(mode.log_density, mode.point) for mode in search.modes if mode.is_peak]
+    found, ends = (sorted(each, key=lambda end: -end[0]) for each in (peaks, search.ends))
+    del found[most:]
+    for turn in range(most):
+        ends = [end for end in ends if all(abs(end[0] - known) > _SAME_HEIGHT for known, _ in found)]
+        if ends:
+            heights = np.array([height for height, _ in ends])
+            found.append(ends[(np.abs(heights - heights[:, None]) < _SAME_HEIGHT).sum(axis=0).argmax() * (turn % 2)])
+    return found
+
+
+def _in_rounds(
+    space: SearchSpace, start: Values, rng: np.random.Generator, work: float
+) -> "tuple[_Search | None, bool]":
+    """The search, unless it would cost too much; and whether its last round confirmed the others."""
+    budget = max(work, thresholds.SEARCH_WORK)
+    if _FEWEST_CLIMBS * _work_of_a_climb(space) > thresholds.SEARCH_OVERRUN / 2 * budget:
+        return None, False
+    overrun = thresholds.SEARCH_OVERRUN * (thresholds.MORE_FOR_FEW_UNKNOWNS if weights.can_refine(space) else 1)
+    search = _Search(space, start, rng, overrun * budget)
+    is_confirmed = search.round(budget)
+    for number in range(1, thresholds.MOST_SEARCH_ROUNDS):
+        if is_confirmed or search.work_left < 0:
+            break
+        earlier = search.notable
+        search.round(budget * number)
+        is_confirmed = search.has_explored and search.notable[0] in search.hits and {*search.notable} <= {*earlier}
+    return search, is_confirmed
 
 
 def _work_of_a_climb(space: SearchSpace) -> float:
@@ -125,6 +159,7 @@ class _Search:
         """The heaviest first."""
         self.hits: set[Mode | None] = set()
         """Those that the latest round reached."""
+        self.ends: list[tuple[float, HostArray]] = []
         self._explored: set[Mode] = set()
         self._resolutions: dict[int, int] = {}
         self._ranks_of: dict[Mode, tuple[int, ...]] = {}
@@ -204,6 +239,7 @@ class _Search:
         ends = ascend(self.objective, starts, self.candidates.widths)
         if self._space.is_rough.any():  # a climb that a jump stopped goes on in the other coordinates
             ends = ascend(self.objective.holding(self._space.is_rough), ends.points, self.candidates.widths)
+        self.ends += [end for end in zip(ends.log_densities, ends.points, strict=True) if end[0] > -np.inf]
         return Ends(*(each[np.argsort(-ends.log_densities)] for each in ends))
 
     def _around(self, point: HostArray) -> list[HostArray]:

@@ -25,7 +25,7 @@ from bayesdsl.program.conditionals.hmm import StateChain
 from bayesdsl.program.effects import scaled_by
 from bayesdsl.program.marginalize import closed_forms, compatible, marginalize, sites_of
 from bayesdsl.program.program import Program
-from bayesdsl.program.smoothness import has_gradient, roughness
+from bayesdsl.program.smoothness import has_gradient, is_open_ended, roughness
 from bayesdsl.program.transforms import ChangeOfVariables, Transform, transform_of
 from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.search.density import CompiledDensity
@@ -35,7 +35,6 @@ _SCALES = ("scale", "scale_tril", "covariance_matrix", "precision_matrix")
 _FEWEST_EFFECTS = 2
 _FEWEST_SCALED = 5  # a positive number that multiplies fewer may well be a frequency or a rate
 _MOST_HELD_LABELS = 20  # given more, at values that mean nothing, the modes would mean nothing either
-_OPEN_ENDED = {"while", "pure_callback", "io_callback"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +127,7 @@ class SearchSpace:
     @functools.cached_property
     def may_stall(self) -> bool:
         """It runs a loop of unknown length, as an ODE solver does, which a wild point could keep going for ever."""
-        return any(_OPEN_ENDED & node.ops.union(node.params.get("ops", ())) for node in ordered([self.density]))
+        return any(map(is_open_ended, ordered([self.density])))
 
     def point(self, values: Values) -> HostArray:
         return evaluate_on_host([self.block.inverse], values)[0]

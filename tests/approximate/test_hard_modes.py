@@ -25,6 +25,14 @@ def saturating(b, x, xp):
     return b[0] * (1 - xp.exp(-b[1] * x))
 
 
+def logistic(b, x, xp):
+    return b[0] / (1 + xp.exp((b[1] - x) / b[2]))
+
+
+def peak(b, x, xp):
+    return b[0] * xp.exp(-(((x - b[1]) / b[2]) ** 2))
+
+
 def least_squares(f, truth, x, noise):
     """Made-up data, and the fit to them from the truth."""
     y = f(truth, x, np) + noise * np.random.default_rng(0).normal(size=len(x))
@@ -37,9 +45,12 @@ def least_squares(f, truth, x, noise):
     ("f", "truth", "x", "noise", "prior"),
     [
         (saturating, [2e-7, 3e6], np.linspace(1e-7, 1e-6, 14), 2e-9, POSITIVE),
+        (saturating, [239, 5.5e-4], np.linspace(80, 760, 14), 0.1, POSITIVE),
+        (logistic, [3e8, 1950, 30], np.linspace(1800, 2000, 21), 4e6, dist.Flat()),
+        (peak, [0.4, 451, 4], np.linspace(400, 500, 35), 0.007, dist.LogNormal(0, 0.1)),
     ],
 )
-def test_least_squares_in_awkward_units(f, truth, x, noise, prior):
+def test_least_squares_in_awkward_units_and_far_from_the_prior(f, truth, x, noise, prior):
     y, expected = least_squares(f, truth, x, noise)
     found = bd.mle(curve(f, x, y, prior, len(truth)))
     assert_allclose([found.values[f"b{k}"] for k in range(len(truth))], expected, rtol=1e-4)

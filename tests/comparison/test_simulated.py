@@ -150,19 +150,34 @@ def test_refusals():
         bd.evidence(located(dist.Cauchy), fit=bd.fit(pumps(), seed=0))
 
 
-@pytest.mark.parametrize("method", ["bridge", "importance"])
-def test_a_mode_that_the_chains_missed_is_counted(method):
-    @bd.model
-    def folded():
-        mu, nu = bd.sample("mu", dist.Normal(8, 10)), bd.sample("nu", dist.Logistic(0, 1))
-        bd.observe("x", dist.Normal((mu - 3) ** 2, 1), 30.0)
-        bd.observe("y", dist.Normal(nu, 1), 1.0)
+NUISANCE = np.linspace(-2, 2, 20)
 
-    grid = np.linspace(-20, 20, 400_001)
-    expected = np.log(np.trapezoid(stats.norm.pdf(grid, 8, 10) * stats.norm.pdf(30, (grid - 3) ** 2), grid))
-    expected += np.log(np.trapezoid(stats.logistic.pdf(grid) * stats.norm.pdf(1, grid), grid))
-    one_sided = bd.fit(folded(), seed=0, init={"mu": 8.5}, progress=False)
-    with pytest.warns(bd.FitWarning, match="3[67]%"):  # the share of the posterior that was missed
-        found = bd.evidence(folded(), method=method, fit=one_sided, seed=0)
-    assert_close(found, expected)
+
+@bd.model
+def folded():
+    """Two modes in mu, at 8.5 and -2.5, beside twenty unknowns that have no closed form."""
+    bd.observe("x", dist.Normal((bd.sample("mu", dist.Normal(8, 10)) - 3) ** 2, 1), 30.0)
+    bd.observe("y", dist.Normal(bd.sample("nu", dist.Logistic(0, 1), shape=20), 1), NUISANCE)
+
+
+def evidence_of_the_folded():
+    grid = np.linspace(-20, 20, 40_001)
+    own = np.trapezoid(stats.norm.pdf(grid, 8, 10) * stats.norm.pdf(30, (grid - 3) ** 2), grid)
+    others = np.trapezoid(stats.logistic.pdf(grid) * stats.norm.pdf(NUISANCE[:, None], grid), grid)
+    return np.log(own) + np.log(others).sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["bridge", "importance"])
+def test_separate_modes_among_many_unknowns(method):
+    assert_close(bd.evidence(folded(), method=method, seed=0), evidence_of_the_folded(), method)
+
+
+@pytest.mark.slow
+def test_a_mode_that_a_given_fit_missed_is_counted():
+    one_sided = bd.fit(folded(), seed=0, init={"mu": 8.5}, kernels={"mu": bd.kernels.RandomWalk()}, progress=False)
+    assert one_sided["mu"].min() > 3
+    with pytest.warns(bd.FitWarning, match="about 3[4-9]%"):  # by quadrature, 36.6% of the posterior was missed
+        found = bd.evidence(folded(), fit=one_sided, seed=0)
+    assert_close(found, evidence_of_the_folded())
     assert [problem.kind for problem in found.problems] == ["missed_mode"]
