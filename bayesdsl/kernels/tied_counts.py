@@ -1,5 +1,6 @@
 """Counts that an equality ties together, such as an observed sum, move by slices along directions that keep it."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ from bayesdsl.program import moves
 from bayesdsl.program.conditionals import enumeration, hmm
 from bayesdsl.program.conditionals.conjugate_pairs import NORMAL, PARETO, Conditional
 from bayesdsl.program.constraints import Constraint, Sums, equalities_on, loose_ties, tied_groups
+from bayesdsl.program.followers import Follower, followers
 from bayesdsl.program.lattice_moves import Lattice
 from bayesdsl.program.marginalize import closed_forms, compatible, marginalize
 
@@ -100,22 +102,33 @@ def counts_under_equalities(draft: Draft) -> Iterator[Candidate]:
 
 
 def joint_counts(draft: Draft) -> AlternativeDraft | None:
-    """A count that is nearly all of another, or a sum that is measured well, makes a narrow ridge."""
+    """Moves along narrow ridges: of a count that is nearly all of another, a measured sum, or a count and its rate."""
     program, fresh = draft.program, draft.restarted(draft.program)
-    if not (loose := loose_ties(program, fresh.open)):
-        return None
-    equalities = equalities_on(program, fresh.open)
-    groups = [names for names in tied_groups(program, [*loose, *equalities]) if _reading(loose, names)]
-    groups = [names for names in groups if not _has_an_exact_draw(fresh, names)]
+    loose, equalities = loose_ties(program, fresh.open), equalities_on(program, fresh.open)
+    inexact = [name for step in draft.steps if not step.exact for name in step.sites if name in fresh.open]
+    moved: list[tuple[list[str], list[Follower]]] = []
+    for names in tied_groups(program, [*loose, *equalities]):
+        moved += [(names, [])] if _reading(loose, names) and not _has_an_exact_draw(fresh, names) else []
+        moved += [(names, found)] if (found := list(followers(program, names, inexact, draft.points[0]))) else []
 
-    def step(names: list[str]) -> Candidate:
-        kernel, words = _slices(fresh, names, _reading(equalities, names), _reading(loose, names))
-        return Candidate.of(names, kernel, words, WON_THE_RACE)
+    def step(names: list[str], following: list[Follower]) -> Candidate:
+        own = _reading(equalities, names)
+        if not following:
+            return Candidate.of(names, *_slices(fresh, names, own, _reading(loose, names)), WON_THE_RACE)
+        lattice = Lattice.of(
+            program, names, own, _spreads(draft, names), loose=_reading(loose, names), followers=following
+        )
+        words = f"{_words(lattice)}; with {quoted(each.site.name for each in following)} following"
+        return Candidate.of(names, LatticeSlices.of(lattice), words, WON_THE_RACE)
 
     def with_the_moves() -> Draft:
-        return replace(draft, steps=(*map(step, groups), *draft.steps))
+        return replace(draft, steps=(*itertools.starmap(step, moved), *draft.steps))
 
-    return AlternativeDraft("joint_counts", "moving counts together", with_the_moves) if groups else None
+    return AlternativeDraft("joint_counts", "moving counts together", with_the_moves) if moved else None
+
+
+def _words(lattice: Lattice) -> str:
+    return f"integer slice along directions that keep the sums{in_parallel(lattice.width)}"
 
 
 def _reading(sums: Sequence[_Sums], names: list[str]) -> list[_Sums]:
@@ -129,11 +142,10 @@ def _slices(
     for form in forms:
         marginal = marginalize(marginal, form, draft.points[0]).program
     lattice = Lattice.of(draft.program, names, equalities, _spreads(draft, names), loose=loose, marginal=marginal)
-    words = f"integer slice along directions that keep the sums{in_parallel(lattice.width)}"
     if not forms:
-        return LatticeSlices.of(lattice), words
+        return LatticeSlices.of(lattice), _words(lattice)
     kernel = SummedOut((LatticeSlices.of(lattice), *map(ConjugateDraw, forms)))
-    return kernel, f"{words}, with {quoted(form.site.name for form in forms)} summed out"
+    return kernel, f"{_words(lattice)}, with {quoted(form.site.name for form in forms)} summed out"
 
 
 def _parents_to_sum_out(draft: Draft, names: list[str]) -> list[Conditional]:

@@ -21,7 +21,9 @@ from bayesdsl.graph.sums import by_group, total
 from bayesdsl.numerics.arrays import HostArray, positions
 from bayesdsl.numerics.elementary import barrier
 from bayesdsl.numerics.lattice import Vector, null_vectors
+from bayesdsl.numerics.sparse import selection
 from bayesdsl.program.constraints import Constraint, Sums, box
+from bayesdsl.program.followers import Follower
 from bayesdsl.program.program import Program
 
 _ORDERS_OF_FILLING = 4
@@ -41,6 +43,7 @@ class Lattice:
     dimension: int
     spreads: HostArray
     """A guess at the sd of each element."""
+    followers: Sequence[Follower]
 
     @classmethod
     def of(
@@ -52,6 +55,7 @@ class Lattice:
         *,
         loose: Sequence[Sums] = (),
         marginal: Program | None = None,
+        followers: Sequence[Follower] = (),
     ) -> "Lattice":
         """Its directions keep the `equalities`. With `loose` sums, they also keep as many of those as they can.
 
@@ -70,10 +74,12 @@ class Lattice:
         elements = free.tolist()
         directions = [{elements[k]: step for k, step in each.items() if k < len(elements)} for each in found]
         directions = [each for each in directions if len(each) > bool(loose)]
-        kept = [each for each in equalities if each.rest.reads.isdisjoint(names)]
-        terms, reads = _terms(marginal or program, names, kept)
+        moving = [*names, *(each.site.name for each in followers)]
+        kept = [each for each in equalities if each.rest.reads.isdisjoint(moving)]
+        terms, reads = _terms(marginal or program, moving, kept)
+        reads = (reads @ _leaders(program, names, followers)).sign()
         rounds = _in_rounds(directions, reads, spreads)
-        return cls(program, names, terms, reads, rounds, min(dimension, len(directions)), spreads)
+        return cls(program, names, terms, reads, rounds, min(dimension, len(directions)), spreads, followers)
 
     @functools.cached_property
     def width(self) -> int:
@@ -114,9 +120,12 @@ class Lattice:
             values[name] = lifted(lambda old, own: old + own.astype(old.dtype))(site.variable, own)
             walls.append(lifted(lambda x, low, high: barrier((x >= low) & (x <= high)))(values[name], low, high))
             start += site.size
-        (terms,) = substitute([self.terms], {program.sites[name].variable: node for name, node in values.items()})
-        rows = build.join([terms, *walls])
-        reads = sparse.vstack([self.reads, sparse.eye_array(size)], format="csr")
+        new, log_jacobians = {program.sites[name].variable: node for name, node in values.items()}, []
+        for each in self.followers:
+            new[each.site.variable], values[each.site.name], log_jacobian = each.moved(values[each.count.name])
+            log_jacobians.append(log_jacobian)
+        rows = build.join([*substitute([self.terms], new), *walls, *log_jacobians])
+        reads = sparse.vstack([self.reads, _leaders(program, self.names, self.followers)], format="csr")
         # The elements that a term reads and that move all have the same direction, so it is their mean.
         owner = lifted(lambda added, count: jnp.where(count > 0, jnp.round(added / count), -1).astype(np.int32))(
             build.matvec(reads, direction), build.matvec(reads, is_moved)
@@ -124,6 +133,13 @@ class Lattice:
         used = build.take(constant(np.array([len(one) for one in self.rounds])), which)
         is_used = lifted(lambda used: np.arange(self.width) < used)(used)
         return where(is_used, _summed(rows, owner, self.width), lifted(lambda x: barrier(x == 0))(units)), values
+
+
+def _leaders(program: Program, names: Sequence[str], followers: Sequence[Follower]) -> sparse.csr_array:
+    """For each element of the counts and then of the followers, the element of the counts that moves it."""
+    size = program.size(names)
+    places = dict(zip(names, np.split(np.arange(size), np.cumsum([*program.layout(names).values()])), strict=False))
+    return selection(np.concatenate([np.arange(size), *(places[each.count.name] for each in followers)]), size)
 
 
 def _summed(values: Node, labels: Node, count: int) -> Node:

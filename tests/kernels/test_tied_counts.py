@@ -158,8 +158,22 @@ def test_large_counts_with_unknown_rates():
 
 
 @pytest.mark.slow
+def test_rates_that_are_not_conjugate_follow_their_counts():
+    def split():
+        rate, logit = bd.sample("rate", dist.LogNormal(9.0, 0.5)), bd.sample("logit", dist.Logistic(0.0, 1.0))
+        a, b = bd.sample("a", dist.Poisson(rate)), bd.sample("b", dist.Binomial(20_000, logits=logit))
+        bd.observe("y", dist.Delta(a + b), 15_000)
+
+    # b is uniform, so the rate has its prior, less the part where a would pass the sum.
+    rates = np.arange(1.0, 17_000)
+    weights = stats.lognorm.pdf(rates, 0.5, scale=np.exp(9)) * stats.poisson.cdf(15_000, rates)
+    mean = np.average(rates, weights=weights)
+    assert_moments(fitted(split)["rate"], mean, np.average((rates - mean) ** 2, weights=weights) ** 0.5)
+
+
+@pytest.mark.slow
 def test_a_tight_chain_of_counts_and_a_sum_with_a_small_error():
-    seen = np.arange(280, 320, 2)
+    seen = np.array([280, 300, 330])
 
     def loose():
         x = bd.sample("x", dist.Binomial(bd.sample("n", dist.Poisson(500.0), shape=seen.size), 0.999))
