@@ -130,10 +130,10 @@ def fixed_total():
     bd.sample("y", dist.Normal(z, 1.0))
 
 
-def unknown_totals():
-    total = bd.sample("total", dist.Poisson(bd.sample("rate", dist.Gamma(8.0, 1.0), shape=2)))
-    z = bd.sample("z", dist.Multinomial(total, np.array([0.4, 0.6]), total_count_max=60))
-    bd.sample("y", dist.Binomial(z, 0.3))
+def observed_sum():
+    a = bd.sample("a", dist.Poisson(bd.sample("first", dist.Gamma(4.0, 1.0))))
+    b = bd.sample("b", dist.Poisson(bd.sample("second", dist.LogNormal(1.5, 0.7))))
+    bd.observe("y", dist.Delta(a + b), None)
 
 
 def bounded():
@@ -297,7 +297,7 @@ CASES = {
     "integer slice": (count, {}, "integer slice, 2 in parallel"),
     "integer walk": (count, {"n": RandomWalk()}, "random-walk Metropolis, 2 in parallel"),
     "a fixed total, by a walk": (fixed_total, {"z": RandomWalk()}, "keep the sums"),
-    "unknown totals": (unknown_totals, {}, "keep the sums"),
+    "an observed sum": (observed_sum, {}, "keep the sums"),
     "slice in parallel": (bounded, {}, "slice, 2 in parallel"),
     "slice by colours": (ring, {"x": Slice()}, "in 3 colours"),
     "slice on a simplex": (simplex, {"w": Slice()}, "one coordinate at a time"),
@@ -352,6 +352,15 @@ def test_kernels_for_many_chains(function, kernels):
     assert moved > 0.3
     with float64():
         faulty = with_fault(first)
+    assert largest_z(model, [faulty])[0] > LARGEST_Z
+
+
+def test_a_rate_that_follows_its_count_keeps_the_joint_distribution_and_a_planted_fault_does_not():
+    model = bd.model(observed_sum)()
+    (move,) = (step.transition for step in plan_given_data(model, kind="joint_counts") if "following" in step.kernel)
+    assert largest_z(model, [move])[0] < LARGEST_Z
+    with float64():
+        faulty = with_fault(move)
     assert largest_z(model, [faulty])[0] > LARGEST_Z
 
 
