@@ -77,4 +77,4 @@ def _sets_one_by_one(site: Site, parameter: Node) -> bool:
     if site.size != parameter.size or site.support.joint is not None or not has_fixed_ends:
         return False
     reads = sparsity(parameter, {site.name: site.size})
-    return reads is not None and reads.nnz == np.count_nonzero(reads.diagonal()) > 0
+    return reads is not None and bool(reads.nnz == np.count_nonzero(reads.diagonal()) > 0)

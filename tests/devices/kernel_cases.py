@@ -408,15 +408,16 @@ def unbounded_counts():
 
 
 def counts_with_an_observed_sum():
-    rates = np.array([0.5, 1.0, 2.0, 3.0, 5.0, 8.0, 13.0, 60.0])
+    shapes = np.array([0.5, 1.0, 2.0, 3.0, 5.0, 8.0, 13.0, 60.0])
 
     def model():
-        bd.observe("all causes", dist.Delta(bd.sample("by cause", dist.Poisson(rates)).sum()), 120)
+        by_cause = bd.sample("by cause", dist.Poisson(bd.sample("hazard", dist.Gamma(shapes, 1.0))))
+        bd.observe("all causes", dist.Delta(by_cause.sum()), 120)
 
     def exact():
-        return moments_of("by cause", stats.binom(120, rates / rates.sum()))
+        return moments_of("by cause", stats.betabinom(120, shapes, shapes.sum() - shapes))
 
-    return Part(model, exact, {"by cause": "keep the sums"})
+    return Part(model, exact, {"by cause": "with 'hazard' summed out"})
 
 
 def variable_selection():
