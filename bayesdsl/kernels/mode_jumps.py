@@ -63,6 +63,8 @@ class ModeJump(Kernel):
     space: SearchSpace
     table: Mapping[str, Node]
     """The arrays of `table_of`: constants, or variables where each chain has data of its own."""
+    groups: Sequence[int] = ()
+    """For the first modes, which of them count as one in its report."""
     kind = "mode_jump"
 
     @property
@@ -147,7 +149,7 @@ class ModeJump(Kernel):
 
     def report(self, states: States) -> dict[str, Any]:
         """What are modes given some held sites may be none, and then the other steps cross between them freely."""
-        visits = states["visits"].sum(axis=0)
+        visits = np.bincount([*self.groups, *range(len(self.groups), self.count)], states["visits"].sum(axis=0))
         if states["crossings"].sum() > _FREE_CROSSING * (visits.sum() - visits.max()):
             return {}
         return {"shares": (visits / max(visits.sum(), 1)).tolist()}
@@ -204,8 +206,8 @@ class TunedInOneMode(Kernel):
         return self.own.report(states[0])
 
 
-def jump_between(space: SearchSpace, modes: Sequence[Mode]) -> ModeJump:
-    return ModeJump(space, {name: constant(array) for name, array in table_of(modes).items()})
+def jump_between(space: SearchSpace, modes: Sequence[Mode], groups: Sequence[int] = ()) -> ModeJump:
+    return ModeJump(space, {name: constant(array) for name, array in table_of(modes).items()}, groups)
 
 
 def with_jumps(steps: Sequence[Candidate], jump: ModeJump) -> tuple[Candidate, ...]:

@@ -72,7 +72,8 @@ def ascend(objective: RowObjective, starts: HostArray, widths: HostArray, most_s
     # For a quadratic, the squared gradient over the misfit is about the curvature.
     variances = 1 / (g**2 / (1 + np.abs(f[:, None]) / 100) + widths**-2.0)
     ends = Ends(x.copy(), f.copy(), np.sqrt(variances), np.zeros(len(x), bool))
-    rows, length, refusals, calm = np.arange(len(x)), np.ones(len(x)), np.zeros(len(x)), np.zeros(len(x))
+    rows: HostArray = np.arange(len(x))
+    length, refusals, calm = np.tile([[1.0], [0], [0]], len(x))
     steps, changes = np.zeros((2, _MEMORY, *x.shape))
     direction, goes_on = variances * g, np.isfinite(f)
     for number in range(most_steps):

@@ -8,7 +8,7 @@ from scipy import sparse
 from scipy.cluster import vq
 
 from bayesdsl.errors import ModelError
-from bayesdsl.graph.evaluate import Values, evaluate_on_host
+from bayesdsl.graph.evaluate import Values, evaluate_on_host, work
 from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node, ordered
 from bayesdsl.language.checks import rows_in_words
@@ -29,6 +29,7 @@ _TRIES_THAT_SOLVE = (20, 25, 29)
 _ROWS_FOR_A_SOLVED_ONE = 1000
 _WIDEST_START = 2.0
 _FEW_VALUES = 200
+_WORK_TO_SHRINK_ONCE = 1e6  # past it, the first start's factors serve all
 _ROWS_TO_CLUSTER = 2000
 _COMPARISONS = ("lt", "le", "gt", "ge")
 
@@ -110,7 +111,8 @@ class StartFinder:
         factors = shrinkage(self.program, values, values.keys() - self._given) if known is None else known
         tame = values | {name: np.asarray(factor * values[name]) for name, factor in factors.items()}
         is_possible = not self._judged(tame)[0] if factors or known is None else False
-        self._shrinkage = factors if is_possible else known
+        if is_possible and work(self._terms) * len(values) > _WORK_TO_SHRINK_ONCE:
+            self._shrinkage = factors
         return tame if is_possible and factors else values
 
     def _chain(self, name: str) -> hmm.StateChain | None:

@@ -100,8 +100,9 @@ def fit(
 
     Returns:
         A `Fit`. `fit[name]` is an `xarray.DataArray` of (chain, draw, ...), `.summary()` a table of every scalar, and
-        `.problems` says what is wrong, if anything. `.steps` are the kernels that ran, `.warmup` counts the sweeps that
-        were not kept, and `.seed`, `.device`, `.timings` and `.interrupted` describe the run.
+        `.problems` says what is wrong, if anything. `.modes` gives the shares of any separate modes, `.steps` are the
+        kernels that ran, `.warmup` counts the sweeps that were not kept,
+        and `.seed`, `.device`, `.timings` and `.interrupted` describe the run.
 
     Example:
         >>> @bd.model
@@ -207,7 +208,7 @@ def _warmed(
         sweeps = winner.chains.sweeps
     watch.switch("sample")
     collector = Collector(winner, Race(plan, Warmup(request, monitor, bar, lambda: has_passed(seconds))))
-    return _Run(call, seed, collector, sweeps, is_warm=not is_cut_short)
+    return _Run(call, launcher, collector, sweeps, is_warm=not is_cut_short)
 
 
 def _may_jump(earlier: Fit) -> bool:
@@ -222,7 +223,7 @@ class _Run:
     """A run whose chains are warm, and the fit that it makes at any moment."""
 
     call: Call
-    seed: int
+    launcher: Launcher
     collector: Collector
     warmup: int
     is_warm: bool
@@ -290,6 +291,7 @@ class _Run:
             found.append(Problem("burn_in", message, early))
         sweeps, ess = collector.sweeps * collector.chains.count, collector.assessment.ess
         found += step_problems(collector.chains.reports(), sweeps, min(max(ess, self.call.ess or 0), sweeps))
+        found += self.launcher.missed_modes(collector.chains.reports(), collector.chains.count)
         found += collector.monitor.frozen(collector.draws, self._last_points(_POINTS_FOR_FREEZING))
         found += collector.monitor.clipped(collector.draws, collector.chains.plan.harmed_by_underflow)
         return found + collector.monitor.truncations(collector.draws)
@@ -304,7 +306,7 @@ class _Run:
         observed = {name: node.value.copy() for name, node in m.statements.observed.items() if node.is_constant}
         return Fit(
             labelled({name: draws[name] for name in self.call.request.stored}, m.statements),
-            self.seed,
+            self.launcher.seed,
             labelled(observed, m.statements, ()),
             m.fingerprint,
             chains.reports(),

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from bayesdsl import thresholds
+from bayesdsl.errors import Problem, listed
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.mode_jumps import jump_between
@@ -20,7 +21,7 @@ from bayesdsl.planning.plan import Plan
 from bayesdsl.program.initialize import StartFinder
 from bayesdsl.results.fit import Fit
 from bayesdsl.results.nested_rhat import are_many, start_count
-from bayesdsl.results.records import SamplerState
+from bayesdsl.results.records import SamplerState, StepReport
 from bayesdsl.sampling.chains import Chains, Setting
 from bayesdsl.sampling.devices.choice import Costs, Placement, is_open, plain_placement
 from bayesdsl.sampling.devices.hardware import Hardware
@@ -65,10 +66,25 @@ class Launcher:
             if found is None:
                 continue
             self.modes.append(found)
-            listed = [*found.notable, *filter(None, [found.nearest])]
-            if found.is_confirmed and len(listed) > 1 and space.sites.isdisjoint(requested):
-                plan = plan.with_jumps(jump_between(space, listed))
+            modes = [*found.notable, *filter(None, [found.nearest])]
+            if found.is_confirmed and len(modes) > 1 and space.sites.isdisjoint(requested):
+                plan = plan.with_jumps(jump_between(space, modes, found.groups))
         return plan
+
+    def missed_modes(self, steps: Sequence[StepReport], chains: int) -> list[Problem]:
+        """The problem of modes that no chain began in, so that R-hat cannot show that no jump reached them."""
+        problems, visits = [], {step.sites: step.shares for step in steps if step.shares}
+        for found in self.modes:
+            if found.space.weighs_well and (seen := visits.get(tuple(found.space.sites))):
+                first = 0 if self._is_pinned(found.space) else start_count(chains)
+                missed = found.shares[first:] @ (np.array(seen)[found.groups][first:] == 0)
+                message = (
+                    f"The draws of {listed(found.space.suspects)} never reached a mode that seems to hold {missed:.0%} "
+                    "of the posterior. Ask for more chains, so that each mode has one, or rule it out in the priors."
+                )
+                is_notable = missed > thresholds.SHARE_FOR_A_START
+                problems += [Problem("missed_mode", message, found.space.suspects)] if is_notable else []
+        return problems
 
     def _is_pinned(self, space: SearchSpace) -> bool:
         return not self.pinned.isdisjoint([*space.sites, *space.held])

@@ -137,8 +137,8 @@ class Candidates:
         largest = np.where(is_whole_line, np.abs(mean) + reach, last - low)
         decades = np.where(np.isfinite(largest), np.log10(largest) - _DECADES * shares, _DECADES * (2 * shares - 1))
         signs = np.where(is_whole_line, rng.choice([-1, 1], kinds.shape), 1)
-        by_kind = [
-            np.nan,
+        by_kind: list[HostArray] = [
+            np.array(np.nan),
             first + shares * (last - first),
             np.where(
                 is_whole_line,
@@ -148,7 +148,7 @@ class Candidates:
             np.where(is_whole_line, 0, low) + signs * 10**decades,
             self._implied_by_data(kinds.shape, signs),
         ]
-        values = np.choose(kinds, by_kind)
+        values = np.select([kinds == kind for kind in range(len(by_kind))], by_kind)
         points = np.where(is_whole_line, values, IntervalMap(low, high).unconstrain(values))
         is_remote = is_whole_line & (np.abs(values - mean) > 2 * reach)
         near = origin + np.where(is_plain, np.fmin(self.widths[columns], 2), 1 + (kinds != _NEAR)) * ndtri(shares)

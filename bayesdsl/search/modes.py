@@ -4,6 +4,7 @@ A round scores many candidates and climbs from the best. Around the highest ends
 tries mirror images, and climbs from whatever stands out. Rounds go on until one confirms those before it.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -29,7 +30,7 @@ _POINTS_A_PEAK = 16
 _PEAKS_A_LINE = 6
 _ALWAYS_WEIGHED = 2
 _SAME_PLACE = 4.0  # a squared distance in standard deviations
-_LINE = np.linspace(0, 1, 16)[:, None]
+_POINTS_BETWEEN = 16
 # Differences of log density:
 _SAME_HEIGHT = 0.05
 _GAIN = 0.5  # one that is more than rounding and early stopping
@@ -59,6 +60,15 @@ class Modes:
     @property
     def shares(self) -> HostArray:
         return np.asarray(softmax([mode.log_mass for mode in self.notable]))
+
+    @functools.cached_property
+    def groups(self) -> list[int]:
+        """For each notable mode, the first of those that no dip parts it from, such as the shoulders of one hill."""
+        objective, found = self.space.compiled.given(self.held), list[int]()
+        for mode in self.notable:
+            lines = (objective.log_density(_between(mode.point, other.point)) for other in self.notable[: len(found)])
+            found.append(next((found[k] for k, heights in enumerate(lines) if not _has_dip(heights)), len(found)))
+        return found
 
     def is_reached_from(self, starts: Sequence[Values]) -> bool:
         """Whether a climb from each of these ends about as high as the heaviest mode."""
@@ -144,6 +154,14 @@ def _in_rounds(
         search.round(budget * number)
         is_confirmed = search.has_explored and search.notable[0] in search.hits and {*search.notable} <= {*earlier}
     return search, is_confirmed
+
+
+def _between(point: HostArray, other: HostArray) -> HostArray:
+    return np.linspace(point, other, _POINTS_BETWEEN)
+
+
+def _has_dip(heights: HostArray) -> bool:
+    return bool((heights < np.minimum(np.maximum.accumulate(heights), heights[-1]) - _SHALLOW).any())
 
 
 def _work_of_a_climb(space: SearchSpace) -> float:
@@ -319,10 +337,9 @@ class _Search:
         nearest, alike = self.modes[k := int(np.argmin(distances))], points[k]
         if distances[k] < _SAME_PLACE and (is_peak or nearest.is_peak):
             return nearest
-        heights = self.objective.log_density(alike + _LINE * (nearest.point - alike))
+        heights = self.objective.log_density(_between(alike, nearest.point))
         is_level = abs(heights[0] - heights[-1]) < 2 * _SHALLOW or not (is_peak and nearest.is_peak)
-        has_dip = (heights < np.minimum(np.maximum.accumulate(heights), heights[-1]) - _SHALLOW).any()
-        return nearest if not has_dip and (is_level or not np.allclose(alike, point)) else None
+        return nearest if not _has_dip(heights) and (is_level or not np.allclose(alike, point)) else None
 
     def _ranks(self, mode: Mode) -> tuple[int, ...]:
         if mode not in self._ranks_of:

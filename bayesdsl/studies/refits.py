@@ -164,9 +164,9 @@ class Refitter:
                 values[name][chain] = value
         for search, first in itertools.product(self._searches, range(0, _CHAINS * count, _CHAINS)):
             start = {name: each[first].copy() for name, each in values.items()}
-            for chain, found in enumerate(search.starts(start, _CHAINS, self._rng), first):
+            for row, found in enumerate(search.starts(start, _CHAINS, self._rng), first):
                 for name, value in found.items():
-                    values[name][chain] = value
+                    values[name][row] = value
         keys = self._rng.integers(2**64, size=_CHAINS * count, dtype=np.uint64)
         chains = Chains(self._race.first, setting, self._starts[:_CHAINS], keys)
         chains.move_to(values)

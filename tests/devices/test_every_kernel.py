@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from checks import LARGEST_Z
 from devices.kernel_cases import CASES, Expectation
+from scipy import special, stats
 
 import bayesdsl as bd
 from bayesdsl import dist
+from bayesdsl.kernels.mode_jumps import ModeJump, TunedInOneMode
 from bayesdsl.kernels.protocol import Kernel
 from bayesdsl.numerics.arrays import float64
 
@@ -93,4 +95,17 @@ def test_every_kernel_is_reached_by_some_case(plans):
     with float64():
         others = [each.build() for m in (all_or_nothing(), robust()) for each in bd.plan(m).alternatives]
     reached = kernels_within([step.transition for plan in [*plans.values(), *others] for step in plan.steps])
-    assert reached == concrete_kernels()
+    assert reached | {ModeJump, TunedInOneMode} == concrete_kernels()  # only a search adds those, as it does below
+
+
+@pytest.mark.slow
+def test_chains_side_by_side_jump_between_modes(device):
+    @bd.model
+    def squared():
+        bd.observe("y", dist.Normal(bd.sample("x", dist.Normal(np.array([1.0, 0.0]), 3)).sum() ** 2, 0.2), 9.0)
+
+    fit = bd.fit(squared(), device=device, chains=CPU_CHAINS, draws=DRAWS, seed=0)
+    grid = np.linspace(-5, 5, 10_001)
+    chances = special.softmax(stats.norm.logpdf(grid, 1, 18**0.5) + stats.norm.logpdf(9, grid**2, 0.2))
+    positive = Expectation("positive", lambda draws: draws["x"].sum(axis=-1) > 0, chances[grid > 0].sum())
+    assert not mismatch(positive, {"x": fit["x"].values})

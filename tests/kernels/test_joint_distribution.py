@@ -6,17 +6,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checks import LARGEST_Z
-from kernels.joint_distribution import largest_z, plan_given_data, with_fault, with_wrong_jacobian
+from kernels.joint_distribution import FAULT, largest_z, plan_given_data, with_fault, with_wrong_jacobian
 
 import bayesdsl as bd
 from bayesdsl import dist
+from bayesdsl.graph.algebra import multiply
 from bayesdsl.kernels import NUTS, Gibbs, Independence, Metropolis, RandomWalk, Slice
 from bayesdsl.kernels.hmc import Hamiltonian
 from bayesdsl.kernels.joint_moves import Interweaving
+from bayesdsl.kernels.mode_jumps import jump_between
 from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.user import UserLaw
 from bayesdsl.numerics.arrays import float64
+from bayesdsl.numerics.ascent import Mode
+from bayesdsl.planning.planner import first_draft
 from bayesdsl.program import moves
+from bayesdsl.program.program import Program
+from bayesdsl.search.space import search_spaces
 
 pytestmark = pytest.mark.slow
 
@@ -387,6 +393,32 @@ def test_augmentation_keeps_the_joint_distribution_and_a_planted_fault_does_not(
     assert moved > 0.3
     with float64():
         faulty = with_fault(augmented.transition)
+    assert largest_z(model, [faulty])[0] > LARGEST_Z
+
+
+def squares():
+    bd.sample("y", dist.Normal(bd.sample("x", dist.Normal(0.3, 1.0), shape=2) ** 2, 1.0))
+
+
+def exchangeable_components():
+    mean = bd.sample("mean", dist.Normal(0.0, 1.5), shape=2)
+    bd.sample("y", dist.Normal(mean[bd.sample("z", dist.Bernoulli(0.5), shape=3)], 1.0))
+
+
+@pytest.mark.parametrize("function", [squares, exchangeable_components])
+def test_jumps_keep_the_joint_distribution_under_any_table_and_a_planted_fault_does_not(function):
+    model = bd.model(function)()
+    data = {"y": bd.simulate(model, draws=1, seed=0)["y"].values[0, 0]}
+    shapes = {(-1.0, 0.5): [[0.5, 0], [0.4, 1.0]], (0.2, 1.5): [[-1.2, 0.3], [0, 0.6]], (-2.0, -1.0): np.eye(2)}
+    modes = [Mode(np.array(centre), 0.0, np.array(root), -k) for k, (centre, root) in enumerate(shapes.items())]
+    with float64():
+        draft = first_draft(Program.of(model.statements, given=data), (), data)[0]
+        (space,) = search_spaces(draft.program, draft.points)
+        jump, faulty = (jump_between(each, modes) for each in (space, dataclasses.replace(space)))
+        vars(faulty.space)["density"] = multiply(space.density, FAULT)
+    z, moved = largest_z(model, [jump])
+    assert z < LARGEST_Z
+    assert moved > 0.3
     assert largest_z(model, [faulty])[0] > LARGEST_Z
 
 
