@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 from numpyro.infer.hmc_util import build_tree, euclidean_kinetic_energy, velocity_verlet
 
-from bayesdsl import thresholds
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.hmc import Energy, GradientKernel, Hamiltonian, Trajectory
 from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.protocol import Kernel, State
 from bayesdsl.kernels.rules import WON_THE_RACE, AlternativeDraft, Candidate, Draft
+from bayesdsl.kernels.tails import is_small_or_a_funnel
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.random import RandomStream
-from bayesdsl.program.effects import is_long_gaussian_chain, scaled_by
+from bayesdsl.program.effects import has_a_bare_funnel, is_long_gaussian_chain
 from bayesdsl.program.program import Program
 from bayesdsl.program.smoothness import roughness
 
@@ -84,10 +84,7 @@ def _with_nuts(draft: Draft, names: list[str]) -> Draft:
 
 def _reaches_further(program: Program, step: Candidate) -> bool:
     """Than one step size can: into the tails of a small block, or into a funnel that no interweaving covers."""
-    if step.parallel_move is None:
-        kernel = step.transition.main
-        return isinstance(kernel, BlockMetropolis) and kernel.target.size <= thresholds.LARGEST_WEIGHED_BLOCK
-    (name,) = step.sites
-    shapes = [node.reads for role, node in program.factors[name].parameters.items() if role != "loc"]
-    parents = set[str]().union(*shapes) - program.given - {name}
-    return bool(parents) and not any(name in scaled_by(program, parent) for parent in parents)
+    if step.parallel_move is not None:
+        return has_a_bare_funnel(program, step.sites[0])
+    kernel = step.transition.main
+    return isinstance(kernel, BlockMetropolis) and is_small_or_a_funnel(program, step.sites)

@@ -5,6 +5,7 @@ follows a scale that changes. Each goes along one coordinate, or along a curve t
 Warm-up makes as many as it can afford, and they stay if they take a chain to where the fitted proposal would not.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,9 @@ from bayesdsl import thresholds
 from bayesdsl.kernels.protocol import State, States, for_chains, of_chains
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.random import RandomStream
+from bayesdsl.program.effects import has_a_bare_funnel
 from bayesdsl.program.products import Product
+from bayesdsl.program.program import Program
 from bayesdsl.results.nested_rhat import are_many
 
 TRIES_A_SLICE = 5
@@ -34,7 +37,7 @@ class TailSlices:
     work_a_try: float
     products: tuple[Product, ...]
     has_weights: bool
-    """The ratios of the density to the proposal's tell of the tails: the block is small, and no other site moves it."""
+    """The ratios of the density to the proposal's tell of the tails. They do not if another site moves it."""
 
     @property
     def directions(self) -> int:
@@ -91,6 +94,14 @@ class TailSlices:
         farthest, heaviest = states["extremes"].max(axis=0)
         usual = states["log_weights"].sum() / max(states["count"].sum(), 1)
         return bool(farthest > thresholds.FAR_OUT or heaviest - usual > thresholds.HEAVY_LOG_WEIGHT)
+
+
+def is_small_or_a_funnel(program: Program, names: Sequence[str]) -> bool:
+    """Then a poor fit of the proposal to this block is a sign of tails, and not of its many dimensions."""
+    return program.size(names) <= thresholds.LARGEST_WEIGHED_BLOCK or any(
+        has_a_bare_funnel(program, name) and not program.factors[name].terms.reads.isdisjoint({*names} - {name})
+        for name in names
+    )
 
 
 def _cleared(slices: HostArray, cholesky: HostArray, **tuning: Any) -> States:

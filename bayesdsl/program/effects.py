@@ -16,7 +16,7 @@ from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
 from bayesdsl.graph.linear import linear_form
 from bayesdsl.graph.node import Node, constant, reading, variable
 from bayesdsl.language.statements import Factor, Site, steps_of
-from bayesdsl.numerics.arrays import Array
+from bayesdsl.numerics.arrays import HUGE, TINY, Array
 from bayesdsl.program.conditionals.gaussian import has_normal_prior
 from bayesdsl.program.moves import POINT, SHIFT, along, shift_of
 from bayesdsl.program.program import Program
@@ -31,9 +31,8 @@ def effects_of(program: Program, name: str, role: str) -> list[str]:
     site = program.sites[name]
     if site.size > 1 or site.support.is_discrete:
         return []
-    found = [
-        child.name for child in program.children(name) if _is_location_scale(child) and name in _part(child, role).reads
-    ]
+    placed = [child for child in program.children(name) if _is_location_scale(child, (*_LOCATION_SCALE, nd.LogNormal))]
+    found = [child.name for child in placed if name in _part(child, role).reads]
     for chain in program.neighbours(name):
         if (steps := _normal_steps(program, chain)) is not None:
             sets_the_mean = name in _part(program.factors[chain], "loc").reads
@@ -51,6 +50,13 @@ def scaled_by(program: Program, name: str) -> set[str]:
     return {*effects_of(program, name, "scale"), *(z.name for _, _, z in _products(program, name))}
 
 
+def has_a_bare_funnel(program: Program, name: str) -> bool:
+    """Whether other sites set the spread or the shape of this one's prior, and none of them has it for its effects."""
+    shapes = [node.reads for role, node in program.factors[name].parameters.items() if role != "loc"]
+    parents = set[str]().union(*shapes) - program.given - {name}
+    return bool(parents) and not any(name in scaled_by(program, parent) for parent in parents)
+
+
 def is_long_gaussian_chain(program: Program, name: str) -> bool:
     site = program.sites[name]
     is_a_chain = program.factors[name].value is not site.variable
@@ -63,7 +69,6 @@ def non_centred(program: Program, name: str, effects: Sequence[str]) -> ChangeOf
         return None
     value, stored, log_jacobian = _shifted(program.sites[name])
     moved, cancelled = {program.sites[name].variable: value}, []
-    shifted = lifted(lambda x, loc, scale, new_loc, new_scale: new_loc + new_scale * ((x - loc) / scale))
     for effect in effects:
         site, prior = program.sites[effect], program.factors[effect]
         if prior.family is nd.MultivariateNormal:
@@ -73,7 +78,8 @@ def non_centred(program: Program, name: str, effects: Sequence[str]) -> ChangeOf
             continue
         loc, scale, count = _placing(program, site)
         new_loc, new_scale = substitute([loc, scale], moved)
-        moved[site.variable] = shifted(site.variable, loc, scale, new_loc, new_scale)
+        shift = _shifted_on_log_scale if prior.family is nd.LogNormal else _shifted_on_line
+        moved[site.variable] = lifted(shift)(site.variable, loc, scale, new_loc, new_scale)
         shapes = [node for role, node in prior.parameters.items() if role not in ("loc", "scale")]
         if prior.value is site.variable and all(node.reads.isdisjoint([name, *effects]) for node in shapes):
             cancelled.append(effect)  # its prior and the Jacobian cancel
@@ -150,6 +156,14 @@ def _normal_steps(program: Program, chain: str) -> Factor | None:
 
 def _is_random_walk(steps: Factor, chain: str) -> bool:
     return steps.parameters["loc"].op == "take" and steps.parameters["loc"].reads == {chain}
+
+
+def _shifted_on_line(x: Array, loc: Array, scale: Array, new_loc: Array, new_scale: Array) -> Array:
+    return new_loc + new_scale * ((x - loc) / scale)
+
+
+def _shifted_on_log_scale(x: Array, *placing: Array) -> Array:
+    return jnp.clip(jnp.exp(_shifted_on_line(jnp.log(x), *placing)), TINY, HUGE)
 
 
 def _recoloured(x: Array, loc: Array, tril: Array, new_loc: Array, new_tril: Array) -> Array:

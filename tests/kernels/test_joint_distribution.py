@@ -178,6 +178,11 @@ def centred_counts():
     bd.sample("y", dist.Binomial(3, logits=bd.sample("effect", dist.Normal(mean, scale), shape=6)))
 
 
+def positive_effects():
+    scale = bd.sample("scale", dist.HalfNormal(0.7))
+    bd.sample("y", dist.Normal(bd.sample("effect", dist.LogNormal(0.3, scale), shape=3), 1.0))
+
+
 def two_scales():
     scale, error = (bd.sample(name, dist.HalfNormal(1.0)) for name in ("scale", "error"))
     white = bd.sample("white", dist.Normal(0.0, 1.0), shape=3)
@@ -277,6 +282,7 @@ CASES = {
     "a rate summed out": (shape_and_rate, {}, "with 'rate' summed out"),
     "children summed out": (beta_binomial, {}, "with 'p' summed out"),
     "interweaving, centred": (centred_counts, {}, "against a funnel"),
+    "interweaving, log-normal": (positive_effects, {}, "against a funnel"),
     "interweaving, mean": (centred_counts, {}, "'mean' also moves"),
     "interweaving, random walk": (walk_of_logits, {}, "against a funnel"),
     "interweaving, autoregression": (autoregression_of_logits, {}, "against a funnel"),
