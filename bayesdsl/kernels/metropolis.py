@@ -21,10 +21,9 @@ from bayesdsl.graph.node import Node
 from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, chance_of, for_chains, stacked
 from bayesdsl.kernels.rules import Candidate, Draft
-from bayesdsl.kernels.tails import TRIES_A_SLICE, TailSlices, is_small_or_a_funnel
+from bayesdsl.kernels.tails import TRIES_A_SLICE, TailSlices, tail_slices
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.random import RandomStream
-from bayesdsl.program.products import products
 
 _SHARE = 0.15
 _FREEDOM = 4  # so that its chi-square is the sum of two exponentials
@@ -210,10 +209,8 @@ def suits_a_fitted_proposal(target: BlockTarget) -> bool:
 
 def fitted_metropolis(draft: Draft, names: list[str], target: BlockTarget) -> Candidate:
     words = f"Metropolis on {target.size} (a fitted proposal and a random walk)"
-    tails = None
-    if draft.may_seek_modes_again:  # refits are mostly warm-up, which the test would make many times as long
-        has_weights = not target.others and is_small_or_a_funnel(draft.program, names)
-        tails = TailSlices(target.size, _work_a_try(target), tuple(products(draft.program, names)), has_weights)
+    # Refits are mostly warm-up, which the test of the tails would make many times as long.
+    tails = tail_slices(draft.program, names, target, _work_a_try(target)) if draft.may_seek_modes_again else None
     return Candidate.of(names, BlockMetropolis(target, tails=tails), words)
 
 

@@ -12,7 +12,6 @@ from bayesdsl.kernels.hmc import Energy, GradientKernel, Hamiltonian, Trajectory
 from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.protocol import Kernel, State
 from bayesdsl.kernels.rules import WON_THE_RACE, AlternativeDraft, Candidate, Draft
-from bayesdsl.kernels.tails import is_small_or_a_funnel
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.effects import has_a_bare_funnel, is_long_gaussian_chain
@@ -87,4 +86,4 @@ def _reaches_further(program: Program, step: Candidate) -> bool:
     if step.parallel_move is not None:
         return has_a_bare_funnel(program, step.sites[0])
     kernel = step.transition.main
-    return isinstance(kernel, BlockMetropolis) and is_small_or_a_funnel(program, step.sites)
+    return isinstance(kernel, BlockMetropolis) and kernel.tails is not None and kernel.tails.is_small_or_a_funnel

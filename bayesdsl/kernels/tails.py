@@ -11,13 +11,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as nd
 
 from bayesdsl import thresholds
+from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.protocol import State, States, for_chains, of_chains
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.effects import has_a_bare_funnel
-from bayesdsl.program.products import Product
+from bayesdsl.program.products import Product, multiplications, products
 from bayesdsl.program.program import Program
 from bayesdsl.results.nested_rhat import are_many
 
@@ -36,8 +38,10 @@ class TailSlices:
     size: int
     work_a_try: float
     products: tuple[Product, ...]
+    is_small_or_a_funnel: bool
+    """Then a poor fit of the proposal is a sign of tails, and not of many dimensions."""
     has_weights: bool
-    """The ratios of the density to the proposal's tell of the tails. They do not if another site moves it."""
+    """No other site moves it either, so its ratios to the proposal can be compared from sweep to sweep."""
 
     @property
     def directions(self) -> int:
@@ -96,12 +100,19 @@ class TailSlices:
         return bool(farthest > thresholds.FAR_OUT or heaviest - usual > thresholds.HEAVY_LOG_WEIGHT)
 
 
-def is_small_or_a_funnel(program: Program, names: Sequence[str]) -> bool:
-    """Then a poor fit of the proposal to this block is a sign of tails, and not of its many dimensions."""
-    return program.size(names) <= thresholds.LARGEST_WEIGHED_BLOCK or any(
-        has_a_bare_funnel(program, name) and not program.factors[name].terms.reads.isdisjoint({*names} - {name})
-        for name in names
+def tail_slices(program: Program, names: Sequence[str], target: BlockTarget, work_a_try: float) -> TailSlices | None:
+    """None for a block with nothing in it that makes long tails, since the slices take time to compile."""
+    priors = [program.factors[name] for name in names]
+    has_funnel = any(
+        has_a_bare_funnel(program, prior.name) and not prior.terms.reads.isdisjoint({*names} - {prior.name})
+        for prior in priors
     )
+    has_power_tail = not target.others and any(prior.family in (nd.Cauchy, nd.StudentT) for prior in priors)
+    if not (has_funnel or has_power_tail or multiplications(program, names)):
+        return None
+    is_telling = has_funnel or target.size <= thresholds.LARGEST_WEIGHED_BLOCK
+    found = tuple(products(program, names))
+    return TailSlices(target.size, work_a_try, found, is_telling, has_weights=is_telling and not target.others)
 
 
 def _cleared(slices: HostArray, cholesky: HostArray, **tuning: Any) -> States:

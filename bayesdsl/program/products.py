@@ -36,16 +36,25 @@ class Product(NamedTuple):
     """Where that factor is least."""
 
 
+def multiplications(program: Program, names: Sequence[str]) -> list[Node]:
+    """The products, ratios and powers in the parameters of the model that read these sites on both sides."""
+    parameters = [node for factor in program.blanket(names) for node in factor.parameters.values()]
+    return [
+        node
+        for node in reading(parameters, names)
+        if node.op in ("mul", "div", "pow") and not any(source.reads.isdisjoint(names) for source in node.inputs)
+    ]
+
+
 def products(program: Program, names: Sequence[str]) -> list[Product]:
-    """Those within a block of continuous sites."""
+    """Those within a block of continuous sites that have a scalar for one factor, and an affine one for the other."""
     sites = [site for name, site in program.sites.items() if name in names]
     ends = np.cumsum([transform_of(site).unconstrained.size for site in sites])
     rows = np.split(np.eye(ends[-1]), ends[:-1])
     places = {site.variable: (site, own) for site, own in zip(sites, rows, strict=True)}
-    parameters = [node for factor in program.blanket(names) for node in factor.parameters.values()]
     found = []
-    for node in reading(parameters, names):
-        if node.op in ("mul", "div") and node.reads <= set(names) and all(source.reads for source in node.inputs):
+    for node in multiplications(program, names):
+        if node.op != "pow" and node.reads <= set(names):
             first, second = map(build.core, node.inputs)
             if node.op == "div":
                 found.append(_product(second, -1, first, places))

@@ -13,7 +13,6 @@ from scipy import integrate, special, stats
 import bayesdsl as bd
 from bayesdsl import dist
 from bayesdsl.dist import variates
-from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.tails import TailSlices
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.random import RandomStream
@@ -132,11 +131,21 @@ def test_a_posterior_that_is_nearly_normal_keeps_no_slices():
     @bd.model
     def assay():
         b = bd.sample("b", dist.Normal(0.0, 10.0), shape=2)
-        bd.observe("y", dist.Binomial(50, logits=b[0] + b[1] * DOSE), np.array([10, 22, 35, 44]))
+        bd.observe("y", dist.Binomial(50, logits=b[1] * (DOSE - b[0])), np.array([10, 22, 35, 44]))
 
     fit = bd.fit(assay(), seed=0)
     assert (fit.state.tuning["0/slices"] < 0.1).all()
     assert fit["b"].shape[1] < 1000
+
+
+def test_a_linear_predictor_under_normal_priors_compiles_no_slices():
+    @bd.model
+    def assay():
+        b = bd.sample("b", dist.Normal(0.0, 10.0), shape=2)
+        bd.observe("y", dist.Binomial(5, logits=b[0] + b[1] * DOSE), np.arange(4))
+
+    (step,) = bd.plan(assay()).steps
+    assert step.transition.tails is None
 
 
 def test_nuts_keeps_the_steps_that_reach_into_a_funnel_of_concentrations():
@@ -147,7 +156,7 @@ def test_nuts_keeps_the_steps_that_reach_into_a_funnel_of_concentrations():
 
     first = bd.plan(population())
     (rival,) = (each.build() for each in first.alternatives if each.kind == "nuts")
-    assert [step.kind for step in rival.steps] == ["nuts", "slice", BlockMetropolis.kind]
+    assert [(step.kind, step.sites) for step in rival.steps] == [("nuts", ("a", "b", "p")), ("slice", ("p",))]
 
 
 @pytest.mark.parametrize(
