@@ -102,12 +102,14 @@ class TailSlices:
 
 def tail_slices(program: Program, names: Sequence[str], target: BlockTarget, work_a_try: float) -> TailSlices | None:
     """None for a block with nothing in it that makes long tails, since the slices take time to compile."""
-    priors = [program.factors[name] for name in names]
     has_funnel = any(
-        has_a_bare_funnel(program, prior.name) and not prior.terms.reads.isdisjoint({*names} - {prior.name})
-        for prior in priors
+        has_a_bare_funnel(program, name) and not program.factors[name].terms.reads.isdisjoint({*names} - {name})
+        for name in program.sites.keys() & {*names, *target.others} - program.given
+        if not program.is_discrete(name)
     )
-    has_power_tail = not target.others and any(prior.family in (nd.Cauchy, nd.StudentT) for prior in priors)
+    has_power_tail = not target.others and any(
+        program.factors[name].family in (nd.Cauchy, nd.StudentT) for name in names
+    )
     if not (has_funnel or has_power_tail or multiplications(program, names)):
         return None
     is_telling = has_funnel or target.size <= thresholds.LARGEST_WEIGHED_BLOCK

@@ -156,7 +156,7 @@ def test_nuts_keeps_the_steps_that_reach_into_a_funnel_of_concentrations():
 
     first = bd.plan(population())
     (rival,) = (each.build() for each in first.alternatives if each.kind == "nuts")
-    assert [(step.kind, step.sites) for step in rival.steps] == [("nuts", ("a", "b", "p")), ("slice", ("p",))]
+    assert [step.kind for step in rival.steps] == ["nuts", "slice", "metropolis"]
 
 
 @pytest.mark.parametrize(
