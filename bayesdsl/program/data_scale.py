@@ -62,7 +62,7 @@ def _decades(program: Program, name: str, values: Values, most: int, least_gain:
         found = sum(each.sum() for each in evaluate_on_host([*data, program.factors[name].terms], at))
         return float(found) if np.isfinite(found) else -np.inf
 
-    if not terms or not most:
+    if not terms or not most or _is_a_precision(program, name, values):
         return 0
     first = best = score(chosen := 0)
     for decades in range(1, most + 1):
@@ -71,3 +71,12 @@ def _decades(program: Program, name: str, values: Values, most: int, least_gain:
         elif best > -np.inf:
             break
     return chosen if best - max(least_gain * terms, -best / 2) > first else 0
+
+
+def _is_a_precision(program: Program, name: str, values: Values) -> bool:
+    """Shrinking one would pass any misfit off as noise, where a chain may then stay."""
+    scales = [
+        factor.parameters["scale"] for factor in program.children(name) if {"loc", "scale"} <= {*factor.parameters}
+    ]
+    now, then = (evaluate_on_host(scales, {**values, name: factor * values[name]}) for factor in (1, 0.1))
+    return program.sites[name].support.low is not None and any((a < b).all() for a, b in zip(now, then, strict=True))

@@ -1,14 +1,16 @@
 """Which sites may have separate modes.
 
 A generalised linear model has a log-concave likelihood given its scales, in either form of a hierarchy, and needs no
-search. Every other way of reading a site is suspect.
+search unless its priors conflict with the data. Every other way of reading a site is suspect.
 """
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+import numpy as np
 import numpyro.distributions as nd
 
+from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.graph.jacobian import is_affine
 from bayesdsl.graph.node import Node
 from bayesdsl.language.statements import Factor
@@ -35,7 +37,9 @@ def suspect_sites(program: Program, *, as_scales: bool = True) -> list[str]:
     effects = continuous - {name for name in continuous if as_scales and scaled_by(program, name)}
     found = set[str]()
     for factor in program.factors.values():
-        if factor.terms.reads & continuous and not _is_regular(program, factor, continuous, effects, labels):
+        if factor.terms.reads & continuous and (
+            not _is_regular(program, factor, continuous, effects, labels) or _may_conflict(program, factor, continuous)
+        ):
             found |= factor.terms.reads
     return [name for name in unknown if name in found and name in continuous]
 
@@ -67,6 +71,26 @@ def _is_regular(program: Program, factor: Factor, continuous: set[str], effects:
         or (role not in _LINEAR_PARAMETERS and _is_log_linear(program, node, continuous, effects))
         for role, node in parameters.items()
     )
+
+
+def _may_conflict(program: Program, factor: Factor, continuous: set[str]) -> bool:
+    """Whether the errors could either be small, with the priors far off, or large enough to absorb that conflict.
+
+    For n Normal rows there are two such modes only if the data ask for more than 2 sqrt(n) prior standard deviations.
+    """
+    loc, scale = (factor.parameters.get(role, factor.value) for role in ("loc", "scale"))
+    sites = [program.sites[name] for name in sorted(loc.reads)]
+    moments = [(site.mean, site.variance) for site in sites]
+    is_known = all(each is not None and each.is_constant for pair in moments for each in pair)
+    if not (sites and is_known and factor.value.is_constant and scale.reads & continuous and loc.reads <= continuous):
+        return False
+    means = {site.name: np.broadcast_to(site.mean.value, site.shape) for site in sites if site.mean}
+    (centre,), rng = evaluate_on_host([loc], means), np.random.default_rng(0)
+    misfit = (np.log(factor.value.value) if factor.family is nd.LogNormal else factor.value.value) - centre
+    steps = {site.name: site.variance.value**0.5 * rng.choice([-1, 1], site.shape) for site in sites if site.variance}
+    reaches = [evaluate_on_host([loc], means | {name: means[name] + step})[0] - centre for name, step in steps.items()]
+    level, spread = max(np.abs(each).mean() for each in reaches), min(each.std() or np.inf for each in reaches)
+    return bool(max(abs(misfit.mean()) / level, misfit.std() / spread) > misfit.size**0.5)
 
 
 def _is_linear(node: Node, continuous: Collection[str], effects: Collection[str]) -> bool:

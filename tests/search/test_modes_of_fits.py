@@ -157,6 +157,21 @@ def test_a_growth_curve_is_found_in_any_unit_under_vague_priors(unit):
         assert_mean(fit[name], value, rounding=0.05 * sd)  # least squares gives the mode, not the mean
 
 
+@pytest.mark.parametrize("place", [11.0, 11.8, 13.0])
+def test_data_far_from_the_prior_are_either_fitted_or_taken_for_noise(place):
+    y = place + NOISE[:20]
+
+    @bd.model
+    def conflict(y):
+        bd.observe(
+            "y", dist.Normal(bd.sample("mean", dist.Normal(0, 1)), bd.sample("tau", dist.Gamma(1, 1)) ** -0.5), y
+        )
+
+    grid = np.linspace(-5, 25, 30_001)
+    chances = special.softmax(-(grid**2) / 2 - 11 * np.log(1 + ((y - grid[:, None]) ** 2).sum(axis=1) / 2))
+    assert_mean(bd.fit(conflict(y), seed=0)["mean"], grid @ chances, rounding=0.01)
+
+
 def test_a_chain_that_is_trapped_far_below_the_others_starts_again(monkeypatch):
     y = 3 * bump(270) + 1.5 * bump(140) + NOISE
     starts = [{"centre": np.array(each)} for each in (140.0, 270.0, 141.0, 269.0)]
