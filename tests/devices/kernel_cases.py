@@ -519,6 +519,23 @@ def logistic_regression():
     return Part(model, exact, {"base": "Metropolis on 2 (a fitted proposal"})
 
 
+def product_of_two_sites():
+    """The data fix only the product, so the fitted proposal needs its slices."""
+
+    def model():
+        gain, signal = bd.sample("gain", dist.LogNormal(0.0, 0.7)), bd.sample("signal", dist.Normal(0.0, 2.0))
+        bd.observe("detected", dist.Binomial(40, logits=gain * signal), 30)
+
+    def exact():
+        log_gain, logit = all_of(midpoints(-4, 4, 160), midpoints(-1, 4, 100)).T
+        signal = logit / np.exp(log_gain)
+        priors = stats.norm.logpdf(log_gain, 0, 0.7) + stats.norm.logpdf(signal, 0, 2) - log_gain
+        weights = normalised(priors + stats.binom.logpmf(30, 40, special.expit(logit)))
+        return weighted("signal", weights, signal)
+
+    return Part(model, exact, {"gain": "Metropolis on 2 (a fitted proposal"})
+
+
 def users_own_kernels():
     counts = np.array([1, 6])
     kernels = {
@@ -679,7 +696,7 @@ CASES = {
         few_and_many_values, tied_pair, change_point, hidden_states, unbounded_counts, variable_selection, six_labels
     ),
     "swaps": Case(components_that_swap, bounded_elements, counts_with_an_observed_sum),
-    "metropolis": Case(logistic_regression, users_own_kernels, counts_over_a_gaussian_chain),
+    "metropolis": Case(logistic_regression, product_of_two_sites, users_own_kernels, counts_over_a_gaussian_chain),
     "effects": Case(effects_in_a_funnel, effects_with_many_rows),
     "gradients": Case(ragged_effects_under_nuts, large_smooth_block),
 }
