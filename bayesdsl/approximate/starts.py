@@ -47,7 +47,7 @@ def _spaces(density: ParameterDensity, points: Sequence[Values]) -> Iterator[Sea
     for name, site in density.sites.items() if not density.priors else ():
         flat = Factor.of(name, ConstantDensity, site.variable, constant(np.zeros(())))
         program = program.with_factor(replace(flat, role="prior"))
-    for space in search_spaces(program, points):
+    for space in search_spaces(program, points, most_components=np.inf):
         yield _SpaceOfHeights(*(getattr(space, field.name) for field in fields(space)))
 
 

@@ -98,10 +98,11 @@ def find_modes(
     The density must be positive at `start`. The first round takes about `work`, or `thresholds.SEARCH_WORK` if that is
     more. With `keeps_nearest`, the mode uphill from `start` is weighed however low it is.
     """
+    budget = max(work, thresholds.SEARCH_WORK)
+    if _FEWEST_CLIMBS * _work_of_a_climb(space) > thresholds.SEARCH_OVERRUN / 2 * budget:
+        return None
     with np.errstate(all="ignore"):
-        search, is_confirmed = _in_rounds(space, start, rng, work)
-        if search is None:
-            return None
+        search, is_confirmed = _in_rounds(space, start, rng, budget)
         nearest = search.uphill_from(start) if keeps_nearest else None
         if not search.modes or not (is_confirmed or search.modes[0].is_peak):
             return None
@@ -120,12 +121,10 @@ def high_points(
     """For a caller that climbs on: the `most` highest peaks, and as many other ends of climbs, with their heights.
 
     Those are in turn the highest, as on the way up a narrow valley or at a bound; and the most often reached, since the
-    highest may all lie in poles.
+    highest may all lie in poles. It searches however costly the density is, since climbing on will be costly too.
     """
     with np.errstate(all="ignore"):
-        search = _in_rounds(space, start, rng, 0.0)[0]
-    if search is None:
-        return []
+        search = _in_rounds(space, start, rng, max(thresholds.SEARCH_WORK, _work_of_a_climb(space)))[0]
     peaks = [(mode.log_density, mode.point) for mode in search.modes if mode.is_peak]
     found, ends = (sorted(each, key=lambda end: -end[0]) for each in (peaks, search.ends))
     del found[most:]
@@ -137,13 +136,8 @@ def high_points(
     return found
 
 
-def _in_rounds(
-    space: SearchSpace, start: Values, rng: np.random.Generator, work: float
-) -> "tuple[_Search | None, bool]":
-    """The search, unless it would cost too much; and whether its last round confirmed the others."""
-    budget = max(work, thresholds.SEARCH_WORK)
-    if _FEWEST_CLIMBS * _work_of_a_climb(space) > thresholds.SEARCH_OVERRUN / 2 * budget:
-        return None, False
+def _in_rounds(space: SearchSpace, start: Values, rng: np.random.Generator, budget: float) -> "tuple[_Search, bool]":
+    """The search, and whether its last round confirmed the others."""
     overrun = thresholds.SEARCH_OVERRUN * (thresholds.MORE_FOR_FEW_UNKNOWNS if weights.can_refine(space) else 1)
     search = _Search(space, start, rng, overrun * budget)
     is_confirmed = search.round(budget)

@@ -56,11 +56,13 @@ class SearchSpace:
     """The outcomes and the predictors."""
 
     @classmethod
-    def of(cls, whole: Program, names: Sequence[str], points: Sequence[Values]) -> "SearchSpace | None":
+    def of(
+        cls, whole: Program, names: Sequence[str], points: Sequence[Values], most_components: float
+    ) -> "SearchSpace | None":
         """For some connected sites; None if no search could help. The density is positive at the `points`."""
         mixture = symmetry.find(whole, points)
         mixture = None if mixture is None or mixture.renamings.keys().isdisjoint(names) else mixture
-        if mixture is not None and mixture.count > thresholds.MOST_COMPONENTS_TO_SEARCH:
+        if mixture is not None and mixture.count > most_components:
             return None
         discrete, program = [name for name in names if whole.is_discrete(name)], whole
         forms = compatible(whole, closed_forms(whole, discrete, points))
@@ -164,11 +166,13 @@ class SearchSpace:
         return self.symmetry.first_elements(self.sorting_site, values[self.sorting_site])
 
 
-def search_spaces(program: Program, points: Sequence[Values]) -> list[SearchSpace]:
+def search_spaces(
+    program: Program, points: Sequence[Values], most_components: float = thresholds.MOST_COMPONENTS_TO_SEARCH
+) -> list[SearchSpace]:
     """One for each connected part of the program that may have separate modes."""
     suspects, unknown = set(suspect_sites(program)), [name for name in program.sites if name not in program.given]
     parts = [names for names in program.connected(unknown) if not suspects.isdisjoint(names)]
-    return [space for names in parts if (space := SearchSpace.of(program, names, points)) is not None]
+    return [space for names in parts if (space := SearchSpace.of(program, names, points, most_components)) is not None]
 
 
 def _scales_of_effects(program: Program) -> set[str]:
