@@ -245,7 +245,10 @@ def _after_stalling(
     if max(approaches.values(), default=0) <= _TOWARDS_A_POLE:  # the start may have lain deep in it
         from_one = _approaches(target, start.moved_to(0 * point), start.moved_to(point))
         approaches = {name: each - 1.5 * _TOWARDS_A_POLE for name, each in from_one.items()}
-    if max(approaches.values(), default=0) > _TOWARDS_A_POLE:
+    # One site that shrinks as fast as another grows keeps their product, and is on its way to infinity, not to a pole.
+    before, after = target.values(start), target.values(start.moved_to(point))
+    growth = max((np.log1p(abs(after[name])) - np.log1p(abs(before[name]))).max(initial=0) for name in before)
+    if max(approaches.values(), default=0) > max(_TOWARDS_A_POLE, 2 * growth):
         name = max(approaches, key=lambda name: approaches[name])
         cause = f"The {target.noun} is unbounded: it rises without limit as '{name}' nears the edge of its support"
         advice = "Use bd.fit, or a prior that vanishes there; a hierarchy can be written in non-centred form."

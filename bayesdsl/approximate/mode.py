@@ -96,7 +96,7 @@ def _multistart(target: ModeTarget, density: ParameterDensity, given: SiteValues
     if not ends:
         raise ModelError(f"No start was found where the {target.noun} is positive and has a gradient. Use bd.fit.")
     maxima = [end for end in ends if isinstance(end, LocalMaximum)]
-    highest = maxima[0].log_density - _SAME_LOG_DENSITY if maxima else -np.inf
+    highest = (maxima or ends)[0].log_density - _SAME_LOG_DENSITY
     unbounded = [end for end in ends if isinstance(end, Unbounded) and not end.log_density < highest]
     if fatal := [end for end in unbounded if end.has_supremum] or ([] if maxima else unbounded):
         raise NoModeError(fatal[0].cause, fatal[0].advice)

@@ -57,6 +57,15 @@ def test_least_squares_in_awkward_units_and_far_from_the_prior(f, truth, x, nois
     assert not found.problems
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("y", "cause"), [(5 - TIMES**2 / 50, "'b1' goes to infinity"), (1 + TIMES + TIMES**2 / 9, "rising.*'b0'")]
+)
+def test_data_that_no_saturating_curve_fits_best_are_refused(y, cause):
+    with pytest.raises(bd.ModelError, match=cause):
+        bd.mle(curve(saturating, 1 + TIMES, y, POSITIVE, 2))
+
+
 def test_a_mode_very_near_a_bound_stays_inside():
     found = bd.map_estimate(bd.model(lambda: bd.sample("x", dist.Gamma(np.array([1 + 1e-6, 3]), 1)))())
     assert_allclose(found.values["x"], [1e-6, 2], rtol=1e-5)
