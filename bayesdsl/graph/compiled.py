@@ -14,19 +14,27 @@ from bayesdsl.graph.node import digest_of
 from bayesdsl.numerics.stopwatch import phase
 
 # The chains already fill the cores.
-_CPU_OPTIONS: dict[str, str | bool] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_CPU_OPTIONS: dict[str, str | bool | int] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# On jax 0.10 these compile three times as fast, and run up to five times slower. Later versions lack the second.
+_HASTY_OPTIONS: dict[str, str | bool | int] = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_use_fusion_emitters": False,
+}
 _PROGRAMS_KEPT = 16
 _programs: OrderedDict[bytes, Any] = OrderedDict()
 _lock = threading.Lock()
 
 
-def compiled(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
-    """The function, for arguments shaped like these, on the default device. Within `float64`, that is the CPU."""
+def compiled(function: Callable[..., Any], *example: Any, is_brief: bool = False) -> Callable[..., Any]:
+    """The function, for arguments shaped like these, on the default device. Within `float64`, that is the CPU.
+
+    `is_brief` says that it will run for much less time than it takes to compile.
+    """
     with phase("compile"):
         lifted, constants = with_constants_lifted(function, *example)
         constants = jax.device_put(constants)
         lowered = jax.jit(lifted, keep_unused=True).lower(constants, *example)
-        return functools.partial(_program(lowered, [jax.default_device.value]), constants)
+        return functools.partial(_program(lowered, [jax.default_device.value], is_brief), constants)
 
 
 def compiled_across(
@@ -64,16 +72,17 @@ def _lowered_across(
     return jax.jit(mapped, keep_unused=True, out_shardings=sharding).lower(*shapes), constants
 
 
-def _program(lowered: Any, devices: Sequence[Any]) -> Any:
+def _program(lowered: Any, devices: Sequence[Any], is_brief: bool = False) -> Any:
     """Recent programs are kept by their text, which holds everything that was proved from the data.
 
     So a model is compiled again exactly when new data change its sampler.
     """
     text = lowered.as_text()
-    key = digest_of(text, lowered.in_tree, lowered.out_tree, devices)
+    key = digest_of(text, lowered.in_tree, lowered.out_tree, devices, is_brief)
     with _lock:
         program = None if "callback" in text else _programs.pop(key, None)  # the text does not hold Python code
-    program = program or lowered.compile(_CPU_OPTIONS if devices[0].platform == "cpu" else None)
+    options = _CPU_OPTIONS | (_HASTY_OPTIONS if is_brief and jax.__version_info__ < (0, 11) else {})
+    program = program or lowered.compile(options if devices[0].platform == "cpu" else None)
     with _lock:
         _programs[key] = program
         while len(_programs) > _PROGRAMS_KEPT:

@@ -185,12 +185,12 @@ def _warmed(
 
     requested = requested_steps(statements, call.kernels)
     plan, finder = make_plan(Program.of(statements), requested, call.init)
-    machines.require_the_same({"kernels=": [(step.sites, step.kernel) for step in plan.steps]})
     watch.switch("warmup")
     launcher = Launcher(statements, finder, request, hardware, seed, frozenset(call.init), pool)
     monitor = Monitor(statements, finder.program, plan.symmetry, request.monitored, launcher.plain_start)
     if call.earlier is None or _may_jump(call.earlier):
         plan = launcher.searched(plan, [name for step in requested for name in step.names])
+    machines.require_the_same({"kernels=": [(step.sites, step.kernel) for step in plan.steps]})
     is_cut_short = False
 
     def must_end_warmup() -> bool:

@@ -56,8 +56,8 @@ class Launcher:
 
         It never moves the sites whose kernel was `requested`.
         """
-        request, chains = self.request, plain_placement(self.candidates[0], self.request).chains
-        sweeps = request.sampling_sweeps(chains, thresholds.GUESSED_SWEEPS_A_DRAW)
+        # The work is that of a default fit whatever is asked for, so that a resumed run finds the very same modes.
+        sweeps = thresholds.DEFAULT_ESS * thresholds.GUESSED_SWEEPS_A_DRAW
         work, rng = thresholds.SEARCH_SHARE * plan.work * sweeps, np.random.default_rng([self.seed, 0])
         for space in search_spaces(self.finder.program, self.finder.points):
             with self._searching_on(self.candidates[-1]):

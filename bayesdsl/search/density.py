@@ -16,11 +16,14 @@ from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.ascent import RowObjective
 from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.program.smoothness import is_open_ended
 
 _NUMBERS_A_CALL = 2**13
 _MOST_ROWS = 256
 _WORK_OF_A_ROW = 300
+_CHEAP = 6e4  # below it, a search takes less time than its compilation
 _COSTLY = 1e5  # from here, leaving the gradient out where it is not needed repays a second compilation
+_TURNS_OF_A_LOOP = 5  # as an ODE solver's, of which `work` counts one; most take more, but so will their fit
 _in_use: WeakValueDictionary[tuple[bytes, bool], "CompiledDensity"] = WeakValueDictionary()
 
 
@@ -32,7 +35,9 @@ class CompiledDensity:
         variables = {min(node.reads): node for node in ordered([density]) if node.op == "variable"}
         self._others = {name: node for name, node in variables.items() if name != self._name}
         self._rows, self._by_differences = batch_size(self._size, _MOST_ROWS, _NUMBERS_A_CALL), by_differences
-        once = work([density], [self._name]) + _WORK_OF_A_ROW
+        turns = _TURNS_OF_A_LOOP if any(map(is_open_ended, ordered([density]))) else 1
+        once = turns * work([density], [self._name]) + _WORK_OF_A_ROW
+        self._is_brief = once < _CHEAP and turns == 1
         self.gradient_work = (2 * self._size + 1 if by_differences else 3) * once
         self._has_own_values = by_differences or once > _COSTLY
         self.value_work = once if self._has_own_values else self.gradient_work
@@ -86,4 +91,4 @@ class CompiledDensity:
             return lax.fori_loop(0, count, fill, jnp.zeros((self._rows, width)))
 
         others = {name: np.zeros(node.shape, node.dtype) for name, node in self._others.items()}
-        return compiled(by_row, np.zeros((self._rows, self._size)), np.int64(0), others)
+        return compiled(by_row, np.zeros((self._rows, self._size)), np.int64(0), others, is_brief=self._is_brief)

@@ -25,6 +25,7 @@ _EXPLORED_AT_ONCE = 2
 _FEWEST_CLIMBS, _MOST_CLIMBS = 4, 32
 _FEWEST_POINTS, _MOST_POINTS = 128, 2**15  # of all the lines through one point
 _MOST_CANDIDATES = 2048
+_MOST_POINTS_THAT_MAY_STALL = 384
 _FEWEST_ALONG_A_LINE, _FIRST_ALONG_A_LINE = 24, 768
 _POINTS_A_PEAK = 16
 _PEAKS_A_LINE = 6
@@ -196,6 +197,7 @@ class _Search:
         """Says whether nearly all climbs led to one mode, with nothing else around it."""
         self._climbs = int(np.clip(budget / 2 / _work_of_a_climb(self._space), _FEWEST_CLIMBS, _MOST_CLIMBS))
         self._points = int(np.clip(budget / 4 / self._space.compiled.value_work, _FEWEST_POINTS, _MOST_POINTS))
+        self._points = min(self._points, _MOST_POINTS_THAT_MAY_STALL) if self._space.may_stall else self._points
         starts, is_nonlinear = self._best_candidates(), np.isin(self._space.site_of, self._space.nonlinear)
         if is_nonlinear.any() and not is_nonlinear.all():
             # Or a frequency would run off to wherever a wrong amplitude does least harm.
