@@ -28,7 +28,7 @@ def assert_covariance(first, second, means, expected):
 
 
 def step_for(plan, name):
-    (step,) = [step for step in plan.steps if name in step.sites]
+    (step,) = [step for step in plan.steps if name in step.sites and step.kind != "mode_jump"]
     return step
 
 

@@ -36,7 +36,7 @@ _TRIES = 3
 _FRESH_SHARE = 0.3
 _MOST_TO_DRAW_AFRESH = 20  # coordinates
 _LEAST_CHANCE = 0.02
-_LEAST_RATE = 0.2
+_LEAST_RATE = 0.1
 _FREE_CROSSING = 0.05
 _TIMES_AS_MANY_VISITS = 3
 
@@ -54,7 +54,7 @@ def table_of(modes: Sequence[Mode], rows: int | None = None) -> dict[str, HostAr
         "inverses": 1 / roots if roots.ndim == 2 else np.linalg.inv(roots),
         "log_volumes": np.array([*map(log_volume, roots)]),
         "chances": np.pad(chances, (0, padding)),
-        "rate": np.array((len(modes) > 1) * np.clip(10 * np.sqrt(1 - shares[0]), _LEAST_RATE, 1)),
+        "rate": np.array((len(modes) > 1) * np.clip(4 * np.sqrt(1 - shares[0]), _LEAST_RATE, 1)),
     }
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from bayesdsl.numerics.arrays import Array, HostArray
 
 _SWITCHED_SHARE = 0.02
+_SHARE_AGAINST_THE_PRIORS = 0.2  # with less in other labellings, the priors do name the components
 _WELL_SEPARATED = 2.0
 _DIRECTIONS = 32
 _DRAWS_TO_COMPARE = 500
@@ -79,14 +80,24 @@ class Symmetry:
         return np.asarray(elements @ best)
 
     def switched_by(self, draws: Mapping[str, HostArray]) -> str | None:
-        """The site to sort the components by, if they have changed places in these draws."""
+        """The site to sort the components by, if they have changed places too often for their numbers to name them."""
+        return self._switched_by(draws, _SHARE_AGAINST_THE_PRIORS if self.unequal_priors else _SWITCHED_SHARE)
+
+    def minor_labellings(self, draws: Mapping[str, HostArray]) -> dict[str, list[float]]:
+        """Where the priors name the components and yet allow other labellings: a site, and the share of each."""
+        if not self.unequal_priors or (by := self._switched_by(draws, 0)) is None or self.switched_by(draws):
+            return {}
+        orders = np.argsort(self.keys(draws, by).reshape(-1, self.count), axis=-1)
+        return {by: (np.unique(orders, axis=0, return_counts=True)[1] / len(orders)).tolist()}
+
+    def _switched_by(self, draws: Mapping[str, HostArray], tolerated: float) -> str | None:
         spreads = {}
         for name, renaming in self.renamings.items():
             if name not in draws or not renaming.axes or renaming.is_share:
                 continue
             keys = self.keys(draws, name).reshape(-1, self.count)
             usual, spread = np.argsort(np.median(keys, axis=0)), keys.std(axis=0)
-            if (np.argsort(keys, axis=-1) != usual).any(axis=-1).mean() <= _SWITCHED_SHARE or not spread.all():
+            if (np.argsort(keys, axis=-1) != usual).any(axis=-1).mean() <= tolerated or not spread.all():
                 return None  # this site tells the components apart
             spreads[name] = float((np.sort(keys, axis=-1).std(axis=0) / spread[usual]).min()), self.separation(keys)
         if not spreads:

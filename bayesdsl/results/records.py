@@ -50,7 +50,7 @@ class StepReport(Step):
         scale: The tuned scale of a random walk, width of a slice or step size of NUTS. It is on the unconstrained
             scale, and is a median over the elements.
         divergences: How many trajectories diverged after warm-up.
-        shares: For jumps between modes, the share of the sweeps that each mode had.
+        shares: If its sites have separate modes, the share of the sweeps that each one had.
     """
 
     acceptance_rate: float | None = None

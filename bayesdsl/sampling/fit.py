@@ -309,7 +309,7 @@ class _Run:
             self.launcher.seed,
             labelled(observed, m.statements, ()),
             m.fingerprint,
-            chains.reports(),
+            self.collector.monitor.with_labellings(chains.reports(), draws),
             of_run + of_draws,
             self.warmup + self.collector.dropped,
             tuple(of_run),

@@ -11,6 +11,7 @@ from bayesdsl.errors import Problem, listed
 from bayesdsl.graph import build
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import Node
+from bayesdsl.kernels.mode_jumps import ModeJump
 from bayesdsl.language.statements import Statements, ranges
 from bayesdsl.numerics.arrays import HostArray, positions
 from bayesdsl.program.frozen import frozen_element
@@ -28,7 +29,7 @@ from bayesdsl.results.convergence import (
 from bayesdsl.results.diagnostics import diagnose
 from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.results.nested_rhat import drifts, remembers
-from bayesdsl.results.records import Arrays
+from bayesdsl.results.records import Arrays, StepReport
 from bayesdsl.sampling.relabelling import changed_by, continuous_sites, without_data
 
 MANY_ELEMENTS = 200
@@ -67,6 +68,14 @@ class Monitor:
     def _labels(self) -> AxisLabels:
         coords = self.statements.coords
         return {name: [coords.get(dim, ()) for dim in dims] for name, dims in self.statements.dims.items()}
+
+    def with_labellings(self, steps: Sequence[StepReport], draws: Arrays) -> tuple[StepReport, ...]:
+        """The lesser labellings of a mixture are modes too. Their shares go with the first step of its components."""
+        reports, has_draws = list(steps), all(each.size for each in draws.values())
+        for name, shares in (self.symmetry.minor_labellings(draws) if self.symmetry and has_draws else {}).items():
+            k = next(k for k, step in enumerate(steps) if name in step.sites and step.kind != ModeJump.kind)
+            reports[k] = replace(steps[k], shares=shares)
+        return tuple(reports)
 
     def burn_in(self, draws: Arrays) -> dict[str, int]:
         """By quantity, how many of the first draws are burn-in, where any are. Many labels are not looked at."""

@@ -22,7 +22,7 @@ _NUMBERS_A_CALL = 2**13
 _MOST_ROWS = 256
 _WORK_OF_A_ROW = 300
 _CHEAP = 6e4  # below it, a search takes less time than its compilation
-_COSTLY = 1e5  # from here, leaving the gradient out where it is not needed repays a second compilation
+_COSTLY = 1e6  # from here, leaving the gradient out where it is not needed repays a second compilation
 _TURNS_OF_A_LOOP = 5  # as an ODE solver's, of which `work` counts one; most take more, but so will their fit
 _in_use: WeakValueDictionary[tuple[bytes, bool], "CompiledDensity"] = WeakValueDictionary()
 

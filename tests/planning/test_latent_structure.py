@@ -48,7 +48,7 @@ def test_a_change_point(switch):
     sides = ((1 + before, 1 + rows), (1 + COUNTS.sum() - before, 41 - rows))
     chance = normalised(sum(special.gammaln(shape) - shape * np.log(rate) for shape, rate in sides))
     assert "running sums" in step_for(fit, "k").kernel
-    assert all(step.exact for step in fit.steps)
+    assert all(step_for(fit, name).exact for name in fit)
     assert_moments(fit["k"] - 1900, chance @ rows, np.sqrt(chance @ rows**2 - (chance @ rows) ** 2))
     assert_mean(fit["early"], chance @ ((1 + before) / (1 + rows)))
 

@@ -120,6 +120,20 @@ def test_components_that_are_scalar_sites_change_places():
     assert_mean(fit["z"][..., 0], chances[low > high].sum(), rounding=0.001)
 
 
+def test_a_labelling_with_a_few_per_cent_of_the_mass_is_a_mode_and_no_problem():
+    y, centres = np.r_[RNG.normal(-3, 1, 40), RNG.normal(3, 1, 40)], np.array([-1.0, 1.0])
+
+    @bd.model
+    def two(y):
+        mean = bd.sample("mean", dist.Normal(centres, 2))
+        bd.observe("y", dist.Normal(mean[bd.sample("z", dist.Bernoulli(0.5), shape=80)], 1), y)
+
+    fit = bd.fit(two(y), seed=0, keep=["mean"])
+    gap = np.diff(fit["mean"].values)[..., 0]
+    assert_mean((gap < 0) - special.expit(-2 * np.abs(gap) / 2**2), 0)  # the priors' odds, given the two values
+    assert fit.modes[("mean",)] == pytest.approx([(gap > 0).mean(), (gap < 0).mean()])
+
+
 def test_a_pinned_first_state_names_the_hidden_states():
     path = np.arange(90) // 10 % 2
     y = RNG.normal(8.0 * path, 1)
