@@ -149,6 +149,11 @@ class Mode:
     is_peak: bool = True
     """False if the density still rises there, or is not concave. The approximation is then only a guide."""
 
+    @property
+    def spread(self) -> HostArray:
+        """The standard deviation of each coordinate."""
+        return np.asarray(np.linalg.norm(self.root.reshape(len(self.root), -1), axis=1))
+
     def unwhitened(self, white: HostArray) -> HostArray:
         return np.asarray(self.point + (white * self.root if self.root.ndim == 1 else white @ self.root.T))
 

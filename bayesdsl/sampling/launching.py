@@ -67,7 +67,8 @@ class Launcher:
                 continue
             self.modes.append(found)
             modes = [*found.notable, *filter(None, [found.nearest])]
-            if found.is_confirmed and len(modes) > 1 and space.sites.isdisjoint(requested):
+            has_several = found.nearest is not None or (len(modes) > 1 and not found.differ_in_few_effects)
+            if found.is_confirmed and has_several and space.sites.isdisjoint(requested):
                 plan = plan.with_jumps(jump_between(space, modes, found.groups))
         return plan
 

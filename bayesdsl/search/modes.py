@@ -32,6 +32,7 @@ _PEAKS_A_LINE = 6
 _ALWAYS_WEIGHED = 2
 _SAME_PLACE = 4.0  # a squared distance in standard deviations
 _POINTS_BETWEEN = 16
+_APART, _FEW_EFFECTS = 3.0, 12  # standard deviations, and the elements of a site
 # Differences of log density:
 _SAME_HEIGHT = 0.05
 _GAIN = 0.5  # one that is more than rounding and early stopping
@@ -70,6 +71,19 @@ class Modes:
             lines = (objective.log_density(_between(mode.point, other.point)) for other in self.notable[: len(found)])
             found.append(next((found[k] for k, heights in enumerate(lines) if not _has_dip(heights)), len(found)))
         return found
+
+    @property
+    def differ_in_few_effects(self) -> bool:
+        """Such modes come and go with the held scales, and the steps of those scales carry a chain between them."""
+        first, site_of = self.notable[0], self.space.site_of
+        are_apart = [
+            np.abs(each.point - first.point) > _APART * np.fmax(each.spread, first.spread) for each in self.notable
+        ]
+        counts = [
+            (np.any(are_apart, axis=0)[site_of == name].sum(), (site_of == name).sum())
+            for name in self.space.transforms
+        ]
+        return bool(self.space.held) and all(apart <= (size > _FEW_EFFECTS) * size / 4 for apart, size in counts)
 
     def is_reached_from(self, starts: Sequence[Values]) -> bool:
         """Whether a climb from each of these ends about as high as the heaviest mode."""
