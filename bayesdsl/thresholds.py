@@ -85,8 +85,10 @@ MOST_MODES = 32
 """More usually come from independent parts that multiply, and no table of them would be complete."""
 MOST_COMPONENTS_TO_SEARCH = 8
 """A larger mixture has too many local modes to list, and its spare components carry the chains between them."""
-SHARE_FOR_A_START = 0.02
-"""A lighter mode gets no chain of its own. R-hat could not show that its few draws were missing."""
+NOTABLE_SHARE = 0.02
+"""A lighter mode gets no chain of its own, and may have no draws by chance."""
+NOTABLE_ROUGH_SHARE = 0.1
+"""A mode that only a normal approximation has weighed must seem this heavy before its lack of draws is a problem."""
 LAG = 15.0
 """A chain lags if its log likelihood and its log mass are this far behind, and `LAG_BY_CHANCE` more."""
 LAG_BY_CHANCE = 4.0

@@ -37,6 +37,7 @@ _FRESH_SHARE = 0.3
 _MOST_TO_DRAW_AFRESH = 20  # coordinates
 _LEAST_CHANCE = 0.02
 _LEAST_RATE = 0.1
+_WINDOWS_TO_SETTLE = 3  # a start near a peak jumps more easily than a draw, which would hide that jumps fail
 _FREE_CROSSING = 0.05
 _TIMES_AS_MANY_VISITS = 3
 
@@ -77,7 +78,9 @@ class ModeJump(Kernel):
         return InOrder(tuple(Enumerate(form) if isinstance(form, Choice) else ForwardBackward(form) for form in forms))
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
-        return [{} for _ in chains], for_chains(len(chains), visits=np.zeros(self.count), latest=0, crossings=0)
+        return [{} for _ in chains], for_chains(
+            len(chains), visits=np.zeros(self.count), latest=0, crossings=0, wait=_WINDOWS_TO_SETTLE
+        )
 
     def mode_of(self, values: Values) -> Array:
         point = evaluate([self.space.block.inverse], self._in_order(values)[0])[0]
@@ -91,9 +94,9 @@ class ModeJump(Kernel):
             states = [()] * len(self.space.labels)
             return moved | self._redraw.step({**values, **moved}, states, stream.fork(), adaptation_rate)[0]
 
-        updates = lockstep.branch(random.uniform() < table["rate"], jumped, old)
+        updates = lockstep.branch((random.uniform() < table["rate"]) & (state["wait"] <= 0), jumped, old)
         mode = self.mode_of({**values, **updates})
-        return updates, {
+        return updates, state | {
             "visits": state["visits"] + (np.arange(self.count) == mode),
             "latest": mode.astype(float),
             "crossings": state["crossings"] + (self.mode_of(values) != state["latest"] if self.space.held else 0),
@@ -140,7 +143,7 @@ class ModeJump(Kernel):
         return {**values, **self.space.symmetry.apply(values, order, jnp)}, order
 
     def adapt(self, states: States, *, reshape: bool) -> States:
-        return states | {name: 0 * states[name] for name in ("visits", "crossings")}
+        return states | {name: 0 * states[name] for name in ("visits", "crossings")} | {"wait": states["wait"] - 1}
 
     def work(self, states: States) -> float:
         each = work([self.space.density]) + 4 * self.table["roots"].size + 10 * CALL_WORK

@@ -291,7 +291,7 @@ class _Run:
             found.append(Problem("burn_in", message, early))
         sweeps, ess = collector.sweeps * collector.chains.count, collector.assessment.ess
         found += step_problems(collector.chains.reports(), sweeps, min(max(ess, self.call.ess or 0), sweeps))
-        found += self.launcher.missed_modes(collector.chains.reports(), collector.chains.count)
+        found += self.launcher.missed_modes(collector.chains.reports())
         found += collector.monitor.frozen(collector.draws, self._last_points(_POINTS_FOR_FREEZING))
         found += collector.monitor.clipped(collector.draws, collector.chains.plan.harmed_by_underflow)
         return found + collector.monitor.truncations(collector.draws)

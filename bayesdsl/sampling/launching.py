@@ -30,6 +30,7 @@ from bayesdsl.sampling.options import Request
 from bayesdsl.sampling.race import Race, Winner
 from bayesdsl.search.modes import Modes, find_modes
 from bayesdsl.search.space import SearchSpace, search_spaces
+from bayesdsl.search.weights import can_refine
 
 _MANY_ROWS = 100_000  # from here, a search for starts gains from threads, and one for a mode from a GPU
 
@@ -72,19 +73,18 @@ class Launcher:
                 plan = plan.with_jumps(jump_between(space, modes, found.groups))
         return plan
 
-    def missed_modes(self, steps: Sequence[StepReport], chains: int) -> list[Problem]:
-        """The problem of modes that no chain began in, so that R-hat cannot show that no jump reached them."""
+    def missed_modes(self, steps: Sequence[StepReport]) -> list[Problem]:
+        """The problem of a mode with no draws. Chains may leave one far more easily than they come back."""
         problems, visits = [], {step.sites: step.shares for step in steps if step.shares}
         for found in self.modes:
             if found.space.weighs_well and (seen := visits.get(tuple(found.space.sites))):
-                first = 0 if self._is_pinned(found.space) else start_count(chains)
-                missed = found.shares[first:] @ (np.array(seen)[found.groups][first:] == 0)
+                missed = found.shares @ (np.array(seen)[found.groups] == 0)
                 message = (
                     f"The draws of {listed(found.space.suspects)} never reached a mode that seems to hold {missed:.0%} "
-                    "of the posterior. Ask for more chains, so that each mode has one, or rule it out in the priors."
+                    "of the posterior. Ask for more draws, or rule one mode out in the priors."
                 )
-                is_notable = missed > thresholds.SHARE_FOR_A_START
-                problems += [Problem("missed_mode", message, found.space.suspects)] if is_notable else []
+                if missed > (thresholds.NOTABLE_SHARE if can_refine(found.space) else thresholds.NOTABLE_ROUGH_SHARE):
+                    problems.append(Problem("missed_mode", message, found.space.suspects))
         return problems
 
     def _is_pinned(self, space: SearchSpace) -> bool:

@@ -95,7 +95,7 @@ class Modes:
     def start(self, chain: int, rng: np.random.Generator) -> dict[str, HostArray]:
         """Values for a chain. The modes take turns, so that chains which cannot pass between them disagree."""
         space, is_sure = self.space, self.is_confirmed and self.space.weighs_well
-        least = thresholds.SHARE_FOR_A_START if is_sure else 0
+        least = thresholds.NOTABLE_SHARE if is_sure else 0
         modes = [mode for mode, share in zip(self.notable, self.shares, strict=True) if share >= least]
         modes += [] if self.is_confirmed else self.others
         with np.errstate(all="ignore"):

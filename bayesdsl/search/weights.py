@@ -18,6 +18,7 @@ _STAGES = 3
 _FREEDOM = 6.0
 _TRIAL_DRAWS = 16
 _GOOD_MATCH = 0.7  # the spread of the log ratio at which most jumps are still accepted
+_FAIR_MATCH = 5.0  # what priors may add to a mirror; among many unknowns, no other map is accepted away from the peak
 _NEARER = 25.0
 
 
@@ -72,7 +73,7 @@ def aligned(space: SearchSpace, objective: RowObjective, first: Mode, mode: Mode
     signs = [np.where(each < 0, -1.0, 1.0) for each in (by_site, products)]
     for image in map(mirrored, signs):
         is_there = mode.squared_distance(image.point) < mode.squared_distance(first.point) / _NEARER
-        if is_there and mismatch(image) < _GOOD_MATCH:
+        if is_there and mismatch(image) < (_GOOD_MATCH if can_refine(space) else _FAIR_MATCH):
             return image
     return min(map(distorted, (np.ones(len(products)), *signs)), key=mismatch)
 

@@ -48,6 +48,6 @@ class ModesOfReplicates:
 
     def _table(self, found: Modes) -> dict[str, HostArray]:
         rows = self.jump.count
-        if not found.is_confirmed or found.shares[rows:].sum() > thresholds.SHARE_FOR_A_START:
+        if not found.is_confirmed or found.shares[rows:].sum() > thresholds.NOTABLE_SHARE:
             return self.blank
         return {min(self.jump.table[key].reads): each for key, each in table_of(found.notable[:rows], rows).items()}

@@ -81,6 +81,8 @@ def largest_z(model, transitions):
 
 def _with_every_kind_of_move(path, array):
     name = jax.tree_util.keystr(path)
+    if "wait" in name:
+        return 0 * array[0]
     return np.full_like(array[0], 0.6) if "share" in name or "shear" in name else array[0]
 
 

@@ -68,14 +68,12 @@ def test_modes_that_every_group_falls_into_alike_are_a_problem():
 
 
 @pytest.mark.slow
-def test_a_few_chains_in_a_false_mode_are_a_problem():
+def test_no_chain_is_left_in_a_false_mode():
     @bd.model
     def root():
         bd.observe("y", dist.Normal(bd.sample("x", dist.Normal(4, 1)) ** 2, 0.5), 25.0)
 
-    with pytest.warns(bd.FitWarning, match="several modes"):
-        fit = bd.fit(root(), seed=0, chains=512, draws=20)
-    assert 0 < (fit["x"] < 0).all("draw").sum() < 30
+    assert (bd.fit(root(), seed=0, chains=512, draws=20)["x"] > 0).all()  # the other root is 40 lower in log density
 
 
 @pytest.mark.parametrize(("warmup", "start"), [(0, 30.0), (2, 30.0), (10, 300.0), (40, 3000.0)])
