@@ -258,12 +258,7 @@ def in_order(
     if symmetry is None or not sortable or not _needs_folding(marginal, symmetry):
         return marginal, dict
 
-    def keys(name: str, array: Array, leading: int) -> Array:
-        """The first element of each component."""
-        axes = symmetry.renamings[name].axes
-        index = (np.arange(symmetry.count) if axis in axes else 0 for axis in range(array.ndim - leading))
-        return array[(..., *index)]
-
+    keys = symmetry.first_elements
     by = max(sortable, key=lambda name: symmetry.separation(keys(name, draws[name], 2).reshape(-1, symmetry.count)))
 
     def sort(draws: Mapping[str, HostArray]) -> dict[str, HostArray]:

@@ -183,8 +183,8 @@ def test_the_bayes_rule_for_a_vector():
     assert found.bias.shape == (2, 1, 3)
 
 
-def test_refits_that_split_between_modes_are_reported():
+def test_refits_with_two_equal_modes_estimate_their_middle():
     m = bd.model(lambda: bd.observe("x", dist.Normal(bd.sample("t", dist.Normal()) ** 2, 0.001)))()
-    with pytest.warns(bd.FitWarning):
-        found = bd.risk(m, {"bayes": bd.BayesRule()}, QUADRATIC, target="t", at={"t": [1]}, replicates=20, seed=0)
-    assert found.unconverged > 0
+    found = bd.risk(m, {"bayes": bd.BayesRule()}, QUADRATIC, target="t", at={"t": [1]}, replicates=20, seed=0)
+    assert_close(found.risk, found.mcse, [1])
+    assert found.unconverged == 0
