@@ -174,8 +174,13 @@ class TunedInOneMode(Kernel):
         return self.own.warmup
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
-        """All take the tuning of the first chain, which starts in the heaviest mode. No start is moved."""
-        states = of_chains(self.own.init(chains[:1])[1], np.zeros(len(chains), int))
+        """All are tuned as at the first chain's start, which is in the heaviest mode. No start is moved."""
+        space, first = self.jump.space, chains[0]
+        if space.symmetry is None or not space.is_exchangeable:
+            states = of_chains(self.own.init([first])[1], np.zeros(len(chains), int))
+        else:  # each under its own numbering of the components
+            orders = (np.argsort(space.keys(first))[space.keys(each).argsort().argsort()] for each in chains)
+            states = self.own.init([{**first, **space.symmetry.apply(first, order, np)} for order in orders])[1]
         return [{} for _ in chains], (states, for_chains(len(chains), home=0, visits=np.zeros(self.jump.count)))
 
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:

@@ -31,8 +31,13 @@ class ModesOfReplicates:
     def if_needed(
         cls, space: SearchSpace, pilots: Sequence[Sequence[Values]], rng: np.random.Generator
     ) -> "ModesOfReplicates | None":
-        """Each pilot is a replicate's plain starts. None if they all lead to its only mode."""
-        searches = [(found, starts) for starts in pilots if (found := find_modes(space, starts[0], rng))]
+        """Each pilot is a replicate's plain starts. None if they lead to its only mode, or searches are in vain."""
+        searches, failures = list[tuple[Modes, Sequence[Values]]](), 0
+        for starts in pilots:
+            if (found := find_modes(space, starts[0], rng)) is not None and found.is_confirmed:
+                searches.append((found, starts))
+            elif (failures := failures + 1) > len(searches) + 1:
+                return None
         if all(len(found.notable) == 1 and found.is_reached_from(starts) for found, starts in searches):
             return None
         rows = min(max(len(found.notable) for found, _ in searches) + _SPARE_ROWS, thresholds.MOST_MODES)
