@@ -222,7 +222,10 @@ def _flat_directions(
         if near.min() < (_FALLEN if is_vast else _FLAT):
             far = near if target.looped else falls(objective, point, optimum.log_density, 16 * step)
             if near.max() > _FALLEN or ((is_vast or far.min() < _FALLEN) and far.max() > 100 * _FALLEN):
-                ways.append(-step if (near if near.max() > _FALLEN else far).argmin() else step)
+                way = -step if (near if near.max() > _FALLEN else far).argmin() else step
+                # So far out along a ridge, rounding may make the way back seem the level one.
+                is_back = way[is_log] @ point[is_log] < -_TOWARDS_A_POLE * np.abs(way).max()
+                ways.append(-way if is_back else way)
             elif near.max() < _FLAT:
                 ridge.update(moved_by(target, probe))
     return ways, tuple(name for name in target.sites if name in ridge)
