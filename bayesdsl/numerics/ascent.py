@@ -205,7 +205,8 @@ def mode_at(objective: RowObjective, ends: Ends, row: int, widths: HostArray, ro
         root = np.linalg.qr((spread[:, None] * axes / np.sqrt(np.maximum(np.abs(values), 1e-14))).T).R.T
         white = root.T @ gradients[0]
         is_settled = white @ white < 0.01 and (np.abs(np.log(earlier / spread)) < np.log(30)).all()
-        trials = point + _NEWTON_LENGTHS * (root @ white)
+        step, longest = root @ white, np.maximum(_LONGEST_STEP * widths, np.abs(point))
+        trials = point + _NEWTON_LENGTHS * step / max(np.abs(step / longest).max(), 1)
         if is_settled or not (heights := objective.log_density(trials)).max() > height - 1e-9:
             break
         point, height = trials[heights.argmax()], float(heights.max())

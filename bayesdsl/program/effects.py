@@ -31,7 +31,11 @@ def effects_of(program: Program, name: str, role: str) -> list[str]:
     site = program.sites[name]
     if site.size > 1 or site.support.is_discrete:
         return []
-    placed = [child for child in program.children(name) if _is_location_scale(child, (*_LOCATION_SCALE, nd.LogNormal))]
+    placed = [
+        child
+        for child in program.children(name)
+        if _is_location_scale(child) or (_is_location_scale(child, [nd.LogNormal]) and child.name not in program.given)
+    ]
     found = [child.name for child in placed if name in _part(child, role).reads]
     for chain in program.neighbours(name):
         if (steps := _normal_steps(program, chain)) is not None:

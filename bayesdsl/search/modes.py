@@ -66,7 +66,7 @@ class Modes:
     @functools.cached_property
     def groups(self) -> list[int]:
         """For each notable mode, the first of those that no dip parts it from, such as the shoulders of one hill."""
-        objective, found = self.space.compiled.given(self.held), list[int]()
+        objective, found = self.space.objective(self.held), list[int]()
         for mode in self.notable:
             lines = (objective.log_density(_between(mode.point, other.point)) for other in self.notable[: len(found)])
             found.append(next((found[k] for k, heights in enumerate(lines) if not _has_dip(heights)), len(found)))
@@ -89,7 +89,7 @@ class Modes:
         """Whether a climb from each of these ends about as high as the heaviest mode."""
         points = np.array([self.space.point(each) for each in starts])
         with np.errstate(all="ignore"):
-            ends = ascend(self.space.compiled.given(self.held), points, self.widths)
+            ends = ascend(self.space.objective(self.held), points, self.widths)
         return bool((np.abs(ends.log_densities - self.notable[0].log_density) < 2 * _SHALLOW).all())
 
     def start(self, chain: int, rng: np.random.Generator) -> dict[str, HostArray]:
@@ -99,7 +99,7 @@ class Modes:
         modes = [mode for mode, share in zip(self.notable, self.shares, strict=True) if share >= least]
         modes += [] if self.is_confirmed else self.others
         with np.errstate(all="ignore"):
-            point = modes[chain % len(modes)].dispersed(space.compiled.given(self.held), rng)
+            point = modes[chain % len(modes)].dispersed(space.objective(self.held), rng)
         if space.is_exchangeable:  # every numbering of the components is as probable, and the draws must show it
             point = space.relabelled(point, self.held, rng.permutation(len(space.keys(self.held))))
         return {name: self.held[name] for name in space.held} | space.with_labels(point, self.held, rng)
@@ -180,7 +180,7 @@ def _work_of_a_climb(space: SearchSpace) -> float:
 class _Search:
     def __init__(self, space: SearchSpace, start: Values, rng: np.random.Generator, work: float) -> None:
         self._space, self._start, self._rng, self.work_left = space, start, rng, work
-        self.candidates, self._unmetered = Candidates(space, start, rng), space.compiled.given(start)
+        self.candidates, self._unmetered = Candidates(space, start, rng), space.objective(start)
         self.objective = RowObjective(self._log_density, self._value_and_grad)
         self.modes: list[Mode] = []
         """The heaviest first."""

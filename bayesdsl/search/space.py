@@ -18,7 +18,7 @@ from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
 from bayesdsl.graph.node import Node, ordered
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.numerics.ascent import LARGEST_COVARIANCE
+from bayesdsl.numerics.ascent import LARGEST_COVARIANCE, RowObjective
 from bayesdsl.program import symmetry
 from bayesdsl.program.conditionals.enumeration import Choice
 from bayesdsl.program.conditionals.hmm import StateChain
@@ -33,6 +33,7 @@ from bayesdsl.search.unimodality import nonlinear_sites, suspect_sites
 
 _SCALES = ("scale", "scale_tril", "covariance_matrix", "precision_matrix")
 _FEWEST_EFFECTS = 2
+_MOST_E_FOLDS = 9.0
 _FEWEST_SCALED = 5  # a positive number that multiplies fewer may well be a frequency or a rate
 _MOST_HELD_LABELS = 20  # given more, at values that mean nothing, the modes would mean nothing either
 
@@ -130,6 +131,29 @@ class SearchSpace:
     def may_stall(self) -> bool:
         """It runs a loop of unknown length, as an ODE solver does, which a wild point could keep going for ever."""
         return any(map(is_open_ended, ordered([self.density])))
+
+    def objective(self, held: Values) -> RowObjective:
+        """Where it `may_stall`, a point with some site vastly above its value in `held` is not even tried."""
+        whole = self.compiled.given(held)
+        if not self.may_stall:
+            return whole
+        origin = self.point(held)
+        highest = np.where(self.block.is_unbounded, np.inf, origin + _MOST_E_FOLDS)
+
+        def tamed(points: HostArray) -> tuple[HostArray, HostArray]:
+            is_tried = (points < highest).all(axis=1)
+            return np.where(is_tried[:, None], points, origin), np.where(is_tried, 0, -np.inf)
+
+        def log_density(points: HostArray) -> HostArray:
+            points, barrier = tamed(points)
+            return np.asarray(whole.log_density(points) + barrier)
+
+        def value_and_grad(points: HostArray) -> tuple[HostArray, HostArray]:
+            points, barrier = tamed(points)
+            values, gradients = whole.value_and_grad(points)
+            return values + barrier, gradients
+
+        return RowObjective(log_density, value_and_grad)
 
     def point(self, values: Values) -> HostArray:
         return evaluate_on_host([self.block.inverse], values)[0]
