@@ -141,7 +141,7 @@ class SearchSpace:
         highest = np.where(self.block.is_unbounded, np.inf, origin + _MOST_E_FOLDS)
 
         def tamed(points: HostArray) -> tuple[HostArray, HostArray]:
-            is_tried = (points < highest).all(axis=1)
+            is_tried = np.asarray((points < highest).all(axis=1))
             return np.where(is_tried[:, None], points, origin), np.where(is_tried, 0, -np.inf)
 
         def log_density(points: HostArray) -> HostArray:
