@@ -3,6 +3,17 @@
 None of them bears on whether the draws are right. Work is in the counted operations of `graph.evaluate.work`.
 """
 
+# The rows of a density
+
+FEWEST_ROWS_ARRANGED = 400
+"""A shorter sum takes about a microsecond, and its shapes are better left free of the data."""
+MOST_ROWS_LEFT = 0.6
+"""Equal rows are merged if no more than this share is left. Merged rows have weights, which cost a little."""
+GATHER_WORK = 12
+"""Of one row of a gather and of the scatter in its gradient: nearly as much as a row of a logistic likelihood."""
+MOST_WORK_ON_A_GRID = 0.8
+"""Rows go on a grid if that leaves this share of the counted work, empty cells included. The count is rough."""
+
 # Discrete sites
 
 FEW_STATES = 16

@@ -39,6 +39,7 @@ from bayesdsl.numerics.elementary import barrier, finite_or_impossible, log_sum
 _PLAIN = DENSITIES | DIRECTIONS | {nd.BetaNegativeBinomial: beta_negative_binomial}
 _NEED_LABELS = (nd.CategoricalProbs, nd.CategoricalLogits, nd.OrderedLogistic)
 _NEVER_ZERO = (nd.LogNormal, nd.InverseGamma)
+_SYMMETRIC = (nd.Normal, nd.StudentT, nd.Cauchy, nd.Laplace, nd.Logistic)
 _WISHARTS = (nd.Wishart, nd.InverseWishart)
 _WEIGHTS = constraints.independent(constraints.nonnegative, 1)  # they are normalised when scored
 _WIDER_THAN_NUMPYRO = {
@@ -208,6 +209,13 @@ def log_part(distribution: Any, value: Array) -> Array:
     return terms.sum(tuple(range(base.event_dim - distribution.event_dim, 0)))
 
 
+def _folded(d: Any, x: Array) -> Array:
+    base = unwrap(d.base_dist).base
+    if type(base) in _SYMMETRIC and is_known(base.loc) and not np.any(base.loc):
+        return log_part(d.base_dist, x) + np.log(2).item()
+    return log_sum(side_by_side(log_part(d.base_dist, x), log_part(d.base_dist, -x)))
+
+
 def _log_component(d: Any, part: Any, x: Array, is_at_atom: Array) -> Array:
     """Of a part of the mixture `d`. At an atom of any part, a density counts for nothing."""
     terms = log_part(part, x)
@@ -283,7 +291,7 @@ def _sine_skewed(d: Any, x: Array) -> Array:
 COMPOUNDS: dict[type, Callable[[Any, Array], Array]] = {
     nd.MixtureSameFamily: _mixture_of_one_family,
     nd.MixtureGeneral: _mixture,
-    nd.FoldedDistribution: lambda d, x: log_sum(side_by_side(log_part(d.base_dist, x), log_part(d.base_dist, -x))),
+    nd.FoldedDistribution: _folded,
     nd.TransformedDistribution: _transformed,
     nd.SineSkewed: _sine_skewed,
     **dict.fromkeys(ZERO_INFLATED, _zero_inflated),

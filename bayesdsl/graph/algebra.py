@@ -59,6 +59,7 @@ def _identity(complements: Complements, node: Node) -> Node | None:
         exact_comparison(node)
         or exact_logarithm(node)
         or complements.exact(node)
+        or _log_of_multiple(node)
         or _sigmoid(node)
         or _power(node)
         or _data_last(node)
@@ -71,6 +72,16 @@ def _cancelled(node: Node) -> Node | None:
     """`a / (a / b)`."""
     is_double = node.op == "div" and node.inputs[1].op == "div" and node.inputs[1].inputs[0] is node.inputs[0]
     return node.inputs[1].inputs[1] if is_double and node.dtype.kind == "f" else None
+
+
+def _log_of_multiple(node: Node) -> Node | None:
+    """`log(c * exp(x))` for a positive array c, as of a rate times an exposure."""
+    if node.op != "log" or node.inputs[0].op != "mul":
+        return None
+    fixed, power = sorted(node.inputs[0].inputs, key=lambda factor: not factor.is_constant)
+    if not fixed.is_constant or power.op != "exp" or not (fixed.value > 0).all():
+        return None
+    return add(np.log(fixed.value), exact_logarithm(lifted(jnp.log)(power)) or power.inputs[0])
 
 
 def _data_last(node: Node) -> Node | None:

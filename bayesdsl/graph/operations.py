@@ -59,7 +59,7 @@ def _take(source: Array, index: Array) -> Array:
         first = int(index.flat[0])
         if np.array_equal(index.ravel(), np.arange(first, first + index.size)):
             return lax.slice(flat, (first,), (first + index.size,)).reshape(index.shape)
-    elif flat.size <= _FEW_CHOICES < index.size:  # selects vectorise, and gathers do not
+    if flat.size <= _FEW_CHOICES < index.size:  # selects vectorise, and gathers do not
         return functools.reduce(lambda rest, k: jnp.where(index == k, flat[k], rest), range(1, flat.size), flat[0])
     return gather(flat, index)
 

@@ -16,6 +16,7 @@ from bayesdsl.graph.algebra import lifted, simplify
 from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, ordered, variable
+from bayesdsl.graph.rows import with_rows_arranged
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import TINY, Array, HostArray
 from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
@@ -151,5 +152,5 @@ class ChangeOfVariables:
 
     def density(self, conditional: Node) -> Node:
         """A log density of the sites as one of the unconstrained coordinates."""
-        (moved,) = simplify(substitute([conditional], self.values))
+        moved = with_rows_arranged(*simplify(substitute([conditional], self.values)))
         return lifted(lambda moved, parts: moved + sum(part.sum() for part in parts))(moved, self.log_jacobians)
