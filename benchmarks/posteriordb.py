@@ -25,7 +25,10 @@ LARGEST_Z = 4.0
 
 def read(folder, name):
     with zipfile.ZipFile(Path(folder, "data", f"{name}.json.zip")) as archive:
-        return {key: np.asarray(value) for key, value in json.loads(archive.read(f"{name}.json")).items()}
+        arrays = {key: np.asarray(value) for key, value in json.loads(archive.read(f"{name}.json")).items()}
+    return {
+        key: array.astype(float) if array.dtype == object else array for key, array in arrays.items()
+    }  # null is NaN
 
 
 @bd.model

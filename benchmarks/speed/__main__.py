@@ -7,13 +7,14 @@ import argparse
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from shutil import which
 
 from benchmarks.speed.cases import CASES, PEERS
 from benchmarks.speed.comparison import Comparison, Settings, compare
 from benchmarks.speed.launch import usable_cores
 from benchmarks.speed.report import as_json, as_markdown
 
-_NEEDS = {"numpyro": ["numpyro"], "nutpie": ["nutpie", "pymc"], "pymc": ["pymc"], "jags": ["pyjags"]}
+_NEEDS = {"numpyro": ["numpyro"], "nutpie": ["nutpie", "pymc"], "pymc": ["pymc"]}
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -42,7 +43,7 @@ def _write(comparisons: list[Comparison], settings: Settings, folder: Path) -> N
 
 
 def _parse(arguments: list[str] | None) -> argparse.Namespace:
-    installed = [peer for peer in PEERS if all(map(find_spec, _NEEDS[peer]))]
+    installed = [peer for peer in PEERS if (all(map(find_spec, _NEEDS[peer])) if peer in _NEEDS else which(peer))]
     cores = usable_cores()
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     add = parser.add_argument

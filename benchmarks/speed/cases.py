@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.speed.data import suite, unchanged
-from benchmarks.speed.jobs import Data, Job
+from benchmarks.speed.jobs import FEWEST_DRAWS, Data, Job
 
 OURS = "bayesdsl"
 PEERS = ("numpyro", "nutpie", "pymc", "jags")
 TITLES = {OURS: "bayesdsl", "numpyro": "NumPyro", "nutpie": "nutpie", "pymc": "PyMC", "jags": "JAGS"}
 PEER_WARMUP = {"numpyro": 500, "nutpie": 400, "pymc": 500, "jags": 250}
-_FEWEST_DRAWS = 200
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Case:
         return self.make_data(np.random.default_rng(0)), self.credit
 
     def job(self, engine: str, scale: float = 1.0, seed: int = 0) -> Job:
-        draws = max(_FEWEST_DRAWS, round(scale * self.draws[engine]))
+        draws = max(FEWEST_DRAWS, round(scale * self.draws[engine]))
         return Job(engine, self.name, draws, PEER_WARMUP.get(engine), self.stored, self.correlated, seed)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -25,7 +26,7 @@ def usable_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [0]
 
 
-def launch(job: Job, data: Data, core: int, time_limit: float) -> Run:
+def launch(job: Job, data: Data, core: int, time_limit: float | None = None) -> Run:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(dataclasses.asdict(job)))
@@ -38,6 +39,8 @@ def launch(job: Job, data: Data, core: int, time_limit: float) -> Run:
         except subprocess.TimeoutExpired:
             raise NoAnswer(f"over {time_limit:g} s") from None
         except subprocess.CalledProcessError as error:
+            if job.cpu_limit and error.returncode == -signal.SIGXCPU:
+                raise NoAnswer(f"over {job.cpu_limit} s") from None
             print(error.stderr.decode(errors="replace"), file=sys.stderr)
             raise NoAnswer(f"failed with status {error.returncode}") from None
         with np.load(folder / "draws.npz") as draws:

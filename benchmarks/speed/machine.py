@@ -5,8 +5,9 @@ from importlib import metadata
 from pathlib import Path
 
 import bayesdsl as bd
+from benchmarks.speed.engines import jags
 
-_PACKAGES = {"numpyro": [], "nutpie": ["nutpie", "pymc", "numba"], "pymc": ["pymc", "pytensor"], "jags": ["pyjags"]}
+_PACKAGES = {"numpyro": [], "nutpie": ["nutpie", "pymc", "numba"], "pymc": ["pymc", "pytensor"], "jags": [], "r": []}
 
 
 def versions(peers: set[str]) -> dict[str, str]:
@@ -14,9 +15,7 @@ def versions(peers: set[str]) -> dict[str, str]:
     found = {"Python": platform.python_version(), "bayesdsl": bd.__version__}
     found |= {package: metadata.version(package) for package in packages}
     if "jags" in peers:
-        import pyjags
-
-        found["JAGS"] = ".".join(map(str, pyjags.version()))
+        found["JAGS"] = jags.version()
     return found
 
 

@@ -16,6 +16,8 @@ def work(folder: Path, core: int) -> None:
     import numpy as np
 
     job = Job(**json.loads((folder / "job.json").read_text()))
+    if job.cpu_limit:
+        _limit_cpu(job.cpu_limit)
     engine = importlib.import_module(f"benchmarks.speed.engines.{job.engine}")
     run = engine.run(job, read_data(folder))
     answer = {"seconds": run.seconds, "notes": run.notes, "peak_bytes": _peak_bytes()}
@@ -28,6 +30,14 @@ def read_data(folder: Path) -> Data:
 
     with np.load(folder / "data.npz") as arrays:
         return {name: array if array.ndim else array.item() for name, array in arrays.items()}
+
+
+def _limit_cpu(seconds: int) -> None:
+    """The programs that this process starts inherit the limit."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 5))
 
 
 def _peak_bytes() -> int | None:

@@ -3,7 +3,6 @@
 `MCMC.run` compiles and samples in one call. The same loop is compiled ahead here, so that each can be timed.
 """
 
-from time import perf_counter
 from typing import Any
 
 import jax
@@ -16,23 +15,26 @@ from benchmarks.speed.jobs import Data, Job, Run
 from benchmarks.speed.models import for_numpyro, unchanged
 
 _WITH_DISCRETE_SITES = {"spikeslab"}
+_MOST_DIVERGENT = 0.01  # of the draws
 
 
 def make_kernel(job: Job) -> MCMCKernel:
-    function = getattr(for_numpyro, job.model, None) or getattr(unchanged, job.model)
-    kernel = NUTS(function, dense_mass=job.correlated, init_strategy=init_to_median)
+    kernel = NUTS(job.find(for_numpyro, unchanged), dense_mass=job.correlated, init_strategy=init_to_median)
     return DiscreteHMCGibbs(kernel, modified=True) if job.model in _WITH_DISCRETE_SITES else kernel
 
 
 def run(job: Job, data: Data) -> Run:
     jax.config.update("jax_enable_x64", True)
-    start = perf_counter()
+    start = job.clock()
     kernel = make_kernel(job)
     state = kernel.init(jax.random.key(job.seed), job.warmup, None, (), data)
     constrain = kernel.postprocess_fn((), data)
 
     def stored(state: Any) -> dict[str, jax.Array]:
-        return {name: value for name, value in constrain(state.z).items() if job.stored is None or name in job.stored}
+        values = constrain(state.z)
+        return {name: values[name] for name in job.stored or values} | {
+            "diverging": getattr(state, "hmc_state", state).diverging
+        }
 
     def step(index: jax.Array, carried: Any) -> Any:
         state, draws = carried
@@ -44,9 +46,12 @@ def run(job: Job, data: Data) -> Run:
         return jax.lax.fori_loop(0, steps, step, (state, blank))
 
     compiled = jax.jit(advance).lower(state, 0).compile()
-    ready = perf_counter()
+    ready = job.clock()
     state, _ = jax.block_until_ready(compiled(state, job.warmup))
-    warm = perf_counter()
-    _, draws = jax.block_until_ready(compiled(state, job.draws))
-    seconds = {"compile": ready - start, "warmup": warm - ready, "sample": perf_counter() - warm}
-    return Run({name: np.asarray(values) for name, values in draws.items()}, seconds)
+    warm = job.clock()
+    count = job.draws_after(warm - ready)
+    _, draws = jax.block_until_ready(compiled(state, count))
+    seconds = {"compile": ready - start, "warmup": warm - ready, "sample": job.clock() - warm}
+    draws = {name: np.asarray(values)[:count] for name, values in draws.items()}
+    notes = ["divergences"] if draws.pop("diverging").mean() > _MOST_DIVERGENT else []
+    return Run(draws, seconds, notes)

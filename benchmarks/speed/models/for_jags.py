@@ -1,12 +1,20 @@
 """The suite for JAGS, whose Normal takes a precision and whose indices start at 1."""
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+from benchmarks.speed.jobs import Data
 
 
 class Program(NamedTuple):
     code: str
-    stored: tuple[str, ...]
+    """It may read the shape of an array `x` of the data as `dim.x`."""
+    stored: tuple[str, ...] = ()
+    """Where the job names none."""
     modules: tuple[str, ...] = ()
+    recoded: Callable[[Data], Data] = lambda data: {}
+    """Data that JAGS needs besides, or in another form."""
+    starts: Callable[[Data], Data] = lambda data: {}
 
 
 pumps = Program(
