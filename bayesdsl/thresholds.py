@@ -44,7 +44,13 @@ LARGEST_ROTATED_TO_SUM_OUT = 25
 CHEAP_MARGINAL = 2e4
 """The work below which one scale takes a slice, with its five or six evaluations, and not Metropolis, with two."""
 LONG_CHAIN = 25
-"""A longer Gaussian chain under another likelihood gets the auxiliary gradient sampler; a shorter one fits a block."""
+"""A longer Gaussian chain under another likelihood gets Gaussian stand-ins; a shorter one fits a block."""
+MOST_PARAMETERS_OF_STATES = 16
+"""States pin their parameters down so tightly that Metropolis on this many without them still beats exact draws."""
+SATURATED = 0.8
+"""Columns for each row of a regression. With more, an exact draw of the noise needs ten sweeps for an effective one."""
+LARGEST_CORE_OF_STAND_INS = 500
+"""A larger dense factorisation in each sweep costs more than the gradients that it saves."""
 
 # Independent elements
 

@@ -3,8 +3,7 @@
 Each round removes, all at once, unknowns that share no entry. That is a diagonal draw, batched small blocks or an
 arrowhead, as the structure has it. What is left once it has filled in goes to a dense Cholesky factorisation.
 
-A band, as in a Markov chain, gets the Kalman filter and smoother in information form. That is two loops whatever the
-length, where rounds of elimination would each add to the compiled program.
+A band, as in a Markov chain, gets the two loops of `band.py`, where rounds would each add to the compiled program.
 """
 
 import functools
@@ -15,23 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components, reverse_cuthill_mckee
 
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import divide, lifted, multiply, subtract, sum_of
+from bayesdsl.graph.band import Band, smoothed
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.matrix import Matrix, TooLargeError
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.sparse import indicator
 
-_WIDEST_BAND = 7
-_WIDEST_BORDER = 8
-_SHORTEST_CHAIN = 24
-
 LARGEST_DENSE = 4000
 _MOST_ROUNDS = 40
 _MOST_SLOTS = 3
+_NARROW = 7
 _LEAST_PIVOT = 1e-13
 _FILL_AN_ENTRY = 12
 _NO_CALL_BELOW = 4  # a LAPACK call costs more than this many rounds
@@ -43,7 +39,8 @@ def gaussian_step(precision: Matrix, gradient: Node, noise: Node, largest_core: 
     Also the log determinant, which is NaN where cancellation has left a pivot without digits. Raises `TooLargeError`
     if it takes a dense matrix of more than `largest_core` rows, or as much fill.
     """
-    if (band := _Band.of(precision.layout)) is not None:
+    band = Band.of(precision.layout)
+    if band is not None and (band.width <= _NARROW or not _is_mostly_leaves(precision.layout)):
         return _along_a_band(band, precision, gradient, noise)
     most_fill = max(largest_core**2, _FILL_AN_ENTRY * precision.layout.nnz)
     first_diagonal, log_pivots = precision.diagonal_entries(), []
@@ -58,8 +55,9 @@ def gaussian_step(precision: Matrix, gradient: Node, noise: Node, largest_core: 
         if (degree**2).sum() > most_fill:
             raise TooLargeError
         coupling = _Slots(links, variance) if 0 < degree.max() <= _MOST_SLOTS else _OffDiagonal(links, variance)
-        own = lifted(lambda variance, pull, noise: variance * pull + jnp.sqrt(variance) * noise)
-        rounds.append((np.argsort(np.r_[here, rest]), own(variance, pull, build.take(noise, here)), coupling))
+        rounds.append(
+            (np.argsort(np.r_[here, rest]), lifted(_alone)(variance, pull, build.take(noise, here)), coupling)
+        )
         precision = precision.part(~gone, ~gone) + coupling.fill().scaled(constant(-1.0))
         gradient = subtract(build.take(gradient, rest), coupling.passed_on(multiply(variance, pull)))
         noise, first_diagonal = build.take(noise, rest), build.take(first_diagonal, rest)
@@ -75,96 +73,36 @@ def gaussian_step(precision: Matrix, gradient: Node, noise: Node, largest_core: 
     return step, sum_of(log_pivots)
 
 
-@dataclass(frozen=True)
-class _Band:
-    """An order of most unknowns in which each meets only the next `width`, and a few that may meet them all."""
-
-    order: HostArray
-    border: HostArray
-    width: int
-
-    @classmethod
-    def of(cls, layout: sparse.csr_array) -> "_Band | None":
-        is_border = np.diff(layout.indptr) > 2 * _WIDEST_BAND + _WIDEST_BORDER + 1
-        inner = np.flatnonzero(~is_border)
-        if is_border.sum() > _WIDEST_BORDER or inner.size < _SHORTEST_CHAIN:
-            return None
-        links = sparse.csr_array((np.ones(layout.nnz), layout.indices, layout.indptr), layout.shape)[inner][:, inner]
-        if np.bincount(connected_components(links, directed=False)[1]).max() < _SHORTEST_CHAIN:
-            return None
-        rows, columns = links.nonzero()
-        orders = np.arange(inner.size), reverse_cuthill_mckee(links, symmetric_mode=True)
-        widths = [int(np.abs(place[rows] - place[columns]).max()) for place in map(np.argsort, orders)]
-        best = int(np.argmin(widths))
-        return (
-            cls(inner[orders[best]], np.flatnonzero(is_border), widths[best]) if widths[best] <= _WIDEST_BAND else None
-        )
-
-    def filtered(self, precision: Matrix, gradient: Node) -> Node:
-        """A row for each unknown once the earlier ones are removed: its pivot, band, border entries and gradient."""
-        size, width = self.order.size, self.width
-        place = np.argsort(np.r_[self.order, self.border])
-        rows, columns = place[precision.rows], place[precision.columns]
-        kept = np.flatnonzero((rows < size) & (columns >= rows))
-        slot = np.where(columns < size, columns - rows, 1 + width + columns - size)
-        index = np.full((size, 2 + width + self.border.size), precision.layout.nnz)
-        index[rows[kept], slot[kept]] = kept
-        index[:, -1] += 1 + self.order
-        return lifted(self._forward)(build.take(build.join([precision.entries, constant(0.0), gradient]), index))
-
-    def _forward(self, table: Array) -> Array:
-        width, length = self.width, table.shape[1]
-
-        def remove(owed: list[list[Array]], given: Array) -> tuple[list[list[Array]], Array]:
-            row = [given[k] - owed[0][k] for k in range(length)]
-            ahead = [*owed[1:], [0.0] * length]
-            for j in range(1, width + 1):
-                shifted = [*row[j : width + 1], *[0.0] * j, *row[width + 1 :]]
-                ahead[j - 1] = [
-                    debt + row[j] / row[0] * entry for debt, entry in zip(ahead[j - 1], shifted, strict=True)
-                ]
-            return ahead, jnp.stack(row)
-
-        return lax.scan(remove, [[jnp.zeros(())] * length] * width, table)[1]
-
-    def left_for_border(self, rows: Array) -> Array:
-        """What removing the band takes from the border's precision and, in the last column, from its gradient."""
-        sides = rows[:, self.width + 1 :]
-        return (sides[:, :-1] / rows[:, :1]).T @ sides
-
-    def smoothed(self, rows: Array, border: Array, noise: Array) -> Array:
-        """The band's draw, given the border's."""
-        width, pivots = self.width, rows[:, 0]
-        own = (rows[:, -1] - rows[:, width + 1 : -1] @ border) / pivots + noise * lax.rsqrt(pivots)
-
-        def restore(later: list[Array], given: tuple[Array, Array]) -> tuple[list[Array], Array]:
-            value = given[0] - sum(given[1][j] * later[j] for j in range(width))
-            return [value, *later[:-1]], value
-
-        return lax.scan(
-            restore, [jnp.zeros(())] * width, (own, rows[:, 1 : width + 1] / pivots[:, None]), reverse=True
-        )[1]
-
-
-def _along_a_band(band: _Band, precision: Matrix, gradient: Node, noise: Node) -> tuple[Node, Node]:
-    rows, diagonal, size = band.filtered(precision, gradient), precision.diagonal_entries(), band.border.size
-    log_determinant = lifted(lambda rows, diagonal: _sum_of_logs(rows[:, 0], diagonal))(
-        rows, build.take(diagonal, band.order)
-    )
-    border = constant(np.zeros(0))
+def _along_a_band(band: Band, precision: Matrix, gradient: Node, noise: Node) -> tuple[Node, Node]:
+    rows, size = band.filtered(precision, gradient), band.border.size
+    pivots, entries, sides = apply(lambda rows: (rows[0], *jnp.split(rows[1:], [band.width])), rows)
+    variance = divide(1.0, pivots)
+    log_determinant = lifted(_sum_of_logs)(pivots, build.take(precision.diagonal_entries(), band.order))
+    border, pull = constant(np.zeros(0)), lifted(lambda sides: sides[-1])(sides)
     if size:
         is_border = np.isin(np.arange(precision.shape[0]), band.border)
+        taken = lifted(lambda sides, variance: (sides[:-1] * variance) @ sides.T)(sides, variance)
         corner = precision.part(is_border, is_border).dense()
-
-        def solved(rows: Array, corner: Array, gradient: Array, noise: Array) -> tuple[Array, Array]:
-            taken = band.left_for_border(rows)
-            step, pivots = _dense_step(corner - taken[:, :-1], gradient - taken[:, -1], noise)
-            return step, _sum_of_logs(pivots, corner[np.diag_indices(size)])
-
-        border, logs = apply(solved, rows, corner, build.take(gradient, band.border), build.take(noise, band.border))
+        own = (build.take(each, band.border) for each in (gradient, noise))
+        border, logs = apply(border_step, corner, *own, taken)
         log_determinant = sum_of([log_determinant, logs])
-    step = lifted(band.smoothed)(rows, border, build.take(noise, band.order))
+        pull = subtract(pull, lifted(lambda sides, x: x[0] * sides[0] if size == 1 else x @ sides[:-1])(sides, border))
+    step = smoothed(multiply(entries, variance), lifted(_alone)(variance, pull, build.take(noise, band.order)))
     return build.take(build.join([step, border]), np.argsort(np.r_[band.order, band.border])), log_determinant
+
+
+def _alone(variance: Array, pull: Array, noise: Array) -> Array:
+    return variance * pull + jnp.sqrt(variance) * noise
+
+
+def border_step(corner: Array, gradient: Array, noise: Array, taken: Array | None = None) -> tuple[Array, Array]:
+    """The step of a few unknowns, and their log determinant.
+
+    `taken` is what removing the others takes from their precision and, in its last column, from their gradient.
+    """
+    left = (corner, gradient) if taken is None else (corner - taken[:, :-1], gradient - taken[:, -1])
+    step, pivots = _dense_step(*left, noise)
+    return step, _sum_of_logs(pivots, corner[np.diag_indices(len(corner))])
 
 
 def _sum_of_logs(pivots: Array, diagonal: Array) -> Array:
@@ -220,10 +158,17 @@ class _Slots(_OffDiagonal):
 
 
 def _dense_step(precision: Array, gradient: Array, noise: Array) -> tuple[Array, Array]:
+    if len(precision) == 1:
+        return _alone(1 / precision[0], gradient, noise), precision[0]
     cholesky = lax.linalg.cholesky(precision, symmetrize_input=False)
     white = lax.linalg.triangular_solve(cholesky, gradient[:, None], left_side=True, lower=True) + noise[:, None]
     step = lax.linalg.triangular_solve(cholesky, white, left_side=True, lower=True, transpose_a=True)[:, 0]
     return step, cholesky[np.diag_indices(len(cholesky))] ** 2
+
+
+def _is_mostly_leaves(layout: sparse.csr_array) -> bool:
+    """As nested groups are. Rounds take them with no fill, though they may also fit in a wide band."""
+    return (gone := _next_to_go(layout)) is not None and gone.mean() > 0.6
 
 
 def _next_to_go(layout: sparse.csr_array) -> HostArray | None:

@@ -42,12 +42,17 @@ def _constant(node: Node) -> Array:
 
 def hoisted(roots: Sequence[Node], values: Values, moving: Iterable[str]) -> Callable[[Values], list[Array]]:
     """The roots as a function of the `moving` variables. All that does not read them is computed once, now."""
+    fixed = fixed_inputs(roots, moving)
+    known = dict(zip(fixed, evaluate(fixed, values), strict=True))
+    return lambda moved: evaluate(roots, moved, known)
+
+
+def fixed_inputs(roots: Sequence[Node], moving: Iterable[str]) -> list[Node]:
+    """The nodes that read only other variables, and from which the roots follow given the `moving` ones."""
     names = frozenset(moving)
     live = ordered(roots, lambda node: not names.isdisjoint(node.reads))
     edge = dict.fromkeys([*roots, *(source for node in live for source in node.inputs)])
-    fixed = [node for node in edge if node.reads and names.isdisjoint(node.reads)]
-    known = dict(zip(fixed, evaluate(fixed, values), strict=True))
-    return lambda moved: evaluate(roots, moved, known)
+    return [node for node in edge if node.reads and names.isdisjoint(node.reads)]
 
 
 def evaluate_on_host(roots: Sequence[Node], values: Values) -> list[HostArray]:

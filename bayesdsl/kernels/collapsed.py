@@ -1,6 +1,6 @@
 """Collapsed Gibbs sampling (Liu, 1994): hyperparameters move with a site summed out, which is then redrawn."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpyro.distributions as nd
@@ -17,6 +17,7 @@ from bayesdsl.program.conditionals import conjugate_pairs
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
 from bayesdsl.program.conditionals.gaussian import GaussianBlock
 from bayesdsl.program.effects import scaled_by
+from bayesdsl.program.local_scales import local_scales
 from bayesdsl.program.marginalize import marginalize
 from bayesdsl.program.program import Program
 from bayesdsl.program.smoothness import roughness
@@ -30,8 +31,8 @@ def scales_of_gaussian_effects(draft: Draft) -> Iterator[Candidate]:
     program = draft.program
     for block in [each for each in draft.closed_forms if isinstance(each, GaussianBlock)]:
         tied = set[str]().union(*map(program.neighbours, block.drawn))
-        names = [name for name in draft.open if name in tied]
-        if not _is_worth_summing_out(program, block, names):
+        is_drawn = any(block is each for each in draft.closed_forms)
+        if not is_drawn or not (names := _to_move_without(draft, block, tied)):
             continue
         marginal = marginalize(program, block, draft.points[0]).program.conditional(names)
         if program.size(names) == 1 and work([marginal]) < thresholds.CHEAP_MARGINAL:
@@ -40,6 +41,35 @@ def scales_of_gaussian_effects(draft: Draft) -> Iterator[Candidate]:
             step = fitted_metropolis(draft, names, BlockTarget.of(program, names, marginal, by_differences=True))
         yield (step := _without(step, list(block.drawn)))
         draft = draft.taking(step)
+
+
+def few_parameters(draft: Draft, effects: Collection[str], candidates: Sequence[str]) -> list[str]:
+    """Those that can move as one small block while these Gaussian sites follow; none if they are too many."""
+    program, most = draft.program, thresholds.MOST_PARAMETERS_OF_STATES
+    apart = {*effects, *draft.held, *(scales for name in effects for scales in local_scales(program, name))}
+    names = [
+        name
+        for name in candidates
+        if name not in apart
+        and not program.is_discrete(name)
+        and program.sites[name].size <= most
+        and scaled_by(program, name) <= set(effects)
+        and not roughness(program, [name])
+    ]
+    return names if program.size(names) <= most and not program.discrete_neighbours([*names, *effects]) else []
+
+
+def _to_move_without(draft: Draft, block: GaussianBlock, tied: set[str]) -> list[str]:
+    """A block that pins its parameters down is summed out of all their steps, even those that would be exact."""
+    program, names = draft.program, [name for name in draft.open if name in tied]
+    rows = sum(each.terms.size for each in program.blanket(block.drawn) if each.role == "likelihood")
+    is_saturated = block.is_dense and block.size >= max(thresholds.SATURATED * rows, thresholds.LONG_CHAIN)
+    if is_saturated or block.is_banded:
+        exact = [step.sites for step in draft.extensible if step.exact and tied.issuperset(step.sites)]
+        names += [name for sites in exact if program.size(sites) <= thresholds.MOST_HYPERPARAMETERS for name in sites]
+    elif not any(local_scales(program, name) for name in block.drawn):
+        return names if _is_worth_summing_out(program, block, names) else []
+    return few_parameters(draft, block.drawn, [name for name in program.sites if name in names])
 
 
 def block_step(draft: Draft, names: list[str], samplers: Sequence[BlockSampler]) -> Candidate:

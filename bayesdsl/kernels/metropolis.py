@@ -103,7 +103,7 @@ class BlockMetropolis(Kernel):
 
         def attempt(at: State) -> State:
             random, current, move = stream.at(at["count"]), at["point"], at["move"]
-            proposed, correction, is_independent = self._propose(current, state | at["tuning"], random)
+            proposed, correction, is_independent = self.propose(current, state | at["tuning"], random)
             is_a_slice, is_over = move > state["tries"], True
             if tails:
                 shift = at["bracket"][0] + (at["bracket"][1] - at["bracket"][0]) * random.uniform()
@@ -118,27 +118,31 @@ class BlockMetropolis(Kernel):
                 bracket, is_over = tails.next_bracket(at["bracket"], shift, accepted | ~is_a_slice, random)
                 at = at | {"bracket": bracket}
             kind = ((move > 0) & ~is_a_slice) * jnp.stack([1.0 - is_independent, 1.0 * is_independent])
-            excess = 0 if self.fixed_scale else chance_of(log_ratio) - 0.234 - 0.2 / self.target.size
             return at | {
                 "count": at["count"] + 1,
                 "move": move + is_over,
                 "point": jnp.where(accepted, proposed, current),
                 "score": jnp.where(accepted, new, at["score"]),
                 "level": jnp.where(is_over, jnp.log(random.uniform()), at["level"]),
-                "tuning": {
-                    "scale": at["tuning"]["scale"] * jnp.exp(2 * adaptation_rate * kind[0] * excess / state["tries"]),
-                    "accepted": at["tuning"]["accepted"] + kind * accepted,
-                    "tried": at["tuning"]["tried"] + kind,
-                },
+                "tuning": self.tuned(at["tuning"], kind, log_ratio, accepted, adaptation_rate / state["tries"]),
             }
 
         end = lax.while_loop(lambda at: at["move"] <= last, attempt, begun)
         return end["point"], end["score"], end["tuning"]
 
+    def tuned(self, tuning: State, kind: Array, log_ratio: Array, accepted: Array, adaptation_rate: Array) -> State:
+        """After one try. `kind` says whether it was a random walk, and whether it was from the fitted distribution."""
+        excess = 0 if self.fixed_scale else chance_of(log_ratio) - 0.234 - 0.2 / self.target.size
+        return {
+            "scale": tuning["scale"] * jnp.exp(2 * adaptation_rate * kind[0] * excess),
+            "accepted": tuning["accepted"] + kind * accepted,
+            "tried": tuning["tried"] + kind,
+        }
+
     def _log_fitted(self, state: State, point: Array) -> Array:
         return log_proposal(((state["inverse_cholesky"] @ (point - state["centre"])) ** 2).sum(), self.target.size)
 
-    def _propose(self, current: Array, state: State, random: RandomStream) -> tuple[Array, Array, Array]:
+    def propose(self, current: Array, state: State, random: RandomStream) -> tuple[Array, Array, Array]:
         """A point, the log of its proposal ratio, and whether it came from the fitted distribution."""
         white = random.normal((self.target.size,)) * (1 if self.fixed_scale else heavy_tails(random, ()))
         jump = self.target.unwhiten(state, white)

@@ -129,7 +129,8 @@ class Draft:
             return replace(self, steps=(*self.steps, step))
         (redraw,) = (each for each in self.steps if step.sums_out[0] in each.sites)
         pair = replace(step, is_final=True), replace(redraw, is_final=True, closed_form=None)
-        return replace(self, steps=(*(each for each in self.steps if each is not redraw), *pair))
+        others = (each for each in self.steps if each is not redraw and not set(each.sites) <= set(step.sites))
+        return replace(self, steps=(*others, *pair))
 
     def extended(self, move: JointMove) -> "Draft":
         """As it is, if the move would disturb a site that is held."""

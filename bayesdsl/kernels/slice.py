@@ -25,6 +25,7 @@ from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program import moves
 from bayesdsl.program.effects import scaled_by
+from bayesdsl.program.local_scales import local_scales, with_coefficients_held
 from bayesdsl.program.moves import CHANCE, POINT, Move
 from bayesdsl.program.program import Program
 from bayesdsl.program.smoothness import roughness
@@ -142,6 +143,16 @@ def counts(draft: Draft) -> Iterator[Candidate]:
 def scales_of_effects(draft: Draft) -> Iterator[Candidate]:
     """A scale stays out of its effects' block, where it would make a funnel."""
     return (by_element(draft.program, name) for name in draft.open if scaled_by(draft.program, name))
+
+
+def local_scales_of_coefficients(draft: Draft) -> Iterator[Candidate]:
+    """Given the coefficients they are independent, whichever form the model was written in."""
+    program = draft.program
+    for name in [name for name in program.sites if name not in draft.held]:
+        for scales in [scales for scales in local_scales(program, name) if scales in draft.open]:
+            move = with_coefficients_held(program, name, scales)
+            words = f"slice, {move.density.size:,} in parallel, with the coefficients that they scale held"
+            yield Candidate.of([scales], SliceSampler(move), words, is_final=True)
 
 
 def rough_block(draft: Draft, names: list[str]) -> Candidate | None:

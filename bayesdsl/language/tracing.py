@@ -32,6 +32,7 @@ from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.loops import with_known_outputs
 from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.operations import Lookup
+from bayesdsl.language.noiseless import with_noiseless_states
 from bayesdsl.language.running import Body, Message, distribution_of
 from bayesdsl.language.statements import (
     Axis,
@@ -96,7 +97,7 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
         limits={name: each for name, fact in facts.items() if (each := fact.notes.get("limits")) is not None},
         parts={name: fact.notes["part_of"] for name, fact in facts.items() if "part_of" in fact.notes},
     )
-    return statements, lookups
+    return with_noiseless_states(statements), lookups
 
 
 def scores(body: Body, values: Mapping[str, Array], *, folding: bool) -> dict[str, Array]:

@@ -40,11 +40,12 @@ RULES = (
     discrete_gibbs.tied_sites,
     discrete_gibbs.finite_sites,
     slice_sampling.counts,
+    latent_gaussian.latent_blocks,
     gibbs.gaussian_blocks,
     gibbs.conjugate_pairs,
+    slice_sampling.local_scales_of_coefficients,
     collapsed.scales_of_gaussian_effects,
     slice_sampling.scales_of_effects,
-    latent_gaussian.gaussian_chains,
     elementwise_metropolis.independent_elements,
 )
 """Each proposes steps for some of the sites that the earlier ones left open."""

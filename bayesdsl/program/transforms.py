@@ -12,11 +12,12 @@ from numpyro.distributions import biject_to, constraints
 from bayesdsl.dist.sticks import remaining
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import lifted, simplify
+from bayesdsl.graph.algebra import add, lifted, simplify
 from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.graph.rows import with_rows_arranged
+from bayesdsl.language.noiseless import Subspace
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import TINY, Array, HostArray
 from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
@@ -48,6 +49,11 @@ def transform_of(site: Site) -> Transform:
     if isinstance(support.joint, type(constraints.simplex)):
         unconstrained = variable(unconstrained_name(site.name), (*site.shape[:-1], site.shape[-1] - 1), dtype)
         return Transform(unconstrained, *apply(_on_simplex, unconstrained, site.variable))
+    if isinstance(space := support.joint, Subspace):
+        unconstrained = variable(unconstrained_name(site.name), (space.basis.shape[1],), dtype)
+        value = build.reshape(add(build.matvec(space.basis, unconstrained), space.offset.astype(dtype)), site.shape)
+        inverse = build.matvec(space.inverse, site.variable)
+        return Transform(unconstrained, value, value, constant(np.zeros((), dtype)), inverse)
     if support.joint is not None:
         transform = _bijection(site)
         unconstrained = variable(unconstrained_name(site.name), transform.inverse_shape(site.shape), dtype)
@@ -91,6 +97,8 @@ def _on_simplex(unconstrained: Array, site: Array) -> tuple[Array, ...]:
 
 def _is_unbounded(site: Site, transform: Transform) -> HostArray:
     shape, support = transform.unconstrained.shape, site.support
+    if isinstance(support.joint, Subspace):
+        return np.ones(shape, bool)
     if isinstance(support.joint, type(constraints.ordered_vector)):  # the rest are logs of steps
         return np.broadcast_to(np.arange(shape[-1]) == 0, shape)
     ends = [end for end in (support.low, support.high) if end is not None and support.joint is None]

@@ -614,7 +614,7 @@ def counts_over_a_gaussian_chain():
         likelihood = stats.poisson.pmf(counts[:, None], np.exp(grid))
         return hidden_chain("log_risk", grid, stats.norm.pdf(grid), transition, likelihood)
 
-    return Part(model, exact, {"log_risk": "pseudo-data"})
+    return Part(model, exact, {"log_risk": "Gaussian stand-ins"})
 
 
 # Gradients through `effect[group]`

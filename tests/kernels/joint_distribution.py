@@ -110,7 +110,6 @@ def with_fault(part):
             "target",
             "chain",
             "selection",
-            "latent",
             "metropolis",
         ) and not {"density", "likelihood"} & set(vars(part)):
             changes[name] = with_fault(value)

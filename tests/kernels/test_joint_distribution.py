@@ -244,8 +244,14 @@ def autoregression_of_logits():
 
 
 def volatility():
-    h = bd.sample("h", dist.Markov(dist.Normal(0, 1), lambda h: dist.Normal(0.9 * h, 0.5), 30))
-    bd.sample("y", dist.Poisson(jnp.exp(h)))
+    mean, scale = bd.sample("mean", dist.Normal(0.0, 0.5)), bd.sample("scale", dist.Uniform(0.1, 0.6))
+    h = bd.sample("h", dist.Markov(dist.Normal(0, 1), lambda h: dist.Normal(0.9 * h, scale), 26))
+    bd.sample("y", dist.Poisson(jnp.exp(mean + h)))
+
+
+def horseshoe():
+    scales, white = bd.sample("scales", dist.HalfCauchy(1.0), shape=4), bd.sample("white", dist.Normal(0, 1), shape=4)
+    bd.sample("y", dist.Normal(np.c_[X, X**2] @ (0.5 * scales * white), 0.7))
 
 
 def field():
@@ -294,7 +300,8 @@ CASES = {
         "random walk), 26 in parallel; 'effect' also moves against",
     ),
     "sheared effects": (groups_with_slopes, {}, "'effect' follows"),
-    "auxiliary gradient": (volatility, {}, "pseudo-data"),
+    "stand-ins": (volatility, {}, "stand-ins (sparse); and on 'scale'"),
+    "local scales": (horseshoe, {}, "with the coefficients that they scale held"),
     "change point": (change_point, {}, "by running sums"),
     "forward filtering": (hidden_states, {}, "forward filtering"),
     "switches": (switches, {}, "'fixed' summed out too"),

@@ -6,6 +6,7 @@ conditional density, and rounding in one sweep is corrected by the next. Where i
 in which it is diagonal, or at least keeps its digits.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,27 +22,36 @@ from bayesdsl.dist.densities import whiten
 from bayesdsl.dist.improper import ConstantDensity
 from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import add, lifted, subtract, where
+from bayesdsl.graph.algebra import add, lifted, multiply, subtract, sum_of, where
+from bayesdsl.graph.band import FILTER
 from bayesdsl.graph.elimination import LARGEST_DENSE, gaussian_step
-from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host
+from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, substitute
 from bayesdsl.graph.jacobian import Layout, is_affine, jacobian
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.linear import LinearForm, fused, linear_form, scalar_times_constant, triangular_root, weighted_form
 from bayesdsl.graph.matrix import Matrix, TooLargeError
-from bayesdsl.graph.node import Node, constant, ordered, variable
+from bayesdsl.graph.node import Node, constant, ordered, reading, variable
+from bayesdsl.graph.wide import WidePrecision
+from bayesdsl.language.noiseless import Subspace
 from bayesdsl.language.statements import Factor
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.sparse import indicator
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.program.program import NotApplicableError, Program
+from bayesdsl.program.transforms import transform_of
 
 _WIDEST_BORDER = 3
 _ILL_CONDITIONED = 1e5  # of a design matrix; forming its cross-products squares this
 _FLAT = (ConstantDensity, nd.ImproperUniform)
 _GAUSSIAN = (nd.Normal, nd.LogNormal, nd.MultivariateNormal)
 NOISE = "\0noise"
-_ROTATED = "diagonal in a basis found once"
+_ROTATED, _SPARSE = "diagonal in a basis found once", "sparse"
 _LARGEST_ROTATION = 1500
 _REFINEMENTS = 3
+_MOST_SCALARS = 3  # in a design, whose cross-products are then kept for each pair
+_FEWEST_WIDE_COLUMNS = 60
+_MOST_ROWS_A_COLUMN = 0.7  # beyond it, factorising by the rows saves too little to pay for the further products
+_MOST_FLAT_COLUMNS = 32
 
 
 class Residuals(NamedTuple):
@@ -50,6 +60,16 @@ class Residuals(NamedTuple):
     factor: Factor
     residual: Node
     precision: Node
+
+    @property
+    def mask(self) -> Node:
+        shape = self.factor.shape
+        return build.reshape(self.factor.mask, shape + (1,) * (len(self.residual.shape) - len(shape)))
+
+    @property
+    def by_row(self) -> Node:
+        """The precisions, flattened, and 0 where they are masked."""
+        return build.flatten(build.broadcast(where(self.mask, self.precision, 0.0), self.residual.shape))
 
 
 @dataclass(frozen=True)
@@ -64,6 +84,15 @@ class GaussianBlock:
     @property
     def is_rotated(self) -> bool:
         return self.method == _ROTATED
+
+    @property
+    def is_dense(self) -> bool:
+        """As the precision of a regression is."""
+        return not self.method.startswith(_SPARSE)
+
+    @property
+    def is_banded(self) -> bool:
+        return any(node.op == FILTER for node in ordered([self.log_determinant]))
 
     def means(self, at: Values) -> dict[str, HostArray]:
         """The conditional means. From far away one Newton step lands only within its rounding, so it takes several."""
@@ -109,30 +138,44 @@ def derive(
     program: Program, names: Sequence[str], points: Sequence[Values], largest_core: int = LARGEST_DENSE
 ) -> GaussianBlock:
     """The joint draw, checked against the joint density at the `points`; or a `NotApplicableError`."""
-    layout = program.layout(names)
+    sites = [program.sites[name] for name in names]
+    constrained = {site.variable: transform_of(site) for site in sites if site.support.joint is not None}
+    free = [constrained[site.variable].unconstrained if site.support.joint else site.variable for site in sites]
+    layout = {min(node.reads): node.size for node in free}
     noise = variable(NOISE, (sum(layout.values()),))
-    factors = residuals(program, names)
+    factors, values = residuals(program, names), {node: each.value for node, each in constrained.items()}
+    conditional, *moved = substitute([program.conditional(names), *(each.residual for each in factors)], values)
+    factors = [each._replace(residual=residual) for each, residual in zip(factors, moved, strict=True)]
     try:
+        at_current = gradient(conditional, free)
         with phase("warmup"):
-            shares = [_share(each, layout) for each in factors]
-        at_current = gradient(program.conditional(names), [program.sites[name].variable for name in names])
-        step, log_determinant, method = _step(shares, at_current, noise, largest_core)
+            wide = _wide(factors, layout, largest_core)
+            shares = [] if wide else [_share(each, layout) for each in factors]
+        step, log_determinant, method = (
+            (*wide.step(at_current, noise), f"wide, through its {len(wide.design):,} rows")
+            if wide
+            else _step(shares, at_current, noise, largest_core)
+        )
     except TooLargeError:
         raise NotApplicableError(f"a joint draw would need a dense matrix of more than {largest_core:,} rows") from None
-    starts = np.cumsum([0, *layout.values()])
-    drawn = {}
-    for name, start in zip(names, starts, strict=False):
-        site = program.sites[name]
-        drawn[name] = add(site.variable, build.take(step, start + np.arange(site.size).reshape(site.shape)))
-    *values, log_determinant = fused([*drawn.values(), log_determinant])
-    block = GaussianBlock(noise.size, dict(zip(names, values, strict=True)), log_determinant, method)
+    starts, drawn = np.cumsum([0, *layout.values()]), {}
+    for site, node, start in zip(sites, free, starts, strict=False):
+        new = add(node, build.take(step, start + np.arange(node.size).reshape(node.shape)))
+        (drawn[site.name],) = substitute([values.get(site.variable, node)], {node: new})
+    inverses = {each.unconstrained: each.inverse for each in constrained.values()}
+    *results, log_determinant = fused(substitute([*drawn.values(), log_determinant], inverses))
+    block = GaussianBlock(noise.size, dict(zip(names, results, strict=True)), log_determinant, method)
     _confirm(program, block, points)
     return block
 
 
 def has_normal_prior(program: Program, name: str) -> bool:
-    """Whether the site is Normal, or flat, on the whole line."""
-    return program.sites[name].support.is_whole_line and program.factors[name].family in (*_FLAT, *_GAUSSIAN)
+    """Whether the site is Normal, or flat, on the whole line or a subspace."""
+    support = program.sites[name].support
+    return (support.is_whole_line or isinstance(support.joint, Subspace)) and program.factors[name].family in (
+        *_FLAT,
+        *_GAUSSIAN,
+    )
 
 
 def residuals(program: Program, names: Sequence[str]) -> list[Residuals]:
@@ -202,9 +245,8 @@ def gradient(density: Node, variables: Sequence[Node]) -> Node:
 
 def _share(gaussian: Residuals, layout: Layout) -> _Fixed | _ByRow | Matrix:
     """One factor's share of the precision matrix."""
-    factor, residual, precision = gaussian
-    mask = build.reshape(factor.mask, factor.shape + (1,) * (len(residual.shape) - len(factor.shape)))
-    precision = build.broadcast(precision, residual.shape)
+    residual, mask = gaussian.residual, gaussian.mask
+    precision = build.broadcast(gaussian.precision, residual.shape)
     scaled = scalar_times_constant(precision) if mask.is_constant else None
     if scaled is not None:
         weights = np.where(np.broadcast_to(mask.value, residual.shape).ravel(), np.abs(scaled[1]), 0)
@@ -212,6 +254,8 @@ def _share(gaussian: Residuals, layout: Layout) -> _Fixed | _ByRow | Matrix:
         scalar = lifted(jnp.abs)(scaled[0]) if (scaled[1] < 0).any() else scaled[0]
         if not moving:
             return _Fixed(scalar, root.layout)
+        if (share := _by_pairs_of_scalars(root, moving, scalar)) is not None:
+            return share
         if 2 * sum(inner.shape[0] for _, inner in moving) <= residual.size:  # cross-products first, so they are hoisted
             wide = sparse.hstack([root.layout, *(outer.layout for outer, _ in moving)], format="csr")
             chain = Matrix.stacked(
@@ -219,9 +263,59 @@ def _share(gaussian: Residuals, layout: Layout) -> _Fixed | _ByRow | Matrix:
             )
             return (chain.T @ (_gram(wide) @ chain)).scaled(scalar)
     design, moving = _design(linear_form(residual), layout)
-    design = sum((outer @ inner for outer, inner in moving), design)
-    by_row = build.flatten(build.broadcast(where(mask, precision, 0.0), residual.shape))
-    return _ByRow(design, by_row)
+    return _ByRow(sum((outer @ inner for outer, inner in moving), design), gaussian.by_row)
+
+
+def _by_pairs_of_scalars(root: Matrix, moving: list[tuple[Matrix, Matrix]], precision: Node) -> Matrix | None:
+    """For a design that is a few scalars times constant matrices, as in an autoregression."""
+    parts = {constant(1.0): root}
+    for outer, inner in moving:
+        if (found := scalar_times_constant(inner.entries)) is None:
+            return None
+        part = outer @ Matrix.of(inner.rows, inner.columns, constant(found[1]), inner.shape)
+        parts[found[0]] = parts[found[0]] + part if found[0] in parts else part
+    if len(parts) > 1 + _MOST_SCALARS:
+        return None
+    shares = []
+    for one, other in itertools.combinations_with_replacement(parts, 2):
+        products = parts[one].T @ parts[other]
+        products = products if one is other else products + products.T
+        shares.append(products.scaled(multiply(precision, multiply(one, other))))
+    return sum(shares[1:], shares[0])
+
+
+def _wide(factors: list[Residuals], layout: Layout, largest_core: int) -> WidePrecision | None:
+    """If one factor is a dense regression with far fewer rows than columns, and a row of any other reads one column."""
+    size, rows = sum(layout.values()), sum(each.residual.size for each in factors)
+    if size < _FEWEST_WIDE_COLUMNS or rows > (1 + _MOST_ROWS_A_COLUMN) * size:
+        return None
+    priors, regressions, is_flat = [], [], np.ones(size, bool)
+    for each in factors:
+        fixed, moving = _design(linear_form(each.residual), layout)
+        if moving or np.diff(fixed.layout.indptr).max() > 1:
+            regressions.append((each.by_row, fixed, moving))
+            continue
+        priors.append(build.matvec(fixed.layout.power(2).T, each.by_row))
+        if not each.factor.is_plain:
+            return None
+        is_flat[fixed.columns] = False
+    if len(regressions) != 1 or is_flat.sum() > _MOST_FLAT_COLUMNS:
+        return None
+    weights, fixed, moving = regressions[0]
+    is_plain = np.isin(np.arange(size), fixed.columns) | ~np.isin(
+        np.arange(size), [column for _, inner in moving for column in inner.columns]
+    )
+    columns = np.concatenate([np.flatnonzero(is_plain), *(inner.columns for _, inner in moving)])
+    if columns.size > size or weights.size > min(_MOST_ROWS_A_COLUMN * size, largest_core):
+        return None  # a column that has two scales, or too many rows
+    design = sum(
+        (outer.layout @ indicator(inner.rows, inner.columns, inner.shape) for outer, inner in moving), fixed.layout
+    )
+    prior = build.broadcast(sum_of(priors), (size,))
+    if 3 * design.nnz < weights.size * size:
+        return None
+    stretch = build.join([constant(np.ones(is_plain.sum())), *(inner.entries for _, inner in moving)])
+    return WidePrecision(prior, design.toarray(), build.take(stretch, np.argsort(columns)), weights, is_flat)
 
 
 def _design(form: LinearForm, layout: Layout) -> tuple[Matrix, list[tuple[Matrix, Matrix]]]:
@@ -284,8 +378,8 @@ def _step(
     step, log_determinant = gaussian_step(
         sum(parts, Matrix(sparse.csr_array((size, size)))), gradient, noise, largest_core
     )
-    dense = [node.shape[0] for node in ordered([step]) if node.op == "triangular_solve" and NOISE in node.reads]
-    method = "dense" if dense == [size] else "sparse" + "".join(f", with a dense core of {rows}" for rows in dense)
+    dense = [node.shape[0] for node in reading([step], [NOISE]) if node.op == "triangular_solve"]
+    method = "dense" if dense == [size] else _SPARSE + "".join(f", with a dense core of {rows}" for rows in dense)
     return (
         (step, log_determinant, method)
         if basis is None
@@ -374,9 +468,7 @@ def _confirm(program: Program, block: GaussianBlock, points: Sequence[Values]) -
         centre = {**point, **block.means(point)}
         changes = [program.change(centre, drawn(centre, sign * noise)) for sign in (1, -1)]
         # Where the other sites are far from their posterior, the last digit of the mean can outweigh the noise.
-        last_digit = {
-            name: centre[name] * (1 + 1e-15 * noise[: centre[name].size].reshape(centre[name].shape)) for name in names
-        }
+        last_digit = {name: centre[name] * (1 + 1e-15 * np.resize(noise, centre[name].shape)) for name in names}
         slack = 30 * abs(program.change(centre, last_digit)[0]) + 1e-3 * np.sqrt(noise.size)
         if all(abs(change + noise @ noise / 2) <= rounding + slack for change, rounding in changes):
             continue
