@@ -7,6 +7,10 @@ None of them bears on whether the draws are right. Work is in the counted operat
 
 FEWEST_ROWS_ARRANGED = 400
 """A shorter sum takes about a microsecond, and its shapes are better left free of the data."""
+FEWEST_ROWS_VECTORISED = 128
+"""A shorter array gains less from vectorised functions, and from going column by column, than they take to compile."""
+MOST_COLUMNS_UNROLLED = 8
+"""Each column of a softmax or a mixture that is written out adds to the time of compiling."""
 MOST_ROWS_LEFT = 0.6
 """Equal rows are merged if no more than this share is left. Merged rows have weights, which cost a little."""
 GATHER_WORK = 12

@@ -12,6 +12,7 @@ from bayesdsl.graph.build import broadcast, core, make
 from bayesdsl.graph.evaluate import rewrite
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, variable
+from bayesdsl.graph.operations import LOG_HALF_ERFC
 from bayesdsl.graph.probabilities import Complements, exact_comparison, exact_logarithm
 
 
@@ -60,6 +61,7 @@ def _identity(complements: Complements, node: Node) -> Node | None:
         or exact_logarithm(node)
         or complements.exact(node)
         or _log_of_multiple(node)
+        or _one_tail(node)
         or _sigmoid(node)
         or _power(node)
         or _data_last(node)
@@ -82,6 +84,19 @@ def _log_of_multiple(node: Node) -> Node | None:
     if not fixed.is_constant or power.op != "exp" or not (fixed.value > 0).all():
         return None
     return add(np.log(fixed.value), exact_logarithm(lifted(jnp.log)(power)) or power.inputs[0])
+
+
+def _one_tail(node: Node) -> Node | None:
+    """`y * log Φ(x) + (1 - y) * log Φ(-x)` as `log Φ(±x)`, where the data give each row only one of the two."""
+    if node.op != "add" or any(term.op != "mul" for term in node.inputs):
+        return None
+    (a, first), (b, second) = (sorted(term.inputs, key=lambda factor: not factor.is_constant) for term in node.inputs)
+    if not (a.is_constant and b.is_constant and first.op == second.op == "log_half_erfc"):
+        return None
+    if lifted(jnp.negative)(first.inputs[0]) is not second.inputs[0] or (a.value * b.value).any():
+        return None
+    signed = multiply(np.where(b.value == 0, 1, -1).astype(node.dtype), first.inputs[0])
+    return multiply(add(a, b), make(LOG_HALF_ERFC, [signed], signed.shape, node.dtype))
 
 
 def _data_last(node: Node) -> Node | None:

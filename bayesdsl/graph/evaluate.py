@@ -14,7 +14,8 @@ from bayesdsl.numerics.arrays import Array, HostArray, compact
 
 Values = Mapping[str, Array]
 
-_COSTLY = {"exp": 4, "log": 6, "log1p": 10, "pow": 20, "lgamma": 20, "sqrt": 2, "rsqrt": 2, "logistic": 6, "take": 2}
+_COSTLY = {"exp": 4, "log": 6, "log1p": 10, "pow": 20, "lgamma": 20, "sqrt": 2, "rsqrt": 2, "logistic": 6, "take": 2,
+           "log_half_erfc": 20}  # fmt: skip
 _INLINED = {0.0, 0.5, 1.0, 2.0, np.inf}  # XLA simplifies arithmetic on these, and data seldom give them
 _boxed: WeakKeyDictionary[Node, HostArray] = WeakKeyDictionary()
 

@@ -22,6 +22,7 @@ from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.elementary import log_gamma_above_zero
 from bayesdsl.numerics.sparse import gather, multiplier
+from bayesdsl.numerics.vectorised import log_half_erfc
 
 _FEW_CHOICES = 4
 _CROWDED_LABELS = 128  # with more, threads that add to them seldom meet
@@ -43,6 +44,10 @@ TO_INDEX = Operation(
 
 LOG_GAMMA_ABOVE_ZERO = Operation(
     "lgamma", b"lgamma above zero", log_gamma_above_zero, special.gammaln, elementwise=True
+)
+
+LOG_HALF_ERFC = Operation(
+    "log_half_erfc", b"log_half_erfc", log_half_erfc, lambda x: special.log_ndtr(-math.sqrt(2) * x), elementwise=True
 )
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {

@@ -13,10 +13,10 @@ import numpy as np
 from jax import lax
 from jax.scipy.special import logsumexp
 
-from bayesdsl.dist.densities import log_half_erfc
 from bayesdsl.graph import build
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, ordered
+from bayesdsl.graph.operations import LOG_HALF_ERFC
 from bayesdsl.numerics.arrays import Array, HostArray, positions
 from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
 
@@ -54,7 +54,6 @@ def _log_one_minus_exp(x: Array) -> Array:
 _LOGARITHMS: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
     "logistic": (log_sigmoid, log_sigmoid_of_negative),
     "tanh": (lambda x: log_sigmoid(2 * x), lambda x: log_sigmoid_of_negative(2 * x)),
-    "erfc": (lambda x: log_half_erfc(x, 1), lambda x: log_half_erfc(x, -1)),
     "exp": (lambda x: x, _log_one_minus_exp),
 }
 """Of each link's probability q, and of 1 - q."""
@@ -198,7 +197,11 @@ def _logarithm(node: Node, slope: float, offset: float) -> Node | None:
     found = _linked(node, for_complement=slope < 0)
     if found is None or not ((found := found.then(slope, offset)).is_multiple or found.is_multiple_of_complement):
         return None
-    logarithm, shift = _LOGARITHMS[found.link][not found.is_multiple], math.log(abs(found.slope))
+    shift = math.log(abs(found.slope))
+    if found.link == "erfc":
+        x = found.argument if found.is_multiple else _apply(jnp.negative, found.argument)
+        return _apply(lambda log: log + shift, build.make(LOG_HALF_ERFC, [x], x.shape, x.dtype))
+    logarithm = _LOGARITHMS[found.link][not found.is_multiple]
     result = _apply(lambda x: logarithm(x) + shift, found.argument)
     if found.link == "exp" and found.is_multiple and _linked(found.argument) is not None:
         result = apply(lambda x: jnp.maximum(x, -(np.finfo(x.dtype).max ** 0.9)), result)  # 0 * -inf would be NaN

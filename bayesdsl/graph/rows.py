@@ -31,7 +31,7 @@ def with_rows_arranged(density: Node) -> Node:
     for arrange in (_merged, _on_a_grid):
         by_shape: dict[Shape, list[Node]] = {}
         for node in ordered([density], lambda node: node.size == 1):
-            if _is_a_sum(node) and node.inputs[0].size >= thresholds.FEWEST_ROWS_ARRANGED:
+            if is_a_sum(node) and node.inputs[0].size >= thresholds.FEWEST_ROWS_ARRANGED:
                 by_shape.setdefault(node.inputs[0].shape, []).append(node)
         # Sums of one shape are arranged alike, so that what they share is still computed once.
         pairs = (zip(sums, arrange(sums) or (), strict=False) for sums in by_shape.values())
@@ -39,8 +39,8 @@ def with_rows_arranged(density: Node) -> Node:
     return density
 
 
-def _is_a_sum(node: Node) -> bool:
-    return node.dtype == np.float64 and (node.op == "reduce_sum" or node.params.get("name") == sum_of_log1p.__name__)
+def is_a_sum(node: Node) -> bool:
+    return node.dtype == np.float64 and (node.op == "reduce_sum" or node.params.get("name") == "sum_of_log1p")
 
 
 def _merged(sums: list[Node]) -> list[Node] | None:

@@ -9,11 +9,13 @@ import numpy as np
 
 from bayesdsl import thresholds
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, hoisted
+from bayesdsl.graph.gradients import for_gradients
 from bayesdsl.graph.node import Node, digest_of
 from bayesdsl.kernels.protocol import State, States, Updates, for_chains, of_chains, stacked
+from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.ascent import LOG_WIDTH, UNKNOWN_WIDTH, Mode, ascend, mode_at
-from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.numerics.elementary import as_target
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import ChangeOfVariables
 from bayesdsl.results.nested_rhat import start_count
@@ -58,9 +60,13 @@ class BlockTarget:
         """The sites outside the block that its density reads."""
         return self.density.reads - {self.block.name}
 
+    @functools.cached_property
+    def _for_gradients(self) -> Node:
+        return for_gradients(self.density)
+
     def given(self, values: Values) -> Callable[[Array], Array]:
-        density = hoisted([self.density], values, [self.block.name])
-        return lambda unconstrained: finite_or_impossible(density({self.block.name: unconstrained})[0])
+        density = hoisted([self.density if lockstep.is_on() else self._for_gradients], values, [self.block.name])
+        return lambda unconstrained: as_target(density({self.block.name: unconstrained})[0])
 
     def unconstrained(self, values: Values) -> Array:
         return evaluate([self.block.inverse], values)[0]

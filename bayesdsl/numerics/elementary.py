@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +16,14 @@ _SINE = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(11))
 _FACTORS_A_LOG = 8
 
 
-def _polynomial(x: Array, coefficients: tuple[float, ...]) -> Array:
+def polynomial(x: Array, coefficients: Sequence[Array]) -> Array:
     return functools.reduce(lambda total, coefficient: total * x + coefficient, reversed(coefficients))
 
 
 def stirling_remainder(x: Array) -> Array:
     """What log Γ(x) has beyond Stirling's formula, for x of at least `STIRLING_FROM`."""
     inverse = 1 / x
-    return _polynomial(inverse * inverse, _STIRLING) * inverse
+    return polynomial(inverse * inverse, _STIRLING) * inverse
 
 
 def log_gamma_above_zero(x: Array) -> Array:
@@ -38,12 +39,12 @@ def log_gamma_above_zero(x: Array) -> Array:
 def cos_pi(u: Array) -> Array:
     """cos(π u) for u from 0 to 1, by the series of the sine."""
     x = math.pi * (0.5 - u)
-    return x * _polynomial(x * x, _SINE)
+    return x * polynomial(x * x, _SINE)
 
 
 @jax.custom_jvp
 def sum_of_log1p(x: Array) -> Array:
-    """`log1p(x).sum()` for x from 0 to 1, with one log for several elements."""
+    """`log1p(x).sum()` for x from -0.5 to 1, with one log for several elements."""
     flat = 1 + jnp.ravel(x)
     length = flat.size // _FACTORS_A_LOG
     product = math.prod((flat[k * length : (k + 1) * length] for k in range(1, _FACTORS_A_LOG)), start=flat[:length])
@@ -71,6 +72,15 @@ def softplus_remainder(x: Array) -> Array:
 def finite_or_impossible(log_density: Array) -> Array:
     """NaN and +inf become -inf: a sampler would accept either and never leave."""
     return jnp.where(log_density < jnp.inf, log_density, -jnp.inf)
+
+
+@jax.custom_jvp
+def as_target(log_density: Array) -> Array:
+    """`finite_or_impossible` of a whole density. Its gradient passes as it is, and so need not wait for the value."""
+    return finite_or_impossible(log_density)
+
+
+as_target.defjvps(lambda tangent, *_: tangent)
 
 
 def log_sum(terms: Array) -> Array:

@@ -11,11 +11,12 @@ from jax import lax
 
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, hoisted, work
+from bayesdsl.graph.gradients import for_gradients
 from bayesdsl.graph.node import Node, ordered
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.ascent import RowObjective
 from bayesdsl.numerics.batching import batch_size, batches
-from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.numerics.elementary import as_target
 from bayesdsl.program.smoothness import is_open_ended
 
 _NUMBERS_A_CALL = 2**13
@@ -79,13 +80,14 @@ class CompiledDensity:
 
     def _compiled(self, at: Callable[[Callable[[Array], Array], Array], Array], width: int) -> Callable[..., Array]:
         """The rows go one by one, so that a call costs only what those in use do."""
+        node = self._density if self._is_brief else for_gradients(self._density)
 
         def by_row(points: Array, count: Array, others: Values) -> Array:
-            density = hoisted([self._density], others, [self._name])
+            density = hoisted([node], others, [self._name])
 
             def fill(row: Array, results: Array) -> Array:
                 point = lax.dynamic_index_in_dim(points, row, keepdims=False, allow_negative_indices=False)
-                found = at(lambda point: finite_or_impossible(density({self._name: point})[0]), point)
+                found = at(lambda point: as_target(density({self._name: point})[0]), point)
                 return lax.dynamic_update_index_in_dim(results, found, row, 0, allow_negative_indices=False)
 
             return lax.fori_loop(0, count, fill, jnp.zeros((self._rows, width)))

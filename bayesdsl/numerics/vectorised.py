@@ -1,0 +1,107 @@
+"""Exponentials, logs and the Normal tail of doubles, from operations that a CPU runs on several elements at once.
+
+XLA takes its logs and error functions one element at a time. These are right to a few units in the last place, and each
+ends in a division where it can, since XLA stores the result of one and would copy a polynomial into all that read it.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from numpy.polynomial import chebyshev
+from scipy import special
+
+from bayesdsl.numerics.arrays import Array
+from bayesdsl.numerics.elementary import polynomial
+
+_MANTISSA, _BIAS = 52, 1023
+_LOG_TWO_HEAD = 0.693145751953125  # so few digits that its multiples are exact
+_LOG_TWO_REST = 1.42860682030941723212e-6
+_PADE = tuple(math.comb(6, k) / math.perm(12, k) for k in range(7))
+_ARTANH = tuple(2 / (2 * k + 1) for k in range(10))
+_ROOT_HALF_BITS = int(np.float64(0.5**0.5).view(np.int64))
+_MIDDLE, _DEGREE = 3.75, 22
+
+
+def _exp_as_ratio(x: Array) -> tuple[Array, Array]:
+    """A power of two times a Padé approximant. It overflows from 709.4, a little early."""
+    x = jnp.where(x < -710, -710, jnp.where(x > 710, 710, x))
+    twos = jnp.floor(jnp.maximum(x * (1 / math.log(2)) + 0.5, -_BIAS))
+    rest = x - twos * _LOG_TWO_HEAD - twos * _LOG_TWO_REST
+    even, odd = polynomial(rest * rest, _PADE[::2]), rest * polynomial(rest * rest, _PADE[1::2])
+    bits = lax.bitcast_convert_type(twos + (2.0**_MANTISSA + _BIAS), np.int64) << _MANTISSA
+    return (even + odd) * lax.bitcast_convert_type(bits, np.float64), even - odd
+
+
+@jax.custom_jvp
+def exp(x: Array) -> Array:
+    return lax.div(*_exp_as_ratio(x))
+
+
+@jax.custom_jvp
+def logistic(x: Array) -> Array:
+    above, below = _exp_as_ratio(-x)
+    return below / (above + below)
+
+
+exp.defjvps(lambda tangent, result, _: tangent * result)
+logistic.defjvps(lambda tangent, result, _: tangent * (result * (1 - result)))
+
+
+def _log(x: Array, less_one: Array | None = None) -> Array:
+    """By the series of artanh, for a mantissa from 0.707 to 1.414. Near 1, `less_one` has more digits than x."""
+    bits = lax.bitcast_convert_type(x, np.int64)
+    twos = (bits - _ROOT_HALF_BITS) >> _MANTISSA
+    excess = lax.bitcast_convert_type(bits - (twos << _MANTISSA), np.float64) - 1
+    excess = excess if less_one is None else jnp.where(twos == 0, less_one, excess)
+    ratio = excess / (excess + 2)
+    found = twos.astype(np.int32) * math.log(2) + ratio * polynomial(ratio * ratio, _ARTANH)
+    return jnp.where(x > 0, jnp.where(x < jnp.inf, found, x), jnp.where(x == 0, -jnp.inf, jnp.nan))
+
+
+@jax.custom_jvp
+def log(x: Array) -> Array:
+    return _log(x)
+
+
+@jax.custom_jvp
+def log1p(x: Array) -> Array:
+    return _log(1 + x, x)
+
+
+log.defjvps(lambda tangent, _, x: tangent / x)
+log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
+
+
+@functools.cache
+def _series_of_erfcx() -> tuple[float, ...]:
+    """Of (z + m) erfcx(z) / 2 in (z - m) / (z + m), which is smooth from 0 to infinity (Shepherd and Laframboise)."""
+    series = chebyshev.chebinterpolate(
+        lambda t: special.erfcx(_MIDDLE * (1 + t) / (1 - t)) * _MIDDLE / (1 - t), _DEGREE
+    )
+    return tuple(chebyshev.cheb2poly(series).tolist())
+
+
+def _half_erfc(x: Array) -> tuple[Array, Array, Array]:
+    """erfc(x) / 2, exp(-x²) and 1, times a common factor. Where x is not negative the first two also lack exp(-x²)."""
+    inverse, series = 1 / (jnp.where(x < 0, -x, x) + _MIDDLE), _series_of_erfcx()
+    t = 1 - 2 * _MIDDLE * inverse
+    quarters = [polynomial((t * t) * (t * t), series[k::4]) for k in range(4)]  # four short chains run side by side
+    scaled = inverse * polynomial(t, quarters)
+    bell, unit = _exp_as_ratio(-x * x) if x.dtype == np.float64 else (jnp.exp(-x * x), 1)
+    return jnp.where(x < 0, unit - bell * scaled, scaled), jnp.where(x < 0, bell, 1), jnp.where(x < 0, unit, 1)
+
+
+@jax.custom_jvp
+def log_half_erfc(x: Array) -> Array:
+    mass, _, unit = _half_erfc(x)
+    return (log if x.dtype == np.float64 else jnp.log)(mass / unit) - jnp.where(x < 0, 0, x * x)
+
+
+@log_half_erfc.defjvp
+def _derivative_of_log_half_erfc(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    mass, bell, _ = _half_erfc(*primals)
+    return log_half_erfc(*primals), tangents[0] * (bell / (-math.sqrt(math.pi) * jnp.maximum(mass, 1e-30)))
