@@ -30,6 +30,16 @@ MOST_ENUMERATION_WORK = 5e7
 """The same for a lone scalar. It is larger, since a change point often has modes that a slice would not cross."""
 MOST_COLOURS = 8
 """Each colour is one more pass over the data, so with more the elements go one at a time. A map needs about five."""
+LONGEST_TRELLIS = 100
+"""A unit with more discrete unknowns is not summed out: each is a pass over the model, and a step of every gradient."""
+MOST_MOVES = 3e6
+"""Nor are units with more moves between states in all, which take about two seconds to list."""
+MOST_PATHS = 256
+"""Up to this many, a unit's paths may be scored side by side, which needs no loop."""
+COSTLY_SUM = 40.0
+"""A sum that takes this many times the work of its terms is left to the race. It replaces slices of ten evaluations."""
+SUM_AGAINST_EXACT_DRAWS = 0.5
+"""The same where it replaces conjugate draws, which take one pass. Only merged units make a sum so cheap."""
 FEW_ROUNDS = 6
 """Counts under a constraint move in rounds of directions. So few are all made in each sweep, as for a 3 by 3 table."""
 MOVES_A_DIMENSION = 2.0

@@ -23,6 +23,7 @@ from bayesdsl.numerics.random import RandomStream
 _LONGEST_RUNNING_SUM = 32
 _TRIES = 14  # each is accepted at least 95% of the time, so all fail once in 1e18
 _MOST_REJECTIONS = 500
+_RATE_TO_INVERT = 200.0
 _SMALL_RATE = 1000.0  # `jax.random.poisson` works in 32 bits, which is enough up to here
 
 
@@ -152,21 +153,39 @@ def inverse_wishart(random: RandomStream, freedom: Array, scale_matrix: Array) -
     return _gram(lax.linalg.triangular_solve(factor, jnp.linalg.cholesky(scale_matrix).mT, left_side=True, lower=True))
 
 
-def poisson(random: RandomStream, rate: Array) -> Array:
-    """A large rate is cut down by drawing the time of an arrival that lies 8 sd short of it."""
-    stream = random.fork()
+def poisson(random: RandomStream, rate: Array, *, by_inversion: bool = False) -> Array:
+    """A large rate is cut down by drawing the time of an arrival that lies 8 sd short of it.
+
+    The rest goes `by_inversion` in a sweep, where it is mostly small and `jax.random` would cost more than all else.
+    """
+    stream, small = random.fork(), _RATE_TO_INVERT if by_inversion else _SMALL_RATE
 
     def skip_ahead(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         turn, count, left = state
         arrivals = jnp.floor(jnp.maximum(left - 8 * jnp.sqrt(left), 1))
-        large = left > _SMALL_RATE
+        large = left > small
         time = gamma_above_one(stream.at(turn), jnp.where(large, arrivals, 1))
         return turn + 1, count + jnp.where(large, arrivals, 0), jnp.maximum(left - jnp.where(large, time, 0), 0)
 
     rate = jnp.minimum(rate, 2.0**62)  # the count must fit an int64
     start = (0, jnp.zeros(rate.shape), rate)
-    _, count, left = lax.while_loop(lambda state: (state[2] > _SMALL_RATE).any(), skip_ahead, start)
-    return count.astype(int) + jax.random.poisson(random.key(), left)
+    _, count, left = lax.while_loop(lambda state: (state[2] > small).any(), skip_ahead, start)
+    return count.astype(int) + (_inverted(random, left) if by_inversion else jax.random.poisson(random.key(), left))
+
+
+def _inverted(random: RandomStream, rate: Array) -> Array:
+    """A Poisson variate. The search ends where the masses left are below the rounding of the uniform."""
+
+    def goes_on(state: tuple[Array, Array, Array]) -> Array:
+        count, mass, left = state
+        return (left > mass) & ((count < rate) | (mass > 1e-18))
+
+    def further(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (count, mass, left), moves = state, goes_on(state)
+        return count + moves, jnp.where(moves, mass * rate / (count + 1), mass), left - moves * mass
+
+    start = jnp.zeros(rate.shape), jnp.exp(-rate), random.uniform(rate.shape)
+    return lax.while_loop(lambda state: goes_on(state).any(), further, start)[0].astype(int)
 
 
 def categorical(random: RandomStream, weights: Array) -> Array:

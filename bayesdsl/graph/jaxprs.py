@@ -315,7 +315,7 @@ def _operation(equation: Any) -> Operation:
             return evaluate_on_host(body, {str(k): array for k, array in enumerate(arrays)})[0]
 
         ops = frozenset[str]().union(*(node.ops for node in ordered(body)))
-        facts = {"pointwise": pointwise, "name": _function_name(equation), "ops": ops}
+        facts = {"pointwise": pointwise, "name": _function_name(equation), "ops": ops, "body": body[0]}
         return Operation(name, identity, lambda *x: traced(*x)[0], on_host, facts, work=inner_work)
     if name == "dot_general":
         contracted = params["dimension_numbers"][0][0]

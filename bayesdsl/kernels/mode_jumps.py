@@ -23,13 +23,15 @@ from bayesdsl.kernels.discrete_gibbs import Enumerate, ForwardBackward
 from bayesdsl.kernels.metropolis import heavy_tails, log_proposal
 from bayesdsl.kernels.protocol import CALL_WORK, InOrder, Kernel, State, States, Updates, accepts, for_chains, of_chains
 from bayesdsl.kernels.rules import Candidate
+from bayesdsl.kernels.summed_out import DrawSummedOut
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.ascent import Mode, log_volume
 from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.conditionals.enumeration import Choice
-from bayesdsl.program.marginalize import sites_of
+from bayesdsl.program.conditionals.hmm import StateChain
+from bayesdsl.program.summing import DiscreteSites
 from bayesdsl.search.space import SearchSpace
 
 _TRIES = 3
@@ -40,6 +42,7 @@ _LEAST_RATE = 0.1
 _WINDOWS_TO_SETTLE = 3  # a start near a peak jumps more easily than a draw, which would hide that jumps fail
 _FREE_CROSSING = 0.05
 _TIMES_AS_MANY_VISITS = 3
+_REDRAWS = {Choice: Enumerate, StateChain: ForwardBackward, DiscreteSites: DrawSummedOut}
 
 
 def table_of(modes: Sequence[Mode], rows: int | None = None) -> dict[str, HostArray]:
@@ -66,6 +69,8 @@ class ModeJump(Kernel):
     """The arrays of `table_of`: constants, or variables where each chain has data of its own."""
     groups: Sequence[int] = ()
     """For the first modes, which of them count as one in its report."""
+    redraws: bool = True
+    """False where no step reads the labels before they are drawn anyway."""
     kind = "mode_jump"
 
     @property
@@ -74,8 +79,7 @@ class ModeJump(Kernel):
 
     @property
     def _redraw(self) -> InOrder:
-        forms = self.space.labels
-        return InOrder(tuple(Enumerate(form) if isinstance(form, Choice) else ForwardBackward(form) for form in forms))
+        return InOrder(tuple(_REDRAWS[type(form)](form) for form in self.space.labels if self.redraws))
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
         return [{} for _ in chains], for_chains(
@@ -87,11 +91,12 @@ class ModeJump(Kernel):
         return _located(self._table(values), point)[0]
 
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
-        table, stream, old = self._table(values), random.fork(), {name: values[name] for name in self.space.sites}
+        table, stream = self._table(values), random.fork()
+        old = {name: values[name] for name in (self.space.sites if self.redraws else self.space.transforms)}
 
         def jumped() -> Updates:
             moved = self._jumped(values, table, stream.fork())
-            states = [()] * len(self.space.labels)
+            states = [()] * len(self._redraw.kernels)
             return moved | self._redraw.step({**values, **moved}, states, stream.fork(), adaptation_rate)[0]
 
         updates = lockstep.branch((random.uniform() < table["rate"]) & (state["wait"] <= 0), jumped, old)
@@ -220,7 +225,8 @@ def jump_between(space: SearchSpace, modes: Sequence[Mode], groups: Sequence[int
 
 def with_jumps(steps: Sequence[Candidate], jump: ModeJump) -> tuple[Candidate, ...]:
     """The steps of a sweep that begins with the jump."""
-    labels = [name for form in jump.space.labels for name in sites_of(form)]
+    labels = jump.space.summed
+    jump = replace(jump, redraws=all(step.kind != DrawSummedOut.kind for step in steps))
     words = f"jumps between {jump.count} modes" + (f", with {quoted(labels)} summed out" if labels else "")
     reason = "a search found separate modes, which the other steps may not cross between"
     others = (

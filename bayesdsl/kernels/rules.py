@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from bayesdsl.errors import quoted
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import reading
 from bayesdsl.kernels.protocol import InOrder, Kernel
@@ -75,6 +76,16 @@ class JointMove:
     words: str
 
 
+class SummedOut(NamedTuple):
+    """What a draft has left behind, if its program has the discrete sites summed out."""
+
+    whole: "Draft"
+    redraw: Candidate
+    """It ends the sweep."""
+    symmetry: Symmetry | None
+    """With the labels."""
+
+
 @dataclass(frozen=True)
 class Draft:
     """A program, and the steps that it has so far."""
@@ -93,6 +104,7 @@ class Draft:
     """Every site has its step, and every joint move has been added."""
     symmetry: Symmetry | None = None
     """How the components of a mixture can change places. It is known once the draft is complete."""
+    summed: SummedOut | None = None
 
     @property
     def points(self) -> Sequence[Values]:
@@ -143,6 +155,8 @@ class Draft:
         return replace(self, steps=tuple(steps)) if self.held.isdisjoint(move.sites) else self
 
     def why_not_exact(self, names: Sequence[str]) -> str:
+        if self.summed is not None and not set(names).isdisjoint(self.starts.summation.neighbours):
+            return f"it moves with {quoted(self.summed.redraw.sites)} summed out, which would hold it still"
         found = {name: list(dict.fromkeys(why for site, why in self.rejections if site == name)) for name in names}
         return "; ".join(
             ("" if len(names) == 1 else f"{name}: ") + (_IN_A_SCAN if self._is_scanned(name) else ", and ".join(whys))

@@ -19,6 +19,7 @@ from bayesdsl.kernels import (
     nuts,
     prior_draws,
     spike_slab,
+    summed_out,
     tied_counts,
 )
 from bayesdsl.kernels import slice as slice_sampling
@@ -64,6 +65,7 @@ JOINT_MOVES = (
 ALTERNATIVES = (
     tied_counts.joint_counts,
     spike_slab.joint_draw_of_coefficients,
+    summed_out.the_other_way,
     nuts.all_smooth_sites,
     augmentation.augmented_gibbs,
     prior_draws.lumped_tails,
@@ -113,7 +115,8 @@ def make_plan(
     if not program.given:  # the proofs need the data
         refuse_if_improper(draft.program, draft.points)
     requests = {step.names: step for step in requested}
-    first = _completed(replace(draft, requests=requests, may_seek_modes_again=may_seek_modes_again))
+    draft = replace(draft, requests=requests, may_seek_modes_again=may_seek_modes_again)
+    first = _completed(summed_out.where_it_pays(draft))
 
     def built(other: AlternativeDraft) -> Plan | None:
         with float64(), phase("compile"):
@@ -150,7 +153,7 @@ def _completed(draft: Draft) -> Draft:
         draft = draft.taking(
             slice_sampling.rough_block(draft, names) or collapsed.block_step(draft, names, BLOCK_SAMPLERS)
         )
-    draft = replace(draft, symmetry=symmetry.find(draft.program, draft.points), is_complete=True)
+    draft = replace(draft, symmetry=draft.symmetry or symmetry.find(draft.program, draft.points), is_complete=True)
     for moves in JOINT_MOVES:
         draft = functools.reduce(Draft.extended, moves(draft), draft)
     if not draft.starts.labelled:
@@ -175,4 +178,5 @@ def _as_plan(draft: Draft, forward: Sequence[Candidate], kind: str, alternatives
     exposed = read_by_parents.union(*(step.sites for step in steps if not step.exact))
     harmed = {name: tuple(found) for name, found in powers.items() if found and name in exposed}
     others = tuple(each for each in alternatives if each.kind != kind)
-    return Plan((*steps, *forward), kind, others, draft.symmetry, harmed, bool(read_by_parents))
+    redraws, mixture = ([draft.summed.redraw], draft.summed.symmetry) if draft.summed else ([], draft.symmetry)
+    return Plan((*steps, *redraws, *forward), kind, others, mixture, harmed, bool(read_by_parents))

@@ -44,7 +44,7 @@ class Coupling:
     """Which elements of some sites each term of their blanket reads."""
 
     def __init__(self, patterns: dict[str, sparse.csr_array], shapes: dict[str, tuple[int, ...]]) -> None:
-        self._patterns, self._shapes = patterns, shapes
+        self.patterns, self._shapes = patterns, shapes
         self._reads = sparse.vstack(list(patterns.values()), format="csr")
 
     @classmethod
@@ -86,7 +86,7 @@ class Coupling:
     def in_groups(self, group: HostArray) -> ColourClass:
         """With this group for each element, or -1. No term may read two groups."""
         source_indices = {}
-        for name, reads in self._patterns.items():
+        for name, reads in self.patterns.items():
             met = group[reads.indices]
             source_index = np.full(reads.shape[0], NONE)
             source_index[row_of_entries(reads)[met >= 0]] = met[met >= 0]

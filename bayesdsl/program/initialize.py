@@ -20,6 +20,7 @@ from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.data_scale import shrinkage
 from bayesdsl.program.feasible import FeasibleSet, is_settled
 from bayesdsl.program.program import Program
+from bayesdsl.program.summing import Summation
 from bayesdsl.program.transforms import Transform, transform_of, unconstrained_name
 
 _CHECK_POINTS = 2
@@ -66,6 +67,10 @@ class StartFinder:
         rng = np.random.default_rng(0)
         with phase("warmup"):
             return [self.find(rng) for _ in range(_CHECK_POINTS)]
+
+    @functools.cached_property
+    def summation(self) -> Summation:
+        return Summation(self.program)
 
     def find(self, rng: np.random.Generator) -> dict[str, HostArray]:
         shapes = {

@@ -60,7 +60,7 @@ class Launcher:
         # The work is that of a default fit whatever is asked for, so that a resumed run finds the very same modes.
         sweeps = thresholds.DEFAULT_ESS * thresholds.GUESSED_SWEEPS_A_DRAW
         work, rng = thresholds.SEARCH_SHARE * plan.work * sweeps, np.random.default_rng([self.seed, 0])
-        for space in search_spaces(self.finder.program, self.finder.points):
+        for space in search_spaces(self.finder.program, self.finder.points, summation=self.finder.summation):
             with self._searching_on(self.candidates[-1]):
                 found = find_modes(space, self.plain_start, rng, work, keeps_nearest=self._is_pinned(space))
             self.is_sure_of_modes &= found is not None and found.is_confirmed

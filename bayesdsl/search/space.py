@@ -26,6 +26,7 @@ from bayesdsl.program.effects import scaled_by
 from bayesdsl.program.marginalize import closed_forms, compatible, marginalize, sites_of
 from bayesdsl.program.program import Program
 from bayesdsl.program.smoothness import has_gradient, is_open_ended, roughness
+from bayesdsl.program.summing import DiscreteSites, Summation
 from bayesdsl.program.transforms import ChangeOfVariables, Transform, transform_of
 from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.search.density import CompiledDensity
@@ -42,7 +43,7 @@ _MOST_HELD_LABELS = 20  # given more, at values that mean nothing, the modes wou
 class SearchSpace:
     program: Program
     """With the labels summed out."""
-    labels: tuple[Choice | StateChain, ...]
+    labels: tuple[Choice | StateChain | DiscreteSites, ...]
     """How to draw them, given the other sites."""
     transforms: dict[str, Transform]
     """Of the sites that move. An effect's coordinate is its offset from its prior's mean, so it follows that mean."""
@@ -58,7 +59,12 @@ class SearchSpace:
 
     @classmethod
     def of(
-        cls, whole: Program, names: Sequence[str], points: Sequence[Values], most_components: float
+        cls,
+        whole: Program,
+        names: Sequence[str],
+        points: Sequence[Values],
+        most_components: float,
+        summation: Summation,
     ) -> "SearchSpace | None":
         """For some connected sites; None if no search could help. The density is positive at the `points`."""
         mixture = symmetry.find(whole, points)
@@ -66,10 +72,14 @@ class SearchSpace:
         if mixture is not None and mixture.count > most_components:
             return None
         discrete, program = [name for name in names if whole.is_discrete(name)], whole
-        forms = compatible(whole, closed_forms(whole, discrete, points))
-        labels = tuple(form for form in forms if isinstance(form, Choice | StateChain))
-        for form in labels:
-            program = marginalize(program, form, points[0]).program
+        labels: tuple[Choice | StateChain | DiscreteSites, ...]
+        if discrete == summation.names and summation.pays and summation.rewrite:
+            program, labels = summation.rewrite.program, summation.rewrite.after
+        else:
+            forms = compatible(whole, closed_forms(whole, discrete, points))
+            labels = finite = tuple(form for form in forms if isinstance(form, Choice | StateChain))
+            for form in finite:
+                program = marginalize(program, form, points[0]).program
         left = [name for name in discrete if name in program.sites]
         held = _scales_of_effects(whole).union(left)
         moving = [name for name in names if name in program.sites and name not in held]
@@ -98,7 +108,13 @@ class SearchSpace:
     @property
     def sites(self) -> KeysView[str]:
         """Those that move, and the labels."""
-        return dict.fromkeys([*self.transforms, *(name for form in self.labels for name in sites_of(form))]).keys()
+        return dict.fromkeys([*self.transforms, *self.summed]).keys()
+
+    @property
+    def summed(self) -> list[str]:
+        return [
+            name for form in self.labels for name in (form.names if isinstance(form, DiscreteSites) else sites_of(form))
+        ]
 
     @property
     def size(self) -> int:
@@ -191,12 +207,16 @@ class SearchSpace:
 
 
 def search_spaces(
-    program: Program, points: Sequence[Values], most_components: float = thresholds.MOST_COMPONENTS_TO_SEARCH
+    program: Program,
+    points: Sequence[Values],
+    most_components: float = thresholds.MOST_COMPONENTS_TO_SEARCH,
+    summation: Summation | None = None,
 ) -> list[SearchSpace]:
     """One for each connected part of the program that may have separate modes."""
     suspects, unknown = set(suspect_sites(program)), [name for name in program.sites if name not in program.given]
     parts = [names for names in program.connected(unknown) if not suspects.isdisjoint(names)]
-    return [space for names in parts if (space := SearchSpace.of(program, names, points, most_components)) is not None]
+    summation = summation or Summation(program)
+    return list(filter(None, (SearchSpace.of(program, names, points, most_components, summation) for names in parts)))
 
 
 def _scales_of_effects(program: Program) -> set[str]:

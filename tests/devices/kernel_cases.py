@@ -438,6 +438,24 @@ def variable_selection():
     return Part(model, exact, {"on": "switches with its coefficient summed out"})
 
 
+def repeated_counts():
+    y = np.array([[3, 1, 2], [0, 0, 0], [4, 6, 3], [1, 2, 3]])
+
+    def model():
+        animals = bd.sample("animals", dist.Poisson(5.0), shape=4)
+        bd.observe("sightings", dist.Binomial(animals[:, None], bd.sample("detection", dist.Beta(2.0, 2.0))), y)
+
+    def exact():
+        p, n = midpoints(0, 1, 200), np.arange(40)
+        seen = stats.binom.logpmf(y[..., None], n, p[:, None, None, None]).sum(axis=2)
+        weights, means, variances = effects_given_shared(
+            stats.beta.logpdf(p, 2, 2), seen + stats.poisson.logpmf(n, 5), n
+        )
+        return weighted("detection", weights, p) + weighted("animals", weights, means, variances)
+
+    return Part(model, exact, {"animals": "individuals never seen"})
+
+
 def poisson_mixture(names, counts, shape, exposure):
     """The model, and its moments from a sum over all labellings."""
     weight_name, rate_name, label_name = names
@@ -695,6 +713,7 @@ CASES = {
     "discrete": Case(
         few_and_many_values, tied_pair, change_point, hidden_states, unbounded_counts, variable_selection, six_labels
     ),
+    "summed": Case(repeated_counts),
     "swaps": Case(components_that_swap, bounded_elements, counts_with_an_observed_sum),
     "metropolis": Case(logistic_regression, product_of_two_sites, users_own_kernels, counts_over_a_gaussian_chain),
     "effects": Case(effects_in_a_funnel, effects_with_many_rows),

@@ -98,7 +98,7 @@ def with_fault(part):
         return dataclasses.replace(part, drawn=dict(zip(part.drawn, drawn, strict=True)))
     changes = {}
     for name, value in vars(part).items():
-        if name in ("density", "table", "pair", "log_prior", "priors", "likelihood") and value is not None:
+        if name in ("density", "table", "pair", "log_prior", "priors", "likelihood", "scores") and value is not None:
             changes[name] = multiply(value, FAULT)
         elif name in (
             "kernels",
@@ -110,6 +110,8 @@ def with_fault(part):
             "target",
             "chain",
             "selection",
+            "discrete",
+            "trellis",
             "metropolis",
         ) and not {"density", "likelihood"} & set(vars(part)):
             changes[name] = with_fault(value)

@@ -383,6 +383,23 @@ def test_a_rate_that_follows_its_count_keeps_the_joint_distribution_and_a_plante
     assert largest_z(model, [faulty])[0] > LARGEST_Z
 
 
+def sites_over_seasons():
+    stays, p = bd.sample("stays", dist.Beta(2.0, 2.0)), bd.sample("p", dist.Beta(2.0, 2.0))
+    z = bd.sample("z", dist.Markov(dist.Bernoulli(0.5).expand([2]), lambda z: dist.Bernoulli(0.1 + 0.8 * z * stays), 6))
+    bd.sample("y", dist.Binomial(2, z * p))
+
+
+def test_summing_out_keeps_the_joint_distribution_and_a_planted_fault_does_not():
+    model = bd.model(sites_over_seasons)()
+    rest, redraw = (step.transition for step in plan_given_data(model, kind="summed"))
+    z, moved = largest_z(model, [rest, redraw])
+    assert z < LARGEST_Z
+    assert moved > 0.3
+    with float64():
+        faulty = with_fault(redraw)
+    assert largest_z(model, [faulty])[0] > LARGEST_Z
+
+
 def heavy_tails(family):
     def function():
         b = bd.sample("b", dist.Laplace(0.3, 0.8), shape=2)

@@ -146,7 +146,7 @@ def test_occupancy_where_no_prior_draw_is_feasible():
     chance = normalised(
         missed + found * np.log(share) + hits * np.log(detection) + (4 * found - hits) * np.log1p(-detection)
     )
-    assert all(step.exact for step in fit.steps)
+    assert step_for(fit, "present").kind == "summed_out"
     assert_mean(fit["share"], (chance * share).sum())
     assert_mean(fit["detection"], (chance * detection).sum())
 

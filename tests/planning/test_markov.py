@@ -131,8 +131,7 @@ def test_cormack_jolly_seber():
     known = (last - first).sum()
     logs = known * np.log(survival) + seen.sum() * np.log(detection) + (known - seen.sum()) * np.log1p(-detection)
     chance = special.softmax(logs + np.tensordot(np.bincount(6 - last, minlength=7), np.log(never_again), 1))
-    assert "200 in parallel" in step_for(fit, "alive").kernel
-    assert all(step.exact for step in fit.steps)
+    assert step_for(fit, "alive").kind == "summed_out"
     assert_mean(fit["survival"], (chance * survival).sum())
     assert_mean(fit["detection"], (chance * detection).sum())
 
