@@ -221,32 +221,40 @@ def event_source(root: Node, site: Node, event_shape: Shape) -> tuple[Node, Node
     return source_index, build.take(slope, first)
 
 
-def _runs_through_events(source_index: Node, size: int) -> bool:
+def _runs_through_events(source_index: Node, size: int, runs: HostArray | None = None) -> bool:
     """Whether each run of `size` source indices is k * size + (0, 1, ...), or is `NONE` throughout."""
-    if source_index.is_constant:
-        runs = source_index.value.reshape(-1, size)
-        whole = (runs == runs[:, :1] // size * size + np.arange(size)).all(axis=1)
-        return bool((whole | (runs < 0).all(axis=1)).all())
-    if source_index.op in ("broadcast", "reshape"):
-        inner = source_index.inputs[0]
-        origins = build.sources(source_index)
-        return (
-            origins is not None and _runs_through_events(constant(origins), size) and _runs_through_events(inner, size)
-        )
+    runs = positions(source_index.shape).reshape(-1, size) if runs is None else runs
+    if (origins := build.sources(source_index)) is not None:
+        return _runs_through_events(source_index.inputs[0], size, origins.ravel()[runs])
     if source_index.op == "take":
-        return all(_runs_through_events(part, size) for part in source_index.inputs)
-    if source_index.op != "add":
+        table, index = source_index.inputs
+        return table.size % size == 0 and _runs_through_events(table, size) and _runs_through_events(index, size, runs)
+    if (fixed := _less_whole_events(source_index, size, runs)) is None:
         return False
-    fixed, moving = sorted(source_index.inputs, key=lambda part: not part.is_constant)
-    per_run = np.broadcast_to(positions(moving.shape), source_index.shape).reshape(-1, size)
-    steady = bool((per_run == per_run[:, :1]).all()) and _is_multiple(moving, size)
-    return fixed.is_constant and steady and _runs_through_events(build.broadcast(fixed, source_index.shape), size)
+    whole = (fixed == fixed[:, :1] // size * size + np.arange(size)).all(axis=1)
+    return bool((whole | (source_index.is_constant & (fixed < 0).all(axis=1))).all())
+
+
+def _less_whole_events(node: Node, size: int, runs: HostArray) -> HostArray | None:
+    """The node at these places, less multiples of `size` that are the same along each run; if that is a constant."""
+    if node.is_constant:
+        return np.asarray(node.value.flat[runs])
+    if (origins := build.sources(node)) is not None:
+        return _less_whole_events(node.inputs[0], size, origins.ravel()[runs])
+    if (runs == runs[:, :1]).all() and _is_multiple(node, size):
+        return np.zeros(runs.shape, int)
+    if node.op != "add":
+        return None
+    first, second = (
+        _less_whole_events(term, size, np.broadcast_to(positions(term.shape), node.shape).flat[runs])
+        for term in node.inputs
+    )
+    return None if first is None or second is None else first + second
 
 
 def _is_multiple(node: Node, size: int) -> bool:
     if node.is_constant:
         return not (node.value % size).any()
-    multiples = (
-        [_is_multiple(source, size) for source in node.inputs] if node.op in ("mul", "add", "reshape") else [False]
-    )
-    return any(multiples) if node.op == "mul" else all(multiples)
+    if node.op in ("mul", "add", "join"):
+        return (any if node.op == "mul" else all)(_is_multiple(source, size) for source in node.inputs)
+    return node.op in ("reshape", "broadcast", "transpose", "take") and _is_multiple(node.inputs[0], size)

@@ -266,6 +266,10 @@ class Loop(NamedTuple):
         """The next value of each carry, by its variable."""
         return {str(self.fixed + k): node for k, node in enumerate(self.body[: self.carried])}
 
+    def varies(self, node: Node) -> bool:
+        """Whether a node of the body may differ from turn to turn."""
+        return any(int(name) >= self.fixed for name in node.reads)
+
 
 def loop_of(equation: Any, body: list[Node] | None = None) -> Loop:
     inner, params = opened(equation.params["jaxpr"])[0], equation.params

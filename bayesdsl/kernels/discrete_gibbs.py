@@ -79,7 +79,7 @@ class ForwardBackward(Kernel):
         return {self.chain.site.name: self.chain.draw(values, random)}, state
 
     def work(self, states: States) -> float:
-        return self.chain.work + self.chain.site.shape[-1] * CALL_WORK
+        return self.chain.work + self.chain.single.shape[1] * CALL_WORK
 
 
 def hidden_markov_states(draft: Draft) -> Iterator[Candidate]:

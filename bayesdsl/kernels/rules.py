@@ -22,7 +22,7 @@ from bayesdsl.results.records import Step
 
 WON_THE_RACE = "in warm-up it gave more effective draws for its work than the plan without it"
 """The reason for the step that an alternative plan adds."""
-_IN_A_SCAN = "it is read inside a scan, which the compiler cannot see into (it can into dist.Markov)"
+_IN_A_SCAN = "it is read inside a scan that carries a computed value, which the compiler cannot see into"
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

@@ -18,6 +18,7 @@ import numpy as np
 import pandas as pd
 from jax import lax
 from numpyro import handlers
+from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
@@ -122,7 +123,10 @@ class Body:
                 law = distribution_of(message)
                 message.update(fn=law, value=None, is_observed=False, infer={**message["infer"], "is_outcome": True})
                 message["kwargs"]["sample_shape"] = ()
-            return self.fixed[message["name"]].view(Data) if message["name"] in self.fixed else supply(message)
+            value = self.fixed[message["name"]].view(Data) if message["name"] in self.fixed else supply(message)
+            # A scan in reverse hands a series out from its start, and stacks what it was given from the end.
+            is_series = recorder.is_in_reverse and getattr(value, "ndim", 0) > len(distribution_of(message).shape())
+            return jnp.flip(jnp.asarray(value), 0) if is_series else value
 
         def call() -> None:
             with ExitStack() as stack:
@@ -168,9 +172,12 @@ class _Recorder(Messenger):  # type: ignore[misc]
     def __init__(self, function: Callable[[], None]) -> None:
         super().__init__(function)
         self.messages: dict[str, Message] = {}
+        self.is_in_reverse = False
 
     def process_message(self, message: Message) -> None:
         name = message.get("name")
+        if message.get("fn") is scan_wrapper:
+            self.is_in_reverse = message["args"][-1]
         if message["type"] in ("sample", "deterministic") and name in self.messages:
             raise ModelError(
                 f"'{name}' is declared twice: at {self.messages[name]['line']} and at {_current_line()}. Give each "
@@ -178,6 +185,8 @@ class _Recorder(Messenger):  # type: ignore[misc]
             )
 
     def postprocess_message(self, message: Message) -> None:
+        if message.get("fn") is scan_wrapper:
+            self.is_in_reverse = False
         if message["type"] in ("sample", "deterministic"):
             self.messages[message["name"]] = {**message, "line": _current_line()}
         if type(message.get("fn")) is Markov:  # its step runs now, while the variables that it reads are as they were

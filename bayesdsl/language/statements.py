@@ -99,6 +99,10 @@ class Support:
     """The NumPyro constraint, where it ties elements together, as a simplex does."""
 
     @property
+    def is_finite(self) -> bool:
+        return self.is_discrete and None not in (self.low, self.high)
+
+    @property
     def is_whole_line(self) -> bool:
         return not self.is_discrete and self.low is self.high is self.joint is None
 
@@ -125,6 +129,8 @@ class Site:
     variance: Node | None
     is_outcome: bool = False
     """It was declared by `observe`, with no data."""
+    is_scanned: bool = False
+    """It was declared inside NumPyro's `scan`."""
 
     @classmethod
     def auxiliary(cls, name: str, shape: Shape, low: float | None = None, high: float | None = None) -> "Site":

@@ -29,7 +29,7 @@ from bayesdsl.dist.supports import Derived, describe, elementary, hides_atoms, i
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.algebra import simplify
 from bayesdsl.graph.jaxprs import apply
-from bayesdsl.graph.loops import with_known_outputs
+from bayesdsl.graph.loops import with_scans_opened
 from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.operations import Lookup
 from bayesdsl.language.noiseless import with_noiseless_states
@@ -70,7 +70,7 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
 
     nodes = apply(arrays_of_statements, variables, variable("", (), np.bool_), lookups=lookups)
     leaves, structure = jax.tree.flatten(nodes)
-    nodes = jax.tree.unflatten(structure, simplify(with_known_outputs(leaves)))
+    nodes = jax.tree.unflatten(structure, simplify(with_scans_opened(leaves)))
     sites: dict[str, Site] = {}
     for name in (name for name in facts if name in variables):
         sites[name] = _site(name, variables[name], facts[name], nodes[name], frozenset(sites))
@@ -286,7 +286,7 @@ def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any]) -> Factor:
 
 def _site(name: str, unknown: Node, facts: _Facts, nodes: Mapping[str, Any], earlier: frozenset[str]) -> Site:
     def of_earlier_sites(part: str) -> Node | None:
-        """Inside a `scan`, everything seems to read the site itself."""
+        """In a `scan`, a site may read itself and later ones."""
         node: Node | None = nodes.get(part)
         return node if node is not None and node.reads <= earlier else None
 
@@ -305,4 +305,5 @@ def _site(name: str, unknown: Node, facts: _Facts, nodes: Mapping[str, Any], ear
         of_earlier_sites("mean"),
         of_earlier_sites("variance"),
         facts.notes.get("is_outcome", False),
+        "_scan_current_index" in facts.notes,
     )

@@ -17,6 +17,7 @@ from bayesdsl.graph.linear import linear_form
 from bayesdsl.graph.node import Node, constant, reading, variable
 from bayesdsl.language.statements import Factor, Site, steps_of
 from bayesdsl.numerics.arrays import HUGE, TINY, Array
+from bayesdsl.program.chains import first_states
 from bayesdsl.program.conditionals.gaussian import has_normal_prior
 from bayesdsl.program.moves import POINT, SHIFT, along, shift_of
 from bayesdsl.program.program import Program
@@ -180,7 +181,7 @@ def _placing(program: Program, site: Site) -> tuple[Node, Node, int]:
     if prior.value is site.variable:
         scale = prior.parameters["scale"]
         return _part(prior, "loc"), build.reshape(scale, scale.shape + (1,) * len(site.event_shape)), site.size
-    steps, start = program.factors[steps_of(site.name)], build.reshape(prior.value, (*prior.shape, 1))
+    steps, start = program.factors[steps_of(site.name)], first_states(prior, site.variable)
     if _is_random_walk(steps, site.name):
         return start, build.core(steps.parameters["scale"]), site.size - start.size
     mean = build.reshape(build.broadcast(_part(prior, "loc"), prior.shape), start.shape)

@@ -195,7 +195,7 @@ def sum_chains(program: Program, name: str) -> GroupedIntegral:
     terms = opaque(
         chain.log_normaliser, nodes, [EVEN, ODD], count, chain.work + _WORK_A_STEP * length, key=chain.states
     )
-    return GroupedIntegral((name,), coupling.in_groups(np.arange(chain.site.size) // length), terms)
+    return GroupedIntegral((name,), coupling.in_groups(chain.in_site(np.indices((count, length))[0]).ravel()), terms)
 
 
 def opaque(

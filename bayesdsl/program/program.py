@@ -14,7 +14,8 @@ from bayesdsl.graph.evaluate import Values, evaluate_on_host
 from bayesdsl.graph.jacobian import Layout
 from bayesdsl.graph.node import Node
 from bayesdsl.graph.sums import total
-from bayesdsl.language.statements import Factor, Site, Statements, ranges
+from bayesdsl.language.statements import Factor, Site, Statements, ranges, steps_of
+from bayesdsl.program.chains import as_chain, as_start_and_steps
 from bayesdsl.program.simplify import in_parts, tidied, with_idle_cells_unmasked
 
 Recipe = TypeVar("Recipe")
@@ -39,8 +40,15 @@ class Program:
         """The program for sites that are within their `ranges`, where every kernel keeps them."""
         tidy = functools.partial(tidied, Bounds(ranges(statements.sites)))
         factors = [part for factor in statements.factors.values() for part in in_parts(factor.rewritten(tidy))]
-        by_name = {factor.name: with_idle_cells_unmasked(factor, factors) for factor in factors}
-        return cls(statements.sites, by_name, frozenset(given))
+        # Padding may stay flat among a few states, where it does not hold the table of transitions still.
+        padded = [name for name, site in statements.sites.items() if site.is_scanned and site.support.is_finite]
+        unmasked = [each if each.name in padded else with_idle_cells_unmasked(each, factors) for each in factors]
+        by_name = {part.name: part for factor in unmasked for part in as_start_and_steps(factor)}
+        sites = {
+            name: as_chain(site, by_name[name]) if steps_of(name) in by_name else site
+            for name, site in statements.sites.items()
+        }
+        return cls(sites, by_name, frozenset(given))
 
     @functools.cached_property
     def ranges(self) -> dict[str, Range]:

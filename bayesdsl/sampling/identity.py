@@ -129,7 +129,8 @@ def _change_of_model(statements: Statements, old: Identity | None) -> str | None
     points = [dict(zip(old.points, at, strict=True)) for at in zip(*old.points.values(), strict=True)]
     new = identity_of(statements, points)
     # Version 0.1.0 did not see the bounds of a site that is declared in a scan.
-    unseen = {key for key, sums in old.bounds.items() if not sums.any() and _uses(statements, "scan")}
+    scanned = tuple(f"{name} (" for name, site in statements.sites.items() if site.is_scanned)
+    unseen = {key for key, sums in old.bounds.items() if not sums.any() and key.startswith(scanned)}
     for words, saved, found in (
         ("the log density of", old.densities, new.densities),
         ("the quantity", old.deterministics, new.deterministics),

@@ -176,7 +176,7 @@ def test_a_numpyro_scan_against_the_kalman_smoother():
     prior = 0.36 * np.minimum.outer(np.arange(1, 7), np.arange(1, 7))
     covariance = np.linalg.inv(np.linalg.inv(prior) + np.eye(6) / 0.16)
     fit = bd.fit(bd.model(walk)(y), seed=0)
-    assert "inside a scan" in fit.steps[0].reason
+    assert fit.steps[0].kind == "gaussian"
     assert_moments(fit["level"], covariance @ y / 0.16, np.sqrt(np.diag(covariance)))
 
 

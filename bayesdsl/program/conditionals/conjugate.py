@@ -38,7 +38,7 @@ def derive(program: Program, name: str) -> Conditional:
     if prior.value is not site.variable:
         raise NotApplicableError("it is a Markov chain that is neither Gaussian nor finite")
     if not prior.is_plain or any(name in node.reads for node in prior.parameters.values()):
-        raise NotApplicableError("its prior is masked, scaled or inside a scan")
+        raise NotApplicableError("its prior is masked or scaled, or reads the site itself")
     children = program.children(name)
     if prior.family is Truncated:
         return _truncated(program, site, prior, children)

@@ -1,5 +1,6 @@
-"""Hidden Markov states: a discrete site whose terms read no more than two neighbours along its last axis."""
+"""Hidden Markov states: a discrete site whose terms read no more than two neighbours along one of its axes."""
 
+import math
 from dataclasses import dataclass
 
 import jax
@@ -9,14 +10,14 @@ from jax import lax
 from jax.scipy.special import logsumexp
 
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import lifted, sum_of
+from bayesdsl.graph.algebra import lifted, sum_of, where
 from bayesdsl.graph.element_dependence import NONE
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, hoisted, substitute, work
 from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.sums import by_group
 from bayesdsl.language.statements import Site
-from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.arrays import Array, HostArray, positions
 from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.conditionals.enumeration import value_counts
@@ -24,18 +25,27 @@ from bayesdsl.program.program import Program
 
 EVEN, ODD = "\0even", "\0odd"
 _IMPOSSIBLE = -1e300  # finite, so that a state that cannot be reached gives no NaN
+_SHORTEST = 3
 _MOST_TRANSITIONS = 50_000_000
 
 
 @dataclass(frozen=True)
 class StateChain:
     site: Site
+    axis: int
+    """That of time."""
     lowest: int
     states: int
     single: Node
     """(chain, time): the terms that read one element, with all in the state `EVEN`."""
     pair: Node
     """(chain, time): those that read it and the next, with even times in the state `EVEN` and odd ones in `ODD`."""
+
+    def in_site(self, by_chain: Array) -> Array:
+        """An array by (chain, time), in the shape of the site."""
+        shape = self.site.shape
+        chains = by_chain.reshape(math.prod(shape[: self.axis]), -1, shape[self.axis])
+        return chains.swapaxes(1, 2).reshape(shape)
 
     def draw(self, values: Values, random: RandomStream) -> Array:
         """The site's whole path given the other sites, by forward filtering and backward sampling (Chib, 1996)."""
@@ -57,7 +67,7 @@ class StateChain:
         end = jnp.argmax(last + gumbel[-1], axis=0)
         _, earlier = lax.scan(backward, end, (filtered + gumbel[:-1], pair), reverse=True)
         states = jnp.concatenate([earlier, end[None]]).T
-        return self.lowest + states.reshape(self.site.shape).astype(np.int64)
+        return self.lowest + self.in_site(states).astype(np.int64)
 
     def log_normaliser(self, values: Values) -> Array:
         """For each chain, the log of the sum over all its paths, by the forward algorithm."""
@@ -118,16 +128,16 @@ class StateChain:
         path = [cost.argmin(axis=0)]
         for pointer in reversed(pointers):
             path.append(np.take_along_axis(pointer, path[-1][None], axis=0)[0])
-        return np.stack(path[::-1], axis=-1).reshape(self.site.shape)
+        return np.asarray(self.in_site(np.stack(path[::-1], axis=-1)))
 
 
 def derive(program: Program, name: str, *, in_full: bool = False) -> StateChain | None:
     """The parts of terms that do not read the site are left out, unless `in_full`."""
     site, (low, high) = program.sites[name], program.ranges[name]
     states = value_counts(program, name).max()
-    if not site.shape or site.shape[-1] < 3 or np.ptp(low) or np.ptp(high) or site.size * states**2 > _MOST_TRANSITIONS:
+    if site.size < _SHORTEST or np.ptp(low) or np.ptp(high) or site.size * states**2 > _MOST_TRANSITIONS:
         return None
-    length = site.shape[-1]
+    axis = None
     sums: tuple[list[Node], list[Node]] = ([], [])
     for factor in program.blanket([name]):
         reads = sparsity(factor.terms, {name: site.size})
@@ -136,26 +146,39 @@ def derive(program: Program, name: str, *, in_full: bool = False) -> StateChain 
         reads.sort_indices()
         counts, padded = np.diff(reads.indptr), np.r_[reads.indices, 0, 0]
         first, second = padded[reads.indptr[:-1]], padded[reads.indptr[:-1] + 1]
-        if (counts > 2).any() or ((counts == 2) & ((second != first + 1) | (second % length == 0))).any():
+        if (counts > 2).any():
             return None
+        if (is_pair := counts == 2).any():
+            own = _axis_of_neighbours(site, first[is_pair], second[is_pair])
+            if own is None or axis not in (None, own):
+                return None
+            axis = own
         for count, parts in enumerate(sums, 1):
             if (counts == count).any():
                 source_index = constant(np.where(counts == count, first, NONE).astype(np.int32).reshape(factor.shape))
                 parts.append(by_group(factor.terms, source_index, site.size, None if in_full else [name]))
-    if not sums[1]:
+    if axis is None or site.shape[axis] < _SHORTEST:
         return None
     lowest = int(low.min())
+    cells = np.moveaxis(positions(site.shape), axis, -1).reshape(-1, site.shape[axis])
     even, odd = (
         lifted(lambda state: lowest + state.astype(np.int64))(variable(key, (), np.int32)) for key in (EVEN, ODD)
     )
-    alternating = lifted(lambda even, odd: jnp.where(np.arange(length) % 2 == 0, even, odd))(even, odd)
+    is_even = np.indices(site.shape, sparse=True)[axis] % 2 == 0
     single, pair = (
-        build.reshape(
+        build.take(
             build.broadcast(
                 substitute([sum_of(parts)], {site.variable: build.broadcast(value, site.shape)})[0], (site.size,)
             ),
-            (site.size // length, length),
+            cells,
         )
-        for parts, value in zip(sums, (even, alternating), strict=True)
+        for parts, value in zip(sums, (even, where(is_even, even, odd)), strict=True)
     )
-    return StateChain(site, lowest, int(states), single, pair)
+    return StateChain(site, axis, lowest, int(states), single, pair)
+
+
+def _axis_of_neighbours(site: Site, first: HostArray, second: HostArray) -> int | None:
+    """That along which each second element comes straight after its first."""
+    gaps = np.subtract(np.unravel_index(second, site.shape), np.unravel_index(first, site.shape))
+    axis = int(gaps[:, 0].argmax())
+    return axis if (np.eye(len(gaps))[axis] == gaps.T).all() else None
