@@ -5,7 +5,9 @@ status is 1 if one of the chosen fits is not sound.
 """
 
 import argparse
+import math
 import sys
+import time
 from pathlib import Path
 from shutil import which
 
@@ -23,8 +25,10 @@ def main(arguments: list[str] | None = None) -> int:
     options = _parse(arguments)
     results = Results(options.out)
     cases = [case for name in options.names or SUITES for case in SUITES.get(name) or [CASES[name]]]
-    for case in [] if options.table else cases:
-        _run(case, results, options)
+    deadline = time.monotonic() + 60 * options.minutes
+    for case in cases:
+        if time.monotonic() < deadline:
+            _run(case, results, options)
     print(as_markdown(results))
     ours = [(results.get(case, run), results.get(case, PEER)) for case in cases for run in case.runs if run != PEER]
     return int(any(faults(result, theirs) for result, theirs in ours if result))
@@ -35,7 +39,9 @@ def _run(case: Case, results: Results, options: argparse.Namespace) -> None:
         print(f"{case.name:<22}{label:<8}{outcome}", file=sys.stderr)
 
     wanted = [run for run in case.runs if options.only in (None, run, PEER if run == PEER else "ours")]
-    for run in [run for run in wanted if options.again or not results.get(case, run)]:
+    for run in wanted:
+        if (kept := results.get(case, run)) and kept.seed == options.seed and not options.again:
+            continue
         if (data := case.data(options.data)) is None:
             return tell("skipped", f"no --data folder has data/{case.file}.json.zip")
         if run == PEER and case.engine in _PROGRAMS and not which(_PROGRAMS[case.engine]):
@@ -69,7 +75,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--out", type=Path, metavar="FOLDER", default=CHECKOUT / "benchmarks" / "results" / "outside")
     add("--only", choices=[PEER, "ours", ANSWER, RATE], help="run one side, or one of our two kinds of run")
     add("--again", action="store_true", help="measure even what has a result")
-    add("--table", action="store_true", help="run nothing, and print the results so far")
+    add("--minutes", type=float, default=math.inf, help="start no model after this long; 0 only prints the tables")
     add("--cap", type=int, default=90, metavar="SECONDS", help="of CPU time for each run; default: %(default)s")
     add("--core", type=int, choices=cores, default=cores[-1], help="the core that every run is pinned to")
     add("--seed", type=int, default=0, help="of the samplers; the data do not change")

@@ -30,11 +30,9 @@ class Row:
         """Above 1 where we are ahead. An answer that is not sound has none."""
         if not self.is_sound or not self.theirs or self.theirs.failure:
             return None
-        return (
-            self.theirs.time / self.ours.time
-            if self.ours.run == ANSWER
-            else self.ours.speed.rate / self.theirs.speed.rate
-        )
+        if self.ours.run == ANSWER:
+            return self.theirs.time / self.ours.time
+        return self.ours.speed.rate / self.theirs.speed.rate
 
     @property
     def remark(self) -> str:
@@ -46,7 +44,7 @@ class Row:
         return f"Not compared: {self.case.peer} had {reason}" if reason else "Not compared"
 
     def cells(self) -> list[str]:
-        ratio = "-" if self.ratio is None else f"**{figure(self.ratio)}**"
+        ratio = "-" if self.ratio is None else f"{'over ' * self.theirs.is_bound}**{figure(self.ratio)}**"
         peer = [self.case.peer] if self.ours.run == RATE else []
         figures = self._figure(self.ours), self._figure(self.theirs)
         return [self.case.name, self.case.about, *peer, *figures, ratio, self.remark]
@@ -54,7 +52,10 @@ class Row:
     def _figure(self, result: Result | None) -> str:
         if result is None:
             return "-"
-        return result.failure or figure(result.time if self.ours.run == ANSWER else result.speed.rate)
+        if result.failure:
+            return result.failure
+        side, value = ("over ", result.time) if self.ours.run == ANSWER else ("under ", result.speed.rate)
+        return side * result.is_bound + figure(value)
 
 
 def as_markdown(results: Results) -> str:
@@ -65,7 +66,7 @@ def as_markdown(results: Results) -> str:
     header = ["Models", "Peer", "Sound", "Peer's time over ours", "Behind on", "Our median", "Peer's median"]
     sections = [table(header, (_overall(title, found) for title, found in answers.items()))] if answers else []
     for title, found in answers.items():
-        header = ["Model", "Kind", "bayesdsl", found[0].case.peer, "Ratio", "Remark"]
+        header = ["Model", "Kind", "bayesdsl (s)", f"{found[0].case.peer} (s)", "Ratio", "Remark"]
         sections += [f"### {title}", table(header, map(Row.cells, found))]
     if rates := rows(SUITES["applied"] + SUITES["specialists"], RATE):
         header = ["Model", "Kind", "Peer", "bayesdsl", "The peer", "Ratio", "Remark"]

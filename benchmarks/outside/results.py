@@ -42,7 +42,14 @@ class Result:
 
     @property
     def speed(self) -> Speed:
-        return Speed(self.draws, self.seconds, self.ess, self.slowest, self.notes)
+        return Speed(
+            self.draws, self.seconds, _FEWEST_EFFECTIVE if self.is_bound else self.ess, self.slowest, self.notes
+        )
+
+    @property
+    def is_bound(self) -> bool:
+        """A peer that hardly mixed is given the benefit of the doubt, so its time is only a lower bound."""
+        return self.run == PEER and not self.failure and self.ess < _FEWEST_EFFECTIVE
 
     @property
     def time(self) -> float | None:
@@ -54,7 +61,7 @@ class Result:
     @property
     def doubt(self) -> str | None:
         """Why a peer's means are nothing to judge ours by."""
-        return self.failure or next(iter(self.notes), None) or ("low ESS" if self.ess < _FEWEST_EFFECTIVE else None)
+        return self.failure or next(iter(self.notes), None) or ("a low ESS" if self.is_bound else None)
 
 
 class Results:

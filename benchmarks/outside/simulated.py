@@ -44,6 +44,18 @@ def spatial_capture(rng: Generator) -> Data:
     return {"traps": traps, "side": side, "nights": nights, "y": _padded(captures, 100)}
 
 
+def dynamic_occupancy(rng: Generator) -> Data:
+    z = [rng.binomial(1, 0.6, 100)]
+    for _ in range(7):
+        z.append(rng.binomial(1, np.where(z[-1], 0.8, 0.15)))
+    y = rng.binomial(np.transpose(z)[..., None], 0.4, (100, 8, 3))
+    return {"y": np.where(rng.random(y.shape) < 0.1, np.nan, y)}
+
+
+def gompertz(rng: Generator) -> Data:
+    return {"counts": rng.poisson(np.exp(3.5 + lfilter([0.25], [1, -0.7], rng.normal(size=50))))}
+
+
 def network(rng: Generator) -> Data:
     treatment = np.sort([rng.choice(6, 2, replace=False, p=[0.4, 0.2, 0.1, 0.1, 0.1, 0.1]) for _ in range(30)])
     logits = rng.normal(-1.5, 0.6, (30, 1)) + rng.normal(0, 0.6, 6)[treatment] + rng.normal(0, [0, 0.3], (30, 2))
@@ -81,6 +93,27 @@ def annotation(rng: Generator) -> Data:
     skill = rng.uniform(0.5, 0.85, (5, 1))
     truth = np.eye(3)[rng.choice(3, (150, 1), p=[0.55, 0.3, 0.15])]
     return {"ratings": _labels(rng, skill * truth + (1 - skill) / 3), "classes": 3}
+
+
+def baseball(rng: Generator) -> Data:
+    return {"at_bats": np.full(18, 45), "hits": rng.binomial(45, rng.beta(27, 73, 18))}
+
+
+def ucbadmit(rng: Generator) -> Data:
+    department, male = np.divmod(np.arange(12), 2)
+    lines, applied = rng.normal([-0.5, -0.2], [1.2, 0.4], (6, 2))[department], rng.integers(25, 800, 12)
+    admitted = rng.binomial(applied, expit(lines[:, 0] + lines[:, 1] * male))
+    return {"department": department, "male": male, "applied": applied, "admitted": admitted}
+
+
+def gp(rng: Generator) -> Data:
+    x = np.linspace(-1, 1, 25)
+    y = rng.normal(x + np.sin(4 * x), 0.15)
+    return {"x": x, "y": (y - y.mean()) / y.std()}
+
+
+def stochastic_volatility(rng: Generator) -> Data:
+    return {"returns": np.exp(rng.normal(0, 0.08, 500).cumsum()) * rng.standard_t(10, 500)}
 
 
 def _tastes(rng: Generator) -> np.ndarray:

@@ -29,12 +29,9 @@ asia = _program("""
     xray ~ dbern(p_xray[shadow + 1, 2])
     dyspnoea ~ dbern(p_dyspnoea[shadow + 1, bronchitis + 1, 2])""")
 
-beetles = _program(
-    """
+beetles = _program("""
     a ~ dnorm(0, 1e-3); b ~ dnorm(0, 1e-3)
-    for (i in 1:dim.r) { r[i] ~ dbin(ilogit(a + b * (x[i] - mean(x))), n[i]) }""",
-    "glm",
-)
+    for (i in 1:dim.r) { r[i] ~ dbin(ilogit(a + b * (x[i] - mean(x))), n[i]) }""")
 
 biops = _program(
     """
@@ -310,6 +307,28 @@ spatial_capture = _program(
     }
     total <- sum(z)""",
     starts=lambda d: {"z": np.ones(len(d["y"]))},
+)
+
+dynamic_occupancy = _program(
+    """
+    psi ~ dunif(0, 1); stay ~ dunif(0, 1); settle ~ dunif(0, 1); p ~ dunif(0, 1)
+    for (i in 1:dim.y[1]) {
+        z[i, 1] ~ dbern(psi)
+        for (t in 2:dim.y[2]) { z[i, t] ~ dbern(z[i, t - 1] * stay + (1 - z[i, t - 1]) * settle) }
+        for (t in 1:dim.y[2]) { for (j in 1:dim.y[3]) { y[i, t, j] ~ dbern(p * z[i, t]) } }
+    }
+    for (t in 1:dim.y[2]) { occupied[t] <- sum(z[, t]) }""",
+    starts=lambda d: {"z": np.ones(d["y"].shape[:2])},
+)
+
+gompertz = _program(
+    """
+    growth ~ dnorm(0, 0.01); memory ~ dunif(-1, 1); sigma ~ dunif(0, 2)
+    log_size[1] ~ dnorm(3, 1 / 4)
+    for (t in 2:dim.counts) { log_size[t] ~ dnorm(growth + memory * log_size[t - 1], 1 / sigma^2) }
+    for (t in 1:dim.counts) { counts[t] ~ dpois(exp(log_size[t])) }""",
+    "glm",
+    starts=lambda d: {"log_size": np.log(d["counts"] + 1)},
 )
 
 network = _program(

@@ -1,4 +1,4 @@
-"""Models after four of NumPyro's examples, in the idioms that those use. NumPyro sums the labels out with funsor."""
+"""Models after NumPyro's examples, in the idioms that those use. NumPyro sums the labels out with funsor."""
 
 import jax.numpy as jnp
 import numpyro.distributions as dist
@@ -52,7 +52,7 @@ def horseshoe_regression(X, y):
 
 
 def annotation(ratings, classes):
-    """Dawid and Skene (1979): each rater confuses the items' true classes in their own way."""
+    """Dawid and Skene's model: each rater confuses the items' true classes in their own way."""
     items, raters = ratings.shape
     shares = sample("shares", dist.Dirichlet(jnp.ones(classes)))
     deterministic("sorted_shares", jnp.sort(shares))
@@ -62,3 +62,35 @@ def annotation(ratings, classes):
         truth = sample("truth", dist.Categorical(shares), infer=SUMMED_OUT)
         with plate("rating", raters):
             sample("ratings", dist.Categorical(Vindex(confusion)[jnp.arange(raters), truth, :]), obs=ratings)
+
+
+def baseball(at_bats, hits):
+    """Batting averages, partly pooled. The prior on their concentration has a heavy tail."""
+    mean, weight = sample("mean", dist.Uniform()), sample("weight", dist.Pareto(1.0, 1.5))
+    deterministic("log_weight", jnp.log(weight))
+    with plate("player", len(hits)):
+        skill = sample("skill", dist.Beta(weight * mean, weight * (1 - mean)))
+        sample("hits", dist.Binomial(at_bats, skill), obs=hits)
+
+
+def ucbadmit(department, male, applied, admitted):
+    """Admissions, with a correlated intercept and slope for each department, in the non-centred form."""
+    mu = sample("mu", dist.Normal(0.0, jnp.array([4.0, 1.0])))
+    root = sample("sigma", dist.HalfNormal(jnp.ones(2)))[:, None] * sample("L", dist.LKJCholesky(2, 2.0))
+    lines = mu + sample("raw", dist.Normal(jnp.zeros((department.max() + 1, 2)))) @ root.T
+    sample("admitted", dist.Binomial(applied, logits=lines[department, 0] + lines[department, 1] * male), obs=admitted)
+
+
+def gp(x, y):
+    """A Gaussian process that is summed out, with very vague priors."""
+    variance, length, noise = (sample(name, dist.LogNormal(0.0, 10.0)) for name in ("variance", "length", "noise"))
+    deterministic("logs", jnp.log(jnp.stack([variance, length, noise])))
+    covariance = variance * jnp.exp(-(((x[:, None] - x) / length) ** 2) / 2) + (noise + 1e-6) * jnp.eye(len(x))
+    sample("y", dist.MultivariateNormal(covariance_matrix=covariance), obs=y)
+
+
+def stochastic_volatility(returns):
+    """Heavy-tailed returns, whose log scale is a random walk."""
+    step, nu = sample("step", dist.Exponential(50.0)), sample("nu", dist.Exponential(0.1))
+    walk = sample("walk", dist.GaussianRandomWalk(step, len(returns)))
+    sample("returns", dist.StudentT(nu, 0.0, jnp.exp(walk)), obs=returns)
