@@ -12,6 +12,7 @@ from bayesdsl.graph.node import Node
 from bayesdsl.kernels import slice as slice_sampling
 from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.metropolis import fitted_metropolis
+from bayesdsl.kernels.root_scales import in_roots
 from bayesdsl.kernels.rules import Candidate, Draft
 from bayesdsl.program.conditionals import conjugate_pairs
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
@@ -38,7 +39,10 @@ def scales_of_gaussian_effects(draft: Draft) -> Iterator[Candidate]:
         if program.size(names) == 1 and work([marginal]) < thresholds.CHEAP_MARGINAL:
             step = slice_sampling.by_element(program, names[0], marginal)
         else:
-            step = fitted_metropolis(draft, names, BlockTarget.of(program, names, marginal, by_differences=True))
+            target = BlockTarget.of(program, names, marginal, by_differences=True)
+            is_alone = _pins_its_parameters(program, block) and not target.others
+            target = in_roots(program, target) if is_alone else target
+            step = fitted_metropolis(draft, names, target, is_redrawn=is_alone)
         yield (step := _without(step, list(block.drawn)))
         draft = draft.taking(step)
 
@@ -59,12 +63,16 @@ def few_parameters(draft: Draft, effects: Collection[str], candidates: Sequence[
     return names if program.size(names) <= most and not program.discrete_neighbours([*names, *effects]) else []
 
 
+def _pins_its_parameters(program: Program, block: GaussianBlock) -> bool:
+    """As the states of a series do, and the coefficients of a regression that can fit every row."""
+    rows = sum(each.terms.size for each in program.blanket(block.drawn) if each.role == "likelihood")
+    return block.is_banded or (block.is_dense and block.size >= max(thresholds.SATURATED * rows, thresholds.LONG_CHAIN))
+
+
 def _to_move_without(draft: Draft, block: GaussianBlock, tied: set[str]) -> list[str]:
     """A block that pins its parameters down is summed out of all their steps, even those that would be exact."""
     program, names = draft.program, [name for name in draft.open if name in tied]
-    rows = sum(each.terms.size for each in program.blanket(block.drawn) if each.role == "likelihood")
-    is_saturated = block.is_dense and block.size >= max(thresholds.SATURATED * rows, thresholds.LONG_CHAIN)
-    if is_saturated or block.is_banded:
+    if _pins_its_parameters(program, block):
         exact = [step.sites for step in draft.extensible if step.exact and tied.issuperset(step.sites)]
         names += [name for sites in exact if program.size(sites) <= thresholds.MOST_HYPERPARAMETERS for name in sites]
     elif not any(local_scales(program, name) for name in block.drawn):

@@ -40,6 +40,8 @@ class BlockMetropolis(Kernel):
     independent: bool = True
     fixed_scale: float | None = None
     tails: TailSlices | None = None
+    is_redrawn: bool = False
+    """Each sweep also pays for a costly draw of what its density has summed out."""
     kind = "metropolis"
     warmup = 500
 
@@ -69,7 +71,8 @@ class BlockMetropolis(Kernel):
     @property
     def _most_tries(self) -> int:
         """Where other sites move, each sweep must score the current point afresh. Further tries share that cost."""
-        return _TRIES_AMONG_OTHERS if self.target.others and self.independent and not self.target.by_differences else 1
+        is_moved = self.target.others and self.independent and not self.target.by_differences
+        return _TRIES_AMONG_OTHERS if is_moved or self.is_redrawn else 1
 
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         target, start = self.target, self.target.unconstrained(values)
@@ -211,11 +214,11 @@ def suits_a_fitted_proposal(target: BlockTarget) -> bool:
     return target.size <= (thresholds.LARGEST_MOVED_BLOCK if target.others else thresholds.LARGEST_FITTED_BLOCK)
 
 
-def fitted_metropolis(draft: Draft, names: list[str], target: BlockTarget) -> Candidate:
+def fitted_metropolis(draft: Draft, names: list[str], target: BlockTarget, *, is_redrawn: bool = False) -> Candidate:
     words = f"Metropolis on {target.size} (a fitted proposal and a random walk)"
     # Refits are mostly warm-up, which the test of the tails would make many times as long.
     tails = tail_slices(draft.program, names, target, _work_a_try(target)) if draft.may_seek_modes_again else None
-    return Candidate.of(names, BlockMetropolis(target, tails=tails), words)
+    return Candidate.of(names, BlockMetropolis(target, tails=tails, is_redrawn=is_redrawn), words)
 
 
 def _work_a_try(target: BlockTarget) -> float:

@@ -249,6 +249,12 @@ def volatility():
     bd.sample("y", dist.Poisson(jnp.exp(mean + h)))
 
 
+def local_level():
+    scale, error = (bd.sample(name, dist.HalfNormal(1.0)) for name in ("scale", "error"))
+    level = bd.sample("level", dist.Markov(dist.Normal(0, 1), lambda x: dist.Normal(x, scale), 24))
+    bd.sample("y", dist.Normal(level, error))
+
+
 def horseshoe():
     scales, white = bd.sample("scales", dist.HalfCauchy(1.0), shape=4), bd.sample("white", dist.Normal(0, 1), shape=4)
     bd.sample("y", dist.Normal(np.c_[X, X**2] @ (0.5 * scales * white), 0.7))
@@ -300,6 +306,7 @@ CASES = {
         "random walk), 26 in parallel; 'effect' also moves against",
     ),
     "sheared effects": (groups_with_slopes, {}, "'effect' follows"),
+    "states summed out, in roots": (local_level, {}, "random walk), with 'level' summed out"),
     "stand-ins": (volatility, {}, "stand-ins (sparse); and on 'scale'"),
     "local scales": (horseshoe, {}, "with the coefficients that they scale held"),
     "change point": (change_point, {}, "by running sums"),
