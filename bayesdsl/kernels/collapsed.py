@@ -57,7 +57,7 @@ def few_parameters(draft: Draft, effects: Collection[str], candidates: Sequence[
         if name not in apart
         and not program.is_discrete(name)
         and program.sites[name].size <= most
-        and scaled_by(program, name) <= set(effects)
+        and scaled_by(program, name) <= program.given.union(effects)
         and not roughness(program, [name])
     ]
     return names if program.size(names) <= most and not program.discrete_neighbours([*names, *effects]) else []

@@ -252,7 +252,7 @@ def volatility():
 def local_level():
     scale, error = (bd.sample(name, dist.HalfNormal(1.0)) for name in ("scale", "error"))
     level = bd.sample("level", dist.Markov(dist.Normal(0, 1), lambda x: dist.Normal(x, scale), 24))
-    bd.sample("y", dist.Normal(level, error))
+    bd.sample("y", dist.Normal(level[::8], error))
 
 
 def horseshoe():
