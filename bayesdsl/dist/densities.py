@@ -5,6 +5,7 @@ products so that the compiler can drop the terms that a step does not read and h
 directions are right at any concentration.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,8 @@ GAMMA_POISSON = (
 )
 _LOG_TWO_PI = math.log(2 * math.pi)
 _ANGLE_NODES = 1024
+_SHORT_VECTOR = 8
+LONGEST_POOLED_VECTOR = 32
 
 
 def families(*names: str) -> tuple[Any, ...]:
@@ -100,24 +103,33 @@ def _log_normal(d: Any, x: Array) -> Array:
     return _normal(d, jnp.log(x)) - jnp.log(x) + barrier(x > 0)
 
 
+def inverse_of_tril(tril: Array) -> Array:
+    return solve_triangular(tril, jnp.broadcast_to(jnp.eye(tril.shape[-1]), tril.shape), lower=True)
+
+
 def whiten(scale_tril: Array, deviation: Array) -> Array:
     """The deviation in units of a Cholesky factor, as a product, which the compiler can see to be linear."""
-    identity = jnp.broadcast_to(jnp.eye(scale_tril.shape[-1]), scale_tril.shape)
-    return jnp.einsum("...ij,...j->...i", solve_triangular(scale_tril, identity, lower=True), deviation)
+    return jnp.einsum("...ij,...j->...i", inverse_of_tril(scale_tril), deviation)
+
+
+def _squared_distance(tril: Array, x: Array, loc: Array) -> Array:
+    """Mahalanobis's. The compiler knows the first form, which it sums by the moments of the rows."""
+    size, shape = tril.shape[-1], jnp.broadcast_shapes(x.shape, jnp.shape(loc))
+    if size <= _SHORT_VECTOR or size <= min(math.prod(shape[:-1]), LONGEST_POOLED_VECTOR):
+        white = (inverse_of_tril(tril) * (x[..., None, :] - jnp.asarray(loc)[..., None, :])).sum(-1)
+    elif math.prod(tril.shape[:-2]) == 1:
+        white = solve_triangular(tril.reshape(size, size), (x - loc).reshape(-1, size).T, lower=True).T.reshape(shape)
+    else:
+        white = jnp.vectorize(functools.partial(solve_triangular, lower=True), signature="(k,k),(k)->(k)")(
+            tril, x - loc
+        )
+    return jnp.square(white).sum(-1)
 
 
 def _multivariate_normal(d: Any, x: Array) -> Array:
-    tril, deviation = real(d.scale_tril), x - d.loc
-    size = tril.shape[-1]
-    if size <= 8:
-        white = whiten(tril, deviation)
-    elif math.prod(tril.shape[:-2]) == 1:
-        rows = deviation.reshape(-1, size)
-        white = solve_triangular(tril.reshape(size, size), rows.T, lower=True).T.reshape(deviation.shape)
-    else:
-        return d.log_prob(x)
+    tril = real(d.scale_tril)
     half_log_det = jnp.log(jnp.diagonal(tril, axis1=-2, axis2=-1)).sum(-1)
-    return -0.5 * jnp.square(white).sum(-1) - half_log_det - size * _LOG_ROOT_TWO_PI
+    return -0.5 * _squared_distance(tril, x, d.loc) - half_log_det - tril.shape[-1] * _LOG_ROOT_TWO_PI
 
 
 def _low_rank_normal(d: Any, x: Array) -> Array:
@@ -150,7 +162,7 @@ def _student(d: Any, x: Array) -> Array:
 def _multivariate_student(d: Any, x: Array) -> Array:
     tril = real(d.scale_tril)
     half_log_det = jnp.log(jnp.diagonal(tril, axis1=-2, axis2=-1)).sum(-1)
-    return _standard_student(d.df, jnp.square(whiten(tril, x - d.loc)).sum(-1), tril.shape[-1]) - half_log_det
+    return _standard_student(d.df, _squared_distance(tril, x, d.loc), tril.shape[-1]) - half_log_det
 
 
 def _lkj(concentration: Array, tril: Array, jacobian_powers: Array) -> Array:

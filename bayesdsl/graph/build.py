@@ -1,5 +1,6 @@
 """Making nodes. Constants fold, and work moves to the smallest array that can carry it, as each node is made."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,18 @@ import numpy as np
 from scipy import sparse
 
 from bayesdsl.graph.node import Node, Operation, applied, constant, digest_of
-from bayesdsl.graph.operations import JOIN, TAKE, TO_INDEX, broadcasting, multiplying, reshaping
+from bayesdsl.graph.operations import (
+    JOIN,
+    TAKE,
+    TO_INDEX,
+    broadcasting,
+    measuring_distances,
+    multiplying,
+    reshaping,
+    summing_by_label,
+)
 from bayesdsl.numerics.arrays import HostArray, Shape, compact, positions
-from bayesdsl.numerics.sparse import product_work, selection
+from bayesdsl.numerics.sparse import indicator, product_work, selection
 
 _INDEX = np.dtype(np.int32)
 _MOST_COMPOSED = 20_000_000
@@ -28,6 +38,8 @@ def make(operation: Operation, inputs: Sequence[Node], shape: Shape, dtype: Any)
             return join(inputs)
         case "matvec":
             return matvec(operation.params["matrix"], inputs[0], isolate=operation.params["isolate"])
+        case "mahalanobis":
+            return broadcast(mahalanobis(*inputs), shape)
     if operation.elementwise:
         return broadcast(_elementwise(operation, inputs, dtype), shape)
     return _fold(operation, inputs, shape, dtype)
@@ -155,6 +167,26 @@ def matvec(matrix: sparse.csr_array, source: Node, *, isolate: bool = False) -> 
     if np.all(np.diff(matrix.indptr) == 1) and np.all(matrix.data == 1):
         return take(source, matrix.indices)
     return _fold(multiplying(matrix, isolate=isolate), [source], (rows,), source.dtype)
+
+
+def sum_by_label(values: Node, labels: Node, count: int) -> Node:
+    """The sum of the values that carry each label from 0 to `count - 1`. Label -1 is left out."""
+    if not labels.is_constant:
+        return make(summing_by_label(count), [values, labels], (count,), values.dtype)
+    groups = labels.value.ravel()
+    kept = np.flatnonzero(groups >= 0)
+    return matvec(indicator(groups[kept], kept, (count, groups.size)), values, isolate=True)
+
+
+def mahalanobis(value: Node, loc: Node, root: Node) -> Node:
+    """The sum of squares of `root @ (value - loc)`. Each keeps only the axes of the batch along which it changes."""
+    size, batch = root.shape[-1], np.broadcast_shapes(value.shape[:-1], loc.shape[:-1], root.shape[:-2])
+    if value is loc:
+        return constant(np.zeros(batch, root.dtype))
+    cores = zip(map(core, (value, loc, root)), (1, 1, 2), strict=True)
+    value, loc, root = (broadcast(node, node.shape[:-rank] + (size,) * rank) for node, rank in cores)
+    shape = np.broadcast_shapes(value.shape[:-1], loc.shape[:-1], root.shape[:-2])
+    return broadcast(_fold(measuring_distances(math.prod(shape), size), [value, loc, root], shape, root.dtype), batch)
 
 
 def _elementwise(operation: Operation, inputs: Sequence[Node], dtype: Any) -> Node:

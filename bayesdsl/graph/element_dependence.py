@@ -167,23 +167,24 @@ def _product(node: Node, inputs: list[Dependence | None], positive: bool) -> Pow
 def _combined(node: Node, inputs: list[Dependence | None], site: Node) -> Dependence | None:
     """A sum or product over an axis, where each result happens to meet one element: a one-hot matrix, say."""
     moving = [k for k, each in enumerate(inputs) if each is not None]
-    source = inputs[moving[0]]
-    if len(moving) > 1 or source is None or not source.source_index.is_constant:
-        return None
-    try:
-        links = reach(node, moving[0])
-    except TooLargeError:
-        return None
-    if links is None:
-        return None
-    rows, met = row_of_entries(links), source.source_index.value.ravel()[links.indices]
-    rows, met = rows[met >= 0], met[met >= 0]
     source_index = np.full(node.size, NONE)
-    source_index[rows] = met
-    if not np.array_equal(source_index[rows], met):
-        return None
+    for position in moving:
+        source = inputs[position]
+        if source is None or not source.source_index.is_constant:
+            return None
+        try:
+            links = reach(node, position)
+        except TooLargeError:
+            return None
+        if links is None:
+            return None
+        rows, met = row_of_entries(links), source.source_index.value.ravel()[links.indices]
+        rows, met = rows[met >= 0], met[met >= 0]
+        source_index[rows] = np.where(source_index[rows] < 0, met, source_index[rows])
+        if not np.array_equal(source_index[rows], met):
+            return None
     source_indices = constant(source_index.reshape(node.shape))
-    if source.form is None or source.form.power <= 0 or not is_linear(node, moving):
+    if len(moving) > 1 or not (source and source.form and source.form.power > 0 and is_linear(node, moving)):
         return Dependence(source_indices, None)
     slope = derivative(node, moving[0]).times(_where_read(source.source_index, source.form.slope, 0.0))
     (offset,) = substitute([node], {site: _filled(0.0, site)})

@@ -18,6 +18,7 @@ from scipy import sparse
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import divide, lifted, multiply, subtract, sum_of
 from bayesdsl.graph.band import Band, smoothed
+from bayesdsl.graph.blocks import Blocks
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.matrix import Matrix, TooLargeError
 from bayesdsl.graph.node import Node, constant
@@ -42,6 +43,8 @@ def gaussian_step(precision: Matrix, gradient: Node, noise: Node, largest_core: 
     band = Band.of(precision.layout)
     if band is not None and (band.width <= _NARROW or not _is_mostly_leaves(precision.layout)):
         return _along_a_band(band, precision, gradient, noise)
+    if (blocks := Blocks.of(precision.layout)) is not None and blocks.border.size <= largest_core:
+        return _by_blocks(blocks, precision, gradient, noise)
     most_fill = max(largest_core**2, _FILL_AN_ENTRY * precision.layout.nnz)
     first_diagonal, log_pivots = precision.diagonal_entries(), []
     rounds: list[tuple[HostArray, Node, _OffDiagonal]] = []
@@ -89,6 +92,18 @@ def _along_a_band(band: Band, precision: Matrix, gradient: Node, noise: Node) ->
         pull = subtract(pull, lifted(lambda sides, x: x[0] * sides[0] if size == 1 else x @ sides[:-1])(sides, border))
     step = smoothed(multiply(entries, variance), lifted(_alone)(variance, pull, build.take(noise, band.order)))
     return build.take(build.join([step, border]), np.argsort(np.r_[band.order, band.border])), log_determinant
+
+
+def _by_blocks(blocks: Blocks, precision: Matrix, gradient: Node, noise: Node) -> tuple[Node, Node]:
+    rows, pivots, taken = blocks.factorised(precision, gradient)
+    diagonal = build.take(precision.diagonal_entries(), blocks.places[blocks.places >= 0])
+    border, log_determinant = constant(np.zeros(0)), lifted(_sum_of_logs)(pivots, diagonal)
+    if blocks.border.size:
+        is_border = np.isin(np.arange(precision.shape[0]), blocks.border)
+        corner, pull = precision.part(is_border, is_border).dense(), build.take(gradient, blocks.border)
+        border, logs = apply(border_step, corner, pull, build.take(noise, blocks.border), taken)
+        log_determinant = sum_of([log_determinant, logs])
+    return blocks.solved(rows, border, noise), log_determinant
 
 
 def _alone(variance: Array, pull: Array, noise: Array) -> Array:

@@ -124,6 +124,12 @@ def _links(node: Node, position: int) -> sparse.csr_array | None:
             return None
         outputs, inputs = np.broadcast_arrays(outputs[:, :, None], inputs[:, None])
         return indicator(outputs, inputs, shape)
+    if node.op == "mahalanobis":
+        cells = positions(source.shape).reshape(*source.shape[: -2 if position == 2 else -1], -1)
+        if node.size * cells.shape[-1] > MOST_ENTRIES:
+            raise TooLargeError
+        outputs, inputs = np.broadcast_arrays(positions(node.shape)[..., None], cells)
+        return indicator(outputs, inputs, shape)
     if node.op in RUNNING:
         lines = np.moveaxis(positions(source.shape), node.params["axis"], -1)
         if node.size * lines.shape[-1] > MOST_ENTRIES:

@@ -286,7 +286,7 @@ def _is_chosen(fill: Any) -> bool:
 def _rearranged(rearrange: Callable[..., Any], inputs: list[Node]) -> list[Node]:
     starts = np.cumsum([0, *(node.size for node in inputs)])
     moved = rearrange(*(start + positions(node.shape) for start, node in zip(starts, inputs, strict=False)))
-    source = build.join(inputs)
+    source = build.join(inputs) if len(inputs) > 1 else inputs[0]
     return [build.take(source, np.asarray(index)) for index in (moved if isinstance(moved, list) else [moved])]
 
 

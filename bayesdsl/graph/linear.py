@@ -134,8 +134,8 @@ def fused(roots: Sequence[Node]) -> list[Node]:
     stack = list(roots)
     while stack:
         node = stack[-1]
-        if _is_rearranging(node) and node not in forms:
-            forms[node] = linear_form(node, _is_rearranging)
+        if is_rearranging(node) and node not in forms:
+            forms[node] = linear_form(node, is_rearranging)
         needs = list(forms[node].matrices) if node in forms else node.inputs
         if waiting := [each for each in needs if each not in done and each is not node]:
             stack += waiting
@@ -150,7 +150,7 @@ def fused(roots: Sequence[Node]) -> list[Node]:
     return [done[root] for root in roots]
 
 
-def _is_rearranging(node: Node) -> bool:
+def is_rearranging(node: Node) -> bool:
     """Linear, and sparse enough that composing it with others adds no work."""
     if node.is_constant or not _has_constant_coefficients(node) or node.op in ("dot_general", "cumsum", "reduce_sum"):
         return False

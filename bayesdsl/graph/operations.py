@@ -21,6 +21,7 @@ from bayesdsl.graph.node import Node, Operation, digest_of
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.elementary import log_gamma_above_zero
+from bayesdsl.numerics.small_matrices import mahalanobis, traced_mahalanobis
 from bayesdsl.numerics.sparse import gather, multiplier
 from bayesdsl.numerics.vectorised import log_half_erfc
 
@@ -93,6 +94,11 @@ def summing_by_label(count: int) -> Operation:
         return np.bincount(labels.ravel() + 1, values.ravel(), count + 1)[1:]
 
     return Operation("sum_by_label", b"sum_by_label", traced, host)
+
+
+def measuring_distances(count: int, size: int) -> Operation:
+    """The `mahalanobis` distances of so many vectors of this size."""
+    return Operation("mahalanobis", b"mahalanobis", traced_mahalanobis, mahalanobis, work=count * size * (size + 2) / 2)
 
 
 def reshaping(shape: Shape) -> Operation:

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import as_float, divide, lifted, multiply, product_of, subtract, sum_of, where
 from bayesdsl.graph.linear import sum_of_squares
+from bayesdsl.graph.mahalanobis import total_distance
 from bayesdsl.graph.node import Node, constant
-from bayesdsl.graph.operations import summing_by_label
+from bayesdsl.graph.tables import ROWS_A_GROUP
 from bayesdsl.numerics.arrays import Array, HostArray, Shape, compact, positions
 from bayesdsl.numerics.elementary import sum_of_log1p
 
@@ -23,7 +23,6 @@ _MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 
 _MANY_ROWS = 128
 _HEAVIEST_ROW = 1e6  # `sum_of_log1p` errs by 1e-16 a row, however small its terms
-_ROWS_A_GROUP = 3  # below this, grouping the rows saves nothing
 
 
 def total(terms: Node, reading: Iterable[str] | None = None) -> Node:
@@ -205,6 +204,8 @@ class _Summation:
             sign = -1.0 if (weights <= 0).all() else 1.0
             squares = sum_of_squares(build.broadcast(node.inputs[0], self.shape), sign * rows.value)
             return None if squares is None else multiply(sign, squares)
+        if node.op == "mahalanobis":
+            return self._distances(node, rows.value)
         is_light = not piece.outside and build.core(rows).size == 1 and abs(weights.flat[0]) <= _HEAVIEST_ROW
         if is_light and _is_softplus_remainder(node) and node.size == rows.size >= _MANY_ROWS:
             return multiply(build.core(rows), lifted(sum_of_log1p)(node.inputs[0]))
@@ -214,7 +215,7 @@ class _Summation:
             inner = where(aligned.value != 0, multiply(aligned, node.inputs[0]), 0.0)
             return total(inner, reading)
         for table in _factors(node):
-            if table.op == "take" and table.inputs[0].size * _ROWS_A_GROUP <= table.size:
+            if table.op == "take" and table.inputs[0].size * ROWS_A_GROUP <= table.size:
                 others = [factor for factor in _factors(node) if factor is not table]
                 if self.reading is not None and self._matters(table.inputs[1], *others):
                     return None
@@ -223,6 +224,15 @@ class _Summation:
                 return lifted(jnp.sum)(by_group(terms, label, table.inputs[0].size, reading))
         return None
 
+    def _distances(self, node: Node, weights: HostArray) -> Node | None:
+        value, loc, root = node.inputs
+        if root.is_constant:  # then the whitened vectors may be linear in a few coefficients
+            white = lifted(lambda root, x: jnp.einsum("...ij,...j->...i", root, x))(root, subtract(value, loc))
+            white, sign = build.broadcast(white, (*self.shape, root.shape[-1])), -1.0 if (weights <= 0).all() else 1.0
+            if (squares := sum_of_squares(white, np.broadcast_to(sign * weights[..., None], white.shape))) is not None:
+                return multiply(sign, squares)
+        return total_distance(node, weights, self.reading or frozenset())
+
     def _add_rows(self, rows: Node) -> Node:
         if self.is_total:
             summed = constant(rows.value.sum()) if rows.is_constant else lifted(jnp.sum)(rows)  # tracing is slow
@@ -230,12 +240,7 @@ class _Summation:
         rows = build.broadcast(rows, self.shape)
         if rows.is_constant and self.count == 2 and (split := split_at_threshold(self.source_index)) is not None:
             return split.sums(rows.value)
-        if not self.source_index.is_constant:
-            return build.make(summing_by_label(self.count), [rows, self.source_index], (self.count,), rows.dtype)
-        groups = self.source_index.value.ravel()
-        kept = np.flatnonzero(groups >= 0)
-        grouping = sparse.csr_array((np.ones(kept.size), (groups[kept], kept)), shape=(self.count, groups.size))
-        return build.matvec(grouping, rows, isolate=True)
+        return build.sum_by_label(rows, self.source_index, self.count)
 
 
 def _terms(node: Node) -> list[Node]:

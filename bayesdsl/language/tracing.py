@@ -30,8 +30,10 @@ from bayesdsl.errors import ModelError
 from bayesdsl.graph.algebra import simplify
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.loops import with_scans_opened
+from bayesdsl.graph.mahalanobis import with_distances
 from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.operations import Lookup
+from bayesdsl.graph.tables import once_a_label
 from bayesdsl.language.noiseless import with_noiseless_states
 from bayesdsl.language.running import Body, Message, distribution_of
 from bayesdsl.language.statements import (
@@ -70,7 +72,7 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
 
     nodes = apply(arrays_of_statements, variables, variable("", (), np.bool_), lookups=lookups)
     leaves, structure = jax.tree.flatten(nodes)
-    nodes = jax.tree.unflatten(structure, simplify(with_scans_opened(leaves)))
+    nodes = jax.tree.unflatten(structure, once_a_label(with_distances(simplify(with_scans_opened(leaves)))))
     sites: dict[str, Site] = {}
     for name in (name for name in facts if name in variables):
         sites[name] = _site(name, variables[name], facts[name], nodes[name], frozenset(sites))

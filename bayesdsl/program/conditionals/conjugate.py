@@ -23,7 +23,7 @@ from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.graph.sums import by_group
 from bayesdsl.language.statements import Factor, Site
 from bayesdsl.numerics.arrays import Shape, positions
-from bayesdsl.program.conditionals import conjugate_pairs
+from bayesdsl.program.conditionals import conjugate_pairs, vectors
 from bayesdsl.program.conditionals import conjugate_pairs as pairs
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
 from bayesdsl.program.conditionals.gaussian import has_normal_prior, residuals
@@ -267,7 +267,8 @@ def _wishart(site: Site, prior: Factor, children: list[Factor]) -> Conditional:
     for child in children:
         matrices = ("covariance_matrix", "precision_matrix") if child.family is nd.MultivariateNormal else ()
         role = _role(child, site, matrices)
-        matrix = child.parameters[role]
+        rows = vectors.by_label(child, role)
+        (matrix,) = rows.matrices
         if role != natural:
             (matrix,) = substitute([matrix], {inverse: stand_in})
         source = site.variable if role == natural else stand_in
@@ -279,17 +280,11 @@ def _wishart(site: Site, prior: Factor, children: list[Factor]) -> Conditional:
                 f"the {natural} of '{child.name}' is not a multiple of one whole matrix of the site"
             )
         source_index, multiple = found
-        weight = multiply(child.weight, multiple if role == "precision_matrix" else lifted(jnp.reciprocal)(multiple))
-        outer = lifted(lambda y, loc, w: w[..., None, None] * (y - loc)[..., :, None] * (y - loc)[..., None, :])
-        cell = lifted(
-            lambda row: jnp.where(
-                row[..., None, None] >= 0, row[..., None, None] * cells + positions(site.event_shape), -1
-            ).astype(np.int32)
-        )
-        counts.append(_sums(child, source_index, [constant(1.0)], math.prod(batch)))
-        squares.append(
-            [by_group(outer(child.value, child.parameters["loc"], weight), cell(_rows(child, source_index)), site.size)]
-        )
+        weight = multiple if role == "precision_matrix" else lifted(jnp.reciprocal)(multiple)
+        scatter = multiply(build.reshape(weight, (weight.size, 1, 1)), vectors.scatter_about_loc(rows))
+        cell = lifted(lambda row: jnp.where(row >= 0, row * cells + positions(site.event_shape), -1).astype(np.int32))
+        counts.append([by_group(rows.weight, source_index, math.prod(batch))])
+        squares.append([by_group(scatter, cell(build.reshape(source_index, (weight.size, 1, 1))), site.size)])
     freedom, scatter = _table(start, dict(prior.parameters))
     family = conjugate_pairs.WISHART if prior.family is nd.Wishart else conjugate_pairs.INVERSE_WISHART
     return Conditional(site, family, (*_totals(batch, [freedom], counts), *_totals(site.shape, [scatter], squares)))

@@ -37,6 +37,7 @@ from bayesdsl.language.statements import Factor
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.sparse import indicator
 from bayesdsl.numerics.stopwatch import phase
+from bayesdsl.program.conditionals import vectors
 from bayesdsl.program.program import NotApplicableError, Program
 from bayesdsl.program.transforms import transform_of
 
@@ -245,6 +246,9 @@ def gradient(density: Node, variables: Sequence[Node]) -> Node:
 
 def _share(gaussian: Residuals, layout: Layout) -> _Fixed | _ByRow | Matrix:
     """One factor's share of the precision matrix."""
+    is_as_written = gaussian.residual.reads <= gaussian.factor.terms.reads  # and not in other coordinates
+    if is_as_written and (of_vectors := vectors.precision_in(gaussian.factor, layout)) is not None:
+        return of_vectors
     residual, mask = gaussian.residual, gaussian.mask
     precision = build.broadcast(gaussian.precision, residual.shape)
     scaled = scalar_times_constant(precision) if mask.is_constant else None
