@@ -93,4 +93,5 @@ class CompiledDensity:
             return lax.fori_loop(0, count, fill, jnp.zeros((self._rows, width)))
 
         others = {name: np.zeros(node.shape, node.dtype) for name, node in self._others.items()}
-        return compiled(by_row, np.zeros((self._rows, self._size)), np.int64(0), others, is_brief=self._is_brief)
+        example = np.zeros((self._rows, self._size)), np.int64(0), others
+        return compiled(by_row, *example, run="brief" if self._is_brief else "short")
