@@ -147,6 +147,12 @@ FEWEST_TAIL_SLICES = 0.2
 """In a sweep, however costly the density. They take as much work as one Metropolis try."""
 SPARE_SLICES = 0.02
 """In a sweep, where the test was passed. They add a tenth to one try, and keep a way into a tail that it missed."""
+FEWEST_LATENT_ELEMENTS = 10
+"""With fewer, the rows hold a product's factors little more firmly than their priors do."""
+MOST_PARTS_OF_PRODUCTS = 30
+"""Each pair of columns may shear, and takes a few evaluations of the predictor to test."""
+MOST_MOVES_OF_PRODUCTS = 6
+"""In one sweep. Each reads all the latent elements several times."""
 MOST_PRODUCTS = 3
 """Each product of sites adds to the compiled loop, and a model with more has them in a sum that few slices follow."""
 VERY_FAR_OUT = 12.0

@@ -35,6 +35,7 @@ from bayesdsl.numerics.arrays import Array, HostArray, positions
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program import moves
 from bayesdsl.program.effects import centred, effects_of, non_centred, scaled_by
+from bayesdsl.program.invariances import keeping_products
 from bayesdsl.program.moves import POINT, Move
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import ChangeOfVariables, transform_of
@@ -213,6 +214,17 @@ def shift_along_ridges(draft: Draft) -> Iterator[JointMove]:
                     yield JointMove(
                         [name, effects], effects, before(*slices), f"'{effects}' also moves against '{name}'"
                     )
+
+
+def shift_and_scale_products(draft: Draft) -> Iterator[JointMove]:
+    """The rows hold each factor of a product far more firmly than the priors hold their common origin and units."""
+    if (move := keeping_products(draft.program, draft.held)) is None:
+        return
+    if hosts := [name for step in draft.extensible for name in step.sites if name in move.results]:
+        words = f"{quoted(move.results)} also shift and scale together, keeping their products"
+        yield JointMove(
+            move.results, max(hosts, key=lambda name: draft.program.sites[name].size), before(SliceSampler(move)), words
+        )
 
 
 def sheared_block(draft: Draft, names: list[str], marginal: Node | None) -> Candidate | None:

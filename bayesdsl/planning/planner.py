@@ -57,6 +57,7 @@ BLOCK_SAMPLERS = (slice_sampling.scalar, joint_moves.sheared_block, metropolis.s
 JOINT_MOVES = (
     joint_moves.interweave,
     joint_moves.shift_along_ridges,
+    joint_moves.shift_and_scale_products,
     prior_draws.leap_between_tails,
     label_swap.swap_components,
 )

@@ -591,6 +591,26 @@ def effects_in_a_funnel():
     return Part(model, exact, {"width": "against a funnel"})
 
 
+def latent_traits():
+    """Given the two loadings, the traits sum out in closed form."""
+    rng, count = np.random.default_rng(0), 12
+    marks = rng.normal(size=(count, 1)) * [1.0, 2.0] + rng.normal(size=(count, 2))
+
+    def model():
+        trait = bd.sample("trait", dist.Normal(0.0, 1.0), shape=(count, 1))
+        bd.observe("marks", dist.Normal(trait * bd.sample("loading", dist.Normal(1.5, 0.4), shape=2), 1.0), marks)
+
+    def exact():
+        loading = all_of(*[midpoints(-1, 4, 100)] * 2)
+        precision, pull = 1 + (loading**2).sum(axis=1, keepdims=True), loading @ marks.T
+        by_trait = (pull**2 / precision - np.log(precision)) / 2
+        weights = normalised(by_trait.sum(axis=1) + stats.norm.logpdf(loading, 1.5, 0.4).sum(axis=1))
+        traits = weighted("trait", weights, (pull / precision)[..., None], 1 / precision[..., None])
+        return weighted("loading", weights, loading) + traits
+
+    return Part(model, exact, {"trait": "keeping their products"})
+
+
 def effects_with_many_rows():
     """Two shared coefficients make a block, which the effects follow."""
     rng, count = np.random.default_rng(0), 26
@@ -716,6 +736,6 @@ CASES = {
     "summed": Case(repeated_counts),
     "swaps": Case(components_that_swap, bounded_elements, counts_with_an_observed_sum),
     "metropolis": Case(logistic_regression, product_of_two_sites, users_own_kernels, counts_over_a_gaussian_chain),
-    "effects": Case(effects_in_a_funnel, effects_with_many_rows),
+    "effects": Case(effects_in_a_funnel, latent_traits, effects_with_many_rows),
     "gradients": Case(ragged_effects_under_nuts, large_smooth_block),
 }

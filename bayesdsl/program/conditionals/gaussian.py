@@ -24,6 +24,7 @@ from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, lifted, multiply, subtract, sum_of, where
 from bayesdsl.graph.band import FILTER
+from bayesdsl.graph.elements import Picker, fingerprints
 from bayesdsl.graph.elimination import LARGEST_DENSE, gaussian_step
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, substitute
 from bayesdsl.graph.jacobian import Layout, is_affine, jacobian
@@ -34,7 +35,7 @@ from bayesdsl.graph.node import Node, constant, ordered, reading, variable
 from bayesdsl.graph.wide import WidePrecision
 from bayesdsl.language.noiseless import Subspace
 from bayesdsl.language.statements import Factor
-from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.arrays import Array, HostArray, Shape, positions
 from bayesdsl.numerics.sparse import indicator
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.program.conditionals import vectors
@@ -267,7 +268,35 @@ def _share(gaussian: Residuals, layout: Layout) -> _Fixed | _ByRow | Matrix:
             )
             return (chain.T @ (_gram(wide) @ chain)).scaled(scalar)
     design, moving = _design(linear_form(residual), layout)
-    return _ByRow(sum((outer @ inner for outer, inner in moving), design), gaussian.by_row)
+    rows = _ByRow(sum((outer @ inner for outer, inner in moving), design), gaussian.by_row)
+    return _on_a_grid(rows, residual.shape) or rows
+
+
+def _on_a_grid(share: _ByRow, shape: Shape) -> Matrix | None:
+    """For `scores @ loadings`: each line of a table reads unknowns of its own, and all lines have the same design."""
+    design, lengths = share.design, np.diff(share.design.layout.indptr)
+    if design.varying is None or len(shape) != 2 or min(shape) == 1 or lengths.min() < lengths.max():
+        return None
+    (entries,), picker = fused([design.varying]), Picker(lengths.size)
+    prints = [np.broadcast_to(fingerprints([each]), each.shape) for each in (entries, share.precisions)]
+    for axis in (0, 1):
+        slots = np.moveaxis(positions((*shape, lengths[0])), axis, 0)
+        columns, cells = design.columns[slots], slots[..., 0] // lengths[0]
+        if (columns != columns[:, :1]).any() or (prints[0][slots] != prints[0][slots[:1]]).any():
+            continue
+        for along in (0, 1):  # precisions that are the same along an axis are taken once
+            cells = first if (prints[1][cells] == prints[1][first := cells.take([0], along)]).all() else cells
+        grams = lifted(_weighted_grams)(picker.at(entries, slots[0].T), picker.at(share.precisions, cells))
+        rows, others = np.broadcast_arrays(columns[:, 0, :, None], columns[:, :1])
+        return Matrix.of(rows, others, build.broadcast(grams, rows.shape), (design.shape[1],) * 2)
+    return None
+
+
+def _weighted_grams(columns: Array, weights: Array) -> Array:
+    """The cross-products of the columns under each row of weights."""
+    if weights.shape[1] == 1:
+        return weights[..., None] * (columns @ columns.T)
+    return jnp.tensordot(weights, columns[:, None] * columns, (1, 2))
 
 
 def _by_pairs_of_scalars(root: Matrix, moving: list[tuple[Matrix, Matrix]], precision: Node) -> Matrix | None:
