@@ -66,7 +66,9 @@ class Case:
         # NumPyro stores every site, where the users of JAGS and R choose a few.
         model, stored = (ours, None) if self.engine == "numpyro" else (f"{homes[self.engine]}:{self.name}", self.sites)
         draws = _PEER_DRAWS[self.engine]
-        return Job(self.engine, model, draws, _PEER_WARMUP, stored, patience=_PEER_PATIENCE, **shared)
+        return Job(
+            self.engine, model, draws, _PEER_WARMUP, stored, median_start=False, patience=_PEER_PATIENCE, **shared
+        )
 
 
 def _jags(function: Callable, about: str, compared: str, **more) -> Case:

@@ -29,6 +29,8 @@ class Job:
     correlated: bool = False
     """NUTS then adapts a dense or low-rank mass matrix."""
     seed: int = 0
+    median_start: bool = field(default=True, kw_only=True)
+    """NumPyro then starts at the prior's medians. Its default start takes less time to compile."""
     patience: float | None = field(default=None, kw_only=True)
     """Fewer draws are made where all of them would take more than about this many seconds."""
     cpu_limit: int | None = field(default=None, kw_only=True)

@@ -7,8 +7,6 @@ from numpyro.contrib.control_flow import scan
 from numpyro.distributions.util import clamp_probs
 from numpyro.ops.indexing import Vindex
 
-SUMMED_OUT = {"enumerate": "parallel"}
-
 
 def capture_recapture(caught):
     """Cormack-Jolly-Seber: an animal counts from the occasion on which it is marked."""
@@ -18,7 +16,7 @@ def capture_recapture(caught):
         marked, alive = before
         with plate("animal", len(caught)), handlers.mask(mask=marked):
             chance = jnp.where(marked, survival * alive, 1.0)
-            alive = sample("alive", dist.Bernoulli(clamp_probs(chance)), infer=SUMMED_OUT)
+            alive = sample("alive", dist.Bernoulli(clamp_probs(chance)), infer={"enumerate": "parallel"})
             sample("seen", dist.Bernoulli(clamp_probs(recapture * alive)), obs=seen)
         return (marked | (seen == 1), alive), None
 
@@ -35,7 +33,7 @@ def hmm_enum(notes, lengths, states):
     def beat(chord, now):
         playing, heard = now
         with plate("tune", tunes, dim=-2), handlers.mask(mask=playing[:, None]):
-            chord = sample("chord", dist.Categorical(moves[chord]), infer=SUMMED_OUT)
+            chord = sample("chord", dist.Categorical(moves[chord]), infer={"enumerate": "parallel"})
             with plate("pitch", pitches, dim=-1):
                 sample("heard", dist.Bernoulli(sounds[chord.squeeze(-1)]), obs=heard)
         return chord, None
@@ -59,7 +57,7 @@ def annotation(ratings, classes):
     with plate("rater", raters, dim=-2), plate("class", classes):
         confusion = sample("confusion", dist.Dirichlet(jnp.ones(classes)))
     with plate("item", items, dim=-2):
-        truth = sample("truth", dist.Categorical(shares), infer=SUMMED_OUT)
+        truth = sample("truth", dist.Categorical(shares), infer={"enumerate": "parallel"})
         with plate("rating", raters):
             sample("ratings", dist.Categorical(Vindex(confusion)[jnp.arange(raters), truth, :]), obs=ratings)
 

@@ -9,8 +9,6 @@ from numpyro import deterministic, factor, plate, sample
 from numpyro.contrib.control_flow import scan
 from numpyro.distributions import constraints
 
-from benchmarks.outside.models.gallery import SUMMED_OUT
-
 
 def _vector(name, law, size):
     return sample(name, law.expand([size]).to_event(1))
@@ -111,7 +109,7 @@ def hmm_drive_1(u, v, alpha, tau, rho):
     from_any = jnp.vstack([moves, jnp.full(2, 0.5)])  # the last row starts the chain
 
     def moment(state, seen):
-        state = sample("state", dist.Categorical(from_any[state]), infer=SUMMED_OUT)
+        state = sample("state", dist.Categorical(from_any[state]), infer={"enumerate": "parallel"})
         sample("u", dist.Normal(phi[state], tau), obs=seen[0])
         sample("v", dist.Normal(lam[state], rho), obs=seen[1])
         return state, None
@@ -138,7 +136,7 @@ def ldaK2(doc, w, M, V):
     topics = sample("topics", dist.Dirichlet(jnp.ones((2, V))).to_event(1))
     shares = sample("shares", dist.Dirichlet(jnp.ones((M, 2))).to_event(1))
     with plate("words", len(w)):
-        topic = sample("topic", dist.Categorical(shares[doc - 1]), infer=SUMMED_OUT)
+        topic = sample("topic", dist.Categorical(shares[doc - 1]), infer={"enumerate": "parallel"})
         sample("w", dist.Categorical(topics[topic]), obs=w - 1)
 
 

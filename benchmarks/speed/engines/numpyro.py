@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.infer import NUTS, DiscreteHMCGibbs, init_to_median
+from numpyro.infer import NUTS, DiscreteHMCGibbs, init_to_median, init_to_uniform
 from numpyro.infer.mcmc import MCMCKernel
 
 from benchmarks.speed.jobs import Data, Job, Run
@@ -19,7 +19,8 @@ _MOST_DIVERGENT = 0.01  # of the draws
 
 
 def make_kernel(job: Job) -> MCMCKernel:
-    kernel = NUTS(job.find(for_numpyro, unchanged), dense_mass=job.correlated, init_strategy=init_to_median)
+    start = init_to_median if job.median_start else init_to_uniform
+    kernel = NUTS(job.find(for_numpyro, unchanged), dense_mass=job.correlated, init_strategy=start)
     return DiscreteHMCGibbs(kernel, modified=True) if job.model in _WITH_DISCRETE_SITES else kernel
 
 
