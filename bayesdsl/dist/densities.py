@@ -275,12 +275,19 @@ def label_weights(d: Any) -> Array:
     return _log_power(d.probs, 1.0) - jnp.log(real(d.probs).sum(-1, keepdims=True))
 
 
+def _log_of_gap(difference: Array) -> Array:
+    return jnp.log(-jnp.expm1(jnp.where(difference < 0, difference, -1))) + barrier(difference < 0)
+
+
 def _ordered_logistic(d: Any, x: Array) -> Array:
     """A difference of two sigmoids, as a product, which keeps its digits in both tails."""
     cutpoints = real(d.cutpoints)
     has_low, has_high = x > 0, x < cutpoints.shape[-1]
     low, high = _pick(cutpoints, x - 1), _pick(cutpoints, x)
-    between = jnp.log(-jnp.expm1(jnp.where(has_low & has_high, low - high, -1)))
+    if 1 < cutpoints.shape[-1] <= cutpoints.size <= jnp.size(x):  # once for each pair of neighbours
+        between = _pick(_log_of_gap(cutpoints[..., :-1] - cutpoints[..., 1:]), x - 1)
+    else:
+        between = _log_of_gap(jnp.where(has_low & has_high, low - high, -1))
     above, below = log_sigmoid(d.predictor - low), log_sigmoid(high - d.predictor)
     return jnp.where(has_low, above, 0) + jnp.where(has_high, below, 0) + jnp.where(has_low & has_high, between, 0)
 

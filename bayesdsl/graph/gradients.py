@@ -23,6 +23,7 @@ from bayesdsl.graph.evaluate import rewrite
 from bayesdsl.graph.node import Node, Operation, applied, constant, digest_of, ordered
 from bayesdsl.graph.operations import output
 from bayesdsl.graph.rows import is_a_sum
+from bayesdsl.graph.sums import is_softplus_remainder
 from bayesdsl.numerics import vectorised
 from bayesdsl.numerics.arrays import Array, Shape, positions
 from bayesdsl.numerics.elementary import sum_of_log1p
@@ -175,13 +176,11 @@ def _faster(node: Node) -> Node | None:
 
 
 def _softplus(node: Node) -> Node | None:
-    """`log1p(exp(x))`, or its sum, whose derivative needs neither the log nor a second division."""
+    """`log1p(exp(x))` for x up to 0, or its sum, from its own derivative, so that the two share one exponential."""
     is_sum = node.op != "reduce_sum" and is_a_sum(node)
-    if not (is_sum or node.op == "log1p") or (power := node.inputs[0]).op != "exp" or not _is_long(power):
+    if not (is_sum or is_softplus_remainder(node)) or (power := node.inputs[0]).op != "exp" or not _is_long(power):
         return None
-    softplus = jax.custom_jvp(  # in the sum, x is never positive
-        lambda x: -sum_of_log1p(-vectorised.logistic(x)) if is_sum else vectorised.log1p(vectorised.exp(x))
-    )
+    softplus = jax.custom_jvp(lambda x: -(sum_of_log1p if is_sum else vectorised.log1p)(-vectorised.logistic(x)))
     softplus.defjvps(lambda tangent, _, x: (tangent * vectorised.logistic(x)).sum(None if is_sum else ()))
     assert node.operation is not None
     plain = node.operation.host

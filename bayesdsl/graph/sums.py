@@ -207,7 +207,7 @@ class _Summation:
         if node.op == "mahalanobis":
             return self._distances(node, rows.value)
         is_light = not piece.outside and build.core(rows).size == 1 and abs(weights.flat[0]) <= _HEAVIEST_ROW
-        if is_light and _is_softplus_remainder(node) and node.size == rows.size >= _MANY_ROWS:
+        if is_light and is_softplus_remainder(node) and node.size == rows.size >= _MANY_ROWS:
             return multiply(build.core(rows), lifted(sum_of_log1p)(node.inputs[0]))
         reading = None if self._matters(*piece.outside) else self.reading
         if node.op == "reduce_sum" and node.size == rows.size:
@@ -260,7 +260,7 @@ def _factors(node: Node) -> list[Node]:
     return found
 
 
-def _is_softplus_remainder(node: Node) -> bool:
+def is_softplus_remainder(node: Node) -> bool:
     """Whether it is `log1p(exp(-|x|))`, as the densities write it."""
     if node.op != "log1p" or node.inputs[0].op != "exp" or (folded := node.inputs[0].inputs[0]).op != "select_n":
         return False

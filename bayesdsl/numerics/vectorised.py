@@ -22,7 +22,6 @@ _LOG_TWO_HEAD = 0.693145751953125  # so few digits that its multiples are exact
 _LOG_TWO_REST = 1.42860682030941723212e-6
 _PADE = tuple(math.comb(6, k) / math.perm(12, k) for k in range(7))
 _ARTANH = tuple(2 / (2 * k + 1) for k in range(10))
-_ROOT_HALF_BITS = int(np.float64(0.5**0.5).view(np.int64))
 _MIDDLE, _DEGREE = 3.75, 22
 
 
@@ -51,14 +50,19 @@ exp.defjvps(lambda tangent, result, _: tangent * result)
 logistic.defjvps(lambda tangent, result, _: tangent * (result * (1 - result)))
 
 
+def _bits(x: float) -> int:
+    return int(np.float64(x).view(np.int64))
+
+
 def _log(x: Array, less_one: Array | None = None) -> Array:
     """By the series of artanh, for a mantissa from 0.707 to 1.414. Near 1, `less_one` has more digits than x."""
-    bits = lax.bitcast_convert_type(x, np.int64)
-    twos = (bits - _ROOT_HALF_BITS) >> _MANTISSA
-    excess = lax.bitcast_convert_type(bits - (twos << _MANTISSA), np.float64) - 1
+    bits = lax.bitcast_convert_type(x, np.int64) + (_bits(1) - _bits(0.5**0.5))
+    excess = lax.bitcast_convert_type((bits & (2**_MANTISSA - 1)) + _bits(0.5**0.5), np.float64) - 1
+    exponent = lax.shift_right_logical(bits, np.int64(_MANTISSA)) | _bits(2.0**_MANTISSA)
+    twos = lax.bitcast_convert_type(exponent, np.float64) - (2.0**_MANTISSA + _BIAS)
     excess = excess if less_one is None else jnp.where(twos == 0, less_one, excess)
     ratio = excess / (excess + 2)
-    found = twos.astype(np.int32) * math.log(2) + ratio * polynomial(ratio * ratio, _ARTANH)
+    found = twos * math.log(2) + ratio * polynomial(ratio * ratio, _ARTANH)
     return jnp.where(x > 0, jnp.where(x < jnp.inf, found, x), jnp.where(x == 0, -jnp.inf, jnp.nan))
 
 
@@ -85,23 +89,21 @@ def _series_of_erfcx() -> tuple[float, ...]:
     return tuple(chebyshev.cheb2poly(series).tolist())
 
 
-def _half_erfc(x: Array) -> tuple[Array, Array, Array]:
-    """erfc(x) / 2, exp(-x²) and 1, times a common factor. Where x is not negative the first two also lack exp(-x²)."""
+def _hazard(x: Array) -> Array:
+    """exp(-x²) over erfc(x) / 2."""
     inverse, series = 1 / (jnp.where(x < 0, -x, x) + _MIDDLE), _series_of_erfcx()
     t = 1 - 2 * _MIDDLE * inverse
     quarters = [polynomial((t * t) * (t * t), series[k::4]) for k in range(4)]  # four short chains run side by side
     scaled = inverse * polynomial(t, quarters)
     bell, unit = _exp_as_ratio(-x * x) if x.dtype == np.float64 else (jnp.exp(-x * x), 1)
-    return jnp.where(x < 0, unit - bell * scaled, scaled), jnp.where(x < 0, bell, 1), jnp.where(x < 0, unit, 1)
+    return jnp.where(x < 0, bell, 1) / jnp.where(x < 0, unit - bell * scaled, jnp.maximum(scaled, 1e-30))
 
 
 @jax.custom_jvp
 def log_half_erfc(x: Array) -> Array:
-    mass, _, unit = _half_erfc(x)
-    return (log if x.dtype == np.float64 else jnp.log)(mass / unit) - jnp.where(x < 0, 0, x * x)
+    """From its own slope, so that the two share their work. Near 0 it errs by about 1e-14."""
+    found = -(log if x.dtype == np.float64 else jnp.log)(_hazard(x)) - x * x
+    return jnp.where((found > 0) | (x < -math.sqrt(-math.log(np.finfo(x.dtype).eps))), 0, found)
 
 
-@log_half_erfc.defjvp
-def _derivative_of_log_half_erfc(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    mass, bell, _ = _half_erfc(*primals)
-    return log_half_erfc(*primals), tangents[0] * (bell / (-math.sqrt(math.pi) * jnp.maximum(mass, 1e-30)))
+log_half_erfc.defjvps(lambda tangent, _, x: tangent * (_hazard(x) * (-1 / math.sqrt(math.pi))))

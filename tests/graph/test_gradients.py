@@ -122,5 +122,5 @@ def test_the_normal_tail_and_its_slope_keep_their_digits():
     x = np.r_[np.linspace(-26, 30, 4001), np.geomspace(30, 1e15, 50)]
     with float64():
         value, slope = jax.jit(jax.vmap(jax.value_and_grad(vectorised.log_half_erfc)))(np.r_[x, EDGES])
-    np.testing.assert_allclose(value, special.log_ndtr(-(2**0.5) * np.r_[x, EDGES]), rtol=1e-13, atol=1e-15)
+    np.testing.assert_allclose(value, special.log_ndtr(-(2**0.5) * np.r_[x, EDGES]), rtol=1e-13, atol=2e-14)
     np.testing.assert_allclose(slope[: len(x)], -2 / np.pi**0.5 / special.erfcx(x), rtol=1e-12)
