@@ -26,6 +26,7 @@ _SHORTEST_CHAIN = 24
 _FEWEST_WIDTHS = 4  # in the length of a band; a stubbier one is more likely a tree, which fills in less by rounds
 _OUTSTANDING = 1.5  # the neighbours of an unknown of the border, over those of any in the band
 _SMOOTHINGS = 30
+_FEW_ROWS = 6
 _WORK_A_ROW = 20  # of a loop, besides its arithmetic
 
 
@@ -78,11 +79,13 @@ class Band:
         index = np.full((2 + width + self.border.size, size), precision.layout.nnz)
         index[slot[kept], rows[kept]] = kept
         index[-1] += 1 + self.order
-        table = build.take(build.join([precision.entries, constant(0.0), gradient]), index)
+        entries = build.join([precision.entries, constant(0.0), gradient])
+        # Rows that are apart need no padding, but each adds to the program.
+        parts = [build.take(entries, part) for part in np.split(index, len(index) if len(index) <= _FEW_ROWS else 1)]
         traced, on_host = functools.partial(_filter, width), functools.partial(_filter_on_host, width)
         work = width * index.size + _WORK_A_ROW * size
         operation = Operation(FILTER, digest_of(FILTER, width), traced, on_host, work=work)
-        return build.make(operation, [table], table.shape, table.dtype)
+        return build.make(operation, parts, index.shape, entries.dtype)
 
 
 def smoothed(gains: Node, own: Node) -> Node:
@@ -93,20 +96,35 @@ def smoothed(gains: Node, own: Node) -> Node:
     return build.make(operation, [gains, own], own.shape, own.dtype)
 
 
-def _filter(width: int, table: Array) -> Array:
+def _filter(width: int, *parts: Array) -> Array:
+    if width == 1 and len(parts) > 1:
+        return _filter_of_a_chain([part[0] for part in parts])
+
     def moved_up(owed: Array) -> Array:
         return jnp.pad(owed[1:], ((0, 1), (0, 0)))
 
-    def remove(owed: Array, given: Array) -> tuple[Array, Array]:
+    def remove(owed: Array, given: list[Array]) -> tuple[Array, Array]:
         """`owed` is what the earlier unknowns take from the next ones. Its columns go by the unknown, not the lag."""
-        row = given - owed[0]
+        row = jnp.concatenate(given) - owed[0]
         taken = moved_up(owed) + (row[1 : width + 1] / row[0])[:, None] * row
         return jnp.concatenate([taken[:, 1 : width + 1], jnp.zeros((width, 1)), taken[:, width + 1 :]], axis=1), row
 
-    return lax.scan(remove, jnp.zeros((width, len(table))), table.T)[1].T
+    return lax.scan(remove, jnp.zeros((width, sum(map(len, parts)))), [part.T for part in parts])[1].T
 
 
-def _filter_on_host(width: int, table: HostArray) -> HostArray:
+def _filter_of_a_chain(rows: list[Array]) -> Array:
+    """The same for a width of 1, on scalars."""
+
+    def remove(owed: list[Array], given: list[Array]) -> tuple[list[Array], list[Array]]:
+        pivot, *sides = (each - debt for each, debt in zip(given[1:], owed, strict=True))
+        return [given[0] * given[0] / pivot, *(given[0] / pivot * side for side in sides)], [pivot, *sides]
+
+    pivots, *sides = lax.scan(remove, [jnp.zeros(())] * (len(rows) - 1), [rows[1], rows[0], *rows[2:]])[1]
+    return jnp.concatenate([pivots, rows[1], *sides]).reshape(len(rows), -1)
+
+
+def _filter_on_host(width: int, *parts: HostArray) -> HostArray:
+    table = np.vstack(parts)
     root, has_failed = lapack.dpbtrf(table[: width + 1], lower=1)
     if has_failed:
         return np.full(table.shape, np.nan)

@@ -84,7 +84,7 @@ def _along_a_band(band: Band, precision: Matrix, gradient: Node, noise: Node) ->
     border, pull = constant(np.zeros(0)), lifted(lambda sides: sides[-1])(sides)
     if size:
         is_border = np.isin(np.arange(precision.shape[0]), band.border)
-        taken = lifted(lambda sides, variance: (sides[:-1] * variance) @ sides.T)(sides, variance)
+        taken = lifted(lambda sides, variance: jnp.inner(sides[:-1] * variance, sides))(sides, variance)
         corner = precision.part(is_border, is_border).dense()
         own = (build.take(each, band.border) for each in (gradient, noise))
         border, logs = apply(border_step, corner, *own, taken)

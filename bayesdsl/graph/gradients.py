@@ -36,11 +36,16 @@ _VECTORISED = {"exp": vectorised.exp, "log": vectorised.log, "log1p": vectorised
 
 
 def for_gradients(density: Node) -> Node:
+    return all_for_gradients([density])[0]
+
+
+def all_for_gradients(roots: Sequence[Node]) -> list[Node]:
+    """What they share, they still share."""
     picker = functools.cache(Picker)
     layouts = functools.partial(_unrolled, picker), functools.partial(_long_axis_last, picker)
     for rule in (_by_columns, *layouts, _as_slice, _softplus, _of_low_rank):
-        (density,) = rewrite([density], rule)
-    return rewrite([_with_slices_split(density)], _faster)[0]
+        roots = rewrite(roots, rule)
+    return rewrite(_with_slices_split(roots), _faster)
 
 
 def _is_long(node: Node) -> bool:
@@ -125,10 +130,10 @@ def _as_slice(node: Node) -> Node | None:
     return build.take(_running(turned), columns * length + rows)
 
 
-def _with_slices_split(density: Node) -> Node:
+def _with_slices_split(roots: Sequence[Node]) -> list[Node]:
     """An array that is read in separate stretches is split once, so that the gradients of those are joined once."""
     spans: dict[Node, list[tuple[int, int]]] = {}
-    for node in ordered([density]):
+    for node in ordered(roots):
         if node.op == "take" and node.inputs[1].is_constant and node.dtype == np.float64:
             spans.setdefault(node.inputs[0], []).append((node.inputs[1].value.min(), node.inputs[1].value.max() + 1))
     cuts = {}
@@ -137,7 +142,7 @@ def _with_slices_split(density: Node) -> Node:
         is_apart = starts[1:] >= np.maximum.accumulate(stops)[:-1]
         cuts[source] = (0, *starts[1:][is_apart].tolist(), source.size)
     new: dict[Node, Node] = {}
-    for node in ordered([density]):
+    for node in ordered(roots):
         inputs = [new[source] for source in node.inputs]
         if node.op == "take" and node.inputs[1].is_constant and len(ends := cuts.get(node.inputs[0], ())) > 2:
             k = int(np.searchsorted(ends, node.inputs[1].value.flat[0], side="right")) - 1
@@ -147,7 +152,7 @@ def _with_slices_split(density: Node) -> Node:
             new[node] = build.take(part, node.inputs[1].value - ends[k])
         else:
             new[node] = build.remake(node, inputs) if inputs else node
-    return new[density]
+    return [new[root] for root in roots]
 
 
 def _splitting(ends: Sequence[int]) -> Operation:

@@ -20,7 +20,8 @@ from jax import lax
 from bayesdsl import thresholds
 from bayesdsl.errors import quoted
 from bayesdsl.graph.algebra import add, multiply, simplify
-from bayesdsl.graph.evaluate import Values, evaluate, fixed_inputs, hoisted, substitute, work
+from bayesdsl.graph.evaluate import Values, evaluate, fixed_inputs, substitute, work
+from bayesdsl.graph.gradients import all_for_gradients
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.collapsed import few_parameters
@@ -45,16 +46,18 @@ _BEST_RATE = 0.65
 _TURN = 0.9  # the least angle of a trajectory, in radians; a quarter turn would give a fresh draw
 _MOST_LEAPFROGS = 16
 _SHARE_OF_SHORT_STEPS = 0.1  # they free a chain from a spot that is far sharper than the stand-ins
-_TRIES = 3  # of the parameters in a sweep; they share the factorisation that whitens the sites
+_TRIES = 3  # of the parameters in a sweep
 _REASON = "Normal priors, under a likelihood that is not Gaussian in them"
+_MOST_SHARED = 3
 _TRUST = 10  # the draws that the old stand-ins count for
 
 
 class _Point(NamedTuple):
     noise: Array
-    score: Array
+    excess: Array
+    """Of the true terms over their stand-ins. Given the parameters, the rest of the density is that of white noise."""
     force: Array
-    """The gradient of the score, less that of white noise."""
+    """Its gradient."""
     sites: list[Array]
 
 
@@ -65,91 +68,124 @@ class LatentGaussian(Kernel):
     """The sites, given `NOISE` and the parameters' unconstrained coordinates."""
     density: Node
     """Of those two."""
+    excess: Node
     metropolis: BlockMetropolis | None
     """It proposes the parameters, if there are any, and learns their spread."""
+    shared: int
+    """The last few sites, such as a mean, are shared by all states. Their noise is proposed with the parameters."""
     kind = "latent_gaussian"
     warmup = 300
+
+    @functools.cached_property
+    def _roots(self) -> list[Node]:
+        return all_for_gradients([self.density, self.excess, *self.drawn])
+
+    @functools.cached_property
+    def _frame(self) -> list[Node]:
+        """The factorisation, and all else that a move of the noise leaves as it is."""
+        return fixed_inputs(self._roots, [NOISE])
+
+    @property
+    def _is_alone(self) -> bool:
+        """No other step moves its conditional."""
+        own = {NOISE, WEIGHTS, PULLS, *self.stand_ins.block.drawn}
+        return (self.metropolis.target.others if self.metropolis else self.density.reads) <= own
+
+    @property
+    def _rounds(self) -> int:
+        """Where other steps move the conditional, they are what limits the mixing, and further tries would be lost."""
+        return 1 + (_TRIES if self._is_alone else 1 if self.metropolis else 0)
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
         with np.errstate(all="ignore"):
             modes = [self.stand_ins.at_mode(values) for values in chains]
         own = stacked([self._cleared(1, weights, pulls, 0.3) for _, weights, pulls in modes])
-        return [sites for sites, _, _ in modes], (own, self.metropolis.init(chains)[1] if self.metropolis else {})
+        fitted = self.metropolis.init(chains)[1] if self.metropolis else {}
+        return [sites for sites, _, _ in modes], (own, fitted, self._nothing_kept(len(chains)))
 
     def _cleared(self, chains: int, weights: HostArray, pulls: HostArray, angle: float) -> States:
         leapfrogs, sums = min(np.ceil(_TURN / angle), _MOST_LEAPFROGS), np.zeros((4, weights.size))
         tuning = {"weights": weights, "pulls": pulls, "angle": angle, "leapfrogs": leapfrogs}
         return for_chains(chains, **tuning, sums=sums, count=0, accepted=0, tried=0)
 
+    def _blank(self, *leading: int) -> State:
+        def zeros(nodes: Sequence[Node]) -> list[HostArray]:
+            return [np.zeros((*leading, *node.shape), node.dtype) for node in nodes]
+
+        noise, score = np.zeros((*leading, self.stand_ins.block.size)), np.full(leading, np.nan)
+        parameters = np.zeros((*leading, self.metropolis.target.size if self.metropolis else 0))
+        point = _Point(noise, score, noise, zeros(self.drawn))
+        return {"parameters": parameters, "frame": zeros(self._frame), "point": point, "score": score}
+
+    def _nothing_kept(self, chains: int) -> States:
+        """A sweep can go on from the factorisation and the noise of the last one, if nothing else has moved."""
+        return self._blank(chains) if self._is_alone else {}
+
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
-        (own, fitted), metropolis, stream = state, self.metropolis, random.fork()
+        (own, fitted, kept), metropolis, names = state, self.metropolis, self.stand_ins.block.drawn
         values = {**values, WEIGHTS: own["weights"], PULLS: own["pulls"]}
-        moving = [metropolis.target.block.name] if metropolis else []
-        factors = fixed_inputs([self.density, *self.drawn], [NOISE])
-        factorised = hoisted(factors, values, moving)
-        gradients = evaluate(self.stand_ins.gradients, values)
-
-        def scored(frame: list[Array], noise: Array) -> _Point:
-            def score(noise: Array) -> tuple[Array, list[Array]]:
-                found = evaluate([self.density, *self.drawn], {NOISE: noise}, dict(zip(factors, frame, strict=True)))
-                return found[0], found[1:]
-
-            (value, sites), gradient = jax.value_and_grad(score, has_aux=True)(noise)
-            return _Point(noise, finite_or_impossible(value), gradient + noise, sites)
-
-        def whitened(frame: list[Array]) -> Array:
-            """The noise that gives the sites as they are is minus the gradient in it, under the stand-ins."""
-            drawn = functools.partial(evaluate, self.drawn, known=dict(zip(factors, frame, strict=True)))
-            return -jax.vjp(lambda noise: drawn({NOISE: noise}), np.zeros(self.stand_ins.block.size))[1](gradients)[0]
-
-        def attempt(number: Array, at: State) -> State:
-            """The first only whitens the sites, in the same loop so that all is compiled once."""
-            random, is_first, proposed, correction = stream.at(number), number == 0, at["parameters"], 0.0
-            if metropolis:
-                proposed, correction, is_independent = metropolis.propose(proposed, at["fitted"], random)
-                proposed = jnp.where(is_first, at["parameters"], proposed)
-            frame = factorised(dict.fromkeys(moving, proposed))
-            point = scored(frame, lockstep.branch(is_first, lambda: whitened(frame), at["point"].noise))
-            log_ratio = point.score - at["point"].score + correction
-            accepted = accepts(random, log_ratio)[0] | is_first
-            if metropolis:
-                tried = ~is_first * jnp.stack([1.0 - is_independent, 1.0 * is_independent])
-                tuned = metropolis.tuned(at["fitted"], tried, log_ratio, accepted, adaptation_rate / _TRIES)
-                at = at | {"fitted": at["fitted"] | tuned}
-            at = at | _chosen(accepted, {"parameters": proposed, "frame": frame, "point": point}, at)
-            point, chance = _rotated(functools.partial(scored, at["frame"]), at["point"], own, random)
-            is_sound = jnp.where(is_first, at["point"].score > -jnp.inf, at["is_sound"])
-            return at | {"point": point, "chances": at["chances"] + chance, "is_sound": is_sound}
-
-        start, names = (
-            metropolis.target.unconstrained(values) if metropolis else jnp.zeros(0),
-            self.stand_ins.block.drawn,
-        )
-        noise, rounds = jnp.zeros(self.stand_ins.block.size), self._rounds
-        begun = {"parameters": start, "fitted": fitted, "chances": 0.0, "is_sound": False}
-        begun["frame"] = [jnp.zeros(node.shape, node.dtype) for node in factors]
-        begun["point"] = _Point(noise, jnp.zeros(()), noise, [values[name] for name in names])
-        end = lax.fori_loop(0, rounds, attempt, begun)
-        updates, fitted = dict(zip(names, end["point"].sites, strict=True)), end["fitted"]
+        start = metropolis.target.unconstrained(values) if metropolis else jnp.zeros(0)
+        begun, is_kept = (kept or self._blank()) | {"parameters": start}, False
+        if kept:
+            pairs = zip([start, *map(values.get, names)], [kept["parameters"], *kept["point"].sites], strict=True)
+            is_kept = functools.reduce(jnp.logical_and, [(a == b).all() for a, b in pairs], kept["score"] > -jnp.inf)
+        attempt = functools.partial(self._attempt, values, own, random.fork(), adaptation_rate)
+        first = jnp.asarray(is_kept, int)
+        end, fitted, chances, is_sound = lax.fori_loop(first, self._rounds, attempt, (begun, fitted, 0.0, is_kept))
+        updates = dict(zip(names, end["point"].sites, strict=True))
         if metropolis:
             has_moved = (end["parameters"] != start).any()
-            updates |= _chosen(has_moved, metropolis.target.sites(values, end["parameters"]), values)
+            moved = metropolis.target.sites(values, end["parameters"])
+            updates |= {name: jnp.where(has_moved, value, values[name]) for name, value in moved.items()}
             fitted = metropolis.target.observe(fitted, end["parameters"])
-        updates = _chosen(end["is_sound"], updates, values)  # the factorisation can fail at extreme parameters
+            end |= {"parameters": metropolis.target.unconstrained(values | updates)}
+        # The factorisation can fail at extreme parameters.
+        updates = {name: jnp.where(is_sound, value, values[name]) for name, value in updates.items()}
         own = own | lockstep.branch(
             adaptation_rate > 0, lambda: self._observed(own, values | updates), {k: own[k] for k in ("sums", "count")}
         )
-        rate = end["chances"] / rounds
+        rate = chances / (self._rounds - first)
         angle = jnp.minimum(own["angle"] * jnp.exp(adaptation_rate * (rate - _BEST_RATE)), np.pi / 2)
-        return updates, (own | {"angle": angle, "accepted": own["accepted"] + rate, "tried": own["tried"] + 1}, fitted)
+        own |= {"angle": angle, "accepted": own["accepted"] + rate, "tried": own["tried"] + 1}
+        return updates, (own, fitted, end if kept else {})
 
-    @property
-    def _rounds(self) -> int:
-        """Where other steps move the conditional, they are what limits the mixing, and further tries would be lost."""
-        if self.metropolis is None:
-            return 1
-        has_others = bool(self.stand_ins.block.log_determinant.reads - {WEIGHTS, *self.metropolis.target.block.stored})
-        return 1 + (1 if has_others else _TRIES)
+    def _attempt(
+        self, values: Values, own: State, stream: RandomStream, adaptation_rate: Array, number: Array, carry: State
+    ) -> State:
+        """One try of the parameters and one of the noise. In the place of the first of all, the sites are whitened."""
+        (at, fitted, chances, is_sound), metropolis, random = carry, self.metropolis, stream.at(number)
+        is_first, proposed, noise, correction = number == 0, at["parameters"], at["point"].noise, 0.0
+        if metropolis:
+            proposed, correction, is_independent = metropolis.propose(proposed, fitted, random)
+            proposed, old = jnp.where(is_first, at["parameters"], proposed), noise[noise.size - self.shared :]
+            new = jnp.where(is_independent, random.normal(old.shape), old)
+            noise = lax.dynamic_update_slice(noise, new, [noise.size - self.shared])
+            correction += (new @ new - old @ old) / 2
+        frame = evaluate(self._frame, values | ({metropolis.target.block.name: proposed} if metropolis else {}))
+        point, score = self._scored(frame, lockstep.branch(is_first, lambda: self._whitened(frame, values), noise))
+        log_ratio = score - at["score"] + correction
+        accepted = accepts(random, log_ratio)[0] | is_first
+        if metropolis:
+            tried = ~is_first * jnp.stack([1.0 - is_independent, 1.0 * is_independent])
+            fitted = fitted | metropolis.tuned(fitted, tried, log_ratio, accepted, adaptation_rate / _TRIES)
+        at = _chosen(accepted, {"parameters": proposed, "frame": frame, "point": point, "score": score}, at)
+        point, chance = _rotated(lambda noise: self._scored(at["frame"], noise)[0], at["point"], own, random)
+        at |= {"point": point, "score": at["score"] + _height(point) - _height(at["point"])}
+        return at, fitted, chances + chance, jnp.where(is_first, score > -jnp.inf, is_sound)
+
+    def _scored(self, frame: list[Array], noise: Array) -> tuple[_Point, Array]:
+        def excess(noise: Array) -> tuple[Array, tuple[Array, list[Array]]]:
+            score, excess, *sites = evaluate(self._roots, {NOISE: noise}, dict(zip(self._frame, frame, strict=True)))
+            return excess, (score, sites)
+
+        (value, (score, sites)), force = jax.value_and_grad(excess, has_aux=True)(noise)
+        return _Point(noise, finite_or_impossible(value), force, sites), finite_or_impossible(score)
+
+    def _whitened(self, frame: list[Array], values: Values) -> Array:
+        """The noise that gives the sites as they are is minus the gradient in it, under the stand-ins."""
+        drawn = functools.partial(evaluate, self._roots[2:], known=dict(zip(self._frame, frame, strict=True)))
+        pulled_back = jax.vjp(lambda noise: drawn({NOISE: noise}), np.zeros(self.stand_ins.block.size))[1]
+        return -pulled_back(evaluate(self.stand_ins.gradients, values))[0]
 
     def _observed(self, own: State, values: Values) -> State:
         predictors = self.stand_ins.predictors
@@ -158,7 +194,7 @@ class LatentGaussian(Kernel):
 
     def adapt(self, states: States, *, reshape: bool) -> States:
         """Each stand-in's slope becomes the least squares line through the true slopes at the draws."""
-        own, fitted = states
+        own, fitted, _ = states
         chains, count, angle = len(own["count"]), own["count"].sum(), float(np.exp(np.log(own["angle"]).mean()))
         cleared = self._cleared(chains, own["weights"][0], own["pulls"][0], angle)
         weights, pulls = own["weights"], own["pulls"]
@@ -171,12 +207,14 @@ class LatentGaussian(Kernel):
             pulls = np.tile(np.where(np.isfinite(slopes), slopes + new * x, pulls.mean(axis=0)), (chains, 1))
             weights = np.tile(new, (chains, 1))
         fitted = self.metropolis.adapt(fitted, reshape=reshape) if self.metropolis else fitted
-        return cleared | {"weights": weights, "pulls": pulls}, fitted
+        return cleared | {"weights": weights, "pulls": pulls}, fitted, self._nothing_kept(chains)
 
     def work(self, states: States) -> float:
         leapfrogs, roots = 1 if states is None else float(states[0]["leapfrogs"].mean()), [self.density, *self.drawn]
-        gradient = 2.5 * work(roots, [NOISE]) + 10 * self.stand_ins.block.size + 5 * CALL_WORK
-        return self._rounds * (work(roots) + (1 + leapfrogs) * gradient + VARIATE_WORK * self.stand_ins.block.size)
+        gradient = 2.5 * work([self.excess], [NOISE]) + 10 * self.stand_ins.block.size + 5 * CALL_WORK
+        return (self._rounds - self._is_alone) * (
+            work(roots) + (1 + leapfrogs) * gradient + VARIATE_WORK * self.stand_ins.block.size
+        )
 
     def report(self, states: States) -> dict[str, Any]:
         own = states[0]
@@ -197,12 +235,17 @@ def _rotated(
         return moved, jnp.cos(angle) * kicked - jnp.sin(angle) * point.noise + angle / 2 * moved.force
 
     end, last = lax.fori_loop(0, own["leapfrogs"].astype(int), leapfrog, (start, momentum))
-    accepted, chance = accepts(random, end.score - start.score + (momentum @ momentum - last @ last) / 2)
-    return jax.tree.map(functools.partial(jnp.where, accepted), end, start), chance
+    accepted, chance = accepts(random, _height(end) - _height(start) + (momentum @ momentum - last @ last) / 2)
+    return _chosen(accepted, end, start), chance
 
 
-def _chosen(condition: Array, new: dict[str, Any], old: Values) -> dict[str, Any]:
-    return {name: jax.tree.map(functools.partial(jnp.where, condition), each, old[name]) for name, each in new.items()}
+def _height(point: _Point) -> Array:
+    return point.excess - point.noise @ point.noise / 2
+
+
+def _chosen(condition: Array, new: Any, old: Any) -> Any:
+    """Selects would each get a copy of all the scalar work behind the condition, to repeat for every element."""
+    return lax.cond(condition, lambda: new, lambda: old)
 
 
 def latent_blocks(draft: Draft) -> Iterator[Candidate]:
@@ -248,17 +291,17 @@ def _candidate(draft: Draft, names: Sequence[str], stand_ins: StandIns) -> Candi
     program, block = draft.program, stand_ins.block
     reads = block.log_determinant.reads.union(*(node.reads for node in block.drawn.values()))
     parameters = few_parameters(draft, names, [name for name in draft.open if name in reads])
-    drawn, metropolis = list(block.drawn.values()), None
     words = f"Metropolis on {block.size:,}, whitened under Gaussian stand-ins ({block.method})"
-    variables = [program.sites[name].variable for name in names]
-    density = add(
-        substitute([program.conditional([*names, *parameters])], dict(zip(variables, drawn, strict=True)))[0],
-        multiply(-0.5, block.log_determinant),
-    )
+    drawn, metropolis = list(block.drawn.values()), None
+    white = dict(zip([program.sites[name].variable for name in names], drawn, strict=True))
+    density, excess = substitute([program.conditional([*names, *parameters]), stand_ins.excess], white)
+    density = add(density, multiply(-0.5, block.log_determinant))
     if parameters:
         change = ChangeOfVariables.of([program.sites[name] for name in parameters])
-        density, drawn = change.density(density), simplify(substitute(drawn, change.values))
+        density, (excess, *drawn) = change.density(density), simplify(substitute([excess, *drawn], change.values))
         metropolis = BlockMetropolis(BlockTarget(change, density, seeks_mode=False, by_differences=True))
         words += f"; and on {quoted(parameters)} with that noise held"
-    kernel = LatentGaussian(stand_ins, drawn, density, metropolis)
+    counts = np.cumsum([0, *(program.sites[name].size for name in reversed(names))])
+    shared = int(counts[counts <= _MOST_SHARED][-1])
+    kernel = LatentGaussian(stand_ins, drawn, density, excess, metropolis, shared)
     return Candidate.of([*names, *parameters], kernel, words, _REASON, is_final=True)

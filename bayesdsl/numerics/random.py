@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bayesdsl.numerics import vectorised
 from bayesdsl.numerics.arrays import Array, Shape
 from bayesdsl.numerics.elementary import cos_pi
 
 _STRIDE = 0x9E3779B97F4A7C15
+_MANY = 256  # from here, a log that vectorises repays its compilation
 _EXPONENT_OF_ONE = np.uint64(0x3FF0000000000000)
 
 
@@ -56,7 +58,8 @@ class RandomStream:
 
     def normal(self, shape: Shape = ()) -> Array:
         """Standard normal, by the Box-Muller map."""
-        return jnp.sqrt(-2 * jnp.log(self.uniform(shape))) * cos_pi(self.uniform(shape))
+        log = vectorised.log if math.prod(shape) >= _MANY else jnp.log
+        return jnp.sqrt(-2 * log(self.uniform(shape))) * cos_pi(self.uniform(shape))
 
     def key(self) -> Array:
         """A key for `jax.random`."""

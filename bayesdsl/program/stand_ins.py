@@ -11,7 +11,7 @@ import numpy as np
 import numpyro.distributions as nd
 
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import lifted, sum_of
+from bayesdsl.graph.algebra import lifted, subtract, sum_of
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
 from bayesdsl.graph.jacobian import is_affine
 from bayesdsl.graph.node import Node, constant, reading, variable
@@ -37,6 +37,8 @@ class StandIns:
     """Of the log density under them, in each site of the block."""
     conditional: Node
     """The true log density of the sites."""
+    excess: Node
+    """Of the true terms over their stand-ins."""
     predictors: Node
     """End to end."""
     slopes: Node
@@ -62,7 +64,10 @@ class StandIns:
             for node, start in zip(variables, ends, strict=False)
         ]
         slopes = gaussian.gradient(sum_of(total(terms, [_PREDICTORS]) for terms in true_terms), [own])
-        return cls(block, gradients, program.conditional(names), joined, slopes)
+        excess = sum_of(
+            subtract(*(total(each.factors[name].terms, names) for each in (program, rewritten))) for name in found
+        )
+        return cls(block, gradients, program.conditional(names), excess, joined, slopes)
 
     def slopes_at(self, predictors: Node) -> Node:
         return substitute([self.slopes], {variable(_PREDICTORS, predictors.shape): predictors})[0]
