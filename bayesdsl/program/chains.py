@@ -8,14 +8,15 @@ import numpyro.distributions as nd
 
 from bayesdsl.dist.scoring import log_terms, unvalidated
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import lifted
+from bayesdsl.graph.algebra import lifted, subtract
+from bayesdsl.graph.bounds import Bounds
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.graph.operations import REDUCTIONS
 from bayesdsl.language.statements import Factor, Site, steps_of
 from bayesdsl.numerics.arrays import positions
 
 
-def as_start_and_steps(factor: Factor) -> list[Factor]:
+def as_start_and_steps(factor: Factor, bounds: Bounds) -> list[Factor]:
     """The factor alone, unless it is the prior of a chain."""
     if factor.role != "prior" or factor.value.op != "variable":
         return [factor]
@@ -24,9 +25,9 @@ def as_start_and_steps(factor: Factor) -> list[Factor]:
     if _is_recursive(factor) and factor.shape and (length := factor.shape[0]) > 1:
         turns = range(length)
         for first, later in ((turns[:1], turns[1:]), (turns[-1:], turns[:-1])):  # a scan may run in reverse
-            start = _turns_of(factor, first)
+            start = _turns_of(factor, first, bounds)
             if not _is_recursive(start):
-                return [start, replace(_turns_of(factor, later), name=steps_of(factor.name))]
+                return [start, replace(_turns_of(factor, later, bounds), name=steps_of(factor.name))]
     return [factor]
 
 
@@ -60,7 +61,7 @@ def _of_random_walk(walk: Factor) -> list[Factor]:
     return [normal(walk.name, first, constant(0.0)), normal(steps_of(walk.name), later, earlier)]
 
 
-def _turns_of(prior: Factor, turns: range) -> Factor:
+def _turns_of(prior: Factor, turns: range, bounds: Bounds) -> Factor:
     """Some rows of the first axis, taken as early as can be, to have the form and cost of those rows alone."""
 
     @functools.cache
@@ -68,11 +69,12 @@ def _turns_of(prior: Factor, turns: range) -> Factor:
         shape, within = (len(wanted), *node.shape[1:]), slice(wanted.start, wanted.stop)
         if node.operation is None or prior.name not in node.reads or shape == node.shape:
             return build.take(node, positions(node.shape)[within])
-        if node.op != "broadcast" and node.inputs[0].shape and (cells := build.sources(node)) is not None:
-            (source, *_), cells = node.inputs, cells[within]
-            width = source.size // source.shape[0]
-            needed = range(cells.min() // width, cells.max() // width + 1)
-            return build.take(rows(source, needed), cells - needed.start * width)
+        cells = None if node.op == "broadcast" else build.sources(node)
+        if (cells is not None or node.op == "take") and (source := node.inputs[0]).shape and prior.name in source.reads:
+            index = rows(node.inputs[1], wanted) if cells is None else constant(cells[within].astype(np.int32))
+            (low, high), width = bounds.of(index), source.size // source.shape[0]
+            needed = range(int(max(low.min(), 0)) // width, int(min(high.max(), source.size - 1)) // width + 1)
+            return build.take(rows(source, needed), subtract(index, np.array(needed.start * width, index.dtype)))
         inputs = tuple(rows(each, wanted) if _is_by_row(node, k) else each for k, each in enumerate(node.inputs))
         if inputs == node.inputs:
             return build.take(node, positions(node.shape)[within])
