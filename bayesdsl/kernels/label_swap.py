@@ -28,6 +28,7 @@ from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.program import Program
+from bayesdsl.program.symmetry import of_other_labels
 from bayesdsl.results.label_switching import Symmetry
 
 _NEGLIGIBLE_ODDS = math.exp(-thresholds.NEGLIGIBLE_LOG_MASS)
@@ -39,7 +40,8 @@ class SwapComponents(Kernel):
     priors: Node
     rest: Node
     always: bool
-    """For stick-breaking weights, where the order of the components bears on everything else."""
+    """For stick-breaking weights, where the order of the components bears on everything else; and for a second set of
+    labels."""
     kind = "label_swap"
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
@@ -81,9 +83,16 @@ class SwapComponents(Kernel):
 
 
 def swap_components(draft: Draft) -> Iterator[JointMove]:
-    program, symmetry = draft.program, draft.symmetry
-    if symmetry is None or not symmetry.unequal_priors or not _ranges_are_alike(program, symmetry):
+    """Draws are sorted by one set of labels at most, so the chains must pass through all the numberings of any other."""
+    if (first := draft.symmetry) is None:
         return
+    for symmetry in (first, *of_other_labels(draft.program, draft.points, first)):
+        if (symmetry.unequal_priors or symmetry is not first) and _ranges_are_alike(draft.program, symmetry):
+            yield _swaps(draft, symmetry)
+
+
+def _swaps(draft: Draft, symmetry: Symmetry) -> JointMove:
+    program = draft.program
     priors, rest = (
         sum_of(
             total(factor.terms, symmetry.renamings)
@@ -95,10 +104,9 @@ def swap_components(draft: Draft) -> Iterator[JointMove]:
     labels = {name for name, renaming in symmetry.renamings.items() if renaming.is_label} or set(symmetry.renamings)
     step = next((step for step in draft.extensible if labels & set(step.sites)), draft.steps[0])
     has_sticks = any(program.factors[name].family is StickBreaking for name in symmetry.unequal_priors)
-    words = f"components swap to suit the prior of {quoted(symmetry.unequal_priors)}"
-    yield JointMove(
-        symmetry.renamings, step.sites[0], before(SwapComponents(symmetry, priors, rest, has_sticks)), words
-    )
+    swap = SwapComponents(symmetry, priors, rest, has_sticks or symmetry is not draft.symmetry)
+    why = f" to suit the prior of {quoted(symmetry.unequal_priors)}" if symmetry.unequal_priors else ""
+    return JointMove(symmetry.renamings, step.sites[0], before(swap), f"components swap{why}")
 
 
 def _ranges_are_alike(program: Program, symmetry: Symmetry) -> bool:

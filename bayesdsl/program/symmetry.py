@@ -11,6 +11,7 @@ import numpy as np
 import numpyro.distributions as nd
 
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
+from bayesdsl.language.statements import steps_of
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.program import Program
@@ -21,17 +22,27 @@ _MOST_COMPONENTS = 500
 
 
 def find(program: Program, points: Sequence[Values]) -> Symmetry | None:
-    for count, labels, sites in _mixtures(program):
-        options = [_options(program, name, count) for name in sites]
-        trials = itertools.islice(itertools.product(*options), _MOST_TRIALS)
-        for trial in trials:
-            renamings = {name: each for name, each in zip(sites, trial, strict=True) if each is not None}
-            if not any(each.axes for each in renamings.values()):
-                continue
-            symmetry = Symmetry(count, renamings | dict.fromkeys(labels, Renaming(is_label=True)))
-            changed = _changed_factors(program, symmetry, points[0])
-            if changed is not None and _changed_factors(program, symmetry, points[-1]) is not None:
-                return Symmetry(count, symmetry.renamings, tuple(changed))
+    return next(filter(None, (_tried(program, points, *each) for each in _mixtures(program))), None)
+
+
+def of_other_labels(program: Program, points: Sequence[Values], first: Symmetry) -> Iterator[Symmetry]:
+    """Such as the second chain of a factorial hidden Markov model. Its tables may have rows to spare."""
+    others = (each for each in _mixtures(program) if each[1] and first.renamings.keys().isdisjoint(each[1]))
+    return filter(None, (_tried(program, points, *each, may_be_longer=True) for each in others))
+
+
+def _tried(
+    program: Program, points: Sequence[Values], count: int, labels: list[str], sites: list[str], **rule: bool
+) -> Symmetry | None:
+    options = [_options(program, name, count, **rule) for name in sites]
+    for trial in itertools.islice(itertools.product(*options), _MOST_TRIALS):
+        renamings = {name: each for name, each in zip(sites, trial, strict=True) if each is not None}
+        if not any(each.axes for each in renamings.values()):
+            continue
+        symmetry = Symmetry(count, renamings | dict.fromkeys(labels, Renaming(is_label=True)))
+        changed = _changed_factors(program, symmetry, points[0])
+        if changed is not None and _changed_factors(program, symmetry, points[-1]) is not None:
+            return Symmetry(count, symmetry.renamings, tuple(changed))
     return None
 
 
@@ -56,12 +67,13 @@ def _mixtures(program: Program) -> Iterator[tuple[int, list[str], list[str]]]:
                 yield count, [], sites
 
 
-def _options(program: Program, name: str, count: int) -> list[Renaming | None]:
+def _options(program: Program, name: str, count: int, *, may_be_longer: bool = False) -> list[Renaming | None]:
     """The likeliest first."""
-    axes = tuple(axis for axis, length in enumerate(program.sites[name].shape) if length == count)
+    lengths = enumerate(program.sites[name].shape)
+    axes = tuple(axis for axis, length in lengths if length == count or (may_be_longer and length > count))
     low, high = program.ranges[name]
     found: list[Renaming | None] = [Renaming((axis,)) for axis in axes]
-    found += [Renaming(axes)] if len(axes) > 1 else []
+    found += [Renaming(each) for each in dict.fromkeys([axes, axes[-2:]]) if len(each) > 1]
     if count == 2 and (low >= 0).all() and (high <= 1).all() and program.sites[name].support.joint is None:
         found += [Renaming(each, is_share=True) for each in dict.fromkeys([axes[:1], ()])]
     return [*found, None]
@@ -79,6 +91,14 @@ def _changed_factors(program: Program, symmetry: Symmetry, point: Values) -> lis
     for order in orders:
         changed |= ~np.isclose(totals({**point, **symmetry.apply(point, order, np)}), before, rtol=1e-10, atol=1e-10)
         names = [factor.name for factor, is_changed in zip(factors, changed, strict=True) if is_changed]
-        if any(name not in symmetry.renamings or symmetry.renamings[name].is_label for name in names):
+        if any(not _may_differ(program, symmetry, name) for name in names):
             return None
     return names
+
+
+def _may_differ(program: Program, symmetry: Symmetry, name: str) -> bool:
+    """The priors of components may, and so may the start of a chain that is one row of its table of transitions."""
+    if name not in symmetry.renamings:
+        return False
+    is_a_start = steps_of(name) in program.factors and len(program.factors[name].terms.reads & {*symmetry.renamings}) > 1
+    return is_a_start or not symmetry.renamings[name].is_label

@@ -47,7 +47,9 @@ class Symmetry:
             value = xp.asarray(values[name])
             rank = value.ndim - len(leading)
             for axis in renaming.axes:
-                index = order.reshape(leading + tuple(self.count if k == axis else 1 for k in range(rank)))
+                spare = np.arange(self.count, value.shape[len(leading) + axis])
+                index = xp.concatenate([order, np.broadcast_to(spare, leading + spare.shape)], axis=-1)
+                index = index.reshape(leading + tuple(index.shape[-1] if k == axis else 1 for k in range(rank)))
                 value = xp.take_along_axis(value, index, axis=len(leading) + axis)
             if renaming.is_label:
                 new_numbers = xp.argsort(order, axis=-1).astype(value.dtype)
