@@ -83,7 +83,7 @@ class SwapComponents(Kernel):
 
 
 def swap_components(draft: Draft) -> Iterator[JointMove]:
-    """Draws are sorted by one set of labels at most, so the chains must pass through all the numberings of any other."""
+    """Draws are sorted by one set of labels at most, so the chains must visit every numbering of any other."""
     if (first := draft.symmetry) is None:
         return
     for symmetry in (first, *of_other_labels(draft.program, draft.points, first)):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.scipy.special import logsumexp
 
 from bayesdsl.numerics.arrays import Array
@@ -87,6 +88,12 @@ def log_sum(terms: Array) -> Array:
     """Over the last axis, with a finite gradient where every term is -inf."""
     is_empty = (terms == -jnp.inf).all(-1)
     return logsumexp(jnp.where(is_empty[..., None], 0, terms), axis=-1) + barrier(~is_empty)
+
+
+def log_sum_of_finite(terms: Array) -> Array:
+    """Over the first axis. It is far less to compile than `log_sum`, which suits the body of a loop."""
+    highest = lax.stop_gradient(terms).max(axis=0)
+    return highest + jnp.log(jnp.exp(terms - highest).sum(axis=0))
 
 
 def barrier(holds: Array) -> Array:

@@ -100,5 +100,6 @@ def _may_differ(program: Program, symmetry: Symmetry, name: str) -> bool:
     """The priors of components may, and so may the start of a chain that is one row of its table of transitions."""
     if name not in symmetry.renamings:
         return False
-    is_a_start = steps_of(name) in program.factors and len(program.factors[name].terms.reads & {*symmetry.renamings}) > 1
-    return is_a_start or not symmetry.renamings[name].is_label
+    parents = set[str]().union(*(node.reads for node in program.factors[name].parameters.values()))
+    is_a_row = steps_of(name) in program.factors and not parents.isdisjoint(symmetry.renamings)
+    return is_a_row or not symmetry.renamings[name].is_label

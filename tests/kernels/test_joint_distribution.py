@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from checks import LARGEST_Z
 from kernels.joint_distribution import FAULT, largest_z, plan_given_data, with_fault, with_wrong_jacobian
+from numpyro.contrib.control_flow import scan
 
 import bayesdsl as bd
 from bayesdsl import dist
@@ -229,6 +230,18 @@ def hidden_states():
     bd.sample("y", dist.Normal(z, 1.0))
 
 
+def two_scanned_chains():
+    tables = [bd.sample(f"table {k}", dist.Dirichlet(np.array([[3.0, 1], [2, 2]]))) for k in "ab"]
+    means = bd.sample("means", dist.Normal(0, 1), shape=(2, 3))
+
+    def step(carry, _):
+        a, b = (bd.sample(k, dist.Categorical(table[at])) for k, table, at in zip("ab", tables, carry, strict=True))
+        bd.sample("y", dist.Normal(means[a, b], 1.0))
+        return (a, b), None
+
+    scan(step, (0, 0), None, length=4)
+
+
 def walk_of_logits():
     scale = bd.sample("scale", dist.HalfNormal(1.0))
     bd.sample(
@@ -313,6 +326,7 @@ CASES = {
     "forward filtering": (hidden_states, {}, "forward filtering"),
     "switches": (switches, {}, "'fixed' summed out too"),
     "sticks": (sticks, {}, "exact stick-breaking"),
+    "chains in a scan": (two_scanned_chains, {}, "components swap to suit the prior of 'table b', 'b'"),
     "swaps": (sticks, {}, "components swap"),
     "interweaving, non-centred": (non_centred, {}, "against a funnel"),
     "labels": (mixture, {}, "enumeration of 3 values, 10 in parallel"),

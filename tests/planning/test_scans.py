@@ -170,3 +170,32 @@ def test_chains_along_the_first_axis_sum_to_all_their_paths():
         rest = sum_chains(program, "state").put_into(program, point)
         terms = evaluate_on_host([factor.terms for factor in rest.factors.values()], point)
     assert sum(each.sum() for each in terms) == pytest.approx(logsumexp(joint), rel=1e-10)
+
+
+def test_each_chain_swaps_its_states_though_it_starts_from_a_row_of_its_table():
+    def two_chains():
+        tables, means = [table(f"moves {k}", 2, 2) for k in "ab"], sample("means", nd.Normal().expand([2, 3]))
+
+        def step(carry, seen):
+            a, b = (sample(k, nd.Categorical(moves[at])) for k, moves, at in zip("ab", tables, carry, strict=True))
+            sample("y", nd.Normal(means[a, b], 1), obs=seen)
+            return (a, b), None
+
+        scan(step, (0, 0), REALS)
+
+    plan = bd.plan(bd.model(two_chains)())
+    assert plan.symmetry.unequal_priors == ("a",)
+    assert all("components swap" in step_for(plan, name).kernel for name in "ab")
+
+
+def test_a_table_with_a_known_row_for_the_start_is_conjugate():
+    def with_a_first_row():
+        moves = jnp.concatenate([table("moves", 2, 2), jnp.full((1, 2), 0.5)])
+
+        def step(previous, seen):
+            sample("y", nd.Normal(state := sample("state", nd.Categorical(moves[previous])), 1), obs=seen)
+            return state, None
+
+        scan(step, 2, REALS)
+
+    assert step_for(bd.plan(bd.model(with_a_first_row)()), "moves").kind == "conjugate"

@@ -39,7 +39,8 @@ def derive(program: Program, name: str) -> Conditional:
         raise NotApplicableError("it is a Markov chain that is neither Gaussian nor finite")
     if not prior.is_plain or any(name in node.reads for node in prior.parameters.values()):
         raise NotApplicableError("its prior is masked or scaled, or reads the site itself")
-    children = program.children(name)
+    # A known row of a table may be normalised along with the unknown ones, and only seem to read them.
+    children = [each for each in program.children(name) if each.family is not nd.CategoricalProbs or _roles(each, site)]
     if prior.family is Truncated:
         return _truncated(program, site, prior, children)
     is_positive = site.support.low is not None and site.support.low.equals(0) and not site.support.is_discrete
@@ -72,12 +73,16 @@ def confirm(program: Program, conditional: Conditional, points: Sequence[Values]
             )
 
 
-def _role(child: Factor, site: Site, wanted: Iterable[str]) -> str:
-    """The one parameter through which a child reads the site."""
+def _roles(child: Factor, site: Site) -> list[str]:
     roles = [role for role, node in child.parameters.items() if site.name in node.reads]
     if {"covariance_matrix", "precision_matrix"} & set(roles):
         roles.remove("scale_tril")
-    roles += [part for part in ("value", "mask", "weight") if site.name in getattr(child, part).reads]
+    return roles + [part for part in ("value", "mask", "weight") if site.name in getattr(child, part).reads]
+
+
+def _role(child: Factor, site: Site, wanted: Iterable[str]) -> str:
+    """The one parameter through which a child reads the site."""
+    roles = _roles(child, site)
     if len(roles) == 1 and roles[0] in wanted:
         return roles[0]
     if child.role == "factor":

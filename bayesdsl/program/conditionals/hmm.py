@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.special import logsumexp
 
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted, sum_of, where
@@ -18,7 +17,7 @@ from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.sums import by_group
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import Array, HostArray, positions
-from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.numerics.elementary import finite_or_impossible, log_sum_of_finite
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.program import Program
@@ -51,18 +50,12 @@ class StateChain:
         """The site's whole path given the other sites, by forward filtering and backward sampling (Chib, 1996)."""
         single, pair = self.scores(values)
 
-        def forward(filtered: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
-            joint = filtered[:, None] + scores[0]
-            highest = joint.max(axis=0)
-            ahead = highest + jnp.log(jnp.exp(joint - highest).sum(axis=0)) + scores[1]
-            return jnp.maximum(ahead - ahead.max(axis=0), _IMPOSSIBLE), filtered
-
         def backward(following: Array, scores: tuple[Array, Array]) -> tuple[Array, Array]:
             into = jnp.where(np.arange(self.states)[:, None] == following, scores[1], 0).sum(axis=1)
             current = jnp.argmax(scores[0] + into, axis=0)
             return current, current
 
-        last, filtered = lax.scan(forward, single[0], (pair, single[1:]))
+        last, filtered = _filtered(single, pair)
         gumbel = -jnp.log(-jnp.log(random.uniform(single.shape)))
         end = jnp.argmax(last + gumbel[-1], axis=0)
         _, earlier = lax.scan(backward, end, (filtered + gumbel[:-1], pair), reverse=True)
@@ -71,12 +64,7 @@ class StateChain:
 
     def log_normaliser(self, values: Values) -> Array:
         """For each chain, the log of the sum over all its paths, by the forward algorithm."""
-        single, pair = self.scores(values)
-
-        def forward(sums: Array, scores: tuple[Array, Array]) -> tuple[Array, None]:
-            return logsumexp(sums[:, None] + scores[0], axis=0) + scores[1], None
-
-        sums = logsumexp(lax.scan(forward, single[0], (pair, single[1:]))[0], axis=0)
+        sums = log_sum_of_finite(_filtered(*self.scores(values))[0])
         return jnp.where(sums > _IMPOSSIBLE / 2, sums, -jnp.inf)
 
     def scores(self, values: Values) -> tuple[Array, Array]:
@@ -129,6 +117,16 @@ class StateChain:
         for pointer in reversed(pointers):
             path.append(np.take_along_axis(pointer, path[-1][None], axis=0)[0])
         return np.asarray(self.in_site(np.stack(path[::-1], axis=-1)))
+
+
+def _filtered(single: Array, pair: Array) -> tuple[Array, Array]:
+    """The log sums over the paths to each last state, and to each state at the earlier times."""
+
+    def forward(sums: Array, moves: Array) -> tuple[Array, Array]:
+        return log_sum_of_finite(sums[:, None] + moves), sums
+
+    last, earlier = lax.scan(forward, single[0], pair + single[1:, None])
+    return last, earlier
 
 
 def derive(program: Program, name: str, *, in_full: bool = False) -> StateChain | None:

@@ -23,7 +23,7 @@ from bayesdsl.graph.matrix import TooLargeError
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.graph.partial import Elements, OpaqueError, PartialEvaluator, Summands, hashed
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.numerics.elementary import barrier, finite_or_impossible
+from bayesdsl.numerics.elementary import barrier, finite_or_impossible, log_sum_of_finite
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.numerics.sparse import gather, row_of_entries
 from bayesdsl.program.conditionals.enumeration import value_counts
@@ -103,22 +103,17 @@ def _possible(scores: Array) -> Array:
     return jnp.maximum(finite_or_impossible(scores), _IMPOSSIBLE)
 
 
-def _log_sum(scores: Array) -> Array:
-    highest = lax.stop_gradient(scores).max(axis=0)
-    return highest + jnp.log(jnp.exp(scores - highest).sum(axis=0))
-
-
 def _filtered(scores: Array) -> tuple[Array, Array | None]:
     """The log sums over the paths to each last state; and, if there are several steps, to the states before each."""
     if len(scores) == 1:
         return scores[0, 0], None
     first = jnp.full(scores.shape[2:], 0.0)  # the moves of the first step all leave state 0
-    last, before = lax.scan(lambda sums, moves: (_log_sum(sums[:, None] + moves), sums), first, scores)
+    last, before = lax.scan(lambda sums, moves: (log_sum_of_finite(sums[:, None] + moves), sums), first, scores)
     return last, before
 
 
 def _log_sums(scores: Array) -> Array:
-    sums = _log_sum(_filtered(_possible(scores))[0])
+    sums = log_sum_of_finite(_filtered(_possible(scores))[0])
     return sums + barrier(sums > _IMPOSSIBLE / 2)
 
 
