@@ -34,8 +34,12 @@ LONGEST_TRELLIS = 100
 """A unit with more discrete unknowns is not summed out: each is a pass over the model, and a step of every gradient."""
 MOST_MOVES = 3e6
 """Nor are units with more moves between states in all, which take about two seconds to list."""
+WIDEST_TRELLIS = 2000
+"""Nor is a unit with more moves at one step. Elements that every row reads, as switches are, soon pass it."""
 MOST_PATHS = 256
 """Up to this many, a unit's paths may be scored side by side, which needs no loop."""
+LARGEST_SUMMED_MIXTURE = 25
+"""A mixture of continuous data with more parameters keeps its labels. No one shape fits components that empty."""
 COSTLY_SUM = 40.0
 """A sum that takes this many times the work of its terms is left to the race. It replaces slices of ten evaluations."""
 SUM_AGAINST_EXACT_DRAWS = 0.5

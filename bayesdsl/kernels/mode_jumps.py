@@ -42,6 +42,9 @@ _LEAST_RATE = 0.1
 _WINDOWS_TO_SETTLE = 3  # a start near a peak jumps more easily than a draw, which would hide that jumps fail
 _FREE_CROSSING = 0.05
 _TIMES_AS_MANY_VISITS = 3
+_CROSSINGS_BY_CHANCE = 5
+_IDLE_PACE = 0.05
+_TALLIES = ("visits", "crossings", "landings")  # by mode: the last two count arrivals by other steps, and by jumps
 _REDRAWS = {Choice: Enumerate, StateChain: ForwardBackward, DiscreteSites: DrawSummedOut}
 
 
@@ -82,9 +85,8 @@ class ModeJump(Kernel):
         return InOrder(tuple(_REDRAWS[type(form)](form) for form in self.space.labels if self.redraws))
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
-        return [{} for _ in chains], for_chains(
-            len(chains), visits=np.zeros(self.count), latest=0, crossings=0, wait=_WINDOWS_TO_SETTLE
-        )
+        tallies = dict.fromkeys(_TALLIES, np.zeros(self.count))
+        return [{} for _ in chains], for_chains(len(chains), latest=-1, wait=_WINDOWS_TO_SETTLE, pace=1, **tallies)
 
     def mode_of(self, values: Values) -> Array:
         point = evaluate([self.space.block.inverse], self._in_order(values)[0])[0]
@@ -94,17 +96,20 @@ class ModeJump(Kernel):
         table, stream = self._table(values), random.fork()
         old = {name: values[name] for name in (self.space.sites if self.redraws else self.space.transforms)}
 
-        def jumped() -> Updates:
+        def jumped() -> tuple[Updates, Array]:
             moved = self._jumped(values, table, stream.fork())
             states = [()] * len(self._redraw.kernels)
-            return moved | self._redraw.step({**values, **moved}, states, stream.fork(), adaptation_rate)[0]
+            moved |= self._redraw.step({**values, **moved}, states, stream.fork(), adaptation_rate)[0]
+            return moved, self.mode_of({**values, **moved})
 
-        updates = lockstep.branch((random.uniform() < table["rate"]) & (state["wait"] <= 0), jumped, old)
-        mode = self.mode_of({**values, **updates})
+        is_due, before = (random.uniform() < table["rate"] * state["pace"]) & (state["wait"] <= 0), self.mode_of(values)
+        (updates, mode), modes = lockstep.branch(is_due, jumped, (old, before)), np.arange(self.count)
         return updates, state | {
-            "visits": state["visits"] + (np.arange(self.count) == mode),
+            "visits": state["visits"] + (modes == mode),
             "latest": mode.astype(float),
-            "crossings": state["crossings"] + (self.mode_of(values) != state["latest"] if self.space.held else 0),
+            "crossings": state["crossings"]
+            + (modes == before) * ((before != state["latest"]) & (state["latest"] >= 0)),
+            "landings": state["landings"] + (modes == mode) * (mode != before),
         }
 
     def _jumped(self, values: Values, table: Values, stream: RandomStream) -> Updates:
@@ -148,17 +153,21 @@ class ModeJump(Kernel):
         return {**values, **self.space.symmetry.apply(values, order, jnp)}, order
 
     def adapt(self, states: States, *, reshape: bool) -> States:
-        return states | {name: 0 * states[name] for name in ("visits", "crossings")} | {"wait": states["wait"] - 1}
+        """Jumps grow rare if the other steps led into every mode more often than jumps at their full rate would."""
+        crossings, landings = (states[name].sum(axis=0) for name in ("crossings", "landings"))
+        is_needless = states["wait"][0] <= 0 and (crossings > landings / states["pace"][0] + _CROSSINGS_BY_CHANCE).all()
+        pace = np.where(is_needless, _IDLE_PACE, states["pace"])
+        return states | {name: 0 * states[name] for name in _TALLIES} | {"wait": states["wait"] - 1, "pace": pace}
 
     def work(self, states: States) -> float:
         each = work([self.space.density]) + 4 * self.table["roots"].size + 10 * CALL_WORK
-        rate = self.table["rate"]
-        return (float(rate.value) if rate.is_constant else 1) * ((_TRIES + 1) * each + self._redraw.work(None))
+        rate, pace = self.table["rate"], 1.0 if states is None else float(states["pace"].mean())
+        return (float(rate.value) if rate.is_constant else 1) * pace * ((_TRIES + 1) * each + self._redraw.work(None))
 
     def report(self, states: States) -> dict[str, Any]:
         """What are modes given some held sites may be none, and then the other steps cross between them freely."""
         visits = np.bincount([*self.groups, *range(len(self.groups), self.count)], states["visits"].sum(axis=0))
-        if states["crossings"].sum() > _FREE_CROSSING * (visits.sum() - visits.max()):
+        if self.space.held and states["crossings"].sum() > _FREE_CROSSING * (visits.sum() - visits.max()):
             return {}
         return {"shares": (visits / max(visits.sum(), 1)).tolist()}
 

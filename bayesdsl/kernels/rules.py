@@ -79,7 +79,6 @@ class JointMove:
 class SummedOut(NamedTuple):
     """What a draft has left behind, if its program has the discrete sites summed out."""
 
-    whole: "Draft"
     redraw: Candidate
     """It ends the sweep."""
     symmetry: Symmetry | None
@@ -105,6 +104,8 @@ class Draft:
     symmetry: Symmetry | None = None
     """How the components of a mixture can change places. It is known once the draft is complete."""
     summed: SummedOut | None = None
+    opening: tuple[Candidate, ...] = ()
+    """They begin the sweep, and draw labels that the model does not have. No chain keeps those."""
 
     @property
     def points(self) -> Sequence[Values]:
@@ -119,7 +120,7 @@ class Draft:
     @functools.cached_property
     def open(self) -> list[str]:
         """The sites that still need a step."""
-        closed = self.held.union(*(step.sites for step in self.steps))
+        closed = self.held.union(*(step.sites for step in (*self.opening, *self.steps)))
         return [name for name in self.program.sites if name not in closed]
 
     @property
@@ -132,6 +133,11 @@ class Draft:
 
     def restarted(self, program: Program) -> "Draft":
         return replace(self, program=program, steps=(), rejections=(), is_complete=False)
+
+    @property
+    def as_written(self) -> "Draft":
+        """A new beginning, with the sites that the model has."""
+        return Draft(self.starts.program, self.starts, self.requests, self.may_seek_modes_again)
 
     def taking(self, proposal: Candidate | Rejection) -> "Draft":
         if isinstance(proposal, Rejection):

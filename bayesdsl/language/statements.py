@@ -25,6 +25,18 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Components:
+    """What a mixture of one family is made of."""
+
+    chooser: type
+    weights: Mapping[str, Node]
+    """The one parameter of that Categorical."""
+    family: type
+    parameters: Mapping[str, Node]
+    """Each has the axes of the mixture's terms, then that of the components, then its own. Any may have length 1."""
+
+
+@dataclass(frozen=True)
 class Factor:
     """One statement's share of the joint density."""
 
@@ -43,6 +55,8 @@ class Factor:
     is_discrete: bool = False
     atoms: Node | None = None
     """For a distribution with point masses on a continuous support: whether each element is at one."""
+    components: Components | None = None
+    """As the model declared them, so they serve only a program that has not been rewritten."""
 
     @classmethod
     def of(cls, name: str, family: type, value: Node, terms: Node, **parameters: Node) -> "Factor":

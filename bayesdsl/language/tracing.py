@@ -39,6 +39,7 @@ from bayesdsl.language.running import Body, Message, distribution_of
 from bayesdsl.language.statements import (
     Axis,
     Check,
+    Components,
     Factor,
     Law,
     Site,
@@ -52,6 +53,10 @@ from bayesdsl.language.statements import (
 from bayesdsl.numerics.arrays import Array, Shape
 
 IMPROPER = (ImproperPrior, nd.ImproperUniform)
+_WORTH_LABELS = (
+    nd.Normal, nd.LogNormal, nd.MultivariateNormal, nd.Exponential, nd.Gamma, nd.Poisson, nd.BernoulliProbs,
+    nd.BinomialProbs, nd.CategoricalProbs, nd.GeometricProbs,
+)  # fmt: skip
 _NOT_NEGATIVE = (type(constraints.simplex), constraints.multinomial, type(constraints.positive_ordered_vector))
 
 
@@ -173,6 +178,7 @@ class _Facts:
     joint: Any = None
     requirements: tuple[tuple[str, str], ...] = ()
     rebuild: Any = None
+    mixed: tuple[type, type] | None = None
 
 
 @unvalidated()
@@ -228,7 +234,22 @@ def _density(message: Message, d: Any, given: Array, facts: _Facts) -> dict[str,
         "requirements": [jnp.asarray(need.holds) for need in needs],
         "atoms": is_atom(base, value) if hides_atoms(base) else None,
         "inside": functools.reduce(jnp.logical_and, support_conditions(base, value), jnp.ones(shape, bool)),
+        "components": _components(base, len(shape), facts) if type(base) is nd.MixtureSameFamily else None,
     }
+
+
+def _components(mixture: Any, rank: int, facts: _Facts) -> tuple[dict[str, Array], dict[str, Array]] | None:
+    """The weights and the parameters of `Components`, for a family in which labels could lead to exact draws."""
+    chooser, parts = unwrap(mixture.mixing_distribution).base, unwrap(mixture.component_distribution)
+    if type(parts.base) not in _WORTH_LABELS or parts.mask is not None:
+        return None
+    facts.mixed, stacks, given = (type(chooser), type(parts.base)), {}, parameters(parts.base)
+    spare = {"scale_tril"} if given.keys() & {"covariance_matrix", "precision_matrix"} else set()
+    for role in given.keys() - spare:
+        own = mixture.event_dim - parts.base.event_dim + parts.base.arg_constraints[role].event_dim
+        stacks[role] = jnp.array(given[role], ndmin=rank + 1 + own)
+    role = "logits" if type(chooser) is nd.CategoricalLogits else "probs"
+    return {role: jnp.asarray(getattr(chooser, role), float)}, stacks
 
 
 def _valid_where_masked(base: Any, mask: Array) -> Any:
@@ -283,6 +304,8 @@ def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any]) -> Factor:
         requirements=tuple(Check(*words, holds) for words, holds in needs),
         support=Check("value", facts.support, nodes["inside"]),
         is_discrete=facts.is_discrete,
+        components=facts.mixed
+        and Components(facts.mixed[0], nodes["components"][0], facts.mixed[1], nodes["components"][1]),
     )
 
 

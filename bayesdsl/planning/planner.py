@@ -180,4 +180,4 @@ def _as_plan(draft: Draft, forward: Sequence[Candidate], kind: str, alternatives
     harmed = {name: tuple(found) for name, found in powers.items() if found and name in exposed}
     others = tuple(each for each in alternatives if each.kind != kind)
     redraws, mixture = ([draft.summed.redraw], draft.summed.symmetry) if draft.summed else ([], draft.symmetry)
-    return Plan((*steps, *redraws, *forward), kind, others, mixture, harmed, bool(read_by_parents))
+    return Plan((*draft.opening, *steps, *redraws, *forward), kind, others, mixture, harmed, bool(read_by_parents))

@@ -11,9 +11,9 @@ from bayesdsl.errors import quoted
 from bayesdsl.graph.evaluate import Values, work
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.random import RandomStream
-from bayesdsl.program.conditionals import conjugate, enumeration, trellis
+from bayesdsl.program.conditionals import conjugate, enumeration, gaussian, trellis
 from bayesdsl.program.conditionals.trellis import Trellis
-from bayesdsl.program.independence import one_group
+from bayesdsl.program.independence import components, one_group
 from bayesdsl.program.marginalize import GroupedIntegral
 from bayesdsl.program.program import NotApplicableError, Program, Rewrite
 from bayesdsl.program.smoothness import roughness
@@ -80,25 +80,34 @@ class Summation:
         return Rewrite(summed, f"{quoted(names)} summed out", after=(DiscreteSites(found, tuple(unseen)),))
 
     @functools.cached_property
-    def has_discrete_data(self) -> bool:
-        """Such data say little of each unit, so that its unknowns and the parameters hold each other still."""
-        return all(factor.is_discrete for factor in self._program.blanket(self.names))
+    def measured(self) -> list[str]:
+        """The neighbours that share a factor of continuous data with the discrete sites."""
+        factors = [each for each in self._program.blanket(self.names) if not each.is_discrete]
+        return [name for name in self.neighbours if any(name in each.terms.reads for each in factors)]
 
-    @functools.cached_property
-    def is_conjugate(self) -> bool:
-        with contextlib.suppress(NotApplicableError):
-            return all(conjugate.derive(self._program, name) for name in self.neighbours)
-        return False
+    @property
+    def is_small(self) -> bool:
+        return self._program.size(self.neighbours) <= thresholds.LARGEST_SUMMED_MIXTURE
 
     @functools.cached_property
     def pays(self) -> bool:
-        """Whether counted work shows, before any warm-up, that the plan without the discrete sites is the quicker."""
-        program = self._program
-        if program.given or not self.may_apply or not self.has_discrete_data:
+        """Whether the structure and counted work show, before any warm-up, that summing out gives the quicker plan."""
+        program, names = self._program, self.names
+        if program.given or not self.may_apply or (units := components(program, names).count) == 1:
             return False
-        is_finite = all(enumeration.is_finite(program, name) for name in self.names)
-        is_large = program.size(self.neighbours) > thresholds.LARGEST_FITTED_BLOCK
-        if (is_large and is_finite and self.is_conjugate) or self.rewrite is None:
+        # A measurement says more of its label than a count does, so exact draws given the labels are worth keeping.
+        if self.measured and (
+            not self.is_small or units < program.size(names) or any(map(self._is_conjugate, self.measured))
+        ):
             return False
-        cost = work([self.rewrite.after[0].trellis.terms]) / work([each.terms for each in program.blanket(self.names)])
-        return cost < (thresholds.SUM_AGAINST_EXACT_DRAWS if is_finite and self.is_conjugate else thresholds.COSTLY_SUM)
+        if self.rewrite is None:
+            return False
+        is_exact = all(enumeration.is_finite(program, name) for name in names)
+        is_exact = is_exact and all(map(self._is_conjugate, self.neighbours))
+        cost = work([self.rewrite.after[0].trellis.terms]) / work([each.terms for each in program.blanket(names)])
+        return cost < (thresholds.SUM_AGAINST_EXACT_DRAWS if is_exact else thresholds.COSTLY_SUM)
+
+    def _is_conjugate(self, name: str) -> bool:
+        with contextlib.suppress(NotApplicableError):
+            return any(gaussian.affine_blocks(self._program, [name])) or bool(conjugate.derive(self._program, name))
+        return False

@@ -1,5 +1,6 @@
 """Label switching: renumbering the components of a mixture, in a state or in draws, and telling when draws need it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -58,6 +59,17 @@ class Symmetry:
                 value = xp.where(order[..., 0].reshape(leading + (1,) * rank) == 1, 1 - value, value)
             changed[name] = value
         return changed
+
+    def unnumbered(self, name: str, draws: Array, xp: Any) -> Array:
+        """For a site's (chain, draw, ...), as many numbers that no renumbering changes, if the priors allow one."""
+        if (renaming := self.renamings.get(name)) is None or self.unequal_priors:
+            return draws
+        if renaming.is_label:
+            return draws == xp.roll(draws, 1, axis=-1)
+        draws = xp.minimum(draws, 1 - draws) if renaming.is_share else draws
+        if len(renaming.axes) == 1:
+            return xp.sort(draws, axis=2 + renaming.axes[0])
+        return xp.sort(draws.reshape(*draws.shape[:2], math.prod(draws.shape[2:]))).reshape(draws.shape)
 
     def first_elements(self, name: str, array: Array, leading: int = 0) -> Array:
         """Of each component of a site, whose value may have some `leading` axes."""

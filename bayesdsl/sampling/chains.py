@@ -71,10 +71,10 @@ class Chains:
         self.setting, self.machines, self.count, self.keys = setting, setting.hardware.machines, setting.count, keys
         self.plan, self.sweeps = plan.for_many_chains() if are_many(self.count) else plan, sweeps
         self.kernel = InOrder(tuple(step.transition for step in self.plan.steps))
-        self.sweep = Sweep(self.kernel, setting.recorded, setting.watched)
+        self.sweep = Sweep(self.kernel, setting.recorded, setting.watched, plan.symmetry)
         updates, states = self.kernel.init(starts)
         starts = [
-            {**values, **(moved if moved.keys().isdisjoint(pinned) else {})}
+            {name: moved.get(name, old) for name, old in values.items()} if moved.keys().isdisjoint(pinned) else values
             for values, moved in zip(starts, updates, strict=True)
         ]
         if plan.kind not in setting.runners:

@@ -456,6 +456,21 @@ def repeated_counts():
     return Part(model, exact, {"animals": "individuals never seen"})
 
 
+def mixture_without_labels():
+    y = np.array([-0.5, 0.2, 2.5, 3.0, 4.2])
+
+    def model():
+        far = dist.Normal(jnp.array([0.0, bd.sample("far", dist.Normal(2.0, 1.0))]), 1.0)
+        bd.observe("near or far", dist.MixtureSameFamily(dist.Categorical(np.array([0.3, 0.7])), far), y)
+
+    def exact():
+        far = midpoints(-4, 8, 600)
+        likelihood = 0.3 * stats.norm.pdf(y) + 0.7 * stats.norm.pdf(y, far[:, None])
+        return weighted("far", normalised(stats.norm.logpdf(far, 2) + np.log(likelihood).sum(axis=1)), far)
+
+    return Part(model, exact, {"near or far (label)": "enumeration of 2 values", "far": "exact Normal"})
+
+
 def poisson_mixture(names, counts, shape, exposure):
     """The model, and its moments from a sum over all labellings."""
     weight_name, rate_name, label_name = names
@@ -734,6 +749,7 @@ CASES = {
         few_and_many_values, tied_pair, change_point, hidden_states, unbounded_counts, variable_selection, six_labels
     ),
     "summed": Case(repeated_counts),
+    "labelled": Case(mixture_without_labels),
     "swaps": Case(components_that_swap, bounded_elements, counts_with_an_observed_sum),
     "metropolis": Case(logistic_regression, product_of_two_sites, users_own_kernels, counts_over_a_gaussian_chain),
     "effects": Case(effects_in_a_funnel, latent_traits, effects_with_many_rows),

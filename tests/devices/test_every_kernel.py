@@ -39,7 +39,7 @@ def mismatch(expectation, draws):
 @pytest.mark.parametrize("name", CASES)
 def test_draws_have_the_exact_moments(name, device, plans):
     case, chains = CASES[name], GPU_CHAINS if device == "gpu" else CPU_CHAINS
-    judged = [site for step in plans[name].steps for site in step.sites if site not in case.switching]
+    judged = [site for site in case.model().statements.sites if site not in case.switching]
     fit = bd.fit(case.model(), device=device, chains=chains, draws=DRAWS, seed=0, kernels=case.kernels, monitor=judged)
     # Had warm-up put another plan in its place, the kernels that are counted below might not have run.
     assert [step.kernel for step in fit.steps] == [step.kernel for step in plans[name].steps]

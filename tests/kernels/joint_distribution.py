@@ -51,10 +51,8 @@ def largest_z(model, transitions):
 
         def run(values, number):
             def sweep(index, values):
-                return (
-                    values
-                    | kernel.step(values, state, RandomStream(np.uint64(1)).at(number).at(index), jnp.zeros(()))[0]
-                )
+                moved = kernel.step(values, state, RandomStream(np.uint64(1)).at(number).at(index), jnp.zeros(()))[0]
+                return {name: moved.get(name, value) for name, value in values.items()}
 
             return lax.fori_loop(0, SWEEPS, sweep, values)
 

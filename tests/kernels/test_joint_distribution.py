@@ -421,6 +421,22 @@ def test_summing_out_keeps_the_joint_distribution_and_a_planted_fault_does_not()
     assert largest_z(model, [faulty])[0] > LARGEST_Z
 
 
+def mixture_without_labels():
+    weight, mean = bd.sample("weight", dist.Dirichlet(np.ones(2))), bd.sample("mean", dist.Normal(np.arange(2.0), 2.0))
+    bd.sample("y", dist.MixtureSameFamily(dist.Categorical(weight), dist.Normal(mean, 1.0)), shape=12)
+
+
+def test_added_labels_keep_the_joint_distribution_and_a_planted_fault_does_not():
+    model = bd.model(mixture_without_labels)()
+    labels, *others = (step.transition for step in plan_given_data(model, kind="unsummed"))
+    z, moved = largest_z(model, [labels, *others])
+    assert z < LARGEST_Z
+    assert moved > 0.3
+    with float64():
+        faulty = with_fault(labels)
+    assert largest_z(model, [faulty, *others])[0] > LARGEST_Z
+
+
 def heavy_tails(family):
     def function():
         b = bd.sample("b", dist.Laplace(0.3, 0.8), shape=2)

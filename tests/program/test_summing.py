@@ -14,6 +14,7 @@ from bayesdsl import dist, thresholds
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.random import RandomStream
+from bayesdsl.program.labelling import with_labels
 from bayesdsl.program.program import Program
 from bayesdsl.program.summing import Summation
 
@@ -156,3 +157,40 @@ def test_each_way_has_the_other_as_an_alternative():
     first = bd.plan(bd.model(a_switch_that_all_rows_share)())
     (other,) = (each.build() for each in first.alternatives if each.kind == "summed")
     assert (first.steps[0].kind, other.steps[-1].kind) == ("enumeration", "summed_out")
+
+
+ROWS = np.random.default_rng(0).normal(size=(12, 2))
+COMPONENTS = {
+    "Normal": (lambda m, z: dist.Normal(m[z], jnp.array([1.0, 2.0, 0.5])[z]), ROWS[:, 0]),
+    "regressions": (lambda m, z: dist.Normal(m[z] * (ROWS[:, 1:] if z is ... else ROWS[:, 1]), 1.0), ROWS[:, 0]),
+    "vectors": (lambda m, z: dist.MultivariateNormal(m[z][:, None] * np.ones(2), np.eye(2) + 0.5), ROWS),
+    "columns": (lambda m, z: dist.Normal(m[z][:, None] * np.array([1.0, 2.0]), 1.0).to_event(1), ROWS),
+    "not conjugate": (lambda m, z: dist.Normal(0.0, jnp.exp(m[z])), ROWS[:, 0]),
+    "counts": (lambda m, z: dist.Poisson(jnp.exp(m[z])), COUNTS.ravel()),
+}
+
+
+@pytest.mark.parametrize("case", COMPONENTS)
+def test_a_mixture_gets_the_density_and_the_plan_of_its_explicit_labels(case):
+    component, y = COMPONENTS[case]
+
+    @bd.model
+    def mixture(is_explicit):
+        chooser = dist.Categorical(bd.sample("w", dist.Dirichlet(np.ones(3))))
+        m = bd.sample("m", dist.Normal(0.0, 1.0), shape=3)
+        if is_explicit:
+            bd.observe("y", component(m, bd.sample("y (label)", chooser, shape=12)), y, where=np.arange(12) != 3)
+        else:
+            bd.observe("y", dist.MixtureSameFamily(chooser, component(m, ...)), y, where=np.arange(12) != 3)
+
+    point = {"w": np.array([0.2, 0.3, 0.5]), "m": np.array([-1.0, 0.3, 1.0]), "y (label)": np.arange(12) % 3}
+    with float64():
+        terms = [factor.terms for factor in with_labels(Program.of(mixture(False).statements)).factors.values()]
+        density = sum(each.sum() for each in evaluate_on_host(terms, point))
+        assert density == pytest.approx(float(bd.log_density(mixture(True))(point)))
+    hidden, explicit = (
+        {step.sites: step.kernel for step in bd.plan(mixture(each)).steps if step.kind != "summed_out"}
+        for each in (False, True)
+    )
+    assert hidden == explicit
+    assert (("y (label)",) in hidden) == (case not in ("not conjugate", "counts"))

@@ -5,6 +5,7 @@ later terms still read. So a label, a Markov chain and a history that must be re
 the model was written. What the data rule out is left out, and units that come to the same sum are merged.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ class Trellis:
     places: dict[str, HostArray]
     """For each site, where its elements are in an array of (step, unit, element)."""
 
-    @property
+    @functools.cached_property
     def terms(self) -> Node:
         """They add up to the log of the sum over all paths."""
         sums = multiply(np.bincount(self.classes).astype(float), lifted(_log_sums)(self.scores))
@@ -203,7 +204,8 @@ class _Builder:
         unit_of_state, held, steps, moves = np.arange(units), np.zeros(self._shape, np.int32), [], 0
         for turn in range(length):
             counts = self._counts[unit_of_state, turn]
-            if (moves := moves + counts.sum()) > thresholds.MOST_MOVES:
+            moves += counts.sum()
+            if moves > thresholds.MOST_MOVES or np.bincount(unit_of_state, counts).max() > thresholds.WIDEST_TRELLIS:
                 raise TooLargeError
             before = np.repeat(np.arange(counts.size), counts)
             unit, held = unit_of_state[before], held[before]

@@ -24,6 +24,7 @@ from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.batching import batch_size, batches, padded
 from bayesdsl.numerics.lockstep import side_by_side
 from bayesdsl.numerics.random import RandomStream
+from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.sampling.options import bytes_in_words
 
 _WATCHED_SCALARS = 60
@@ -47,6 +48,8 @@ class Sweep:
     recorded: Mapping[str, Node]
     watched: Collection[str]
     """Those of the recorded quantities that warm-up looks at."""
+    symmetry: Symmetry | None = None
+    """Components that change places within a chain would make it look as if it had hardly moved."""
 
     @property
     def bytes_a_draw(self) -> int:
@@ -65,7 +68,7 @@ class Sweep:
 
             def of_one_chain(values: Values, state: State, key: Array) -> tuple[Values, State, list[Array]]:
                 updates, state = self.kernel.step(values, state, RandomStream(key).at(first + index), adaptation_rate)
-                values = {**values, **updates}
+                values = {name: updates.get(name, value) for name, value in values.items()}
                 return values, state, evaluate(list(self.recorded.values()), values)
 
             values, state, latest = mapped(of_one_chain)(values, state, key)
@@ -81,6 +84,8 @@ class Sweep:
 
     def glimpse(self, draws: Mapping[str, Array], xp: Any) -> Array:
         """Some scalars of each watched quantity, as (chain, draw, scalar). `xp` is NumPy or `jax.numpy`."""
+        if self.symmetry is not None:
+            draws = {name: self.symmetry.unnumbered(name, draws[name], xp) for name in self.watched}
         flat = [draws[name].reshape(*draws[name].shape[:2], self.recorded[name].size) for name in self.watched]
         return xp.concatenate([each[..., :: 1 + each.shape[2] // _WATCHED_SCALARS] for each in flat], 2, dtype=float)
 
