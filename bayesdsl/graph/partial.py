@@ -272,6 +272,10 @@ class Summands:
     weights: HostArray
     elements: Elements
 
+    def of_rows(self, is_kept: HostArray) -> "Summands":
+        kept = is_kept[self.rows]
+        return Summands(np.cumsum(is_kept)[self.rows[kept]] - 1, self.weights[kept], self.elements[kept])
+
     @staticmethod
     def as_matrices(parts: Sequence["Summands"], rows: Sequence[int]) -> tuple[list[sparse.csr_array], Elements]:
         """Matrices of so many rows, with a column for each distinct expression; and those, in the order of forms."""

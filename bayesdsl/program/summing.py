@@ -58,7 +58,7 @@ class Summation:
         ends = [end for name in moving for end in (program.sites[name].support.low, program.sites[name].support.high)]
         return (
             bool(self.neighbours)
-            and program.size(names) > 1
+            and (program.size(names) > 1 or not enumeration.is_finite(program, names[0]))
             and all(program.sites[name].support.joint is None for name in names)
             and all(end is None or end.reads.isdisjoint(names) for end in ends)
             and all(each.role != "prior" or moving.isdisjoint(each.value.reads) for each in program.blanket(names))

@@ -43,7 +43,7 @@ class Trellis:
     scores: Node
     """(step, state before, state, class): the log of the product of the terms that each move completes."""
     others: Node
-    """Terms that read none of the elements, in the factors that do."""
+    """The sum of the terms that are the same on every path."""
     classes: HostArray
     """Of each unit."""
     values: HostArray
@@ -212,17 +212,15 @@ class _Builder:
             held[:, turn] = _within(before)
             offset, summands = self._completed(turn, unit, held)
             is_possible = np.isfinite(offset)
-            unit, held, kept = unit[is_possible], held[is_possible], is_possible[summands.rows]
+            unit, held, summands = unit[is_possible], held[is_possible], summands.of_rows(is_possible)
             if np.unique(unit).size < units:
                 raise OpaqueError
-            rows = (np.cumsum(is_possible) - 1)[summands.rows[kept]]
-            summands = Summands(rows, summands.weights[kept], summands.elements[kept])
             held *= (self._last_read[unit] > turn) | (np.arange(length) == turn)
             after = pd.factorize(hashed(unit, held.astype(np.uint64) @ hashed(np.arange(length))))[0]
             first, value = np.unique(after, return_index=True)[1], held[:, turn].astype(np.int64)
             unit_of_state, held = unit[first], held[first]
             steps.append(_Step(unit, before[is_possible], after, value, offset[is_possible], summands, unit_of_state))
-        return steps
+        return _without_dead_ends(steps)
 
     def _completed(self, turn: int, unit: HostArray, held: HostArray) -> tuple[HostArray, Summands]:
         """For each move, the sum of the terms whose last element has this turn. Turn -1 has those with no element."""
@@ -252,6 +250,13 @@ class _Builder:
         (*matrices, of_others), expressions = Summands.as_matrices(
             [*(step.summands for step in steps), unread], [*(step.unit.size for step in steps), 1]
         )
+        for turn, step in enumerate(steps):  # what every path of a unit has needs no sum, and no place in a draw
+            is_forced = np.bincount(step.unit)[step.unit] == 1
+            constant_part = constant_part + step.offset @ is_forced
+            of_others += sparse.csr_array(is_forced[None]) @ matrices[turn]
+            matrices[turn] = sparse.csr_array(sparse.diags_array(1.0 - is_forced) @ matrices[turn])
+            matrices[turn].eliminate_zeros()
+            step.offset[is_forced] = 0
         lowest, signature = self._by_unit(self._lowest, 0), np.zeros(units, np.uint64)
         numbers = [np.zeros(units, int), *(_within(step.unit_of_state) for step in steps)]
         for turn, (step, matrix) in enumerate(zip(steps, matrices, strict=True)):
@@ -309,8 +314,21 @@ class _Builder:
         return build.matvec(matrix[:, used], vector, isolate=True)
 
 
+def _without_dead_ends(steps: Sequence[_Step]) -> list[_Step]:
+    """Less the moves that later data rule out, as a death before a recapture."""
+    found, is_live = list[_Step](), np.ones(steps[-1].unit_of_state.size, bool)
+    for turn, step in reversed(list(enumerate(steps))):
+        kept, states = is_live[step.after], steps[turn - 1].unit_of_state.size if turn else 0
+        was_live = np.bincount(step.before[kept], minlength=states) > 0
+        ends = np.cumsum(was_live)[step.before[kept]] - 1, np.cumsum(is_live)[step.after[kept]] - 1
+        scores = step.offset[kept], step.summands.of_rows(kept)
+        found.insert(0, _Step(step.unit[kept], *ends, step.value[kept], *scores, step.unit_of_state[is_live]))
+        is_live = was_live
+    return found
+
+
 def _whole_paths(steps: Sequence[_Step], is_chosen: HostArray) -> list[HostArray]:
-    """For each step, the move that each path makes. They are found from the end, so that none comes to nothing."""
+    """For each step, the move that each path makes."""
     states, moves = np.flatnonzero(is_chosen[steps[-1].unit_of_state]), list[HostArray]()
     for step in reversed(steps):
         count = step.unit.size
