@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, Literal, NamedTuple
@@ -20,12 +21,13 @@ from bayesdsl.graph.evaluate import evaluate_on_host, work
 from bayesdsl.graph.node import Node, Operation, constant, digest_of, ordered, variable
 from bayesdsl.graph.operations import HOST_ELEMENTWISE, Lookup, Window, host_version, output
 from bayesdsl.numerics.arrays import Array, Shape, positions
-from bayesdsl.numerics.sparse import indicator
+from bayesdsl.numerics.sparse import indicator, repeatable_sums
 
 _TYPICAL_TURNS = 5
 _ARRAYS_ALIVE = 6
 CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
 _INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
+_ADDING = {"scatter-add", "scatter-sub"}
 _ELEMENTWISE = {*HOST_ELEMENTWISE, "integer_pow", "convert_element_type"}
 _CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 _OPENED = ("_softmax", "_logsumexp_impl")  # so that the logarithm of a share can be taken exactly
@@ -70,6 +72,53 @@ def with_constants_lifted(function: Callable[..., Any], *example: Any) -> tuple[
         return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments)))
 
     return lifted, list(closed.consts)
+
+
+def with_repeatable_sums(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function with no scatter that adds floats, whose order, and so whose last bits, a GPU leaves to chance.
+
+    They come from sums by label, from the gradient of any lookup, and from the user's own code.
+    """
+
+    def repeatable(*arguments: Any) -> Any:
+        closed, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        flat = jax.core.eval_jaxpr(*opened(_without_scatters(closed)), *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(results), flat)
+
+    return repeatable
+
+
+def _without_scatters(value: Any) -> Any:
+    """For a jaxpr, or any parameter of an equation. It is the very same if it has none."""
+    if type(value) in (tuple, list):
+        items = type(value)(map(_without_scatters, value))
+        return value if all(map(operator.is_, items, value)) else items
+    if not isinstance(value, jax_core.ClosedJaxpr | jax_core.Jaxpr):
+        return value
+    jaxpr = opened(value)[0]
+    equations = list(map(_in_a_fixed_order, jaxpr.eqns))
+    if all(map(operator.is_, equations, jaxpr.eqns)):
+        return value
+    new = jaxpr.replace(eqns=equations)
+    return new if value is jaxpr else jax_core.ClosedJaxpr(new, opened(value)[1])
+
+
+def _in_a_fixed_order(equation: Any) -> Any:
+    params, name = equation.params, equation.primitive.name
+    if name not in _ADDING or params["unique_indices"] or equation.outvars[0].aval.dtype.kind != "f":
+        new = {key: _without_scatters(value) for key, value in params.items()}
+        return equation if all(new[key] is params[key] for key in params) else equation.replace(params=new)
+
+    def added(array: Array, starts: Array, updates: Array) -> Array:
+        window = Window.of_scatter(array.shape, updates.shape, params["dimension_numbers"])
+        at, in_range = window.locate(starts.shape[:-1], list(jnp.moveaxis(starts, -1, 0)))
+        labels = jnp.where(in_range | (params["mode"] == lax.GatherScatterMode.CLIP), at, -1)
+        sums = repeatable_sums(updates, jnp.broadcast_to(labels, updates.shape), array.size).reshape(array.shape)
+        return array + sums if name == "scatter-add" else array - sums
+
+    shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]
+    (call,) = opened(jax.make_jaxpr(jax.jit(added))(*shapes))[0].eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 
 class Footprint(NamedTuple):
@@ -324,6 +373,8 @@ def _operation(equation: Any) -> Operation:
     if name == "dot_general":
         contracted = params["dimension_numbers"][0][0]
         inner_work = result.size * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted) / 2
+    elif name == "optimization_barrier":
+        inner_work = 0
     elif name in ("cholesky", "lu", "eigh", "triangular_solve"):
         inner_work = result.size * equation.invars[0].aval.shape[-1] / 4
     host = host_version(name, params, result.shape) or functools.partial(_eagerly, traced)

@@ -18,7 +18,6 @@ from jax import lax
 from scipy import linalg, sparse, special
 
 from bayesdsl.graph.node import Node, Operation, digest_of
-from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.elementary import log_gamma_above_zero
 from bayesdsl.numerics.small_matrices import mahalanobis, traced_mahalanobis
@@ -26,7 +25,6 @@ from bayesdsl.numerics.sparse import gather, multiplier
 from bayesdsl.numerics.vectorised import log_half_erfc
 
 _FEW_CHOICES = 4
-_CROWDED_LABELS = 128  # with more, threads that add to them seldom meet
 
 JOIN = Operation(
     "join",
@@ -86,8 +84,6 @@ def summing_by_label(count: int) -> Operation:
     def traced(values: Array, labels: Array) -> Array:
         if count <= _FEW_CHOICES:
             return jnp.stack([jnp.where(labels == label, values, 0).sum() for label in range(count)])
-        if lockstep.is_on() and count <= _CROWDED_LABELS:
-            return jnp.where(jnp.ravel(labels) == np.arange(count)[:, None], jnp.ravel(values), 0).sum(axis=1)
         return jax.ops.segment_sum(jnp.ravel(values), jnp.ravel(labels), count)
 
     def host(values: HostArray, labels: HostArray) -> HostArray:
@@ -195,6 +191,7 @@ def host_version(name: str, params: dict[str, Any], shape: Shape) -> Callable[..
         "integer_pow": lambda x: x ** params["y"],
         "convert_element_type": lambda x: x.astype(params["new_dtype"]),
         "transpose": lambda x: x.transpose(params["permutation"]),
+        "optimization_barrier": lambda *arrays: arrays,
         "cholesky": _cholesky,
         "triangular_solve": lambda a, b: _triangular_solve(a, b, params),
         "platform_index": lambda: len(params["platforms"]) - 1,  # the default comes last

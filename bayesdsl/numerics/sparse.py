@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from scipy import sparse
 
 from bayesdsl.numerics import lockstep
@@ -24,6 +25,7 @@ _SHORTEST_RUN = 12
 _MOST_RUNS = 6
 _PADDING_ALLOWED = 2.0
 _UNROLLED_WIDTH = 4
+_FEW_LABELS = 128  # up to here, a pass over the values for each is quicker than a sort
 
 
 def indicator(rows: HostArray, columns: HostArray, shape: tuple[int, int]) -> sparse.csr_array:
@@ -85,6 +87,18 @@ def _summed_by_row(vector: Array, index: HostArray, lengths: HostArray) -> Array
     table[filled] = index
     sums = jnp.where(filled, gather(vector, table), 0).sum(axis=1)
     return sums if pieces.max() == 1 else _summed_by_row(sums, np.arange(len(row)), pieces)
+
+
+def repeatable_sums(values: Array, labels: Array, count: int) -> Array:
+    """The sum of the values that carry each label from 0 to `count - 1`, in an order that no scatter leaves open."""
+    values, labels, wanted = jnp.ravel(values), jnp.ravel(labels), np.arange(count, dtype=np.int32)
+    if count <= _FEW_LABELS or not values.size:
+        return jnp.where(labels == wanted[:, None], values, 0).sum(axis=1)
+    labels, sums = lax.sort((labels, values), is_stable=True, num_keys=1)
+    for reach in (2**power for power in range((values.size - 1).bit_length())):  # running sums within each label
+        sums += jnp.pad(jnp.where(labels[reach:] == labels[:-reach], sums[:-reach], 0), (reach, 0))
+    last = jnp.maximum(jnp.searchsorted(labels, wanted, side="right") - 1, 0)
+    return jnp.where(_gather(labels, last) == wanted, _gather(sums, last), 0)
 
 
 @dataclass(frozen=True)
@@ -203,6 +217,9 @@ def _indexed(entries: _Entries) -> _Part:
     filled = np.arange(lengths.max()) < lengths[:, None]
     index, weights = np.zeros(filled.shape, np.int32), np.zeros(filled.shape)
     index[filled], weights[filled] = columns, entries.weights
+    if filled.shape[1] > _UNROLLED_WIDTH and filled.all() and (np.diff(columns) == 1).all():
+        run = slice(int(columns[0]), int(columns[-1]) + 1)
+        return rows, lambda vector: _weighted(vector[run].reshape(index.shape), weights) @ np.ones(lengths[0])
     if filled.shape[1] > _UNROLLED_WIDTH:
         return rows, lambda vector: _weighted(gather(vector, index), weights).sum(axis=1)
     slots = [(index[:, k].copy(), weights[:, k].copy()) for k in range(filled.shape[1])]

@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from scipy import sparse
 
 from bayesdsl.dist.variates import gamma
+from bayesdsl.graph.jaxprs import with_repeatable_sums
 from bayesdsl.graph.operations import summing_by_label
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import float64
@@ -20,7 +22,7 @@ VECTORS = RNG.normal(size=(3, 3000))
 
 def side_by_side(function, *arguments):
     with float64():
-        mapped = jax.jit(lockstep.side_by_side(function))
+        mapped = jax.jit(lockstep.side_by_side(with_repeatable_sums(function)))
         assert "scatter" not in mapped.lower(*arguments).as_text()
         return np.asarray(mapped(*arguments))
 
@@ -35,10 +37,26 @@ def test_the_gradient_of_a_lookup():
     np.testing.assert_allclose(side_by_side(slope, VECTORS[:, :160]), [np.bincount(GROUPS, VECTORS[0], 160)] * 3)
 
 
-def test_sums_by_label():
-    labels = RNG.integers(-1, 20, (3, 3000))
-    expected = [np.bincount(own + 1, values)[1:] for own, values in zip(labels, VECTORS, strict=True)]
-    np.testing.assert_allclose(side_by_side(summing_by_label(20).traced, VECTORS, labels), expected)
+@pytest.mark.parametrize("count", [20, 1500])
+def test_sums_by_label(count):
+    labels = RNG.integers(-1, count, (3, 3000))
+    values = np.where(labels == 7, np.inf, VECTORS)  # which must reach no other label
+    expected = [np.bincount(own + 1, each, count + 1)[1:] for own, each in zip(labels, values, strict=True)]
+    np.testing.assert_allclose(side_by_side(summing_by_label(count).traced, values, labels), expected)
+
+
+def test_scatters_of_gradients_and_of_the_user_inside_loops_and_branches():
+    def function(table, labels):
+        def turn(total, own):
+            slope = jax.grad(lambda table: jnp.sin(table[own, 1:]).sum())(total)
+            return lax.cond(own[0] > 1, lambda: slope.at[:, own].add(total[:, :1]), lambda: slope), None
+
+        return lax.scan(turn, table, labels)[0].at[labels[0] + 3].subtract(table[0], mode="clip")
+
+    tables, labels = RNG.normal(size=(3, 6, 5)), RNG.integers(0, 6, (3, 4, 9))
+    with float64():
+        expected = np.asarray(jax.jit(jax.vmap(function))(tables, labels))
+    np.testing.assert_allclose(side_by_side(function, tables, labels), expected)
 
 
 def test_gamma_variates():

@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from bayesdsl import thresholds
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.compiled import compiled, compiled_across
 from bayesdsl.graph.evaluate import Values, evaluate
+from bayesdsl.graph.jaxprs import with_repeatable_sums
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.protocol import Kernel, State, States, of_chains
 from bayesdsl.numerics.arrays import Array, HostArray, float64
@@ -60,7 +61,6 @@ class Sweep:
     ) -> tuple[Values, State, Values]:
         """The new values and state, and up to `rows` draws along a first axis. Several keys run side by side."""
         first, done, count, thin, tuning = counters
-        mapped: Callable[..., Any] = side_by_side if key.shape else lambda function: function
 
         def sweep(index: Array, carry: tuple[Values, State, Values]) -> tuple[Values, State, Values]:
             values, state, draws = carry
@@ -71,7 +71,8 @@ class Sweep:
                 values = {name: updates.get(name, value) for name, value in values.items()}
                 return values, state, evaluate(list(self.recorded.values()), values)
 
-            values, state, latest = mapped(of_one_chain)(values, state, key)
+            mapped = side_by_side(with_repeatable_sums(of_one_chain)) if key.shape else of_one_chain
+            values, state, latest = mapped(values, state, key)
             row = lax.div(lax.rem(done, thin) + index, thin)
             draws = {
                 name: lax.dynamic_update_index_in_dim(draws[name], value, row, 0, allow_negative_indices=False)
