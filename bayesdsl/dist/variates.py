@@ -19,6 +19,7 @@ from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array, Shape
 from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
 from bayesdsl.numerics.random import RandomStream
+from bayesdsl.numerics.vectorised import quickest_log
 
 _LONGEST_RUNNING_SUM = 32
 _TRIES = 14  # each is accepted at least 95% of the time, so all fail once in 1e18
@@ -38,7 +39,7 @@ def gamma_above_one(random: RandomStream, shape: Array) -> Array:
         fresh = stream.at(number)
         normal = fresh.normal(size)
         cube = (1 + step * normal) ** 3
-        accepted = jnp.log(fresh.uniform(size)) < normal**2 / 2 + centre * (1 - cube + jnp.log(cube))
+        accepted = quickest_log(fresh.uniform(size)) < normal**2 / 2 + centre * (1 - cube + quickest_log(cube))
         return jnp.where(accepted, cube, 0)
 
     def first_accepted(found: Array, next_try: Array) -> Array:

@@ -18,10 +18,10 @@ from bayesdsl.graph.matrix import Matrix
 from bayesdsl.graph.node import Node, Operation, constant, digest_of, variable
 from bayesdsl.graph.operations import output
 from bayesdsl.numerics.arrays import Array, HostArray
-from bayesdsl.numerics.small_matrices import back_substituted, eliminated
+from bayesdsl.numerics.small_matrices import back_substituted, cross_products, eliminated, weighted
 
 _SMALLEST_BLOCK = 3  # smaller ones take so few rounds of elimination that those are as quick
-_LARGEST_BLOCK = 32
+LARGEST_BLOCK = 32
 _FEWEST_BLOCKS = 8
 _MOST_FILL = 4
 
@@ -44,7 +44,7 @@ class Blocks:
         count, block = connected_components(links, directed=False)
         size = int(np.bincount(block).max())
         is_full = count * size * (size + is_border.sum()) <= _MOST_FILL * layout.nnz
-        if count < _FEWEST_BLOCKS or not _SMALLEST_BLOCK <= size <= _LARGEST_BLOCK or not is_full:
+        if count < _FEWEST_BLOCKS or not _SMALLEST_BLOCK <= size <= LARGEST_BLOCK or not is_full:
             return None
         order, places = np.argsort(block, kind="stable"), np.full((size, count), -1)
         places[np.arange(inner.size) - np.searchsorted(block[order], block[order]), block[order]] = inner[order]
@@ -83,21 +83,22 @@ class Blocks:
         def forward(products: Sequence[tuple[Array, Array]], gradient: Array) -> tuple[list[Array], Array, Array]:
             rows = eliminated([jnp.where(is_last, gradient[j], row) for j, row in enumerate(rows_of(products, size))])
             pivots = jnp.stack([row[j] ** 2 for j, row in enumerate(rows)])
-            return rows, pivots, sum(row[size:-1] @ row[size:].T for row in rows)
+            return rows, pivots, cross_products([row[size:] for row in rows])[:-1]
 
         rows, pivots, taken = _sealed(forward, self.entries(precision, 1), self.gathered(gradient))
         return rows, build.take(pivots, np.flatnonzero(self.places >= 0)), taken
 
     def solved(self, rows: list[Node], border: Node, noise: Node) -> Node:
         """The draw of all the unknowns in their own order, given that of the border."""
-        size, places = len(rows), np.r_[self.places.ravel(), self.border]
+        size, places, held = len(rows), np.r_[self.places.ravel(), self.border], self.places >= 0
 
         def backward(rows: list[Array], border: Array, noise: Array) -> Array:
-            sides = [row[-1] + noise[j] - border @ row[size:-1] for j, row in enumerate(rows)]
+            sides = [row[-1] + noise[j] - weighted(border, row[size:-1]) for j, row in enumerate(rows)]
             return back_substituted(rows, sides)
 
         own = np.flatnonzero(places >= 0)
-        step = _sealed(backward, rows, border, self.gathered(noise))
+        spare = np.delete(np.arange(noise.size), self.border)  # in any order, so it needs no gather
+        step = _sealed(backward, rows, border, build.take(noise, spare[np.cumsum(held) - 1].reshape(held.shape)))
         return build.take(build.join([step, border]), own[np.argsort(places[own])])
 
 
@@ -105,7 +106,7 @@ def rows_of(products: Sequence[tuple[Array, Array]], size: int) -> list[Array]:
     """The rows of `Blocks.entries`, from the values of its nodes."""
 
     def row(array: Array, j: int) -> Array:
-        return array if array.ndim < 3 else array[min(j, len(array) - 1)]
+        return array if np.ndim(array) < 3 else array[min(j, len(array) - 1)]
 
     return [sum(row(weights, j) * row(values, j) for weights, values in products) for j in range(size)]
 

@@ -13,8 +13,9 @@ from bayesdsl.graph.jaxprs import with_constants_lifted
 from bayesdsl.graph.node import digest_of
 from bayesdsl.numerics.stopwatch import phase
 
-# The chains already fill the cores.
-_CPU_OPTIONS: dict[str, str | bool | int] = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# The chains already fill the cores. The second pass drops optimisation barriers before they have had their effect.
+_SKIPPED_PASSES = "cpu-parallel-task-assigner,cse_barrier_expander"
+_CPU_OPTIONS: dict[str, str | bool | int] = {"xla_disable_hlo_passes": _SKIPPED_PASSES}
 Run = Literal["brief", "short", "long"]
 """How long a program will run: for much less time than it takes to compile, for about as long, or for much longer."""
 # A short run compiles in under half the time, and is mostly as fast. A brief one takes a fifth, and may be five times
@@ -22,7 +23,7 @@ Run = Literal["brief", "short", "long"]
 _QUICK_OPTIONS: dict[str, str | bool | int] = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_cpu_parallel_codegen_split_count": 1,
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter",
+    "xla_disable_hlo_passes": f"{_SKIPPED_PASSES},tree_reduction_rewriter",
 }
 _OPTIONS_BY_RUN: dict[Run, dict[str, str | bool | int]] = {
     "brief": _QUICK_OPTIONS | {"xla_backend_optimization_level": 0},

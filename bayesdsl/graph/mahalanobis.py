@@ -14,6 +14,7 @@ from bayesdsl.graph.matrix import MOST_ENTRIES
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.graph.tables import rows_of, tabulated
 from bayesdsl.numerics.arrays import Array, HostArray, positions
+from bayesdsl.numerics.small_matrices import gram
 
 _FEW_LABELS = 16  # up to here, a product with their indicators is quicker than adding rows one by one
 _WIDEST_RANGE = 1e4  # of the data, in spreads of their tightest part: raw moments then keep half their digits
@@ -125,8 +126,7 @@ class _Groups(NamedTuple):
     def squares(self, vectors: Node) -> Node:
         rows, size = vectors.shape
         if self.labels == 1:
-            weighted = multiply(build.reshape(self.weights, (rows, 1)), vectors)
-            products = lifted(lambda left, right: jnp.einsum("ni,nj->ij", left, right))(weighted, vectors)
+            products = lifted(gram)(multiply(lifted(jnp.sqrt)(build.reshape(self.weights, (rows, 1))), vectors))
         else:
             products = self.sums(lifted(lambda x: (x[:, :, None] * x[:, None]).reshape(rows, -1))(vectors))
         return build.reshape(products, (self.labels, size, size))

@@ -11,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bayesdsl.numerics import vectorised
 from bayesdsl.numerics.arrays import Array, Shape
 from bayesdsl.numerics.elementary import cos_pi
+from bayesdsl.numerics.vectorised import quickest_log
 
 _STRIDE = 0x9E3779B97F4A7C15
-_MANY = 256  # from here, a log that vectorises repays its compilation
 _EXPONENT_OF_ONE = np.uint64(0x3FF0000000000000)
 
 
@@ -58,8 +57,7 @@ class RandomStream:
 
     def normal(self, shape: Shape = ()) -> Array:
         """Standard normal, by the Box-Muller map."""
-        log = vectorised.log if math.prod(shape) >= _MANY else jnp.log
-        return jnp.sqrt(-2 * log(self.uniform(shape))) * cos_pi(self.uniform(shape))
+        return jnp.sqrt(-2 * quickest_log(self.uniform(shape))) * cos_pi(self.uniform(shape))
 
     def key(self) -> Array:
         """A key for `jax.random`."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from bayesdsl.numerics.arrays import Array, namespace
@@ -14,8 +15,45 @@ _LARGEST_UNROLLED = 8
 _FEWEST_UNROLLED = 64  # a shorter batch takes a microsecond in any form, and the unrolled one is slower to compile
 
 
-def _sum(terms: Iterable[Array]) -> Array:
+def added(terms: Iterable[Array]) -> Array:
+    """The sum over a short first axis, as elementwise code."""
     return functools.reduce(operator.add, terms)
+
+
+def weighted(weights: Array, rows: Array) -> Array:
+    """`weights @ rows`."""
+    return added(map(operator.mul, weights, rows)) if 0 < len(rows) <= _LARGEST_UNROLLED else weights @ rows
+
+
+def cross_products(matrices: Sequence[Array]) -> Array:
+    """The sum of `m @ m.T`. For a few long rows XLA's own product takes ten times as long."""
+    size, length = matrices[0].shape
+    if size > _LARGEST_UNROLLED:
+        whole = jnp.concatenate(list(matrices), axis=1)
+        return whole @ whole.T
+    return (added(m[:, None] * m for m in matrices).reshape(-1, length) @ np.ones(length)).reshape(size, size)
+
+
+def _by_rows(matrix: Array) -> Array:
+    """Stored so. XLA would fold a transposition into the product that reads it, which is then much slower."""
+    return lax.optimization_barrier(matrix.ravel()).reshape(matrix.shape)
+
+
+@jax.custom_jvp
+def gram(vectors: Array) -> Array:
+    """`vectors.T @ vectors`, whose gradient is one product."""
+    return cross_products([_by_rows(vectors.T)]) if vectors.shape[1] <= _LARGEST_UNROLLED else vectors.T @ vectors
+
+
+@gram.defjvp
+def _derivative_of_gram(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    half = lax.dot_general(tangents[0], _by_rows(primals[0].T), (((0,), (1,)), ((), ())))
+    return gram(*primals), half + half.T
+
+
+def stacked(parts: Iterable[Array], axis: int = 0) -> Array:
+    """XLA would fuse the parts into one loop that does not vectorise, and that repeats the work which they share."""
+    return jnp.stack(lax.optimization_barrier(list(parts)), axis)
 
 
 def _times(matrix: Array, vector: Array) -> Array:
@@ -41,7 +79,7 @@ def _unrolled(deviation: list[Array], root: Array) -> Array:
     """One loop along the batch, ten times as fast as a product and a sum over so short an axis."""
     size = len(deviation)
     cells = jnp.unstack(jnp.reshape(root, (*root.shape[:-2], size * size)), axis=-1)
-    return _sum(jnp.square(_sum(cells[i * size + j] * deviation[j] for j in range(size))) for i in range(size))
+    return added(jnp.square(added(cells[i * size + j] * deviation[j] for j in range(size))) for i in range(size))
 
 
 @_unrolled.defjvp
@@ -65,8 +103,8 @@ def eliminated(rows: Sequence[Array]) -> list[Array]:
         return list(jnp.moveaxis(lax.linalg.triangular_solve(lower, whole, left_side=True, lower=True), 0, -1))
     done: list[Array] = []
     for j, row in enumerate(rows):
-        rest = _sum([row, *(-earlier[j] * earlier for earlier in done)])
-        done.append(rest * lax.rsqrt(rest[j]))
+        rest = lax.optimization_barrier(added([row, *(-earlier[j] * earlier for earlier in done)]))
+        done.append(lax.optimization_barrier(rest * lax.rsqrt(rest[j])))
     return done
 
 
@@ -78,5 +116,5 @@ def back_substituted(rows: Sequence[Array], sides: Sequence[Array]) -> Array:
         return lax.linalg.triangular_solve(upper, right, left_side=True, lower=False)[..., 0].T
     x: dict[int, Array] = {}
     for j in reversed(range(size)):
-        x[j] = _sum([sides[j], *(-rows[j][i] * x[i] for i in x)]) / rows[j][j]
-    return jnp.stack([x[j] for j in range(size)])
+        x[j] = added([sides[j], *(-rows[j][i] * x[i] for i in x)]) / rows[j][j]
+    return stacked(x[j] for j in range(size))

@@ -22,6 +22,7 @@ _LOG_TWO_HEAD = 0.693145751953125  # so few digits that its multiples are exact
 _LOG_TWO_REST = 1.42860682030941723212e-6
 _PADE = tuple(math.comb(6, k) / math.perm(12, k) for k in range(7))
 _ARTANH = tuple(2 / (2 * k + 1) for k in range(10))
+_FEWEST_WORTH_IT = 256
 _MIDDLE, _DEGREE = 3.75, 22
 
 
@@ -78,6 +79,11 @@ def log1p(x: Array) -> Array:
 
 log.defjvps(lambda tangent, _, x: tangent / x)
 log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
+
+
+def quickest_log(x: Array) -> Array:
+    """For a short array that is XLA's own, which is less to compile."""
+    return log(x) if x.size >= _FEWEST_WORTH_IT else jnp.log(x)
 
 
 @functools.cache

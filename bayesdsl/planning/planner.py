@@ -21,6 +21,7 @@ from bayesdsl.kernels import (
     spike_slab,
     summed_out,
     tied_counts,
+    unit_metropolis,
 )
 from bayesdsl.kernels import slice as slice_sampling
 from bayesdsl.kernels.rules import AlternativeDraft, Candidate, Draft
@@ -47,6 +48,7 @@ RULES = (
     slice_sampling.local_scales_of_coefficients,
     collapsed.scales_of_gaussian_effects,
     slice_sampling.scales_of_effects,
+    unit_metropolis.independent_units,
     elementwise_metropolis.independent_elements,
 )
 """Each proposes steps for some of the sites that the earlier ones left open."""

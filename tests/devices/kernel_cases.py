@@ -626,6 +626,24 @@ def latent_traits():
     return Part(model, exact, {"trait": "keeping their products"})
 
 
+def respondents_with_two_tastes():
+    rng, count, spread = np.random.default_rng(0), 26, SHAPE[:2, :2]
+    offers = rng.normal(size=(count, 6, 3, 2))
+    choices = (offers @ [1.0, -0.5] + rng.gumbel(size=(count, 6, 3))).argmax(axis=-1)
+
+    def model():
+        taste = bd.sample("taste", dist.MultivariateNormal(np.array([0.5, 0.0]), spread), shape=count)
+        bd.observe("choices", dist.Categorical(logits=jnp.einsum("itak,ik->ita", offers, taste)), choices)
+
+    def exact():
+        grid = all_of(*[midpoints(-8, 8, 80)] * 2)
+        chosen = np.take_along_axis(special.log_softmax(offers @ grid.T, axis=2), choices[..., None, None], 2)
+        chances = normalised(chosen.sum(axis=(1, 2)) + stats.multivariate_normal([0.5, 0], spread).logpdf(grid), axis=1)
+        return moments("taste", chances @ grid, chances @ grid**2 - (chances @ grid) ** 2)
+
+    return Part(model, exact, {"taste": "vectors of 2 under Gaussian stand-ins, 26 in parallel"})
+
+
 def effects_with_many_rows():
     """Two shared coefficients make a block, which the effects follow."""
     rng, count = np.random.default_rng(0), 26
@@ -753,5 +771,6 @@ CASES = {
     "swaps": Case(components_that_swap, bounded_elements, counts_with_an_observed_sum),
     "metropolis": Case(logistic_regression, product_of_two_sites, users_own_kernels, counts_over_a_gaussian_chain),
     "effects": Case(effects_in_a_funnel, latent_traits, effects_with_many_rows),
+    "units": Case(respondents_with_two_tastes),
     "gradients": Case(ragged_effects_under_nuts, large_smooth_block),
 }

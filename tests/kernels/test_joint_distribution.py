@@ -17,6 +17,7 @@ from bayesdsl.kernels.hmc import Hamiltonian
 from bayesdsl.kernels.joint_moves import Interweaving
 from bayesdsl.kernels.mode_jumps import jump_between
 from bayesdsl.kernels.nuts import NoUTurn
+from bayesdsl.kernels.unit_metropolis import UnitMetropolis
 from bayesdsl.kernels.user import UserLaw
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.ascent import Mode
@@ -435,6 +436,25 @@ def test_added_labels_keep_the_joint_distribution_and_a_planted_fault_does_not()
     with float64():
         faulty = with_fault(labels)
     assert largest_z(model, [faulty, *others])[0] > LARGEST_Z
+
+
+def respondents():
+    mean = bd.sample("mean", dist.Normal(0.0, 1.0), shape=2)
+    b = bd.sample("b", dist.MultivariateNormal(mean, SHAPE), shape=26)
+    bd.sample("y", dist.Binomial(3, logits=b @ X.T))
+
+
+def test_units_keep_the_joint_distribution_under_any_stand_in_and_a_planted_fault_does_not(monkeypatch):
+    model = bd.model(respondents)()
+    *others, units = (step.transition for step in plan_given_data(model))
+    tuning = np.multiply.outer([[1.0, -0.4], [-0.4, 0.5]], np.ones(26)), np.full((2, 26), 0.7), np.resize([0.6, 1], 26)
+    monkeypatch.setattr(UnitMetropolis, "init", lambda self, _: ([{}], self._cleared(1, *tuning)))
+    z, moved = largest_z(model, [*others, units])
+    assert z < LARGEST_Z
+    assert moved > 0.3
+    with float64():
+        faulty = with_fault(units)
+    assert largest_z(model, [faulty])[0] > LARGEST_Z
 
 
 def heavy_tails(family):

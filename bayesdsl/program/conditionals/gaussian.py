@@ -117,6 +117,10 @@ class _Fixed:
     scalar: Node
     root: sparse.csr_array
 
+    @property
+    def matrix(self) -> Matrix:
+        return _gram(self.root).scaled(self.scalar)
+
 
 @dataclass(frozen=True)
 class _ByRow:
@@ -243,6 +247,13 @@ def gradient(density: Node, variables: Sequence[Node]) -> Node:
     others = {min(node.reads): node for node in ordered([density]) if node.op == "variable" and node not in variables}
     found = apply(jax.grad(lambda own, others: evaluate([density], own | others)[0]), own, others)
     return build.join([found[name] for name in own])
+
+
+def precision_of(program: Program, names: Sequence[str]) -> Matrix:
+    """That of the sites' Gaussian conditional."""
+    shares = [_share(each, program.layout(names)) for each in residuals(program, names)]
+    first, *others = (share if isinstance(share, Matrix) else share.matrix for share in shares)
+    return sum(others, first)
 
 
 def _share(gaussian: Residuals, layout: Layout) -> _Fixed | _ByRow | Matrix:
