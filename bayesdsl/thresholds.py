@@ -59,6 +59,8 @@ MOST_HYPERPARAMETERS = 8
 """Sites are summed out only for so few scalars, since each evaluation of the marginal may need a factorisation."""
 LARGEST_ROTATED_TO_SUM_OUT = 25
 """A larger block with a diagonal precision is so cheap to draw that summing it out would treble the sweep."""
+CHEAP_TRUNCATED_MARGINAL = 2e5
+"""Below this work, warm-up finds a block's place sooner than its truncated masses compile for a search of the mode."""
 CHEAP_MARGINAL = 2e4
 """The work below which one scale takes a slice, with its five or six evaluations, and not Metropolis, with two."""
 LONG_CHAIN = 25

@@ -99,6 +99,11 @@ def gamma_within(random: RandomStream, shape: Array, rate: Array, low: Array = 0
     return jnp.clip(jnp.exp(log), jnp.maximum(low, TINY), jnp.minimum(high, HUGE))
 
 
+def normal_within(random: RandomStream, loc: Array, scale: Array, low: Array = -np.inf, high: Array = np.inf) -> Array:
+    ends, centre = ((end - loc) / scale for end in (low, high)), jnp.zeros(loc.shape)
+    return jnp.clip(loc + scale * _log_concave(random, lambda z: -z * z / 2, centre, centre + 1, *ends), low, high)
+
+
 def _log_concave(
     random: RandomStream, log_density: Callable[[Array], Array], mode: Array, spread: Array, low: Array, high: Array
 ) -> Array:

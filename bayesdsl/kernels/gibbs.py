@@ -87,6 +87,8 @@ def _conjugate(draft: Draft, name: str) -> Candidate | Rejection:
         conjugate.confirm(program, conditional, draft.points)
     except NotApplicableError as error:
         return Rejection(name, str(error))
+    if conditional.family.whole and site.size == 1 and _is_tied_by_a_residual(program, name):
+        return Rejection(name, "its truncated conditional is known, but other sites would hold it still")
     reason = "only its prior reads it"
     if children := program.children(name):
         families = " and ".join(dict.fromkeys(child.family_name for child in children))
@@ -96,6 +98,15 @@ def _conjugate(draft: Draft, name: str) -> Candidate | Rejection:
         )
     words = f"exact {conditional.family.name} draw{in_parallel(site.size // math.prod(site.event_shape))}"
     return Candidate.of([name], ConjugateDraw(conditional), words, reason, exact=True, closed_form=conditional)
+
+
+def _is_tied_by_a_residual(program: Program, name: str) -> bool:
+    """As a coefficient is to others, or a hyperparameter to its effects. The later rules move those together."""
+    tied = set[str]()
+    for child in program.children(name):
+        mean = child.parameters.get("loc", child.value)
+        tied |= child.value.reads | (mean.reads if name in mean.reads else set())
+    return not all(map(program.is_discrete, tied - program.given - {name}))
 
 
 def _alone(draft: Draft, name: str) -> Candidate | Rejection:

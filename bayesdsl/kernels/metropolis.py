@@ -205,7 +205,8 @@ class BlockMetropolis(Kernel):
 def small_block(draft: Draft, names: list[str], marginal: Node | None) -> Candidate | None:
     # The gradient of a truncated law's mass takes several times as long to compile as the mass.
     has_mass = marginal is not None and any(factor.family is Truncated for factor in draft.program.blanket(names))
-    target = BlockTarget.of(draft.program, names, marginal, by_differences=has_mass)
+    is_cheap = marginal is not None and has_mass and work([marginal]) < thresholds.CHEAP_TRUNCATED_MARGINAL
+    target = BlockTarget.of(draft.program, names, marginal, by_differences=has_mass, seeks_mode=not is_cheap)
     return fitted_metropolis(draft, names, target) if suits_a_fitted_proposal(target) else None
 
 

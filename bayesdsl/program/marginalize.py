@@ -266,8 +266,9 @@ def _integrate_conjugate(program: Program, conditional: Conditional, near: Value
 def _where_little_cancels(conditional: Conditional, near: Values) -> Node:
     """A value of the site at which Chib's identity keeps its digits. A constant is best, since its terms then fold."""
     site, family, parameters = conditional.site, conditional.family, conditional.parameters
-    if family is conjugate_pairs.NORMAL:
-        return lifted(lambda precision, shift: shift / precision)(*parameters)
+    if conjugate_pairs.NORMAL in (family, family.whole):
+        ends = site.support.low, site.support.high
+        return lifted(lambda precision, shift, *ends: jnp.clip(shift / precision, *ends))(*parameters[:2], *ends)
     if family is conjugate_pairs.PARETO:
         return multiply(2.0, parameters[0])
     if (power := _WISHART_POWERS.get(family, family.power)) is None:  # probabilities enter by their logs alone

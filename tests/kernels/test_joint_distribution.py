@@ -243,6 +243,11 @@ def two_scanned_chains():
     scan(step, (0, 0), None, length=4)
 
 
+def truncated_population():
+    mean = bd.sample("mean", dist.Normal(0, 1))
+    bd.sample("y", dist.Normal(bd.sample("x", dist.TruncatedNormal(mean, 0.7, low=0, high=2), shape=3), 0.5))
+
+
 def walk_of_logits():
     scale = bd.sample("scale", dist.HalfNormal(1.0))
     bd.sample(
@@ -328,6 +333,7 @@ CASES = {
     "switches": (switches, {}, "'fixed' summed out too"),
     "sticks": (sticks, {}, "exact stick-breaking"),
     "chains in a scan": (two_scanned_chains, {}, "components swap to suit the prior of 'table b', 'b'"),
+    "a truncated population": (truncated_population, {}, "with 'x' summed out"),
     "swaps": (sticks, {}, "components swap"),
     "interweaving, non-centred": (non_centred, {}, "against a funnel"),
     "labels": (mixture, {}, "enumeration of 3 values, 10 in parallel"),

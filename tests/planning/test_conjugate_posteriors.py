@@ -89,6 +89,38 @@ def test_scalar_pair(pair):
     assert stats.kstest(fit["t"].values.ravel(), posterior.cdf).pvalue > 1e-5
 
 
+def test_truncated_pairs_and_their_evidence():
+    priors = {
+        "Beta-Binomial": (dist.Truncated(dist.Beta(2, 3), low=0.7), 0.7, 1),
+        "Uniform-Bernoulli": (dist.Uniform(0.2, 0.5), 0.2, 0.5),
+        "InverseGamma-variance": (dist.Truncated(dist.InverseGamma(6, 3), high=0.3), 0, 0.3),
+        "Normal-Normal": (dist.TruncatedNormal(2, 0.5, high=-1), -np.inf, -1),
+    }
+
+    def model(names):
+        for name in names:
+            bd.observe(f"y {name}", PAIRS[name][1](bd.sample(name, priors[name][0])), PAIRS[name][2])
+
+    fit = bd.fit(bd.model(model)(list(priors)), seed=0)
+    assert all(step.exact for step in fit.steps)
+    for name, (_, low, high) in priors.items():
+        cdf = PAIRS[name][3].cdf
+        shares = (cdf(fit[name].values.ravel()) - cdf(low)) / (cdf(high) - cdf(low))
+        assert stats.kstest(shares, "uniform").pvalue > 1e-4, name
+    whole = stats.multivariate_normal(np.full(5, 2), np.eye(5) + 0.25).logpdf(AMOUNTS)
+    kept = PAIRS["Normal-Normal"][3].logcdf(-1) - stats.norm(2, 0.5).logcdf(-1)
+    assert bd.evidence(bd.model(model)(["Normal-Normal"])).log == pytest.approx(whole + kept)
+
+
+def test_a_truncated_mean_of_effects_moves_with_them_summed_out():
+    @bd.model
+    def groups(y):
+        mean, scale = bd.sample("mean", dist.TruncatedNormal(0, 1, low=0)), bd.sample("scale", dist.HalfNormal(1))
+        bd.observe("y", dist.Normal(bd.sample("effect", dist.Normal(mean, scale), shape=5), 1), y)
+
+    assert bd.plan(groups(AMOUNTS)).steps[0].sites == ("mean", "scale")
+
+
 def test_dirichlet_with_several_children():
     @bd.model
     def shares(labels, counts):

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
 
-from bayesdsl.dist.scoring import unwrap
+from bayesdsl.dist.densities import TRUNCATED
+from bayesdsl.dist.scoring import parameters, unwrap
 from bayesdsl.dist.sticks import StickBreaking, remaining
 from bayesdsl.dist.truncated import Truncated
 from bayesdsl.errors import ModelError
@@ -22,7 +23,7 @@ from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.graph.sums import by_group
 from bayesdsl.language.statements import Factor, Site
-from bayesdsl.numerics.arrays import Shape, positions
+from bayesdsl.numerics.arrays import Array, Shape, positions
 from bayesdsl.program.conditionals import conjugate_pairs, vectors
 from bayesdsl.program.conditionals import conjugate_pairs as pairs
 from bayesdsl.program.conditionals.conjugate_pairs import Conditional
@@ -41,7 +42,7 @@ def derive(program: Program, name: str) -> Conditional:
         raise NotApplicableError("its prior is masked or scaled, or reads the site itself")
     # A known row of a table may be normalised along with the unknown ones, and only seem to read them.
     children = [each for each in program.children(name) if each.family is not nd.CategoricalProbs or _roles(each, site)]
-    if prior.family is Truncated:
+    if prior.family in (Truncated, *TRUNCATED):
         return _truncated(program, site, prior, children)
     is_positive = site.support.low is not None and site.support.low.equals(0) and not site.support.is_discrete
     on_half_line = is_positive and site.support.high is None and site.support.joint is None
@@ -52,6 +53,10 @@ def derive(program: Program, name: str) -> Conditional:
         return _gamma(program, site, prior, children)
     if prior.family in pairs.BETA_PRIORS and is_positive and site.support.high and site.support.high.equals(1):
         return _beta(program, site, prior, children)
+    low, high = program.ranges[name]
+    is_share = prior.family is nd.Uniform and low.min() >= 0 and high.max() <= 1
+    if is_share and any(child.family in pairs.BETA_CHILDREN for child in children):
+        return _within_bounds(_beta(program, site, prior, children), prior)
     if prior.family in (nd.Dirichlet, StickBreaking):
         return _dirichlet(site, prior, children)
     if prior.family in pairs.WISHART_PRIORS:
@@ -61,6 +66,8 @@ def derive(program: Program, name: str) -> Conditional:
 
 def confirm(program: Program, conditional: Conditional, points: Sequence[Values]) -> None:
     """Hold the conditional against the joint density, between its site's values at these points."""
+    if conditional.family.whole:  # the mass between the bounds cancels, and is slow to compile
+        conditional = Conditional(conditional.site, conditional.family.whole, conditional.parameters[:2])
     name, density = conditional.site.name, conditional.log_density()
     for here, there in zip(points, [*points[1:], points[0]], strict=True):
         change, rounding = program.change(here, {name: there[name]})
@@ -202,16 +209,28 @@ def _beta(program: Program, site: Site, prior: Factor, children: list[Factor]) -
 
 
 def _truncated(program: Program, site: Site, prior: Factor, children: list[Factor]) -> Conditional:
-    """For a population, which can then be summed out. Elsewhere a slice is quicker, as it needs no mass to be found."""
-    leaves = () if site.law is None else [np.ones(leaf.shape) for leaf in site.law.leaves]
-    base = site.law and type(unwrap(site.law.build(leaves)).base.base_dist)
+    if (law := site.law) is None:
+        raise NotApplicableError("its truncated prior is not conjugate")
+    bases = list[type]()
+
+    def of_base(leaves: Sequence[Array]) -> dict[str, Array]:
+        bases.append(type(base := unwrap(unwrap(law.build(leaves)).base.base_dist).base))
+        return {role: jnp.asarray(each, float) for role, each in parameters(base).items()}
+
+    given = apply(of_base, list(law.leaves))
+    uncut = replace(prior, family=bases[0], parameters=given)
+    if uncut.family is nd.Normal:
+        return _within_bounds(_normal(program.with_factor(uncut), site), prior)
+    if uncut.family is nd.Beta or uncut.family in pairs.GAMMA_PRIORS:
+        return _within_bounds((_beta if uncut.family is nd.Beta else _gamma)(program, site, uncut, children), prior)
+    raise NotApplicableError(f"its truncated {uncut.family_name} prior is not conjugate")
+
+
+def _within_bounds(whole: Conditional, prior: Factor) -> Conditional:
     ends = {end: node for end, node in prior.parameters.items() if end in ("low", "high")}
-    if base not in pairs.TRUNCATED_DRAWS or not all(end.is_constant for end in ends.values()):
-        raise NotApplicableError("its Truncated prior is not conjugate")
-    if site.size == 1 or not prior.terms.reads - program.given - {site.name}:
-        raise NotApplicableError("its Truncated prior is drawn exactly only for a population with unknown parameters")
-    whole = (_beta if base is nd.Beta else _gamma)(program, site, replace(prior, family=base), children)
-    return Conditional(site, pairs.truncated(whole.family, base, tuple(ends)), (*whole.parameters, *ends.values()))
+    if not all(end.is_constant for end in ends.values()):
+        raise NotApplicableError("the bounds of its prior are unknown")
+    return Conditional(whole.site, pairs.truncated(whole.family, tuple(ends)), (*whole.parameters, *ends.values()))
 
 
 def _is_switch(program: Program, node: Node, source_index: Node) -> bool:

@@ -110,9 +110,6 @@ WISHART_PRIORS: dict[type, tuple[str, Callable[[Parameters], tuple[Array, Array]
 }
 """The parameter of a multivariate Normal that the site must be, and the degrees of freedom and sum of squares."""
 
-TRUNCATED_DRAWS: dict[type, Callable[..., Array]] = {nd.Beta: variates.beta_within, nd.Gamma: variates.gamma_within}
-"""The priors that stay conjugate when they are truncated."""
-
 
 def with_parameters(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, taking its parameters as the dictionary that a factor holds."""
@@ -128,6 +125,8 @@ class ConjugateFamily:
     """Of a value in the support and the parameters, by element."""
     power: float | None = None
     """For a Gamma: the power of the site that has that law."""
+    whole: "ConjugateFamily | None" = None
+    """For a truncated one: the family without the bounds."""
 
 
 @dataclass(frozen=True)
@@ -160,18 +159,31 @@ def powered_gamma(power: float, *, shape_above_one: bool) -> ConjugateFamily:
     return ConjugateFamily(name, draw, log_density, power)
 
 
-def truncated(whole: ConjugateFamily, law: type, ends: Sequence[str]) -> ConjugateFamily:
-    """The family within bounds. Its two parameters, which are those of `law`, are followed by the named `ends`."""
+def truncated(whole: ConjugateFamily, ends: Sequence[str]) -> ConjugateFamily:
+    """A Normal, Beta or Gamma family within bounds. Its two parameters are followed by the named `ends`."""
+    power = whole.power or 1.0
+    others = {NORMAL: (nd.Normal, variates.normal_within), BETA: (nd.Beta, variates.beta_within)}
+    law, draw_within = others.get(whole, (nd.Gamma, variates.gamma_within))
+    sides = ends if power > 0 else [{"low": "high", "high": "low"}[end] for end in ends]
 
-    def draw(random: RandomStream, first: Array, second: Array, *bounds: Array) -> Array:
-        return TRUNCATED_DRAWS[law](random, first, second, **dict(zip(ends, bounds, strict=True)))
+    def of_law(first: Array, second: Array, *bounds: Array) -> tuple[tuple[Array, Array], dict[str, Array]]:
+        """The parameters of the `law`, and its bounds."""
+        given = (second / first, first**-0.5) if whole is NORMAL else (first, second)
+        return given, {
+            side: x if power == 1 else jnp.maximum(x, 0) ** power for side, x in zip(sides, bounds, strict=True)
+        }
+
+    def draw(random: RandomStream, *parameters: Array) -> Array:
+        given, bounds = of_law(*parameters)
+        drawn, own = draw_within(random, *given, **bounds), dict(zip(ends, parameters[2:], strict=True))
+        return drawn if power == 1 else jnp.clip(drawn ** (1 / power), own.get("low"), own.get("high"))
 
     @unvalidated()
-    def log_density(x: Array, first: Array, second: Array, *bounds: Array) -> Array:
-        given = dict(zip(ends, bounds, strict=True))
-        return whole.log_density(x, first, second) - log_mass(law(first, second), given.get("low"), given.get("high"))
+    def log_density(x: Array, *parameters: Array) -> Array:
+        given, bounds = of_law(*parameters)
+        return whole.log_density(x, *parameters[:2]) - log_mass(law(*given), bounds.get("low"), bounds.get("high"))
 
-    return ConjugateFamily(f"truncated {whole.name}", draw, log_density)
+    return ConjugateFamily(f"truncated {whole.name}", draw, log_density, whole=whole)
 
 
 def _wishart_density(sign: int, x: Array, freedom: Array, squares: Array) -> Array:
