@@ -103,7 +103,9 @@ def _swaps(draft: Draft, symmetry: Symmetry) -> JointMove:
     )
     labels = {name for name, renaming in symmetry.renamings.items() if renaming.is_label} or set(symmetry.renamings)
     step = next((step for step in draft.extensible if labels & set(step.sites)), draft.steps[0])
-    has_sticks = any(program.factors[name].family is StickBreaking for name in symmetry.unequal_priors)
+    has_sticks = any(
+        each.family is StickBreaking for each in program.factors.values() if each.name in symmetry.unequal_priors
+    )
     swap = SwapComponents(symmetry, priors, rest, has_sticks or symmetry is not draft.symmetry)
     why = f" to suit the prior of {quoted(symmetry.unequal_priors)}" if symmetry.unequal_priors else ""
     return JointMove(symmetry.renamings, step.sites[0], before(swap), f"components swap{why}")

@@ -229,6 +229,15 @@ def pareto_bound():
     return Part(model, lambda: moments_of("top", stats.pareto(3 + y.size, scale=y.max())), {"top": "exact Pareto"})
 
 
+def truncated_mean():
+    def model():
+        bd.observe("near", dist.Normal(bd.sample("floor", dist.TruncatedNormal(0.0, 1.0, low=0.0)), 1.0), -2.0)
+
+    return Part(
+        model, lambda: moments_of("floor", stats.truncnorm(2**0.5, np.inf, -1, 0.5**0.5)), {"floor": "truncated Normal"}
+    )
+
+
 # The layouts of the joint Gaussian draw
 
 
@@ -755,6 +764,7 @@ CASES = {
         dirichlet_shares,
         wishart_precision,
         pareto_bound,
+        truncated_mean,
     ),
     "gaussian": Case(
         collinear_regression,

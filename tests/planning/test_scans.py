@@ -188,6 +188,11 @@ def test_each_chain_swaps_its_states_though_it_starts_from_a_row_of_its_table():
     assert all("components swap" in step_for(plan, name).kernel for name in "ab")
 
 
+def test_a_chain_that_starts_from_a_row_of_its_table_can_be_summed_out():
+    plan = bd.plan(bd.model(ragged_sequences)())
+    assert {"summed", "unsummed"} & {each.kind for each in plan.alternatives if each.build()}
+
+
 def test_a_table_with_a_known_row_for_the_start_is_conjugate():
     def with_a_first_row():
         moves = jnp.concatenate([table("moves", 2, 2), jnp.full((1, 2), 0.5)])
