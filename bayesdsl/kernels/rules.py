@@ -79,8 +79,8 @@ class JointMove:
 class SummedOut(NamedTuple):
     """What a draft has left behind, if its program has the discrete sites summed out."""
 
-    redraw: Candidate
-    """It ends the sweep."""
+    closing: tuple[Candidate, ...]
+    """The steps of the discrete sites, which end the sweep."""
     symmetry: Symmetry | None
     """With the labels."""
 
@@ -162,7 +162,7 @@ class Draft:
 
     def why_not_exact(self, names: Sequence[str]) -> str:
         if self.summed is not None and not set(names).isdisjoint(self.starts.summation.neighbours):
-            return f"it moves with {quoted(self.summed.redraw.sites)} summed out, which would hold it still"
+            return f"it moves with {quoted(self.summed.closing[0].sites)} summed out, which would hold it still"
         found = {name: list(dict.fromkeys(why for site, why in self.rejections if site == name)) for name in names}
         return "; ".join(
             ("" if len(names) == 1 else f"{name}: ") + (_IN_A_SCAN if self._is_scanned(name) else ", and ".join(whys))

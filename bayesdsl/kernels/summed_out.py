@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayesdsl.graph.evaluate import Values
+from bayesdsl.kernels import slice as slice_sampling
 from bayesdsl.kernels.discrete_gibbs import Enumerate
 from bayesdsl.kernels.gibbs import VARIATE_WORK
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates
@@ -99,10 +100,13 @@ def _summed(draft: Draft) -> Draft | None:
     reason = "summed out for the other steps" + (
         f", with {units:,} units merged into {classes:,}" if classes < units else ""
     )
-    redraw = Candidate.of(discrete.names, DrawSummedOut(discrete), words, reason, exact=True)
+    closing = [Candidate.of(discrete.names, DrawSummedOut(discrete), words, reason, exact=True)]
+    if discrete.is_beyond is not None:
+        step = slice_sampling.by_element(draft.program, discrete.names[0])
+        closing.append(replace(step, reason="it has no bound, so it must be able to pass the end of the sum"))
     mixture = of_the_rest = symmetry.find(draft.program, draft.points)
     if mixture is not None:
         renamings = {name: each for name, each in mixture.renamings.items() if name in rewrite.program.sites}
         of_the_rest = replace(mixture, renamings=renamings)
     begun = draft.restarted(rewrite.program)
-    return replace(begun, symmetry=of_the_rest, summed=SummedOut(redraw, mixture))
+    return replace(begun, symmetry=of_the_rest, summed=SummedOut(tuple(closing), mixture))

@@ -181,5 +181,5 @@ def _as_plan(draft: Draft, forward: Sequence[Candidate], kind: str, alternatives
     exposed = read_by_parents.union(*(step.sites for step in steps if not step.exact))
     harmed = {name: tuple(found) for name, found in powers.items() if found and name in exposed}
     others = tuple(each for each in alternatives if each.kind != kind)
-    redraws, mixture = ([draft.summed.redraw], draft.summed.symmetry) if draft.summed else ([], draft.symmetry)
+    redraws, mixture = draft.summed or ((), draft.symmetry)
     return Plan((*draft.opening, *steps, *redraws, *forward), kind, others, mixture, harmed, bool(read_by_parents))

@@ -80,6 +80,9 @@ class StartFinder:
         offsets = {name: rng.uniform(-1, 1, shape) for name, shape in shapes.items()}
         solves = self._feasible.is_thin
         values = self._solved(offsets, rng) if solves else self._placed(offsets)
+        if self._given.keys().isdisjoint(self.summation.names) and self.summation.pays and self.summation.rewrite:
+            with np.errstate(all="ignore"):  # single changes would seldom find a history that the data allow
+                values |= self.summation.rewrite.after[0].trellis.draw_on_host(values, rng)
         impossible, score = self._judged(values)
         if impossible and (tame := self._drawn_in(values)) is not values:
             values, impossible = tame, {}

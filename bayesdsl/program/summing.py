@@ -2,18 +2,25 @@
 
 import contextlib
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import jax.numpy as jnp
 import numpy as np
 
 from bayesdsl import thresholds
+from bayesdsl.dist.improper import ConstantDensity
 from bayesdsl.errors import quoted
-from bayesdsl.graph.evaluate import Values, work
+from bayesdsl.graph import build
+from bayesdsl.graph.algebra import lifted, sum_of, where
+from bayesdsl.graph.evaluate import Values, evaluate, work
+from bayesdsl.graph.node import Node, constant
+from bayesdsl.graph.sums import total
+from bayesdsl.language.statements import Factor
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.conditionals import conjugate, enumeration, gaussian, trellis
 from bayesdsl.program.conditionals.trellis import Trellis
-from bayesdsl.program.independence import components, one_group
+from bayesdsl.program.independence import all_at_once, components, one_group
 from bayesdsl.program.marginalize import GroupedIntegral
 from bayesdsl.program.program import NotApplicableError, Program, Rewrite
 from bayesdsl.program.smoothness import roughness
@@ -26,6 +33,8 @@ class DiscreteSites:
 
     trellis: Trellis
     unseen: tuple[Unseen, ...]
+    is_beyond: Node | None = None
+    """Whether some count is past the end of its sum. Then nothing is summed out, and nothing is drawn."""
 
     @property
     def names(self) -> list[str]:
@@ -33,6 +42,9 @@ class DiscreteSites:
 
     def draw(self, values: Values, random: RandomStream) -> dict[str, Array]:
         drawn = self.trellis.draw(values, random)
+        if self.is_beyond is not None:
+            (is_beyond,) = evaluate([self.is_beyond], values)
+            return {name: jnp.where(is_beyond, values[name], each) for name, each in drawn.items()}
         return drawn | {each.name: each.added({**values, **drawn}, random) for each in self.unseen}
 
     def draw_on_host(self, values: Values, rng: np.random.Generator) -> dict[str, HostArray]:
@@ -71,7 +83,7 @@ class Summation:
         for name in names:
             if not enumeration.is_finite(program, name):
                 if (bounded := with_bounded_count(program, name)) is None:
-                    return None
+                    return _summed_while_small(program, name) if len(names) == 1 else None
                 program, unseen = bounded.program, [*unseen, *bounded.after]
         if (found := trellis.derive(program, names)) is None:
             return None
@@ -111,3 +123,28 @@ class Summation:
         with contextlib.suppress(NotApplicableError):
             return any(gaussian.affine_blocks(self._program, [name])) or bool(conjugate.derive(self._program, name))
         return False
+
+
+def _summed_while_small(program: Program, name: str) -> Rewrite[DiscreteSites] | None:
+    """Independent counts with no bound are summed up to one, as long as none of them is past it.
+
+    So no tail is cut off: another step must move the counts, and while one is beyond, the density is that given them.
+    """
+    site, blanket = program.sites[name], program.blanket([name])
+    data = [each.value.value.max() for each in blanket if each.is_discrete and each.value.is_constant]
+    if not data or not np.isfinite(program.ranges[name][0]).all() or all_at_once(program, name) is None:
+        return None
+    highest = constant(program.ranges[name][0] + thresholds.SPARE_COUNTS + 2.0 * max(data))
+    found = trellis.derive(program.with_site(replace(site, support=replace(site.support, high=highest))), [name])
+    if found is None or not all(end is None or end.is_constant for end in (site.support.low, site.support.high)):
+        return None
+    is_beyond = lifted(lambda count, highest: (count > highest).any())(site.variable, highest)
+    given_counts = sum_of(total(each.terms) for each in blanket)
+    terms = build.join([where(is_beyond, 0.0, found.terms), where(is_beyond, given_counts, 0.0)])
+    kept = {each.name: each for each in program.factors.values() if name not in each.terms.reads}
+    summed = replace(program, factors=kept, given=program.given | {name})
+    summed = summed.with_factor(Factor.of(name, ConstantDensity, site.variable, constant(np.zeros(site.shape))))
+    summed = summed.with_factor(
+        Factor.of(f"{name} (summed out)", GroupedIntegral, constant(np.zeros(terms.shape)), terms)
+    )
+    return Rewrite(summed, f"'{name}' summed out", after=(DiscreteSites(found, (), is_beyond),))

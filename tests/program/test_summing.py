@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from checks import LARGEST_Z
+from checks import LARGEST_Z, assert_mean
 from scipy import special, stats
 
 import bayesdsl as bd
@@ -194,3 +194,24 @@ def test_a_mixture_gets_the_density_and_the_plan_of_its_explicit_labels(case):
     )
     assert hidden == explicit
     assert (("y (label)",) in hidden) == (case not in ("not conjugate", "counts"))
+
+
+@pytest.mark.slow
+def test_counts_pass_the_end_of_their_sum(monkeypatch):
+    monkeypatch.setattr(thresholds, "SPARE_COUNTS", 0)
+    detections = np.array([0, 1, 1, 3])
+
+    @bd.model
+    def royle_nichols():
+        n = bd.sample("n", dist.Poisson(bd.sample("mean", dist.Gamma(4.0, 1.0))), shape=4)
+        bd.observe("y", dist.Binomial(4, 1 - 0.9**n), detections)
+
+    fit = bd.fit(royle_nichols(), seed=0, ess=4000)
+    mean, n = np.linspace(0.01, 25, 1000), np.arange(80)
+    joint = stats.poisson.pmf(n, mean[:, None, None]) * stats.binom.pmf(detections[:, None], 4, 1 - 0.9**n)
+    weights = stats.gamma.pdf(mean, 4) * joint.sum(axis=-1).prod(axis=1)
+    beyond = weights @ (joint[..., 7:].sum(axis=-1) / joint.sum(axis=-1)) / weights.sum()
+    assert "up to 7 joint values" in fit.steps[1].kernel
+    assert 0.2 < beyond[-1] < 0.5
+    assert_mean(fit["n"] > 6, beyond)
+    assert_mean(fit["mean"], weights @ mean / weights.sum())
