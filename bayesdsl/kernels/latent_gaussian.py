@@ -290,7 +290,10 @@ def _can_stand_in(program: Program, names: list[str]) -> bool:
 def _candidate(draft: Draft, names: Sequence[str], stand_ins: StandIns) -> Candidate:
     program, block = draft.program, stand_ins.block
     reads = block.log_determinant.reads.union(*(node.reads for node in block.drawn.values()))
-    parameters = few_parameters(draft, names, [name for name in draft.open if name in reads])
+    tied = set[str]().union(*map(program.neighbours, names))
+    parameters = few_parameters(draft, names, [name for name in draft.open if name in tied])
+    if not 0 < program.size(parameters) <= thresholds.MOST_HYPERPARAMETERS:  # those of the likelihood can wait
+        parameters = few_parameters(draft, names, [name for name in draft.open if name in reads])
     words = f"Metropolis on {block.size:,}, whitened under Gaussian stand-ins ({block.method})"
     drawn, metropolis = list(block.drawn.values()), None
     white = dict(zip([program.sites[name].variable for name in names], drawn, strict=True))

@@ -25,7 +25,7 @@ from bayesdsl.numerics.elementary import finite_or_impossible
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program import moves
 from bayesdsl.program.effects import scaled_by
-from bayesdsl.program.local_scales import local_scales, with_coefficients_held
+from bayesdsl.program.local_scales import against_local_scales, local_scales, with_coefficients_held
 from bayesdsl.program.moves import CHANCE, POINT, Move
 from bayesdsl.program.program import Program
 from bayesdsl.program.smoothness import roughness
@@ -152,7 +152,13 @@ def local_scales_of_coefficients(draft: Draft) -> Iterator[Candidate]:
         for scales in [scales for scales in local_scales(program, name) if scales in draft.open]:
             move = with_coefficients_held(program, name, scales)
             words = f"slice, {move.density.size:,} in parallel, with the coefficients that they scale held"
-            yield Candidate.of([scales], SliceSampler(move), words, is_final=True)
+            joint = [
+                each
+                for each in against_local_scales(program, name, scales, draft.points)
+                if draft.held.isdisjoint(each.results)
+            ]
+            words += "; the global scale also moves against them" * bool(joint)
+            yield Candidate.of([scales], InOrder(tuple(map(SliceSampler, [*joint, move]))), words, is_final=True)
 
 
 def rough_block(draft: Draft, names: list[str]) -> Candidate | None:

@@ -1,5 +1,6 @@
 """Global-local shrinkage priors, such as the horseshoe: Normal coefficients that each have a scale of their own."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -8,9 +9,9 @@ import numpyro.distributions as nd
 
 from bayesdsl import thresholds
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import divide, lifted, subtract
+from bayesdsl.graph.algebra import divide, lifted, multiply, subtract
 from bayesdsl.graph.element_dependence import dependence
-from bayesdsl.graph.evaluate import substitute
+from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
 from bayesdsl.graph.node import Node, constant, reading
 from bayesdsl.language.statements import Site
 from bayesdsl.program import moves
@@ -24,7 +25,7 @@ def local_scales(program: Program, name: str) -> list[str]:
     is_normal = prior.family is nd.Normal and prior.value is site.variable and prior.is_plain
     if not is_normal or site.size < thresholds.FEWEST_EFFECTS_TO_MOVE:
         return []
-    near = program.neighbours(name)
+    near = program.neighbours(name) - program.lumped
     return [
         other.name
         for other in program.sites.values()
@@ -50,6 +51,38 @@ def with_coefficients_held(program: Program, name: str, scales: str) -> Move:
     moved = lifted(lambda old, new: jnp.where(jnp.isfinite(new), new, old))(site.variable, divide(product, new_scale))
     (density,) = substitute([move.density], {site.variable: product})
     return replace(move, density=density, results=move.results | {name: moved})
+
+
+def against_local_scales(program: Program, name: str, scales: str, points: Sequence[Values]) -> Iterator[Move]:
+    """The global scale grows as all the local ones shrink. Under the coefficients alone it would be pinned by them."""
+    site, local = program.sites[name], program.sites[scales]
+    found = _product(program, site, local)
+    scale = program.factors[name].parameters["scale"] if found is None else found[1]
+    stretch = lifted(jnp.exp)(moves.SHIFT)
+    for other in [each for each in program.sites.values() if each.name in scale.reads - program.given - program.lumped]:
+        is_on_half_line = all(
+            each.support.low is not None and each.support.low.equals(0) and each.support.high is None
+            for each in (other, local)
+        )
+        children = {factor.name for factor in program.children(other.name)}
+        if other.size > 1 or not is_on_half_line or not children <= {each.name for each in program.children(scales)}:
+            continue
+        moved = {other.variable: multiply(other.variable, stretch), local.variable: divide(local.variable, stretch)}
+        (new_scale,) = substitute([scale], moved)
+        if not np.allclose(*evaluate_on_host([scale, new_scale], {**points[0], moves.POINT: np.ones(1)}), atol=0):
+            continue
+        log_jacobians, cancelled = [multiply(1.0 - local.size, moves.SHIFT)], []
+        if found is not None:  # the product stays, whatever the test above has missed
+            ratio = divide(scale, new_scale)
+            moved[site.variable] = multiply(site.variable, ratio)
+            log_jacobians.append(lifted(jnp.log)(ratio))
+            blank = {found[0]: constant(np.ones(site.shape))}
+            cancelled = [
+                each for each in children if other.name not in substitute([program.factors[each].terms], blank)[0].reads
+            ]
+        stored = {min(node.reads): value for node, value in moved.items()}
+        yield moves.along(program, moves.shift_of(moved, stored, log_jacobians, cancelled))
+        return
 
 
 def _is_centred(program: Program, site: Site, scales: Site) -> bool:

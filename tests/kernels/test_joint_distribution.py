@@ -276,7 +276,7 @@ def local_level():
 
 def horseshoe():
     scales, white = bd.sample("scales", dist.HalfCauchy(1.0), shape=4), bd.sample("white", dist.Normal(0, 1), shape=4)
-    bd.sample("y", dist.Normal(np.c_[X, X**2] @ (0.5 * scales * white), 0.7))
+    bd.sample("y", dist.Normal(np.c_[X, X**2] @ (bd.sample("overall", dist.HalfNormal(0.5)) * scales * white), 0.7))
 
 
 def field():
@@ -327,7 +327,7 @@ CASES = {
     "sheared effects": (groups_with_slopes, {}, "'effect' follows"),
     "states summed out, in roots": (local_level, {}, "random walk), with 'level' summed out"),
     "stand-ins": (volatility, {}, "stand-ins (sparse); and on 'scale'"),
-    "local scales": (horseshoe, {}, "with the coefficients that they scale held"),
+    "local scales": (horseshoe, {}, "scale held; the global scale also moves"),
     "change point": (change_point, {}, "by running sums"),
     "forward filtering": (hidden_states, {}, "forward filtering"),
     "switches": (switches, {}, "'fixed' summed out too"),
