@@ -22,11 +22,13 @@ from bayesdsl.numerics.arrays import Array, HostArray
 FILTER = "filter"
 _WIDEST_BAND = 64
 _WIDEST_BORDER = 32
-_SHORTEST_CHAIN = 24
+_SHORTEST_BAND = 24
+_SHORTEST_CHAIN = 10  # of several that lie end to end in one band
 _FEWEST_WIDTHS = 4  # in the length of a band; a stubbier one is more likely a tree, which fills in less by rounds
 _OUTSTANDING = 1.5  # the neighbours of an unknown of the border, over those of any in the band
 _SMOOTHINGS = 30
 _FEW_ROWS = 6
+_WIDEST_BY_ROWS = 14
 _WORK_A_ROW = 20  # of a loop, besides its arithmetic
 
 
@@ -42,7 +44,7 @@ class Band:
     def of(cls, layout: sparse.csr_array) -> "Band | None":
         """The one with the least work, if there is any."""
         degrees = np.diff(layout.indptr)
-        if degrees.size < _SHORTEST_CHAIN:
+        if degrees.size < _SHORTEST_BAND:
             return None
         most = np.sort(degrees)[::-1][: _WIDEST_BORDER + 1]
         limits = [limit for limit in np.r_[most[0], most[1:][most[:-1] > _OUTSTANDING * most[1:]]] if limit > 2]
@@ -55,7 +57,7 @@ class Band:
         inner = np.flatnonzero(is_inner)
         links = links[inner][:, inner]
         parts = connected_components(links, directed=False)[1]
-        if (length := np.bincount(parts).max()) < _SHORTEST_CHAIN:
+        if (length := np.bincount(parts).max()) < _SHORTEST_CHAIN or inner.size < _SHORTEST_BAND:
             return None
         orders = [np.arange(inner.size), reverse_cuthill_mckee(links, symmetric_mode=True)]
         # A lag makes that order go in leaps. Drawing each unknown toward its neighbours brings back the order of time.
@@ -83,7 +85,7 @@ class Band:
         # Rows that are apart need no padding, but each adds to the program.
         parts = [build.take(entries, part) for part in np.split(index, len(index) if len(index) <= _FEW_ROWS else 1)]
         traced, on_host = functools.partial(_filter, width), functools.partial(_filter_on_host, width)
-        work = width * index.size + _WORK_A_ROW * size
+        work = min(width, _WIDEST_BY_ROWS) * index.size + _WORK_A_ROW * size
         operation = Operation(FILTER, digest_of(FILTER, width), traced, on_host, work=work)
         return build.make(operation, parts, index.shape, entries.dtype)
 
@@ -99,6 +101,8 @@ def smoothed(gains: Node, own: Node) -> Node:
 def _filter(width: int, *parts: Array) -> Array:
     if width == 1 and len(parts) > 1:
         return _filter_of_a_chain([part[0] for part in parts])
+    if width > _WIDEST_BY_ROWS:
+        return _filter_by_blocks(width, jnp.vstack(parts))
 
     def moved_up(owed: Array) -> Array:
         return jnp.pad(owed[1:], ((0, 1), (0, 0)))
@@ -121,6 +125,24 @@ def _filter_of_a_chain(rows: list[Array]) -> Array:
 
     pivots, *sides = lax.scan(remove, [jnp.zeros(())] * (len(rows) - 1), [rows[1], rows[0], *rows[2:]])[1]
     return jnp.concatenate([pivots, rows[1], *sides]).reshape(len(rows), -1)
+
+
+def _filter_by_blocks(width: int, table: Array) -> Array:
+    """The same for `width` unknowns at a time, by dense algebra. Rows of one length, read at another, are sheared."""
+    size, count = table.shape[1], -(-table.shape[1] // width)
+    spare = np.repeat(np.eye(1, len(table)), count * width - size, axis=0)
+    band, sides = jnp.split(jnp.vstack([table.T, spare]).reshape(count, width, -1), [width + 1], axis=2)
+    pairs = jnp.pad(band, ((0, 0), (0, 0), (0, width))).reshape(count, -1)[:, :-width].reshape(count, width, -1)
+
+    def remove(owed: Array, given: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+        root = lax.linalg.cholesky((given[0][:, :width] - owed[:, :width]).T, symmetrize_input=False)
+        rest = jnp.hstack([given[0][:, width:], given[1] - owed[:, width:]])
+        rest = lax.linalg.triangular_solve(root, rest, left_side=True, lower=True)
+        return rest[:, :width].T @ rest, (jnp.hstack([root.T, rest[:, :width]]).ravel(), rest[:, width:])
+
+    roots, sides = lax.scan(remove, jnp.zeros((width, len(table) - 1)), (pairs, sides))[1]
+    band = jnp.pad(roots, ((0, 0), (0, width))).reshape(count, width, -1)[..., : width + 1]
+    return (jnp.concatenate([band, sides], axis=2) * band[..., :1]).reshape(count * width, -1)[:size].T
 
 
 def _filter_on_host(width: int, *parts: HostArray) -> HostArray:

@@ -104,7 +104,7 @@ class LatentGaussian(Kernel):
         return [sites for sites, _, _ in modes], (own, fitted, self._nothing_kept(len(chains)))
 
     def _cleared(self, chains: int, weights: HostArray, pulls: HostArray, angle: float) -> States:
-        leapfrogs, sums = min(np.ceil(_TURN / angle), _MOST_LEAPFROGS), np.zeros((4, weights.size))
+        leapfrogs, sums = min(np.ceil(_TURN / angle), _MOST_LEAPFROGS), np.zeros((5, weights.size))
         tuning = {"weights": weights, "pulls": pulls, "angle": angle, "leapfrogs": leapfrogs}
         return for_chains(chains, **tuning, sums=sums, count=0, accepted=0, tried=0)
 
@@ -189,8 +189,9 @@ class LatentGaussian(Kernel):
 
     def _observed(self, own: State, values: Values) -> State:
         predictors = self.stand_ins.predictors
-        x, slopes = evaluate([predictors, self.stand_ins.slopes_at(predictors)], values)
-        return {"sums": own["sums"] + jnp.stack([x, slopes, x * x, x * slopes]), "count": own["count"] + 1}
+        gains, x, slopes = evaluate([self.stand_ins.gains, predictors, self.stand_ins.slopes_at(predictors)], values)
+        sums = gains * jnp.stack([jnp.ones_like(x), x, slopes, x * x, x * slopes])
+        return {"sums": own["sums"] + sums, "count": own["count"] + 1}
 
     def adapt(self, states: States, *, reshape: bool) -> States:
         """Each stand-in's slope becomes the least squares line through the true slopes at the draws."""
@@ -199,8 +200,8 @@ class LatentGaussian(Kernel):
         cleared = self._cleared(chains, own["weights"][0], own["pulls"][0], angle)
         weights, pulls = own["weights"], own["pulls"]
         if reshape and count:
-            x, slopes, squares, products = own["sums"].sum(axis=0) / count
             with np.errstate(all="ignore"):
+                x, slopes, squares, products = own["sums"][:, 1:].sum(axis=0) / own["sums"][:, 0].sum(axis=0)
                 seen = np.maximum((x * slopes - products) / (squares - x * x), 0)
             is_known, old = np.isfinite(seen) & (squares - x * x > 1e-14 * squares), weights.mean(axis=0)
             new = np.where(is_known, old + (seen - old) * count / (count + _TRUST), old)

@@ -182,6 +182,7 @@ class BlockMetropolis(Kernel):
             share = float(
                 np.clip(rate * target.size * 1.5, 0.3 if reshape else 0.05, _MOST_INDEPENDENT if rate > 0.5 else 0.6)
             )
+        share = min(share, 2 / 3) if self.is_redrawn else share  # a walk gets out of a corner that the fit has missed
         tries = min(self._most_tries, 1 + sum(rate < enough for enough in _RATES_FOR_FEWER_TRIES))
         if self.tails:
             states = states | self.tails.adapted(states, cholesky, rate, reshape=reshape)

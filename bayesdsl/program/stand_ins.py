@@ -11,7 +11,7 @@ import numpy as np
 import numpyro.distributions as nd
 
 from bayesdsl.graph import build
-from bayesdsl.graph.algebra import lifted, subtract, sum_of
+from bayesdsl.graph.algebra import divide, lifted, multiply, subtract, sum_of
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
 from bayesdsl.graph.jacobian import is_affine
 from bayesdsl.graph.node import Node, constant, reading, variable
@@ -41,8 +41,10 @@ class StandIns:
     """Of the true terms over their stand-ins."""
     predictors: Node
     """End to end."""
+    gains: Node
+    """The factor by which the parameters multiply each stand-in."""
     slopes: Node
-    """Of the true terms in their predictors."""
+    """Of the true terms in their predictors, in the units of `WEIGHTS` and `PULLS`."""
 
     @classmethod
     def of(cls, program: Program, names: Sequence[str], points: Sequence[Values], largest_core: int) -> "StandIns":
@@ -50,11 +52,14 @@ class StandIns:
         found = predictors_of(program, names)
         joined = build.join(list(found.values()))
         weights, pulls, own = (variable(name, joined.shape) for name in (WEIGHTS, PULLS, _PREDICTORS))
-        rewritten, true_terms, start = program, [], 0
+        rewritten, true_terms, gains, start = program, [], [], 0
         for name, node in found.items():
             places, start = start + np.arange(node.size).reshape(node.shape), start + node.size
-            true_terms += substitute([program.factors[name].terms], {node: build.take(own, places)})
-            rewritten = rewritten.with_factor(_stand_in(name, node, *(build.take(x, places) for x in (weights, pulls))))
+            factor, gain = program.factors[name], _gain(program.factors[name], node, names)
+            true_terms += substitute([divide(factor.terms, gain)], {node: build.take(own, places)})
+            gains.append(build.broadcast(gain, node.shape))
+            weight, pull = (multiply(gain, build.take(each, places)) for each in (weights, pulls))
+            rewritten = rewritten.with_factor(_stand_in(name, node, weight, pull))
         at = [{**point, WEIGHTS: np.ones(joined.size), PULLS: np.zeros(joined.size)} for point in points]
         block, density = gaussian.derive(rewritten, names, at, largest_core), rewritten.conditional(names)
         variables = [program.sites[name].variable for name in names]
@@ -67,7 +72,7 @@ class StandIns:
         excess = sum_of(
             subtract(*(total(each.factors[name].terms, names) for each in (program, rewritten))) for name in found
         )
-        return cls(block, gradients, program.conditional(names), excess, joined, slopes)
+        return cls(block, gradients, program.conditional(names), excess, joined, build.join(gains), slopes)
 
     def slopes_at(self, predictors: Node) -> Node:
         return substitute([self.slopes], {variable(_PREDICTORS, predictors.shape): predictors})[0]
@@ -116,6 +121,14 @@ def predictors_of(program: Program, names: Sequence[str]) -> dict[str, Node]:
         else:
             raise NotApplicableError(f"'{factor.name}' does not read it through one linear predictor")
     return found
+
+
+def _gain(factor: Factor, predictor: Node, names: Sequence[str]) -> Node:
+    """Normal terms around a bent mean grow as their scale shrinks, and so must their stand-ins."""
+    scale = factor.parameters.get("scale", constant(1.0))
+    is_apart = scale.reads and scale.reads.isdisjoint({*names, *predictor.reads})
+    has_square = factor.family in (nd.Normal, nd.LogNormal) and factor.terms.shape == predictor.shape
+    return lifted(lambda scale: scale**-2)(scale) if is_apart and has_square else constant(1.0)
 
 
 def _stand_in(name: str, predictor: Node, weights: Node, pulls: Node) -> Factor:

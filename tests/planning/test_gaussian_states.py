@@ -56,13 +56,13 @@ def structural(period, noise):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("period", "noise"), [(4, [0, 0.1, 1]), (7, [1, 0, 0.5])])
+@pytest.mark.parametrize(("period", "noise"), [(4, [0, 0.1, 1]), (7, [1, 0.1, 0.5])])
 def test_states_without_noise(period, noise):
     model, move, seen, noise = structural(period, noise)
     shocks = np.linalg.inv(np.eye(Y.size * len(move)) - np.kron(np.eye(Y.size, k=-1), move))
     shocks *= np.r_[np.ones(len(move)), np.tile(0.3 * noise, Y.size - 1)]
     in_data = np.kron(np.eye(Y.size), seen) @ shocks
-    assert_exact(model, "x", 0.3, in_data @ in_data.T + np.eye(Y.size), shocks @ in_data.T)
+    assert assert_exact(model, "x", 0.3, in_data @ in_data.T + np.eye(Y.size), shocks @ in_data.T).is_banded
     assert "'x' summed out" in bd.plan(model).steps[0].kernel
 
 
