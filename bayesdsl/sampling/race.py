@@ -109,7 +109,13 @@ class Race:
                 entrants[leader.chains.plan.kind] = warmup.another_round(leader)
             else:
                 break
-        return sorted(entrants.values(), key=lambda each: (is_biased(each), (~each.has_settled).sum(), _cost(each)))
+
+        def rank(entrant: Warmed) -> tuple[bool, int, float]:
+            """Bounds that are alike show only that the rounds were, so a challenger that has not settled needs more."""
+            handicap = 1 if entrant is own or entrant.has_settled.any() else thresholds.ADVANTAGE_TO_CHANGE
+            return is_biased(entrant), (~entrant.has_settled).sum(), handicap * _cost(entrant)
+
+        return sorted(entrants.values(), key=rank)
 
     def _challenger(self, leader: Warmed, waiting: list[Alternative], costs: _CostByKind) -> Plan | None:
         """The first of the waiting plans that might beat the leader, if it is time to try one."""
