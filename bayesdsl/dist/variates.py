@@ -19,7 +19,8 @@ from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import BELOW_ONE, HUGE, TINY, Array, Shape
 from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
 from bayesdsl.numerics.random import RandomStream
-from bayesdsl.numerics.vectorised import quickest_log
+from bayesdsl.numerics.small_matrices import squared
+from bayesdsl.numerics.vectorised import quickest_log, stored
 
 _LONGEST_RUNNING_SUM = 32
 _TRIES = 14  # each is accepted at least 95% of the time, so all fail once in 1e18
@@ -37,10 +38,10 @@ def gamma_above_one(random: RandomStream, shape: Array) -> Array:
     def tried(number: Array) -> Array:
         """The variate over `centre`, or 0 if it is refused."""
         fresh = stream.at(number)
-        normal = fresh.normal(size)
+        normal = stored(fresh.normal(size))
         cube = (1 + step * normal) ** 3
         accepted = quickest_log(fresh.uniform(size)) < normal**2 / 2 + centre * (1 - cube + quickest_log(cube))
-        return jnp.where(accepted, cube, 0)
+        return stored(jnp.where(accepted, cube, 0))
 
     def first_accepted(found: Array, next_try: Array) -> Array:
         return jnp.where(found == 0, next_try, found)
@@ -143,20 +144,17 @@ def _bartlett(random: RandomStream, freedom: Array, size: int) -> Array:
     return jnp.tril(random.normal((*freedom.shape, size, size)), -1) + diagonal[..., None] * np.eye(size)
 
 
-def _gram(root: Array) -> Array:
-    square = root.mT @ root
-    return (square + square.mT) / 2
-
-
 def wishart(random: RandomStream, freedom: Array, rate_matrix: Array) -> Array:
     """Wishart with the inverse of `rate_matrix` for its scale."""
     factor = _bartlett(random, freedom, rate_matrix.shape[-1])
-    return _gram(lax.linalg.triangular_solve(jnp.linalg.cholesky(rate_matrix), factor.mT, lower=True))
+    return squared(lax.linalg.triangular_solve(jnp.linalg.cholesky(rate_matrix), factor.mT, lower=True))
 
 
 def inverse_wishart(random: RandomStream, freedom: Array, scale_matrix: Array) -> Array:
     factor = _bartlett(random, freedom, scale_matrix.shape[-1])
-    return _gram(lax.linalg.triangular_solve(factor, jnp.linalg.cholesky(scale_matrix).mT, left_side=True, lower=True))
+    return squared(
+        lax.linalg.triangular_solve(factor, jnp.linalg.cholesky(scale_matrix).mT, left_side=True, lower=True)
+    )
 
 
 def poisson(random: RandomStream, rate: Array, *, by_inversion: bool = False) -> Array:

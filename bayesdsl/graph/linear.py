@@ -18,13 +18,14 @@ from bayesdsl.graph.algebra import add, divide, lifted, multiply, subtract, sum_
 from bayesdsl.graph.jacobian import derivative, is_linear
 from bayesdsl.graph.matrix import Matrix, TooLargeError
 from bayesdsl.graph.node import Node, constant, digest_of, ordered
-from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.batching import batches
 from bayesdsl.numerics.sparse import product_work
 from bayesdsl.numerics.stopwatch import phase
 
 _NUMBERS_IN_CACHE = 100_000
 _FEWEST_ROWS_WORTH_IT = 24
+_FEWEST_GROUPED_ROWS = 512
 _NARROW = 32
 _MOST_BLOCKS = 4
 _squares: WeakKeyDictionary[Node, dict[bytes, Node | None]] = WeakKeyDictionary()
@@ -208,6 +209,53 @@ def sum_of_squares(residual: Node, weights: HostArray) -> Node | None:
         with phase("warmup"):
             known[key] = _compressed(form)
     return known[key]
+
+
+def squares_by_group(residual: Node, weights: HostArray, groups: HostArray, count: int) -> Node | None:
+    """`sum_of_squares` for each group, where its rows are many and read few elements. Group -1 is left out."""
+    kept = np.flatnonzero((weights.ravel() != 0) & (groups.ravel() >= 0))
+    if kept.size < max(_FEWEST_GROUPED_ROWS, 4 * count) or (weights < 0).any():
+        return None
+    with phase("warmup"):
+        form, groups = linear_form(residual), groups.ravel()[kept].astype(np.int64)
+        if not 0 < 2 * form.width <= kept.size or not (matrix := form.matrix()[kept].tocoo()).nnz:
+            return None
+        pairs, pair = np.unique(groups[matrix.row] * form.width + matrix.col, return_inverse=True)
+        slot = _places_in_runs(pairs // form.width)
+        if 2 * count * ((size := int(slot.max()) + 1) + 1) > kept.size or size > _NARROW:
+            return None
+        design, columns = np.zeros((kept.size, size + 1)), np.zeros((count, size), int)
+        np.add.at(design, (matrix.row, slot[pair]), matrix.data)
+        design[:, -1], columns[pairs // form.width, slot] = form.offset[kept], pairs % form.width
+        if not np.isfinite(design).all():
+            return None
+        roots = _roots_by_group(design * np.sqrt(weights.ravel()[kept, None]), groups, count)
+    is_read = roots[:, :, :size].any(axis=1)  # what a group does not read may be infinite
+
+    def squares(x: Array, is_read: Array, slopes: Array, offset: Array, rest: Array) -> Array:
+        x = jnp.where(is_read, x, 0)
+        white = offset + (x * slopes[:, 0] if size == 1 else jnp.einsum("gij,gj->gi", slopes, x))
+        return jnp.square(white) @ np.ones(size) + rest
+
+    parts = roots[:, :size, :size].copy(), roots[:, :size, size].copy(), roots[:, size, size] ** 2
+    return lifted(squares)(build.take(build.join(list(form.matrices)), columns), is_read, *parts)
+
+
+def _places_in_runs(rising: HostArray) -> HostArray:
+    return np.arange(rising.size) - np.searchsorted(rising, rising)
+
+
+def _roots_by_group(design: HostArray, groups: HostArray, count: int) -> HostArray:
+    """The `triangular_root` of each group's rows. Groups of about one size are padded and factorised together."""
+    order, width = np.argsort(groups, kind="stable"), design.shape[1]
+    design, groups, roots = design[order], groups[order], np.zeros((count, width, width))
+    places, lengths = _places_in_runs(groups), width * 2 ** np.frexp((np.bincount(groups)[groups] - 1) // width)[1]
+    for length in np.unique(lengths):
+        own, number = np.unique(groups[rows := lengths == length], return_inverse=True)
+        padded = np.zeros((own.size, length, width))
+        padded[number, places[rows]] = design[rows]
+        roots[own] = np.linalg.qr(padded, mode="r")
+    return roots
 
 
 def _compressed(form: LinearForm) -> Node | None:

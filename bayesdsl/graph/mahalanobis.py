@@ -14,7 +14,7 @@ from bayesdsl.graph.matrix import MOST_ENTRIES
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.graph.tables import rows_of, tabulated
 from bayesdsl.numerics.arrays import Array, HostArray, positions
-from bayesdsl.numerics.small_matrices import gram
+from bayesdsl.numerics.small_matrices import gram, squared
 
 _FEW_LABELS = 16  # up to here, a product with their indicators is quicker than adding rows one by one
 _WIDEST_RANGE = 1e4  # of the data, in spreads of their tightest part: raw moments then keep half their digits
@@ -98,9 +98,9 @@ def total_distance(distances: Node, weights: HostArray, moving: frozenset[str]) 
     (root,), scatter = found.matrices, found.scatter
     between = build.mahalanobis(found.mean, found.loc, root)
     if len(build.core(root).shape) == 2:
-        within = lifted(lambda root, scatter: (root @ scatter.sum(0) * root).sum())(build.core(root), scatter)
+        within = lifted(lambda root, scatter: (squared(root) * scatter.sum(0)).sum())(build.core(root), scatter)
         return multiply(largest, add(within, lifted(jnp.sum)(multiply(found.weight, between))))
-    within = lifted(lambda root, scatter: (root @ scatter * root).sum((1, 2)))(root, scatter)
+    within = lifted(lambda root, scatter: (squared(root) * scatter).sum((1, 2)))(root, scatter)
     by_label = lifted(lambda count, within, between: jnp.where(count > 0, within + count * between, 0).sum())
     return multiply(largest, by_label(found.weight, within, between))
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import as_float, divide, lifted, multiply, product_of, subtract, sum_of, where
-from bayesdsl.graph.linear import sum_of_squares
+from bayesdsl.graph.linear import squares_by_group, sum_of_squares
 from bayesdsl.graph.mahalanobis import total_distance
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.graph.tables import ROWS_A_GROUP
@@ -197,13 +197,13 @@ class _Summation:
         node, weights = piece.node, np.where(piece.kept, piece.weight, 0)
         if node.is_constant:
             return self._add_rows(constant(np.where(piece.kept, piece.weight * compact(node.value), 0)))
+        if _is_square(node) and self.source_index.is_constant:
+            return self._squares(node, weights, self.source_index.value, self.count)
         if not self.is_total:
             return None
         rows = constant(np.broadcast_to(weights, self.shape))
-        if node.op == "square" or (node.op == "integer_pow" and node.params["y"] == 2):
-            sign = -1.0 if (weights <= 0).all() else 1.0
-            squares = sum_of_squares(build.broadcast(node.inputs[0], self.shape), sign * rows.value)
-            return None if squares is None else multiply(sign, squares)
+        if (squares := self._squares_with_a_scale_by_group(node, weights)) is not None:
+            return squares
         if node.op == "mahalanobis":
             return self._distances(node, rows.value)
         is_light = not piece.outside and build.core(rows).size == 1 and abs(weights.flat[0]) <= _HEAVIEST_ROW
@@ -224,6 +224,25 @@ class _Summation:
                 return lifted(jnp.sum)(by_group(terms, label, table.inputs[0].size, reading))
         return None
 
+    def _squares(self, square: Node, weights: HostArray, groups: HostArray, count: int) -> Node | None:
+        sign, residual = -1.0 if (weights <= 0).all() else 1.0, build.broadcast(square.inputs[0], self.shape)
+        weights = np.broadcast_to(sign * weights, self.shape)
+        found = sum_of_squares(residual, weights) if count == 1 and self.is_total else None
+        found = squares_by_group(residual, weights, groups, count) if count > 1 else found
+        return None if found is None else multiply(sign, found)
+
+    def _squares_with_a_scale_by_group(self, node: Node, weights: HostArray) -> Node | None:
+        scale, square = sorted(factors, key=_is_square) if len(factors := _factors(node)) == 2 else (node, node)
+        if not _is_square(square) or scale.is_constant:
+            return None
+        is_table = scale.op == "take" and scale.inputs[1].is_constant
+        table, groups = (scale.inputs[0], scale.inputs[1].value) if is_table else (scale, positions(scale.shape))
+        groups = np.broadcast_to(groups, self.shape)
+        if (squares := self._squares(square, weights, groups, table.size)) is None:
+            return None
+        is_read = np.bincount(groups[np.broadcast_to(weights != 0, self.shape)], minlength=table.size) > 0
+        return lifted(jnp.sum)(multiply(where(is_read, build.flatten(table), 0.0), squares))
+
     def _distances(self, node: Node, weights: HostArray) -> Node | None:
         value, loc, root = node.inputs
         if root.is_constant:  # then the whitened vectors may be linear in a few coefficients
@@ -241,6 +260,10 @@ class _Summation:
         if rows.is_constant and self.count == 2 and (split := split_at_threshold(self.source_index)) is not None:
             return split.sums(rows.value)
         return build.sum_by_label(rows, self.source_index, self.count)
+
+
+def _is_square(node: Node) -> bool:
+    return node.op == "square" or (node.op == "integer_pow" and node.params["y"] == 2)
 
 
 def _terms(node: Node) -> list[Node]:

@@ -51,9 +51,17 @@ def _derivative_of_gram(primals: tuple[Array], tangents: tuple[Array]) -> tuple[
     return gram(*primals), half + half.T
 
 
-def stacked(parts: Iterable[Array], axis: int = 0) -> Array:
+def squared(root: Array) -> Array:
+    """`root.mT @ root`, and exactly symmetric. For small matrices a call of the library's product takes longer."""
+    if root.shape[-1] <= _LARGEST_UNROLLED:
+        return (root[..., None] * root[..., None, :]).sum(-3)
+    square = root.mT @ root
+    return (square + square.mT) / 2
+
+
+def stacked(parts: Iterable[Array]) -> Array:
     """XLA would fuse the parts into one loop that does not vectorise, and that repeats the work which they share."""
-    return jnp.stack(lax.optimization_barrier(list(parts)), axis)
+    return lax.optimization_barrier(jnp.stack(lax.optimization_barrier(list(parts))))
 
 
 def _times(matrix: Array, vector: Array) -> Array:
@@ -104,7 +112,8 @@ def eliminated(rows: Sequence[Array]) -> list[Array]:
     done: list[Array] = []
     for j, row in enumerate(rows):
         rest = lax.optimization_barrier(added([row, *(-earlier[j] * earlier for earlier in done)]))
-        done.append(lax.optimization_barrier(rest * lax.rsqrt(rest[j])))
+        scale = 1 / lax.optimization_barrier(jnp.sqrt(rest[j]))  # `rsqrt` does not vectorise
+        done.append(lax.optimization_barrier(rest * scale))
     return done
 
 

@@ -14,6 +14,7 @@ from jax import lax
 from numpy.polynomial import chebyshev
 from scipy import special
 
+from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import polynomial
 
@@ -21,7 +22,11 @@ _MANTISSA, _BIAS = 52, 1023
 _LOG_TWO_HEAD = 0.693145751953125  # so few digits that its multiples are exact
 _LOG_TWO_REST = 1.42860682030941723212e-6
 _PADE = tuple(math.comb(6, k) / math.perm(12, k) for k in range(7))
-_ARTANH = tuple(2 / (2 * k + 1) for k in range(10))
+_LOG_BELOW = tuple(float(math.comb(8, k) ** 2) for k in range(9))
+_HARMONIC = tuple(math.fsum(1 / j for j in range(1, k + 1)) for k in range(9))
+_LOG_ABOVE = tuple(
+    math.fsum(2 * _LOG_BELOW[j] * (_HARMONIC[8 - j] - _HARMONIC[j]) for j in range(k + 1)) for k in range(8)
+)
 _FEWEST_WORTH_IT = 256
 _MIDDLE, _DEGREE = 3.75, 22
 
@@ -56,15 +61,15 @@ def _bits(x: float) -> int:
 
 
 def _log(x: Array, less_one: Array | None = None) -> Array:
-    """By the series of artanh, for a mantissa from 0.707 to 1.414. Near 1, `less_one` has more digits than x."""
+    """By a Padé approximant, for a mantissa from 0.707 to 1.414. Near 1, `less_one` has more digits than x."""
     bits = lax.bitcast_convert_type(x, np.int64) + (_bits(1) - _bits(0.5**0.5))
-    excess = lax.bitcast_convert_type((bits & (2**_MANTISSA - 1)) + _bits(0.5**0.5), np.float64) - 1
+    mantissa = lax.bitcast_convert_type((bits & (2**_MANTISSA - 1)) + _bits(0.5**0.5), np.float64)
     exponent = lax.shift_right_logical(bits, np.int64(_MANTISSA)) | _bits(2.0**_MANTISSA)
     twos = lax.bitcast_convert_type(exponent, np.float64) - (2.0**_MANTISSA + _BIAS)
-    excess = excess if less_one is None else jnp.where(twos == 0, less_one, excess)
-    ratio = excess / (excess + 2)
-    found = twos * math.log(2) + ratio * polynomial(ratio * ratio, _ARTANH)
-    return jnp.where(x > 0, jnp.where(x < jnp.inf, found, x), jnp.where(x == 0, -jnp.inf, jnp.nan))
+    excess = mantissa - 1 if less_one is None else jnp.where(twos == 0, less_one, mantissa - 1)
+    below = polynomial(mantissa, _LOG_BELOW)
+    above = twos * math.log(2) * below + excess * polynomial(mantissa, _LOG_ABOVE)
+    return jnp.where(x > 0, jnp.where(x < jnp.inf, above, x), jnp.where(x == 0, -jnp.inf, jnp.nan)) / below
 
 
 @jax.custom_jvp
@@ -84,6 +89,11 @@ log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
 def quickest_log(x: Array) -> Array:
     """For a short array that is XLA's own, which is less to compile."""
     return log(x) if x.size >= _FEWEST_WORTH_IT else jnp.log(x)
+
+
+def stored(x: Array) -> Array:
+    """A long array, kept out of the loops that read it. One that writes over its own input may not vectorise."""
+    return lax.optimization_barrier(x) if x.size >= _FEWEST_WORTH_IT and not lockstep.is_on() else x
 
 
 @functools.cache

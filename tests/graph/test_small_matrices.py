@@ -102,3 +102,23 @@ def test_a_draw_by_blocks_has_the_mean_and_the_covariance_of_the_dense_one(sizes
     spread = steps[:-1] - steps[-1]
     np.testing.assert_allclose(spread.T @ spread, np.linalg.inv(precision), atol=1e-12)
     np.testing.assert_allclose(logs, np.linalg.slogdet(precision).logabsdet)
+
+
+def test_rows_with_a_scale_for_each_group_are_reduced_to_a_few():
+    group = RNG.permutation(np.repeat(np.arange(8), [400, 1, 1, 2, 3, 4, 90, 300]))
+    x, y = RNG.normal(size=group.size), 1e4 + RNG.normal(size=group.size)
+
+    @bd.model
+    def lines():
+        b, variance = bd.sample("b", dist.Flat(), shape=(8, 2)), bd.sample("variance", dist.InverseGamma(2, 3), shape=8)
+        bd.observe("y", dist.Normal(b[group, 0] + b[group, 1] * x, jnp.sqrt(variance[group])), y)
+
+    at = {"b": RNG.normal([1e4, 0], size=(8, 2)), "variance": RNG.uniform(0.5, 2, 8)}
+    squares = (y - at["b"][group, 0] - at["b"][group, 1] * x) ** 2
+    with float64():
+        program = Program.of(lines().statements)
+        roots = [conjugate.derive(program, "variance").parameters[1], program.conditional(["b"])]
+        rate, density = evaluate_on_host(roots, at)
+    assert max(node.size for node in ordered(roots)) < 100
+    np.testing.assert_allclose(rate, 3 + np.bincount(group, squares) / 2, rtol=1e-9)
+    np.testing.assert_allclose(density, -(squares / at["variance"][group]).sum() / 2, rtol=1e-9)

@@ -14,6 +14,7 @@ from bayesdsl.graph.node import Node, constant
 from bayesdsl.graph.tables import once_a_label
 from bayesdsl.language.statements import Factor
 from bayesdsl.numerics.arrays import positions
+from bayesdsl.numerics.small_matrices import squared
 
 
 def by_label(factor: Factor, role: str) -> Pooled:
@@ -53,7 +54,7 @@ def precision_in(factor: Factor, layout: Layout) -> Matrix | None:
         return None
     size, batch = deviation.shape[-1], deviation.shape[:-1]
     root = lifted(inverse_of_tril)(build.core(tril) if size > 1 else tril)
-    (inverse,) = once_a_label([lifted(lambda root: jnp.einsum("...ki,...kj->...ij", root, root))(root)])
+    (inverse,) = once_a_label([lifted(squared)(root)])
     entries = multiply(build.reshape(weights, (*weights.shape, 1, 1)), inverse)
     cells = positions(deviation.shape)
     first, second = np.broadcast_arrays(cells[..., None], cells[..., None, :])
