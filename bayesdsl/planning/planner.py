@@ -9,6 +9,7 @@ from bayesdsl.errors import ModelError
 from bayesdsl.kernels import (
     augmentation,
     collapsed,
+    covariance,
     discrete_gibbs,
     elementwise_metropolis,
     gibbs,
@@ -59,6 +60,7 @@ BLOCK_SAMPLERS = (slice_sampling.scalar, joint_moves.sheared_block, metropolis.s
 JOINT_MOVES = (
     joint_moves.interweave,
     joint_moves.shift_along_ridges,
+    covariance.propose_whole_covariances,
     joint_moves.shift_and_scale_products,
     prior_draws.leap_between_tails,
     label_swap.swap_components,

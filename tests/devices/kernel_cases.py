@@ -653,6 +653,25 @@ def respondents_with_two_tastes():
     return Part(model, exact, {"taste": "vectors of 2 under Gaussian stand-ins, 26 in parallel"})
 
 
+def scales_and_a_correlation():
+    y = np.random.default_rng(0).normal(size=(15, 2)) @ SHAPE[:2, :2]
+
+    def model():
+        sd, tril = bd.sample("sd", dist.HalfNormal(2.0), shape=2), bd.sample("tril", dist.LKJCholesky(2, 2.0))
+        bd.observe("pairs", dist.MultivariateNormal(jnp.zeros(2), scale_tril=sd[:, None] * tril), y)
+
+    def exact():
+        grid, (aa, ab, _, bb) = all_of(*[midpoints(0, 6, 70)] * 2, midpoints(-1, 1, 70)), (y.T @ y).ravel()
+        a, b, r = grid.T
+        squares = (aa / a**2 - 2 * r * ab / (a * b) + bb / b**2) / (1 - r**2)
+        density = (1 - len(y) / 2) * np.log1p(-(r**2)) - len(y) * np.log(a * b) - squares / 2 - (a**2 + b**2) / 8
+        weights = normalised(density)
+        correlation = Expectation("correlation", lambda draws: draws["tril"][..., 1, 0], weights @ r)
+        return [*weighted("sd", weights, grid[:, :2]), correlation]
+
+    return Part(model, exact, {"tril": "as one covariance"})
+
+
 def effects_with_many_rows():
     """Two shared coefficients make a block, which the effects follow."""
     rng, count = np.random.default_rng(0), 26
@@ -781,6 +800,6 @@ CASES = {
     "swaps": Case(components_that_swap, bounded_elements, counts_with_an_observed_sum),
     "metropolis": Case(logistic_regression, product_of_two_sites, users_own_kernels, counts_over_a_gaussian_chain),
     "effects": Case(effects_in_a_funnel, latent_traits, effects_with_many_rows),
-    "units": Case(respondents_with_two_tastes),
+    "units": Case(respondents_with_two_tastes, scales_and_a_correlation),
     "gradients": Case(ragged_effects_under_nuts, large_smooth_block),
 }

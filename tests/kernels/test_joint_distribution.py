@@ -463,6 +463,24 @@ def test_units_keep_the_joint_distribution_under_any_stand_in_and_a_planted_faul
     assert largest_z(model, [faulty])[0] > LARGEST_Z
 
 
+def scales_and_correlations():
+    scales = bd.sample("scales", dist.Uniform(0.5, 2.0), shape=(2, 3))
+    tril = scales[..., None] * bd.sample("tril", dist.LKJCholesky(3, 2.0), shape=2)
+    labels = bd.sample("y_labels", dist.Bernoulli(0.3), shape=12)
+    bd.sample("y", dist.MultivariateNormal(jnp.ones(3), scale_tril=tril[labels]))
+
+
+def test_whole_covariances_keep_the_joint_distribution_and_a_planted_fault_does_not():
+    model = bd.model(scales_and_correlations)()
+    (kernel,) = (step.transition.kernels[0] for step in plan_given_data(model) if "as one covariance" in step.kernel)
+    z, moved = largest_z(model, [kernel])
+    assert z < LARGEST_Z
+    assert moved > 0.3
+    with float64():
+        faulty = dataclasses.replace(kernel, scatter=multiply(kernel.scatter, FAULT))
+    assert largest_z(model, [faulty])[0] > LARGEST_Z
+
+
 def heavy_tails(family):
     def function():
         b = bd.sample("b", dist.Laplace(0.3, 0.8), shape=2)
