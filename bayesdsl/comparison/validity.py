@@ -9,7 +9,8 @@ import numpyro.distributions as nd
 from bayesdsl.approximate.density import ParameterDensity
 from bayesdsl.errors import ModelError, quoted
 from bayesdsl.language.model import Model
-from bayesdsl.language.statements import Factor, Statements, missing_cells_of
+from bayesdsl.language.noiseless import Subspace
+from bayesdsl.language.statements import Factor, Statements, missing_cells_of, steps_of
 from bayesdsl.language.tracing import IMPROPER
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.program.program import Program
@@ -34,12 +35,13 @@ def refuse_unknown_normalisers(m: Model) -> None:
     if not statements.observed and not any(factor.role == "factor" for factor in program.factors.values()):
         raise ModelError(f"'{m.name}' has no observed data, so it has no evidence. Bind its outcomes.")
     imputed = set(map(missing_cells_of, statements.imputed))
+    noiseless = {steps_of(name) for name, site in program.sites.items() if isinstance(site.support.joint, Subspace)}
     for name, factor in program.factors.items():
         if factor.role == "factor":
             what = "is a factor"
         elif not factor.weight.equals(1):
             what = "has a scaled density"
-        elif factor.role == "prior" and not factor.mask.equals(1) and name not in imputed:
+        elif factor.role == "prior" and not factor.mask.equals(1) and name not in imputed | noiseless:
             what = "has a masked prior"
         else:
             continue

@@ -13,7 +13,7 @@ import numpyro.distributions as nd
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import divide, lifted, multiply, subtract, sum_of
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, substitute
-from bayesdsl.graph.jacobian import is_affine
+from bayesdsl.graph.jacobian import is_affine, sparsity
 from bayesdsl.graph.node import Node, constant, reading, variable
 from bayesdsl.graph.sums import total
 from bayesdsl.language.statements import Factor
@@ -25,6 +25,7 @@ from bayesdsl.program.program import NotApplicableError, Program
 WEIGHTS, PULLS, _PREDICTORS = "\0weights", "\0pulls", "\0predictors"
 _NUDGE = 1e-3  # of a predictor, for its curvature by differences
 _MOST_NEWTON_STEPS = 40
+_LONGEST_ROW = 12
 _MOST_HALVINGS = 30
 _LEAST_GAIN = 0.1  # in log density
 
@@ -50,7 +51,8 @@ class StandIns:
     def of(cls, program: Program, names: Sequence[str], points: Sequence[Values], largest_core: int) -> "StandIns":
         """Or a `NotApplicableError`."""
         found = predictors_of(program, names)
-        joined = build.join(list(found.values()))
+        seen = {name: _centred_if_free(program.factors[name].terms, node, points[0]) for name, node in found.items()}
+        joined = build.join(list(seen.values()))
         weights, pulls, own = (variable(name, joined.shape) for name in (WEIGHTS, PULLS, _PREDICTORS))
         rewritten, true_terms, gains, start = program, [], [], 0
         for name, node in found.items():
@@ -59,7 +61,7 @@ class StandIns:
             true_terms += substitute([divide(factor.terms, gain)], {node: build.take(own, places)})
             gains.append(build.broadcast(gain, node.shape))
             weight, pull = (multiply(gain, build.take(each, places)) for each in (weights, pulls))
-            rewritten = rewritten.with_factor(_stand_in(name, node, weight, pull))
+            rewritten = rewritten.with_factor(_stand_in(name, seen[name], weight, pull))
         at = [{**point, WEIGHTS: np.ones(joined.size), PULLS: np.zeros(joined.size)} for point in points]
         block, density = gaussian.derive(rewritten, names, at, largest_core), rewritten.conditional(names)
         variables = [program.sites[name].variable for name in names]
@@ -97,9 +99,8 @@ class StandIns:
     def _touching(self, values: Values) -> tuple[HostArray, HostArray]:
         """A term that is not concave there gets the size of its curvature, so that the step still goes uphill."""
         (here,) = evaluate_on_host([self.predictors], values)
-        below, above = (
-            evaluate_on_host([self.slopes], {**values, _PREDICTORS: here + nudge})[0] for nudge in (-_NUDGE, _NUDGE)
-        )
+        nudge = _NUDGE * (-1) ** np.arange(here.size)  # a softmax would not feel the same one in all its logits
+        below, above = (evaluate_on_host([self.slopes], {**values, _PREDICTORS: here + x})[0] for x in (-nudge, nudge))
         weights, slopes = np.abs(below - above) / (2 * _NUDGE), (below + above) / 2
         is_sound = np.isfinite(weights)
         return np.where(is_sound, weights, 1), np.where(is_sound, slopes + weights * here, here)
@@ -114,13 +115,30 @@ def predictors_of(program: Program, names: Sequence[str]) -> dict[str, Node]:
         if not factor.value.reads.isdisjoint(names):
             raise NotApplicableError(f"'{factor.name}' is not Gaussian")
         for node in reversed(reading([factor.terms], names)):
-            blank = {node: constant(np.ones(node.shape))}
-            if is_affine(node, layout) and substitute([factor.terms], blank)[0].reads.isdisjoint(names):
+            if is_affine(node, layout) and _is_read_in_short_rows(factor.terms, node, names):
                 found[factor.name] = node
                 break
         else:
             raise NotApplicableError(f"'{factor.name}' does not read it through one linear predictor")
     return found
+
+
+def _is_read_in_short_rows(terms: Node, predictor: Node, names: Sequence[str]) -> bool:
+    """Whether the terms read the sites through it alone, and each reads only a few of its elements."""
+    (terms,) = substitute([terms], {predictor: variable(_PREDICTORS, predictor.shape)})
+    if not terms.reads.isdisjoint(names) or (read := sparsity(terms, {_PREDICTORS: predictor.size})) is None:
+        return False
+    return bool(np.diff(read.indptr).max() <= _LONGEST_ROW)
+
+
+def _centred_if_free(terms: Node, predictor: Node, point: Values) -> Node:
+    """A softmax leaves the mean of each row free, and its stand-ins must not hold that still."""
+    if len(predictor.shape) < 2 or predictor.shape[-1] < 2:
+        return predictor
+    (terms,) = substitute([terms], {predictor: variable(_PREDICTORS, predictor.shape)})
+    trial = np.random.default_rng(0).normal(size=predictor.shape)
+    scores = [evaluate_on_host([terms], {**point, _PREDICTORS: x})[0] for x in (trial, trial - trial[..., :1])]
+    return lifted(lambda x: x - x.mean(-1, keepdims=True))(predictor) if np.allclose(*scores) else predictor
 
 
 def _gain(factor: Factor, predictor: Node, names: Sequence[str]) -> Node:

@@ -336,7 +336,7 @@ def autoregression_with_an_offset():
         )
         return gaussian_vector("state", mean[:-1], spread[:-1, :-1]) + moments("offset", mean[-1], spread[-1, -1])
 
-    return Part(model, exact, {"state": "of 31 (sparse, with a dense core of 1)"})
+    return Part(model, exact, {"state": "of 31 (sparse)"})
 
 
 # Discrete sites

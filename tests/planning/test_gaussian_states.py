@@ -108,6 +108,25 @@ def test_a_wide_regression_with_a_flat_intercept_has_the_right_spread():
     np.testing.assert_allclose((draws - mean).T @ (draws - mean), covariance, atol=1e-9)
 
 
+def test_stand_ins_leave_the_level_of_a_softmax_free():
+    @bd.model
+    def shares(y):
+        x = bd.sample("x", dist.Markov(dist.Normal(jnp.zeros(3), 2), lambda x: dist.Normal(x, 0.2), len(y)))
+        bd.observe("y", dist.Categorical(logits=x.T), y)
+
+    predictors = bd.plan(shares(np.arange(30) % 3)).steps[0].transition.stand_ins.predictors
+    np.testing.assert_allclose(evaluate_on_host([predictors], {"x": np.tile(Y[:30], (3, 1))})[0], 0, atol=1e-12)
+
+
+def test_terms_that_each_read_many_states_get_no_stand_ins():
+    @bd.model
+    def tangled(y):
+        x = bd.sample("x", dist.Markov(dist.Normal(0, 1), lambda x: dist.Normal(x, 0.2), 70))
+        bd.observe("y", dist.Normal(WIDE @ jnp.tanh(x), 1), y)
+
+    assert "latent_gaussian" not in [step.kind for step in bd.plan(tangled(Y)).steps]
+
+
 def test_nested_groups_are_not_taken_for_a_band():
     @bd.model
     def nested(y):
