@@ -21,7 +21,7 @@ from bayesdsl.graph.algebra import lifted, multiply, sum_of, where
 from bayesdsl.graph.elements import Picker
 from bayesdsl.graph.evaluate import rewrite
 from bayesdsl.graph.node import Node, Operation, applied, constant, digest_of, ordered
-from bayesdsl.graph.operations import output
+from bayesdsl.graph.operations import LOG_HALF_ERFC, output
 from bayesdsl.graph.rows import is_a_sum
 from bayesdsl.graph.sums import is_softplus_remainder
 from bayesdsl.numerics import vectorised
@@ -43,7 +43,7 @@ def all_for_gradients(roots: Sequence[Node]) -> list[Node]:
     """What they share, they still share."""
     picker = functools.cache(Picker)
     layouts = functools.partial(_unrolled, picker), functools.partial(_long_axis_last, picker)
-    for rule in (_by_columns, *layouts, _as_slice, _softplus, _of_low_rank):
+    for rule in (_by_columns, *layouts, _as_slice, _softplus, _normal_tails, _of_low_rank):
         roots = rewrite(roots, rule)
     return rewrite(_with_slices_split(roots), _faster)
 
@@ -191,6 +191,16 @@ def _softplus(node: Node) -> Node | None:
     plain = node.operation.host
     operation = Operation("softplus", digest_of("softplus", is_sum), softplus, lambda x: plain(np.exp(x)))
     return applied(operation, power.inputs, node.shape, node.dtype)
+
+
+def _normal_tails(node: Node) -> Node | None:
+    """The sum of a probit's rows, with one log for several."""
+    if node.op != "reduce_sum" or node.shape or (tails := node.inputs[0]).op != "log_half_erfc" or not _is_long(tails):
+        return None
+    operation = Operation(
+        "normal tails", b"normal tails", vectorised.sum_of_log_half_erfc, lambda x: LOG_HALF_ERFC.host(x).sum()
+    )
+    return applied(operation, tails.inputs, (), node.dtype)
 
 
 def _of_low_rank(node: Node) -> Node | None:

@@ -37,6 +37,7 @@ from bayesdsl.search.space import SearchSpace
 _TRIES = 3
 _FRESH_SHARE = 0.3
 _MOST_TO_DRAW_AFRESH = 20  # coordinates
+_MOST_TO_TRY_AGAIN = 200
 _LEAST_CHANCE = 0.02
 _LEAST_RATE = 0.1
 _WINDOWS_TO_SETTLE = 3  # a start near a peak jumps more easily than a draw, which would hide that jumps fail
@@ -79,6 +80,11 @@ class ModeJump(Kernel):
     @property
     def count(self) -> int:
         return self.table["chances"].size
+
+    @property
+    def _tries(self) -> int:
+        """Between two large modes, as of a product's signs, a further try would only propose the same point."""
+        return 1 if self.count == 2 and self.space.size > _MOST_TO_TRY_AGAIN else _TRIES
 
     @property
     def _redraw(self) -> InOrder:
@@ -136,7 +142,7 @@ class ModeJump(Kernel):
             return jnp.where(is_taken, proposed, current), jnp.where(is_taken, new, old)
 
         (start,) = evaluate([block.inverse], ordered)
-        point, _ = lax.fori_loop(0, _TRIES + 1, attempt, (start, jnp.zeros(())))
+        point, _ = lax.fori_loop(0, self._tries + 1, attempt, (start, jnp.zeros(())))
         moved = sites_at(point)
         if order is not None and space.symmetry is not None:
             moved |= space.symmetry.apply(moved, jnp.argsort(order), jnp)
@@ -162,7 +168,9 @@ class ModeJump(Kernel):
     def work(self, states: States) -> float:
         each = work([self.space.density]) + 4 * self.table["roots"].size + 10 * CALL_WORK
         rate, pace = self.table["rate"], 1.0 if states is None else float(states["pace"].mean())
-        return (float(rate.value) if rate.is_constant else 1) * pace * ((_TRIES + 1) * each + self._redraw.work(None))
+        return (
+            (float(rate.value) if rate.is_constant else 1) * pace * ((self._tries + 1) * each + self._redraw.work(None))
+        )
 
     def report(self, states: States) -> dict[str, Any]:
         """What are modes given some held sites may be none, and then the other steps cross between them freely."""

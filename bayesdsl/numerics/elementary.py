@@ -43,13 +43,18 @@ def cos_pi(u: Array) -> Array:
     return x * polynomial(x * x, _SINE)
 
 
-@jax.custom_jvp
-def sum_of_log1p(x: Array) -> Array:
-    """`log1p(x).sum()` for x from -0.5 to 1, with one log for several elements."""
-    flat = 1 + jnp.ravel(x)
+def sum_of_logs(x: Array) -> Array:
+    """With one log for several elements, which must lie from 1e-38 to 1e38."""
+    flat = jnp.ravel(x)
     length = flat.size // _FACTORS_A_LOG
     product = math.prod((flat[k * length : (k + 1) * length] for k in range(1, _FACTORS_A_LOG)), start=flat[:length])
     return jnp.log(product).sum() + jnp.log(flat[_FACTORS_A_LOG * length :]).sum()
+
+
+@jax.custom_jvp
+def sum_of_log1p(x: Array) -> Array:
+    """`log1p(x).sum()` for x from -0.5 to 1."""
+    return sum_of_logs(1 + x)
 
 
 @sum_of_log1p.defjvp

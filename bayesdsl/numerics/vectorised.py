@@ -16,7 +16,7 @@ from scipy import special
 
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array
-from bayesdsl.numerics.elementary import polynomial
+from bayesdsl.numerics.elementary import polynomial, sum_of_logs
 
 _MANTISSA, _BIAS = 52, 1023
 _LOG_TWO_HEAD = 0.693145751953125  # so few digits that its multiples are exact
@@ -122,4 +122,12 @@ def log_half_erfc(x: Array) -> Array:
     return jnp.where((found > 0) | (x < -math.sqrt(-math.log(np.finfo(x.dtype).eps))), 0, found)
 
 
+@jax.custom_jvp
+def sum_of_log_half_erfc(x: Array) -> Array:
+    """Of doubles. It errs by about 1e-16 of the sum of the squares."""
+    edge = -math.sqrt(-math.log(np.finfo(float).eps))
+    return -sum_of_logs(jnp.maximum(_hazard(x), math.exp(-(edge**2)))) - jnp.square(jnp.maximum(x, edge)).sum()
+
+
+sum_of_log_half_erfc.defjvps(lambda tangent, _, x: (tangent * (_hazard(x) * (-1 / math.sqrt(math.pi)))).sum())
 log_half_erfc.defjvps(lambda tangent, _, x: tangent * (_hazard(x) * (-1 / math.sqrt(math.pi))))

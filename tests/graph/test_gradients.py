@@ -100,7 +100,7 @@ def test_the_density_and_its_gradient_are_scipys_with_the_long_axis_last(name):
     differences = [(exact(point + nudge) - exact(point - nudge)) / 2e-5 for nudge in 1e-5 * np.eye(SIZE)]
     np.testing.assert_allclose(gradient, differences, rtol=1e-6, atol=1e-6)
     assert all(node.shape[-1] == PERSONS for node in nodes if node.size > 3 * PERSONS and node.op != "transpose")
-    assert sum(node.op == "log_half_erfc" for node in nodes) == (name == "probit")
+    assert sum(node.op in ("log_half_erfc", "normal tails") for node in nodes) == (name == "probit")
 
 
 @pytest.mark.parametrize(
