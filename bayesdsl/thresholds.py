@@ -40,6 +40,8 @@ MOST_PATHS = 256
 """Up to this many, a unit's paths may be scored side by side, which needs no loop."""
 LARGEST_SUMMED_MIXTURE = 25
 """A mixture of continuous data with more parameters keeps its labels. No one shape fits components that empty."""
+MOST_FITTED_CHANCES = 4
+"""With more probabilities of events that are summed out, a fitted proposal sticks in their tails, and gradients win."""
 SPARE_COUNTS = 25
 """A sum over a count with no bound goes this far beyond twice the largest datum. Past it, the count is held."""
 COSTLY_SUM = 40.0

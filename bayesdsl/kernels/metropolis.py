@@ -24,6 +24,7 @@ from bayesdsl.kernels.rules import Candidate, Draft
 from bayesdsl.kernels.tails import TRIES_A_SLICE, TailSlices, tail_slices
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.random import RandomStream
+from bayesdsl.program.summing import has_many_hidden_chances
 
 _SHARE = 0.15
 _FREEDOM = 4  # so that its chi-square is the sum of two exponentials
@@ -204,6 +205,8 @@ class BlockMetropolis(Kernel):
 
 
 def small_block(draft: Draft, names: list[str], marginal: Node | None) -> Candidate | None:
+    if has_many_hidden_chances(draft.program, names):
+        return None
     # The gradient of a truncated law's mass takes several times as long to compile as the mass.
     has_mass = marginal is not None and any(factor.family is Truncated for factor in draft.program.blanket(names))
     is_cheap = marginal is not None and has_mass and work([marginal]) < thresholds.CHEAP_TRUNCATED_MARGINAL

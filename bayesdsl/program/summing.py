@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
@@ -123,6 +124,15 @@ class Summation:
         with contextlib.suppress(NotApplicableError):
             return any(gaussian.affine_blocks(self._program, [name])) or bool(conjugate.derive(self._program, name))
         return False
+
+
+def has_many_hidden_chances(program: Program, names: Sequence[str]) -> bool:
+    """Probabilities of events that are summed out may mostly be near 0 or 1, so their logits have long tails."""
+    factors = [each for each in program.blanket(names) if each.family is GroupedIntegral or each.components]
+    hidden = [name for name in names if any(name in each.terms.reads for each in factors)]
+    return (
+        program.size(name for name in hidden if (program.ranges[name][1] <= 1).all()) > thresholds.MOST_FITTED_CHANCES
+    )
 
 
 def _summed_while_small(program: Program, name: str) -> Rewrite[DiscreteSites] | None:

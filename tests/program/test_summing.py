@@ -150,6 +150,15 @@ def test_equal_histories_are_summed_once():
     assert "3 units merged into 2" in step.reason
 
 
+def test_many_probabilities_of_hidden_events_follow_the_gradient():
+    @bd.model
+    def classes(items):
+        p = bd.sample("p", dist.Beta(1.0, 1.0), shape=(2, items))
+        bd.observe("y", dist.Bernoulli(p[bd.sample("z", dist.Bernoulli(0.3), shape=300)]), np.eye(300, items))
+
+    assert [bd.plan(classes(items)).steps[0].transition.main.follows_gradient for items in (2, 3)] == [False, True]
+
+
 def test_each_way_has_the_other_as_an_alternative():
     first = bd.plan(bd.model(occupancy)())
     (other,) = (each.build() for each in first.alternatives if each.kind == "unsummed")
