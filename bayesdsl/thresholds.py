@@ -94,7 +94,7 @@ MOST_RIDGES = 4
 # Blocks of continuous sites
 
 LARGEST_FITTED_BLOCK = 80
-"""An independent proposal from a fitted distribution is accepted too rarely in more dimensions; NUTS takes over."""
+"""An independent proposal from a fitted distribution is accepted too rarely in more dimensions; HMC takes over."""
 LARGEST_MOVED_BLOCK = 25
 """The same where other steps move the block's conditional away from the fit."""
 LARGEST_SHIFTED_BLOCK = 25
@@ -103,6 +103,23 @@ LARGEST_ROUGH_BLOCK = 25
 """Where gradients mislead, Metropolis on a block up to this size follows the slices, to move along correlations."""
 LARGEST_DENSE_METRIC = 150
 """A larger covariance cannot be learnt in one warm-up, and its product would cost more than most gradients."""
+
+# Effects that follow their hyperparameters
+
+FEWEST_WHITENED = 6
+"""Fewer effects with no exact step fit in a block with their neighbours, which compiles sooner."""
+LARGEST_HEAD = 100
+"""So many coordinates are whitened together. A factorisation and its gradient then take a fifth of a millisecond."""
+FEWEST_GROUPS = 15
+"""So many are whitened one by one. Fewer leave their scale so uncertain that ties to other sites make a funnel."""
+LARGEST_GROUP = 200
+"""Of effects that a matrix ties together, as a Gaussian process does. Each member takes a gradient to fit."""
+LARGEST_LEADER = 12
+"""Effects follow the hyperparameters up to this size. Larger ones are local scales, each for one effect."""
+LARGEST_SHEAR = 300_000
+"""The entries of the matrix by which large sites follow the small ones. Each chain has a copy."""
+FIRST_SCALE = 0.3
+"""The guess at a hyperparameter's spread, on its log scale, for the first window of warm-up."""
 
 # The search for modes
 
@@ -228,6 +245,12 @@ SPARE_DRAWS = 1.25
 """A run is extended, and burn-in is dropped, by this much more than seems needed, so that once is mostly enough."""
 MOST_GROWTH = 4
 """Between two judgements. A small ESS is too uncertain to plan further ahead on."""
+LEAST_GROWTH = 1.12
+"""Where sweeps cost more than judging their draws, a run grows by smaller steps, down to this."""
+WORK_TO_JUDGE = 250.0
+"""Of one draw of one scalar."""
+SCALARS_A_JUDGEMENT = 50
+"""What a judgement costs besides, in scalars."""
 MOST_SWEEPS = 200_000
 """Of a chain, for each 1,000 of ESS that is asked for. Past 800 sweeps a draw, the model is better written anew."""
 MANY_CHAINS_SHARE_AS = 16

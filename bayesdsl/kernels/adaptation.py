@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,10 +35,12 @@ class BlockTarget:
     seeks_mode: bool = True
     by_differences: bool = False
     """The search for the mode does without a compiled gradient, which for a few sites would cost more than it saves."""
+    tuning: frozenset[str] = frozenset()
+    """Variables that are no sites, and that only warm-up changes."""
 
     @classmethod
     def of(
-        cls, program: Program, names: Sequence[str], conditional: Node | None = None, **options: bool
+        cls, program: Program, names: Sequence[str], conditional: Node | None = None, **options: Any
     ) -> "BlockTarget":
         block = ChangeOfVariables.of([site for name, site in program.sites.items() if name in names])
         return cls(block, block.density(conditional or program.conditional(names)), **options)
@@ -47,7 +50,7 @@ class BlockTarget:
         return self.block.unconstrained.size
 
     @property
-    def _widths(self) -> HostArray:
+    def widths(self) -> HostArray:
         """Nothing is known of the units of a whole line, but a log seldom spreads over more than a few."""
         return np.where(np.broadcast_to(self.block.is_unbounded, self.size), UNKNOWN_WIDTH, LOG_WIDTH)
 
@@ -58,7 +61,7 @@ class BlockTarget:
     @property
     def others(self) -> frozenset[str]:
         """The sites outside the block that its density reads."""
-        return self.density.reads - {self.block.name}
+        return self.density.reads - self.tuning - {self.block.name}
 
     @functools.cached_property
     def _for_gradients(self) -> Node:
@@ -120,10 +123,10 @@ class BlockTarget:
         if self.others and len(chains) > 1:
             return [self._modes([values], point[None])[0] for values, point in zip(chains, points, strict=True)]
         objective, modes = self._compiled.given(chains[0]), list[Mode]()
-        ends = ascend(objective, points, self._widths)
+        ends = ascend(objective, points, self.widths)
         for row, point in enumerate(ends.points):
             known = (mode for mode in modes if mode.is_peak and mode.squared_distance(point) < _SAME_PLACE)
-            modes.append(next(known, None) or mode_at(objective, ends, row, self._widths))
+            modes.append(next(known, None) or mode_at(objective, ends, row, self.widths))
         return [mode if mode.is_peak else None for mode in modes]
 
     def _near(self, mode: Mode, values: Values, seed: HostArray) -> Updates:

@@ -1,6 +1,7 @@
 """Hamiltonian Monte Carlo (Duane and others, 1987) as one block of a sweep.
 
-Energy and gradient are computed afresh at every step, since other kernels move what they depend on.
+It has no tree: a trajectory lasts a set time, which varies from sweep to sweep in the same way for all chains. So its
+program holds one gradient, and no chain waits for another. Warm-up sets that time from the widest direction.
 
 After divergences the step size is cut a little, and that of one transition in four much more, which costs far less than
 cutting them all as much. Those reach where the others diverge, so only their divergences then count, each for four.
@@ -9,7 +10,7 @@ cutting them all as much. Those reach where the others diverge, so only their di
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -20,7 +21,6 @@ from jax import lax
 from bayesdsl.graph.evaluate import Values, work
 from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates, accepts, for_chains
-from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.random import RandomStream
 
@@ -29,13 +29,14 @@ _CUT_OF_ALL, _CUT_OF_SHORT, _MOST_CUTS = 0.75, 0.5, 3
 _ONE_SHORT_IN = 4
 _RIDGE = 0.3
 _TYPICAL_LEAPFROGS = 7
-_MOST_STEPS = 1024
-_PROBING_SWEEP = 3  # of a window; by then the step size suits the new metric
-_PROBE_LENGTH = 3
-_SHARE_TURNED = 0.8
+_FIRST_LEAPFROGS, _MOST_LEAPFROGS, _GROWTH = 12, 1024, 2
+_REACH = 1.7  # the mean time, in standard deviations of the widest direction: a little over a quarter of a turn
 _SHARE_OF_SHORT_STEPS = 0.125  # they free a chain from a spot too sharp for the common step size
 _DIVERGENT_ERROR = 1000.0
+_SPLIT = 4  # of each step, when a path is tried again
 _GOLDEN = (5**0.5 - 1) / 2
+_KEPT_POINTS, _KEPT_BY_MANY, _MOST_KEPT_NUMBERS = 16, 2, 200_000
+_MOST_POINTS_FOR_WIDTH = 256
 Energy = Callable[[Array], Array]
 """Minus the log density, in whitened coordinates whose origin is the current point."""
 
@@ -60,15 +61,19 @@ class GradientKernel(Kernel):
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
         updates, states, has_mode = self.target.start(chains)
-        return updates, states | self._tuning(len(chains), (0.7 if has_mode else 0.1) * self.target.size**-0.25, 0)
+        return updates, states | self._first_tuning(len(chains), is_placed=has_mode)
+
+    def _first_tuning(self, chains: int, *, is_placed: bool) -> States:
+        """`is_placed` says that the starts and the metric are about right."""
+        return self._tuning(chains, (0.7 if is_placed else 0.1) * self.target.size**-0.25, 0)
 
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         target = self.target
         density, current = target.given(values), target.unconstrained(values)
-        is_short = (state["cuts"] > 0) & (random.uniform() < 1 / _ONE_SHORT_IN)
+        is_short = (state["cuts"] > 0) & (state["count"] % _ONE_SHORT_IN == 0)
         tuning = state | {"step_size": state["step_size"] * jnp.where(is_short, _CUT_OF_SHORT ** state["cuts"], 1)}
         path, own = self._trajectory(
-            lambda white: -density(current + target.unwhiten(state, white)), tuning, random, adaptation_rate
+            lambda white: -density(current + target.unwhiten(state, white)), current, tuning, random
         )
         point, gradient = current + target.unwhiten(state, path.point), path.gradient
         has_moved = (path.point != 0).any()
@@ -87,7 +92,7 @@ class GradientKernel(Kernel):
 
     @abstractmethod
     def _trajectory(
-        self, energy: Energy, state: State, random: RandomStream, adaptation_rate: Array
+        self, energy: Energy, current: Array, state: State, random: RandomStream
     ) -> tuple[Trajectory, State]:
         """The move, and any further state that it changes."""
 
@@ -125,8 +130,8 @@ class GradientKernel(Kernel):
             return centre, cholesky * scale
         ridge = np.eye(target.size) * target.size / count * _RIDGE
         spread, gradients = spread / np.outer(scale, scale) + ridge, gradients * np.outer(scale, scale) + ridge
-        half = _power(gradients, 0.5)
-        covariance = np.linalg.solve(half, np.linalg.solve(half, _power(half @ spread @ half, 0.5)).T)
+        half = matrix_power(gradients, 0.5)
+        covariance = np.linalg.solve(half, np.linalg.solve(half, matrix_power(half @ spread @ half, 0.5)).T)
         return centre, (cholesky * scale) @ np.linalg.cholesky((covariance + covariance.T) / 2)
 
     def _tuning(self, chains: int, step_size: float, cuts: float) -> States:
@@ -146,7 +151,7 @@ class GradientKernel(Kernel):
         target = self.target
         stretching = 2 * target.size**2 if target.is_dense else 0
         gradient = 2.5 * work([target.density], [target.block.name]) + stretching + 30 * target.size + 20 * CALL_WORK
-        return float(work([target.density]) + (leapfrogs + 1) * gradient)
+        return float(work([target.density]) + (leapfrogs + 0.5) * gradient)
 
     def report(self, states: States) -> dict[str, Any]:
         found = {
@@ -158,69 +163,129 @@ class GradientKernel(Kernel):
 
 @dataclass(frozen=True)
 class Hamiltonian(GradientKernel):
-    """For many chains: all take the same number of steps, so none waits for another.
-
-    That number varies from sweep to sweep, up to the time at which most trajectories turn back. With many chains, one
-    long trajectory in each window of warm-up is enough to measure that time.
-    """
-
+    is_one_of_many: bool = False
     kind, title = "hmc", "Hamiltonian Monte Carlo"
+    warmup = 300
 
-    def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
-        updates, states = super().init(chains)
-        return updates, self._lasting(states, np.pi)  # half a turn of a standard normal
+    def for_many_chains(self) -> Kernel:
+        return replace(self, is_one_of_many=True)
 
-    def _lasting(self, states: States, time: float) -> States:
-        steps = np.clip(np.ceil(time / np.median(states["step_size"])), 1, _MOST_STEPS)
-        return states | for_chains(len(states["count"]), time=time, steps=steps, turned_at=np.nan)
+    def _first_tuning(self, chains: int, *, is_placed: bool) -> States:
+        return super()._first_tuning(chains, is_placed=is_placed) | self._lasting(chains, _REACH, _FIRST_LEAPFROGS)
+
+    def _lasting(self, chains: int, time: float, most_leapfrogs: float) -> States:
+        size = self.target.size
+        count = np.clip(_MOST_KEPT_NUMBERS // size, 2, _KEPT_BY_MANY if self.is_one_of_many else _KEPT_POINTS)
+        unknown = {"points": np.full((count, size), np.nan), "scored_at": np.full(size, np.nan)}
+        return for_chains(
+            chains, time=time, most_leapfrogs=most_leapfrogs, potential=0, force=np.zeros(size), **unknown
+        )
 
     def _trajectory(
-        self, energy: Energy, state: State, random: RandomStream, adaptation_rate: Array
+        self, energy: Energy, current: Array, state: State, random: RandomStream
     ) -> tuple[Trajectory, State]:
-        is_probe = (adaptation_rate > 0) & (state["count"] == _PROBING_SWEEP)
-        share = jnp.where(is_probe, _PROBE_LENGTH, (0.5 + _GOLDEN * state["count"]) % 1)
-        steps = lockstep.largest(jnp.clip(jnp.ceil(share * state["steps"]), 1, _MOST_STEPS).astype(int))
-        step_size = state["step_size"] * jnp.where(
-            is_probe, 1, jnp.minimum(random.uniform() / _SHARE_OF_SHORT_STEPS, 1)
-        )
-        origin, momentum = jnp.zeros(self.target.size), random.normal((self.target.size,))
-        potential, gradient = jax.value_and_grad(energy)(origin)
-        start = potential + momentum @ momentum / 2
+        """A path that diverges is tried again in shorter steps: delayed rejection (Modi, Barnett and Carpenter, 2024).
 
-        def leapfrog(_: Array, at: dict[str, Array]) -> dict[str, Array]:
-            halfway = at["momentum"] - step_size / 2 * at["gradient"]
-            point = at["point"] + step_size * halfway
-            potential, gradient = jax.value_and_grad(energy)(point)
-            momentum = halfway - step_size / 2 * gradient
-            error = jnp.nan_to_num(potential + momentum @ momentum / 2 - start, nan=jnp.inf)
-            diverged = at["diverged"] | (error > _DIVERGENT_ERROR)
-            is_outward = at["is_outward"] & (point @ momentum > 0) & ~diverged
+        That one counts only if the way back in full steps diverges too, so a third path may follow. All share one loop.
+        """
+        phase, origin = _GOLDEN * state["count"] % 1, jnp.zeros(self.target.size)
+        steps = jnp.minimum(jnp.ceil((0.5 + phase) * state["time"] / state["step_size"]), state["most_leapfrogs"])
+        step_size = state["step_size"] * jnp.minimum(random.uniform() / _SHARE_OF_SHORT_STEPS, 1)
+        is_scored = jnp.isclose(current, state["scored_at"], 1e-11, 1e-11).all() & (not self.target.others)
+        start = _Phase(origin, random.normal(origin.shape), state["potential"], jnp.where(is_scored, state["force"], 0))
+
+        def attempt(at: State) -> State:
+            is_first, is_ghost, split = at["number"] == 0, at["number"] == 2, jnp.where(at["number"] == 1, _SPLIT, 1)
+            begun = _chosen(is_ghost, at["end"]._replace(momentum=-at["end"].momentum), at["start"])
+            path = _leapfrogs(energy, begun, step_size / split, steps * split, is_scored | ~is_first)
+            diverged = ~(path["error"] < _DIVERGENT_ERROR)
             return {
-                "point": point, "momentum": momentum, "gradient": gradient, "error": error, "diverged": diverged,
-                "is_outward": is_outward, "outward_steps": at["outward_steps"] + at["is_outward"],
-                "chances": at["chances"] + jnp.where(diverged, 0, jnp.exp(-jnp.maximum(error, 0))),
-                "sound_steps": at["sound_steps"] + ~at["diverged"],
-            }  # fmt: skip
+                "number": at["number"] + 1,
+                "goes_on": jnp.where(is_first, diverged & (not self.is_one_of_many), ~diverged & ~is_ghost),
+                "start": _chosen(is_first, _Phase(*start[:2], *path["first"]), at["start"]),
+                "end": _chosen(is_ghost, at["end"], path["end"]),
+                "error": jnp.where(is_ghost, jnp.where(diverged, at["error"], jnp.inf), path["error"]),
+                "diverged": diverged & ~is_ghost,
+                "acceptance": at["acceptance"] + is_first * path["chances"] / jnp.maximum(path["number"] - 1, 1),
+                "leapfrogs": at["leapfrogs"] + path["number"] - 1,
+            }
 
-        first = {"point": origin, "momentum": momentum, "gradient": gradient, "diverged": False, "is_outward": True}
-        end = lax.fori_loop(
-            0, steps, leapfrog, first | dict.fromkeys(("error", "outward_steps", "chances", "sound_steps"), 0.0)
+        begun = {"number": 0, "goes_on": True, "start": start, "end": start, "error": 0.0, "diverged": False}
+        last: State = lax.while_loop(
+            lambda at: at["goes_on"], attempt, begun | {"acceptance": 0.0, "leapfrogs": 1.0 - is_scored}
         )
-        accepted, _ = accepts(random, -end["error"])
-        trajectory = Trajectory(
-            jnp.where(accepted, end["point"], origin),
-            jnp.where(accepted, end["gradient"], gradient),
-            end["chances"] / end["sound_steps"],
-            steps,
-            end["diverged"],
-        )
-        return trajectory, {"turned_at": jnp.where(is_probe, end["outward_steps"] * step_size, state["turned_at"])}
+        point, _, potential, gradient = _chosen(accepts(random, -last["error"])[0], last["end"], last["start"])
+        reached, points = current + self.target.unwhiten(state, point), state["points"]
+        # Each point may take the place of an earlier one, so that those kept are spread over the window's later part.
+        row = jnp.where(state["count"] < len(points), state["count"], phase * jnp.fmax(state["count"] / 2, len(points)))
+        own = {"points": jnp.asarray(points).at[row.astype(int)].set(reached, mode="drop"), "scored_at": reached}
+        trajectory = Trajectory(point, gradient, last["acceptance"], last["leapfrogs"], last["diverged"])
+        return trajectory, own | {"potential": potential, "force": gradient}
 
-    def adapt(self, states: States, *, reshape: bool) -> States:
-        measured = np.quantile(states["turned_at"], _SHARE_TURNED)
-        return self._lasting(super().adapt(states, reshape=reshape), measured if measured > 0 else states["time"][0])
+    def _adapt(self, states: States, *, reshape: bool) -> States:
+        new, time = super()._adapt(states, reshape=reshape), states["time"][0]
+        if reshape and len(points := kept_points(states)) >= 8:
+            cholesky, offsets, is_dense = new["cholesky"][0], points - points.mean(axis=0), self.target.is_dense
+            means, squares = (states[name].sum(axis=0) / states["count"].sum() for name in ("sum", "squares"))
+            ratios = (
+                (np.diag(squares) - means**2) / (cholesky**2).sum(axis=1)
+                if is_dense
+                else (squares - means**2) / cholesky**2
+            )
+            widest = _widest(np.linalg.solve(cholesky, offsets.T).T if is_dense else offsets / cholesky)
+            time = _REACH * np.sqrt(np.nanmax([widest, ratios.max(), 1]))
+        most = min(_GROWTH * states["most_leapfrogs"][0], _MOST_LEAPFROGS)
+        # Chains that are still on their way make the posterior look far wider than it is.
+        return new | self._lasting(len(states["count"]), min(time, _GROWTH * states["time"][0]), most)
 
 
-def _power(matrix: HostArray, exponent: float) -> HostArray:
+class _Phase(NamedTuple):
+    point: Array
+    momentum: Array
+    potential: Array
+    gradient: Array
+
+
+def _chosen(condition: Array, one: _Phase, other: _Phase) -> _Phase:
+    return _Phase(*(jnp.where(condition, *pair) for pair in zip(one, other, strict=True)))
+
+
+def _leapfrogs(energy: Energy, start: _Phase, step_size: Array, steps: Array, is_scored: Array) -> State:
+    """Until the path diverges, if it does. Number 0 only scores the start, so that the gradient is compiled once."""
+    kinetic = start.momentum @ start.momentum / 2
+
+    def leapfrog(at: State) -> State:
+        is_start, old = at["number"] == 0, at["end"]
+        length = jnp.where(is_start, 0, step_size)
+        halfway = old.momentum - length / 2 * old.gradient
+        potential, gradient = jax.value_and_grad(energy)(point := old.point + length * halfway)
+        momentum = halfway - length / 2 * gradient
+        first = jax.tree.map(functools.partial(jnp.where, is_start), (potential, gradient), at["first"])
+        error = jnp.nan_to_num(potential + momentum @ momentum / 2 - first[0] - kinetic, nan=jnp.inf)
+        chances = at["chances"] + ~is_start * jnp.exp(-jnp.fmax(error, 0))
+        end = _Phase(point, momentum, potential, gradient)
+        return {"number": at["number"] + 1, "first": first, "end": end, "error": error, "chances": chances}
+
+    begun = {"number": is_scored * 1.0, "first": start[2:], "end": start, "error": 0.0, "chances": 0.0}
+    return lax.while_loop(lambda at: (at["number"] <= steps) & (at["error"] < _DIVERGENT_ERROR), leapfrog, begun)
+
+
+def kept_points(states: States) -> HostArray:
+    """The points that the chains kept in this window, chain after chain."""
+    points = states["points"].reshape(-1, states["points"].shape[-1])
+    points = points[np.isfinite(points).all(axis=1)]
+    return np.asarray(points[:: 1 + len(points) // _MOST_POINTS_FOR_WIDTH])
+
+
+def _widest(points: HostArray) -> float:
+    """The variance in the widest direction. That looks too wide in the points that chose it, so others judge."""
+    products, fold, squares = points @ points.T, 4 * np.arange(len(points)) // len(points), 0.0
+    for is_judge in fold == np.arange(4)[:, None]:
+        sizes, axes = np.linalg.eigh(products[~is_judge][:, ~is_judge])
+        squares += np.square(products[is_judge][:, ~is_judge] @ axes[:, -1]).sum() / max(sizes[-1], 1e-300)
+    return squares / len(points)
+
+
+def matrix_power(matrix: HostArray, exponent: float) -> HostArray:
     sizes, axes = np.linalg.eigh(matrix)
     return np.asarray(axes * np.maximum(sizes, 1e-14 * sizes[-1]) ** exponent @ axes.T)

@@ -104,6 +104,8 @@ class Draft:
     symmetry: Symmetry | None = None
     """How the components of a mixture can change places. It is known once the draft is complete."""
     summed: SummedOut | None = None
+    is_by_site: bool = False
+    """Effects get steps of their own, and do not move with all that they are tied to."""
     opening: tuple[Candidate, ...] = ()
     """They begin the sweep, and draw labels that the model does not have. No chain keeps those."""
 
@@ -143,12 +145,12 @@ class Draft:
         if isinstance(proposal, Rejection):
             return replace(self, rejections=(*self.rejections, proposal))
         step = replace(proposal, reason=proposal.reason or self.why_not_exact(proposal.sites))
+        others = tuple(each for each in self.steps if not set(each.sites) <= set(step.sites))
         if not step.sums_out:
-            return replace(self, steps=(*self.steps, step))
+            return replace(self, steps=(*(others if step.transition.main.follows_gradient else self.steps), step))
         (redraw,) = (each for each in self.steps if step.sums_out[0] in each.sites)
         pair = replace(step, is_final=True), replace(redraw, is_final=True, closed_form=None)
-        others = (each for each in self.steps if each is not redraw and not set(each.sites) <= set(step.sites))
-        return replace(self, steps=(*others, *pair))
+        return replace(self, steps=(*(each for each in others if each is not redraw), *pair))
 
     def extended(self, move: JointMove) -> "Draft":
         """As it is, if the move would disturb a site that is held."""

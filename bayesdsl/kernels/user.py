@@ -23,8 +23,9 @@ from bayesdsl.kernels import requests
 from bayesdsl.kernels import slice as slice_sampling
 from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.elementwise_metropolis import ElementWalk
+from bayesdsl.kernels.gradient_rules import gradient_step
 from bayesdsl.kernels.metropolis import BlockMetropolis
-from bayesdsl.kernels.nuts import NoUTurn, nuts_step
+from bayesdsl.kernels.nuts import NoUTurn
 from bayesdsl.kernels.protocol import CALL_WORK, InOrder, Kernel, State, States, Updates, accepts, for_chains
 from bayesdsl.kernels.requests import Request
 from bayesdsl.kernels.rules import Candidate, Draft, in_parallel
@@ -206,7 +207,7 @@ class RequestedStep:
         if isinstance(request, requests.RandomWalk):
             walk = BlockMetropolis(target, independent=False, fixed_scale=request.scale)
             return Candidate.of(names, walk, f"random-walk Metropolis on {target.size}")
-        return nuts_step(names, NoUTurn(target, is_requested=True))
+        return gradient_step(names, NoUTurn(target))
 
 
 def requested_steps(statements: Statements, kernels: Mapping[Any, Any] | None) -> list[RequestedStep]:

@@ -22,6 +22,7 @@ _TOLERANCE = 1e-3  # of the gain that a full step promises
 _MOST_REFUSALS = 14
 _LONGEST_STEP = 3.0  # in widths
 _MOST_REFINEMENTS = 8
+_PAIRS = 2  # of opposite draws
 _OVERDISPERSION = 1.5
 _NEWTON_LENGTHS = np.array([2, 1, 0.5, 0.2, 0.05, 0.01, 1e-3])[:, None]
 _PROBES = 2.0 ** -np.arange(30)[:, None]
@@ -66,11 +67,17 @@ class Ends(NamedTuple):
     converged: HostArray
 
 
-def ascend(objective: RowObjective, starts: HostArray, widths: HostArray, most_steps: int = 200) -> Ends:
-    """Uphill from each row. `widths` bound the spread of each coordinate, as a prior does."""
+def ascend(
+    objective: RowObjective,
+    starts: HostArray,
+    widths: HostArray,
+    most_steps: int = 200,
+    scales: HostArray | None = None,
+) -> Ends:
+    """Uphill from each row. `widths` bound the spread of each coordinate, as a prior does, and `scales` guess at it."""
     x, (f, g) = starts.copy(), _evaluated(objective, starts)
     # For a quadratic, the squared gradient over the misfit is about the curvature.
-    variances = 1 / (g**2 / (1 + np.abs(f[:, None]) / 100) + widths**-2.0)
+    variances = 1 / (g**2 / (1 + np.abs(f[:, None]) / 100) + (widths if scales is None else scales) ** -2.0)
     ends = Ends(x.copy(), f.copy(), np.sqrt(variances), np.zeros(len(x), bool))
     rows: HostArray = np.arange(len(x))
     length, refusals, calm = np.tile([[1.0], [0], [0]], len(x))
@@ -104,6 +111,39 @@ def ascend(objective: RowObjective, starts: HostArray, widths: HostArray, most_s
         ends.points[rows], ends.log_densities[rows], ends.scales[rows] = x, f, np.sqrt(variances)
         ends.converged[rows] = ~goes_on
     return ends
+
+
+def ascend_to_mass(
+    objective: RowObjective,
+    starts: HostArray,
+    widths: HostArray,
+    most_steps: int,
+    scales: HostArray,
+    is_held: HostArray,
+) -> Ends:
+    """Towards the bulk, which in many dimensions may lie far from any mode, as it does in a funnel.
+
+    This is mean-field variational inference on a few fixed draws (Giordano, Ingram and Broderick, 2024).
+    """
+    size = starts.shape[1]
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (_PAIRS, size))
+    objective, signs = objective.holding(is_held), np.vstack([signs, -signs]) * ~is_held
+
+    def value_and_grad(both: HostArray) -> tuple[HostArray, HostArray]:
+        offsets = np.exp(both[:, None, size:]) * signs
+        values, gradients = objective.value_and_grad((both[:, None, :size] + offsets).reshape(-1, size))
+        gradients = gradients.reshape(offsets.shape)
+        bound = values.reshape(len(both), -1).mean(axis=1) + both[:, size:] @ ~is_held
+        return bound, np.hstack([gradients.mean(axis=1), (gradients * offsets).mean(axis=1) + ~is_held])
+
+    first, ones = (
+        np.fmin(ascend(objective, starts, widths, 0, scales).scales, 1 + np.abs(starts)),
+        np.ones(starts.shape),
+    )
+    bound = RowObjective(lambda both: value_and_grad(both)[0], value_and_grad)
+    both, guesses = np.hstack([starts, np.log(first / 2)]), np.hstack([first, ones])
+    ends = ascend(bound, both, np.append(widths, ones[0]), most_steps, guesses)
+    return ends._replace(points=ends.points[:, :size], scales=np.fmin(np.exp(ends.points[:, size:]), widths))
 
 
 def _evaluated(objective: RowObjective, points: HostArray) -> tuple[HostArray, HostArray]:

@@ -13,11 +13,11 @@ from bayesdsl.kernels import (
     discrete_gibbs,
     elementwise_metropolis,
     gibbs,
+    gradient_rules,
     joint_moves,
     label_swap,
     latent_gaussian,
     metropolis,
-    nuts,
     prior_draws,
     spike_slab,
     summed_out,
@@ -48,13 +48,14 @@ RULES = (
     gibbs.conjugate_pairs,
     slice_sampling.local_scales_of_coefficients,
     collapsed.scales_of_gaussian_effects,
+    gradient_rules.effects_with_the_rest,
     slice_sampling.scales_of_effects,
     unit_metropolis.independent_units,
     elementwise_metropolis.independent_elements,
 )
 """Each proposes steps for some of the sites that the earlier ones left open."""
 
-BLOCK_SAMPLERS = (slice_sampling.scalar, joint_moves.sheared_block, metropolis.small_block, nuts.smooth_block)
+BLOCK_SAMPLERS = (slice_sampling.scalar, joint_moves.sheared_block, metropolis.small_block, gradient_rules.smooth_block)
 """The sites that are left move in connected blocks. A rough one takes slices, and any other the first of these."""
 
 JOINT_MOVES = (
@@ -71,7 +72,8 @@ ALTERNATIVES = (
     tied_counts.joint_counts,
     spike_slab.joint_draw_of_coefficients,
     summed_out.the_other_way,
-    nuts.all_smooth_sites,
+    gradient_rules.site_by_site,
+    gradient_rules.all_smooth_sites,
     augmentation.augmented_gibbs,
     prior_draws.lumped_tails,
 )

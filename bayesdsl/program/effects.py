@@ -35,7 +35,7 @@ def effects_of(program: Program, name: str, role: str) -> list[str]:
     placed = [
         child
         for child in program.children(name)
-        if _is_location_scale(child) or (_is_location_scale(child, [nd.LogNormal]) and child.name not in program.given)
+        if is_location_scale(child) or (is_location_scale(child, [nd.LogNormal]) and child.name not in program.given)
     ]
     found = [child.name for child in placed if name in _part(child, role).reads]
     for chain in program.neighbours(name):
@@ -120,7 +120,7 @@ def refuse_improper_scale(program: Program, name: str, points: Sequence[Values])
     correlated = [
         child.name
         for child in program.children(name)
-        if _is_location_scale(child, [nd.MultivariateNormal]) and name in child.parameters["scale_tril"].reads
+        if is_location_scale(child, [nd.MultivariateNormal]) and name in child.parameters["scale_tril"].reads
     ]
     effects = effects_of(program, name, "scale") + (correlated if program.sites[name].size == 1 else [])
     if (change := non_centred(program, name, effects)) is None:
@@ -144,7 +144,7 @@ def _part(prior: Factor, role: str) -> Node:
     return prior.parameters.get(role, constant(0.0))
 
 
-def _is_location_scale(factor: Factor, families: Sequence[type] = _LOCATION_SCALE) -> bool:
+def is_location_scale(factor: Factor, families: Sequence[type] = _LOCATION_SCALE) -> bool:
     if factor.role != "prior" or factor.family not in families or not factor.is_plain:
         return False
     return factor.value.op == "variable" and not any(factor.name in node.reads for node in factor.parameters.values())
@@ -205,7 +205,7 @@ def _product(program: Program, node: Node, name: str) -> tuple[Node, Node, Site]
     z = program.sites[min(effects.reads)]
     if (
         z.size < _FEWEST_EFFECTS
-        or not _is_location_scale(program.factors[z.name])
+        or not is_location_scale(program.factors[z.name])
         or not (program.bounds.of(scale)[0] > 0).all()
     ):
         return None

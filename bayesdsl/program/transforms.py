@@ -1,6 +1,7 @@
 """Unconstrained coordinates: each continuous site as a smooth function of numbers that may take any value."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.graph.rows import with_rows_arranged
 from bayesdsl.language.noiseless import Subspace
 from bayesdsl.language.statements import Site
-from bayesdsl.numerics.arrays import TINY, Array, HostArray
+from bayesdsl.numerics.arrays import TINY, Array, HostArray, positions
 from bayesdsl.numerics.elementary import log_sigmoid, log_sigmoid_of_negative
 from bayesdsl.numerics.transforms import on_interval, on_open_interval
 
@@ -126,32 +127,33 @@ class ChangeOfVariables:
     """By coordinate, whether it may be in the units of its site, and so of any size. The others are logs or logits."""
 
     @classmethod
-    def of(cls, sites: Sequence[Site], transforms: Sequence[Transform] = ()) -> "ChangeOfVariables":
-        """The sites must come in the order declared, since the transform of one may read earlier ones."""
+    def of(
+        cls, sites: Sequence[Site], transforms: Sequence[Transform] = (), order: Sequence[str] = ()
+    ) -> "ChangeOfVariables":
+        """The sites must come as declared, since one may read earlier ones. `order` is that of the coordinates."""
         transforms = transforms or [transform_of(site) for site in sites]
-        unconstrained = variable(
-            unconstrained_name(""), (sum(each.unconstrained.size for each in transforms),), sites[0].variable.dtype
-        )
+        pairs = {site.name: (site, each) for site, each in zip(sites, transforms, strict=True)}
+        laid_out = [pairs[name] for name in order or pairs]
+        sizes = [each.unconstrained.size for _, each in laid_out]
+        starts = dict(zip(order or pairs, itertools.accumulate(sizes, initial=0), strict=False))
+        unconstrained = variable(unconstrained_name(""), (sum(sizes),), sites[0].variable.dtype)
         values: dict[Node, Node] = {}
         stored: dict[Node, Node] = {}
-        log_jacobians, start = [], 0
-        for site, each in zip(sites, transforms, strict=True):
+        log_jacobians = []
+        for site, each in pairs.values():
             own = {
-                each.unconstrained: build.take(
-                    unconstrained, start + np.arange(each.unconstrained.size).reshape(each.unconstrained.shape)
-                )
+                each.unconstrained: build.take(unconstrained, starts[site.name] + positions(each.unconstrained.shape))
             }
             values[site.variable], log_jacobian = substitute([each.value, each.log_jacobian], own | values)
             (stored[site.variable],) = substitute([each.stored], own | stored)
             log_jacobians.append(log_jacobian)
-            start += each.unconstrained.size
         return cls(
             unconstrained,
             values,
             {site.name: stored[site.variable] for site in sites},
             log_jacobians,
-            build.join([each.inverse for each in transforms]),
-            is_unbounded=np.concatenate([*map(_is_unbounded, sites, transforms)], axis=None),
+            build.join([each.inverse for _, each in laid_out]),
+            is_unbounded=np.concatenate([_is_unbounded(*pair) for pair in laid_out], axis=None),
         )
 
     @property

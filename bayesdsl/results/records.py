@@ -47,7 +47,7 @@ class StepReport(Step):
 
     Attributes:
         acceptance_rate: The share of its proposals that were accepted after warm-up.
-        scale: The tuned scale of a random walk, width of a slice or step size of NUTS. It is on the unconstrained
+        scale: The tuned scale of a random walk, width of a slice or step size of HMC. It is on the unconstrained
             scale, and is a median over the elements.
         divergences: How many trajectories diverged after warm-up.
         shares: If its sites have separate modes, the share of the sweeps that each one had.

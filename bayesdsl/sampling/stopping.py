@@ -138,6 +138,10 @@ class Collector:
                 # ESS grows with the draws, and R-hat - 1 falls with them.
                 needed = max(ess / max(reached, 1), min((r_hat - 1) / (LARGEST_R_HAT - 1), 2), 1.05 + is_stuck)
                 growth = min(thresholds.SPARE_DRAWS * needed, thresholds.MOST_GROWTH)
+                if self._thin * self.chains.work > thresholds.WORK_TO_JUDGE * (
+                    found.scalars + thresholds.SCALARS_A_JUDGEMENT
+                ):
+                    growth = min(growth, max(needed**0.7, thresholds.LEAST_GROWTH))  # the worst of many looks too bad
                 wanted = min(math.ceil(self.length * growth), by_sweeps, by_memory)
                 self.collect_warm(wanted, ess, f"ESS {reached:,.0f} of {ess:,.0f}, R-hat {r_hat:.3f}")
 

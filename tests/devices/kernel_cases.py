@@ -755,6 +755,10 @@ def large_smooth_block():
     return Part(model, exact, {"week": "on 84"})
 
 
+def whitened(build):
+    return lambda: Part((part := build()).model, part.exact, dict.fromkeys(part.steps, "whitened"))
+
+
 class Case:
     """Independent parts as one model."""
 
@@ -801,5 +805,6 @@ CASES = {
     "metropolis": Case(logistic_regression, product_of_two_sites, users_own_kernels, counts_over_a_gaussian_chain),
     "effects": Case(effects_in_a_funnel, latent_traits, effects_with_many_rows),
     "units": Case(respondents_with_two_tastes, scales_and_a_correlation),
+    "whitened": Case(*map(whitened, [effects_in_a_funnel, effects_with_many_rows])),
     "gradients": Case(ragged_effects_under_nuts, large_smooth_block),
 }

@@ -60,6 +60,7 @@ def correlated_slopes():
         (mixture_regression, {"b": NUTS()}),
         (correlated_slopes, {}),
         (CASES["units"].model, {}),
+        (CASES["whitened"].model, {}),
     ],
 )
 def test_no_sum_is_left_to_the_order_of_threads(model, kernels):

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import pkgutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,9 +21,15 @@ from bayesdsl.numerics.arrays import float64
 CPU_CHAINS, GPU_CHAINS, DRAWS = 128, 2048, 100
 
 
+def planned(name, call, **options):
+    """Only one case whitens its effects, since that would take the place of the steps that others are there for."""
+    with mock.patch("bayesdsl.thresholds.FEWEST_WHITENED", 6 if name == "whitened" else np.inf):
+        return call(CASES[name].model(), kernels=CASES[name].kernels, **options)
+
+
 @pytest.fixture(scope="module")
 def plans():
-    return {name: bd.plan(case.model(), case.kernels).for_many_chains() for name, case in CASES.items()}
+    return {name: planned(name, bd.plan).for_many_chains() for name in CASES}
 
 
 def mismatch(expectation, draws):
@@ -40,7 +47,7 @@ def mismatch(expectation, draws):
 def test_draws_have_the_exact_moments(name, device, plans):
     case, chains = CASES[name], GPU_CHAINS if device == "gpu" else CPU_CHAINS
     judged = [site for site in case.model().statements.sites if site not in case.switching]
-    fit = bd.fit(case.model(), device=device, chains=chains, draws=DRAWS, seed=0, kernels=case.kernels, monitor=judged)
+    fit = planned(name, bd.fit, device=device, chains=chains, draws=DRAWS, seed=0, monitor=judged)
     # Had warm-up put another plan in its place, the kernels that are counted below might not have run.
     assert [step.kernel for step in fit.steps] == [step.kernel for step in plans[name].steps]
     draws = {site: np.asarray(fit[site], float) for site in fit.dataset}

@@ -392,7 +392,7 @@ def test_kernels_for_many_chains(function, kernels):
     model = bd.model(function)()
     steps = plan_given_data(model, kernels)
     first = steps[0].transition
-    first = Hamiltonian(first.target) if isinstance(first, NoUTurn) else first.for_many_chains()
+    first = (Hamiltonian(first.target) if isinstance(first, NoUTurn) else first).for_many_chains()
     assert first != steps[0].transition
     z, moved = largest_z(model, [first, *(step.transition for step in steps[1:])])
     assert z < LARGEST_Z

@@ -148,15 +148,15 @@ def test_a_linear_predictor_under_normal_priors_compiles_no_slices():
     assert step.transition.tails is None
 
 
-def test_nuts_keeps_the_steps_that_reach_into_a_funnel_of_concentrations():
+def test_hmc_keeps_the_steps_that_reach_into_a_funnel_of_concentrations():
     @bd.model
     def population():
         a, b = (bd.sample(name, dist.HalfCauchy(5.0)) for name in "ab")
         bd.observe("y", dist.Binomial(9, bd.sample("p", dist.Kumaraswamy(a, b), shape=30)), np.arange(30) % 10)
 
     first = bd.plan(population())
-    (rival,) = (each.build() for each in first.alternatives if each.kind == "nuts")
-    assert [step.kind for step in rival.steps] == ["nuts", "slice", "metropolis"]
+    (rival,) = (each.build() for each in first.alternatives if each.kind == "hmc")
+    assert [step.kind for step in rival.steps] == ["hmc", "slice", "metropolis"]
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def dense_block():
 
 @pytest.mark.parametrize(
     ("body", "kind", "limit"),
-    [(wide_support, "slice", "2,000,000"), (many_labels, "slice", "200,000,000"), (dense_block, "nuts", "4,000")],
+    [(wide_support, "slice", "2,000,000"), (many_labels, "slice", "200,000,000"), (dense_block, "hmc", "4,000")],
 )
 def test_past_a_limit(body, kind, limit):
     (step,) = bd.plan(bd.model(body)()).steps

@@ -101,6 +101,7 @@ def test_a_scale_mixes_in_either_form(is_centred, error):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.usefixtures("by_site")
 def test_an_intercept_beside_group_effects_in_a_poisson_model(scaled):
     counts = np.random.default_rng(0).poisson(200 * np.exp(np.random.default_rng(1).normal(0, 0.5, 120)))
 
@@ -203,6 +204,7 @@ def test_a_bad_edge_is_refused(edge, words):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("by_site")
 def test_group_effects_follow_slopes_whose_predictors_differ_between_groups():
     rng = np.random.default_rng(0)
     group = np.arange(400) % 40

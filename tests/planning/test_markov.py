@@ -219,7 +219,7 @@ def test_stochastic_volatility_against_a_filter_on_a_grid():
 
 
 @pytest.mark.slow
-def test_a_nonlinear_chain_goes_to_nuts():
+def test_a_nonlinear_chain_goes_to_hmc():
     @bd.model
     def bent(y):
         bd.observe(
@@ -235,7 +235,7 @@ def test_a_nonlinear_chain_goes_to_nuts():
     for value in y:
         filtered = belief * stats.norm.pdf(value, grid)
         belief = stats.norm.pdf(grid[:, None], np.tanh(grid), 0.5) @ (filtered / filtered.sum())
-    assert fit.steps[0].kind == "nuts"
+    assert fit.steps[0].kind == "hmc"
     assert_moments(fit["x"][..., -1], *grid_moments(lambda _: np.log(filtered + 1e-300), grid))
 
 

@@ -72,12 +72,21 @@ def test_a_checkpoint_goes_on(version, tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bayesdsl.errors.FitWarning")
 @pytest.mark.parametrize("version", VERSIONS)
-@pytest.mark.parametrize(("model", "plan", "kind"), [(logistic, "first", "metropolis"), (ridge, "nuts", "nuts")])
-def test_a_fit_goes_on_with_its_plan_and_its_tuning(model, plan, kind, version):
-    old = bd.load(SAVED / f"{kind}_{version}.nc")
-    more = bd.fit(model(), resume=old, draws=3)
+def test_a_fit_whose_plan_is_gone_keeps_its_draws_and_goes_on(version):
+    old = bd.load(SAVED / f"nuts_{version}.nc")
+    more = bd.fit(ridge(), resume=old, draws=3)
+    assert (old.state.plan, old.steps[0].kind, more.state.plan) == ("nuts", "nuts", "hmc")
+    assert_same(more.dataset.isel(draw=slice(-3)), old.dataset)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::bayesdsl.errors.FitWarning")
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_fit_goes_on_with_its_plan_and_its_tuning(version):
+    old = bd.load(SAVED / f"metropolis_{version}.nc")
+    more = bd.fit(logistic(), resume=old, draws=3)
     for fit in (old, more):
-        assert (fit.state.plan, fit.steps[0].kind) == (plan, kind)
+        assert (fit.state.plan, fit.steps[0].kind) == ("first", "metropolis")
     assert more.state.position == old.state.position + 3  # no sweep was spent on tuning
     (factor,) = (key for key in old.state.tuning if key.endswith("/cholesky"))
     assert_same(more.state.tuning[factor], old.state.tuning[factor])

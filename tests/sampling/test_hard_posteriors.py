@@ -147,7 +147,7 @@ def test_eight_schools_in_the_centred_form():
 
 
 @pytest.mark.slow
-def test_a_ridge_between_steps_goes_to_nuts():
+def test_a_ridge_between_steps_goes_to_hmc():
     x = 1000 + np.linspace(-1, 1, 50)
     y = 3 + 0.5 * x + np.random.default_rng(0).normal(size=50)
 
@@ -157,7 +157,7 @@ def test_a_ridge_between_steps_goes_to_nuts():
         bd.observe("y", dist.Normal(intercept + slope * x, 1), y)
 
     fit = bd.fit(line(x, y), seed=0)
-    assert fit.steps[0].kind == "nuts"
+    assert fit.steps[0].kind == "hmc"
     assert_moments(fit["slope"], np.polyfit(x, y, 1)[0], 1 / np.sqrt(50 * x.var()))
 
 

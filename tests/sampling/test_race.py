@@ -38,8 +38,8 @@ def test_a_quick_plan_is_not_raced():
 
 
 def test_draws_that_show_the_plan_to_be_slow_become_warm_up(whole):
-    assert (whole.state.plan, whole.problems) == ("nuts", [])
-    assert whole.state.costs["nuts"] < whole.state.costs["first"]
+    assert (whole.state.plan, whole.problems) == ("hmc", [])
+    assert whole.state.costs["hmc"] < whole.state.costs["first"]
     assert whole.warmup + whole["a"].sizes["draw"] == whole.state.position
     exact = grid_moments(
         lambda a: stats.gamma.logpdf(50 * a, 50) + stats.nbinom.logpmf(COUNT, 50, 50 / (50 + a * COUNT)),
@@ -57,7 +57,7 @@ def test_the_plan_stays_where_the_call_leaves_no_room_for_a_race(call, monkeypat
 
 @pytest.mark.parametrize(
     ("stages", "by", "plan"),
-    [(3, "Ctrl-C", "first"), (3, "max_time", "first"), (4, "Ctrl-C", "nuts")],
+    [(3, "Ctrl-C", "first"), (3, "max_time", "first"), (4, "Ctrl-C", "hmc")],
     ids=["Ctrl-C in the race", "max_time in the race", "Ctrl-C after it"],
 )
 def test_a_broken_run_changes_its_plan_as_an_unbroken_one_does(whole, stages, by, plan, monkeypatch, tmp_path):

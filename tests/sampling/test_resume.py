@@ -61,7 +61,7 @@ def test_the_plan_that_warm_up_chose_goes_on_whatever_its_words(tmp_path):
 
     m = ridge()
     short, whole = (bd.fit(m, seed=0, draws=draws) for draws in (50, 120))
-    assert whole.state.plan == "nuts"
+    assert whole.state.plan == "hmc"
     short = dataclasses.replace(short, steps=tuple(dataclasses.replace(step, kernel="?") for step in short.steps))
     assert_same_run(bd.fit(m, resume=reloaded(short, tmp_path), draws=70), whole)
 

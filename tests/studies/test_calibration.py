@@ -71,9 +71,9 @@ def small_concentration():
     bd.observe("y", dist.Poisson(0.5 + bd.sample("rate", dist.Gamma(k, 0.2), shape=3)))
 
 
-def test_a_model_that_needs_nuts_in_a_fit_gets_it_in_its_refits():
+def test_a_model_that_needs_hmc_in_a_fit_gets_it_in_its_refits():
     found = bd.calibrate(bd.model(ridge)(), replicates=50, seed=0)
-    assert found.plans == {"nuts": 50}
+    assert found.plans == {"hmc": 50}
     assert found.passed
 
 
@@ -94,7 +94,7 @@ def test_only_the_replicates_that_need_another_plan_get_it(device):
     y = np.array([120_000, 0, 5, 160_000, 1])
     refitter = refits.Refitter(Design(sometimes_a_ridge()), ["a"], seed=0, device=device)
     ((_, draws),) = refitter.each({"exposure": exposure, "y": y})
-    assert (refitter.plans, refitter.problems) == ({"nuts": 2, "first": 3}, [])
+    assert (refitter.plans, refitter.problems) == ({"hmc": 2, "first": 3}, [])
     for k in range(5):
         exact = grid_moments(
             lambda a, k=k: stats.gamma.logpdf(50 * a, 50) + stats.nbinom.logpmf(y[k], 50, 50 / (50 + a * exposure[k])),
