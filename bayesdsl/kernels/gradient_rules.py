@@ -66,7 +66,7 @@ def _has_a_funnel(program: Program, name: str) -> bool:
 
 def site_by_site(draft: Draft) -> AlternativeDraft | None:
     """For where the effects' likelihood is so far from Gaussian that whitening leaves a funnel."""
-    if not any(isinstance(step.transition, WhitenedHamiltonian) for step in draft.steps) or draft.is_by_site:
+    if not any(isinstance(step.transition.main, WhitenedHamiltonian) for step in draft.steps) or draft.is_by_site:
         return None
     return AlternativeDraft(
         "by_site", "a step for each site", lambda: replace(draft.restarted(draft.program), is_by_site=True)
