@@ -48,9 +48,9 @@ RULES = (
     gibbs.conjugate_pairs,
     slice_sampling.local_scales_of_coefficients,
     collapsed.scales_of_gaussian_effects,
+    unit_metropolis.independent_units,
     gradient_rules.effects_with_the_rest,
     slice_sampling.scales_of_effects,
-    unit_metropolis.independent_units,
     elementwise_metropolis.independent_elements,
 )
 """Each proposes steps for some of the sites that the earlier ones left open."""
