@@ -14,6 +14,7 @@ from bayesdsl.kernels.discrete_gibbs import Enumerate
 from bayesdsl.kernels.gibbs import VARIATE_WORK
 from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates
 from bayesdsl.kernels.rules import AlternativeDraft, Candidate, Draft, SummedOut, in_parallel
+from bayesdsl.language.statements import steps_of
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program import symmetry
@@ -66,6 +67,11 @@ def the_other_way(draft: Draft) -> AlternativeDraft | None:
     if not summation.may_apply:
         return AlternativeDraft(*_UNSUMMED, lambda: _labelled(draft)) if unlabelled_mixtures(draft.program) else None
     if summation.measured and not summation.is_small:  # a large mixture has spare components, which only labels move
+        return None
+    has_chain = any(steps_of(name) in draft.program.factors for name in summation.names)
+    if (
+        has_chain and not summation.is_small and all(step.exact for step in draft.steps)
+    ):  # a gradient costs several sweeps
         return None
     return AlternativeDraft(*_SUMMED, lambda: draft.as_written if draft.opening else _summed(draft))
 

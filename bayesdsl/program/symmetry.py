@@ -84,16 +84,22 @@ def _changed_factors(program: Program, symmetry: Symmetry, point: Values) -> lis
     factors = program.blanket(symmetry.renamings)
     orders = [np.roll(np.arange(symmetry.count), 1), np.r_[1, 0, 2 : symmetry.count]]
 
-    def totals(values: Values) -> HostArray:
-        return np.array([terms.sum() for terms in evaluate_on_host([factor.terms for factor in factors], values)])
+    def terms(values: Values) -> list[HostArray]:
+        return evaluate_on_host([factor.terms for factor in factors], values)
 
-    before, changed = totals(point), np.zeros(len(factors), bool)
+    def differ(old: HostArray, new: HostArray) -> bool:
+        return not np.isclose(new.sum(), old.sum(), rtol=1e-10, atol=1e-10)
+
+    before, changed = terms(point), set[str]()
     for order in orders:
-        changed |= ~np.isclose(totals({**point, **symmetry.apply(point, order, np)}), before, rtol=1e-10, atol=1e-10)
-        names = [factor.name for factor, is_changed in zip(factors, changed, strict=True) if is_changed]
-        if any(not _may_differ(program, symmetry, name) for name in names):
-            return None
-    return names
+        for factor, old, new in zip(factors, before, terms({**point, **symmetry.apply(point, order, np)}), strict=True):
+            if differ(old, new):
+                changed.add(factor.name)
+                # The second state of a chain of the second order still reads the start.
+                is_early = factor.name.endswith(steps_of("")) and len(old) > 1 and not differ(old[1:], new[1:])
+                if not _may_differ(program, symmetry, factor.name.removesuffix(steps_of("") * is_early)):
+                    return None
+    return [factor.name for factor in factors if factor.name in changed]
 
 
 def _may_differ(program: Program, symmetry: Symmetry, name: str) -> bool:

@@ -188,6 +188,19 @@ def test_each_chain_swaps_its_states_though_it_starts_from_a_row_of_its_table():
     assert all("components swap" in step_for(plan, name).kernel for name in "ab")
 
 
+def test_the_states_of_a_chain_of_the_second_order_can_change_places():
+    def with_means():
+        moves, means = table("moves", 3, 3, 3), sample("means", nd.Normal().expand([3]))
+
+        def step(carry, seen):
+            sample("y", nd.Normal(means[state := sample("state", nd.Categorical(moves[carry]))], 1), obs=seen)
+            return (carry[1], state), None
+
+        scan(step, (0, 0), REALS, history=2)
+
+    assert bd.plan(bd.model(with_means)()).symmetry.unequal_priors == ("state", "state (steps)")
+
+
 def test_a_chain_that_starts_from_a_row_of_its_table_can_be_summed_out():
     plan = bd.plan(bd.model(ragged_sequences)())
     assert {"summed", "unsummed"} & {each.kind for each in plan.alternatives if each.build()}

@@ -13,7 +13,8 @@ from bayesdsl.graph.algebra import lifted, sum_of, where
 from bayesdsl.graph.element_dependence import NONE
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, hoisted, substitute, work
 from bayesdsl.graph.jacobian import sparsity
-from bayesdsl.graph.node import Node, constant, variable
+from bayesdsl.graph.linear import fused, linear_form
+from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.graph.sums import by_group
 from bayesdsl.language.statements import Site
 from bayesdsl.numerics.arrays import Array, HostArray, positions
@@ -25,6 +26,7 @@ from bayesdsl.program.program import Program
 EVEN, ODD = "\0even", "\0odd"
 _IMPOSSIBLE = -1e300  # finite, so that a state that cannot be reached gives no NaN
 _SHORTEST = 3
+_MANY_OUTCOMES = 4
 _MOST_TRANSITIONS = 50_000_000
 
 
@@ -172,7 +174,19 @@ def derive(program: Program, name: str, *, in_full: bool = False) -> StateChain 
         )
         for parts, value in zip(sums, (even, where(is_even, even, odd)), strict=True)
     )
-    return StateChain(site, axis, lowest, int(states), single, pair)
+    return StateChain(site, axis, lowest, int(states), _as_products(program, single), pair)
+
+
+def _as_products(program: Program, scores: Node) -> Node:
+    """Where a state has many discrete outcomes, as products of their data with a few logs. Those must be finite."""
+    if max(node.size for node in ordered([scores])) < _MANY_OUTCOMES * scores.size:
+        return scores
+    logs = linear_form(scores).matrices
+    return (
+        fused([scores])[0]
+        if all(np.isfinite(end).all() for each in logs for end in program.bounds.of(each))
+        else scores
+    )
 
 
 def _axis_of_neighbours(site: Site, first: HostArray, second: HostArray) -> int | None:
