@@ -24,6 +24,8 @@ from bayesdsl.numerics.arrays import Array, Shape, positions
 from bayesdsl.numerics.sparse import indicator, repeatable_sums
 
 _TYPICAL_TURNS = 5
+_LOOPS = ("scan", "while")
+_WAIT_IN_A_LOOP = 4  # each operation waits for the one before, where those of an array go side by side
 _ARRAYS_ALIVE = 6
 CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
 _INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
@@ -359,7 +361,8 @@ def _operation(equation: Any) -> Operation:
     plain = {key: value for key, value in params.items() if not any(jaxprs_in(value)) and not _is_rule(name, value)}
     stable = {key: digest_of_code(value) if " at 0x" in repr(value) else value for key, value in plain.items()}
     identity = digest_of(name, stable, *(node.digest for body in bodies for node in body))
-    inner_work = sum(work(body) for body in bodies) * (params.get("length") or 1) if bodies else None
+    waiting = _WAIT_IN_A_LOOP * sum(bool(node.inputs) for body in bodies for node in ordered(body)) * (name in _LOOPS)
+    inner_work = (sum(work(body) for body in bodies) + waiting) * (params.get("length") or 1) if bodies else None
     if name in _CUSTOM_DERIVATIVES and len(equation.outvars) == 1:
         (body,) = bodies
         pointwise = all(node.is_elementwise or node.op == "broadcast" or not node.inputs for node in ordered(body))
