@@ -129,6 +129,8 @@ SEARCH_SHARE = 0.05
 """For a long fit, that round may take this share of the work that its sweeps are expected to."""
 SEARCH_OVERRUN = 20.0
 """All rounds together may take this many times as much. They do so only where the climbs end in many places."""
+OVERRUN_WITHOUT_A_PEAK = 3.0
+"""Among many unknowns, they stop at this many times while the highest climb has not reached a peak. It seldom does."""
 MORE_FOR_FEW_UNKNOWNS = 4.0
 """And this many times more again. Among few unknowns such ends are real modes, and a fit without them would fail."""
 MOST_SEARCH_ROUNDS = 5
@@ -220,6 +222,8 @@ PATIENT_WORK = 2e8
 """But no more work than this in a chain, which for four chains is nearly half of `COMPILE_WORK`."""
 LEAST_SWEEPS_A_DRAW = 2.0
 """A challenger is not compiled unless it would win with so few sweeps, since they seldom do better."""
+LEAST_SWEEPS_BY_SITE = 30.0
+"""The same for separate steps on effects and their hyperparameters, which hold one another still."""
 MOST_ENTRANTS = 3
 """Each plan in a race is compiled and warmed up. One that must take over because draws underflow is not counted."""
 UNSETTLED_ALLOWANCE = 4.0

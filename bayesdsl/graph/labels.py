@@ -74,6 +74,10 @@ class Traced:
             finder.stand_ins[id(value)] = finder.doubted(constant(array), cells, doubt)
         return self._reached(finder.run(self._closed, list(self._variables.values())), doubt, finder.cycles)
 
+    @property
+    def has_scan(self) -> bool:
+        return any(equation.primitive.name == "scan" for equation in opened(self._closed)[0].eqns)
+
     def tests_for_nan(self, gaps: HostArray) -> bool:
         """Whether it asks which elements are NaN, of a constant that has NaN in just these."""
         jaxpr, constants = opened(self._closed)

@@ -69,7 +69,10 @@ def site_by_site(draft: Draft) -> AlternativeDraft | None:
     if not any(isinstance(step.transition.main, WhitenedHamiltonian) for step in draft.steps) or draft.is_by_site:
         return None
     return AlternativeDraft(
-        "by_site", "a step for each site", lambda: replace(draft.restarted(draft.program), is_by_site=True)
+        "by_site",
+        "a step for each site",
+        lambda: replace(draft.restarted(draft.program), is_by_site=True),
+        least_sweeps_a_draw=thresholds.LEAST_SWEEPS_BY_SITE,
     )
 
 

@@ -11,7 +11,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,16 +24,16 @@ from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates,
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.random import RandomStream
 
-_ACCEPTANCE_WANTED = 0.8
 _CUT_OF_ALL, _CUT_OF_SHORT, _MOST_CUTS = 0.75, 0.5, 3
 _ONE_SHORT_IN = 4
 _RIDGE = 0.3
 _TYPICAL_LEAPFROGS = 7
 _FIRST_LEAPFROGS, _MOST_LEAPFROGS, _GROWTH = 12, 1024, 2
-_REACH = 1.7  # the mean time, in standard deviations of the widest direction: a little over a quarter of a turn
+_REACH = 1.8  # the mean time, in standard deviations of the widest direction: a little over a quarter of a turn
 _SHARE_OF_SHORT_STEPS = 0.125  # they free a chain from a spot too sharp for the common step size
 _DIVERGENT_ERROR = 1000.0
 _SPLIT = 4  # of each step, when a path is tried again
+_LEAST_MASS = 0.5
 _GOLDEN = (5**0.5 - 1) / 2
 _KEPT_POINTS, _KEPT_BY_MANY, _MOST_KEPT_NUMBERS = 16, 2, 200_000
 _MOST_POINTS_FOR_WIDTH = 256
@@ -56,6 +56,7 @@ class GradientKernel(Kernel):
     target: BlockTarget
     is_only_kernel: bool = True
     """If other kernels update the same sites, they go where this one diverges."""
+    acceptance_wanted: ClassVar[float] = 0.8
     follows_gradient = True
     warmup = 500
 
@@ -82,7 +83,7 @@ class GradientKernel(Kernel):
         }
         return updates, target.observe(state, point) | own | {
             "step_size": state["step_size"]
-            * jnp.exp(1.5 * adaptation_rate * ~is_short * (path.acceptance - _ACCEPTANCE_WANTED)),
+            * jnp.exp(1.5 * adaptation_rate * ~is_short * (path.acceptance - self.acceptance_wanted)),
             "slopes": state["slopes"] + (jnp.outer(gradient, gradient) if target.is_dense else gradient**2),
             "accepted": state["accepted"] + path.acceptance,
             "leapfrogs": state["leapfrogs"] + path.leapfrogs,
@@ -166,19 +167,26 @@ class Hamiltonian(GradientKernel):
     is_one_of_many: bool = False
     kind, title = "hmc", "Hamiltonian Monte Carlo"
     warmup = 300
+    acceptance_wanted = 0.9  # refusals come mostly in the tails, whose ESS is the last to be reached
 
     def for_many_chains(self) -> Kernel:
         return replace(self, is_one_of_many=True)
 
     def _first_tuning(self, chains: int, *, is_placed: bool) -> States:
-        return super()._first_tuning(chains, is_placed=is_placed) | self._lasting(chains, _REACH, _FIRST_LEAPFROGS)
+        return super()._first_tuning(chains, is_placed=is_placed) | self._lasting(chains, _REACH, _FIRST_LEAPFROGS, 0)
 
-    def _lasting(self, chains: int, time: float, most_leapfrogs: float) -> States:
+    def _lasting(self, chains: int, time: float, most_leapfrogs: float, curvature: float) -> States:
         size = self.target.size
         count = np.clip(_MOST_KEPT_NUMBERS // size, 2, _KEPT_BY_MANY if self.is_one_of_many else _KEPT_POINTS)
         unknown = {"points": np.full((count, size), np.nan), "scored_at": np.full(size, np.nan)}
         return for_chains(
-            chains, time=time, most_leapfrogs=most_leapfrogs, potential=0, force=np.zeros(size), **unknown
+            chains,
+            curvature=curvature,
+            time=time,
+            most_leapfrogs=most_leapfrogs,
+            potential=0,
+            force=np.zeros(size),
+            **unknown,
         )
 
     def _trajectory(
@@ -189,7 +197,7 @@ class Hamiltonian(GradientKernel):
         That one counts only if the way back in full steps diverges too, so a third path may follow. All share one loop.
         """
         phase, origin = _GOLDEN * state["count"] % 1, jnp.zeros(self.target.size)
-        steps = jnp.minimum(jnp.ceil((0.5 + phase) * state["time"] / state["step_size"]), state["most_leapfrogs"])
+        steps = jnp.clip(jnp.round((0.5 + phase) * state["time"] / state["step_size"]), 1, state["most_leapfrogs"])
         step_size = state["step_size"] * jnp.minimum(random.uniform() / _SHARE_OF_SHORT_STEPS, 1)
         is_scored = jnp.isclose(current, state["scored_at"], 1e-11, 1e-11).all() & (not self.target.others)
         start = _Phase(origin, random.normal(origin.shape), state["potential"], jnp.where(is_scored, state["force"], 0))
@@ -197,7 +205,9 @@ class Hamiltonian(GradientKernel):
         def attempt(at: State) -> State:
             is_first, is_ghost, split = at["number"] == 0, at["number"] == 2, jnp.where(at["number"] == 1, _SPLIT, 1)
             begun = _chosen(is_ghost, at["end"]._replace(momentum=-at["end"].momentum), at["start"])
-            path = _leapfrogs(energy, begun, step_size / split, steps * split, is_scored | ~is_first)
+            length = step_size / split
+            mass = jnp.maximum(1 - state["curvature"] * length**2 / 4, _LEAST_MASS)
+            path = _leapfrogs(energy, begun, length, mass, steps * split, is_scored | ~is_first)
             diverged = ~(path["error"] < _DIVERGENT_ERROR)
             return {
                 "number": at["number"] + 1,
@@ -236,7 +246,7 @@ class Hamiltonian(GradientKernel):
             time = _REACH * np.sqrt(np.nanmax([widest, ratios.max(), 1]))
         most = min(_GROWTH * states["most_leapfrogs"][0], _MOST_LEAPFROGS)
         # Chains that are still on their way make the posterior look far wider than it is.
-        return new | self._lasting(len(states["count"]), min(time, _GROWTH * states["time"][0]), most)
+        return new | self._lasting(len(states["count"]), min(time, _GROWTH * states["time"][0]), most, 1)
 
 
 class _Phase(NamedTuple):
@@ -250,16 +260,20 @@ def _chosen(condition: Array, one: _Phase, other: _Phase) -> _Phase:
     return _Phase(*(jnp.where(condition, *pair) for pair in zip(one, other, strict=True)))
 
 
-def _leapfrogs(energy: Energy, start: _Phase, step_size: Array, steps: Array, is_scored: Array) -> State:
-    """Until the path diverges, if it does. Number 0 only scores the start, so that the gradient is compiled once."""
+def _leapfrogs(energy: Energy, start: _Phase, step_size: Array, mass: Array, steps: Array, is_scored: Array) -> State:
+    """Until the path diverges, if it does. Number 0 only scores the start, so that the gradient is compiled once.
+
+    The drifts are shorter, and the kicks longer, by the root of the `mass`. At 1 - (step size)² / 4 that conserves the
+    energy of a standard Normal exactly, so that only what the metric has not whitened limits the step size.
+    """
     kinetic = start.momentum @ start.momentum / 2
 
     def leapfrog(at: State) -> State:
         is_start, old = at["number"] == 0, at["end"]
-        length = jnp.where(is_start, 0, step_size)
-        halfway = old.momentum - length / 2 * old.gradient
-        potential, gradient = jax.value_and_grad(energy)(point := old.point + length * halfway)
-        momentum = halfway - length / 2 * gradient
+        kick = jnp.where(is_start, 0, step_size / 2 / jnp.sqrt(mass))
+        halfway = old.momentum - kick * old.gradient
+        potential, gradient = jax.value_and_grad(energy)(point := old.point + 2 * mass * kick * halfway)
+        momentum = halfway - kick * gradient
         first = jax.tree.map(functools.partial(jnp.where, is_start), (potential, gradient), at["first"])
         error = jnp.nan_to_num(potential + momentum @ momentum / 2 - first[0] - kinetic, nan=jnp.inf)
         chances = at["chances"] + ~is_start * jnp.exp(-jnp.fmax(error, 0))

@@ -161,7 +161,7 @@ class LatentGaussian(Kernel):
             new = jnp.where(is_independent, random.normal(old.shape), old)
             noise = lax.dynamic_update_slice(noise, new, [noise.size - self.shared])
             correction += (new @ new - old @ old) / 2
-        frame = evaluate(self._frame, values | ({metropolis.target.block.name: proposed} if metropolis else {}))
+        frame = evaluate(self._frame, {**values, metropolis.target.block.name: proposed} if metropolis else values)
         point, score = self._scored(frame, lockstep.branch(is_first, lambda: self._whitened(frame, values), noise))
         log_ratio = score - at["score"] + correction
         accepted = accepts(random, log_ratio)[0] | is_first

@@ -118,7 +118,12 @@ def check_swallowed_gaps(body: Body, statements: Statements) -> None:
         if run.traced.tests_for_nan(gaps) or any(np.array_equal(each, gaps) for each in run.watch.tested):
             continue
         filled = [np.where(gaps, number, array) for number in (*EXTREMES, *np.unique(array[~gaps])[:_MOST_LEVELS])]
-        if all(change_matters(body, statements, name, [each]) for each in filled[: len(EXTREMES)]):
+        # What a scan does to constants is folded only in the statements.
+        if all(
+            change_matters(body, statements, name, [each])
+            and not (run.traced.has_scan and is_same_model(statements, statements_with(body, name, each)))
+            for each in filled[: len(EXTREMES)]
+        ):
             continue
         if change_matters(body, statements, name, filled) and not all(
             is_same_model(statements, statements_with(body, name, each), in_rows_of_first=True) for each in filled

@@ -131,7 +131,13 @@ def make_plan(
             return None if begun is None else _as_plan(_completed(begun), forward, other.kind, alternatives)
 
     alternatives = tuple(
-        Alternative(other.kind, other.words, functools.cache(functools.partial(built, other)), other.is_safeguard)
+        Alternative(
+            other.kind,
+            other.words,
+            functools.cache(functools.partial(built, other)),
+            other.is_safeguard,
+            other.least_sweeps_a_draw,
+        )
         for rule in ALTERNATIVES
         if (other := rule(first)) is not None
     )

@@ -69,7 +69,8 @@ def against_local_scales(program: Program, name: str, scales: str, points: Seque
             continue
         moved = {other.variable: multiply(other.variable, stretch), local.variable: divide(local.variable, stretch)}
         (new_scale,) = substitute([scale], moved)
-        if not np.allclose(*evaluate_on_host([scale, new_scale], {**points[0], moves.POINT: np.ones(1)}), atol=0):
+        old, new = evaluate_on_host([scale, new_scale], {**points[0], moves.POINT: np.ones(1)})
+        if not np.allclose(old, new, atol=0):
             continue
         log_jacobians, cancelled = [multiply(1.0 - local.size, moves.SHIFT)], []
         if found is not None:  # the product stays, whatever the test above has missed

@@ -137,8 +137,8 @@ def _centred_if_free(terms: Node, predictor: Node, point: Values) -> Node:
         return predictor
     (terms,) = substitute([terms], {predictor: variable(_PREDICTORS, predictor.shape)})
     trial = np.random.default_rng(0).normal(size=predictor.shape)
-    scores = [evaluate_on_host([terms], {**point, _PREDICTORS: x})[0] for x in (trial, trial - trial[..., :1])]
-    return lifted(lambda x: x - x.mean(-1, keepdims=True))(predictor) if np.allclose(*scores) else predictor
+    own, shifted = (evaluate_on_host([terms], {**point, _PREDICTORS: x})[0] for x in (trial, trial - trial[..., :1]))
+    return lifted(lambda x: x - x.mean(-1, keepdims=True))(predictor) if np.allclose(own, shifted) else predictor
 
 
 def _gain(factor: Factor, predictor: Node, names: Sequence[str]) -> Node:

@@ -129,7 +129,7 @@ class Race:
         for each in waiting:
             if (may_hide_underflow if each.is_safeguard else is_slow) and costs.get(each.kind, 0) < to_beat:
                 plan = each.build()
-                if plan is not None and (not has_settled or thresholds.LEAST_SWEEPS_A_DRAW * plan.work < to_beat):
+                if plan is not None and (not has_settled or each.least_sweeps_a_draw * plan.work < to_beat):
                     return plan
         return None
 

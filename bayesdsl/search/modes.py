@@ -153,8 +153,7 @@ def high_points(
 
 def _in_rounds(space: SearchSpace, start: Values, rng: np.random.Generator, budget: float) -> "tuple[_Search, bool]":
     """The search, and whether its last round confirmed the others."""
-    overrun = thresholds.SEARCH_OVERRUN * (thresholds.MORE_FOR_FEW_UNKNOWNS if weights.can_refine(space) else 1)
-    search = _Search(space, start, rng, overrun * budget)
+    search = _Search(space, start, rng, budget)
     is_confirmed = search.round(budget)
     for number in range(1, thresholds.MOST_SEARCH_ROUNDS):
         if is_confirmed or search.work_left < 0:
@@ -178,8 +177,8 @@ def _work_of_a_climb(space: SearchSpace) -> float:
 
 
 class _Search:
-    def __init__(self, space: SearchSpace, start: Values, rng: np.random.Generator, work: float) -> None:
-        self._space, self._start, self._rng, self.work_left = space, start, rng, work
+    def __init__(self, space: SearchSpace, start: Values, rng: np.random.Generator, budget: float) -> None:
+        self._space, self._start, self._rng, self._budget, self._spent = space, start, rng, budget, 0.0
         self.candidates, self._unmetered = Candidates(space, start, rng), space.objective(start)
         self.objective = RowObjective(self._log_density, self._value_and_grad)
         self.modes: list[Mode] = []
@@ -192,6 +191,15 @@ class _Search:
         self._ranks_of: dict[Mode, tuple[int, ...]] = {}
 
     @property
+    def work_left(self) -> float:
+        overrun = thresholds.SEARCH_OVERRUN
+        if weights.can_refine(self._space):
+            overrun *= thresholds.MORE_FOR_FEW_UNKNOWNS
+        elif self._space.size > weights.MOST_COORDINATES and not any(mode.is_peak for mode in self.notable):
+            overrun = thresholds.OVERRUN_WITHOUT_A_PEAK
+        return overrun * self._budget - self._spent
+
+    @property
     def notable(self) -> list[Mode]:
         return weights.notable(self.modes, weights.margin(self._space))
 
@@ -200,11 +208,11 @@ class _Search:
         return 0 < len(self.notable) <= thresholds.MOST_MODES and self._explored.issuperset(self.notable)
 
     def _log_density(self, points: HostArray) -> HostArray:
-        self.work_left -= _WORK_OF_A_CALL + len(points) * self._space.compiled.value_work
+        self._spent += _WORK_OF_A_CALL + len(points) * self._space.compiled.value_work
         return self._unmetered.log_density(points)
 
     def _value_and_grad(self, points: HostArray) -> tuple[HostArray, HostArray]:
-        self.work_left -= 4 * _WORK_OF_A_CALL + len(points) * _work_of_a_climb(self._space) / _STEPS_A_CLIMB
+        self._spent += 4 * _WORK_OF_A_CALL + len(points) * _work_of_a_climb(self._space) / _STEPS_A_CLIMB
         return self._unmetered.value_and_grad(points)
 
     def round(self, budget: float) -> bool:
@@ -322,7 +330,7 @@ class _Search:
         if space.is_exchangeable:
             ends.points[row] = space.relabelled(ends.points[row], self._start, np.arange(len(space.keys(self._start))))
         mode = mode_at(self.objective, ends, row, self.candidates.widths, space.is_rough)
-        self.work_left -= _WORK_OF_A_HESSIAN * mode.root.size**1.5
+        self._spent += _WORK_OF_A_HESSIAN * mode.root.size**1.5
         if mode.root.ndim == 1:  # those scales are too rough to tell volumes apart
             mode = replace(mode, log_mass=mode.log_density)
         known = self._known(mode.point, mode.is_peak)

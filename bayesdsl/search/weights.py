@@ -12,7 +12,7 @@ from bayesdsl.numerics.ascent import Mode, RowObjective, log_volume
 from bayesdsl.numerics.student_t import standard_log_density, standard_sample
 from bayesdsl.search.space import SearchSpace
 
-_MOST_COORDINATES = 20  # with more, a few draws would carry all the weight
+MOST_COORDINATES = 20  # with more, a few draws would carry all the weight
 _DRAWS_A_MODE = 256
 _STAGES = 3
 _FREEDOM = 6.0
@@ -23,7 +23,7 @@ _NEARER = 25.0
 
 
 def can_refine(space: SearchSpace) -> bool:
-    return space.weighs_well and space.size <= _MOST_COORDINATES
+    return space.weighs_well and space.size <= MOST_COORDINATES
 
 
 def margin(space: SearchSpace) -> float:

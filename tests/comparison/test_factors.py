@@ -38,10 +38,10 @@ def test_extreme_factors_are_as_good_as_others(z):
 def test_one_sided_and_interval_hypotheses():
     m = mean_of(1.2, 1, lambda: dist.Normal(0.5, 2))
     found = bd.bayes_factor(bd.restrict(m, t=(None, 0)), against=bd.restrict(m, t=(0, None)), seed=0)
-    assert abs(found.log - np.log(0.1995747733)) < LARGEST_Z * found.mcse < 0.1
+    assert (found.method, found.value) == ("exact", pytest.approx(0.1995747733, rel=1e-8))
     far = bd.bayes_factor(bd.restrict(mean_of(3.8, 100), t=(-0.1, 0.1)), against=mean_of(3.8, 100), seed=0)
     expected = stats.norm.logcdf(0.1, 380 / 101, 101**-0.5) - np.log(2 * stats.norm.cdf(0.1) - 1)
-    assert abs(far.log - expected) < LARGEST_Z * far.mcse < 0.1
+    assert (far.method, far.log) == ("exact", pytest.approx(expected, rel=1e-8))
     with pytest.raises(bd.ModelError, match="proper scalar prior"):
         bd.restrict(mean_of(1.2, 1, dist.Flat), t=(0, None))
 

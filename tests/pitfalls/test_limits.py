@@ -17,13 +17,17 @@ def many_labels():
 
 
 def dense_block():
-    design = np.random.default_rng(0).normal(size=(20, 30_000))
-    bd.observe("y", dist.Normal(design @ bd.sample("a", dist.Normal(), shape=30_000), 1), np.ones(20))
+    design = np.random.default_rng(0).normal(size=(4001, 4002))
+    bd.observe("y", dist.Normal(design @ bd.sample("a", dist.Normal(), shape=4002), 1), np.ones(4001))
 
 
 @pytest.mark.parametrize(
     ("body", "kind", "limit"),
-    [(wide_support, "slice", "2,000,000"), (many_labels, "slice", "200,000,000"), (dense_block, "hmc", "4,000")],
+    [
+        (wide_support, "slice", "2,000,000"),
+        (many_labels, "slice", "200,000,000"),
+        pytest.param(dense_block, "hmc", "4,000", marks=pytest.mark.slow),
+    ],
 )
 def test_past_a_limit(body, kind, limit):
     (step,) = bd.plan(bd.model(body)()).steps
