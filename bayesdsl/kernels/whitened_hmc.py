@@ -99,7 +99,7 @@ class StandInFit:
 
         objective = RowObjective(lambda points: value_and_grad(points)[0], value_and_grad)
         points, widths = np.array([*map(self._shrunk, chains)]), np.where(is_effect, 1, self.widths)
-        points, _, scales, _ = ascend(objective.holding(is_effect | is_held), points, widths, _STEPS_UPHILL)
+        points, _, scales, _ = ascend(objective.holding(self._is_shrunk | is_held), points, widths, _STEPS_UPHILL)
         for _ in range(_CLIMBS):
             ends = ascend_to_mass(objective, points, widths, _STEPS_UPHILL, scales, is_held)
             points = np.array([*map(self._rescaled, ends.points, ends.scales)])
@@ -117,11 +117,18 @@ class StandInFit:
             rng = np.random.default_rng(list(digest_of(point)))
             yield near.dispersed(replace(objective, log_density=log_density), rng), stand_ins, metric
 
+    @functools.cached_property
+    def _is_shrunk(self) -> HostArray:
+        """The effects, and the large sites that are not whitened. The others are first fitted without them."""
+        whitening = self.whitening
+        is_left_out = np.arange(len(self.widths)) >= whitening.place.stop
+        return np.asarray(whitening.is_effect | (is_left_out & ~whitening.is_hyperparameter))
+
     def _shrunk(self, values: Values) -> HostArray:
         """The standard point, with smaller effects if they fit better. Large ones may lie on a plateau."""
         (point,) = evaluate_on_host([self.whitening.standard.inverse], values)
         smaller = _SHRINKINGS * np.clip(np.nan_to_num(point), -_FARTHEST_START, _FARTHEST_START)
-        shrunk = np.where(self.whitening.is_effect, smaller, point)
+        shrunk = np.where(self._is_shrunk, smaller, point)
         return np.asarray(shrunk[self._likelihood.log_density(shrunk).argmax()])
 
     def _rescaled(self, point: HostArray, scales: HostArray) -> HostArray:

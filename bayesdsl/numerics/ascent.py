@@ -23,6 +23,7 @@ _MOST_REFUSALS = 14
 _LONGEST_STEP = 3.0  # in widths
 _MOST_REFINEMENTS = 8
 _PAIRS = 2  # of opposite draws
+_FIRST_SPREADS = (0.5, 0.05, 0.001)
 _OVERDISPERSION = 1.5
 _NEWTON_LENGTHS = np.array([2, 1, 0.5, 0.2, 0.05, 0.01, 1e-3])[:, None]
 _PROBES = 2.0 ** -np.arange(30)[:, None]
@@ -141,7 +142,10 @@ def ascend_to_mass(
         np.ones(starts.shape),
     )
     bound = RowObjective(lambda both: value_and_grad(both)[0], value_and_grad)
-    both, guesses = np.hstack([starts, np.log(first / 2)]), np.hstack([first, ones])
+    # Under an exponential, a spread that is too wide gives gradients from which no climb recovers.
+    trials = np.array([np.hstack([starts, np.log(first * share)]) for share in _FIRST_SPREADS])
+    best = np.argmax([_evaluated(bound, trial)[0] for trial in trials], axis=0)
+    both, guesses = trials[best, np.arange(len(starts))], np.hstack([first, ones])
     ends = ascend(bound, both, np.append(widths, ones[0]), most_steps, guesses)
     return ends._replace(points=ends.points[:, :size], scales=np.fmin(np.exp(ends.points[:, size:]), widths))
 
