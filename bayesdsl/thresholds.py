@@ -129,7 +129,7 @@ SEARCH_SHARE = 0.05
 """For a long fit, that round may take this share of the work that its sweeps are expected to."""
 SEARCH_OVERRUN = 20.0
 """All rounds together may take this many times as much. They do so only where the climbs end in many places."""
-OVERRUN_WITHOUT_A_PEAK = 3.0
+OVERRUN_WITHOUT_A_PEAK = 2.0
 """Among many unknowns, they stop at this many times while the highest climb has not reached a peak. It seldom does."""
 MORE_FOR_FEW_UNKNOWNS = 4.0
 """And this many times more again. Among few unknowns such ends are real modes, and a fit without them would fail."""

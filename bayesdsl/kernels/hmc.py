@@ -11,7 +11,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,19 +24,22 @@ from bayesdsl.kernels.protocol import CALL_WORK, Kernel, State, States, Updates,
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.random import RandomStream
 
+_ACCEPTANCE_WANTED, _ACCEPTANCE_OF_FEW_STEPS, _FEW_STEPS = 0.8, 0.9, 10
 _CUT_OF_ALL, _CUT_OF_SHORT, _MOST_CUTS = 0.75, 0.5, 3
 _ONE_SHORT_IN = 4
 _RIDGE = 0.3
 _TYPICAL_LEAPFROGS = 7
 _FIRST_LEAPFROGS, _MOST_LEAPFROGS, _GROWTH = 12, 1024, 2
-_REACH = 1.8  # the mean time, in standard deviations of the widest direction: a little over a quarter of a turn
+_REACH = 1.5  # the mean time, in standard deviations of the widest direction: about a quarter of a turn
 _SHARE_OF_SHORT_STEPS = 0.125  # they free a chain from a spot too sharp for the common step size
 _DIVERGENT_ERROR = 1000.0
 _SPLIT = 4  # of each step, when a path is tried again
 _LEAST_MASS = 0.5
 _GOLDEN = (5**0.5 - 1) / 2
 _KEPT_POINTS, _KEPT_BY_MANY, _MOST_KEPT_NUMBERS = 16, 2, 200_000
-_MOST_POINTS_FOR_WIDTH = 256
+_MOST_POINTS_FOR_WIDTH, _SWEEPS_A_POINT = 256, 3
+_TIMED_COORDINATES = 16  # the first ones, which are mostly hyperparameters
+_TURN_OF_THE_SLOWEST = 1.15  # in radians; more would gain less than the tails of the other coordinates lose
 Energy = Callable[[Array], Array]
 """Minus the log density, in whitened coordinates whose origin is the current point."""
 
@@ -56,7 +59,6 @@ class GradientKernel(Kernel):
     target: BlockTarget
     is_only_kernel: bool = True
     """If other kernels update the same sites, they go where this one diverges."""
-    acceptance_wanted: ClassVar[float] = 0.8
     follows_gradient = True
     warmup = 500
 
@@ -83,13 +85,16 @@ class GradientKernel(Kernel):
         }
         return updates, target.observe(state, point) | own | {
             "step_size": state["step_size"]
-            * jnp.exp(1.5 * adaptation_rate * ~is_short * (path.acceptance - self.acceptance_wanted)),
+            * jnp.exp(1.5 * adaptation_rate * ~is_short * (path.acceptance - self._acceptance_wanted(state))),
             "slopes": state["slopes"] + (jnp.outer(gradient, gradient) if target.is_dense else gradient**2),
             "accepted": state["accepted"] + path.acceptance,
             "leapfrogs": state["leapfrogs"] + path.leapfrogs,
             "divergences": state["divergences"]
             + path.diverged * jnp.where(state["cuts"] > 0, _ONE_SHORT_IN * is_short, 1),
         }
+
+    def _acceptance_wanted(self, state: State) -> Array:
+        return _ACCEPTANCE_WANTED
 
     @abstractmethod
     def _trajectory(
@@ -167,7 +172,6 @@ class Hamiltonian(GradientKernel):
     is_one_of_many: bool = False
     kind, title = "hmc", "Hamiltonian Monte Carlo"
     warmup = 300
-    acceptance_wanted = 0.9  # refusals come mostly in the tails, whose ESS is the last to be reached
 
     def for_many_chains(self) -> Kernel:
         return replace(self, is_one_of_many=True)
@@ -175,10 +179,16 @@ class Hamiltonian(GradientKernel):
     def _first_tuning(self, chains: int, *, is_placed: bool) -> States:
         return super()._first_tuning(chains, is_placed=is_placed) | self._lasting(chains, _REACH, _FIRST_LEAPFROGS, 0)
 
+    def _acceptance_wanted(self, state: State) -> Array:
+        """Where steps are few, more of them cost less than the refusals that slow the tails."""
+        cheapness = jnp.minimum(_FEW_STEPS * state["step_size"] / state["time"], 1)
+        return _ACCEPTANCE_WANTED + cheapness * (_ACCEPTANCE_OF_FEW_STEPS - _ACCEPTANCE_WANTED)
+
     def _lasting(self, chains: int, time: float, most_leapfrogs: float, curvature: float) -> States:
         size = self.target.size
         count = np.clip(_MOST_KEPT_NUMBERS // size, 2, _KEPT_BY_MANY if self.is_one_of_many else _KEPT_POINTS)
         unknown = {"points": np.full((count, size), np.nan), "scored_at": np.full(size, np.nan)}
+        unknown["jumps"] = np.zeros(min(size, _TIMED_COORDINATES))
         return for_chains(
             chains,
             curvature=curvature,
@@ -226,9 +236,10 @@ class Hamiltonian(GradientKernel):
         )
         point, _, potential, gradient = _chosen(accepts(random, -last["error"])[0], last["end"], last["start"])
         reached, points = current + self.target.unwhiten(state, point), state["points"]
-        # Each point may take the place of an earlier one, so that those kept are spread over the window's later part.
-        row = jnp.where(state["count"] < len(points), state["count"], phase * jnp.fmax(state["count"] / 2, len(points)))
-        own = {"points": jnp.asarray(points).at[row.astype(int)].set(reached, mode="drop"), "scored_at": reached}
+        # In order and some sweeps apart: in many dimensions, two points that are alike look like a very wide direction.
+        row = (state["count"] // _SWEEPS_A_POINT % len(points)).astype(int)
+        own = {"points": lax.dynamic_update_index_in_dim(points, reached, row, 0), "scored_at": reached}
+        own["jumps"] = state["jumps"] + (reached - current)[:_TIMED_COORDINATES] ** 2
         trajectory = Trajectory(point, gradient, last["acceptance"], last["leapfrogs"], last["diverged"])
         return trajectory, own | {"potential": potential, "force": gradient}
 
@@ -237,13 +248,11 @@ class Hamiltonian(GradientKernel):
         if reshape and len(points := kept_points(states)) >= 8:
             cholesky, offsets, is_dense = new["cholesky"][0], points - points.mean(axis=0), self.target.is_dense
             means, squares = (states[name].sum(axis=0) / states["count"].sum() for name in ("sum", "squares"))
-            ratios = (
-                (np.diag(squares) - means**2) / (cholesky**2).sum(axis=1)
-                if is_dense
-                else (squares - means**2) / cholesky**2
-            )
+            variances = (np.diag(squares) if is_dense else squares) - means**2
+            ratios = variances / ((cholesky**2).sum(axis=1) if is_dense else cholesky**2)
             widest = _widest(np.linalg.solve(cholesky, offsets.T).T if is_dense else offsets / cholesky)
             time = _REACH * np.sqrt(np.nanmax([widest, ratios.max(), 1]))
+            time = np.fmax(time, _time_for_the_slowest(states, variances))
         most = min(_GROWTH * states["most_leapfrogs"][0], _MOST_LEAPFROGS)
         # Chains that are still on their way make the posterior look far wider than it is.
         return new | self._lasting(len(states["count"]), min(time, _GROWTH * states["time"][0]), most, 1)
@@ -289,6 +298,14 @@ def kept_points(states: States) -> HostArray:
     points = states["points"].reshape(-1, states["points"].shape[-1])
     points = points[np.isfinite(points).all(axis=1)]
     return np.asarray(points[:: 1 + len(points) // _MOST_POINTS_FOR_WIDTH])
+
+
+def _time_for_the_slowest(states: States, variances: HostArray) -> float:
+    """From how far the trajectories turned a coordinate. It shows a bent or a long ridge that a few points do not."""
+    jumps, spent = states["jumps"].sum(axis=0), states["leapfrogs"] @ states["step_size"] / states["count"].sum()
+    with np.errstate(all="ignore"):
+        turn = np.arccos(1 - np.fmin((jumps / variances[: len(jumps)]).min() / states["accepted"].sum() / 2, 2))
+        return float(min(spent, states["time"][0]) * _TURN_OF_THE_SLOWEST / turn)
 
 
 def _widest(points: HostArray) -> float:
