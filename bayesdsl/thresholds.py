@@ -212,8 +212,6 @@ SLOW_MIXING = 5.0
 """A plan with fewer sweeps for an effective draw is never challenged, since no sampler needs much less than one."""
 COMPILE_WORK = 2e9
 """About a second of sampling. A run with less work ahead of it would end before another plan was compiled."""
-WORK_OF_A_LONG_SWEEP = 2e6
-"""A default fit of such sweeps runs for five seconds or more, which repays the compiler's slower and better code."""
 CRAWLING = 100.0
 """With more sweeps for an effective draw, a plan is challenged however cheap it is, since it may be missing a tail."""
 PATIENT_ROUNDS = 4

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -16,32 +16,29 @@ from bayesdsl.numerics.stopwatch import phase
 # The chains already fill the cores. The second pass drops optimisation barriers before they have had their effect.
 _SKIPPED_PASSES = "cpu-parallel-task-assigner,cse_barrier_expander"
 _CPU_OPTIONS: dict[str, str | bool | int] = {"xla_disable_hlo_passes": _SKIPPED_PASSES}
-Run = Literal["brief", "short", "long"]
-"""How long a program will run: for much less time than it takes to compile, for about as long, or for much longer."""
-# A short run compiles in under half the time, and is mostly as fast. A brief one takes a fifth, and may be five times
-# slower. Later versions of jax than 0.10 lack the older emitters, which these rest on.
-_QUICK_OPTIONS: dict[str, str | bool | int] = {
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_cpu_parallel_codegen_split_count": 1,
-    "xla_disable_hlo_passes": f"{_SKIPPED_PASSES},tree_reduction_rewriter",
-}
-_OPTIONS_BY_RUN: dict[Run, dict[str, str | bool | int]] = {
-    "brief": _QUICK_OPTIONS | {"xla_backend_optimization_level": 0},
-    "short": _QUICK_OPTIONS | {"xla_backend_optimization_level": 1},
-    "long": {},
-}
+if _HAS_OLDER_EMITTERS := jax.__version_info__ < (0, 11):  # they compile in under half the time, and run as fast
+    _CPU_OPTIONS |= {
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_parallel_codegen_split_count": 1,
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_disable_hlo_passes": f"{_SKIPPED_PASSES},tree_reduction_rewriter",
+    }
+_BRIEF_OPTIONS = _CPU_OPTIONS | ({"xla_backend_optimization_level": 0} if _HAS_OLDER_EMITTERS else {})
 _PROGRAMS_KEPT = 16
 _programs: OrderedDict[bytes, Any] = OrderedDict()
 _lock = threading.Lock()
 
 
-def compiled(function: Callable[..., Any], *example: Any, run: Run = "short") -> Callable[..., Any]:
-    """The function, for arguments shaped like these, on the default device. Within `float64`, that is the CPU."""
+def compiled(function: Callable[..., Any], *example: Any, is_brief: bool = False) -> Callable[..., Any]:
+    """The function, for arguments shaped like these, on the default device. Within `float64`, that is the CPU.
+
+    One that `is_brief` runs for much less time than it compiles. It compiles twice as fast, and runs far more slowly.
+    """
     with phase("compile"):
         lifted, constants = with_constants_lifted(function, *example)
         constants = jax.device_put(constants)
         lowered = jax.jit(lifted, keep_unused=True).lower(constants, *example)
-        return functools.partial(_program(lowered, [jax.default_device.value], run), constants)
+        return functools.partial(_program(lowered, [jax.default_device.value], is_brief=is_brief), constants)
 
 
 def compiled_across(
@@ -79,16 +76,16 @@ def _lowered_across(
     return jax.jit(mapped, keep_unused=True, out_shardings=sharding).lower(*shapes), constants
 
 
-def _program(lowered: Any, devices: Sequence[Any], run: Run = "long") -> Any:
+def _program(lowered: Any, devices: Sequence[Any], *, is_brief: bool = False) -> Any:
     """Recent programs are kept by their text, which holds everything that was proved from the data.
 
     So a model is compiled again exactly when new data change its sampler.
     """
     text = lowered.as_text()
-    key = digest_of(text, lowered.in_tree, lowered.out_tree, devices, run)
+    key = digest_of(text, lowered.in_tree, lowered.out_tree, devices, is_brief)
     with _lock:
         program = None if "callback" in text else _programs.pop(key, None)  # the text does not hold Python code
-    options = _CPU_OPTIONS | (_OPTIONS_BY_RUN[run] if jax.__version_info__ < (0, 11) else {})
+    options = _BRIEF_OPTIONS if is_brief else _CPU_OPTIONS
     program = program or lowered.compile(options if devices[0].platform == "cpu" else None)
     with _lock:
         _programs[key] = program

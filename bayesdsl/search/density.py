@@ -94,4 +94,4 @@ class CompiledDensity:
 
         others = {name: np.zeros(node.shape, node.dtype) for name, node in self._others.items()}
         example = np.zeros((self._rows, self._size)), np.int64(0), others
-        return compiled(by_row, *example, run="brief" if self._is_brief else "short")
+        return compiled(by_row, *example, is_brief=self._is_brief)

@@ -14,7 +14,6 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bayesdsl import thresholds
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.compiled import compiled, compiled_across
 from bayesdsl.graph.evaluate import Values, evaluate
@@ -163,10 +162,8 @@ class Threads(Runner):
     ) -> None:
         self._sweep, self._pool, self._width, self._least_calls = sweep, pool, width, least_calls
         self.rows = batch_size(width * sweep.bytes_a_draw, most_rows, _BLOCK_BYTES)
-        # Not from the draws that are asked for, since a run that is resumed must round as an unbroken one does.
-        is_long = width * sweep.kernel.work(None) > thresholds.WORK_OF_A_LONG_SWEEP
         arguments = shaped_like(example, width), np.stack([counters()] * width)
-        self._program = compiled(self._in_turn, *arguments, run="long" if is_long else "short")
+        self._program = compiled(self._in_turn, *arguments)
         self._draws: list[DrawBlock] = []
 
     def _in_turn(self, batch: Any, counters: Array) -> Any:
