@@ -43,7 +43,7 @@ from bayesdsl.program.stand_ins import PULLS, WEIGHTS, StandIns, predictors_of
 from bayesdsl.program.transforms import ChangeOfVariables
 
 _BEST_RATE = 0.65
-_TURN = 0.9  # the least angle of a trajectory, in radians; a quarter turn would give a fresh draw
+_TURN = 0.65  # the least angle of a trajectory, in radians; a quarter turn would give a fresh draw
 _MOST_LEAPFROGS = 16
 _SHARE_OF_SHORT_STEPS = 0.1  # they free a chain from a spot that is far sharper than the stand-ins
 _TRIES = 3  # of the parameters in a sweep
