@@ -80,8 +80,9 @@ class WholeCovariance(Kernel):
 
 
 def propose_whole_covariances(draft: Draft) -> Iterator[JointMove]:
-    """Not for sites whose step has the vectors summed out, which nothing holds back."""
-    program, extensible = draft.program, {name for step in draft.extensible for name in step.sites}
+    """Not for sites whose step has the vectors summed out, or takes them along. Nothing holds those back."""
+    program = draft.program
+    extensible = {name for step in draft.extensible if not step.transition.main.follows_gradient for name in step.sites}
     for name in program.sites:
         if name in extensible and program.factors[name].family in (nd.LKJ, nd.LKJCholesky):
             kernel = _derived(program, program.sites[name], draft.points[0])
