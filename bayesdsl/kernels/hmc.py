@@ -33,12 +33,13 @@ _FIRST_LEAPFROGS, _MOST_LEAPFROGS, _GROWTH = 12, 1024, 2
 _REACH = 1.5  # the mean time, in standard deviations of the widest direction: about a quarter of a turn
 _SHARE_OF_SHORT_STEPS = 0.125  # they free a chain from a spot too sharp for the common step size
 _DIVERGENT_ERROR = 1000.0
-_SPLIT = 4  # of each step, when a path is tried again
+_SPLIT = 8  # of each step, when a path is tried again
 _LEAST_MASS = 0.5
 _GOLDEN = (5**0.5 - 1) / 2
 _KEPT_POINTS, _KEPT_BY_MANY, _MOST_KEPT_NUMBERS = 16, 2, 200_000
 _MOST_POINTS_FOR_WIDTH, _SWEEPS_A_POINT = 256, 3
 _TIMED_COORDINATES = 16  # the first ones, which are mostly hyperparameters
+_MOST_STRETCH = 2.0  # of the time, for one of those; chains that are still on their way look slow too
 _TURN_OF_THE_SLOWEST = 1.15  # in radians; more would gain less than the tails of the other coordinates lose
 Energy = Callable[[Array], Array]
 """Minus the log density, in whitened coordinates whose origin is the current point."""
@@ -245,14 +246,14 @@ class Hamiltonian(GradientKernel):
 
     def _adapt(self, states: States, *, reshape: bool) -> States:
         new, time = super()._adapt(states, reshape=reshape), states["time"][0]
-        if reshape and len(points := kept_points(states)) >= 8:
+        if len(points := kept_points(states)) >= 8:
             cholesky, offsets, is_dense = new["cholesky"][0], points - points.mean(axis=0), self.target.is_dense
             means, squares = (states[name].sum(axis=0) / states["count"].sum() for name in ("sum", "squares"))
             variances = (np.diag(squares) if is_dense else squares) - means**2
             ratios = variances / ((cholesky**2).sum(axis=1) if is_dense else cholesky**2)
             widest = _widest(np.linalg.solve(cholesky, offsets.T).T if is_dense else offsets / cholesky)
             time = _REACH * np.sqrt(np.nanmax([widest, ratios.max(), 1]))
-            time = np.fmax(time, _time_for_the_slowest(states, variances))
+            time = np.fmax(time, np.minimum(_time_for_the_slowest(states, variances), _MOST_STRETCH * time))
         most = min(_GROWTH * states["most_leapfrogs"][0], _MOST_LEAPFROGS)
         # Chains that are still on their way make the posterior look far wider than it is.
         return new | self._lasting(len(states["count"]), min(time, _GROWTH * states["time"][0]), most, 1)

@@ -18,8 +18,9 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -39,6 +40,7 @@ from bayesdsl.program.standard_form import Effect, effects_among
 from bayesdsl.program.transforms import ChangeOfVariables, transform_of
 
 _WIDEST_UNROLLED = 4
+_VANISHED = 1e-100
 _WORK_OF_A_FACTORISATION = 0.2  # times the cube of its size
 
 
@@ -97,6 +99,10 @@ class Stage:
         given, linear, blocks, *roots = arrays
         if (xp := namespace(*arrays)) is jnp and 1 < self.width <= _WIDEST_UNROLLED and self.size > self.width:
             return _unrolled(is_forward, given, linear, blocks, *roots)
+        if xp is jnp and is_forward and self.width == self.size > 1 and all(part.shape[1] == 1 for part in self.parts):
+            scales = self.times(roots, jnp.ones(self.size))
+            found, log_jacobian = _under_scales(scales, scales * linear, given, blocks[0], 1.0 * is_effect)
+            return found, scales * found, log_jacobian
         precision, pull = self.precision(roots, blocks, is_effect), self.times(roots, linear, transposed=True)
         if self.width == 1:
             diagonal = xp.sqrt(precision.ravel())
@@ -127,6 +133,29 @@ def _unrolled(is_forward: bool, given: Array, linear: Array, blocks: Array, root
         found = jnp.stack([sum(rows[j][k] * given[k] for k in members[j:]) - rows[j][width] for j in members])
     seen = jnp.asarray(sum(root[:, k] * standard[k] for k in members))
     return found.T.ravel(), seen.T.ravel(), -jnp.log(math.prod(rows[j][j] for j in members)).sum()
+
+
+def _factored(scales: Array, pull: Array, white: Array, curvature: Array, prior: Array) -> tuple[Any, Any]:
+    lower = _cholesky(scales[:, None] * curvature * scales + jnp.diag(prior))
+    mean = _solved(lower, pull[:, None])
+    standard = _solved(lower, mean + white[:, None], transposed=True).ravel()
+    return (standard, -jnp.log(jnp.diagonal(lower)).sum()), (scales, white, prior, lower, mean.ravel())
+
+
+def _pulled_back(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Array, ...]:
+    """Only the diagonal of the factorisation's gradient is needed, which halves the time of JAX's own rule."""
+    (scales, white, prior, lower, mean), identity = saved, np.eye(len(saved[0]))
+    inverse = _solved(lower, identity)
+    slope, is_below = inverse @ cotangents[0], np.tri(len(white), dtype=bool)
+    middle = jnp.where(is_below, white[:, None] * slope, slope[:, None] * white) + cotangents[1] * identity
+    middle += mean[:, None] * slope + slope[:, None] * mean
+    by_log = ((middle @ inverse) * (inverse * prior - lower.T)).sum(axis=0)
+    return jnp.where(scales > _VANISHED, by_log / scales, 0), slope @ inverse, slope, None, None
+
+
+_under_scales = jax.custom_vjp(lambda *arrays: _factored(*arrays)[0])
+"""`Stage.mapped` forward, for one dense block whose root is diagonal."""
+_under_scales.defvjp(_factored, _pulled_back)
 
 
 def _cholesky(matrices: Array) -> Array:
