@@ -118,6 +118,8 @@ LARGEST_LEADER = 12
 """Effects follow the hyperparameters up to this size. Larger ones are local scales, each for one effect."""
 LARGEST_SHEAR = 300_000
 """The entries of the matrix by which large sites follow the small ones. Each chain has a copy."""
+WORK_TO_CARRY = 4.0
+"""Where a density takes this many times the work of its part that reads the effects, gradients keep to that part."""
 FIRST_SCALE = 0.3
 """The guess at a hyperparameter's spread, on its log scale, for the first window of warm-up."""
 
@@ -210,6 +212,8 @@ CAUTION_IN_WARMUP = 50.0
 
 SLOW_MIXING = 5.0
 """A plan with fewer sweeps for an effective draw is never challenged, since no sampler needs much less than one."""
+VERY_SLOW_MIXING = 40.0
+"""Whitened effects need fewer, unless whitening has failed. Only then could a step for each site be quicker."""
 COMPILE_WORK = 2e9
 """About a second of sampling. A run with less work ahead of it would end before another plan was compiled."""
 CRAWLING = 100.0
@@ -220,8 +224,6 @@ PATIENT_WORK = 2e8
 """But no more work than this in a chain, which for four chains is nearly half of `COMPILE_WORK`."""
 LEAST_SWEEPS_A_DRAW = 2.0
 """A challenger is not compiled unless it would win with so few sweeps, since they seldom do better."""
-LEAST_SWEEPS_BY_SITE = 30.0
-"""The same for separate steps on effects and their hyperparameters, which hold one another still."""
 MOST_ENTRANTS = 3
 """Each plan in a race is compiled and warmed up. One that must take over because draws underflow is not counted."""
 UNSETTLED_ALLOWANCE = 4.0

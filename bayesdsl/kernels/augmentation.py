@@ -41,7 +41,14 @@ def augmented_gibbs(draft: Draft) -> AlternativeDraft | None:
     helped = inexact & {name for factor in augmentable(program) for name in factor.terms.reads}
     if not any(program.sites[name].support.is_whole_line for name in helped):
         return None
-    return AlternativeDraft("augmented", "exact draws given auxiliary variables", lambda: _augmented(draft, helped))
+    # Exact draws of an intercept or two would not replace a gradient step, but split it.
+    is_slight = all(factor.terms.size == 1 for factor in augmentable(program))
+    return AlternativeDraft(
+        "augmented",
+        "exact draws given auxiliary variables",
+        lambda: _augmented(draft, helped),
+        is_last_resort=is_slight and any(step.transition.main.follows_gradient for step in draft.steps),
+    )
 
 
 def _augmented(draft: Draft, helped: set[str]) -> Draft | None:

@@ -8,6 +8,7 @@ from bayesdsl import thresholds
 from bayesdsl.errors import quoted
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.adaptation import BlockTarget
+from bayesdsl.kernels.carried_hmc import CarriedHamiltonian
 from bayesdsl.kernels.hmc import GradientKernel, Hamiltonian
 from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.rules import WON_THE_RACE, AlternativeDraft, Candidate, Draft
@@ -35,8 +36,11 @@ def _whitened(draft: Draft, names: list[str], reason: str = "") -> Candidate | N
     """Not where each chain has data of its own, since each would need a fit on the host."""
     if draft.program.given or (whitening := Whitening.of(draft.program, names)) is None:
         return None
-    step = gradient_step(names, WhitenedHamiltonian.of(whitening), reason)
-    return step.noting(f"{quoted(whitening.effects)} whitened")
+    joint, words = WhitenedHamiltonian.of(whitening), f"{quoted(whitening.effects)} whitened"
+    if (carried := CarriedHamiltonian.in_place_of(joint)) is None:
+        return gradient_step(names, joint, reason).noting(words)
+    words += f", and carried along by Metropolis on {carried.metropolis.target.size} more"
+    return gradient_step(names, carried, reason).noting(words)
 
 
 def effects_with_the_rest(draft: Draft) -> Iterator[Candidate]:
@@ -72,7 +76,7 @@ def site_by_site(draft: Draft) -> AlternativeDraft | None:
         "by_site",
         "a step for each site",
         lambda: replace(draft.restarted(draft.program), is_by_site=True),
-        least_sweeps_a_draw=thresholds.LEAST_SWEEPS_BY_SITE,
+        is_last_resort=True,
     )
 
 

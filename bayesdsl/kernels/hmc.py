@@ -236,17 +236,15 @@ class Hamiltonian(GradientKernel):
             lambda at: at["goes_on"], attempt, begun | {"acceptance": 0.0, "leapfrogs": 1.0 - is_scored}
         )
         point, _, potential, gradient = _chosen(accepts(random, -last["error"])[0], last["end"], last["start"])
-        reached, points = current + self.target.unwhiten(state, point), state["points"]
-        # In order and some sweeps apart: in many dimensions, two points that are alike look like a very wide direction.
-        row = (state["count"] // _SWEEPS_A_POINT % len(points)).astype(int)
-        own = {"points": lax.dynamic_update_index_in_dim(points, reached, row, 0), "scored_at": reached}
+        reached = current + self.target.unwhiten(state, point)
+        own = {"points": keeping(state["points"], reached, state["count"]), "scored_at": reached}
         own["jumps"] = state["jumps"] + (reached - current)[:_TIMED_COORDINATES] ** 2
         trajectory = Trajectory(point, gradient, last["acceptance"], last["leapfrogs"], last["diverged"])
         return trajectory, own | {"potential": potential, "force": gradient}
 
     def _adapt(self, states: States, *, reshape: bool) -> States:
         new, time = super()._adapt(states, reshape=reshape), states["time"][0]
-        if len(points := kept_points(states)) >= 8:
+        if len(points := kept_points(states["points"])) >= 8:
             cholesky, offsets, is_dense = new["cholesky"][0], points - points.mean(axis=0), self.target.is_dense
             means, squares = (states[name].sum(axis=0) / states["count"].sum() for name in ("sum", "squares"))
             variances = (np.diag(squares) if is_dense else squares) - means**2
@@ -294,9 +292,14 @@ def _leapfrogs(energy: Energy, start: _Phase, step_size: Array, mass: Array, ste
     return lax.while_loop(lambda at: (at["number"] <= steps) & (at["error"] < _DIVERGENT_ERROR), leapfrog, begun)
 
 
-def kept_points(states: States) -> HostArray:
-    """The points that the chains kept in this window, chain after chain."""
-    points = states["points"].reshape(-1, states["points"].shape[-1])
+def keeping(points: Array, point: Array, count: Array) -> Array:
+    """In order and some sweeps apart: in many dimensions, two points that are alike look like a very wide direction."""
+    return lax.dynamic_update_index_in_dim(points, point, (count // _SWEEPS_A_POINT % len(points)).astype(int), 0)
+
+
+def kept_points(points: HostArray) -> HostArray:
+    """Those that the chains kept in this window, chain after chain."""
+    points = points.reshape(-1, points.shape[-1])
     points = points[np.isfinite(points).all(axis=1)]
     return np.asarray(points[:: 1 + len(points) // _MOST_POINTS_FOR_WIDTH])
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from bayesdsl import thresholds
 from bayesdsl.errors import quoted
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import reading
@@ -187,7 +186,8 @@ class AlternativeDraft:
     """Called only if the plan is needed. None if it turns out not to apply."""
     is_safeguard: bool = False
     """It is there for right draws where the others would be biased, and not for speed."""
-    least_sweeps_a_draw: float = thresholds.LEAST_SWEEPS_A_DRAW
+    is_last_resort: bool = False
+    """It is seldom quicker, so it is tried only if the leader has all but failed."""
 
 
 def before(*kernels: Kernel) -> Callable[[Kernel], Kernel]:

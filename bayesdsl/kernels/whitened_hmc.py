@@ -44,24 +44,31 @@ class WhitenedHamiltonian(Hamiltonian):
         return cls(target, fit=StandInFit(whitening, target.widths))
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
-        updates, states, target = [], [], self.target
         with np.errstate(all="ignore"):
-            for point, stand_ins, scales in self.fit.starts(chains):
-                updates.append(target.sites(self.fit.named(stand_ins), point, evaluate_on_host))
-                begun = target.cleared(1, point, np.diag(scales) if target.is_dense else scales)
-                states.append(begun | self._first_tuning(1, is_placed=True) | _state_of(1, stand_ins, 0))
-        return updates, stacked(states)
+            updates, states = zip(*(self._started(*start) for start in self.fit.starts(chains)), strict=True)
+        return list(updates), stacked(states)
+
+    def _started(self, point: HostArray, stand_ins: list[HostArray], scales: HostArray) -> tuple[Updates, States]:
+        sites = self.target.sites(self.fit.named(stand_ins), point, evaluate_on_host)
+        return sites, self._placed(point, stand_ins, scales)
+
+    def _placed(self, point: HostArray, stand_ins: list[HostArray], scales: HostArray) -> States:
+        begun = self.target.cleared(1, point, np.diag(scales) if self.target.is_dense else scales)
+        return begun | self._first_tuning(1, is_placed=True) | _state_of(1, stand_ins, 0)
 
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
         return super().step({**values, **self.fit.named(state["stand_ins"])}, state, random, adaptation_rate)
 
     def _adapt(self, states: States, *, reshape: bool) -> States:
         windows, stand_ins = states["windows"][0], of_chains(states["stand_ins"], 0)
-        if reshape and (windows < _WINDOWS_TO_FIT or windows % 2) and len(points := kept_points(states)):
+        if reshape and (windows < _WINDOWS_TO_FIT or windows % 2) and len(points := kept_points(self._points(states))):
             with np.errstate(all="ignore"):
                 stand_ins = self.fit.improved(stand_ins, points)
         own = _state_of(len(states["count"]), stand_ins, windows + reshape)
         return super()._adapt(states, reshape=reshape) | own
+
+    def _points(self, states: States) -> HostArray:
+        return np.asarray(states["points"])
 
 
 def _state_of(chains: int, stand_ins: Sequence[HostArray], windows: float) -> States:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from bayesdsl import thresholds
 from bayesdsl.kernels.mode_jumps import ModeJump, with_jumps
 from bayesdsl.kernels.rules import Candidate
 from bayesdsl.results.display import card, steps_table
@@ -78,4 +77,5 @@ class Alternative:
     build: Callable[[], Plan | None]
     is_safeguard: bool = False
     """It is there for right draws where the others would be biased, and not for speed."""
-    least_sweeps_a_draw: float = thresholds.LEAST_SWEEPS_A_DRAW
+    is_last_resort: bool = False
+    """It is seldom quicker, so it is tried only if the leader has all but failed."""

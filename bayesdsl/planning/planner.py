@@ -136,7 +136,7 @@ def make_plan(
             other.words,
             functools.cache(functools.partial(built, other)),
             other.is_safeguard,
-            other.least_sweeps_a_draw,
+            other.is_last_resort,
         )
         for rule in ALTERNATIVES
         if (other := rule(first)) is not None

@@ -20,7 +20,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -32,7 +31,7 @@ from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.node import Node, Operation, applied, constant, digest_of, variable
 from bayesdsl.graph.operations import output
 from bayesdsl.graph.sums import total
-from bayesdsl.numerics.arrays import Array, HostArray, namespace
+from bayesdsl.numerics.arrays import Array, HostArray, Shape, namespace
 from bayesdsl.numerics.small_matrices import back_substituted, eliminated
 from bayesdsl.program.independence import all_at_once, components
 from bayesdsl.program.program import Program
@@ -40,7 +39,6 @@ from bayesdsl.program.standard_form import Effect, effects_among
 from bayesdsl.program.transforms import ChangeOfVariables, transform_of
 
 _WIDEST_UNROLLED = 4
-_VANISHED = 1e-100
 _WORK_OF_A_FACTORISATION = 0.2  # times the cube of its size
 
 
@@ -97,21 +95,47 @@ class Stage:
     def mapped(self, is_effect: HostArray, is_forward: bool, *arrays: Array) -> tuple[Array, Array, Array]:
         """From z to u, or back; then e; and the log Jacobian of the way forward. It works on NumPy arrays too."""
         given, linear, blocks, *roots = arrays
-        if (xp := namespace(*arrays)) is jnp and 1 < self.width <= _WIDEST_UNROLLED and self.size > self.width:
+        if namespace(*arrays) is jnp and 1 < self.width <= _WIDEST_UNROLLED and self.size > self.width:
             return _unrolled(is_forward, given, linear, blocks, *roots)
-        if xp is jnp and is_forward and self.width == self.size > 1 and all(part.shape[1] == 1 for part in self.parts):
-            scales = self.times(roots, jnp.ones(self.size))
-            found, log_jacobian = _under_scales(scales, scales * linear, given, blocks[0], 1.0 * is_effect)
-            return found, scales * found, log_jacobian
+        lower, mean, log_jacobian = self.factored(is_effect, linear, blocks, *roots)
+        return *self.solved(is_forward, given, lower, mean, *roots), log_jacobian
+
+    def factored(self, is_effect: HostArray, linear: Array, blocks: Array, *roots: Array) -> tuple[Array, Array, Array]:
+        """L, L⁻¹T'b and the log Jacobian: the part of `mapped` that does not read the effects."""
         precision, pull = self.precision(roots, blocks, is_effect), self.times(roots, linear, transposed=True)
         if self.width == 1:
-            diagonal = xp.sqrt(precision.ravel())
-            found = (pull / diagonal + given) / diagonal if is_forward else diagonal * given - pull / diagonal
+            lower = diagonal = namespace(precision).sqrt(precision.ravel())
+            mean = pull / lower
         else:
-            lower, columns = _cholesky(precision), given.reshape(-1, self.width, 1)
-            mean, diagonal = _solved(lower, pull.reshape(columns.shape)), (lower * np.eye(self.width)).sum(axis=-1)
+            lower = _cholesky(precision)
+            mean, diagonal = _solved(lower, pull.reshape(-1, self.width, 1)), (lower * np.eye(self.width)).sum(axis=-1)
+        return lower, mean, -namespace(diagonal).log(diagonal).sum()
+
+    def solved(self, is_forward: bool, given: Array, lower: Array, mean: Array, *roots: Array) -> tuple[Array, Array]:
+        if self.width == 1:
+            found = (mean + given) / lower if is_forward else lower * given - mean
+        else:
+            columns = given.reshape(-1, self.width, 1)
             found = _solved(lower, mean + columns, transposed=True) if is_forward else lower.mT @ columns - mean
-        return found.ravel(), self.times(roots, found.ravel() if is_forward else given), -xp.log(diagonal).sum()
+        return found.ravel(), self.times(roots, found.ravel() if is_forward else given)
+
+    def nodes(self, is_effect: HostArray, is_forward: bool, given: Node, linear: Node, blocks: Node) -> list[Node]:
+        """`mapped` in a graph. One dense block takes two operations, so that its factor can be hoisted."""
+        roots, layout = [part.root for part in self.parts], [part.shape for part in self.parts]
+
+        def results(
+            run: Callable[..., Any], first: Sequence[Any], inputs: list[Node], shapes: list[Shape], work: float
+        ) -> list[Node]:
+            identity, run = digest_of(run.__name__, *first, layout), functools.partial(run, *first)
+            together = applied(Operation("whitening", identity, run, run, work=work), [*inputs, *roots], (), None)
+            return [applied(output(k), [together], shape, given.dtype) for k, shape in enumerate(shapes)]
+
+        both = [given.shape, given.shape]
+        if not self.size == self.width > 1:
+            return results(self.mapped, [is_effect, is_forward], [given, linear, blocks], [*both, ()], self.work)
+        shapes: list[Shape] = [blocks.shape, (1, self.size, 1), ()]
+        lower, mean, log_jacobian = results(self.factored, [is_effect], [linear, blocks], shapes, self.work)
+        return [*results(self.solved, [is_forward], [given, lower, mean], both, self.size**2 / 2), log_jacobian]
 
     @property
     def work(self) -> float:
@@ -133,29 +157,6 @@ def _unrolled(is_forward: bool, given: Array, linear: Array, blocks: Array, root
         found = jnp.stack([sum(rows[j][k] * given[k] for k in members[j:]) - rows[j][width] for j in members])
     seen = jnp.asarray(sum(root[:, k] * standard[k] for k in members))
     return found.T.ravel(), seen.T.ravel(), -jnp.log(math.prod(rows[j][j] for j in members)).sum()
-
-
-def _factored(scales: Array, pull: Array, white: Array, curvature: Array, prior: Array) -> tuple[Any, Any]:
-    lower = _cholesky(scales[:, None] * curvature * scales + jnp.diag(prior))
-    mean = _solved(lower, pull[:, None])
-    standard = _solved(lower, mean + white[:, None], transposed=True).ravel()
-    return (standard, -jnp.log(jnp.diagonal(lower)).sum()), (scales, white, prior, lower, mean.ravel())
-
-
-def _pulled_back(saved: Any, cotangents: tuple[Array, Array]) -> tuple[Array, ...]:
-    """Only the diagonal of the factorisation's gradient is needed, which halves the time of JAX's own rule."""
-    (scales, white, prior, lower, mean), identity = saved, np.eye(len(saved[0]))
-    inverse = _solved(lower, identity)
-    slope, is_below = inverse @ cotangents[0], np.tri(len(white), dtype=bool)
-    middle = jnp.where(is_below, white[:, None] * slope, slope[:, None] * white) + cotangents[1] * identity
-    middle += mean[:, None] * slope + slope[:, None] * mean
-    by_log = ((middle @ inverse) * (inverse * prior - lower.T)).sum(axis=0)
-    return jnp.where(scales > _VANISHED, by_log / scales, 0), slope @ inverse, slope, None, None
-
-
-_under_scales = jax.custom_vjp(lambda *arrays: _factored(*arrays)[0])
-"""`Stage.mapped` forward, for one dense block whose root is diagonal."""
-_under_scales.defvjp(_factored, _pulled_back)
 
 
 def _cholesky(matrices: Array) -> Array:
@@ -290,14 +291,7 @@ class Whitening:
             (linear, blocks, crossed), is_head = stage.stand_in, stage in self.head
             linear = subtract(linear, lifted(jnp.matmul)(build.join(seen), crossed)) if stage.leaders else linear
             given = segment(first if is_head else vector, stage.place.start, stage.place.stop)
-            is_effect, layout = self.is_effect[stage.place], [part.shape for part in stage.parts]
-            run = functools.partial(stage.mapped, is_effect, is_forward)
-            identity = digest_of("whitening", is_forward, is_effect, layout)
-            inputs = given, linear, blocks, *(part.root for part in stage.parts)
-            results = applied(Operation("whitening", identity, run, run, work=stage.work), inputs, (), None)
-            found = [
-                applied(output(k), [results], shape, vector.dtype) for k, shape in enumerate([given.shape] * 2 + [()])
-            ]
+            found = stage.nodes(self.is_effect[stage.place], is_forward, given, linear, blocks)
             pieces.append(found[0])
             seen += found[1:2] if is_head else []
             log_jacobians.append(found[2])

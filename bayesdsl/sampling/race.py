@@ -126,10 +126,15 @@ class Race:
         # A small concentration also makes a funnel, which can keep chains from ever reaching the end of the floats.
         has_failed = warmup.request.warmup is None and not has_settled and not warmup.going_on(leader).any()
         may_hide_underflow = has_failed and leader.chains.plan.has_small_concentration
+        is_warm = (
+            has_settled or has_failed or leader.sweeps > thresholds.PATIENT_ROUNDS / 2 * leader.chains.kernel.warmup
+        )
+        is_very_slow = is_slow and is_warm and (leader.sweeps_a_draw > thresholds.VERY_SLOW_MIXING).any()
         for each in waiting:
-            if (may_hide_underflow if each.is_safeguard else is_slow) and costs.get(each.kind, 0) < to_beat:
+            is_due = may_hide_underflow if each.is_safeguard else is_very_slow if each.is_last_resort else is_slow
+            if is_due and costs.get(each.kind, 0) < to_beat:
                 plan = each.build()
-                if plan is not None and (not has_settled or each.least_sweeps_a_draw * plan.work < to_beat):
+                if plan is not None and (not has_settled or thresholds.LEAST_SWEEPS_A_DRAW * plan.work < to_beat):
                     return plan
         return None
 

@@ -1,7 +1,6 @@
 """Effects that follow their hyperparameters: the change of variables is exact, and the stand-ins whiten."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,6 @@ from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.hmc import Hamiltonian
 from bayesdsl.kernels.whitened_hmc import WhitenedHamiltonian
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.program import whitening
 from bayesdsl.program.program import Program
 from bayesdsl.program.whitening import Whitening
 
@@ -166,23 +164,3 @@ def test_paths_that_are_tried_again_keep_the_joint_distribution():
     z, moved = largest_z(model, [kernel])
     assert z < LARGEST_Z
     assert moved > largest_z(model, [kernel.for_many_chains()])[1] + 0.1
-
-
-def test_the_gradient_under_diagonal_scales_is_that_of_jax():
-    rng, prior = np.random.default_rng(0), np.array([0.0, 0, 1, 1, 1, 1, 1])
-    logs, (pull, white, weights), rows = (
-        np.array([0, 0, 2, 1, 0, -3, -30.0]),
-        rng.normal(size=(3, 7)),
-        rng.normal(size=(9, 7)),
-    )
-
-    def score(mapped, logs, pull, white):
-        standard, log_jacobian = mapped(jnp.exp(logs), pull, white, rows.T @ rows, prior)
-        return jnp.sin(standard) @ weights + 0.7 * log_jacobian
-
-    with jax.enable_x64():
-        own, plain = (
-            jax.jit(jax.grad(functools.partial(score, each), (0, 1, 2)))(logs, pull, white)
-            for each in (whitening._under_scales, lambda *arrays: whitening._factored(*arrays)[0])
-        )
-    np.testing.assert_allclose(own, plain, atol=1e-12)
