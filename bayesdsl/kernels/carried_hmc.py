@@ -17,6 +17,7 @@ from bayesdsl.kernels.adaptation import BlockTarget
 from bayesdsl.kernels.hmc import keeping
 from bayesdsl.kernels.metropolis import BlockMetropolis
 from bayesdsl.kernels.protocol import State, States, Updates
+from bayesdsl.kernels.tails import TailSlices
 from bayesdsl.kernels.whitened_hmc import WhitenedHamiltonian
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.random import RandomStream
@@ -49,7 +50,9 @@ class CarriedHamiltonian(WhitenedHamiltonian):
             block = ChangeOfVariables(moved, {site: moved}, {name: moved}, [], site)
             return BlockTarget(block, substitute([density], block.values)[0], seeks_mode=False, tuning=whole.tuning)
 
-        return cls(target(white, _WHITE), fit=joint.fit, whole=whole, metropolis=BlockMetropolis(target(few, _FEW)))
+        tails = TailSlices(few.size, work([density]), products=(), is_small_or_a_funnel=True, has_weights=False)
+        metropolis = BlockMetropolis(target(few, _FEW), tails=tails)
+        return cls(target(white, _WHITE), fit=joint.fit, whole=whole, metropolis=metropolis)
 
     def _parts(self, point: Array) -> Updates:
         return {_FEW: point[: self.metropolis.target.size], _WHITE: point[self.metropolis.target.size :]}

@@ -39,7 +39,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 _KEPT_POINTS, _KEPT_BY_MANY, _MOST_KEPT_NUMBERS = 16, 2, 200_000
 _MOST_POINTS_FOR_WIDTH, _SWEEPS_A_POINT = 256, 3
 _TIMED_COORDINATES = 16  # the first ones, which are mostly hyperparameters
-_MOST_STRETCH = 2.0  # of the time, for one of those; chains that are still on their way look slow too
+_MOST_STRETCH = 3.0  # of the time, for one of those; chains that are still on their way look slow too
 _TURN_OF_THE_SLOWEST = 1.15  # in radians; more would gain less than the tails of the other coordinates lose
 Energy = Callable[[Array], Array]
 """Minus the log density, in whitened coordinates whose origin is the current point."""

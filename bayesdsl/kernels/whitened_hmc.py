@@ -24,7 +24,7 @@ from bayesdsl.search.density import CompiledDensity
 
 _NUDGE = 1e-6  # of a coordinate's size, for finite differences
 _NEARLY_ZERO = 1e-100
-_GRADIENTS_A_FIT, _FEWEST_POINTS, _MOST_POINTS = 500, 4, 32
+_GRADIENTS_A_FIT, _FEWEST_POINTS, _EARLY_POINTS, _MOST_POINTS = 500, 4, 8, 32
 _PROBES = 4  # each with random signs, which average out what the groups of a site do to one another
 _BALANCINGS = 6
 _CLIMBS, _STEPS_UPHILL = 3, 30
@@ -63,7 +63,9 @@ class WhitenedHamiltonian(Hamiltonian):
         windows, stand_ins = states["windows"][0], of_chains(states["stand_ins"], 0)
         if reshape and (windows < _WINDOWS_TO_FIT or windows % 2) and len(points := kept_points(self._points(states))):
             with np.errstate(all="ignore"):
-                stand_ins = self.fit.improved(stand_ins, points)
+                stand_ins = self.fit.improved(
+                    stand_ins, points, _MOST_POINTS if windows >= _WINDOWS_TO_FIT - 1 else _EARLY_POINTS
+                )
         own = _state_of(len(states["count"]), stand_ins, windows + reshape)
         return super()._adapt(states, reshape=reshape) | own
 
@@ -158,9 +160,9 @@ class StandInFit:
 
     # The stand-ins
 
-    def improved(self, stand_ins: list[HostArray], white: HostArray) -> list[HostArray]:
+    def improved(self, stand_ins: list[HostArray], white: HostArray, most: int) -> list[HostArray]:
         """From as many of these white points as it can afford."""
-        affordable = np.clip(_GRADIENTS_A_FIT // (self.whitening.leaders + _PROBES), _FEWEST_POINTS, _MOST_POINTS)
+        affordable = np.clip(_GRADIENTS_A_FIT // (self.whitening.leaders + _PROBES), _FEWEST_POINTS, most)
         chosen = np.unique(np.linspace(0, len(white) - 1, affordable).round().astype(int))
         points = self._standard(stand_ins, white[chosen])
         found = self._fitted(points, points.std(axis=0))

@@ -33,6 +33,7 @@ from bayesdsl.graph.operations import output
 from bayesdsl.graph.sums import total
 from bayesdsl.numerics.arrays import Array, HostArray, Shape, namespace
 from bayesdsl.numerics.small_matrices import back_substituted, eliminated
+from bayesdsl.numerics.vectorised import quickest_log
 from bayesdsl.program.independence import all_at_once, components
 from bayesdsl.program.program import Program
 from bayesdsl.program.standard_form import Effect, effects_among
@@ -109,7 +110,7 @@ class Stage:
         else:
             lower = _cholesky(precision)
             mean, diagonal = _solved(lower, pull.reshape(-1, self.width, 1)), (lower * np.eye(self.width)).sum(axis=-1)
-        return lower, mean, -namespace(diagonal).log(diagonal).sum()
+        return lower, mean, -(quickest_log if namespace(diagonal) is jnp else np.log)(diagonal).sum()
 
     def solved(self, is_forward: bool, given: Array, lower: Array, mean: Array, *roots: Array) -> tuple[Array, Array]:
         if self.width == 1:
@@ -156,7 +157,7 @@ def _unrolled(is_forward: bool, given: Array, linear: Array, blocks: Array, root
         standard = given
         found = jnp.stack([sum(rows[j][k] * given[k] for k in members[j:]) - rows[j][width] for j in members])
     seen = jnp.asarray(sum(root[:, k] * standard[k] for k in members))
-    return found.T.ravel(), seen.T.ravel(), -jnp.log(math.prod(rows[j][j] for j in members)).sum()
+    return found.T.ravel(), seen.T.ravel(), -quickest_log(math.prod(rows[j][j] for j in members)).sum()
 
 
 def _cholesky(matrices: Array) -> Array:
