@@ -23,6 +23,7 @@ _STEPS_A_CLIMB = 80  # as the budget reckons them
 _WORK_OF_A_CALL, _WORK_A_COORDINATE, _WORK_OF_A_HESSIAN = 1e5, 300, 20  # of the host's share, the last by the cube
 _EXPLORED_AT_ONCE = 2
 _FEWEST_CLIMBS, _MOST_CLIMBS = 4, 32
+_FEWEST_CLIMBS_IF_RUGGED = 12  # an oscillator leads three climbs in five astray, and all to one place
 _FEWEST_POINTS, _MOST_POINTS = 128, 2**15  # of all the lines through one point
 _MOST_CANDIDATES = 2048
 _MOST_POINTS_THAT_MAY_STALL = 384
@@ -217,7 +218,9 @@ class _Search:
 
     def round(self, budget: float) -> bool:
         """Says whether nearly all climbs led to one mode, with nothing else around it."""
-        self._climbs = int(np.clip(budget / 2 / _work_of_a_climb(self._space), _FEWEST_CLIMBS, _MOST_CLIMBS))
+        is_rugged = self._space.nonlinear and self._space.size <= weights.MOST_COORDINATES
+        fewest = _FEWEST_CLIMBS_IF_RUGGED if is_rugged else _FEWEST_CLIMBS
+        self._climbs = int(np.clip(budget / 2 / _work_of_a_climb(self._space), fewest, _MOST_CLIMBS))
         self._points = int(np.clip(budget / 4 / self._space.compiled.value_work, _FEWEST_POINTS, _MOST_POINTS))
         self._points = min(self._points, _MOST_POINTS_THAT_MAY_STALL) if self._space.may_stall else self._points
         starts, is_nonlinear = self._best_candidates(), np.isin(self._space.site_of, self._space.nonlinear)
