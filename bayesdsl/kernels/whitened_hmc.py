@@ -26,6 +26,8 @@ _NUDGE = 1e-6  # of a coordinate's size, for finite differences
 _NEARLY_ZERO = 1e-100
 _GRADIENTS_A_FIT, _FEWEST_POINTS, _EARLY_POINTS, _MOST_POINTS = 500, 4, 8, 32
 _PROBES = 4  # each with random signs, which average out what the groups of a site do to one another
+_GRADIENTS_FOR_ROOM, _MOST_ROUNDS_FOR_ROOM = 1000, 12
+_LEAST_CURVATURE = 0.25  # of the mean, for a site with no prior to bound what the probes get wrong
 _BALANCINGS = 6
 _CLIMBS, _STEPS_UPHILL = 3, 30
 _SHRINKINGS = np.array([[1], [0.1], [0.01]])
@@ -128,10 +130,10 @@ class StandInFit:
 
     @functools.cached_property
     def _is_shrunk(self) -> HostArray:
-        """The effects, and the large sites that are not whitened. The others are first fitted without them."""
+        """The effects and the other large sites. The others are first fitted without them."""
         whitening = self.whitening
-        is_left_out = np.arange(len(self.widths)) >= whitening.place.stop
-        return np.asarray(whitening.is_effect | (is_left_out & ~whitening.is_hyperparameter))
+        is_large = np.arange(len(self.widths)) >= whitening.leaders
+        return np.asarray(whitening.is_effect | (is_large & ~whitening.is_hyperparameter))
 
     def _shrunk(self, values: Values) -> HostArray:
         """The standard point, with smaller effects if they fit better. Large ones may lie on a plateau."""
@@ -175,25 +177,16 @@ class StandInFit:
         """
         whitening, count = self.whitening, self.whitening.leaders
         around, typical = _Differences(self, points, scales), self._roots(np.median(points, axis=0))
-        crossed, (white, shifts) = (
-            around.curvature(np.eye(count, points.shape[1])),
-            np.zeros((2, count, points.shape[1])),
-        )
+        crossed = around.curvature(np.eye(count, points.shape[1]))
         blocks = {stage: _positive(around.blocks(stage), lambda sizes: np.fmax(sizes, 0)) for stage in whitening.tail}
-        for stage in (stage for stage in whitening.tail if stage.leaders):
-            pull = stage.times(typical[stage], crossed[:, stage.place].T, transposed=True)
-            precision = stage.precision(typical[stage], blocks[stage], whitening.is_effect[stage.place])
-            white[:, stage.place] = (_inverse(precision) @ pull.reshape(-1, stage.width, count)).reshape(-1, count).T
+        for stage in (stage for stage in whitening.tail if not whitening.is_effect[stage.place].any()):
+            blocks[stage] = np.fmax(blocks[stage], _LEAST_CURVATURE * blocks[stage].mean() + _NEARLY_ZERO)
+        white, pulls, resisted = self._room(around, typical, blocks, crossed)
         shifts = _times(typical, white)
-        spared = resisted = shifts @ crossed.T
-        if shifts.any() and not whitening.has_loose_tail:
-            resisted = around.curvature(shifts) @ shifts.T + white @ white.T
-        # Each group has made room for a leader as if no other did, so all of them may go only part of the way.
-        shares = np.clip(np.nan_to_num(np.diag(spared) / np.diag(resisted)), 0, 1)[:, None]
-        marginal = crossed[:, :count] - shares * spared - (shares * spared).T + shares * resisted * shares.T
-        standard = _times(_inverses(typical), around.centre[None])[0]
+        spared, standard = shifts @ crossed.T, _times(_inverses(typical), around.centre[None])[0]
+        marginal = crossed[:, :count] - spared - spared.T + resisted
         slope, own = around.slope.copy(), slice(whitening.place.start, count)
-        slope[:count] += shares[:, 0] * (white @ standard - shifts @ slope)
+        slope[:count] += white @ (standard * whitening.is_effect) - shifts @ slope
         if whitening.head:
             floor = np.where(whitening.is_effect, 0, self.widths**-2.0)[own]
             marginal[own, own] = _positive(marginal[None, own, own], np.abs)[0] + np.diag(floor)
@@ -202,12 +195,41 @@ class StandInFit:
             if stage in whitening.head:
                 groups = np.arange(stage.place.start, stage.place.stop).reshape(-1, stage.width, 1)
                 blocks[stage] = marginal[groups, groups.mT]
-            follows = (marginal if stage in whitening.head else shares * crossed)[: stage.leaders, stage.place]
+            follows = (marginal if stage in whitening.head else pulls)[: stage.leaders, stage.place]
             linear = (
                 slope[stage.place] + (blocks[stage] @ around.centre[stage.place].reshape(-1, stage.width, 1)).ravel()
             )
             found += [linear + around.centre[: stage.leaders] @ follows, blocks[stage], follows]
         return found + (self._mixing(marginal, typical, blocks) if whitening.is_mixed else [])
+
+    def _room(
+        self, around: "_Differences", roots: _Roots, blocks: dict[Stage, HostArray], crossed: HostArray
+    ) -> tuple[HostArray, HostArray, HostArray]:
+        """How far the tail falls as each leader rises; the pulls that move it so far; and the curvature of those moves.
+
+        Where its groups are tied, each may not make room as if no other did, and conjugate gradients share it out.
+        """
+        whitening, is_effect = self.whitening, self.whitening.is_effect
+        stages = [stage for stage in whitening.tail if stage.leaders]
+        precisions = {stage: stage.precision(roots[stage], blocks[stage], is_effect[stage.place]) for stage in stages}
+        inverses = {stage: _inverse(each) for stage, each in precisions.items()}
+        residual = _times(roots, crossed, transposed=True)
+        direction = preconditioned = _by_blocks(inverses, residual)
+        if whitening.has_loose_tail or not direction.any():
+            return direction, crossed, direction @ residual.T
+        white, resistance = np.zeros((2, *crossed.shape))
+        for _ in range(np.clip(_GRADIENTS_FOR_ROOM // (len(crossed) * around.count), 1, _MOST_ROUNDS_FOR_ROOM)):
+            change = _times(roots, around.curvature(_times(roots, direction)), transposed=True) + direction * is_effect
+            size = np.vecdot(residual, preconditioned)[:, None]
+            length = np.fmax(_finite(size / np.vecdot(direction, change)[:, None]), 0)
+            white, resistance, residual = (
+                white + length * direction,
+                resistance + length * change,
+                residual - length * change,
+            )
+            preconditioned = _by_blocks(inverses, residual)
+            direction = preconditioned + _finite(np.vecdot(residual, preconditioned)[:, None] / size) * direction
+        return white, _times(_inverses(roots), _by_blocks(precisions, white), transposed=True), white @ resistance.T
 
     def _mixing(self, marginal: HostArray, roots: _Roots, blocks: dict[Stage, HostArray]) -> list[HostArray]:
         """The matrix that gives the head its joint normal law at these roots, where its stages see only the blocks."""
@@ -235,7 +257,7 @@ class _Differences:
     def __init__(self, fit: StandInFit, points: HostArray, scales: HostArray) -> None:
         self._fit, self._rng, whitening = fit, np.random.default_rng(0), fit.whitening
         roots = [*map(fit._roots, points)]
-        self._inverses = [*map(_inverses, roots)]
+        self._inverses, self.count = [*map(_inverses, roots)], len(points)
         self._seen = np.concatenate([*map(_times, roots, points[:, None])])
         self._slopes = [self._slopes_near(k, point[None])[0] for k, point in enumerate(self._seen)]
         self.centre, self.slope = self._seen.mean(axis=0), _finite(np.mean(self._slopes, axis=0))
@@ -286,6 +308,16 @@ def _times(roots: _Roots, rows: HostArray, *, transposed: bool = False) -> HostA
     for stage, own in roots.items():
         rows[:, stage.place] = stage.times(own, rows[:, stage.place].T, transposed=transposed).T
     return rows
+
+
+def _by_blocks(matrices: dict[Stage, HostArray], rows: HostArray) -> HostArray:
+    """Each row times the blocks of these stages, and 0 elsewhere."""
+    found = np.zeros(rows.shape)
+    for stage, own in matrices.items():
+        found[:, stage.place] = (
+            (own @ rows[:, stage.place].T.reshape(-1, stage.width, len(rows))).reshape(-1, len(rows)).T
+        )
+    return found
 
 
 def _inverses(roots: _Roots) -> _Roots:

@@ -9,7 +9,7 @@ The coordinates come in this order:
 1. The small hyperparameters, as they are.
 2. The head, of all other small sites. If its effects are few or tied together, it is one dense stage. Otherwise it is
    whitened group by group, after a constant matrix has given it its correlations, which needs no factorisation.
-3. The tail, with a stage for each large site of effects. It is whitened group by group, given the head.
+3. The tail, with a stage for each large site on the whole line. It is whitened group by group, given the head.
 4. Any other large sites, as they are.
 """
 
@@ -204,7 +204,10 @@ class Whitening:
         sizes = {name: each.unconstrained.size for name, each in zip(names, transforms, strict=True)}
         is_loose = functools.cache(lambda name: name in effects and _has_loose_groups(program, effects[name]))
         small = [name for name in names if name in hyperparameters and sizes[name] <= thresholds.LARGEST_LEADER]
-        head, tail = _divided({name: sizes[name] for name in names if name not in hyperparameters}, effects, is_loose)
+        fields = [site.name for site in sites if site.support.is_whole_line]
+        head, tail = _divided(
+            {name: sizes[name] for name in names if name not in hyperparameters}, effects, fields, is_loose
+        )
         is_tied = any(effects[name].root.reads and not is_loose(name) for name in head if name in effects)
         order = [*dict.fromkeys([*small, *head, *tail, *names])]
         standard = ChangeOfVariables.of(sites, transforms, order)
@@ -230,7 +233,7 @@ class Whitening:
             by_coordinate(effects),
             by_coordinate(hyperparameters),
             (Stage(parts, width, few),) if is_tied else tuple(Stage((each,), each.shape[1]) for each in parts),
-            tuple(Stage((part(name),), effects[name].shape[1], leaders) for name in tail),
+            tuple(Stage((each,), each.shape[1], leaders) for each in map(part, tail)),
             bool(head) and not is_tied,
             len(tail) == 1 and is_loose(tail[0]),
         )
@@ -313,14 +316,14 @@ def _has_loose_groups(program: Program, effect: Effect) -> bool:
 
 
 def _divided(
-    sizes: Mapping[str, int], effects: Mapping[str, Effect], is_loose: Callable[[str], bool]
+    sizes: Mapping[str, int], effects: Mapping[str, Effect], fields: Collection[str], is_loose: Callable[[str], bool]
 ) -> tuple[list[str], list[str]]:
     """The head and the tail."""
     head = sorted(sizes, key=sizes.__getitem__)
     tail = [*itertools.islice(filter(is_loose, reversed(head)), 1)]
     head = [name for name in head if name not in tail]
     while sum(sizes[name] for name in head) > thresholds.LARGEST_HEAD:
-        tail += [name for name in [head.pop()] if name in effects]
+        tail += [name for name in [head.pop()] if name in effects or name in fields]
     return sorted(head, key=lambda name: name in effects and effects[name].shape[1] > 1), tail
 
 

@@ -755,8 +755,8 @@ def large_smooth_block():
     return Part(model, exact, {"week": "on 84"})
 
 
-def whitened(build):
-    return lambda: Part((part := build()).model, part.exact, dict.fromkeys(part.steps, "whitened"))
+def whitened(build, words="whitened"):
+    return lambda: Part((part := build()).model, part.exact, dict.fromkeys(part.steps, words))
 
 
 class Case:
@@ -806,5 +806,6 @@ CASES = {
     "effects": Case(effects_in_a_funnel, latent_traits, effects_with_many_rows),
     "units": Case(respondents_with_two_tastes, scales_and_a_correlation),
     "whitened": Case(*map(whitened, [effects_in_a_funnel, effects_with_many_rows])),
+    "carried": Case(whitened(effects_in_a_funnel, "carried along")),
     "gradients": Case(ragged_effects_under_nuts, large_smooth_block),
 }

@@ -22,8 +22,11 @@ CPU_CHAINS, GPU_CHAINS, DRAWS = 128, 2048, 100
 
 
 def planned(name, call, **options):
-    """Only one case whitens its effects, since that would take the place of the steps that others are there for."""
-    with mock.patch("bayesdsl.thresholds.FEWEST_WHITENED", 6 if name == "whitened" else np.inf):
+    """Only two cases whiten their effects, since that would take the place of the steps that others are there for."""
+    limits = {"whitened": {"FEWEST_WHITENED": 6}, "carried": {"WORK_TO_CARRY": 0}}.get(
+        name, {"FEWEST_WHITENED": np.inf}
+    )
+    with mock.patch.multiple("bayesdsl.thresholds", **limits):
         return call(CASES[name].model(), kernels=CASES[name].kernels, **options)
 
 

@@ -13,6 +13,7 @@ import bayesdsl as bd
 from bayesdsl import dist
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.kernels.adaptation import BlockTarget
+from bayesdsl.kernels.carried_hmc import CarriedHamiltonian
 from bayesdsl.kernels.hmc import Hamiltonian
 from bayesdsl.kernels.whitened_hmc import WhitenedHamiltonian
 from bayesdsl.numerics.arrays import float64
@@ -86,7 +87,7 @@ def whitened(predictor):
     start = {name: np.full(site.shape, 0.6) for name, site in program.sites.items()}
     with np.errstate(all="ignore"):
         point, stand_ins, _ = next(kernel.fit.starts([start]))
-        return model, kernel, point, kernel.fit.named(kernel.fit.improved(stand_ins, point[None]))
+        return model, kernel, point, kernel.fit.named(kernel.fit.improved(stand_ins, point[None], 1))
 
 
 @pytest.mark.slow
@@ -122,6 +123,14 @@ def counts_in_a_funnel():
     bd.sample("y", dist.Binomial(5, logits=a + b[np.arange(15) % 2]))
 
 
+def any_stand_ins(whitening):
+    found = []
+    for stage in whitening.stages:
+        linear, blocks, crossed = (node.shape for node in stage.stand_in)
+        found += [np.full(linear, 0.3), np.full(blocks, 0.2) + np.eye(stage.width), np.full(crossed, 0.1)]
+    return found
+
+
 @dataclasses.dataclass(frozen=True)
 class WithAnyStandIns(Hamiltonian):
     whitening: Whitening = None
@@ -129,13 +138,12 @@ class WithAnyStandIns(Hamiltonian):
 
     def init(self, chains):
         states = self.target.cleared(1, np.zeros(self.target.size), np.eye(self.target.size))
-        return [{}], states | self._first_tuning(1, is_placed=True) | {"step_size": np.array([self.step_size])}
+        tuning = {"step_size": np.array([self.step_size]), "curvature": np.array([3.0])}
+        return [{}], states | self._first_tuning(1, is_placed=True) | tuning
 
     def step(self, values, state, random, adaptation_rate):
-        for stage in self.whitening.stages if self.whitening else ():
-            linear, blocks, crossed = (node.shape for node in stage.stand_in)
-            arrays = np.full(linear, 0.3), np.full(blocks, 0.2) + np.eye(stage.width), np.full(crossed, 0.1)
-            values = values | {min(node.reads): array for node, array in zip(stage.stand_in, arrays, strict=True)}
+        if self.whitening:
+            values = values | dict(zip(self.whitening.tuning, any_stand_ins(self.whitening), strict=True))
         return super().step(values, state, random, adaptation_rate)
 
 
@@ -150,6 +158,63 @@ def test_whitened_hmc_keeps_the_joint_distribution_and_a_planted_fault_does_not(
     assert z < LARGEST_Z
     assert moved > 0.3
     assert largest_z(model, [faulty])[0] > LARGEST_Z
+
+
+class CarriedWithAnyStandIns(CarriedHamiltonian):
+    def init(self, chains):
+        size = self.whole.size
+        return [{}], self._started(np.zeros(size), any_stand_ins(self.fit.whitening), np.full(size, 0.5))[1]
+
+
+@pytest.mark.slow
+def test_carried_effects_keep_the_joint_distribution_and_a_planted_fault_does_not(monkeypatch):
+    monkeypatch.setattr("bayesdsl.thresholds.WORK_TO_CARRY", 0)
+    model = bd.model(counts_in_a_funnel)()
+    with float64():
+        whitening = Whitening.of(Program.of(model.statements, given=["y"]), ["mean", "scale", "a", "between", "b"])
+        kernel = CarriedWithAnyStandIns.in_place_of(WhitenedHamiltonian.of(whitening))
+        faulty = dataclasses.replace(kernel, metropolis=with_fault(kernel.metropolis))
+    z, moved = largest_z(model, [kernel])
+    assert z < LARGEST_Z
+    assert moved > 0.3
+    assert largest_z(model, [faulty])[0] > LARGEST_Z
+
+
+@pytest.mark.slow
+def test_a_field_with_no_prior_of_its_own_makes_room_as_its_conditional_mode_would():
+    def model():
+        level, field = bd.sample("level", dist.Normal()), bd.sample("field", dist.Flat(), shape=120)
+        bd.factor("smooth", -(jnp.diff(field) ** 2).sum() - (field**2).sum() / 2)
+        noise = bd.sample("noise", dist.Normal(), shape=120)
+        bd.observe("y", dist.Normal(level + field + noise, 0.5), Y[:120])
+
+    with float64(), np.errstate(all="ignore"):
+        program = Program.of(bd.model(model)().statements)
+        kernel = WhitenedHamiltonian.of(Whitening.of(program, list(program.sites)))
+        point, stand_ins, _ = next(
+            kernel.fit.starts([{name: np.zeros(site.shape) for name, site in program.sites.items()}])
+        )
+        tuning = kernel.fit.named(kernel.fit.improved(stand_ins, point[None], 1))
+        old, new = (kernel.target.sites(tuning, point + k * np.eye(241)[0], evaluate_on_host) for k in (0, 1))
+    # Level, field and noise share each residual by their precisions, which are 4 for the rows and 1 for either prior.
+    rise = new["level"] - old["level"]
+    for name in ("field", "noise"):
+        assert np.sqrt(np.mean(((new[name] - old[name]) / rise + 4 / 9) ** 2)) < 0.01  # a dozen iterations
+    assert rise == pytest.approx((1 + 120 * 4 / 9) ** -0.5, rel=0.02)
+
+
+@pytest.mark.slow
+def test_hmc_takes_few_steps_through_a_large_gaussian():
+    """Plain leapfrogs would need a step of 0.2 in so many dimensions."""
+    scales = np.geomspace(0.1, 10, 2000)
+
+    def model():
+        bd.factor("bell", -((bd.sample("x", dist.Flat(), shape=2000) / scales) ** 2).sum() / 2)
+
+    fit = bd.fit(bd.model(model)(), seed=0)
+    assert fit.steps[0].kind == "hmc"
+    assert fit.steps[0].scale > 0.6
+    assert float(((fit["x"] / scales) ** 2).mean()) == pytest.approx(1, abs=0.005)
 
 
 def bare_funnel():
