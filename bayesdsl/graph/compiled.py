@@ -11,19 +11,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from bayesdsl.graph.jaxprs import with_constants_lifted
 from bayesdsl.graph.node import digest_of
+from bayesdsl.numerics.runtime import BRIEF_CPU_OPTIONS, CPU_OPTIONS
 from bayesdsl.numerics.stopwatch import phase
 
-# The chains already fill the cores. The second pass drops optimisation barriers before they have had their effect.
-_SKIPPED_PASSES = "cpu-parallel-task-assigner,cse_barrier_expander"
-_CPU_OPTIONS: dict[str, str | bool | int] = {"xla_disable_hlo_passes": _SKIPPED_PASSES}
-if _HAS_OLDER_EMITTERS := jax.__version_info__ < (0, 11):  # they compile in under half the time, and run as fast
-    _CPU_OPTIONS |= {
-        "xla_cpu_use_fusion_emitters": False,
-        "xla_cpu_parallel_codegen_split_count": 1,
-        "xla_cpu_prefer_vector_width": 512,
-        "xla_disable_hlo_passes": f"{_SKIPPED_PASSES},tree_reduction_rewriter",
-    }
-_BRIEF_OPTIONS = _CPU_OPTIONS | ({"xla_backend_optimization_level": 0} if _HAS_OLDER_EMITTERS else {})
 _PROGRAMS_KEPT = 16
 _programs: OrderedDict[bytes, Any] = OrderedDict()
 _lock = threading.Lock()
@@ -85,7 +75,7 @@ def _program(lowered: Any, devices: Sequence[Any], *, is_brief: bool = False) ->
     key = digest_of(text, lowered.in_tree, lowered.out_tree, devices, is_brief)
     with _lock:
         program = None if "callback" in text else _programs.pop(key, None)  # the text does not hold Python code
-    options = _BRIEF_OPTIONS if is_brief else _CPU_OPTIONS
+    options = BRIEF_CPU_OPTIONS if is_brief else CPU_OPTIONS
     program = program or lowered.compile(options if devices[0].platform == "cpu" else None)
     with _lock:
         _programs[key] = program

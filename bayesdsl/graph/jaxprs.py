@@ -20,7 +20,8 @@ from bayesdsl.graph.code import LIBRARIES, digest_of_code, keywords_of_call, lin
 from bayesdsl.graph.evaluate import evaluate_on_host, work
 from bayesdsl.graph.node import Node, Operation, constant, digest_of, ordered, variable
 from bayesdsl.graph.operations import HOST_ELEMENTWISE, Lookup, Window, host_version, output
-from bayesdsl.numerics.arrays import Array, Shape, positions
+from bayesdsl.numerics.arrays import Array, HostArray, Shape, positions
+from bayesdsl.numerics.runtime import CPU_OPTIONS
 from bayesdsl.numerics.sparse import indicator, repeatable_sums
 
 _TYPICAL_TURNS = 5
@@ -41,7 +42,7 @@ _REARRANGING: dict[str, Callable[..., Any]] = {
     "stack": lambda p, *parts: np.stack(parts, p["axis"]),
     "split": lambda p, x: np.split(x, np.cumsum(p["sizes"])[:-1], p["axis"]),
     "unstack": lambda p, x: list(np.moveaxis(x, p["axis"], 0)),
-    "pad": lambda p, x, filler: _eagerly(lax.pad, x, filler, p["padding_config"]),
+    "pad": lambda p, x, filler: _padded(x, filler, p["padding_config"]),
 }
 
 
@@ -146,6 +147,20 @@ def footprint(function: Callable[..., Any], *example: Any) -> Footprint:
 
     in_sequence = length(jax.make_jaxpr(function)(*example), 1)
     return Footprint(len(sizes), in_sequence, 8 * sum(sorted(sizes)[-_ARRAYS_ALIVE:]))
+
+
+def _padded(array: HostArray, filler: HostArray, widths: Sequence[tuple[int, int, int]]) -> HostArray:
+    """`lax.pad`, which also pads between the elements, and cuts where a width is negative."""
+    for axis, (before, after, between) in enumerate(widths):
+        places = before + (between + 1) * np.arange(count := array.shape[axis])
+        length = before + count + between * max(count - 1, 0) + after
+        padded, is_kept = (
+            np.full((*array.shape[:axis], length, *array.shape[axis + 1 :]), filler),
+            (places >= 0) & (places < length),
+        )
+        padded[(slice(None),) * axis + (places[is_kept],)] = array.compress(is_kept, axis)
+        array = padded
+    return array
 
 
 def _eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -380,7 +395,9 @@ def _operation(equation: Any) -> Operation:
         inner_work = 0
     elif name in ("cholesky", "lu", "eigh", "triangular_solve"):
         inner_work = result.size * equation.invars[0].aval.shape[-1] / 4
-    host = host_version(name, params, result.shape) or functools.partial(_eagerly, traced)
+    host = host_version(name, params, result.shape) or functools.partial(
+        _eagerly, jax.jit(traced, compiler_options=CPU_OPTIONS) if name in _LOOPS else traced
+    )
     plain |= {"loop": loop_of(equation, bodies[0])} if name == "scan" else {}
     return Operation(name, identity, traced, host, plain, work=inner_work, bodies=tuple(itertools.chain(*bodies)))
 

@@ -1,4 +1,4 @@
-"""Where JAX's runtime needs help: callbacks, forks and workers.
+"""Where JAX's runtime needs help: XLA's options, callbacks, forks and workers.
 
 XLA calls back on its own threads, where JAX would round all that passes to 32 bits. A forked process has none of the
 threads that JAX had started, so what it compiles or runs would wait for ever. And graphs and compiled code cannot go to
@@ -19,6 +19,17 @@ from jax.interpreters import mlir
 
 from bayesdsl.errors import ModelError
 
+# The chains already fill the cores. The second pass drops optimisation barriers before they have had their effect.
+_SKIPPED_PASSES = "cpu-parallel-task-assigner,cse_barrier_expander"
+CPU_OPTIONS: dict[str, str | bool | int] = {"xla_disable_hlo_passes": _SKIPPED_PASSES}
+if _HAS_OLDER_EMITTERS := jax.__version_info__ < (0, 11):  # they compile in under half the time, and run as fast
+    CPU_OPTIONS |= {
+        "xla_cpu_use_fusion_emitters": False,
+        "xla_cpu_parallel_codegen_split_count": 1,
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_disable_hlo_passes": f"{_SKIPPED_PASSES},tree_reduction_rewriter",
+    }
+BRIEF_CPU_OPTIONS = CPU_OPTIONS | ({"xla_backend_optimization_level": 0} if _HAS_OLDER_EMITTERS else {})
 _has_lost_jax = False
 
 

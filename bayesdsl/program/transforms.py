@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -46,6 +46,13 @@ def unconstrained_name(name: str) -> str:
 
 
 def transform_of(site: Site) -> Transform:
+    """Many rules ask, and that of a correlation matrix is slow to trace, so it is kept with the site."""
+    if "transform" not in vars(site):
+        vars(site)["transform"] = _transform(site)
+    return cast(Transform, vars(site)["transform"])
+
+
+def _transform(site: Site) -> Transform:
     support, dtype = site.support, site.variable.dtype
     if isinstance(support.joint, type(constraints.simplex)):
         unconstrained = variable(unconstrained_name(site.name), (*site.shape[:-1], site.shape[-1] - 1), dtype)

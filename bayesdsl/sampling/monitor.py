@@ -59,10 +59,19 @@ class Monitor:
         ]
         return {_LAST_WEIGHT + site.name: build.take(site.variable, positions(site.shape)[..., -1]) for site in sticks}
 
-    def assess(self, draws: Arrays, largest: float = math.inf) -> Assessment:
-        """Of the quantities with up to `largest` elements."""
-        judged, by = self._comparable({name: each for name, each in draws.items() if each[0, 0].size <= largest})
+    def assess(self, draws: Arrays) -> Assessment:
+        judged, by = self._comparable(draws)
         return replace(Assessment.of(judged, continuous_sites(self.statements), self._labels), sorted_by=by)
+
+    def assess_some(self, draws: Arrays) -> Assessment:
+        """Of a large quantity only some elements, and of many labels none."""
+        flat = {name: each.reshape(*each.shape[:2], -1) for name, each in self._without_many_labels(draws).items()}
+        some = {name: each[..., :: 1 + each.shape[2] // MANY_ELEMENTS] for name, each in flat.items()}
+        return Assessment.of(some, continuous_sites(self.statements))
+
+    def _without_many_labels(self, draws: Arrays) -> dict[str, HostArray]:
+        few = {name: each for name, each in draws.items() if each.dtype.kind == "f" or each[0, 0].size <= MANY_ELEMENTS}
+        return self._comparable(few)[0]
 
     @property
     def _labels(self) -> AxisLabels:
@@ -79,8 +88,7 @@ class Monitor:
 
     def burn_in(self, draws: Arrays) -> dict[str, int]:
         """By quantity, how many of the first draws are burn-in, where any are. Many labels are not looked at."""
-        few = {name: each for name, each in draws.items() if each.dtype.kind == "f" or each[0, 0].size <= MANY_ELEMENTS}
-        counts = {name: int(burn_in(each).max(initial=0)) for name, each in self._comparable(few)[0].items()}
+        counts = {name: int(burn_in(each).max(initial=0)) for name, each in self._without_many_labels(draws).items()}
         return {name: count for name, count in counts.items() if count}
 
     def by_replicate(self, draws: Arrays, ess: float, r_hat: float) -> tuple[HostArray, dict[str, HostArray]]:

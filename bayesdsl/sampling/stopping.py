@@ -158,11 +158,11 @@ class Collector:
         return int(min(thresholds.SPARE_DRAWS * needed * self.length, affordable)) if needed > 1 else 0
 
     def _worst_so_far(self, ess: float) -> Assessment:
-        """Small quantities tend to be the slowest, so thousands of labels are not judged until those pass."""
+        """Small quantities tend to be the slowest, so thousands of elements are judged only once some pass."""
         if any(node.size > MANY_ELEMENTS for node in self.monitor.monitored.values()):
             draws = self.draws
             with phase("diagnose"):
-                small = self.monitor.assess(draws, MANY_ELEMENTS)
+                small = self.monitor.assess_some(draws)
             if not small.meets(ess):
                 return small
         return self.assessment
