@@ -31,7 +31,7 @@ AFFINE = {
     "dynamic slice": lambda x, z: lax.dynamic_slice(x, (z[0], z[1]), (1, 2)),
     "joined": lambda x, z: jnp.concatenate([jnp.stack([x, -x], axis=1).ravel(), jnp.tile(x[0], 2), jnp.ones(2)]),
     "padded": lambda x, z: jnp.pad(jnp.roll(x, 1), 1, constant_values=7.0),
-    "spaced and cut": lambda x, z: jnp.exp(lax.pad(jnp.outer(x, x), 0.7, [(-1, 2, 1), (1, -2, 0)])),
+    "spaced and cut": lambda x, z: lax.pad(x, 0.7, [(-1, 2, 1), (1, -2, 0)]),
     "split": lambda x, z: sum(jnp.split(x, 3, axis=1)) + jnp.unstack(x)[1],
     "set": lambda x, z: x.at[0, 1:].set(x[1, :2]).at[np.array([1, 1])].add(x),
     "segments": lambda x, z: jax.ops.segment_sum(x.T, np.array([2, 0, 2]), 3),
