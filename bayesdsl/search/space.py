@@ -26,6 +26,7 @@ from bayesdsl.program.effects import scaled_by
 from bayesdsl.program.marginalize import closed_forms, compatible, marginalize, sites_of
 from bayesdsl.program.program import Program
 from bayesdsl.program.smoothness import has_gradient, is_open_ended, roughness
+from bayesdsl.program.standard_form import effects_among
 from bayesdsl.program.summing import DiscreteSites, Summation
 from bayesdsl.program.transforms import ChangeOfVariables, Transform, transform_of
 from bayesdsl.results.label_switching import Symmetry
@@ -222,6 +223,11 @@ def search_spaces(
 def _scales_of_effects(program: Program) -> set[str]:
     """The sites that scale effects, in either form, or the errors of data that the other unknowns could fit exactly."""
     found = {name for name in program.sites if program.size(scaled_by(program, name)) >= _FEWEST_SCALED}
+    for effect in effects_among(program, [name for name in program.sites if name not in program.given])[0].values():
+        if effect.site.size >= _FEWEST_SCALED and not program.factors[effect.site.name].terms.reads - {
+            effect.site.name
+        }:
+            found |= effect.root.reads  # as a horseshoe's local scales do, or a Gaussian process's length
     for factor in program.factors.values():
         scales = set[str]().union(*(node.reads for role, node in factor.parameters.items() if role in _SCALES))
         placed = factor.value.reads | factor.parameters.get("loc", factor.value).reads
