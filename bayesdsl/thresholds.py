@@ -205,6 +205,8 @@ WARMUP_FOR_FEW_DRAWS = 2000
 """With `draws=`, warm-up is at most twice as long as sampling, but may always take this many sweeps."""
 SETTLED_ESS_A_CHAIN = 8
 """Each half chain then has four effective draws, about the fewest at which the ESS is more than a bound."""
+LAST_SETTLED_ESS = 4
+"""The same at the end of the longest warm-up, where a plan that could just finish within `MOST_SWEEPS` has 5."""
 CAUTION_IN_WARMUP = 50.0
 """Warm-up suspects a memory of the starts this much sooner than the fit does, so that what it lets pass stays sound."""
 

@@ -114,7 +114,10 @@ class Warmup:
                 some.adapt(reshape=False)
                 newer = window(some, untuned, tuning=False)
             draws[:, :, shortened] = np.concatenate([draws[:, :, shortened], newer], axis=1)[:, newer.shape[1] :]
-        sweeps_a_draw, has_settled, landmarks = self._measured(chains, draws)
+        is_last = done > 0 and 2 * (done + sweeps) > thresholds.LONGEST_WARMUP
+        sweeps_a_draw, has_settled, landmarks = self._measured(
+            chains, draws, thresholds.LAST_SETTLED_ESS if is_last else thresholds.SETTLED_ESS_A_CHAIN
+        )
         underflows = np.zeros(chains.replicates, bool)
         for name, ends in harmed.items():
             late = np.concatenate([each[name].reshape(chains.replicates, -1, each[name][0].size) for each in points], 1)
@@ -132,13 +135,15 @@ class Warmup:
                 break
         return chains.by_replicate(np.concatenate(blocks, axis=1))
 
-    def _measured(self, chains: Chains, draws: HostArray) -> tuple[HostArray, HostArray, DrawBlock | None]:
+    def _measured(
+        self, chains: Chains, draws: HostArray, ess_a_chain: float
+    ) -> tuple[HostArray, HostArray, DrawBlock | None]:
         """The draws for each effective one, whether the chains have settled, and their landmarks."""
         count, length = draws.shape[:2]
         stride = 1 + draws.size // _MOST_WATCHED if are_many(count) else 1
         stride = min(stride, 1 + length // (4 * thresholds.SETTLED_ESS_A_CHAIN))
         ess, is_drifting = _mixing(draws[:, ::stride], each_alone=chains.plan.symmetry is not None)
-        has_settled = (ess >= thresholds.SETTLED_ESS_A_CHAIN * count) & ~is_drifting
+        has_settled = (ess >= ess_a_chain * count) & ~is_drifting
         marked = list(chains.landmarks.values())
         landmarks = joined(marked) if len(marked) == len(_LANDMARKS) else None
         if has_settled.any() and landmarks is not None:
