@@ -62,6 +62,8 @@ class Enumerate(Kernel):
             states = np.arange(choice.states, dtype=np.int32)
             scores = lax.map(lambda state: density({CANDIDATE: state})[0], states, batch_size=batch).T
         scores = finite_or_impossible(scores)
+        if len(scores) == 1:  # or XLA computes them inside the search for the largest, one at a time
+            scores = lax.optimization_barrier(scores)
         return categorical(random, jnp.exp(scores - scores.max(axis=-1, keepdims=True)))
 
     def work(self, states: States) -> float:

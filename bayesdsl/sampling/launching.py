@@ -17,6 +17,7 @@ from bayesdsl.kernels.mode_jumps import jump_between
 from bayesdsl.kernels.protocol import InOrder, of_chains
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.planning.plan import Plan
 from bayesdsl.program.initialize import StartFinder
 from bayesdsl.results.fit import Fit
@@ -60,7 +61,9 @@ class Launcher:
         # The work is that of a default fit whatever is asked for, so that a resumed run finds the very same modes.
         sweeps = thresholds.DEFAULT_ESS * thresholds.GUESSED_SWEEPS_A_DRAW
         work, rng = thresholds.SEARCH_SHARE * plan.work * sweeps, np.random.default_rng([self.seed, 0])
-        for space in search_spaces(self.finder.program, self.finder.points, summation=self.finder.summation):
+        with phase("compile"):
+            spaces = search_spaces(self.finder.program, self.finder.points, summation=self.finder.summation)
+        for space in spaces:
             with self._searching_on(self.candidates[-1]):
                 found = find_modes(space, self.plain_start, rng, work, keeps_nearest=self._is_pinned(space))
             self.is_sure_of_modes &= found is not None and found.is_confirmed
