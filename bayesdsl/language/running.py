@@ -26,6 +26,7 @@ from bayesdsl.dist.markov import Markov
 from bayesdsl.dist.scoring import is_factor, unvalidated
 from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph.code import users_line
+from bayesdsl.graph.folding import folded
 from bayesdsl.language.axes import Axes
 from bayesdsl.language.binding import Arguments
 from bayesdsl.language.checks import gaps_in_words
@@ -141,7 +142,7 @@ class Body:
             _running(BodyRun(Axes(dict(self.levels), {} if axes is None else axes), self.freed)),
             handlers.block(),
             _widening(self.function),
-            jax.ensure_compile_time_eval() if folding else nullcontext(),
+            folded() if folding else nullcontext(),
         ):
             try:
                 recorder()
