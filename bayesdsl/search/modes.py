@@ -218,7 +218,7 @@ class _Search:
 
     def round(self, budget: float) -> bool:
         """Says whether nearly all climbs led to one mode, with nothing else around it."""
-        is_rugged = self._space.nonlinear and self._space.size <= weights.MOST_COORDINATES
+        is_rugged = self._space.nonlinear and self._space.size <= weights.MOST_COORDINATES and not self._space.labels
         fewest = _FEWEST_CLIMBS_IF_RUGGED if is_rugged else _FEWEST_CLIMBS
         self._climbs = int(np.clip(budget / 2 / _work_of_a_climb(self._space), fewest, _MOST_CLIMBS))
         self._points = int(np.clip(budget / 4 / self._space.compiled.value_work, _FEWEST_POINTS, _MOST_POINTS))
