@@ -15,6 +15,7 @@ from bayesdsl.kernels.rules import WON_THE_RACE, AlternativeDraft, Candidate, Dr
 from bayesdsl.kernels.whitened_hmc import WhitenedHamiltonian
 from bayesdsl.language.statements import steps_of
 from bayesdsl.program.effects import has_a_bare_funnel, is_long_gaussian_chain
+from bayesdsl.program.invariances import keeping_products
 from bayesdsl.program.program import Program
 from bayesdsl.program.smoothness import roughness
 from bayesdsl.program.standard_form import effects_among
@@ -36,6 +37,9 @@ def _whitened(draft: Draft, names: list[str], reason: str = "") -> Candidate | N
     """Not where each chain has data of its own, since each would need a fit on the host."""
     if draft.program.given or (whitening := Whitening.of(draft.program, names)) is None:
         return None
+    if not whitening.is_hyperparameter.any() and keeping_products(draft.program, draft.held):
+        # There is no funnel, and stand-ins that are fitted to one sign of a product are wrong for the other.
+        return gradient_step(names, Hamiltonian(BlockTarget.of(draft.program, names)), reason)
     joint, words = WhitenedHamiltonian.of(whitening), f"{quoted(whitening.effects)} whitened"
     if (carried := CarriedHamiltonian.in_place_of(joint)) is None:
         return gradient_step(names, joint, reason).noting(words)

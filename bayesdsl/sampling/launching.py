@@ -63,7 +63,12 @@ class Launcher:
         work, rng = thresholds.SEARCH_SHARE * plan.work * sweeps, np.random.default_rng([self.seed, 0])
         with phase("compile"):
             spaces = search_spaces(self.finder.program, self.finder.points, summation=self.finder.summation)
+        # The step of a switch has its coefficient summed out, so it crosses between the modes that the switch makes.
+        switches = {name for step in plan.steps if step.kind == "spike_slab" for name in step.sites}
         for space in spaces:
+            if space.summed and switches.issuperset([*space.summed, *space.nonlinear]):
+                self.is_sure_of_modes = False
+                continue
             with self._searching_on(self.candidates[-1]):
                 found = find_modes(space, self.plain_start, rng, work, keeps_nearest=self._is_pinned(space))
             self.is_sure_of_modes &= found is not None and found.is_confirmed

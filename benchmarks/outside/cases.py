@@ -100,7 +100,7 @@ SUITES = {
         _numpyro(published.GLMM_Poisson, "Overdispersed Poisson trend", "a b sigma", "GLMM_Poisson_data"),
         _numpyro(published.gp_pois_regr, "Poisson Gaussian process", "rho alpha f", "gp_pois_regr"),
         _numpyro(published.hier_2pl, "Item response, 19,200 rows", "mu tau item", "sat"),
-        _numpyro(published.hmm_drive_1, "Hidden Markov model", "moves phi lam", "bball_drive_event_1"),
+        _numpyro(published.hmm_drive_1, "Hidden Markov model", "phi lam", "bball_drive_event_1", ordered_by="phi"),
         _numpyro(published.irt_2pl, "Item response, 2,000 rows", "a b mean_b sd_a sd_b sd_ability", "irt_2pl"),
         _numpyro(published.kilpisjarvi, "Linear trend", "a b sigma", "kilpisjarvi_mod"),
         _numpyro(published.ldaK2, "Topic model", "", "three_men1"),
