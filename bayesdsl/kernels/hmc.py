@@ -238,7 +238,8 @@ class Hamiltonian(GradientKernel):
         point, _, potential, gradient = _chosen(accepts(random, -last["error"])[0], last["end"], last["start"])
         reached = current + self.target.unwhiten(state, point)
         own = {"points": keeping(state["points"], reached, state["count"]), "scored_at": reached}
-        own["jumps"] = state["jumps"] + (reached - current)[:_TIMED_COORDINATES] ** 2
+        last_end = jnp.where(jnp.isnan(state["scored_at"]), current, state["scored_at"])  # so joint moves count too
+        own["jumps"] = state["jumps"] + (reached - last_end)[:_TIMED_COORDINATES] ** 2
         trajectory = Trajectory(point, gradient, last["acceptance"], last["leapfrogs"], last["diverged"])
         return trajectory, own | {"potential": potential, "force": gradient}
 
