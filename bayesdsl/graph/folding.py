@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.core import eval_trace
+from jax.extend.core import set_current_trace
 
 from bayesdsl.graph.jaxprs import opened
 from bayesdsl.graph.operations import HOST_ELEMENTWISE
@@ -54,10 +55,11 @@ def _processed(plain: Callable[..., Any], thread: int, primitive: Any, arguments
     if thread != threading.get_ident() or any(isinstance(each, jax.core.Tracer) for each in arguments):
         return plain(primitive, arguments, params)
     if name == "jit" and _is_exact(params["jaxpr"]):
-        return jax.core.eval_jaxpr(*opened(params["jaxpr"]), *arguments)
+        with set_current_trace(eval_trace):
+            return jax.core.eval_jaxpr(*opened(params["jaxpr"]), *arguments)
     if name in _EXACT or name in _OTHERS:
         given = [jax.typeof(each) for each in arguments]
-        result, _ = primitive.abstract_eval(*given, **params)
+        result = given[0] if name == "stage" else primitive.abstract_eval(*given, **params)[0]
         is_rounded = result.dtype in (np.int32, np.int64) and any(each.dtype == np.float64 for each in given)
         # Only a Python scalar gives an array with a weak type.
         has_its_type = not result.weak_type or (not result.shape and result.dtype.itemsize == 8)
@@ -65,7 +67,8 @@ def _processed(plain: Callable[..., Any], thread: int, primitive: Any, arguments
             run = functools.partial(_OTHERS[name], params) if name in _OTHERS else HOST_ELEMENTWISE[name]
             with np.errstate(all="ignore"):
                 found = np.broadcast_to(run(*map(np.asarray, arguments)), result.shape).astype(result.dtype, order="C")
-            return jax.device_put(found.item() if result.weak_type else found)
+            with set_current_trace(eval_trace):
+                return jax.device_put(found.item() if result.weak_type else found)
     return plain(primitive, arguments, params)
 
 
