@@ -20,7 +20,7 @@ from bayesdsl.graph.code import LIBRARIES, digest_of_code, keywords_of_call, lin
 from bayesdsl.graph.evaluate import evaluate_on_host, work
 from bayesdsl.graph.node import Node, Operation, constant, digest_of, ordered, variable
 from bayesdsl.graph.operations import HOST_ELEMENTWISE, Lookup, Window, host_version, output
-from bayesdsl.numerics.arrays import Array, HostArray, Shape, positions
+from bayesdsl.numerics.arrays import Array, Shape, positions
 from bayesdsl.numerics.runtime import CPU_OPTIONS
 from bayesdsl.numerics.sparse import indicator, repeatable_sums
 
@@ -42,7 +42,7 @@ _REARRANGING: dict[str, Callable[..., Any]] = {
     "stack": lambda p, *parts: np.stack(parts, p["axis"]),
     "split": lambda p, x: np.split(x, np.cumsum(p["sizes"])[:-1], p["axis"]),
     "unstack": lambda p, x: list(np.moveaxis(x, p["axis"], 0)),
-    "pad": lambda p, x, filler: _padded(x, filler, p["padding_config"]),
+    "pad": lambda p, x, filler: _eagerly(lax.pad, x, filler, p["padding_config"]),
 }
 
 
@@ -147,20 +147,6 @@ def footprint(function: Callable[..., Any], *example: Any) -> Footprint:
 
     in_sequence = length(jax.make_jaxpr(function)(*example), 1)
     return Footprint(len(sizes), in_sequence, 8 * sum(sorted(sizes)[-_ARRAYS_ALIVE:]))
-
-
-def _padded(array: HostArray, filler: HostArray, widths: Sequence[tuple[int, int, int]]) -> HostArray:
-    """`lax.pad`, which also pads between the elements, and cuts where a width is negative."""
-    for axis, (before, after, between) in enumerate(widths):
-        places = before + (between + 1) * np.arange(count := array.shape[axis])
-        length = before + count + between * max(count - 1, 0) + after
-        padded, is_kept = (
-            np.full((*array.shape[:axis], length, *array.shape[axis + 1 :]), filler),
-            (places >= 0) & (places < length),
-        )
-        padded[(slice(None),) * axis + (places[is_kept],)] = array.compress(is_kept, axis)
-        array = padded
-    return array
 
 
 def _eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
