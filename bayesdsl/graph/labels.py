@@ -76,7 +76,7 @@ class Traced:
 
     @property
     def has_scan(self) -> bool:
-        return any(equation.primitive.name == "scan" for equation in opened(self._closed)[0].eqns)
+        return _has_scan(self._closed)
 
     def tests_for_nan(self, gaps: HostArray) -> bool:
         """Whether it asks which elements are NaN, of a constant that has NaN in just these."""
@@ -93,6 +93,13 @@ class Traced:
 
     def _reached(self, results: Sequence[Node], doubt: Node, cycles: _Cycles) -> Reached:
         return dict(zip(self._names, _spread(results, doubt, cycles), strict=True))
+
+
+def _has_scan(closed: Any) -> bool:
+    return any(
+        equation.primitive.name == "scan" or any(map(_has_scan, jaxprs_in(list(equation.params.values()))))
+        for equation in opened(closed)[0].eqns
+    )
 
 
 def _spread(roots: Sequence[Node], doubt: Node, cycles: _Cycles) -> list[HostArray]:

@@ -268,6 +268,8 @@ def test_padding_that_acts_as_an_extreme_number_binds():
         lambda a, t, x: jnp.where(x > 1, a * x, 0),
         lambda a, t, x: a * (x > 1) * ~np.isnan(1.0 * t),
         lambda a, t, x: over((a, x), lambda row: row[0] * (row[1] > 1)),
+        lambda a, t, x: jax.jit(lambda *rows: over(rows, lambda row: row[0] * (row[1] > 1)))(a, x),
+        lambda a, t, x: lax.map(lambda row: row[0] * (row[1] > 1), (a, x)),
     ],
 )
 def test_nan_that_is_taken_for_a_number_is_refused(mean):
