@@ -12,8 +12,8 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize, special, stats
-from scipy.special import logsumexp
+import scipy
+from scipy.special import gammaln, logsumexp
 
 from bayesdsl.approximate.estimates import NormalApproximation, described, element_names, refuse_if_too_wide, reported
 from bayesdsl.approximate.importance import effective_count, systematic_resample
@@ -136,8 +136,8 @@ class Laplace:
         if not (isinstance(prob, Real) and 0 < prob < 1):
             raise ModelError(f"prob must be a number between 0 and 1, such as 0.95; got {prob!r}.")
         half = self._normal.root.shape[1] / 2
-        squared = float(stats.chi2.ppf(prob, 2 * half))
-        log_size = half * np.log(np.pi * squared) - special.gammaln(half + 1) - self._normal.log_determinant / 2
+        squared = float(scipy.stats.chi2.ppf(prob, 2 * half))
+        log_size = half * np.log(np.pi * squared) - gammaln(half + 1) - self._normal.log_determinant / 2
         return Ellipsoid(float(prob), self._centre, squared, float(log_size), self._normal)
 
     def __repr__(self) -> str:
@@ -286,7 +286,9 @@ def _next_increment(excess: HostArray, left: float) -> float:
     def spare(log_increment: float) -> float:
         return effective_count(np.exp(log_increment) * possible) / len(possible) - 0.5
 
-    return left if spare(np.log(left)) >= 0 else float(np.exp(optimize.brentq(spare, -740, np.log(left), xtol=0.01)))
+    if spare(np.log(left)) >= 0:
+        return left
+    return float(np.exp(scipy.optimize.brentq(spare, -740, np.log(left), xtol=0.01)))
 
 
 def _moved(

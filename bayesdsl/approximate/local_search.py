@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from numpyro.distributions import constraints
-from scipy.optimize import minimize
 
 from bayesdsl.approximate.target import Edge, ModeTarget, Position, SiteValues
 from bayesdsl.errors import quoted
@@ -281,7 +281,7 @@ def _nelder_mead(objective: Objective, point: HostArray) -> HostArray:
     for size in (1e-1, 1e-2, 1e-3, 1e-5):
         simplex = np.vstack([point, point + np.diag(size * (np.abs(point) + 1e-3))])
         options = {"initial_simplex": simplex, "xatol": np.inf, "fatol": 1e-11, "adaptive": point.size > 2}
-        point = minimize(cost, point, method="Nelder-Mead", options=options).x
+        point = scipy.optimize.minimize(cost, point, method="Nelder-Mead", options=options).x
     return point
 
 

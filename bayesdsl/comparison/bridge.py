@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 from scipy.special import expit, logsumexp
 
 from bayesdsl.comparison.marginal import BatchedDensity, Marginal, Points
@@ -193,7 +193,7 @@ def _bridged(at_draws: HostArray, at_proposals: HostArray) -> tuple[Integral, fl
     def gap(log_mass: float) -> float:
         return float(np.subtract(*(side.mean() for side in sides(log_mass))))
 
-    log_mass = float(brentq(gap, finite.min() - 50, finite.max() + 50, xtol=1e-10))
+    log_mass = float(scipy.optimize.brentq(gap, finite.min() - 50, finite.max() + 50, xtol=1e-10))
     proposed, drawn = sides(log_mass)
     of_proposals = float(proposed.std() / proposed.mean() / np.sqrt(len(proposed)))
     of_draws = np.nan_to_num(mcse_mean(drawn)) / drawn.mean()

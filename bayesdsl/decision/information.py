@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
-from scipy.stats import norm
 
 from bayesdsl.decision.choices import Loss, LossTable, error_of_mean, listed_actions
 from bayesdsl.errors import ModelError
@@ -214,7 +213,7 @@ def _too_small_to_learn(regrets: Regrets) -> float:
     """The value of information that moves the expected regrets by no more than their Monte Carlo errors."""
     means, errors = regrets.table.mean(axis=0), error_of_mean(regrets.draws, regrets.table)
     z = means[errors > 0] / errors[errors > 0]
-    return float((errors[errors > 0] * (norm.pdf(z) - z * norm.sf(z))).max(initial=0))
+    return float((errors[errors > 0] * (np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) - z * ndtr(-z))).max(initial=0))
 
 
 def _elements(draws: Posterior, name: str) -> tuple[str, HostArray]:

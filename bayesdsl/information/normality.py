@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import numpyro.distributions as nd
-from scipy import special, stats
+import scipy
 
 from bayesdsl.dist.scalar_law import is_distribution, read_law
 from bayesdsl.errors import ModelError
@@ -83,7 +83,7 @@ def _of_distribution(distribution: Any, given: tuple[float, float] | None) -> No
     marks = np.r_[law.centres, law.breaks][:, None] + np.r_[-ladder, 0, ladder]
     edges = np.union1d(np.linspace(-8, 8, 16_001), np.clip((marks - mean) / sd, -8, 8))
     z, weights = gauss_legendre(edges[:-1], edges[1:], 3)
-    excess = np.maximum(stats.norm.pdf(z) - sd * np.exp(law.log_density(mean + sd * z)), 0)
+    excess = np.maximum(np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) - sd * np.exp(law.log_density(mean + sd * z)), 0)
     return NormalityGap(float(np.sum(excess * weights)), 0.0, mean, sd)
 
 
@@ -113,8 +113,8 @@ def _of_draws(draws: Any, given: tuple[float, float] | None) -> NormalityGap:
     z = (values - mean) / sd
     shares = np.linspace(0, 1, round(len(z) ** (1 / 3)) + 1)
     own = np.quantile(z, np.r_[0, shares[1:-1:2], 1])
-    edges = np.union1d(special.ndtri(shares), own)
+    edges = np.union1d(scipy.special.ndtri(shares), own)
     seen = np.stack([np.histogram(batch, edges)[0] / len(batch) for batch in np.array_split(z, _BATCHES)])
-    excess = seen - np.diff(special.ndtr(edges))
+    excess = seen - np.diff(scipy.special.ndtr(edges))
     gaps = (excess * (excess.sum(0) - excess > 0)).sum(1)
     return NormalityGap(max(float(gaps.mean()), 0.0), float(gaps.std(ddof=1) / np.sqrt(_BATCHES)), mean, sd)

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pandas as pd
+import scipy
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from scipy import stats
 
 from bayesdsl.comparison.goodness import GoodnessOfFit
 from bayesdsl.decision.choices import Decision
@@ -143,7 +143,7 @@ def calibration(result: Calibration) -> Figure:
         ranks = result.ranks[name].to_numpy().reshape(len(result.ranks[name]), -1)
         below = np.array([np.searchsorted(each, np.arange(RANKED_DRAWS + 2)) for each in np.sort(ranks.T)]) / len(ranks)
         gaps = (below - shares)[np.argsort(-np.abs(below - shares).max(axis=1))[:_MOST_LINES]]
-        low, high = (end / len(ranks) - shares for end in stats.binom.interval(0.99, len(ranks), shares))
+        low, high = (end / len(ranks) - shares for end in scipy.stats.binom.interval(0.99, len(ranks), shares))
         ax.fill_between(shares, low, high, color=style.PALE_BLUE, lw=0, label="99% at each rank, if calibrated")
         ax.plot(shares, gaps.T, color=style.BLUE, lw=1.2 if len(gaps) == 1 else 0.6)
         style.title(ax, name, f"p = {result.p_values[name]:.2g}")

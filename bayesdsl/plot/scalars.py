@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 import xarray as xr
-from scipy.ndimage import gaussian_filter1d
 
 from bayesdsl.errors import ModelError, quoted
 from bayesdsl.numerics.arrays import HostArray, element_name
@@ -123,7 +123,7 @@ def density(
     spread = 4 * np.min(ordered[tenth:] - ordered[:-tenth], initial=high - low)
     gaps = np.diff(np.unique(ordered))
     width = max(1.1 * spread * effective**-0.2, 1.5 * step, float(np.median(gaps)) if gaps.size else 0)
-    densities = gaussian_filter1d(
+    densities = scipy.ndimage.gaussian_filter1d(
         counts / (len(ordered) * step), min(width / step, _BINS), mode="wrap" if circular else "reflect"
     )
     return np.linspace(low, high, _BINS), densities

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
+import scipy
 from numpyro.distributions import conjugate
-from scipy import optimize
 from scipy.special import expit, logit
 
 from bayesdsl.dist.masses import log_tails
@@ -210,7 +210,7 @@ class _ParameterSearch:
                 return np.nan_to_num(of(values(maps, at)), nan=_UNUSABLE, posinf=_UNUSABLE, neginf=-_UNUSABLE)
 
             tolerances = dict.fromkeys(("xtol", "ftol", "gtol"), 1e-15)
-            return np.asarray(optimize.least_squares(finite, z, "3-point", max_nfev=200, **tolerances).x)
+            return np.asarray(scipy.optimize.least_squares(finite, z, "3-point", max_nfev=200, **tolerances).x)
 
         zero, found, least = np.zeros(len(self.names)), self.fixed, np.inf
         starts = sorted(itertools.product(*map(self._maps, self.names)), key=lambda maps: size(maps, zero))

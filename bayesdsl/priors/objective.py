@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
+import scipy
 
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray
@@ -126,7 +126,7 @@ def _nested_log_density(metric: Metric) -> Callable[[Array], Array]:
         if not is_kept.any():
             return np.nan
         logs = (volumes[:, 1] + nuisance.log_jacobian(u) + np.log(weights))[is_kept]
-        return float(special.softmax(logs) @ volumes[is_kept, 0] - special.logsumexp(logs))
+        return float(scipy.special.softmax(logs) @ volumes[is_kept, 0] - scipy.special.logsumexp(logs))
 
     if not np.ptp([correction(x) - correction(x, _SHORTER) for x in metric.probes[:, 0]]) < 2e-3:
         raise unsolved

@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
+import scipy
 from numpyro.distributions import Distribution, constraints
-from scipy import special, stats
-from scipy.interpolate import CubicSpline
 
 from bayesdsl.approximate.importance import effective_count
 from bayesdsl.dist.improper import Flat, ImproperPrior, LogFlat, PowerLaw
@@ -80,8 +79,8 @@ def joint_prior(space: Space, log_density: Callable[[Array], Array]) -> Any:
     if weighted is None:
         return _PriorDensity(space, log, None).distribution()
     u, logs = weighted
-    points, below = space.point(u.clip(-_REACH, _REACH)), np.cumsum(special.softmax(logs))
-    log_total = float(special.logsumexp(logs) - np.log(len(logs)))
+    points, below = space.point(u.clip(-_REACH, _REACH)), np.cumsum(scipy.special.softmax(logs))
+    log_total = float(scipy.special.logsumexp(logs) - np.log(len(logs)))
 
     def draw(key: Array, shape: Shape) -> Array:
         return jnp.asarray(points)[jnp.searchsorted(below[:-1], jax.random.uniform(key, shape))]
@@ -140,7 +139,7 @@ class CurveSamples:
 def interpolated(samples: CurveSamples, tolerance: float) -> Distribution:
     """The log density as a cubic spline in the unconstrained coordinate, and straight beyond, as a power law is."""
     side, (knots, logs) = samples.side, _refined(samples, tolerance)
-    spline, ends, outwards = CubicSpline(knots, logs), knots[[0, -1]], np.array([-1, 1])
+    spline, ends, outwards = scipy.interpolate.CubicSpline(knots, logs), knots[[0, -1]], np.array([-1, 1])
     step = -outwards * min(0.5, np.ptp(ends) / 10)
     powers = np.array([_simplified(power, 1e-3) for power in (spline(ends + step) - spline(ends)) / step])
     decay = side.log_jacobian(ends) - side.log_jacobian(ends + outwards) - outwards * powers
@@ -223,7 +222,7 @@ def _refined(samples: CurveSamples, tolerance: float) -> tuple[HostArray, HostAr
             break
         middles = (u[gaps] + u[gaps + 1]) / 2
         found = samples.at(middles)
-        guess = CubicSpline(u[is_known], logs[is_known])(middles) if is_known.sum() > 1 else np.inf
+        guess = scipy.interpolate.CubicSpline(u[is_known], logs[is_known])(middles) if is_known.sum() > 1 else np.inf
         depth = np.abs(found - np.interp(0, u[is_known], logs[is_known]))
         is_open = np.zeros(len(is_open), bool)
         is_open[gaps] = np.abs(found - guess) > tolerance * (1 + (depth / 4) ** 2)
@@ -243,8 +242,8 @@ def _escapes(log_mass: Callable[[HostArray], HostArray], size: int) -> bool:
 
 def _weighted_points(log_mass: Callable[[HostArray], HostArray], size: int) -> tuple[HostArray, HostArray] | None:
     """Quasi-random points from a Student t that is fitted in rounds, and their log weights; None if no t will fit."""
-    shares = stats.qmc.Sobol(size + 1, seed=0).random(_MANY) + 2.0**-31
-    standard = special.ndtri(shares[:, 1:]) / np.sqrt(stats.chi2.ppf(shares[:, :1], _FREEDOM) / _FREEDOM)
+    shares = scipy.stats.qmc.Sobol(size + 1, seed=0).random(_MANY) + 2.0**-31
+    standard = scipy.special.ndtri(shares[:, 1:]) / np.sqrt(scipy.stats.chi2.ppf(shares[:, :1], _FREEDOM) / _FREEDOM)
     proposal = student_t.standard_log_density(standard, _FREEDOM)
     centre, root = np.zeros(size), np.eye(size)
 
@@ -262,12 +261,12 @@ def _weighted_points(log_mass: Callable[[HostArray], HostArray], size: int) -> t
             _FEW / 10, np.isfinite(logs).sum() / 2
         ):  # a few points must not decide the fit
             logs = logs / 2
-        weights = special.softmax(logs)
+        weights = scipy.special.softmax(logs)
         centre, root = weights @ u, np.linalg.cholesky(np.cov(u.T, aweights=weights))
         if is_settled:
             break
     u, logs = weighed(_MANY)
-    far = special.softmax(logs) @ (np.abs(u).max(1) > _REACH * 2 / 3)
+    far = scipy.special.softmax(logs) @ (np.abs(u).max(1) > _REACH * 2 / 3)
     return (u, logs) if effective_count(logs) > _MANY / 200 and far < 0.01 else None
 
 

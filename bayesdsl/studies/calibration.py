@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy import stats
+from scipy.special import chdtrc
 
 from bayesdsl.decision import hpd, interval
 from bayesdsl.decision.arguments import check_prob
@@ -212,7 +212,7 @@ def _evenness(ranks: HostArray) -> float:
     grid = np.linspace(-1, 1, RANKED_DRAWS + 1)
     polynomials = np.linalg.qr(np.polynomial.legendre.legvander(grid, 4))[0][:, 1:] * np.sqrt(len(grid))
     squares = sum(each[ranks].sum(axis=0) ** 2 for each in polynomials.T) / len(ranks)
-    return float(min(1.0, stats.chi2.sf(np.max(squares), 4) * np.size(squares)))
+    return float(min(1.0, chdtrc(4, np.max(squares)) * np.size(squares)))
 
 
 def _reported(refitter: Refitter) -> tuple[int, dict[str, int], list[Problem]]:

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.optimize import linprog, minimize
+import scipy
 from scipy.special import softmax
 
 from bayesdsl.decision import loss as losses
@@ -218,7 +218,9 @@ def _under_squared_error(chances: HostArray, truth: HostArray, weights: HostArra
         if risks(prior).max() - scale <= _GAP * scale or scale <= 0:
             break
         options = {"maxiter": _STEPS, "ftol": 0, "gtol": 1e-10, "maxcor": 30}
-        mass = minimize(objective, prior, jac=True, bounds=[(_LEAST_WEIGHT, None)] * len(prior), options=options).x
+        mass = scipy.optimize.minimize(
+            objective, prior, jac=True, bounds=[(_LEAST_WEIGHT, None)] * len(prior), options=options
+        ).x
         prior = mass / mass.sum()
     pairs = zip(weights.T, theta.T, means(prior, chances).T, strict=True)
     losses = np.asarray(sum(weight[:, None] * (action - value[:, None]) ** 2 for weight, value, action in pairs))
@@ -281,7 +283,7 @@ def _mixture(chances: HostArray, table: HostArray) -> tuple[HostArray, HostArray
         worst = np.eye(1, len(risks) + 1, len(risks))
         excess = np.column_stack([*risks, np.full(count, -scale)]) / scale
         bounds = [(0, None)] * len(risks) + [(None, None)]
-        found = linprog(worst[0], excess, np.zeros(count), 1 - worst, [1.0], bounds)
+        found = scipy.optimize.linprog(worst[0], excess, np.zeros(count), 1 - worst, [1.0], bounds)
         dual, shares = np.maximum(-found.ineqlin.marginals, 0), found.x[:-1]
         if found.fun * scale - lower <= _GAP * abs(lower):
             break

@@ -11,9 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.optimize import minimize
-from scipy.spatial import KDTree
-from scipy.stats import rankdata
+import scipy
 
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model
@@ -199,7 +197,7 @@ class RaoBlackwell:
 
         flat = np.concatenate([np.empty(0), *(each.ravel() for each in moving.values())])
         flat = _first_possible(cost, flat)
-        return point(minimize(cost, flat, method="Nelder-Mead").x if moving else flat)
+        return point(scipy.optimize.minimize(cost, flat, method="Nelder-Mead").x if moving else flat)
 
 
 def _keys_of(statistics: HostArray) -> HostArray:
@@ -251,7 +249,8 @@ class _Smoothed:
     def __init__(self, statistics: HostArray, estimates: HostArray, anchor: HostArray) -> None:
         spread = statistics.std(axis=0)
         self._scale, self._shape = np.where(spread > 0, spread, 1.0), estimates.shape[1:]
-        self._tree, self._estimates = KDTree(statistics / self._scale), estimates.reshape(len(estimates), -1)
+        self._tree = scipy.spatial.KDTree(statistics / self._scale)
+        self._estimates = estimates.reshape(len(estimates), -1)
         self._count = int(_NEIGHBOURS * len(estimates))
         self._reach = _REACH ** (1 / len(anchor)) * self._tree.query(anchor / self._scale, [self._count])[0].item()
 
@@ -264,7 +263,8 @@ class _Smoothed:
 
     def sources(self, values: HostArray) -> HostArray:
         """The nearest of a few centres, whose cells hold about as many data sets as one fit uses."""
-        return np.asarray(KDTree(self._tree.data[: round(1 / _NEIGHBOURS)]).query(values / self._scale)[1])
+        centres = scipy.spatial.KDTree(self._tree.data[: round(1 / _NEIGHBOURS)])
+        return np.asarray(centres.query(values / self._scale)[1])
 
     def _fitted(self, values: HostArray) -> HostArray:
         rows = self._tree.query(values, self._count)[1]
@@ -329,8 +329,8 @@ def _compare_supports(statistics: HostArray, is_possible: HostArray) -> None:
     fewer = min(is_possible.sum(), (~is_possible).sum())
     if statistics.shape[1] > _MOST_DIMENSIONS or fewer < len(is_possible) / 10 or np.isnan(statistics).any():
         return
-    ranks = rankdata(statistics, axis=0)
-    nearest = KDTree(ranks).query(ranks, [2])[1][:, 0]
+    ranks = scipy.stats.rankdata(statistics, axis=0)
+    nearest = scipy.spatial.KDTree(ranks).query(ranks, [2])[1][:, 0]
     if (is_possible != is_possible[nearest]).sum() > fewer / 2:
         raise ModelError(
             "The statistic is not sufficient: it does not tell which values of the unknowns the data rule out. "

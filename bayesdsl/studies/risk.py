@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy.stats import norm
+from scipy.special import ndtri
 
 from bayesdsl.errors import ModelError, Problem, warn
 from bayesdsl.graph.evaluate import evaluate, evaluate_on_host
@@ -166,7 +166,7 @@ class Risk:
                 raise ModelError(f"There is no estimator {label!r}; there are {labels}.")
         i, j = labels.index(a), labels.index(b)
         own, rival = self.risk.to_numpy()[[i, j]]
-        errors = norm.isf(_FALSE_VERDICTS / len(own)) * self.paired_mcse.to_numpy()[i, j]
+        errors = -ndtri(_FALSE_VERDICTS / len(own)) * self.paired_mcse.to_numpy()[i, j]
         margin = np.nan_to_num(errors + _ROUNDING * np.minimum(abs(own), abs(rival)), posinf=0)
         return bool((own <= rival + margin).all() and (own < rival - margin).any())
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.interpolate import CubicSpline
+import scipy
 from scipy.special import ndtr, ndtri
 
 from bayesdsl.decision.arguments import each_draw
@@ -215,14 +215,14 @@ def _of_scalar(loss: Intrinsic, theta: HostArray, chains: int) -> Action:
             return np.interp(theta, nodes, np.where(np.isfinite(known), known, known.max()))[:, None]
         knots, kink = straighten(nodes), straighten(action[0])
         if not knots[0] < kink < knots[-1]:
-            return np.asarray(CubicSpline(knots, known)(places).clip(0)[level_of, None])
+            return np.asarray(scipy.interpolate.CubicSpline(knots, known)(places).clip(0)[level_of, None])
         margin = 1e-3 * np.diff(knots)[np.searchsorted(knots, kink) - 1]
         result = np.zeros(len(levels))
         for side in (-1, 1):
             used, wanted = side * (knots - kink) > margin, side * (places - kink) > 0
             if used.any():
                 x, y = np.append(0, side * (knots[used] - kink)[::side]), np.append(0, known[used][::side])
-                result[wanted] = CubicSpline(x, y)(side * (places[wanted] - kink))
+                result[wanted] = scipy.interpolate.CubicSpline(x, y)(side * (places[wanted] - kink))
         return np.asarray(result.clip(0)[level_of, None])
 
     return separate_actions(ExpectedLoss(losses, theta[:, None], chains, costly=True))

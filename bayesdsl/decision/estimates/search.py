@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from bayesdsl.decision.estimates.formulas import Action
 from bayesdsl.decision.monte_carlo_error import BATCHES, HALF_SAMPLES, batch_of_each, spread, zero_if_certain
@@ -377,11 +377,11 @@ def _follow_valley(expected: _Expected, origin: HostArray, unit: HostArray) -> t
         return np.divide([scaled(step + each) - scaled(step - each) for each in _NUDGE * np.eye(size)], 2 * _NUDGE)
 
     options = {"ftol": 1e-8, "maxls": 8, "maxiter": 60}
-    step = optimize.minimize(scaled, np.zeros(size), jac=gradient, method="L-BFGS-B", options=options).x
+    step = scipy.optimize.minimize(scaled, np.zeros(size), jac=gradient, method="L-BFGS-B", options=options).x
     step = step if scaled(step) < 0 else np.zeros(size)
     if size <= _SIMPLEX_ELEMENTS:  # a simplex passes the large kinks and steps
         simplex = {"initial_simplex": step + np.eye(size + 1, size) / 20, "xatol": 1e-3, "fatol": np.inf}
-        step = optimize.minimize(scaled, step, method="Nelder-Mead", options=simplex).x
+        step = scipy.optimize.minimize(scaled, step, method="Nelder-Mead", options=simplex).x
     return step, -scaled(step)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy.optimize import brentq
+import scipy
 
 from bayesdsl.decision.regions.reference import Reference
 from bayesdsl.decision.regions.region import TURN, Region, consecutive_runs, wrap
@@ -64,7 +64,7 @@ class RealSets:
         place = max(1, bisect.bisect(levels, False, hi=len(levels) - 1, key=lambda level: excess(level) < 0))
         low, high = levels[place - 1 : place + 1]
         flat = excess(low + _FLAT) <= 0 or excess(high) > 0
-        level = low if flat else brentq(excess, low, high, xtol=_FLAT / 100, maxiter=500)
+        level = low if flat else scipy.optimize.brentq(excess, low, high, xtol=_FLAT / 100, maxiter=500)
         ends = self._filled(self._above(level + 2 * _FLAT), self._above(level - 2 * _FLAT), prob)
         ends = np.where(ends == self.knots[0], self.law.low, np.where(ends == self.knots[-1], self.law.high, ends))
         if self.origin is not None and len(ends) > 1 and (ends[0, 0], ends[-1, 1]) == (self.origin, self.origin + TURN):

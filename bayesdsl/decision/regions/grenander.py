@@ -17,8 +17,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import NDArray
-from scipy.optimize import isotonic_regression
 
 from bayesdsl.decision.monte_carlo_error import BATCHES, PAIRED_HALVES, spread, spread_of_average
 from bayesdsl.decision.regions.optimism import optimism
@@ -310,7 +310,7 @@ class _Grid:
         if len(flank) > 1:
             # Each row is lifted clear of the one before, so that a single fit serves them all.
             lift = np.arange(len(counts))[:, None] * 2 * rising.max()
-            fitted = isotonic_regression((rising + lift).ravel(), weights=np.tile(width, len(counts))).x
+            fitted = scipy.optimize.isotonic_regression((rising + lift).ravel(), weights=np.tile(width, len(counts))).x
             rising = fitted.reshape(rising.shape) - lift
         return np.asarray(rising[:, ::-1])
 

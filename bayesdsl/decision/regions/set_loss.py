@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike, NDArray
-from scipy.optimize import minimize_scalar
 from scipy.special import expit, logit
 
 from bayesdsl.decision.arguments import check_cost, each_draw
@@ -104,7 +104,9 @@ def _of_distribution(distribution: Any, loss: _Loss) -> BayesSet:
     best = regions[place]
     if not best.integer:
         bounds = logit([regions[max(place - 1, 0)].mass, regions[min(place + 1, len(regions) - 1)].mass])
-        found = minimize_scalar(lambda odds: loss.of(holding(expit(odds))), bounds=bounds, options={"xatol": 1e-8})
+        found = scipy.optimize.minimize_scalar(
+            lambda odds: loss.of(holding(expit(odds))), bounds=bounds, options={"xatol": 1e-8}
+        )
         best = min(best, holding(float(expit(found.x))), key=loss.of)
     return _result(best, best.mcse, loss, 0.0) if loss.of(best) < loss(0, 0) else _empty(best, loss)
 
