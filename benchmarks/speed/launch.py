@@ -15,7 +15,7 @@ from benchmarks.speed.jobs import Data, Job, Run
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"), "1")
-_SETTINGS = _ONE_THREAD | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+SETTINGS = _ONE_THREAD | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"}
 
 
 class NoAnswer(Exception):
@@ -34,7 +34,7 @@ def launch(job: Job, data: Data, core: int, time_limit: float | None = None) -> 
         command = [sys.executable, "-m", "benchmarks.speed.worker", name, str(core)]
         try:
             subprocess.run(
-                command, cwd=CHECKOUT, env=os.environ | _SETTINGS, timeout=time_limit, capture_output=True, check=True
+                command, cwd=CHECKOUT, env=os.environ | SETTINGS, timeout=time_limit, capture_output=True, check=True
             )
         except subprocess.TimeoutExpired:
             raise NoAnswer(f"over {time_limit:g} s") from None
