@@ -15,9 +15,16 @@ def by_site(monkeypatch):
     monkeypatch.setattr("bayesdsl.thresholds.FEWEST_WHITENED", float("inf"))
 
 
+@pytest.fixture(autouse=True)
+def _tracing_of_patched_code(request):
+    """A shortcut stands for the library as it is on disk, so a test that may patch it takes and leaves none."""
+    if "monkeypatch" in request.fixturenames and not request.node.get_closest_marker("shortcuts"):
+        patch = request.getfixturevalue("monkeypatch")
+        patch.setattr("bayesdsl.graph.shortcuts.Shortcut.taken", lambda *_: None)
+        patch.setattr("bayesdsl.graph.shortcuts.Shortcut.save", lambda *_: None)
+
+
 def pytest_configure(config):
     """Most of the time goes to XLA, so compiled programs are kept between runs. `--cache-clear` drops them."""
-    if hasattr(config, "cache") and not os.environ.get("CI"):
-        folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(config.cache.mkdir("xla"))
-        jax.config.update("jax_compilation_cache_dir", folder)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    if "BAYESDSL_CACHE" not in os.environ:
+        os.environ["BAYESDSL_CACHE"] = str(config.cache.mkdir("programs")) if hasattr(config, "cache") else ""

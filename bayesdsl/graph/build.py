@@ -59,7 +59,7 @@ def _fold(operation: Operation, inputs: Sequence[Node], shape: Shape, dtype: Any
     values = [compact(node.value) if operation.elementwise else node.value for node in inputs]
     if dtype is None:
         results = operation.host(*values)
-        return Node(digest_of(*results), (), None, frozenset(), value=results)
+        return Node(digest_of(*results), (), None, frozenset(), _value=results)
     return constant(np.broadcast_to(np.asarray(operation.host(*values), dtype), shape))
 
 

@@ -1,22 +1,17 @@
 """Compiling a JAX function, with the arrays that it closes over passed in as arguments."""
 
-import functools
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from bayesdsl.graph import executables
+from bayesdsl.graph.description import Description
 from bayesdsl.graph.jaxprs import with_constants_lifted
-from bayesdsl.graph.node import digest_of
-from bayesdsl.numerics.runtime import BRIEF_CPU_OPTIONS, CPU_OPTIONS
+from bayesdsl.graph.shortcuts import Shortcut
+from bayesdsl.numerics.operands import Operand, Tracing, watching
 from bayesdsl.numerics.stopwatch import phase
-
-_PROGRAMS_KEPT = 16
-_programs: OrderedDict[bytes, Any] = OrderedDict()
-_lock = threading.Lock()
 
 
 def compiled(function: Callable[..., Any], *example: Any, is_brief: bool = False) -> Callable[..., Any]:
@@ -25,10 +20,35 @@ def compiled(function: Callable[..., Any], *example: Any, is_brief: bool = False
     One that `is_brief` runs for much less time than it compiles. It compiles twice as fast, and runs far more slowly.
     """
     with phase("compile"):
-        lifted, constants = with_constants_lifted(function, *example)
-        constants = jax.device_put(constants)
-        lowered = jax.jit(lifted, keep_unused=True).lower(constants, *example)
-        return functools.partial(_program(lowered, [jax.default_device.value], is_brief=is_brief), constants)
+        devices = [jax.default_device.value]
+        description = Description((function, jax.tree.map(_type_of, example), is_brief))
+        shortcut, arguments = Shortcut(description, devices), jax.tree.leaves(example)
+        if (found := shortcut.taken(len(arguments))) is not None:
+            return _callable(*found)
+        operands = [each for each in description.arrays if isinstance(each, Operand)]
+        tracing = Tracing({}, description.numbers)
+
+        def of_operands(arrays: Sequence[Any], *arguments: Any) -> Any:
+            tracing.arguments = dict(zip(operands, arrays, strict=True))
+            return function(*arguments)
+
+        with watching(tracing):
+            lifted, constants, results = with_constants_lifted(of_operands, [each.array for each in operands], *example)
+        lowered = jax.jit(lifted, keep_unused=True).lower([*constants, *arguments])
+        program, key = executables.executable(lowered, devices, is_brief=is_brief)
+        if key is not None and tracing.is_as_described:
+            shortcut.save(key, constants, results)
+        return _callable(program, constants, results)
+
+
+def _type_of(array: Any) -> tuple[Any, ...]:
+    aval = array if isinstance(array, jax.ShapeDtypeStruct) else jax.typeof(array)
+    return aval.shape, aval.dtype, aval.weak_type
+
+
+def _callable(program: Any, constants: Sequence[Any], results: Any, place: Any = None) -> Callable[..., Any]:
+    constants = jax.device_put(constants, place)
+    return lambda *arguments: results.unflatten(program([*constants, *jax.tree.leaves(arguments)]))
 
 
 def compiled_across(
@@ -39,18 +59,18 @@ def compiled_across(
     `admit` is given the bytes that each device will need, before anything is put there.
     """
     with phase("compile"):
-        lowered, constants = _lowered_across(sharding, function, part, common)
-        program = _program(lowered, list(sharding.mesh.devices.flat))
+        lowered, constants, results = _lowered_across(sharding, function, part, common)
+        program, _ = executables.executable(lowered, list(sharding.mesh.devices.flat))
         needs = program.memory_analysis()
         admit(needs.argument_size_in_bytes + needs.output_size_in_bytes + needs.temp_size_in_bytes)
-        return functools.partial(program, jax.device_put(constants, NamedSharding(sharding.mesh, PartitionSpec())))
+        return _callable(program, constants, results, NamedSharding(sharding.mesh, PartitionSpec()))
 
 
 def _lowered_across(
     sharding: NamedSharding, function: Callable[[Any, Any], Any], part: Any, common: Any
-) -> tuple[Any, list[Any]]:
-    """The program of `compiled_across` before XLA sees it, and the constants that it takes first."""
-    lifted, constants = with_constants_lifted(function, part, common)
+) -> tuple[Any, list[Any], Any]:
+    """The program of `compiled_across` before XLA sees it, the constants that it takes first, and its results' tree."""
+    lifted, constants, results = with_constants_lifted(lambda _, *both: function(*both), [], part, common)
     mesh, spec, everywhere = sharding.mesh, sharding.spec, NamedSharding(sharding.mesh, PartitionSpec())
 
     def whole(array: Any) -> jax.ShapeDtypeStruct:
@@ -60,25 +80,7 @@ def _lowered_across(
     def copied(array: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=everywhere)
 
-    specs = (everywhere.spec, spec, everywhere.spec)
-    mapped = jax.shard_map(lifted, mesh=mesh, in_specs=specs, out_specs=spec, check_vma=False)
-    shapes = jax.tree.map(copied, constants), jax.tree.map(whole, part), jax.tree.map(copied, common)
-    return jax.jit(mapped, keep_unused=True, out_shardings=sharding).lower(*shapes), constants
-
-
-def _program(lowered: Any, devices: Sequence[Any], *, is_brief: bool = False) -> Any:
-    """Recent programs are kept by their text, which holds everything that was proved from the data.
-
-    So a model is compiled again exactly when new data change its sampler.
-    """
-    text = lowered.as_text()
-    key = digest_of(text, lowered.in_tree, lowered.out_tree, devices, is_brief)
-    with _lock:
-        program = None if "callback" in text else _programs.pop(key, None)  # the text does not hold Python code
-    options = BRIEF_CPU_OPTIONS if is_brief else CPU_OPTIONS
-    program = program or lowered.compile(options if devices[0].platform == "cpu" else None)
-    with _lock:
-        _programs[key] = program
-        while len(_programs) > _PROGRAMS_KEPT:
-            _programs.popitem(last=False)
-    return program
+    shapes = [*map(copied, constants), *map(whole, jax.tree.leaves(part)), *map(copied, jax.tree.leaves(common))]
+    specs = [each.sharding.spec for each in shapes]
+    mapped = jax.shard_map(lifted, mesh=mesh, in_specs=(specs,), out_specs=spec, check_vma=False)
+    return jax.jit(mapped, keep_unused=True, out_shardings=sharding).lower(shapes), constants, results

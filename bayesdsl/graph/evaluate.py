@@ -11,18 +11,21 @@ from jax import lax
 from bayesdsl.graph.build import remake
 from bayesdsl.graph.node import Node, ordered
 from bayesdsl.numerics.arrays import Array, HostArray, compact
+from bayesdsl.numerics.operands import Operand, require_described
 
 Values = Mapping[str, Array]
 
 _COSTLY = {"exp": 4, "log": 6, "log1p": 10, "pow": 20, "lgamma": 20, "sqrt": 2, "rsqrt": 2, "logistic": 6, "take": 2,
            "log_half_erfc": 20}  # fmt: skip
 _INLINED = {0.0, 0.5, 1.0, 2.0, np.inf}  # XLA simplifies arithmetic on these, and data seldom give them
-_boxed: WeakKeyDictionary[Node, HostArray] = WeakKeyDictionary()
+_given: WeakKeyDictionary[Node, Operand | HostArray] = WeakKeyDictionary()
 
 
 def evaluate(roots: Sequence[Node], values: Values, known: Mapping[Node, Array] | None = None) -> list[Array]:
     """The roots as JAX arrays. `known` holds nodes that have been computed already."""
     results = dict(known or {})
+    for root in roots:
+        require_described(root)
     for node in ordered(roots, lambda node: node not in results):
         if node.operation is not None:
             results[node] = node.operation.traced(*(results[source] for source in node.inputs))
@@ -33,12 +36,29 @@ def evaluate(roots: Sequence[Node], values: Values, known: Mapping[Node, Array] 
     return [results[root] if root.dtype is None else jnp.asarray(results[root]) for root in roots]
 
 
+def as_given(node: Node) -> Operand | HostArray:
+    """A constant, as a program gets it. All are operands but a few simple scalars, and indices that make a slice."""
+    if node not in _given:
+        array = compact(node.value)
+        if node.shape:
+            is_plain = array.dtype.kind == "i" and array.size == node.size and _is_a_run(array)
+        else:
+            is_plain = array.dtype == np.int32 or abs(float(array)) in _INLINED
+        # JAX would write a scalar into the program's text, where it does not write an array.
+        _given.setdefault(node, array if is_plain else Operand(np.atleast_1d(array)))
+    return _given[node]
+
+
+def _is_a_run(index: HostArray) -> bool:
+    return index.size > 0 and index.flat[-1] - index.flat[0] == index.size - 1 and (np.diff(index.ravel()) == 1).all()
+
+
 def _constant(node: Node) -> Array:
-    """JAX writes a scalar into the program's text, where new data would change it. An array stays an argument."""
-    if not node.shape and node.dtype.kind == "f" and abs(float(node.value)) not in _INLINED:
-        return lax.reshape(_boxed.setdefault(node, node.value.reshape(1).copy()), ())
-    stored = compact(node.value)
-    return node.value if stored.size == node.size else jnp.broadcast_to(stored, node.shape)
+    if not isinstance(given := as_given(node), Operand):
+        return given
+    if (array := given()).shape == node.shape:
+        return array
+    return jnp.broadcast_to(array, node.shape) if node.shape else lax.reshape(array, ())
 
 
 def hoisted(roots: Sequence[Node], values: Values, moving: Iterable[str]) -> Callable[[Values], list[Array]]:

@@ -55,13 +55,16 @@ def apply(function: Callable[..., Any], *arguments: Any, lookups: list[Lookup] |
     return jax.tree.unflatten(jax.tree.structure(results), Importer(lookups).run(jaxpr, nodes))
 
 
-def with_constants_lifted(function: Callable[..., Any], *example: Any) -> tuple[Callable[..., Any], list[Any]]:
-    """The function with the arrays that it closes over as its first argument, and those arrays.
+def with_constants_lifted(
+    function: Callable[..., Any], operands: Sequence[Array], *example: Any
+) -> tuple[Callable[[list[Array]], list[Array]], list[Array], Any]:
+    """`function(operands, *example)` from one list of arrays to another; its constants; and the tree of its results.
 
-    XLA would otherwise copy them into the program and fold them, slowly.
+    The constants come first in the list. They are the arrays that it closes over, which XLA would otherwise copy into
+    the program and fold, slowly, and the operands that it reads, in the order in which it first does.
     """
     try:
-        closed, results = jax.make_jaxpr(function, return_shape=True)(*example)
+        closed, results = jax.make_jaxpr(function, return_shape=True)(operands, *example)
     except ValueError as error:
         if "callbacks do not support JVP" not in str(error):
             raise
@@ -69,12 +72,16 @@ def with_constants_lifted(function: Callable[..., Any], *example: Any) -> tuple[
             "This needs a gradient, and a jax.pure_callback has none. Give it one with jax.custom_jvp, or use bd.fit "
             "with its own choice of kernels."
         ) from error
-    jaxpr, structure = closed.jaxpr, jax.tree.structure(results)
+    jaxpr, fixed = closed.jaxpr, len(closed.consts)
+    arrays = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=False))
+    atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
+    read = list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, jax_core.Literal) and atom in arrays))
 
-    def lifted(constants: Sequence[Array], *arguments: Any) -> Any:
-        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(arguments)))
+    def lifted(flat: list[Array]) -> list[Array]:
+        given = list(map(dict(zip(read, flat, strict=False)).get, arrays))
+        return list(jax.core.eval_jaxpr(jaxpr, given[:fixed], *given[fixed:], *flat[len(read) :]))
 
-    return lifted, list(closed.consts)
+    return lifted, [arrays[var] for var in read], jax.tree.structure(results)
 
 
 def with_repeatable_sums(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -356,12 +363,14 @@ def _operation(equation: Any) -> Operation:
         assert host is not None
         if name == "convert_element_type":
             bind_params = {**bind_params, "weak_type": False}
-        return Operation(name, digest_of(name, *meaning), _broadcasting(traced, name), host, params, elementwise=True)
+        identity = digest_of(name, *meaning)
+        return Operation(name, identity, _broadcasting(traced, name), host, params, True, origin="primitive")
 
     bodies = [_body(jaxpr) for value in params.values() for jaxpr in jaxprs_in(value)]
     plain = {key: value for key, value in params.items() if not any(jaxprs_in(value)) and not _is_rule(name, value)}
     stable = {key: digest_of_code(value) if " at 0x" in repr(value) else value for key, value in plain.items()}
     identity = digest_of(name, stable, *(node.digest for body in bodies for node in body))
+    origin: Literal["primitive", "user"] = "user" if _holds_users_code(name, params, bodies) else "primitive"
     waiting = _WAIT_IN_A_LOOP * sum(bool(node.inputs) for body in bodies for node in ordered(body)) * (name in _LOOPS)
     inner_work = (sum(work(body) for body in bodies) + waiting) * (params.get("length") or 1) if bodies else None
     if name in _CUSTOM_DERIVATIVES and len(equation.outvars) == 1:
@@ -373,7 +382,7 @@ def _operation(equation: Any) -> Operation:
 
         ops = frozenset[str]().union(*(node.ops for node in ordered(body)))
         facts = {"pointwise": pointwise, "name": _function_name(equation), "ops": ops, "body": body[0]}
-        return Operation(name, identity, lambda *x: traced(*x)[0], on_host, facts, work=inner_work)
+        return Operation(name, identity, lambda *x: traced(*x)[0], on_host, facts, work=inner_work, origin=origin)
     if name == "dot_general":
         contracted = params["dimension_numbers"][0][0]
         inner_work = result.size * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted) / 2
@@ -385,7 +394,19 @@ def _operation(equation: Any) -> Operation:
         _eagerly, jax.jit(traced, compiler_options=CPU_OPTIONS) if name in _LOOPS else traced
     )
     plain |= {"loop": loop_of(equation, bodies[0])} if name == "scan" else {}
-    return Operation(name, identity, traced, host, plain, work=inner_work, bodies=tuple(itertools.chain(*bodies)))
+    results = tuple(itertools.chain(*bodies))
+    return Operation(name, identity, traced, host, plain, work=inner_work, bodies=results, origin=origin)
+
+
+def _holds_users_code(name: str, params: dict[str, Any], bodies: list[list[Node]]) -> bool:
+    """Beyond what the bodies compute."""
+    inner = (node.operation for body in bodies for node in ordered(body))
+    if any(operation is not None and operation.origin == "user" for operation in inner):
+        return True
+    if name in _CUSTOM_DERIVATIVES:
+        rule = params["jvp_jaxpr_fun" if name == "custom_jvp_call" else "bwd"]
+        return not (rule.debug_info.func_filename or "").startswith(LIBRARIES)
+    return any(" at 0x" in repr(value) for value in params.values() if not any(jaxprs_in(value)))
 
 
 def _is_rule(name: str, value: Any) -> bool:

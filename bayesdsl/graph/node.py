@@ -5,13 +5,14 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray, Shape, compact
+from bayesdsl.numerics.operands import note_look_at_data
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,8 @@ class Operation:
     """Arithmetic operations in one run, where the node's size does not tell."""
     bodies: tuple["Node", ...] = ()
     """The results of the body of a loop, or of the branches of a choice, from variables of their own."""
+    origin: Literal["library", "primitive", "user"] = "library"
+    """A JAX primitive is known by its identity, unless it holds code of the user's: a callback or a derivative rule."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,8 +47,13 @@ class Node:
     """The variables that it depends on."""
     operation: Operation | None = None
     inputs: tuple["Node", ...] = ()
-    value: Any = None
-    """Set for a constant alone."""
+    _value: Any = None
+
+    @property
+    def value(self) -> Any:
+        """Set for a constant alone."""
+        note_look_at_data()
+        return self._value
 
     @property
     def op(self) -> str:
@@ -124,7 +132,7 @@ def constant(value: Array) -> Node:
     if core.size > 1 and core.flat[0] == core.flat[-1] and (core == core.flat[0]).all():
         core = core.flat[:1].reshape((1,) * core.ndim)
     stored = np.broadcast_to(core, array.shape)
-    return _intern(Node(digest_of(core, array.shape), array.shape, array.dtype, frozenset(), value=stored))
+    return _intern(Node(digest_of(core, array.shape), array.shape, array.dtype, frozenset(), _value=stored))
 
 
 def variable(name: str, shape: Shape, dtype: Any = np.float64) -> Node:

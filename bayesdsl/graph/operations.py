@@ -21,7 +21,7 @@ from bayesdsl.graph.node import Node, Operation, digest_of
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.elementary import log_gamma_above_zero
 from bayesdsl.numerics.small_matrices import mahalanobis, traced_mahalanobis
-from bayesdsl.numerics.sparse import gather, multiplier
+from bayesdsl.numerics.sparse import Multiplier, gather
 from bayesdsl.numerics.vectorised import log_half_erfc
 
 _FEW_CHOICES = 4
@@ -108,11 +108,10 @@ def broadcasting(shape: Shape) -> Operation:
 
 def multiplying(matrix: sparse.csr_array, *, isolate: bool) -> Operation:
     """`matrix @ source.flat` for a constant matrix."""
-    layout = functools.cache(lambda: multiplier(matrix, isolate=isolate))
     return Operation(
         "matvec",
         digest_of("matvec", matrix.shape, matrix.indptr, matrix.indices, matrix.data, isolate),
-        lambda source: layout()(jnp.ravel(source)),
+        Multiplier(matrix, isolate=isolate),
         lambda source: matrix @ np.ravel(source),
         {"matrix": matrix, "isolate": isolate},
         work=matrix.nnz,

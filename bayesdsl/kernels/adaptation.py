@@ -17,6 +17,7 @@ from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.ascent import LOG_WIDTH, UNKNOWN_WIDTH, Mode, ascend, mode_at
 from bayesdsl.numerics.elementary import as_target
+from bayesdsl.numerics.operands import derived
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import ChangeOfVariables
 from bayesdsl.results.nested_rhat import start_count
@@ -63,7 +64,7 @@ class BlockTarget:
         """The sites outside the block that its density reads."""
         return self.density.reads - self.tuning - {self.block.name}
 
-    @functools.cached_property
+    @derived
     def _for_gradients(self) -> Node:
         return for_gradients(self.density)
 

@@ -52,7 +52,7 @@ class CarriedHamiltonian(WhitenedHamiltonian):
 
         tails = TailSlices(few.size, work([density]), products=(), is_small_or_a_funnel=True, has_weights=False)
         metropolis = BlockMetropolis(target(few, _FEW), tails=tails)
-        return cls(target(white, _WHITE), fit=joint.fit, whole=whole, metropolis=metropolis)
+        return cls(target(white, _WHITE), fit=joint.fit, stand_ins=joint.stand_ins, whole=whole, metropolis=metropolis)
 
     def _parts(self, point: Array) -> Updates:
         return {_FEW: point[: self.metropolis.target.size], _WHITE: point[self.metropolis.target.size :]}
@@ -67,7 +67,7 @@ class CarriedHamiltonian(WhitenedHamiltonian):
         return states | {"fitted": fitted, "beside_points": unknown}
 
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
-        values = {**values, **self.fit.named(state["stand_ins"])}
+        values = self._with_stand_ins(values, state)
         parts = self._parts(start := self.whole.unconstrained(values))
         few, fitted = self.metropolis.step(values | parts, state["fitted"], random.fork(), adaptation_rate)
         state = state | {"fitted": fitted, "beside_points": keeping(state["beside_points"], few[_FEW], state["count"])}

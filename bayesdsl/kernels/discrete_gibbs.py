@@ -16,6 +16,7 @@ from bayesdsl.kernels.protocol import CALL_WORK, InOrder, Kernel, State, States,
 from bayesdsl.kernels.rules import Candidate, Draft, Rejection, in_parallel
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.elementary import finite_or_impossible
+from bayesdsl.numerics.operands import derived
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.conditionals import enumeration, hmm
 from bayesdsl.program.conditionals.enumeration import CANDIDATE, CHOSEN, Choice, candidate
@@ -31,7 +32,7 @@ class Enumerate(Kernel):
     choice: Choice
     kind = "enumeration"
 
-    @functools.cached_property
+    @derived
     def _unrolled(self) -> list[Node] | None:
         """With each state as a constant, a lookup by label folds to a scalar."""
         if self.choice.states > _UNROLLED or self.choice.table is not None:

@@ -18,6 +18,7 @@ from bayesdsl.kernels.hmc import Hamiltonian, kept_points, matrix_power
 from bayesdsl.kernels.protocol import State, States, Updates, for_chains, of_chains, stacked
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.ascent import LOG_WIDTH, Mode, RowObjective, ascend, ascend_to_mass
+from bayesdsl.numerics.operands import Untraced
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.program.whitening import Stage, Whitening
 from bayesdsl.search.density import CompiledDensity
@@ -39,11 +40,12 @@ _Roots = dict[Stage, list[HostArray]]
 @dataclass(frozen=True, kw_only=True)
 class WhitenedHamiltonian(Hamiltonian):
     fit: "StandInFit"
+    stand_ins: tuple[str, ...]
 
     @classmethod
     def of(cls, whitening: Whitening) -> "WhitenedHamiltonian":
         target = BlockTarget(*whitening.white, tuning=frozenset(whitening.tuning))
-        return cls(target, fit=StandInFit(whitening, target.widths))
+        return cls(target, fit=StandInFit(whitening, target.widths), stand_ins=tuple(whitening.tuning))
 
     def init(self, chains: Sequence[Values]) -> tuple[list[Updates], States]:
         with np.errstate(all="ignore"):
@@ -59,7 +61,10 @@ class WhitenedHamiltonian(Hamiltonian):
         return begun | self._first_tuning(1, is_placed=True) | _state_of(1, stand_ins, 0)
 
     def step(self, values: Values, state: State, random: RandomStream, adaptation_rate: Array) -> tuple[Updates, State]:
-        return super().step({**values, **self.fit.named(state["stand_ins"])}, state, random, adaptation_rate)
+        return super().step(self._with_stand_ins(values, state), state, random, adaptation_rate)
+
+    def _with_stand_ins(self, values: Values, state: State) -> dict[str, Array]:
+        return {**values, **dict(zip(self.stand_ins, state["stand_ins"], strict=True))}
 
     def _adapt(self, states: States, *, reshape: bool) -> States:
         windows, stand_ins = states["windows"][0], of_chains(states["stand_ins"], 0)
@@ -81,7 +86,7 @@ def _state_of(chains: int, stand_ins: Sequence[HostArray], windows: float) -> St
 
 
 @dataclass(frozen=True, eq=False)
-class StandInFit:
+class StandInFit(Untraced):
     """The stand-ins are a list in the order of `Whitening.tuning`."""
 
     whitening: Whitening

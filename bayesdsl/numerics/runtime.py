@@ -8,14 +8,18 @@ a worker, so a function that holds them goes as the call that made it.
 import contextlib
 import functools
 import os
+import platform
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src.lax.linalg import initialize_lapack
 from jax._src.xla_bridge import backends_are_initialized
 from jax.interpreters import mlir
+from jaxlib import version, xla_client
 
 from bayesdsl.errors import ModelError
 
@@ -31,6 +35,21 @@ if _HAS_OLDER_EMITTERS := jax.__version_info__ < (0, 11):  # they compile in und
     }
 BRIEF_CPU_OPTIONS = CPU_OPTIONS | ({"xla_backend_optimization_level": 0} if _HAS_OLDER_EMITTERS else {})
 _has_lost_jax = False
+
+
+@functools.cache
+def toolchain(devices: tuple[Any, ...]) -> str:
+    """All that an executable for these devices depends on, besides its text and its options."""
+    client, features = devices[0].client, np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+    hardware = [(each.id, each.device_kind) for each in devices], platform.machine(), features
+    topology = devices[0].platform == "cpu" and xla_client.get_topology_for_devices(list(devices[:1])).fingerprint()
+    versions = sys.version, jax.__version__, version.__version__, client.platform_version
+    return repr((versions, os.environ.get("XLA_FLAGS"), topology, hardware))
+
+
+def prepare_custom_calls() -> None:
+    """JAX looks up LAPACK's routines only when it lowers a call to one. A loaded program would crash without them."""
+    initialize_lapack()
 
 
 @functools.cache

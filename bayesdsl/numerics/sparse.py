@@ -15,6 +15,7 @@ from scipy import sparse
 
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.operands import Operand, Untraced, derived
 
 Product = Callable[[Array], Array]
 _Part = tuple[range, Product]
@@ -56,7 +57,7 @@ def gather(vector: Array, index: Array) -> Array:
 
 
 def _gather(vector: Array, index: Array) -> Array:
-    return vector.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return vector.at[jnp.asarray(index)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _gather_with_gathered_gradient(vector: Array, index: HostArray) -> Array:
@@ -127,19 +128,29 @@ class _Entries:
         return self.rows.size >= fill * area or (area <= 64 and not isolate)
 
 
-def multiplier(matrix: sparse.csr_array, *, isolate: bool) -> Product:
-    """The function `vector -> matrix @ vector`.
+@dataclass(frozen=True)
+class _Matrix(Untraced):
+    entries: sparse.csr_array
+
+
+class Multiplier:
+    """The function `source -> matrix @ source.flat`.
 
     With `isolate`, an infinite element reaches only the rows that have an entry for it, as in exact arithmetic.
     """
-    entries = matrix.tocoo()
-    entries.sum_duplicates()
-    parts = list(_parts(_Entries(entries.row, entries.col, entries.data, matrix.shape), isolate))
 
-    def product(vector: Array) -> Array:
-        return sum(jnp.pad(part(vector), (rows.start, matrix.shape[0] - rows.stop)) for rows, part in parts)
+    def __init__(self, matrix: sparse.csr_array, *, isolate: bool) -> None:
+        self._matrix, self._length, self._isolate = _Matrix(matrix), matrix.shape[0], isolate
 
-    return product
+    @derived
+    def _layout(self) -> list[_Part]:
+        entries = self._matrix.entries.tocoo()
+        entries.sum_duplicates()
+        return list(_parts(_Entries(entries.row, entries.col, entries.data, entries.shape), self._isolate))
+
+    def __call__(self, source: Array) -> Array:
+        vector = jnp.ravel(source)
+        return sum(jnp.pad(part(vector), (rows.start, self._length - rows.stop)) for rows, part in self._layout)
 
 
 def _parts(entries: _Entries, isolate: bool) -> Iterator[_Part]:
@@ -170,10 +181,19 @@ def _area(entries: _Entries) -> int:
     return entries.box[0] * entries.box[1]
 
 
-def _weighted(values: Array, weights: HostArray) -> Array:
+def _weighting(weights: HostArray) -> Product:
     if np.all(weights == 1):
-        return values
-    return values * weights if weights.all() else jnp.where(weights != 0, values * weights, 0)
+        return lambda values: values
+    factors = Operand(weights)
+    if weights.all():
+        return lambda values: values * factors()
+    is_entry = Operand(weights != 0)
+    return lambda values: jnp.where(is_entry(), values * factors(), 0)
+
+
+def _gathering(index: HostArray, weights: HostArray) -> Product:
+    places, weighted = Operand(np.ascontiguousarray(index)), _weighting(np.ascontiguousarray(weights))
+    return lambda vector: weighted(gather(vector, places()))
 
 
 def _diagonal(run: _Entries) -> _Part:
@@ -181,21 +201,23 @@ def _diagonal(run: _Entries) -> _Part:
     rows = range(max(0, -offset), min(run.shape[0], run.shape[1] - offset))
     weights = np.zeros(len(rows))
     weights[run.rows - rows.start] = run.weights
-    return rows, lambda vector: _weighted(vector[rows.start + offset : rows.stop + offset], weights)
+    weighted = _weighting(weights)
+    return rows, lambda vector: weighted(vector[rows.start + offset : rows.stop + offset])
 
 
 def _block(entries: _Entries, isolate: bool) -> _Part:
     first, width = int(entries.columns.min()), entries.box[1]
     rows = range(entries.shape[0]) if width == 1 else entries.stretch
-    dense = np.zeros((len(rows), width))
+    dense = np.zeros(shape := (len(rows), width))
     dense[entries.rows - rows.start, entries.columns - first] = entries.weights
     if width == 1:
-        return rows, lambda vector: _weighted(jnp.broadcast_to(vector[first], len(rows)), dense.ravel())
+        weighted = _weighting(dense.ravel())
+        return rows, lambda vector: weighted(jnp.broadcast_to(vector[first], len(rows)))
     if isolate and not dense.all():
-        return rows, lambda vector: _weighted(jnp.broadcast_to(vector[first : first + width], dense.shape), dense).sum(
-            1
-        )
-    return rows, lambda vector: jnp.matmul(dense, vector[first : first + width])
+        weighted = _weighting(dense)
+        return rows, lambda vector: weighted(jnp.broadcast_to(vector[first : first + width], shape)).sum(1)
+    block = Operand(dense)
+    return rows, lambda vector: jnp.matmul(block(), vector[first : first + width])
 
 
 def _indexed(entries: _Entries) -> _Part:
@@ -204,23 +226,25 @@ def _indexed(entries: _Entries) -> _Part:
     row_of_entry, columns = (entries.rows - rows.start).astype(np.int32), entries.columns.astype(np.int32)
     lengths = np.bincount(row_of_entry, minlength=len(rows))
     if lengths.max() * len(rows) > _PADDING_ALLOWED * columns.size + len(rows):
+        terms, labels = _gathering(columns, entries.weights), Operand(row_of_entry)
 
         def ragged(vector: Array) -> Array:
-            terms = _weighted(gather(vector, columns), entries.weights)
             if lockstep.is_on():
-                return _summed_by_row(terms, np.arange(columns.size), lengths)
+                lengths = np.bincount(labels(), minlength=len(rows))
+                return _summed_by_row(terms(vector), np.arange(lengths.sum()), lengths)
             return jax.ops.segment_sum(
-                terms, row_of_entry, len(rows), indices_are_sorted=True, mode="promise_in_bounds"
+                terms(vector), labels(), len(rows), indices_are_sorted=True, mode="promise_in_bounds"
             )
 
         return rows, ragged
     filled = np.arange(lengths.max()) < lengths[:, None]
-    index, weights = np.zeros(filled.shape, np.int32), np.zeros(filled.shape)
+    index, weights, shape = np.zeros(filled.shape, np.int32), np.zeros(filled.shape), filled.shape
     index[filled], weights[filled] = columns, entries.weights
-    if filled.shape[1] > _UNROLLED_WIDTH and filled.all() and (np.diff(columns) == 1).all():
-        run = slice(int(columns[0]), int(columns[-1]) + 1)
-        return rows, lambda vector: _weighted(vector[run].reshape(index.shape), weights) @ np.ones(lengths[0])
-    if filled.shape[1] > _UNROLLED_WIDTH:
-        return rows, lambda vector: _weighted(gather(vector, index), weights).sum(axis=1)
-    slots = [(index[:, k].copy(), weights[:, k].copy()) for k in range(filled.shape[1])]
-    return rows, lambda vector: sum(_weighted(gather(vector, index), weights) for index, weights in slots)
+    if shape[1] <= _UNROLLED_WIDTH:
+        slots = list(map(_gathering, index.T, weights.T))
+        return rows, lambda vector: sum(slot(vector) for slot in slots)
+    if filled.all() and (np.diff(columns) == 1).all():
+        run, weighted = slice(int(columns[0]), int(columns[-1]) + 1), _weighting(weights)
+        return rows, lambda vector: weighted(vector[run].reshape(shape)) @ np.ones(shape[1])
+    terms = _gathering(index, weights)
+    return rows, lambda vector: terms(vector).sum(axis=1)

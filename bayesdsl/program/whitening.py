@@ -91,7 +91,7 @@ class Stage:
     def precision(self, roots: Sequence[Array], blocks: Array, is_effect: HostArray) -> Array:
         half = self.times(roots, blocks.reshape(-1, self.width), transposed=True).reshape(blocks.shape).mT
         whole = self.times(roots, half.reshape(-1, self.width), transposed=True).reshape(blocks.shape)
-        return whole + is_effect.reshape(-1, self.width, 1) * np.eye(self.width)
+        return whole + namespace(whole).asarray(is_effect).reshape(-1, self.width, 1) * np.eye(self.width)
 
     def mapped(self, is_effect: HostArray, is_forward: bool, *arrays: Array) -> tuple[Array, Array, Array]:
         """From z to u, or back; then e; and the log Jacobian of the way forward. It works on NumPy arrays too."""

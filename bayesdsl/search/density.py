@@ -17,6 +17,7 @@ from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.ascent import RowObjective
 from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.numerics.elementary import as_target
+from bayesdsl.numerics.operands import Untraced
 from bayesdsl.program.smoothness import is_open_ended
 
 _NUMBERS_A_CALL = 2**13
@@ -28,7 +29,7 @@ _TURNS_OF_A_LOOP = 5  # as an ODE solver's, of which `work` counts one; most tak
 _in_use: WeakValueDictionary[tuple[bytes, bool], "CompiledDensity"] = WeakValueDictionary()
 
 
-class CompiledDensity:
+class CompiledDensity(Untraced):
     """A scalar node as a function of one vector variable. Any other variables are arguments of the same program."""
 
     def __init__(self, density: Node, vector: Node, *, by_differences: bool) -> None:
@@ -81,16 +82,17 @@ class CompiledDensity:
     def _compiled(self, at: Callable[[Callable[[Array], Array], Array], Array], width: int) -> Callable[..., Array]:
         """The rows go one by one, so that a call costs only what those in use do."""
         node = self._density if self._is_brief else for_gradients(self._density)
+        name, shape = self._name, (self._rows, width)
 
         def by_row(points: Array, count: Array, others: Values) -> Array:
-            density = hoisted([node], others, [self._name])
+            density = hoisted([node], others, [name])
 
             def fill(row: Array, results: Array) -> Array:
                 point = lax.dynamic_index_in_dim(points, row, keepdims=False, allow_negative_indices=False)
-                found = at(lambda point: as_target(density({self._name: point})[0]), point)
+                found = at(lambda point: as_target(density({name: point})[0]), point)
                 return lax.dynamic_update_index_in_dim(results, found, row, 0, allow_negative_indices=False)
 
-            return lax.fori_loop(0, count, fill, jnp.zeros((self._rows, width)))
+            return lax.fori_loop(0, count, fill, jnp.zeros(shape))
 
         others = {name: np.zeros(node.shape, node.dtype) for name, node in self._others.items()}
         example = np.zeros((self._rows, self._size)), np.int64(0), others

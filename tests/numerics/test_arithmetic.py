@@ -7,7 +7,7 @@ from scipy import sparse, special
 
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.elementary import cos_pi, log_gamma_above_zero, sum_of_log1p
-from bayesdsl.numerics.sparse import indicator, multiplier
+from bayesdsl.numerics.sparse import Multiplier, indicator
 
 RNG = np.random.default_rng(0)
 
@@ -41,7 +41,7 @@ def test_sparse_products(name, isolate):
     if isolate:
         vector[::17] = -np.inf
     with float64():
-        np.testing.assert_allclose(jax.jit(multiplier(matrix, isolate=isolate))(vector), matrix @ vector, atol=1e-12)
+        np.testing.assert_allclose(jax.jit(Multiplier(matrix, isolate=isolate))(vector), matrix @ vector, atol=1e-12)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from bayesdsl.graph.operations import summing_by_label
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.random import RandomStream
-from bayesdsl.numerics.sparse import gather, multiplier
+from bayesdsl.numerics.sparse import Multiplier, gather
 
 RNG = np.random.default_rng(0)
 GROUPS = np.minimum(RNG.zipf(1.3, 3000), 150) - 1  # some are large, and some empty
@@ -29,7 +29,7 @@ def side_by_side(function, *arguments):
 
 def test_sums_over_ragged_groups():
     matrix = sparse.csr_array((RNG.normal(size=3000), (GROUPS, np.arange(3000))), shape=(160, 3000))
-    np.testing.assert_allclose(side_by_side(multiplier(matrix, isolate=True), VECTORS), VECTORS @ matrix.T, atol=1e-10)
+    np.testing.assert_allclose(side_by_side(Multiplier(matrix, isolate=True), VECTORS), VECTORS @ matrix.T, atol=1e-10)
 
 
 def test_the_gradient_of_a_lookup():

@@ -77,7 +77,7 @@ class StateChain:
         pairs = jax.vmap(lambda even: jax.vmap(lambda odd: pair({EVEN: even, ODD: odd})[0])(states))(states).transpose(
             3, 0, 1, 2
         )[:-1]
-        starts_even = (np.arange(len(pairs)) % 2 == 0).reshape(-1, 1, 1, 1)
+        starts_even = (jnp.arange(len(pairs)) % 2 == 0).reshape(-1, 1, 1, 1)
         pairs = jnp.where(starts_even, pairs, pairs.swapaxes(1, 2))
         return jnp.maximum(finite_or_impossible(singles), _IMPOSSIBLE), jnp.maximum(
             finite_or_impossible(pairs), _IMPOSSIBLE

@@ -82,6 +82,13 @@ class Sweep:
         empty = {name: jnp.zeros((rows, *key.shape, *node.shape), node.dtype) for name, node in self.recorded.items()}
         return lax.fori_loop(0, count, sweep, (values, state, empty))  # type: ignore[no-any-return]
 
+    def in_turn(self, rows: int, chains: tuple[Values, State, Array], counters: Array) -> Any:
+        """A block of each of the chains, which lie along a first axis."""
+        if len(counters) > 1:
+            return lax.map(lambda chain: self.block(rows, *chain), (*chains, counters))
+        only = jax.tree.map(lambda array: array[0], (*chains, counters))
+        return jax.tree.map(lambda array: array[None], self.block(rows, *only))
+
     def glimpse(self, draws: Mapping[str, Array], xp: Any) -> Array:
         """Some scalars of each watched quantity, as (chain, draw, scalar). `xp` is NumPy or `jax.numpy`."""
         if self.symmetry is not None:
@@ -163,16 +170,8 @@ class Threads(Runner):
         self._sweep, self._pool, self._width, self._least_calls = sweep, pool, width, least_calls
         self.rows = batch_size(width * sweep.bytes_a_draw, most_rows, _BLOCK_BYTES)
         arguments = shaped_like(example, width), np.stack([counters()] * width)
-        self._program = compiled(self._in_turn, *arguments)
+        self._program = compiled(functools.partial(sweep.in_turn, self.rows), *arguments)
         self._draws: list[DrawBlock] = []
-
-    def _in_turn(self, batch: Any, counters: Array) -> Any:
-        def block(chain: Any) -> Any:
-            return self._sweep.block(self.rows, *chain)
-
-        if self._width > 1:
-            return lax.map(block, (*batch, counters))
-        return jax.tree.map(lambda array: array[None], block(jax.tree.map(lambda array: array[0], (*batch, counters))))
 
     def load_starts(self, starts: Values, start_of_chain: HostArray, keys: HostArray) -> None:
         self._each = min(self._width, math.ceil(len(keys) / self._least_calls))
