@@ -22,10 +22,11 @@ from bayesdsl.graph.evaluate import Values, evaluate_on_host, work
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.model import Model
 from bayesdsl.language.statements import Factor, Statements, steps_of
-from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.numerics.arrays import float64
 from bayesdsl.predictive.log_likelihood import active_factors, by_element, seen_cells
+from bayesdsl.results.compact import Compact
 from bayesdsl.results.fit import Draws
-from bayesdsl.sampling.each_draw import in_each_draw, site_draws
+from bayesdsl.sampling.each_draw import held_draws, in_each_draw, site_draws
 
 APPROXIMATIONS = ("laplace", "bic")
 _IRREGULAR = "BIC and AIC hold for regular models only"
@@ -103,7 +104,8 @@ def deviance_criterion(statements: Statements, fit: Draws) -> float:
     (at_the_mean,) = evaluate_on_host([log_likelihood], means)
     if not np.isfinite(at_the_mean):
         raise ModelError("DIC needs the data to be possible at the posterior mean, and they are not.")
-    if (parameters := 2 * (at_the_mean - in_thinned_draws(statements, fit, log_likelihood).mean())) < _LEAST_PARAMETERS:
+    (by_draw,) = in_each_draw([log_likelihood], *thinned_draws(statements, fit, log_likelihood))
+    if (parameters := 2 * (at_the_mean - by_draw.mean())) < _LEAST_PARAMETERS:
         raise ModelError("DIC needs a posterior mean that stands for the draws, and it fits far worse than they do.")
     return float(2 * (parameters - at_the_mean))
 
@@ -166,13 +168,13 @@ def factors_in_the_prior(statements: Statements, fit: Draws, what: str) -> list[
     return apart
 
 
-def in_thinned_draws(statements: Statements, fit: Draws, node: Node) -> HostArray:
-    """As (draw, ...), thinned if it is large or costly."""
+def thinned_draws(statements: Statements, fit: Draws, node: Node) -> tuple[dict[str, Compact], int]:
+    """Those that the node reads, and their number. They are thinned if it is large or costly."""
     count = fit.dataset.sizes["chain"] * fit.dataset.sizes["draw"]
     excess = count * max(node.size / _MOST_TERMS, work([node]) / _MOST_WORK)
     stride = max(1, min(1 + int(excess), count // _FEWEST_DRAWS))
-    draws = {name: each[::stride] for name, each in site_draws(statements, fit, node.reads).items()}
-    return in_each_draw([node], draws, len(range(0, count, stride)))[0]
+    draws = {name: each.every(stride, axis=0) for name, each in held_draws(statements, fit, node.reads).items()}
+    return draws, len(range(0, count, stride))
 
 
 def _refuse_factors(likelihood: ParameterDensity, maximum: Values) -> None:

@@ -7,10 +7,9 @@ import contextlib
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp
 
 from bayesdsl.approximate.density import ParameterDensity
-from bayesdsl.comparison.criteria import factors_in_the_prior, in_thinned_draws
+from bayesdsl.comparison.criteria import factors_in_the_prior, thinned_draws
 from bayesdsl.comparison.validity import frequencies
 from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph import build
@@ -30,7 +29,9 @@ from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.marginalize import GroupedIntegral, independent_groups, sum_labels
 from bayesdsl.program.program import Program
 from bayesdsl.results.fit import Draws
-from bayesdsl.sampling.each_draw import site_draws
+from bayesdsl.results.left_out import left_out_densities, numbers_a_row
+from bayesdsl.sampling.each_draw import held_draws, in_batches
+from bayesdsl.sampling.options import Budget
 
 _MOST_LABELS = 64
 _MOST_ROW_WORK = 1e7
@@ -50,25 +51,20 @@ class LeftOut(NamedTuple):
 
 def leave_one_out(statements: Statements, fit: Draws, split: list[str]) -> LeftOut:
     """The vectors of the `split` outcomes are left out cell by cell."""
-    from arviz_stats.base import array_stats  # it takes a second to import
-
     notes = [f"LOO leaves out single cells of {quoted(split)}, each predicted from all others."] if split else []
     if apart := factors_in_the_prior(statements, fit, "LOO"):
         notes.append(f"LOO takes the factor {quoted(apart)} as part of the prior.")
-    stored = site_draws(statements, fit, frozenset(name for name in statements.sites if name in fit))
+    stored = held_draws(statements, fit, frozenset(name for name in statements.sites if name in fit))
     terms, counts = _rows(statements, split, {name: each[-1] for name, each in stored.items()})
     if counts.sum() < 2:
         raise ModelError("LOO needs two rows or more, and the data are a single one.")
-    logs = in_thinned_draws(statements, fit, terms)
-    varies = np.ptp(logs, axis=0) > 1e-12
-    by_row = logs[0].copy()
-    if varies.any():
-        if len(logs) < _FEWEST_FOR_A_TAIL:
-            raise ModelError(f"LOO needs at least {_FEWEST_FOR_A_TAIL} draws, and the fit has {len(logs)}.")
-        log_weights, k = array_stats.psislw(logs[:, varies].T, axis=-1)  # it negates the terms itself
-        by_row[varies] = logsumexp(log_weights + logs[:, varies].T, axis=1)
-        if unreliable := int(counts[varies] @ (k > _HIGHEST_K)):
-            notes.append(f"LOO is unreliable in {unreliable:,} rows, whose Pareto k is above 0.7.")
+    draws, count = thinned_draws(statements, fit, terms)
+    if count < _FEWEST_FOR_A_TAIL and terms.reads:
+        raise ModelError(f"LOO needs at least {_FEWEST_FOR_A_TAIL} draws, and the fit has {count}.")
+    Budget.of_plain({"LOO": terms}).require(numbers_a_row(count), "Compare the models on fewer rows.")
+    by_row, k = left_out_densities((each for (each,) in in_batches([terms], draws, count)), count, terms.size)
+    if unreliable := int(counts @ (k > _HIGHEST_K)):
+        notes.append(f"LOO is unreliable in {unreliable:,} rows, whose Pareto k is above 0.7.")
     elpd = float(counts @ by_row)
     return LeftOut(elpd, float(np.sqrt(counts @ (by_row - elpd / counts.sum()) ** 2)), notes)
 

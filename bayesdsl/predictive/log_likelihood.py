@@ -24,9 +24,9 @@ from bayesdsl.language.statements import Factor, Statements, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray, float64, positions
 from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.fit import Draws, Fit
-from bayesdsl.sampling.each_draw import in_each_draw, site_draws
+from bayesdsl.sampling.each_draw import held_draws, in_each_draw
 from bayesdsl.sampling.identity import require_same_model
-from bayesdsl.sampling.options import refuse_if_too_large
+from bayesdsl.sampling.options import Budget
 
 ELLIPTICAL = (nd.MultivariateNormal, nd.MultivariateStudentT)
 
@@ -60,9 +60,9 @@ def log_likelihood(m: Model, fit: Fit) -> Fit:
     chains, length = (fit.dataset.sizes[dim] for dim in SAMPLE_DIMS)
     with float64():
         nodes = {name: pointwise_terms(statements, name) for name in statements.observed}
-        refuse_if_too_large(nodes, chains * length, "Fit with thin=, or with fewer draws.")
+        Budget.of_plain(nodes).require_of_a_fit(chains, length)
         reads = frozenset[str]().union(*(node.reads for node in nodes.values()))
-        found = in_each_draw(list(nodes.values()), site_draws(statements, fit, reads), chains * length)
+        found = in_each_draw(list(nodes.values()), held_draws(statements, fit, reads), chains * length)
         warn(
             f"The factor '{name}' is in no row's term, so LOO from these terms is right only if it is a prior."
             for name in active_factors(statements, fit)[0]
@@ -89,7 +89,7 @@ def active_factors(statements: Statements, fit: Draws) -> tuple[list[str], list[
         if rows and not factor.terms.reads <= frozenset[str]().union(*rows):
             apart.append(name)
             continue
-        draws = site_draws(statements, fit, factor.terms.reads)
+        draws = held_draws(statements, fit, factor.terms.reads)
         count = fit.dataset.sizes["chain"] * fit.dataset.sizes["draw"]
         if in_each_draw([lifted(jnp.any)(factor.terms)], draws, count)[0].any():
             doubtful.append(name)

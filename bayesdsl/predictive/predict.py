@@ -5,23 +5,30 @@ The fit's draws are matched to the sites of the model as it is now bound, and th
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
 
 from bayesdsl.errors import ModelError
+from bayesdsl.graph.node import Node
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
 from bayesdsl.language.text import cleaned
 from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.predictive.probes import Findings, Prober
 from bayesdsl.predictive.rebinding import Changes, parents, with_fitted_levels, with_outcomes_freed
 from bayesdsl.predictive.simulate import Simulator
+from bayesdsl.results.compact import Compact, Rows, as_compact
 from bayesdsl.results.fit import Draws, Fit, in_groups, labelled
 from bayesdsl.results.posteriors import Posterior
-from bayesdsl.sampling.options import chosen_seed, refuse_if_too_large
+from bayesdsl.results.records import Arrays
+from bayesdsl.sampling.options import Budget, chosen_seed
+from bayesdsl.sampling.store import Store, bytes_by_name
+
+_COPIES = 4  # of each value, along the way to drawing it
 
 
 def predict(m: Model, fit: Fit, *, new_levels: Literal["raise", "sample"] = "raise", seed: int | None = None) -> Draws:
@@ -59,12 +66,26 @@ def predict(m: Model, fit: Fit, *, new_levels: Literal["raise", "sample"] = "rai
             if statements.factors[name].terms.reads == {name}:
                 raise ModelError(f"The fit has no site '{name}', so this is not the model that it was made from.")
         nodes = {name: node for name, node in statements.quantities.items() if not node.reads & found.lacking}
-        refuse_if_too_large(nodes, draws.count, "Predict fewer rows at a time, or fit with thin=.")
-        values = Simulator(found.body, statements, seed, found.known).run(found.held, draws.count, nodes)
-    shaped = {name: draws.in_chains(values[name].reshape(-1, *node.shape)) for name, node in nodes.items()}
+        Budget(bytes_by_name(nodes, statements, {})).require_of_a_fit(draws.chains, draws.length)
+        values = _simulated(found, nodes, draws.count, seed)
+    shaped = {name: replace(each, held=draws.in_chains(each.held[0])) for name, each in values.items()}
     outcomes = [*found.outcomes, *statements.observed]
     dataset = labelled(shaped, statements).assign_coords(_cell_coords(statements, outcomes))
     return Draws(in_groups(dataset, outcomes, "posterior_predictive", "predictions"), seed)
+
+
+def _simulated(found: "Matched", nodes: Mapping[str, Node], count: int, seed: int) -> dict[str, Compact]:
+    """As one chain. Only a batch of the fit's draws, and of the result, is ever at its full width."""
+    simulator, held = Simulator(found.body, found.statements, seed, found.known), cast(Arrays, found.held)
+    size, store = batch_size(_COPIES * sum(each.size for each in found.statements.quantities.values()), count), None
+    for batch, values in zip(batches(count, size), simulator.batches(held, count, nodes, size), strict=True):
+        block = {name: values[name].reshape(1, size, *nodes[name].shape)[:, : count - batch.start] for name in nodes}
+        if store is None:
+            store = Store({name: each[0, 0] for name, each in block.items()}, {}, 1)
+            store.resize(count, 0)
+        store.write(block, batch.start)
+    assert store is not None
+    return store.draws(count)
 
 
 def bounds_of(outcome: str) -> tuple[str, str]:
@@ -85,7 +106,7 @@ class Matched:
     statements: Statements
     """With the outcomes as sites."""
     outcomes: list[str]
-    held: dict[str, HostArray] = field(default_factory=dict)
+    held: dict[str, Rows] = field(default_factory=dict)
     """By draw."""
     known: dict[str, HostArray] = field(default_factory=dict)
     """For a site that is held only in part: which elements are."""
@@ -112,7 +133,7 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
     findings = Prober(body, statements, changes, levels).findings()
     matcher = _Matcher(statements, levels, findings, may_add_levels)
     hidden = {missing_cells_of(name): name for name in statements.imputed}
-    values: HostArray | None
+    values: Rows | None
     for name, site in statements.sites.items():
         if name in hidden:
             source = hidden[name]
@@ -120,12 +141,12 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
                 if not changed and (source in fitted or source in getattr(fit, "observed", {})):
                     found.lacking.add(name)
                 continue
-            values = draws[source][:, statements.imputed[source]].reshape(-1, *site.shape)
+            values = as_compact(draws.rows(source)).at(statements.imputed[source], site.shape)
         elif site.is_outcome:
             if (values := _series_so_far(name, m, statements, fit, draws)) is None:
                 continue
         elif name in draws.names:
-            values = draws.along(name, statements.dims[name])
+            values = draws.rows(name, statements.dims[name])
         elif matcher.is_for_new_rows(name):
             continue
         elif name in fitted:
@@ -135,7 +156,7 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
             found.unfitted.append(name)
             continue
         if (sources := matcher.sources(name, values.shape[1:]) if name not in hidden else []) is not None:
-            _hold(found, name, values.astype(site.variable.dtype, copy=False), sources)
+            _hold(found, name, replace(as_compact(values), dtype=np.dtype(site.variable.dtype)), sources)
     _refuse_if_needed(found, draws.count)
     _refuse_unused_evidence(found, m.statements.observed.keys())
     return found
@@ -180,11 +201,12 @@ def _series_so_far(name: str, m: Model, statements: Statements, fit: Any, draws:
     return draws[name] if name in draws.names else np.broadcast_to(data, (draws.count, *data.shape))
 
 
-def _hold(found: Matched, name: str, values: HostArray, sources: list[HostArray]) -> None:
+def _hold(found: Matched, name: str, values: Compact, sources: list[HostArray]) -> None:
     known = np.ones(found.statements.sites[name].shape, bool)
     for axis, source in enumerate(sources):
         if not np.array_equal(source, np.arange(values.shape[axis + 1])):
-            values = values.take(np.maximum(source, 0), axis=axis + 1)
+            held = values.held if values.cells is None else values[:]
+            values = Compact(held.take(np.maximum(source, 0), axis=axis + 1), values.dtype)
             np.moveaxis(known, axis, 0)[source < 0] = False
     found.held[name] = values
     if not known.all():

@@ -1,16 +1,17 @@
 """Whether draws can be trusted: the figures of `diagnostics.py` against their limits, and the problems that follow."""
 
-import functools
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from bayesdsl.errors import Problem, listed
-from bayesdsl.numerics.arrays import HostArray, element_name
+from bayesdsl.numerics.arrays import HostArray, Shape, element_name
+from bayesdsl.results.compact import column_blocks, flattened
 from bayesdsl.results.diagnostics import can_be_judged, diagnose
 from bayesdsl.results.nested_rhat import GROUPS, are_many, largest_z_by_chance
-from bayesdsl.results.records import StepReport
+from bayesdsl.results.records import Arrays, StepReport
 
 LARGEST_R_HAT = 1.01
 LEAST_ESS = 400.0  # below this, R-hat and the ESS itself are unreliable
@@ -21,9 +22,6 @@ _CHANCE_DIVERGENCES = 4
 _BY_CHANCE = 1e-3
 _LONG_CHAIN = 200  # among thousands of shorter ones, a few may refuse every move by chance
 
-AxisLabels = Mapping[str, Sequence[Sequence[object]]]
-"""By quantity, the labels along each axis; empty for an axis that has none."""
-
 WorstElements = Mapping[str, str]
 """By quantity, the scalar of it that a message names, such as `theta[3]`."""
 
@@ -31,6 +29,25 @@ _SHORTEST = 5  # a chain may begin with a few draws far in a tail by chance
 _MARGIN = 0.15  # of the range of the later draws, which puts a Normal's limit at about 5.5 sd
 _FEWEST_VALUES = 5  # of an integer: a rare label is no outlier
 _FEWEST_LATER_DRAWS = 100
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How a message names the scalars of each quantity."""
+
+    labels: Mapping[str, Sequence[Sequence[object]]] = field(default_factory=dict)
+    """Along each axis; empty for an axis that has none."""
+    cells: Arrays = field(default_factory=dict)
+    """For a quantity of which only some elements are judged: which."""
+
+    def worst(self, name: str, scores: HostArray) -> str:
+        cells, place = self.cells.get(name), np.argmax(scores)
+        shape, place = (scores.shape, place) if cells is None else (cells.shape, np.flatnonzero(cells)[place])
+        index, axes = [int(at) for at in np.unravel_index(place, shape)], self.labels.get(name, ())
+        if len(axes) != len(index):
+            return element_name(name, tuple(index))
+        places = zip(index, axes, shape, strict=True)
+        return element_name(name, tuple(str(levels[at]) if len(levels) == size else at for at, levels, size in places))
 
 
 @dataclass(frozen=True)
@@ -48,6 +65,7 @@ class _Worst:
     is_finite: bool
     drift: float
     drift_at: str
+    is_partial: bool
 
 
 @dataclass(frozen=True)
@@ -61,15 +79,26 @@ class Assessment:
 
     @classmethod
     def of(
-        cls, draws: Mapping[str, HostArray], continuous: Collection[str], labels: AxisLabels | None = None
+        cls,
+        draws: Arrays,
+        continuous: Collection[str],
+        naming: Naming | None = None,
+        prepare: Callable[[str, HostArray], HostArray] = lambda name, block: block,
+        ess: float | None = None,
     ) -> "Assessment":
-        """`continuous` names the sites that have a density, and so cannot be certain."""
-        scalars = sum(array[0, 0].size for array in draws.values())
-        worst = {
-            name: _worst(name, array, name in continuous, scalars, labels)
-            for name, array in draws.items()
-            if array.size
-        }
+        """`continuous` names the sites that have a density, and so cannot be certain.
+
+        A large quantity is judged in blocks, each after `prepare`. Given an `ess`, that ends at the first that fails.
+        """
+        scalars, worst = sum(array[0, 0].size for array in draws.values()), {}
+        for name, array in draws.items():
+            blocks = []
+            for block in column_blocks(array) if array.size else ():
+                blocks.append(found := _figures(prepare(name, block), name in continuous))
+                if ess is not None and (found["ess"].min() < ess or found["r_hat"].max() > LARGEST_R_HAT):
+                    break
+            if blocks:
+                worst[name] = _worst(name, array.shape[2:], blocks, scalars, naming or Naming())
         chains, length = next((array.shape[:2] for array in draws.values()), (1, _LONG_CHAIN))
         return cls(worst, chains, length, scalars)
 
@@ -84,6 +113,10 @@ class Assessment:
     @property
     def r_hat(self) -> float:
         return max((each.r_hat for each in self.worst.values()), default=1.0)
+
+    @property
+    def is_partial(self) -> bool:
+        return any(each.is_partial for each in self.worst.values())
 
     @property
     def is_frozen(self) -> bool:
@@ -146,40 +179,46 @@ class Assessment:
         return Problem("r_hat", message, apart)
 
 
-def _worst(name: str, draws: HostArray, is_continuous: bool, scalars: int, labels: AxisLabels | None) -> _Worst:
-    found = diagnose(draws)
-    bulk = np.nan_to_num(found.ess_bulk, nan=np.inf)
-    ess, r_hat = np.fmin(bulk, found.ess_tail), np.nan_to_num(found.r_hat, nan=1.0, posinf=np.inf)
-    clear_r_hat = np.where(found.agreement * scalars < _BY_CHANCE, r_hat, 1)
-    frozen = _frozen(draws) if is_continuous and draws.shape[1] > 1 else np.array(False)
+def _figures(draws: HostArray, is_continuous: bool) -> Arrays:
+    """Of each scalar of (chain, draw, scalar)."""
+    found, never = diagnose(draws), np.zeros(draws.shape[2], bool)
+    bulk = np.where(np.isnan(found.ess_bulk), np.inf, found.ess_bulk)
+    return {
+        "bulk": bulk,
+        "ess": np.fmin(bulk, found.ess_tail),
+        "r_hat": np.where(np.isnan(found.r_hat), 1.0, found.r_hat),
+        "agreement": found.agreement,
+        "drift": found.drift,
+        "frozen": _frozen(draws) if is_continuous and draws.shape[1] > 1 else never,
+        "broken": np.asarray(~np.isfinite(draws).all(axis=(0, 1))) if draws.dtype.kind == "f" else never,
+    }
 
-    at = functools.partial(worst_element, name, labels=labels)
-    is_finite = draws.dtype.kind != "f" or bool(np.isfinite(draws).all())
+
+def _worst(name: str, shape: Shape, blocks: Sequence[Arrays], scalars: int, naming: Naming) -> _Worst:
+    found = {key: np.concatenate([each[key] for each in blocks]) for key in blocks[0]}
+    ess, r_hat, frozen, drift = found["ess"], found["r_hat"], found["frozen"], found["drift"]
+    clear_r_hat = np.where(found["agreement"] * scalars < _BY_CHANCE, r_hat, 1)
+
+    def at(scores: HostArray) -> str:
+        return naming.worst(name, np.resize(scores, shape))  # what it repeats comes after the first of the worst
+
     return _Worst(
         ess.min(),
-        bulk.min(),
+        found["bulk"].min(),
         at(-ess),
         r_hat.max(),
         f"{at(clear_r_hat)} ({clear_r_hat.max():.3f})" if clear_r_hat.max() > LARGEST_R_HAT else None,
         at(frozen) if frozen.any() else None,
-        is_finite,
-        found.drift.max(),
-        at(found.drift),
+        not found["broken"].any(),
+        drift.max(),
+        at(drift),
+        len(ess) < math.prod(shape),
     )
 
 
 def drift_problems(drifting: WorstElements) -> list[Problem]:
     message = f"The chains have not forgotten their starts: {listed(drifting.values())} still drifts. {LONGER_WARMUP}"
     return [Problem("drift", message, drifting)] if drifting else []
-
-
-def worst_element(name: str, scores: HostArray, labels: AxisLabels | None = None) -> str:
-    index = [int(at) for at in np.unravel_index(np.argmax(scores), scores.shape)]
-    axes = (labels or {}).get(name, ())
-    if len(axes) != len(index):
-        return element_name(name, tuple(index))
-    places = zip(index, axes, scores.shape, strict=True)
-    return element_name(name, tuple(str(levels[at]) if len(levels) == size else at for at, levels, size in places))
 
 
 def _frozen(draws: HostArray) -> HostArray:
@@ -222,14 +261,14 @@ def burn_in(draws: HostArray) -> HostArray:
     Ranks hide how far off such draws are, so a long run passes R-hat while they still spoil its means and variances.
     """
     chains, length = draws.shape[:2]
-    flat = draws.reshape(chains, length, -1)
+    flat = flattened(draws)
     later, longest = flat[:, length // 2 :], np.zeros(draws.shape[2:], int)
     if length < 2 * _SHORTEST or chains * later.shape[1] < _FEWEST_LATER_DRAWS or draws.dtype == bool:
         return longest
-    low, high, first = later.min(axis=(0, 1)), later.max(axis=(0, 1)), flat[:, :_SHORTEST]
+    low, high, first = later.min(axis=(0, 1)).astype(float), later.max(axis=(0, 1)).astype(float), flat[:, :_SHORTEST]
     is_suspect = ((first < low) | (first > high)).all(axis=1).any(axis=0)
     for k in np.flatnonzero(is_suspect & (high - low > (0 if draws.dtype.kind == "f" else _FEWEST_VALUES))):
-        lower, median, upper = np.quantile(later[..., k], [0.25, 0.5, 0.75])
+        lower, median, upper = np.quantile(later[..., k].astype(float), [0.25, 0.5, 0.75])
         # On this scale heavy tails are light.
         series, least, most = (
             np.arcsinh((each - median) / (upper - lower or high[k] - low[k]))

@@ -43,7 +43,7 @@ def fit_html(draws: Any) -> str:
         return card(repr(draws).splitlines())
     cut = {dim: slice(_MOST_ELEMENTS) for name in names for dim in draws[name].dims[2:]}
     table = replace(draws, dataset=draws.dataset[names].isel(cut)).summary()
-    is_cut = len(table) < sum(each[0, 0].size for each in draws.values())
+    is_cut = len(table) < sum(math.prod(each.shape[2:]) for each in draws.values())
     return card(repr(draws).splitlines() + (["The first elements; .summary() has all."] if is_cut else []), table)
 
 

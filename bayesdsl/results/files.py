@@ -2,13 +2,14 @@
 
 import contextlib
 import glob
+import io
 import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from bayesdsl.errors import ModelError
 
@@ -44,6 +45,46 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+class Unfailing(io.RawIOBase):
+    """A file for HDF5, which can abort the process if its writing fails. An error waits until this is closed."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._place, self._size = file, 0, 0
+        self._errors: list[OSError] = []
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._place = offset + (0, self._place, self._size)[whence]
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        self._try(lambda file: file.readinto(buffer))
+        self._place += len(buffer)
+        return len(buffer)
+
+    def write(self, data: Any) -> int:
+        self._try(lambda file: file.write(data))
+        self._size = max(self._size, self.seek(len(data), os.SEEK_CUR))
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        self._size = self._place if size is None else size
+        self._try(lambda file: file.truncate(self._size))
+        return self._size
+
+    def close(self) -> None:
+        super().close()
+        if self._errors:
+            raise self._errors.pop()
+
+    def _try(self, action: Callable[[Any], object]) -> None:
+        try:
+            if not self._errors:
+                self._file.seek(self._place)
+                action(self._file)
+        except OSError as error:
+            self._errors.append(error)
 
 
 def refuse_if_unwritable(path: Path) -> None:

@@ -1,9 +1,11 @@
 """Draws by name, and the fit that holds them with all that is known of how they were made."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any, Protocol, Self
 
 import numpy as np
 import pandas as pd
@@ -11,13 +13,19 @@ import xarray as xr
 
 from bayesdsl.errors import ModelError, Problem, listed
 from bayesdsl.numerics.arrays import HostArray, element_name
+from bayesdsl.numerics.batching import batch_size, batches
+from bayesdsl.results.compact import Rows, as_held, deep_copy, for_xarray
 from bayesdsl.results.diagnostics import diagnose, mcse_mean
 from bayesdsl.results.display import fit_html, with_problems
 from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.files import PathName
 from bayesdsl.results.records import Identity, SamplerState, StepReport
 
+THINNED_FOR_MEMORY = "thinned_for_memory"
+"""An attribute of a fit's dataset, unless it is 1."""
+
 _GROUP = "arviz_group"
+_COLUMNS = ("mean", "sd", "q05", "median", "q95", "mcse", "ess_bulk", "ess_tail", "r_hat")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +57,10 @@ class Draws(Mapping[str, xr.DataArray]):
         """A row for each scalar: mean, sd, quantiles, the Monte Carlo error of the mean, and diagnostics."""
         return pd.concat([_summary(name, draws) for name, draws in self.items()])
 
+    def thinned(self, every: int) -> Self:
+        """One draw in `every` of each chain, from the first, for a result that would be too large with all."""
+        return replace(self, dataset=_thinned(self.dataset, every))
+
     def save(self, path: PathName) -> None:
         """Write a netCDF file for `bd.load`. A file that is there is replaced only once the new one is whole."""
         from bayesdsl.results.storage import save
@@ -58,6 +70,9 @@ class Draws(Mapping[str, xr.DataArray]):
     def to_arviz(self) -> xr.DataTree:
         """The tree that ArviZ's functions take."""
         return _to_datatree(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return deep_copy(self, self.dataset, memo)
 
     def _repr_html_(self) -> str | None:
         return fit_html(self) if self.dataset.sizes["draw"] else None
@@ -118,6 +133,16 @@ class Fit(Draws):
         names = sorted(self, key=lambda name: name in self.observed)
         return pd.concat([_summary(name, self[name], self._imputed_cells(name)) for name in names])
 
+    def thinned(self, every: int) -> Self:
+        """One draw in `every` of each chain, from the first. It keeps the fit's problems, and cannot be resumed."""
+        terms = None if self.log_likelihood is None else _thinned(self.log_likelihood, every)
+        return replace(self, dataset=_thinned(self.dataset, every), log_likelihood=terms, state=None)
+
+    @property
+    def thinned_for_memory(self) -> int:
+        """The run stored one in this many of the draws that `thin=` asked for, since more would not fit."""
+        return int(self.dataset.attrs.get(THINNED_FOR_MEMORY, 1))
+
     @property
     def modes(self) -> dict[tuple[str, ...], tuple[float, ...]]:
         """For each group of sites whose draws visit separate modes, the share of each mode, from the largest down."""
@@ -128,12 +153,17 @@ class Fit(Draws):
         if name not in self.observed:
             return slice(None)
         return np.flatnonzero(
-            np.isnan(self.observed[name].to_numpy()) & ~np.isnan(self[name].to_numpy()[0, :1]).all(axis=0)
+            np.isnan(self.observed[name].to_numpy()) & ~np.isnan(self[name].variable[0, :1].to_numpy()).all(axis=0)
         )
 
     def __repr__(self) -> str:
         heading = f"Fit: {self._size_in_words()}, in {sum(self.timings.values()):.1f} s"
         lines = [heading, *(_modes_in_words(sites, shares) for sites, shares in self.modes.items())]
+        if self.thinned_for_memory > 1:
+            lines.append(
+                f"The draws were thinned to one in {self.thinned_for_memory:,}, to fit in memory. To store more of "
+                "them, leave the largest sites out with keep=."
+            )
         return with_problems(lines if self.problems else [*lines, "No problems."], self.problems)
 
 
@@ -145,21 +175,33 @@ def _modes_in_words(sites: tuple[str, ...], shares: tuple[float, ...]) -> str:
 def _summary(name: str, site: xr.DataArray, cells: HostArray | slice = slice(None)) -> pd.DataFrame:
     if not site.sizes["draw"]:
         raise ModelError("There are no draws yet. Call bd.fit again with the same checkpoint= to make them.")
-    draws = site.to_numpy().reshape(*site.shape[:2], -1)[:, :, cells]
-    flat, diagnostics = draws.reshape(draws.shape[0] * draws.shape[1], -1).astype(float, copy=False), diagnose(draws)
-    with np.errstate(all="ignore"):
-        columns = {"mean": flat.mean(axis=0), "sd": flat.std(axis=0, ddof=min(1, len(flat) - 1))}
-        columns |= dict(zip(("q05", "median", "q95"), np.quantile(flat, [0.05, 0.5, 0.95], axis=0), strict=True))
-    columns |= {
-        "mcse": mcse_mean(draws),
-        "ess_bulk": diagnostics.ess_bulk,
-        "ess_tail": diagnostics.ess_tail,
-        "r_hat": diagnostics.r_hat,
-    }
+    draws, count, places = as_held(site), site.shape[0] * site.shape[1], np.arange(math.prod(site.shape[2:]))[cells]
+    table = np.empty((len(places), len(_COLUMNS)))
+    for batch in batches(len(places), batch_size(count, len(places))):
+        table[batch] = _figures(draws.columns(batch if isinstance(cells, slice) else places[batch]))
     index = [
         element_name(name, at) for at in itertools.product(*(site.indexes[dim].astype(str) for dim in site.dims[2:]))
     ]
-    return pd.DataFrame({label: column.ravel() for label, column in columns.items()}, index=pd.Index(index)[cells])
+    return pd.DataFrame(table, pd.Index(index)[cells], list(_COLUMNS))
+
+
+def _figures(draws: HostArray) -> HostArray:
+    """The `_COLUMNS` of each scalar of (chain, draw, scalar)."""
+    found, flat = diagnose(draws), draws.reshape(-1, draws.shape[2]).astype(float, copy=False)
+    with np.errstate(all="ignore"):
+        moments = flat.mean(axis=0), flat.std(axis=0, ddof=min(1, len(flat) - 1))
+        quantiles = np.quantile(flat, [0.05, 0.5, 0.95], axis=0)
+    return np.column_stack([*moments, *quantiles, mcse_mean(draws), found.ess_bulk, found.ess_tail, found.r_hat])
+
+
+def _thinned(dataset: xr.Dataset, every: int) -> xr.Dataset:
+    if isinstance(every, bool) or not isinstance(every, Integral) or every < 1:
+        raise ModelError(f"thinned needs a whole number of at least 1; got {every!r}.")
+    kept = {
+        name: (each.dims, for_xarray(as_held(each).every(every, axis=1)), each.attrs) for name, each in dataset.items()
+    }
+    thinned = dataset.isel(draw=slice(None, None, every)).assign(kept)
+    return thinned.assign_coords(draw=np.arange(thinned.sizes["draw"]))
 
 
 def in_groups(draws: xr.Dataset, outcomes: Collection[str], theirs: str, others: str) -> xr.Dataset:
@@ -195,8 +237,8 @@ class _HasDims(Protocol):
     def coords(self) -> Mapping[str, pd.Index]: ...
 
 
-def labelled(arrays: Mapping[str, HostArray], layout: _HasDims, leading: tuple[str, ...] = SAMPLE_DIMS) -> xr.Dataset:
+def labelled(arrays: Mapping[str, Rows], layout: _HasDims, leading: tuple[str, ...] = SAMPLE_DIMS) -> xr.Dataset:
     """Every labelled axis is kept, even one that no array has."""
-    dataset = xr.Dataset({name: ((*leading, *layout.dims[name]), array) for name, array in arrays.items()})
+    dataset = xr.Dataset({name: ((*leading, *layout.dims[name]), for_xarray(array)) for name, array in arrays.items()})
     numbered = {dim: np.arange(length) for dim, length in dataset.sizes.items()}
     return dataset.assign_coords(numbered | {dim: levels.to_numpy() for dim, levels in layout.coords.items()})

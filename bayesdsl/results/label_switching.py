@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.batching import batch_size, batches
+from bayesdsl.results.compact import narrowest
 
 _SWITCHED_SHARE = 0.02
 _SHARE_AGAINST_THE_PRIORS = 0.2  # with less in other labellings, the priors do name the components
@@ -15,6 +17,8 @@ _WELL_SEPARATED = 2.0
 _DIRECTIONS = 32
 _DRAWS_TO_COMPARE = 500
 _SHARPER_WHEN_SORTED = 0.6
+_FEW_COMPONENTS = 12  # a comparison for each is quicker than looking the labels up
+_LABELS_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,9 @@ class Symmetry:
                 index = xp.concatenate([order, np.broadcast_to(spare, leading + spare.shape)], axis=-1)
                 index = index.reshape(leading + tuple(index.shape[-1] if k == axis else 1 for k in range(rank)))
                 value = xp.take_along_axis(value, index, axis=len(leading) + axis)
-            if renaming.is_label:
+            if renaming.is_label and xp is np:
+                value = renumbered(value, order)
+            elif renaming.is_label:
                 new_numbers = xp.argsort(order, axis=-1).astype(value.dtype)
                 value = xp.take_along_axis(new_numbers, value.reshape(*leading, -1), axis=-1).reshape(value.shape)
             if renaming.is_share:
@@ -125,5 +131,24 @@ class Symmetry:
         spread = ordered.std(axis=0)
         return float((np.diff(ordered.mean(axis=0)) / (spread[1:] + spread[:-1] + 1e-300)).min())
 
+    def order(self, draws: Mapping[str, HostArray], name: str) -> HostArray:
+        """That of the components of each draw, by this site."""
+        return np.argsort(self.keys(draws, name), axis=-1)
+
     def sorted_by(self, draws: Mapping[str, HostArray], name: str) -> dict[str, HostArray]:
-        return {**draws, **self.apply(draws, np.argsort(self.keys(draws, name), axis=-1), np)}
+        return {**draws, **self.apply(draws, self.order(draws, name), np)}
+
+
+def renumbered(labels: HostArray, order: HostArray) -> HostArray:
+    """When component k becomes the old `order[..., k]`. Labels that are held in few bytes are never widened."""
+    count = order.shape[-1]
+    numbers = np.argsort(order, axis=-1).reshape(-1, count)
+    numbers = numbers.astype(bool if labels.dtype == bool else np.promote_types(labels.dtype, narrowest(numbers)))
+    old = labels.reshape(len(numbers), -1)
+    new = np.empty(old.shape, numbers.dtype)
+    for rows in batches(len(old), batch_size(old.shape[1], len(old), _LABELS_AT_ONCE)):
+        if count > _FEW_COMPONENTS:
+            new[rows] = np.take_along_axis(numbers[rows], old[rows], axis=-1)
+        else:
+            new[rows] = sum((old[rows] == k) * numbers[rows, k, None] for k in range(count))
+    return new.reshape(labels.shape)

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import ndtri, softmax
+from scipy.special import boxcox1p, ndtri, softmax
 
 from bayesdsl.numerics.arrays import HostArray
 
 _FEWEST = 5  # different values in a tail that can be fitted
 _PRIOR_DRAWS = 10  # the weight of PSIS's prior, which is centred on 1/2
+_ROUNDING = 1e-12
 _FALSE_ALARMS = 0.004  # over all elements together, for the heaviest tail that counts as ordinary
 _LOG_NORMAL_HILL = 0.42  # what a few thousand draws of a log-normal with sd 1 show
 _SQUARED_LOG_NORMAL_K = 0.75
@@ -28,6 +29,22 @@ def pareto_k(values: ArrayLike) -> HostArray:
     """
     array = np.asarray(values, dtype=np.float64)
     return _shrunk_shape(_largest(_rows(array))).reshape(array.shape[1:])
+
+
+def smoothed_tail(logs: HostArray) -> tuple[HostArray, HostArray]:
+    """Log ratios after Pareto smoothing, and the k of each row. A row rises to 0 from just below its tail."""
+    top, smoothed = np.exp(logs), logs.copy()
+    varies = _can_be_fitted(logs) & (logs[:, 0] < -_ROUNDING)
+    k, fitted = np.where(varies, np.inf, -np.inf), varies & _can_be_fitted(top)  # else a few ratios dwarf the rest
+    if fitted.any():
+        top = top[fitted]
+        shape, size, rate = _shape(top)
+        k[fitted] = _shrunk(shape, size)
+        shares = (np.arange(-top.shape[1], 0) + size[:, None] + 0.5).clip(0) / size[:, None]
+        scale = -shape / rate * (top[:, -1] - top[:, 0])
+        quantiles = top[:, :1] - scale[:, None] * boxcox1p(-shares, -k[fitted, None])
+        smoothed[fitted] = np.where(shares > 0, np.log(quantiles).clip(max=0), logs[fitted])
+    return smoothed, k
 
 
 def mean_looks_infinite(values: ArrayLike, source: ArrayLike | None = None) -> NDArray[np.bool_]:
@@ -158,16 +175,25 @@ def _largest(rows: HostArray) -> HostArray:
 
 def _shrunk_shape(top: HostArray) -> HostArray:
     k = np.where(np.isfinite(top[:, -1]), -np.inf, top[:, -1])
-    with np.errstate(invalid="ignore"):
-        fitted = np.isfinite(top).all(axis=1) & ((np.diff(top, axis=1) > 0).sum(axis=1) >= _FEWEST)
-    if fitted.any():
-        shape, size = _shape(top[fitted])
-        k[fitted] = (size * shape + _PRIOR_DRAWS / 2) / (size + _PRIOR_DRAWS)
+    if (fitted := _can_be_fitted(top)).any():
+        k[fitted] = _shrunk(*_shape(top[fitted])[:2])
     return k
 
 
-def _shape(top: HostArray) -> tuple[HostArray, NDArray[np.intp]]:
-    """The estimate of k from the excesses over each row's first value, and their number. Ties with it are left out."""
+def _can_be_fitted(top: HostArray) -> NDArray[np.bool_]:
+    with np.errstate(invalid="ignore"):
+        return np.asarray(np.isfinite(top).all(axis=1) & ((np.diff(top, axis=1) > 0).sum(axis=1) >= _FEWEST))
+
+
+def _shrunk(shape: HostArray, size: HostArray) -> HostArray:
+    return np.asarray((size * shape + _PRIOR_DRAWS / 2) / (size + _PRIOR_DRAWS))
+
+
+def _shape(top: HostArray) -> tuple[HostArray, NDArray[np.intp], HostArray]:
+    """From the excesses over each row's first value: k, their number, and -k over the scale, in units of the largest.
+
+    Ties with the first value are left out.
+    """
     excess = top[:, 1:] - top[:, :1]
     excess /= excess[:, -1:]
     size = (excess > 0).sum(axis=1)
@@ -181,4 +207,5 @@ def _shape(top: HostArray) -> tuple[HostArray, NDArray[np.intp]]:
     shapes = np.array([shape_at(rate) for rate in grid])
     with np.errstate(all="ignore"):
         profile = np.nan_to_num(size * (np.log(-grid / shapes) - shapes - 1), nan=-np.inf)
-    return shape_at((softmax(profile, axis=0) * grid).sum(axis=0)), size
+    rate = (softmax(profile, axis=0) * grid).sum(axis=0)
+    return shape_at(rate), size, rate

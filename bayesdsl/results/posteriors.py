@@ -9,7 +9,8 @@ import pandas as pd
 import xarray as xr
 
 from bayesdsl.errors import ModelError
-from bayesdsl.numerics.arrays import Array, HostArray
+from bayesdsl.numerics.arrays import Array, HostArray, Shape
+from bayesdsl.results.compact import Compact, Rows, as_held
 from bayesdsl.results.draws import SAMPLE_DIMS, by_chain, columns_by_chain, is_reordering, read_draws, with_same_rows
 from bayesdsl.results.fit import Draws
 
@@ -42,7 +43,9 @@ class Posterior:
         self._first = next(
             (name for name, draws in self._sites.items() if np.ndim(draws) == 1), next(iter(self._sites))
         )
-        self.chains, self.length = read_draws(self._sites[self._first], finite=False).values.shape[:2]
+        first = self._sites[self._first]
+        shape: Shape = (self._compact(self._first) or read_draws(first, finite=False).values).shape
+        self.chains, self.length = shape[:2]
         self._stride = 1 + int(self.chains * self.length / most)
         self._full_length, self.length = self.length, math.ceil(self.length / self._stride)
 
@@ -71,7 +74,7 @@ class Posterior:
                     f"{(self.chains, self._full_length)}. They must be joint draws, one of each for every step."
                 )
             flat = values[:, :: self._stride].reshape(self.count, *values.shape[2:])
-            self._read[name] = flat.astype({"f": np.float64, "b": bool}.get(flat.dtype.kind, np.int64))
+            self._read[name] = flat.astype({"f": np.float64, "b": bool}.get(flat.dtype.kind, np.int64), copy=False)
             self._read[name].flags.writeable = False
         return self._read[name]
 
@@ -79,6 +82,18 @@ class Posterior:
         """The same with its axes in the order of `dims`, if those are their names."""
         values, own = self[name], _axes(self._sites[name])
         return values.transpose(0, *(1 + own.index(dim) for dim in dims)) if set(own) == set(dims) and own else values
+
+    def rows(self, name: str, dims: Sequence[Hashable] = ()) -> Rows:
+        """The same, to be read a few draws at a time."""
+        own, compact = _axes(self._sites.get(name)), self._compact(name)
+        if compact is None or (set(own) == set(dims) and own != tuple(dims)):
+            return self.along(name, dims)
+        return compact.every(self._stride, axis=1).end_to_end()
+
+    def _compact(self, name: str) -> Compact | None:
+        if not self._is_fit or name not in self._sites:
+            return None
+        return None if (draws := as_held(self._sites[name])).is_plain else draws
 
     def _match(self, name: str) -> None:
         site = self._sites[name]

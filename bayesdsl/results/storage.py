@@ -4,11 +4,11 @@ Each dataset is a group that any reader can open. Beside them is a manifest, one
 it points to. It keeps any text and any label exactly, which the names and attributes of netCDF do not.
 """
 
-import io
 import json
+import math
 import re
 import zlib
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,7 +19,10 @@ import xarray as xr
 
 from bayesdsl.errors import ModelError, Problem
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.results.files import PathName, as_path, replacing
+from bayesdsl.numerics.batching import batch_size, batches
+from bayesdsl.numerics.interrupts import unbroken
+from bayesdsl.results.compact import Compact, as_held, for_xarray
+from bayesdsl.results.files import PathName, Unfailing, as_path, replacing
 from bayesdsl.results.fit import Draws, Fit
 from bayesdsl.results.migration import from_version_1
 from bayesdsl.results.records import Identity, SamplerState, StepReport
@@ -29,7 +32,10 @@ _NOT_IN_A_LABEL = re.compile(r"[\x00\ud800-\udfff]")
 _LONGEST_NAME = 240  # bytes
 _UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+"""It only adds compact draws to version 2, which a file without them still has."""
+LARGEST_WIDENED = 2**27
+"""In bytes. Compact draws up to this size are written in full, as other readers expect them."""
 
 _VERSION, _CHECKSUM, _MANIFEST = "bayesdsl_format_version", "bayesdsl_crc32", "bayesdsl/manifest"
 _PLAIN_FIELDS = ("fingerprint", "warmup", "interrupted", "device", "arguments", "timings")
@@ -64,8 +70,7 @@ def save(draws: Draws, path: PathName, *, is_checkpoint: bool = False) -> None:
     groups: dict[str, xr.Dataset | None] = {"draws": draws.dataset}
     if isinstance(draws, Fit):
         groups = {"posterior": draws.dataset, "observed_data": draws.observed, "log_likelihood": draws.log_likelihood}
-    path, image = as_path(path), io.BytesIO()  # HDF5 can abort the process if its own writing fails, as on a full disk
-    with h5netcdf.File(image, "w") as root:
+    with replacing(as_path(path)) as file, unbroken(), Unfailing(file) as safe, h5netcdf.File(safe, "w") as root:
         described = {
             name: _write_group(root.create_group(name), each) for name, each in groups.items() if each is not None
         }
@@ -78,9 +83,8 @@ def save(draws: Draws, path: PathName, *, is_checkpoint: bool = False) -> None:
             }
         )
         root.create_variable(f"/{_MANIFEST}", ("byte",), data=np.frombuffer(manifest, np.uint8))
-        root.attrs.update({_VERSION: FORMAT_VERSION, _CHECKSUM: zlib.crc32(manifest)})
-    with replacing(path) as file:
-        file.write(image.getbuffer())
+        is_compact = any("held" in each for group in described.values() for each in group["variables"].values())
+        root.attrs.update({_VERSION: FORMAT_VERSION if is_compact else 2, _CHECKSUM: zlib.crc32(manifest)})
 
 
 def opened(path: Path) -> BinaryIO:
@@ -206,23 +210,36 @@ def _unpacked(data: bytes) -> Any:
 
 def _write_group(group: Any, dataset: xr.Dataset) -> dict[str, Any]:
     """Fill a group of h5netcdf, and give its description."""
-    names = _legal_names([*dataset.dims, *dataset.data_vars])
+    cell_dims = {name: f"{name} (cell)" for name in dataset.data_vars}
+    names = _legal_names([*dataset.dims, *dataset.data_vars, *cell_dims.values()])
     group.dimensions = {names[dim]: length for dim, length in dataset.sizes.items()}
-    for name in [*(dim for dim in dataset.dims if dim in dataset.coords), *dataset.data_vars]:
-        array, attributes = _encoded(dataset.variables[name].to_numpy())
-        dims = tuple(names[dim] for dim in dataset.variables[name].dims)
-        variable = group.create_variable(names[name], dims, array.dtype, data=array if array.size else None)
+
+    def write(name: Hashable, dims: Iterable[Hashable], array: HostArray) -> None:
+        array, attributes = _encoded(array)
+        variable = group.create_variable(names[name], tuple(names[dim] for dim in dims), array.dtype)
         variable.attrs.update(attributes)
-    variables = {
-        name: {
+        for piece in _pieces(array):
+            variable[piece] = array[piece]
+
+    for dim in dataset.dims:
+        if dim in dataset.coords:
+            write(dim, [dim], dataset.variables[dim].to_numpy())
+    variables = {}
+    for name, each in dataset.data_vars.variables.items():
+        draws, dims = as_held(each), each.dims
+        if draws.is_plain or draws.nbytes <= LARGEST_WIDENED:
+            draws = Compact(each.to_numpy(), each.dtype)
+        elif draws.cells is not None:
+            group.dimensions[names[cell_dims[name]]], dims = draws.held.shape[2], (*dims[:2], cell_dims[name])
+        write(name, dims, draws.held)
+        held = {"dtype": draws.held.dtype.newbyteorder("<").str, "cells": draws.cells, "fixed": draws.fixed}
+        variables[name] = {
             "stored_as": names[name],
             "dims": each.dims,
             "dtype": each.dtype.newbyteorder("<").str,
-            "crc32": _checksum(each.to_numpy()),
+            "crc32": _checksum(draws.held),
             "attrs": each.attrs,
-        }
-        for name, each in dataset.data_vars.variables.items()
-    }
+        } | ({} if draws.is_plain else {"held": held})
     coords = {name: {"dims": each.dims, "labels": each.to_numpy()} for name, each in dataset.coords.variables.items()}
     return {"variables": variables, "coords": coords, "attrs": dataset.attrs}
 
@@ -231,16 +248,29 @@ def _read_group(group: h5py.Group, description: dict[str, Any]) -> xr.Dataset:
     """Only plain numbers are read from it, since HDF5 may hang on damaged text."""
     variables = {}
     for name, each in description["variables"].items():
-        array = np.asarray(group[each["stored_as"]][...], each["dtype"])
+        held = each.get("held", each)
+        array = np.asarray(group[each["stored_as"]][...], held["dtype"])
         if _checksum(array) != each["crc32"]:
             raise ValueError(f"the numbers of {name!r} are not those that were saved")
-        variables[name] = (each["dims"], array, each["attrs"])
+        draws = Compact(array, np.dtype(each["dtype"]), held.get("cells"), held.get("fixed"))
+        variables[name] = (each["dims"], for_xarray(draws), each["attrs"])
     coords = {name: (each["dims"], each["labels"]) for name, each in description["coords"].items()}
     return xr.Dataset(variables, attrs=description["attrs"]).assign_coords(coords)
 
 
 def _checksum(array: HostArray) -> int:
-    return zlib.crc32(_little_endian(array).reshape(-1).view(np.uint8).data)
+    total = 0
+    for piece in _pieces(array):
+        total = zlib.crc32(_little_endian(array[piece]).reshape(-1).view(np.uint8).data, total)
+    return total
+
+
+def _pieces(array: HostArray) -> Iterator[Any]:
+    """Indices that cover it in order. The draws of a run that goes on have gaps, and must not be copied whole."""
+    if array.size and array.flags.c_contiguous:
+        yield ...
+    elif array.size:
+        yield from batches(len(array), batch_size(math.prod(array.shape[1:]), len(array)))
 
 
 def _legal_names(names: Iterable[Hashable]) -> dict[Hashable, str]:

@@ -5,12 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from types import FrameType
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import Any, Literal
 
 from bayesdsl.errors import Problem, listed, warn
@@ -20,12 +17,13 @@ from bayesdsl.kernels.protocol import of_chains
 from bayesdsl.kernels.user import requested_steps
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import float64
+from bayesdsl.numerics.interrupts import intercepted
 from bayesdsl.numerics.stopwatch import Stopwatch, phase
 from bayesdsl.planning.planner import make_plan
 from bayesdsl.program.program import Program
 from bayesdsl.results.convergence import LEAST_ESS, LONGER_WARMUP, step_problems
 from bayesdsl.results.files import PathName
-from bayesdsl.results.fit import Fit, labelled
+from bayesdsl.results.fit import THINNED_FOR_MEMORY, Fit, labelled
 from bayesdsl.results.nested_rhat import are_many
 from bayesdsl.results.records import Identity, SamplerState
 from bayesdsl.sampling.call import Call, Checkpoint, Default
@@ -34,10 +32,11 @@ from bayesdsl.sampling.devices.hardware import Hardware, candidates, usable_core
 from bayesdsl.sampling.identity import identity_of
 from bayesdsl.sampling.launching import Launcher
 from bayesdsl.sampling.monitor import Monitor
-from bayesdsl.sampling.options import chosen_seed, positive_number, refuse_if_too_large
+from bayesdsl.sampling.options import Budget, chosen_seed, positive_number
 from bayesdsl.sampling.progress import Progress
 from bayesdsl.sampling.race import Race
 from bayesdsl.sampling.stopping import Collector
+from bayesdsl.sampling.store import bytes_by_name
 from bayesdsl.sampling.warmup import Warmup
 
 _PHASES = ("compile", "warmup", "sample", "diagnose")
@@ -46,6 +45,7 @@ _UNFINISHED = "Call bd.fit again with the same checkpoint= to finish it."
 _UNJUDGED = "Ctrl-C stopped the checks. Go on with resume=, or read the diagnostics in .summary()."
 _POINTS_OF_THE_POSTERIOR = 2
 _POINTS_FOR_FREEZING = 3
+_FEWEST_STORED = 50  # draws of a chain; a run to an `ess` that has no room for them is refused
 _MORE_DRAWS = {
     None: "Ask for more draws, or leave draws= out to run until they are enough.",
     "max_time": "The run stopped at max_time: allow it more.",
@@ -55,7 +55,7 @@ _MORE_DRAWS = {
         "correlated sites."
     ),
     "hopeless": "The run stopped early, since more draws were not helping.",
-    "memory": "The stored draws reached the memory limit: store fewer with keep= or thin=.",
+    "memory": "No more draws fit in memory: leave the largest sites out with keep=.",
 }
 
 
@@ -87,7 +87,7 @@ def fit(
         draws: Exactly this many for each chain, in place of `ess`.
         warmup: Sweeps of warm-up. Left out, it goes on until the chains have forgotten their starts.
         ess: 1,000 if left out.
-        thin: Store one sweep in this many.
+        thin: Store one sweep in this many. A run to an `ess` thins further if its draws would not fit in memory.
         max_time: Stop after about this many seconds, with the draws so far.
         kernels: `{site or tuple of sites: kernel}`, from `bd.kernels`.
         init: Starts for some sites, the same in each chain.
@@ -177,7 +177,8 @@ def _warmed(
     statements, request, machines = call.model.statements, call.request, hardware[0].machines
     fewest = plain_placement(hardware[0], request).chains
     advice = "Name what you need in keep=, or ask for fewer chains or draws."
-    refuse_if_too_large(request.stored, fewest * request.first_draws(fewest), advice)
+    length = request.draws or min(request.first_draws(fewest), _FEWEST_STORED)
+    Budget(bytes_by_name(request.stored, statements, statements.imputed), machines).require(fewest * length, advice)
     seed = machines.agreed(chosen_seed(None)) if call.seed is None else call.seed
 
     def has_passed(moment: float) -> bool:
@@ -234,11 +235,9 @@ class _Run:
         collector, ess = self.collector, self.call.ess
         first = self.call.request.first_draws(collector.chains.count)
         if (earlier := self.call.earlier) is not None and (state := earlier.state) is not None:
-            collector.begin_with(
-                {name: each.to_numpy() for name, each in earlier.items()} | {**state.sentinels}, state.sweeps
-            )
+            collector.begin_with(earlier, state, may_thin=ess is not None)
             if ess is not None:  # the draws are judged at the lengths at which an unbroken run would judge them
-                first = max(first, collector.length, state.goal * (ess == state.ess))
+                first = max(first, collector.goal * (ess == state.ess))
         collector.after_block = after_block
         try:
             if ess is not None:
@@ -251,6 +250,7 @@ class _Run:
             if not collector.length or collector.chains.machines.count > 1:
                 raise
             collector.stop_at_last_block()
+        collector.trim()
 
     def so_far(self, advice: str) -> Fit:
         """The draws as they are, not judged."""
@@ -304,8 +304,10 @@ class _Run:
     def _fit(self, of_run: list[Problem], of_draws: list[Problem], *, is_interrupted: bool) -> Fit:
         m, chains, draws = self.call.model, self.collector.chains, self.collector.draws
         observed = {name: node.value.copy() for name, node in m.statements.observed.items() if node.is_constant}
+        stored, thinned = self.collector.stored, self.collector.thinned_for_memory
+        dataset = labelled({name: stored[name] for name in self.call.request.stored}, m.statements)
         return Fit(
-            labelled({name: draws[name] for name in self.call.request.stored}, m.statements),
+            dataset if thinned == 1 else dataset.assign_attrs({THINNED_FOR_MEMORY: thinned}),
             self.launcher.seed,
             labelled(observed, m.statements, ()),
             m.fingerprint,
@@ -333,7 +335,7 @@ class _Run:
             goal=collector.goal,
             is_finished=is_finished,
             ess=call.ess,
-            thin=call.request.thin,
+            thin=collector.thin,
             warmup=call.request.warmup,
             monitor=list(call.request.monitored),
             init=call.init,
@@ -368,24 +370,14 @@ class _Interrupts:
     def __init__(self) -> None:
         self._is_allowed = False
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        handler = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(handler):
-            yield
-            return
+    def held(self) -> AbstractContextManager[None]:
+        return intercepted(self._heard)
 
-        def heard(number: int, frame: FrameType | None) -> None:
-            if self._is_allowed:
-                self._is_allowed = False  # a second press must not break the answer to the first
-                handler(number, frame)
-                self._is_allowed = True
-
-        signal.signal(signal.SIGINT, heard)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, handler)
+    def _heard(self, pass_on: Callable[[], Any]) -> None:
+        if self._is_allowed:
+            self._is_allowed = False  # a second press must not break the answer to the first
+            pass_on()
+            self._is_allowed = True
 
     @contextmanager
     def allowed(self) -> Iterator[None]:

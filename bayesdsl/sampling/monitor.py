@@ -17,17 +17,17 @@ from bayesdsl.numerics.arrays import HostArray, positions
 from bayesdsl.program.frozen import frozen_element
 from bayesdsl.program.program import Program
 from bayesdsl.program.underflow import at_an_end
+from bayesdsl.results.compact import flattened, narrowest
 from bayesdsl.results.convergence import (
     LONGER_WARMUP,
     Assessment,
-    AxisLabels,
+    Naming,
     WorstElements,
     burn_in,
     drift_problems,
-    worst_element,
 )
 from bayesdsl.results.diagnostics import diagnose
-from bayesdsl.results.label_switching import Symmetry
+from bayesdsl.results.label_switching import Symmetry, renumbered
 from bayesdsl.results.nested_rhat import drifts, remembers
 from bayesdsl.results.records import Arrays, StepReport
 from bayesdsl.sampling.relabelling import changed_by, continuous_sites, without_data
@@ -42,6 +42,8 @@ _DRAWS_TO_SHOW_DRIFT = 8
 
 @dataclass(frozen=True)
 class Monitor:
+    """Its draws may be as a `Store` holds them."""
+
     statements: Statements
     program: Program
     symmetry: Symmetry | None
@@ -59,13 +61,22 @@ class Monitor:
         ]
         return {_LAST_WEIGHT + site.name: build.take(site.variable, positions(site.shape)[..., -1]) for site in sticks}
 
-    def assess(self, draws: Arrays) -> Assessment:
-        judged, by = self._comparable(draws)
-        return replace(Assessment.of(judged, continuous_sites(self.statements), self._labels), sorted_by=by)
+    def assess(self, draws: Arrays, ess: float | None = None) -> Assessment:
+        """Given an `ess`, it may stop at an element that fails. Labels are renumbered a block at a time."""
+        renamings = self.symmetry.renamings if self.symmetry else {}
+        labels = {name for name, each in renamings.items() if each.is_label and not each.axes}
+        judged, by = self._comparable(draws, labels)
+        order = self.symmetry.order(draws, by) if self.symmetry and by else None
+
+        def prepared(name: str, block: HostArray) -> HostArray:
+            return renumbered(block, order) if order is not None and name in labels else block
+
+        found = Assessment.of(judged, continuous_sites(self.statements), self._naming, prepared, ess)
+        return replace(found, sorted_by=by)
 
     def assess_some(self, draws: Arrays) -> Assessment:
         """Of a large quantity only some elements, and of many labels none."""
-        flat = {name: each.reshape(*each.shape[:2], -1) for name, each in self._without_many_labels(draws).items()}
+        flat = {name: flattened(each) for name, each in self._without_many_labels(draws).items()}
         some = {name: each[..., :: 1 + each.shape[2] // MANY_ELEMENTS] for name, each in flat.items()}
         return Assessment.of(some, continuous_sites(self.statements))
 
@@ -74,9 +85,9 @@ class Monitor:
         return self._comparable(few)[0]
 
     @property
-    def _labels(self) -> AxisLabels:
-        coords = self.statements.coords
-        return {name: [coords.get(dim, ()) for dim in dims] for name, dims in self.statements.dims.items()}
+    def _naming(self) -> Naming:
+        coords, dims = self.statements.coords, self.statements.dims
+        return Naming({name: [coords.get(dim, ()) for dim in dims[name]] for name in dims}, self.statements.imputed)
 
     def with_labellings(self, steps: Sequence[StepReport], draws: Arrays) -> tuple[StepReport, ...]:
         """The lesser labellings of a mixture are modes too. Their shares go with the first step of its components."""
@@ -110,7 +121,7 @@ class Monitor:
         """The scalars in which many chains keep their places, from the landmarks of warm-up to the later draws."""
         both, scalars = self._in_sequence(landmarks, later)
         times = next(iter(landmarks.values())).shape[1]
-        return _flagged(
+        return self._flagged(
             {
                 name: remembers(each[:, :times], each[:, times:].mean(axis=1), scalars, caution)
                 for name, each in both.items()
@@ -132,19 +143,28 @@ class Monitor:
         if not is_brief:
             return []
         both, scalars = self._in_sequence({name: each[:, -2:] for name, each in landmarks.items()}, draws)
-        return drift_problems(_flagged({name: drifts(each, scalars) for name, each in both.items()}))
+        return drift_problems(self._flagged({name: drifts(each, scalars) for name, each in both.items()}))
+
+    def _flagged(self, flags: Arrays) -> WorstElements:
+        naming = Naming(cells=self.statements.imputed)
+        return {name: naming.worst(name, each) for name, each in flags.items() if each.any()}
 
     def _in_sequence(self, earlier: Arrays, later: Arrays) -> tuple[dict[str, HostArray], int]:
-        both, _ = self._comparable({name: np.concatenate([earlier[name], later[name]], axis=1) for name in later})
+        def joined(name: str) -> HostArray:
+            first, last = (without_data(self.statements, name, each[name]) for each in (earlier, later))
+            return np.concatenate([first.astype(narrowest(first)), last], axis=1)
+
+        both, _ = self._comparable({name: joined(name) for name in later})
         return {name: each for name, each in both.items() if each.size}, sum(each[0, 0].size for each in both.values())
 
-    def _comparable(self, draws: Arrays) -> tuple[dict[str, HostArray], str | None]:
+    def _comparable(self, draws: Arrays, unsorted: Collection[str] = ()) -> tuple[dict[str, HostArray], str | None]:
         """The monitored draws; where labels have switched, with the components sorted by the site that is named."""
         symmetry, names = self.symmetry, [name for name in self.monitored if name in draws]
         by = symmetry.switched_by(draws) if symmetry and symmetry.renamings.keys() & set(names) else None
         if symmetry is not None and by is not None:
             derived = {name: node for name, node in self.monitored.items() if name not in self.statements.sites}
-            draws, changed = symmetry.sorted_by(draws, by), changed_by(symmetry, derived, self.point)
+            some = {name: each for name, each in draws.items() if name not in unsorted}
+            draws, changed = {**draws, **symmetry.sorted_by(some, by)}, changed_by(symmetry, derived, self.point)
             names = [name for name in names if name not in changed]
         return {name: without_data(self.statements, name, draws[name]) for name in names}, by
 
@@ -162,7 +182,7 @@ class Monitor:
         for name, still in self.still(draws).items():
             count = math.prod(draws[name].shape[:2])
             if (k := frozen_element(self.program, name, still, states, count)) is not None:
-                found[name] = worst_element(name, positions(still.shape) == k, self._labels)
+                found[name] = self._naming.worst(name, positions(still.shape) == k)
         message = (
             f"{listed(found.values())} never moved, yet other values are about as probable: it can change only "
             "together with the unknowns that it is tied to. Write one of them as a function of the others, such as a "
@@ -180,9 +200,9 @@ class Monitor:
             extremes = np.stack([draws[name].min(axis=(0, 1)), draws[name].max(axis=(0, 1))])
             high = np.array(np.inf) if self.statements.sites[name].event_shape and (high == 1).all() else high
             if at_an_end(extremes, low, high).any():
-                share = at_an_end(draws[name], low, high).mean(axis=(0, 1))
+                share = np.mean([at_an_end(chain, low, high).mean(axis=0) for chain in draws[name]], axis=0)
                 if share.max() > (_HARMFUL_CLIPPING if name in harmful else _TOLERATED_CLIPPING):
-                    found[name] = f"{worst_element(name, share, self._labels)} ({share.max():.0%} of draws)"
+                    found[name] = f"{self._naming.worst(name, share)} ({share.max():.0%} of draws)"
                     is_biased |= name in harmful
         harm = "may bias the other sites" if is_biased else "makes logs, ratios and comparisons of such draws wrong"
         message = (
@@ -208,7 +228,3 @@ class Monitor:
                 )
                 problems.append(Problem("truncation", message, [name]))
         return problems
-
-
-def _flagged(flags: Mapping[str, HostArray]) -> WorstElements:
-    return {name: worst_element(name, each) for name, each in flags.items() if each.any()}

@@ -1,18 +1,26 @@
 """What a call asks for: checks of its arguments before anything is compiled, and the lengths of run that follow."""
 
+import functools
 import math
 import secrets
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from bayesdsl import thresholds
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.node import Node
+from bayesdsl.numerics import memory
+from bayesdsl.numerics.memory import bytes_in_words as bytes_in_words
 from bayesdsl.results.nested_rhat import are_many
+from bayesdsl.sampling.devices.hardware import Machines
 
 MOST_STORED_BYTES = 8 * 2**30
+"""For the choice of a number of chains, which should not depend on the machine's memory."""
+_SAFE_SHARE = 0.9  # of what fits now, for advice that must hold a moment later
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -42,18 +50,46 @@ def chosen_names(argument: str, names: str | Iterable[str] | None, available: Ma
     return {name: node for name, node in available.items() if name in wanted}
 
 
-def bytes_in_words(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+@dataclass(frozen=True)
+class Budget:
+    """How many draws may be stored. Every machine holds them all, so the smallest decides."""
+
+    sizes: Mapping[str, int]
+    """The bytes of one draw, by name."""
+    machines: Machines = field(default_factory=Machines)
+
+    @classmethod
+    def of_plain(cls, stored: Mapping[str, Node]) -> "Budget":
+        return cls({name: node.size * node.dtype.itemsize for name, node in stored.items()})
+
+    @functools.cached_property
+    def _limit(self) -> int:
+        return int(self.machines.gathered(np.array([memory.most_stored_bytes()]), self.machines.count).min())
+
+    def allowed(self, draws: int, chains: int = 1) -> int:
+        """This many in each chain, or as many as fit."""
+        size = chains * sum(self.sizes.values())
+        return draws if draws * size <= memory.ALWAYS_FITS else min(draws, self._limit // size)
+
+    def require(self, draws: int, advice: str) -> None:
+        if self.allowed(draws) < draws:
+            raise ModelError(
+                f"{draws:,} draws would take {bytes_in_words(draws * sum(self.sizes.values()))}, most of it for "
+                f"'{max(self.sizes, key=self.sizes.__getitem__)}', and the memory here allows "
+                f"{bytes_in_words(self._limit)}. {advice}"
+            )
+
+    def require_of_a_fit(self, chains: int, length: int) -> None:
+        """For a result with a draw for each of the fit's."""
+        advice = "Take fewer rows at a time."
+        if most := self.allowed(length, chains):
+            every = math.ceil(length / max(_SAFE_SHARE * most, 1))
+            advice = f"Pass fit.thinned({every}) in place of the fit, to use one draw in {every}."
+        self.require(chains * length, advice)
 
 
 def refuse_if_too_large(stored: Mapping[str, Node], draws: int, advice: str) -> None:
-    size = draws * sum(node.size * node.dtype.itemsize for node in stored.values())
-    if size > MOST_STORED_BYTES:
-        largest = max(stored, key=lambda name: stored[name].size)
-        raise ModelError(
-            f"{draws:,} draws would take {bytes_in_words(size)}, most of it for '{largest}' with "
-            f"{stored[largest].size:,} elements, and the limit is {MOST_STORED_BYTES // 2**30} GiB. {advice}"
-        )
+    Budget.of_plain(stored).require(draws, advice)
 
 
 @dataclass(frozen=True)

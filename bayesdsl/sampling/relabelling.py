@@ -14,7 +14,8 @@ from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.planning.planner import first_draft
 from bayesdsl.program import symmetry
 from bayesdsl.program.program import Program
-from bayesdsl.results.convergence import LEAST_ESS, Assessment
+from bayesdsl.results.compact import Compact, as_held
+from bayesdsl.results.convergence import LEAST_ESS, Assessment, Naming
 from bayesdsl.results.fit import Fit, labelled
 from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.sampling.each_draw import in_each_draw
@@ -47,7 +48,8 @@ def relabel(m: Model, fit: Fit, by: str) -> Fit:
     """
     statements = as_model(m).statements
     require_same_model(m, fit, "relabel")
-    draws = {name: fit[name].to_numpy() for name in fit}
+    stored = {name: as_held(fit[name]) for name in fit}
+    draws = {name: each.held for name, each in stored.items()}
     with float64():
         draft = first_draft(Program.of(statements))[0]
         found = symmetry.find(draft.program, draft.points)
@@ -61,21 +63,28 @@ def relabel(m: Model, fit: Fit, by: str) -> Fit:
             raise ModelError(
                 f"by= must name a stored site with a value for each component, one of {sortable}; got {by!r}."
             )
-        draws = found.sorted_by(draws, by)
-        point = {name: array[0, 0] for name, array in draws.items()} | dict(draft.points[0])
-        derived = {name: node for name, node in statements.deterministics.items() if name in draws}
+        stored = {
+            name: dataclasses.replace(stored[name], held=each) for name, each in found.sorted_by(draws, by).items()
+        }
+        point = {name: each[0, 0] for name, each in stored.items()} | dict(draft.points[0])
+        derived = {name: node for name, node in statements.deterministics.items() if name in stored}
         for name in changed_by(found, derived, point):
-            draws[name] = _recomputed(name, derived[name], draws)
-    judged = {name: without_data(statements, name, each) for name, each in draws.items()}
-    assessment = Assessment.of(judged, continuous_sites(statements))
+            stored[name] = _recomputed(name, derived[name], stored)
+    judged = {name: without_data(statements, name, each.held) for name, each in stored.items()}
+    assessment = Assessment.of(judged, continuous_sites(statements), Naming(cells=statements.imputed))
     convergence = assessment.problems(LEAST_ESS, "Fit the model again, with more draws.")
-    dataset = labelled(draws, statements)
+    dataset = labelled(stored, statements).assign_attrs(fit.dataset.attrs)
     return dataclasses.replace(fit, dataset=dataset, problems=[*fit.run_problems, *convergence], state=None)
 
 
 def without_data(statements: Statements, name: str, draws: HostArray) -> HostArray:
-    """A completed array may hold NaN in cells that do not exist, which is no fault of the draws."""
-    return np.where(statements.imputed[name], draws, 0) if name in statements.imputed else draws
+    """Of a completed array only the imputed cells, unless that is all that it holds already."""
+    cells = statements.imputed.get(name)
+    return (
+        draws
+        if cells is None or draws.shape[2:] != cells.shape or cells.shape == (cells.sum(),)
+        else draws[:, :, cells]
+    )
 
 
 def continuous_sites(statements: Statements) -> list[str]:
@@ -98,11 +107,11 @@ def changed_by(found: Symmetry, derived: Mapping[str, Node], point: Values) -> l
     return [name for name, node in derived.items() if is_changed(node)]
 
 
-def _recomputed(name: str, node: Node, draws: Mapping[str, HostArray]) -> HostArray:
+def _recomputed(name: str, node: Node, draws: Mapping[str, Compact]) -> Compact:
     if missing := sorted(node.reads - draws.keys()):
         raise ModelError(
             f"'{name}' must be computed again from {missing}, which the fit did not store. Add them to keep=."
         )
     chains, length = draws[name].shape[:2]
-    sites = {site: draws[site].reshape(chains * length, *draws[site].shape[2:]) for site in node.reads}
-    return in_each_draw([node], sites, chains * length)[0].reshape(draws[name].shape)
+    (values,) = in_each_draw([node], {site: draws[site].end_to_end() for site in node.reads}, chains * length)
+    return Compact(values.reshape(draws[name].shape), values.dtype)

@@ -1,6 +1,7 @@
 """The stopping rule: drawing until the draws can be trusted, or until it is plain that they will not be.
 
-Draws that show warm-up to have ended too soon, or to have kept the wrong plan, become part of it.
+Draws that show warm-up to have ended too soon, or to have kept the wrong plan, become part of it. Draws that
+fill the memory before they are enough are thinned: every other one goes, and the run stores half as many from then on.
 """
 
 import math
@@ -11,16 +12,25 @@ import numpy as np
 
 from bayesdsl import thresholds
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.batching import batch_size, batches
+from bayesdsl.numerics.interrupts import unbroken
 from bayesdsl.numerics.stopwatch import phase
+from bayesdsl.results.compact import Compact, as_held, column_blocks
 from bayesdsl.results.convergence import LARGEST_R_HAT, Assessment
+from bayesdsl.results.fit import Fit
 from bayesdsl.results.nested_rhat import are_many
-from bayesdsl.sampling.chains import Chains, joined
+from bayesdsl.results.records import SamplerState
+from bayesdsl.sampling.chains import Chains
 from bayesdsl.sampling.devices.runners import DrawBlock
 from bayesdsl.sampling.monitor import MANY_ELEMENTS
-from bayesdsl.sampling.options import MOST_STORED_BYTES
+from bayesdsl.sampling.options import Budget
 from bayesdsl.sampling.race import Race, Winner
+from bayesdsl.sampling.store import Store, bytes_by_name
 
 Cause = Literal["interrupt", "max_time", "hopeless", "sweeps", "memory"]
+
+_AMPLE_DRAWS = 3  # for each effective one that is needed: so many pass once they are independent
+_NOISE_OF_THE_ESS = 10.0  # of independent draws, times the root of their number; its tail is long
 
 
 class Collector:
@@ -29,12 +39,16 @@ class Collector:
     def __init__(self, winner: Winner, race: Race) -> None:
         self.winner, self._race, self._request = winner, race, race.warmup.request
         self.monitor, self._progress = race.warmup.monitor, race.warmup.progress
-        self._is_out_of_time, self._thin = race.warmup.is_out_of_time, self._request.thin
+        self._is_out_of_time = race.warmup.is_out_of_time
+        self.thin, self.thinned_for_memory = self._request.thin, 1
+        """The sweeps for each stored draw; and the factor of that which was not asked for."""
         self.after_block: Callable[[], None] = lambda: None
         self.goal = 0
         """The length at which the draws will next be judged."""
         self.cut_short_by: Cause | None = None
-        self._blocks: list[DrawBlock] = []
+        recorded, statements = self.chains.sweep.recorded, self.monitor.statements
+        self._store = Store(recorded, statements.imputed, self.chains.count)
+        self._budget = Budget(bytes_by_name(recorded, statements, statements.imputed), self.chains.machines)
         self._assessment: Assessment | None = None
         self._began_at = self.chains.sweeps
         self._reach(0)
@@ -43,15 +57,49 @@ class Collector:
         """One assignment, which Ctrl-C cannot split, notes how far the draws go and where the chains then were."""
         self._reached = sweeps, self.chains.bookmark()
 
-    def begin_with(self, draws: DrawBlock, sweeps: int) -> None:
-        self._blocks, self._began_at = [draws], self.chains.sweeps - sweeps
-        self._reach(sweeps)
+    def begin_with(self, fit: Fit, state: SamplerState, *, may_thin: bool) -> None:
+        """The fit's draws, or as many of them as there is room for."""
+        every, length = 1, fit.dataset.sizes["draw"]
+        while may_thin and max(self._allowed(length // every), 1) < length // every:
+            every *= 2
+        self.thin, self.thinned_for_memory = every * state.thin, every * fit.thinned_for_memory
+        self.goal = math.ceil(state.goal / every)
+        draws = {name: as_held(each) for name, each in fit.items()}
+        kept, size = np.arange(every - 1, length, every), self.chains.count * self.chains.sweep.bytes_a_draw // 8
+        self._store.resize(len(kept), 0)
+        for batch in batches(len(kept), batch_size(size, len(kept))):
+            block = {name: each[:, kept[batch]] for name, each in (draws | {**state.sentinels}).items()}
+            self._store.write(block, batch.start)
+        self._began_at = self.chains.sweeps - state.sweeps
+        self._reach(state.sweeps)
+
+    def _allowed(self, length: int) -> int:
+        return self._budget.allowed(length, self.chains.count)
+
+    def _resize(self, room: int) -> None:
+        with unbroken():
+            self._store.resize(room, self.length)
+
+    def trim(self) -> None:
+        """Give back the room that was not filled."""
+        self._resize(self.length)
+
+    def _drop(self, count: int) -> None:
+        with unbroken():
+            self._store.keep(np.arange(count, self.length))
+            self._assessment = None
+            self._reach(self.sweeps - count * self.thin)
+
+    def _halve(self, goal: int) -> None:
+        with unbroken():
+            self._store.keep(np.arange(1, self.length, 2))
+            self.thin, self.thinned_for_memory = 2 * self.thin, 2 * self.thinned_for_memory
+            self._assessment, self.goal = None, goal
 
     def stop_at_last_block(self) -> None:
         """After Ctrl-C, which may have come when the chains or the draws were one block ahead."""
         self.cut_short_by = "interrupt"
         self.chains.return_to(self._reached[1])
-        self._blocks = [{name: each[:, : self.length] for name, each in self.draws.items()}]
 
     @property
     def chains(self) -> Chains:
@@ -68,27 +116,32 @@ class Collector:
 
     @property
     def length(self) -> int:
-        return self.sweeps // self._thin
+        return self.sweeps // self.thin
+
+    @property
+    def stored(self) -> dict[str, Compact]:
+        """They are views, which hold only until it collects more."""
+        return self._store.draws(self.length)
 
     @property
     def draws(self) -> DrawBlock:
-        self._blocks = [joined(self._blocks)]
-        return self._blocks[0]
+        """The same as they are held, which is how the monitor reads them."""
+        return {name: each.held for name, each in self.stored.items()}
 
     @property
     def assessment(self) -> Assessment:
         if self._assessment is None or self._assessment.length != self.length:
-            draws = self.draws
             with phase("diagnose"):
-                self._assessment = self.monitor.assess(draws)
+                self._assessment = self.monitor.assess(self.draws)
         return self._assessment
 
     def collect(self, wanted: int, note: str = "") -> None:
         """Until each chain has this many draws."""
         self.goal = wanted
-        self._progress.expect("sampling", max(wanted * self._thin - self.sweeps, 0), note)
-        for sweeps, block in self.chains.run(self.sweeps, wanted * self._thin, self._thin):
-            self._blocks.append(block)
+        self._resize(max(wanted, self._store.room))
+        self._progress.expect("sampling", max(wanted * self.thin - self.sweeps, 0), note)
+        for sweeps, block in self.chains.run(self.sweeps, wanted * self.thin, self.thin):
+            self._store.write(block, self.length)
             self._reach(self.sweeps + sweeps)
             self.after_block()
             self._progress.advance(sweeps)
@@ -103,54 +156,57 @@ class Collector:
             count = self.length if self._shortened_steps(ess) else self._burn_in()
             if not count:
                 break
-            left = {name: each[:, count:] for name, each in self.draws.items()}
-            reached = self.sweeps - count * self._thin, self.chains.bookmark()
-            self._blocks, self._assessment, self._reached = [left], None, reached
+            self._drop(min(count, self.length))
             self.collect(wanted, note)
 
     def collect_until(self, ess: float, first: int) -> None:
-        """Until the draws have this ESS and R-hat is small. They are first judged at this length."""
+        """Until the draws have this ESS and R-hat is small. They are first judged at this length, if it fits."""
         count, cap = self.chains.count, thresholds.MOST_SWEEPS * max(ess / 1000, 1)
         share = thresholds.MANY_CHAINS_SHARE_AS / count if are_many(count) else 1
-        by_sweeps = max(int(share * cap) // self._thin, self._request.first_draws(count))
-        by_memory = MOST_STORED_BYTES // (count * self.chains.sweep.bytes_a_draw)
-        self.collect_warm(first, ess)
+        fewest = max(self._allowed(self._request.first_draws(count)), 2)
+        self.collect_warm(max(self._allowed(first), fewest, self.length), ess)
         while self.cut_short_by is None:
+            by_sweeps = max(int(share * cap) // self.thin, fewest)
             found = self._worst_so_far(ess)
             is_stuck = found.is_frozen or bool(found.drifting)
-            figures = bool(found.meets(ess)), float(found.ess), float(found.r_hat), is_stuck
-            is_done, reached, r_hat, is_stuck = self.chains.machines.agreed(figures)
+            figures = bool(found.meets(ess)), float(found.ess), float(found.r_hat), is_stuck, found.scalars
+            is_done, reached, r_hat, is_stuck, scalars = self.chains.machines.agreed(figures)
             if is_done:
-                if (wanted := min(self._length_for_tails(reached / ess), by_sweeps, by_memory)) <= self.length:
+                if (wanted := self._allowed(min(self._length_for_tails(reached / ess), by_sweeps))) <= self.length:
                     break
                 self.collect_warm(wanted, ess, "long tails")
                 continue
             is_apart = found.is_frozen or r_hat > thresholds.HOPELESS_R_HAT
             is_hopeless = is_apart and self.sweeps >= share * thresholds.HOPELESS_AFTER
             can_finish = not is_hopeless and self.length * ess <= reached * by_sweeps
+            is_full = self._allowed(self.length + 1) <= self.length
             if self.chains.sweeps < cap and self._changed_plan(reached, can_finish=can_finish):
-                self.collect_warm(self._request.first_draws(count), ess)
+                self.collect_warm(fewest, ess)
             elif self._is_out_of_time():
                 self.cut_short_by = "max_time"
-            elif is_hopeless or self.length >= min(by_sweeps, by_memory):
-                self.cut_short_by = "hopeless" if is_hopeless else "sweeps" if by_sweeps <= by_memory else "memory"
+            elif is_hopeless or self.length >= by_sweeps:
+                self.cut_short_by = "hopeless" if is_hopeless else "sweeps"
+            elif is_full and not _gains_from_thinning(count * self.length, ess, reached, scalars):
+                self.cut_short_by = "memory"
             else:
                 # ESS grows with the draws, and R-hat - 1 falls with them.
                 needed = max(ess / max(reached, 1), min((r_hat - 1) / (LARGEST_R_HAT - 1), 2), 1.05 + is_stuck)
                 growth = min(thresholds.SPARE_DRAWS * needed, thresholds.MOST_GROWTH)
-                if self._thin * self.chains.work > thresholds.WORK_TO_JUDGE * (
-                    found.scalars + thresholds.SCALARS_A_JUDGEMENT
-                ):
+                if self.thin * self.chains.work > thresholds.WORK_TO_JUDGE * (scalars + thresholds.SCALARS_A_JUDGEMENT):
                     growth = min(growth, max(needed**0.7, thresholds.LEAST_GROWTH))  # the worst of many looks too bad
-                wanted = min(math.ceil(self.length * growth), by_sweeps, by_memory)
-                self.collect_warm(wanted, ess, f"ESS {reached:,.0f} of {ess:,.0f}, R-hat {r_hat:.3f}")
+                wanted = min(math.ceil(self.length * growth), by_sweeps)
+                if is_full:
+                    self._halve(wanted := max(self._allowed(math.ceil(wanted / 2)), fewest))
+                self.collect_warm(
+                    max(self._allowed(wanted), fewest), ess, f"ESS {reached:,.0f} of {ess:,.0f}, R-hat {r_hat:.3f}"
+                )
 
     def _length_for_tails(self, surplus: float) -> int:
         """The ESS is that of ranks. Where a few draws far out decide an sd, more are taken, as far as they are cheap.
 
         The ESS is already `surplus` times what was asked for.
         """
-        chains, affordable = self.chains, thresholds.COMPILE_WORK / (self.chains.count * self._thin)
+        chains, affordable = self.chains, thresholds.COMPILE_WORK / (self.chains.count * self.thin)
         if not chains.kernel.has_long_tails(chains.states) or (affordable := affordable / chains.work) < self.length:
             return 0
         kurtosis = chains.machines.agreed(max(_kurtosis(self.draws[name]) for name in self.monitor.monitored))
@@ -158,13 +214,13 @@ class Collector:
         return int(min(thresholds.SPARE_DRAWS * needed * self.length, affordable)) if needed > 1 else 0
 
     def _worst_so_far(self, ess: float) -> Assessment:
-        """Small quantities tend to be the slowest, so thousands of elements are judged only once some pass."""
-        if any(node.size > MANY_ELEMENTS for node in self.monitor.monitored.values()):
-            draws = self.draws
+        """Small quantities tend to be the slowest, so thousands of elements are judged only while all so far pass."""
+        if any(self.draws[name][0, :1].size > MANY_ELEMENTS for name in self.monitor.monitored):
             with phase("diagnose"):
-                small = self.monitor.assess_some(draws)
-            if not small.meets(ess):
-                return small
+                found = self.monitor.assess_some(self.draws)
+                if not found.meets(ess) or (found := self.monitor.assess(self.draws, ess)).is_partial:
+                    return found
+            self._assessment = found
         return self.assessment
 
     def _changed_plan(self, reached: float, *, can_finish: bool) -> bool:
@@ -176,7 +232,9 @@ class Collector:
         if self._is_out_of_time():  # a race that the clock ended counts for nothing, and a resumed run repeats it
             return False
         if is_changed := winner.chains is not self.chains:
-            self._reached, self._blocks, self._assessment = (0, winner.chains.bookmark()), [], None
+            thinning = self.thin // self.thinned_for_memory, 1
+            (self.thin, self.thinned_for_memory), self._reached = thinning, (0, winner.chains.bookmark())
+            self._assessment = None
         self.winner = winner
         return is_changed
 
@@ -197,10 +255,16 @@ class Collector:
         return math.ceil(thresholds.SPARE_DRAWS * count)
 
 
+def _gains_from_thinning(draws: int, ess: float, reached: float, scalars: int) -> bool:
+    """Whether so many draws would be enough if they were independent, or are at least far from being that."""
+    by_chance = 1 + _NOISE_OF_THE_ESS * math.sqrt(2 * math.log(1 + scalars) / draws)
+    return draws >= _AMPLE_DRAWS * max(ess, thresholds.DEFAULT_ESS) or draws > by_chance * reached
+
+
 def _kurtosis(draws: HostArray) -> float:
     """The largest among the scalars of a continuous quantity."""
     if draws.dtype.kind != "f":
         return 0.0
     with np.errstate(all="ignore"):
-        white = (draws - draws.mean(axis=(0, 1))) / draws.std(axis=(0, 1))
-        return float(np.nan_to_num(np.square(white**2).mean(axis=(0, 1))).max(initial=0))
+        whites = ((each - each.mean(axis=(0, 1))) / each.std(axis=(0, 1)) for each in column_blocks(draws))
+        return max(float(np.nan_to_num(np.square(each**2).mean(axis=(0, 1))).max(initial=0)) for each in whites)

@@ -1,0 +1,52 @@
+"""The density of each row when it is left out, by Pareto-smoothed importance sampling (Vehtari and others, 2024).
+
+Only the largest importance ratios of a row are smoothed, and of the others only the sum matters. So the draws pass
+through in batches, and no table of all draws and rows is ever made.
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+from scipy.special import logsumexp
+
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.batching import batch_size, batches
+from bayesdsl.results.pareto import smoothed_tail
+
+_NUMBERS_IN_CACHE = 2**17
+
+
+def numbers_a_row(draws: int) -> int:
+    """That are held at once: the tail, the ratio below it, and as many new ones."""
+    return 2 * (1 + int(min(draws / 5, 3 * math.sqrt(draws))))
+
+
+def left_out_densities(terms: Iterable[HostArray], draws: int, rows: int) -> tuple[HostArray, HostArray]:
+    """The log density of each row, and its Pareto k, from batches (draw, row) of log likelihoods."""
+    held, size = np.full((numbers_a_row(draws), rows), -np.inf), numbers_a_row(draws) // 2
+    blocks = list(batches(rows, batch_size(len(held), rows, _NUMBERS_IN_CACHE)))
+    others, filled = np.full(rows, -np.inf), 0
+
+    def sift() -> None:
+        """The largest log ratios go in the second half of `held`, in order, and the others into their sum."""
+        for block in blocks:
+            ordered = np.sort(held[:, block].T, axis=1)
+            others[block] = np.logaddexp(others[block], logsumexp(ordered[:, :size], axis=1))
+            held[:size, block], held[size:, block] = -np.inf, ordered[:, size:].T
+
+    densities, k = np.empty((2, rows))
+    with np.errstate(all="ignore"):
+        for of_a_draw in (each for batch in terms for each in batch):
+            held[filled], filled = -of_a_draw, (filled + 1) % size
+            if not filled:
+                sift()
+        sift()
+        for block in blocks:
+            largest = held[-1, block]
+            ratios = np.ascontiguousarray((held[size:, block] - largest).T)
+            weights, k[block] = smoothed_tail(ratios)
+            # A weight that was not smoothed cancels its likelihood.
+            weighted = np.logaddexp(np.log(draws - size), logsumexp(weights - ratios, axis=1))
+            densities[block] = weighted - np.logaddexp(others[block], largest + logsumexp(weights, axis=1))
+    return densities, k
