@@ -5,6 +5,8 @@ generator (Steele, Lea and Flood, 2014) read by position, so a number is a few i
 """
 
 import math
+from types import SimpleNamespace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,44 +18,51 @@ from bayesdsl.numerics.elementary import cos_pi
 from bayesdsl.numerics.vectorised import quickest_log
 
 _STRIDE = 0x9E3779B97F4A7C15
+_ROUNDS, _LAST_SHIFT = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)), 31
 _EXPONENT_OF_ONE = np.uint64(0x3FF0000000000000)
 
 
-def _scramble(bits: Array) -> Array:
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+def _scramble(bits: Array, xp: Any = lax) -> Array:
+    for shift, factor in _ROUNDS:
+        bits = xp.mul(xp.bitwise_xor(bits, xp.shift_right_logical(bits, np.uint64(shift))), np.uint64(factor))
+    return xp.bitwise_xor(bits, xp.shift_right_logical(bits, np.uint64(_LAST_SHIFT)))
+
+
+_HOST = SimpleNamespace(mul=np.multiply, bitwise_xor=np.bitwise_xor, shift_right_logical=np.right_shift)
 
 
 class RandomStream:
     """A stream of random arrays from one uint64 key. Each request moves it on; use it in 64-bit mode.
 
-    The body of a compiled loop is traced once, so it takes its own stream: `stream.at(iteration)`.
+    A request reads from a place far from the key, which is chosen while tracing and so adds nothing to the program. The
+    body of a compiled loop is traced once, so it takes its own stream: `stream.at(iteration)`.
     """
 
-    def __init__(self, key: Array) -> None:
-        self._key = key
-        self._requests = 0
+    def __init__(self, key: Array, offset: int = 0) -> None:
+        self._key, self._offset = key, offset
 
-    def _next_key(self) -> Array:
-        self._requests += 1
-        return _scramble(jnp.asarray(self._key) + np.uint64(self._requests * _STRIDE % 2**64))
+    def _next_offset(self) -> int:
+        self._offset = (self._offset + _STRIDE) % 2**64
+        return int(_scramble(np.uint64(self._offset), _HOST))
+
+    def _bits(self, offset: int, positions: Array | None = None) -> Array:
+        start = lax.add(jnp.asarray(self._key), np.uint64(offset))
+        return _scramble(start if positions is None else start + lax.mul(positions, np.uint64(_STRIDE)))
 
     def fork(self) -> "RandomStream":
         """An independent stream."""
-        return RandomStream(self._next_key())
+        return RandomStream(self._key, self._next_offset())
 
     def at(self, position: Array) -> "RandomStream":
         """The independent stream with this number. Make no other request of a stream that is read by position."""
-        steps = jnp.asarray(position).astype(np.uint64) + np.uint64(1)  # from 1, since scrambling leaves 0 as it is
-        return RandomStream(_scramble(self._key + steps * np.uint64(_STRIDE)))
+        first = (self._offset + _STRIDE) % 2**64  # not from 0, which scrambling leaves as it is
+        return RandomStream(self._bits(first, jnp.asarray(position).astype(np.uint64)))
 
     def uniform(self, shape: Shape = ()) -> Array:
         """Uniform on (0, 1), never at either end."""
-        bits = self._next_key()
-        if shape:
-            bits = _scramble(bits + lax.iota(np.uint64, math.prod(shape)).reshape(shape) * np.uint64(_STRIDE))
-        return lax.bitcast_convert_type((bits >> np.uint64(12)) | _EXPONENT_OF_ONE, np.float64) - (1 - 2.0**-53)
+        bits = self._bits(self._next_offset(), lax.iota(np.uint64, math.prod(shape)).reshape(shape) if shape else None)
+        bits = lax.bitwise_or(lax.shift_right_logical(bits, np.uint64(12)), _EXPONENT_OF_ONE)
+        return lax.sub(lax.bitcast_convert_type(bits, np.float64), 1 - 2.0**-53)
 
     def normal(self, shape: Shape = ()) -> Array:
         """Standard normal, by the Box-Muller map."""
@@ -61,7 +70,8 @@ class RandomStream:
 
     def key(self) -> Array:
         """A key for `jax.random`."""
-        return jax.random.wrap_key_data(lax.bitcast_convert_type(self._next_key(), np.uint32), impl="threefry2x32")
+        halves = lax.bitcast_convert_type(self._bits(self._next_offset()), np.uint32)
+        return jax.random.wrap_key_data(halves, impl="threefry2x32")
 
     @classmethod
     def from_key(cls, key: Array) -> "RandomStream":
