@@ -18,7 +18,7 @@ from bayesdsl.graph.operations import (
     reshaping,
     summing_by_label,
 )
-from bayesdsl.numerics.arrays import HostArray, Shape, compact, positions
+from bayesdsl.numerics.arrays import HostArray, Shape, compact, positions, spread
 from bayesdsl.numerics.sparse import indicator, product_work, selection
 
 _INDEX = np.dtype(np.int32)
@@ -60,12 +60,14 @@ def _fold(operation: Operation, inputs: Sequence[Node], shape: Shape, dtype: Any
     if dtype is None:
         results = operation.host(*values)
         return Node(digest_of(*results), (), None, frozenset(), _value=results)
-    return constant(np.broadcast_to(np.asarray(operation.host(*values), dtype), shape))
+    return constant(spread(np.asarray(operation.host(*values), dtype), shape))
 
 
 def core(node: Node) -> Node:
     """The smallest node that broadcasts to this one."""
-    if node.is_constant:
+    if not node.shape:
+        return node
+    if node.is_constant and not all(node.value.strides):
         node = constant(compact(node.value))
     elif node.op == "broadcast":
         node = node.inputs[0]
@@ -98,7 +100,7 @@ def flatten(node: Node) -> Node:
 def broadcast(node: Node, shape: Shape) -> Node:
     if node.shape == shape:
         return node
-    if node.size == np.prod(shape):
+    if node.size == math.prod(shape):
         return reshape(node, shape)
     return _fold(broadcasting(shape), [core(node)], shape, node.dtype)
 
@@ -191,7 +193,8 @@ def mahalanobis(value: Node, loc: Node, root: Node) -> Node:
 
 def _elementwise(operation: Operation, inputs: Sequence[Node], dtype: Any) -> Node:
     inputs = [core(node) for node in inputs]
-    shape = np.broadcast_shapes(*(node.shape for node in inputs))
+    shapes = {node.shape for node in inputs if node.shape}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
     if all(node.is_constant for node in inputs):
         return _fold(operation, inputs, shape, dtype)
     simpler = _by_identity(operation.name, inputs, dtype) or _before_taking(operation, inputs, dtype)

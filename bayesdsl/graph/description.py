@@ -92,7 +92,7 @@ class Description:
 
     def _add_array(self, value: Any) -> None:
         if value.dtype.kind not in "biufc":
-            self.unknown.append(value)
+            self._add_all(value.shape, value.ravel().tolist())
         else:
             self.arrays.append(np.asarray(value))
             self.parts.append((type(value).__name__, getattr(value, "weak_type", None), digest_of(self.arrays[-1])))
@@ -106,7 +106,9 @@ class Description:
     def _add_graph(self, root: Node) -> None:
         for node in ordered([root], lambda node: id(node) not in self.numbers):
             self._number(node)
-            self.parts.append((node.shape, str(node.dtype), [self.numbers[id(each)] for each in node.inputs]))
+            self.parts.append(
+                (node.shape, node.dtype and node.dtype.str, [self.numbers[id(each)] for each in node.inputs])
+            )
             if node.operation is not None:
                 self._add_operation(node.operation)
             else:

@@ -81,7 +81,7 @@ def evaluate_on_host(roots: Sequence[Node], values: Values) -> list[HostArray]:
     results: dict[Node, Any] = {}
     for node in ordered(roots):
         if node.operation is not None:
-            result = node.operation.host(*(results[source] for source in node.inputs))
+            result = node.operation.host(*[results[source] for source in node.inputs])
         else:
             result = values[next(iter(node.reads))] if node.reads else node.value
         results[node] = result if node.dtype is None else np.asarray(result, node.dtype)
@@ -106,7 +106,7 @@ def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list
 
 
 def _with_inputs_from(new: Mapping[Node, Node], node: Node) -> Node:
-    inputs = tuple(new[source] for source in node.inputs)
+    inputs = tuple([new[source] for source in node.inputs])
     return node if inputs == node.inputs else remake(node, inputs)
 
 

@@ -20,7 +20,7 @@ from bayesdsl.graph.code import LIBRARIES, digest_of_code, keywords_of_call, lin
 from bayesdsl.graph.evaluate import evaluate_on_host, work
 from bayesdsl.graph.node import Node, Operation, constant, digest_of, ordered, variable
 from bayesdsl.graph.operations import HOST_ELEMENTWISE, Lookup, Window, host_version, output
-from bayesdsl.numerics.arrays import Array, Shape, positions
+from bayesdsl.numerics.arrays import Array, HostArray, Shape, compact, positions
 from bayesdsl.numerics.runtime import CPU_OPTIONS
 from bayesdsl.numerics.sparse import indicator, repeatable_sums
 
@@ -42,7 +42,7 @@ _REARRANGING: dict[str, Callable[..., Any]] = {
     "stack": lambda p, *parts: np.stack(parts, p["axis"]),
     "split": lambda p, x: np.split(x, np.cumsum(p["sizes"])[:-1], p["axis"]),
     "unstack": lambda p, x: list(np.moveaxis(x, p["axis"], 0)),
-    "pad": lambda p, x, filler: _eagerly(lax.pad, x, filler, p["padding_config"]),
+    "pad": lambda p, x, filler: _padded(x, filler, p["padding_config"]),
 }
 
 
@@ -154,6 +154,16 @@ def footprint(function: Callable[..., Any], *example: Any) -> Footprint:
 
     in_sequence = length(jax.make_jaxpr(function)(*example), 1)
     return Footprint(len(sizes), in_sequence, 8 * sum(sorted(sizes)[-_ARRAYS_ALIVE:]))
+
+
+def _padded(array: HostArray, filler: HostArray, config: Sequence[tuple[int, int, int]]) -> HostArray:
+    """`lax.pad`, which would be compiled for each shape. The gradient of every slice has one."""
+    for axis, (before, after, between) in enumerate(config):
+        places = before + (between + 1) * np.arange(array.shape[axis])
+        length = (places[-1] + 1 if len(places) else before) + after
+        index = np.where(np.isin(np.arange(length), places), (np.arange(length) - before) // (between + 1), -1)
+        array = np.insert(array, array.shape[axis], filler, axis).take(index, axis)
+    return array
 
 
 def _eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -269,7 +279,11 @@ class Importer:
         labels = [build.take(starts, columns[..., k]) for k in range(starts.shape[-1])]
         if self._lookups is not None and line is not None:
             self._lookups += [Lookup(*use, line) for use in zip(labels, window.choices, strict=True)]
-        at, in_range = apply(functools.partial(window.locate, starts.shape[:-1]), labels)
+        locate = functools.partial(window.locate, starts.shape[:-1])
+        if starts.is_constant:
+            at, in_range = map(constant, locate([compact(label.value) for label in labels], np))
+        else:
+            at, in_range = apply(locate, labels)
         return at, in_range
 
 

@@ -1,5 +1,6 @@
 """The node of an expression graph. Equal expressions are one object, so `is` proves equality."""
 
+import functools
 import hashlib
 import math
 import threading
@@ -11,7 +12,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from bayesdsl.errors import ModelError
-from bayesdsl.numerics.arrays import Array, HostArray, Shape, compact
+from bayesdsl.numerics.arrays import Array, HostArray, Shape, compact, spread
 from bayesdsl.numerics.operands import note_look_at_data
 
 
@@ -88,7 +89,7 @@ class Node:
 
     def equals(self, number: float) -> bool:
         """Whether every element is known to be this number."""
-        return self.is_constant and compact(self.value).size == 1 and bool(compact(self.value).item() == number)
+        return self.is_constant and (core := compact(self.value)).size == 1 and bool(core.item() == number)
 
     def __copy__(self) -> "Node":
         return self
@@ -113,11 +114,16 @@ def digest_of(*parts: Any) -> bytes:
     hashed = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):
-            hashed.update(repr((part.shape, part.dtype)).encode())
+            hashed.update(f"({part.shape}, {_written(part.dtype)})".encode())
             hashed.update(np.ascontiguousarray(part).data)
+        elif isinstance(part, bytes):
+            hashed.update(part)
         else:
-            hashed.update(part if isinstance(part, bytes) else repr(part).encode())
+            hashed.update((_written(part) if isinstance(part, np.dtype) else repr(part)).encode())
     return hashed.digest()
+
+
+_written = functools.cache(repr)  # NumPy takes longer to write a dtype than SHA-256 takes for all the rest
 
 
 def _intern(node: Node) -> Node:
@@ -131,8 +137,9 @@ def constant(value: Array) -> Node:
     core = compact(array)
     if core.size > 1 and core.flat[0] == core.flat[-1] and (core == core.flat[0]).all():
         core = core.flat[:1].reshape((1,) * core.ndim)
-    stored = np.broadcast_to(core, array.shape)
-    return _intern(Node(digest_of(core, array.shape), array.shape, array.dtype, frozenset(), _value=stored))
+    if (known := _nodes.get(digest := digest_of(core, array.shape))) is not None:
+        return known
+    return _intern(Node(digest, array.shape, array.dtype, frozenset(), _value=spread(core, array.shape)))
 
 
 def variable(name: str, shape: Shape, dtype: Any = np.float64) -> Node:
@@ -143,25 +150,33 @@ def variable(name: str, shape: Shape, dtype: Any = np.float64) -> Node:
 def applied(operation: Operation, inputs: Iterable[Node], shape: Shape, dtype: Any) -> Node:
     """The node for an operation, as it stands. `build.make` folds and simplifies first."""
     inputs = tuple(inputs)
-    digest = digest_of(operation.identity, shape, dtype, *(node.digest for node in inputs))
-    reads = frozenset[str]().union(*(node.reads for node in inputs))
+    digest = digest_of(operation.identity, shape, dtype, *[node.digest for node in inputs])
+    if (known := _nodes.get(digest)) is not None:
+        return known
+    reads = frozenset().union(*[node.reads for node in inputs])
     return _intern(Node(digest, shape, dtype, reads, operation, inputs))
 
 
-def ordered(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+def ordered(roots: Iterable[Node], enter: Callable[[Node], bool] | None = None) -> list[Node]:
     """The nodes under the roots, inputs first. A node that `enter` turns down is left out, with all behind it."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, finished = stack.pop()
-        if finished:
-            order.append(node)
-        elif node not in seen:
-            seen.add(node)
-            if enter(node):
-                stack.append((node, True))
-                stack.extend((source, False) for source in reversed(node.inputs))
+    entered: list[Node] = []
+    waiting = [iter(roots)]  # the roots, and then the inputs of each node that has been entered
+    while waiting:
+        for node in waiting[-1]:
+            if node not in seen:
+                seen.add(node)
+                if enter is None or enter(node):
+                    if node.inputs:
+                        entered.append(node)
+                        waiting.append(iter(node.inputs))
+                        break
+                    order.append(node)
+        else:
+            waiting.pop()
+            if entered:
+                order.append(entered.pop())
     return order
 
 

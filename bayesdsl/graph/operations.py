@@ -258,7 +258,7 @@ class Window:
         """How many starts are in range, for each indexed axis."""
         return [self.array_shape[axis] - self.slice_sizes[axis] + 1 for axis in self.indexed_axes]
 
-    def locate(self, batch: Shape, starts: list[Array]) -> tuple[Array, Array]:
+    def locate(self, batch: Shape, starts: list[Array], xp: Any = jnp) -> tuple[Array, Array]:
         """The flat position of each element of each slice, starts clamped; and whether its start was in range."""
         strides = [math.prod(self.array_shape[axis + 1 :]) for axis in range(len(self.array_shape))]
         rank = len(batch) + len(self.window_axes)
@@ -273,8 +273,8 @@ class Window:
             fixed = fixed + strides[axis] * along(result_axis, self.slice_sizes[axis])
         for axis, batch_axis in self.paired_axes:
             fixed = fixed + strides[axis] * along(batch_axes[batch_axis], batch[batch_axis])
-        moving, in_range = jnp.zeros(batch, np.int32), jnp.ones(batch, bool)
+        moving, in_range = xp.zeros(batch, np.int32), xp.ones(batch, bool)
         for start, axis, choices in zip(starts, self.indexed_axes, self.choices, strict=True):
-            moving = moving + jnp.clip(start.astype(np.int32), 0, choices - 1) * np.int32(strides[axis])
+            moving = moving + xp.clip(start.astype(np.int32), 0, choices - 1) * np.int32(strides[axis])
             in_range = in_range & (start >= 0) & (start < choices)
-        return jnp.expand_dims(moving, self.window_axes) + fixed, jnp.expand_dims(in_range, self.window_axes)
+        return xp.expand_dims(moving, self.window_axes) + fixed, xp.expand_dims(in_range, self.window_axes)

@@ -1,5 +1,6 @@
 """Array types and the working precision."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -54,12 +55,22 @@ def namespace(*values: Any) -> Any:
 
 def compact(array: HostArray) -> HostArray:
     """The array with each broadcast axis cut back to length one."""
+    if all(array.strides):
+        return array[...]
     return array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides), ...)]
+
+
+def spread(array: HostArray, shape: Shape) -> HostArray:
+    """`np.broadcast_to`, which takes ten times as long where there is nothing to do."""
+    if array.shape != shape or 1 in shape:
+        return np.broadcast_to(array, shape)
+    (view := array.view()).flags.writeable = False
+    return view
 
 
 def positions(shape: Shape) -> HostArray:
     """The flat index of every element of an array of this shape."""
-    return np.arange(int(np.prod(shape, dtype=np.int64))).reshape(shape)
+    return np.arange(math.prod(shape)).reshape(shape)
 
 
 def element_name(name: str, index: tuple[int | str, ...]) -> str:
