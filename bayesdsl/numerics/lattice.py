@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy import optimize, sparse
+import scipy
+from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
 from bayesdsl.numerics.arrays import HostArray
@@ -35,11 +36,11 @@ def nearest(
     if (ends[0] > ends[1]).any():
         raise NoSolutionError
     point = np.clip(point, *box)
-    found = optimize.milp(
+    found = scipy.optimize.milp(
         np.tile(costs, 2),
         integrality=1,
-        bounds=optimize.Bounds(0, np.r_[box[1] - point, point - box[0]]),
-        constraints=optimize.LinearConstraint(sparse.hstack([matrix, -matrix]), *(ends - matrix @ point)),
+        bounds=scipy.optimize.Bounds(0, np.r_[box[1] - point, point - box[0]]),
+        constraints=scipy.optimize.LinearConstraint(sparse.hstack([matrix, -matrix]), *(ends - matrix @ point)),
         options={"node_limit": _MOST_NODES, "mip_rel_gap": gap},
     )
     if found.status == _INFEASIBLE:

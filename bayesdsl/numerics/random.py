@@ -4,9 +4,9 @@
 generator (Steele, Lea and Flood, 2014) read by position, so a number is a few integer operations on a key and a count.
 """
 
+import hashlib
 import math
-from types import SimpleNamespace
-from typing import Any
+import struct
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +18,16 @@ from bayesdsl.numerics.elementary import cos_pi
 from bayesdsl.numerics.vectorised import quickest_log
 
 _STRIDE = 0x9E3779B97F4A7C15
-_ROUNDS, _LAST_SHIFT = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)), 31
 _EXPONENT_OF_ONE = np.uint64(0x3FF0000000000000)
 
 
-def _scramble(bits: Array, xp: Any = lax) -> Array:
-    for shift, factor in _ROUNDS:
-        bits = xp.mul(xp.bitwise_xor(bits, xp.shift_right_logical(bits, np.uint64(shift))), np.uint64(factor))
-    return xp.bitwise_xor(bits, xp.shift_right_logical(bits, np.uint64(_LAST_SHIFT)))
+def _scramble(bits: Array) -> Array:
+    bits = lax.mul(_folded(bits, 30), np.uint64(0xBF58476D1CE4E5B9))
+    return _folded(lax.mul(_folded(bits, 27), np.uint64(0x94D049BB133111EB)), 31)
 
 
-_HOST = SimpleNamespace(mul=np.multiply, bitwise_xor=np.bitwise_xor, shift_right_logical=np.right_shift)
+def _folded(bits: Array, shift: int) -> Array:
+    return lax.bitwise_xor(bits, lax.shift_right_logical(bits, np.uint64(shift)))
 
 
 class RandomStream:
@@ -42,8 +41,9 @@ class RandomStream:
         self._key, self._offset = key, offset
 
     def _next_offset(self) -> int:
-        self._offset = (self._offset + _STRIDE) % 2**64
-        return int(_scramble(np.uint64(self._offset), _HOST))
+        """By another hash than the stream's own, with which a plain key such as 0 would make places coincide."""
+        self._offset, offset = struct.unpack_from("<2Q", hashlib.sha256(struct.pack("<Q", self._offset)).digest())
+        return int(offset)
 
     def _bits(self, offset: int, positions: Array | None = None) -> Array:
         start = lax.add(jnp.asarray(self._key), np.uint64(offset))

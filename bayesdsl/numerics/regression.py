@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable
 
 import numpy as np
-from scipy.spatial.distance import cdist
+import scipy
 from scipy.special import ndtri, stdtrit
-from scipy.stats import rankdata
 
 from bayesdsl.numerics.arrays import HostArray
 
@@ -78,7 +77,7 @@ def best_regression(candidates: Iterable[HostArray], targets: HostArray, *, is_l
 
 def normal_scores(x: HostArray) -> HostArray:
     """Of each column."""
-    return np.asarray(ndtri((rankdata(x, axis=0) - 0.5) / len(x)))
+    return np.asarray(ndtri((scipy.stats.rankdata(x, axis=0) - 0.5) / len(x)))
 
 
 def _bases(x: HostArray, y: HostArray) -> list[_Basis]:
@@ -100,7 +99,9 @@ def _bases(x: HostArray, y: HostArray) -> list[_Basis]:
             )
 
         centres = scores(x[:: 1 + count // _MOST_RADIAL])
-        bases.append(lambda x: np.exp(-cdist(scores(x), centres, "sqeuclidean") / (width**2 / 4)))
+        bases.append(
+            lambda x: np.exp(-scipy.spatial.distance.cdist(scores(x), centres, "sqeuclidean") / (width**2 / 4))
+        )
     return bases
 
 

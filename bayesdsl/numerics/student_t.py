@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from scipy.linalg.blas import dtrsm
 from scipy.special import gammaln, ndtri
-from scipy.stats import qmc
 
 from bayesdsl.numerics.arrays import HostArray, Shape
 from bayesdsl.numerics.batching import batches
@@ -60,7 +60,7 @@ class StudentMixture:
     def quasi_random_sample(self, count: int) -> HostArray:
         """The same on every call. `count` is a power of two, and `df` is even: its chi-square is a sum of logs."""
         size = self.means.shape[1]
-        u = qmc.Sobol(1 + size + int(self.df) // 2, scramble=False).random(count) + 0.5 / count
+        u = scipy.stats.qmc.Sobol(1 + size + int(self.df) // 2, scramble=False).random(count) + 0.5 / count
         z = ndtri(u[:, 1 : 1 + size]) / np.sqrt(-np.log(u[:, 1 + size :]).mean(axis=1, keepdims=True))
         return self._unwhitened(z, np.searchsorted(self.weights.cumsum()[:-1], u[:, 0]))
 
