@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import pkgutil
 import re
 import sys
@@ -10,6 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import jax
@@ -25,7 +27,7 @@ from numpyro.primitives import Messenger
 from bayesdsl.dist.markov import Markov
 from bayesdsl.dist.scoring import is_factor, unvalidated
 from bayesdsl.errors import ModelError, quoted
-from bayesdsl.graph.code import users_line
+from bayesdsl.graph.code import LIBRARIES, users_line
 from bayesdsl.graph.folding import folded
 from bayesdsl.language.axes import Axes
 from bayesdsl.language.binding import Arguments
@@ -189,7 +191,7 @@ class _Recorder(Messenger):  # type: ignore[misc]
         if message.get("fn") is scan_wrapper:
             self.is_in_reverse = False
         if message["type"] in ("sample", "deterministic"):
-            self.messages[message["name"]] = {**message, "line": _current_line()}
+            self.messages[message["name"]] = {**message, "line": _current_line(), "origin": _origin()}
         if type(message.get("fn")) is Markov:  # its step runs now, while the variables that it reads are as they were
             self.messages[message["name"]]["pieces"] = distribution_of(message).pieces(message["value"])
 
@@ -216,6 +218,20 @@ def expand_to_data(name: str, d: Distribution, shape: Shape) -> Distribution:
 
 def _current_line() -> str:
     return users_line(traceback.walk_stack(sys._getframe()))
+
+
+def _origin() -> tuple[Any, ...]:
+    """The calls in the user's code that lead here. The turns of a loop have the same ones."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    within = itertools.takewhile(lambda frame: frame.f_code is not Body.run.__code__, frames)
+    own = [frame for frame in within if not frame.f_code.co_filename.startswith(LIBRARIES)]
+    return tuple(_positions(frame.f_code)[frame.f_lasti // 2] for frame in own)
+
+
+@functools.lru_cache(64)
+def _positions(code: CodeType) -> list[Any]:
+    """In the source, of each instruction."""
+    return list(code.co_positions())
 
 
 def failing_line(error: BaseException) -> str:

@@ -1,6 +1,6 @@
 """What a model says, as graphs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -57,6 +57,8 @@ class Factor:
     """For a distribution with point masses on a continuous support: whether each element is at one."""
     components: Components | None = None
     """As the model declared them, so they serve only a program that has not been rewritten."""
+    origin: tuple[Any, ...] = ()
+    """Where in the user's code it was declared. The turns of a loop have the same one."""
 
     @classmethod
     def of(cls, name: str, family: type, value: Node, terms: Node, **parameters: Node) -> "Factor":
@@ -151,6 +153,22 @@ class Site:
         """A continuous one that the compiler adds. Its variable's name is one that no user's site can have."""
         ends = (None if end is None else constant(end) for end in (low, high))
         return cls(f"\0{name}", variable(f"\0{name}", shape), (), Support(False, *ends), True, None, None, None)
+
+    def rewritten(self, rewrite: Callable[[Sequence[Node]], list[Node]]) -> "Site":
+        """With all that it reads put through one rewrite."""
+        low, high, mean, variance = (node and rewrite([node])[0] for node in self._summaries)
+        law = self.law and replace(self.law, leaves=tuple(rewrite(self.law.leaves)))
+        return replace(self, support=replace(self.support, low=low, high=high), law=law, mean=mean, variance=variance)
+
+    def given_only(self, earlier: Set[str]) -> "Site":
+        """Less what reads any site but these. In a loop, a site may read itself and later ones."""
+        low, high, mean, variance = (node if node and node.reads <= earlier else None for node in self._summaries)
+        law = self.law if self.law and all(leaf.reads <= earlier for leaf in self.law.leaves) else None
+        return replace(self, support=replace(self.support, low=low, high=high), law=law, mean=mean, variance=variance)
+
+    @property
+    def _summaries(self) -> tuple[Node | None, ...]:
+        return self.support.low, self.support.high, self.mean, self.variance
 
     @property
     def shape(self) -> Shape:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,10 +28,12 @@ from bayesdsl.dist.scoring import (
 from bayesdsl.dist.supports import Derived, describe, elementary, hides_atoms, interval_of, is_atom, support_of
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.algebra import simplify
+from bayesdsl.graph.evaluate import substitute
+from bayesdsl.graph.folding import folded
 from bayesdsl.graph.jaxprs import apply
 from bayesdsl.graph.loops import with_scans_opened
 from bayesdsl.graph.mahalanobis import with_distances
-from bayesdsl.graph.node import Node, constant, variable
+from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.graph.operations import Lookup
 from bayesdsl.graph.tables import once_a_label
 from bayesdsl.language.noiseless import with_noiseless_states
@@ -50,6 +52,7 @@ from bayesdsl.language.statements import (
     missing_cells_of,
     steps_of,
 )
+from bayesdsl.language.turns import VALUE, Turn, alike, is_array
 from bayesdsl.numerics.arrays import Array, Shape
 
 IMPROPER = (ImproperPrior, nd.ImproperUniform)
@@ -57,6 +60,7 @@ _WORTH_LABELS = (
     nd.Normal, nd.LogNormal, nd.MultivariateNormal, nd.Exponential, nd.Gamma, nd.Poisson, nd.BernoulliProbs,
     nd.BinomialProbs, nd.CategoricalProbs, nd.GeometricProbs,
 )  # fmt: skip
+_MASK, _WEIGHT = "(mask)", "(weight)"
 _NOT_NEGATIVE = (type(constraints.simplex), constraints.multinomial, type(constraints.positive_ordered_vector))
 
 
@@ -67,21 +71,40 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
     facts: dict[str, _Facts] = {}
     axes: dict[str, Axis] = {}
 
+    origins: dict[str, tuple[Any, ...]] = {}
+    loops: list[tuple[list[Turn], dict[str, Array]]] = []
+
     def arrays_of_statements(values: Mapping[str, Array], blank: Array) -> dict[str, dict[str, Any]]:
-        arrays = {}
-        for name, message in body.run(functools.partial(_supply, values, blank), axes=axes).items():
+        messages = body.run(functools.partial(_supply, values, blank), axes=axes)
+        loops.extend(alike(messages, values))
+        origins.update((name, message["origin"]) for name, message in messages.items())
+        arrays = {
+            turn.message["name"]: {role: jnp.asarray(each) for role, each in turn.arrays.items() if role not in common}
+            for turns, common in loops
+            for turn in turns
+        }
+        for name, message in messages.items():
+            if name in arrays:
+                facts[name] = _Facts("", message["line"], message["infer"])
+                continue
             facts[name], arrays[name] = _describe(message, values.get(name))
             for steps in message.get("pieces", ())[1:]:
                 facts[steps_of(name)], arrays[steps_of(name)] = _describe_steps(message, *steps)
         return arrays
 
     nodes = apply(arrays_of_statements, variables, variable("", (), np.bool_), lookups=lookups)
-    leaves, structure = jax.tree.flatten(nodes)
-    nodes = jax.tree.unflatten(structure, once_a_label(with_distances(simplify(with_scans_opened(leaves)))))
+    for turns, common in loops:
+        for name, fact, own in _replayed(turns, common, nodes, lookups):
+            facts[name], nodes[name] = fact, own
+    nodes = _simplified(nodes)
     sites: dict[str, Site] = {}
     for name in (name for name in facts if name in variables):
-        sites[name] = _site(name, variables[name], facts[name], nodes[name], frozenset(sites))
-    factors = {name: _factor(name, fact, nodes[name]) for name, fact in facts.items() if fact.role != "deterministic"}
+        sites[name] = _site(name, variables[name], facts[name], nodes[name]).given_only(sites.keys())
+    factors = {
+        name: _factor(name, fact, nodes[name], origins.get(name, ()))
+        for name, fact in facts.items()
+        if fact.role != "deterministic"
+    }
     given = {
         name: nodes[name]["given"] for name, fact in facts.items() if fact.role != "factor" and "given" in nodes[name]
     }
@@ -105,6 +128,73 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
         parts={name: fact.notes["part_of"] for name, fact in facts.items() if "part_of" in fact.notes},
     )
     return with_noiseless_states(statements), lookups
+
+
+def _replayed(
+    turns: Sequence[Turn], common: Mapping[str, Array], inputs: Mapping[str, Mapping[str, Node]], lookups: list[Lookup]
+) -> Iterator[tuple[str, "_Facts", dict[str, Any]]]:
+    """What `_describe` gives for each turn, from one trace. `inputs` has, by name, the arrays that are not common."""
+    first, names, uses = turns[0], [turn.message["name"] for turn in turns], list[Lookup]()
+    blanks = {role: variable(f"\0{role}", node.shape, node.dtype) for role, node in inputs[names[0]].items()}
+    facts, nodes = _from_parts(
+        first.message, type(first.elements.base), first.elements.shape, {**common, **blanks}, uses
+    )
+    leaves, structure = jax.tree.flatten((nodes, [use.labels for use in uses]))
+    shared = {
+        role: node for role, node in inputs[names[0]].items() if all(inputs[name][role] is node for name in names)
+    }
+    leaves = substitute(leaves, {blanks[role]: node for role, node in shared.items()})
+    settled = {node: node for node in ordered(leaves) if not any(name.startswith("\0") for name in node.reads)}
+    for name, turn in zip(names, turns, strict=True):
+        own = {blanks[role]: node for role, node in inputs[name].items()}
+        nodes, labels = jax.tree.unflatten(structure, substitute(leaves, settled | own))
+        lookups += [dataclasses.replace(use, labels=each) for use, each in zip(uses, labels, strict=True)]
+        support = describe(support_of(turn.elements.base))
+        yield name, dataclasses.replace(facts, notes=turn.message["infer"], support=support), nodes
+
+
+def restated(factor: Factor) -> tuple[Factor, Site | None]:
+    """The statement that has this one's family, parameters, value, mask and weight; and its site, if it is a prior."""
+    name, is_prior = factor.name, factor.role == "prior"
+    parts = {**factor.parameters, VALUE: factor.value, _WEIGHT: factor.weight}
+    parts |= {} if factor.mask.equals(1) else {_MASK: factor.mask}
+    message = {"type": "sample", "name": name, "line": factor.line, "is_observed": not is_prior}
+    known = {role: np.array(node.value) for role, node in parts.items() if node.is_constant}
+    facts, nodes = _from_parts(message, factor.family, factor.mask.shape, {**parts, **known}, None)
+    nodes = _simplified(nodes)
+    return _factor(name, facts, nodes), _site(name, factor.value, facts, nodes) if is_prior else None
+
+
+def _from_parts(
+    like: Message, family: type, shape: Shape, parts: Mapping[str, Any], lookups: list[Lookup] | None
+) -> tuple["_Facts", dict[str, Any]]:
+    """`_describe` for a distribution that is made afresh. Each part is a node or a known array."""
+    found = []
+
+    def arrays_of_statement(unknown: Mapping[str, Array]) -> dict[str, Any]:
+        given = _as_given({**parts, **unknown})
+        value, mask, weight = (given.pop(role, None) for role in (VALUE, _MASK, _WEIGHT))
+        with unvalidated(), folded():
+            d = family(**given).expand(shape)
+        message: Message = like | {
+            "fn": d if mask is None else d.mask(mask),
+            "value": value,
+            "scale": weight,
+            "kwargs": {},
+        }
+        facts, arrays = _describe(message, None if like["is_observed"] else value)
+        found.append(facts)
+        return arrays
+
+    nodes = apply(
+        arrays_of_statement, {role: each for role, each in parts.items() if isinstance(each, Node)}, lookups=lookups
+    )
+    return found[0], nodes
+
+
+def _simplified(nodes: Any) -> Any:
+    leaves, structure = jax.tree.flatten(nodes)
+    return jax.tree.unflatten(structure, once_a_label(with_distances(simplify(with_scans_opened(leaves)))))
 
 
 def scores(body: Body, values: Mapping[str, Array], *, folding: bool) -> dict[str, Array]:
@@ -227,7 +317,7 @@ def _density(message: Message, d: Any, given: Array, facts: _Facts) -> dict[str,
     facts.requirements = tuple((need.parameter, need.must_be) for need in needs)
     return {
         "value": value,
-        "parameters": {name: jnp.asarray(array, float) for name, array in parameters(base).items() if _is_array(array)},
+        "parameters": {name: jnp.asarray(array, float) for name, array in parameters(base).items() if is_array(array)},
         "terms": jnp.where(mask, weight * log_terms(scored, value, message["value"]), 0),
         "mask": mask,
         "weight": weight,
@@ -244,12 +334,17 @@ def _components(mixture: Any, rank: int, facts: _Facts) -> tuple[dict[str, Array
     if type(parts.base) not in _WORTH_LABELS or parts.mask is not None:
         return None
     facts.mixed, stacks, given = (type(chooser), type(parts.base)), {}, parameters(parts.base)
-    spare = {"scale_tril"} if given.keys() & {"covariance_matrix", "precision_matrix"} else set()
-    for role in given.keys() - spare:
+    for role in _as_given(given):
         own = mixture.event_dim - parts.base.event_dim + parts.base.arg_constraints[role].event_dim
         stacks[role] = jnp.array(given[role], ndmin=rank + 1 + own)
     role = "logits" if type(chooser) is nd.CategoricalLogits else "probs"
     return {role: jnp.asarray(getattr(chooser, role), float)}, stacks
+
+
+def _as_given(kept: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the parameters that a distribution keeps. A multivariate Normal adds a root of its matrix."""
+    has_matrix = kept.keys() & {"covariance_matrix", "precision_matrix"}
+    return {role: each for role, each in kept.items() if role != "scale_tril" or not has_matrix}
 
 
 def _valid_where_masked(base: Any, mask: Array) -> Any:
@@ -261,10 +356,6 @@ def _valid_where_masked(base: Any, mask: Array) -> Any:
         if base.arg_constraints.get(name) is constraints.positive and np.size(value) > 1:
             setattr(valid, name, jnp.where(mask, value, 1.0))
     return valid
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
 
 
 def _prior(elements: Elements, facts: _Facts) -> dict[str, Any]:
@@ -283,7 +374,7 @@ def _prior(elements: Elements, facts: _Facts) -> dict[str, Any]:
             guess = base.rough_moment(moment) if isinstance(base, Derived) else getattr(base, moment)
             arrays[moment] = jnp.broadcast_to(jnp.asarray(guess, float), elements.shape + base.event_shape)
     leaves, structure = jax.tree.flatten(base)
-    if all(map(_is_array, leaves)):
+    if all(map(is_array, leaves)):
         facts.rebuild = functools.partial(_rebuilt, structure, elements.shape)
         arrays["leaves"] = [jnp.asarray(leaf) for leaf in leaves]
     return arrays
@@ -293,7 +384,7 @@ def _rebuilt(structure: Any, shape: Shape, leaves: list[Array]) -> Any:
     return jax.tree.unflatten(structure, leaves).expand(shape)
 
 
-def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any]) -> Factor:
+def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any], origin: tuple[Any, ...] = ()) -> Factor:
     needs = zip(facts.requirements, nodes["requirements"], strict=True)
     return Factor(
         name,
@@ -304,31 +395,27 @@ def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any]) -> Factor:
         requirements=tuple(Check(*words, holds) for words, holds in needs),
         support=Check("value", facts.support, nodes["inside"]),
         is_discrete=facts.is_discrete,
+        origin=origin,
         components=facts.mixed
         and Components(facts.mixed[0], nodes["components"][0], facts.mixed[1], nodes["components"][1]),
     )
 
 
-def _site(name: str, unknown: Node, facts: _Facts, nodes: Mapping[str, Any], earlier: frozenset[str]) -> Site:
-    def of_earlier_sites(part: str) -> Node | None:
-        """In a `scan`, a site may read itself and later ones."""
-        node: Node | None = nodes.get(part)
-        return node if node is not None and node.reads <= earlier else None
-
+def _site(name: str, unknown: Node, facts: _Facts, nodes: Mapping[str, Any]) -> Site:
     is_data = facts.notes.get("is_outcome") or name.endswith(missing_cells_of(""))
     if facts.family is nd.Delta and nodes["value"] is unknown and not is_data:
         raise ModelError(f"'{name}' has a Delta prior, so it is not unknown. Use bd.deterministic, at {facts.line}.")
     is_proper = not issubclass(facts.family, IMPROPER) and nodes["mask"].equals(1) and nodes["weight"].equals(1)
-    can_draw = is_proper and facts.rebuild is not None and all(leaf.reads <= earlier for leaf in nodes["leaves"])
+    can_draw = is_proper and facts.rebuild is not None
     return Site(
         name,
         unknown,
         facts.event_shape,
-        Support(facts.is_discrete, of_earlier_sites("low"), of_earlier_sites("high"), facts.joint),
+        Support(facts.is_discrete, nodes.get("low"), nodes.get("high"), facts.joint),
         is_proper,
         Law(tuple(nodes["leaves"]), facts.rebuild) if can_draw else None,
-        of_earlier_sites("mean"),
-        of_earlier_sites("variance"),
+        nodes.get("mean"),
+        nodes.get("variance"),
         facts.notes.get("is_outcome", False),
         "_scan_current_index" in facts.notes,
     )

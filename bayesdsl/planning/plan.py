@@ -7,6 +7,7 @@ from typing import Any
 
 from bayesdsl.kernels.mode_jumps import ModeJump, with_jumps
 from bayesdsl.kernels.rules import Candidate
+from bayesdsl.program.rolling import Rolling
 from bayesdsl.results.display import card, steps_table
 from bayesdsl.results.label_switching import Symmetry
 from bayesdsl.results.records import Step, steps_in_words
@@ -31,6 +32,13 @@ class Plan:
     """The sites whose clipped draws would bias these steps, each with the ends, 0 or 1, at which that can happen."""
     has_small_concentration: bool = False
     """One that a step moves given such draws. It makes a funnel, which may keep chains from ever showing the harm."""
+    rolling: Rolling = field(default_factory=Rolling)
+    """The vectors that the steps move in the place of the sites of a loop. All else here has the user's names."""
+
+    @property
+    def unrolled_steps(self) -> tuple[Candidate, ...]:
+        """For reading."""
+        return tuple(replace(step, sites=self.rolling.names(step.sites)) for step in self.steps)
 
     @property
     def work(self) -> float:

@@ -1,5 +1,6 @@
 """`plan`: the rules in order. This file is the only one that lists them, and each is written beside its kernel."""
 
+import contextlib
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -25,6 +26,7 @@ from bayesdsl.kernels import (
     unit_metropolis,
 )
 from bayesdsl.kernels import slice as slice_sampling
+from bayesdsl.kernels.requests import Gibbs
 from bayesdsl.kernels.rules import AlternativeDraft, Candidate, Draft
 from bayesdsl.kernels.user import RequestedStep, requested_steps
 from bayesdsl.language.model import Model, as_model
@@ -32,9 +34,11 @@ from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.planning.plan import Alternative, Plan
 from bayesdsl.program import symmetry, underflow
-from bayesdsl.program.initialize import StartFinder
+from bayesdsl.program.initialize import StartFinder, UnrolledFinder
 from bayesdsl.program.program import Program
 from bayesdsl.program.propriety import refuse_if_improper
+from bayesdsl.program.rolling import Rolling, roll
+from bayesdsl.results.label_switching import Symmetry
 
 RULES = (
     tied_counts.counts_under_equalities,
@@ -102,7 +106,8 @@ def plan(m: Model, kernels: Mapping[Any, Any] | None = None) -> Plan:
     """
     with float64():
         statements = as_model(m).statements
-        return make_plan(Program.of(statements), requested_steps(statements, kernels))[0]
+        found = make_plan(Program.of(statements), requested_steps(statements, kernels))[0]
+        return replace(found, steps=found.unrolled_steps)
 
 
 def make_plan(
@@ -118,7 +123,35 @@ def make_plan(
     """
     if not program.sites:
         raise ModelError("The model has no unknowns, so there is nothing to sample. Declare one with bd.sample.")
-    draft, forward = first_draft(program, set[str]().union(*(step.reads(program) for step in requested)), init)
+    needed, init = set[str]().union(*(step.reads(program) for step in requested)), init or {}
+    planned = functools.partial(_planned, requested, needed, init, may_seek_modes_again)
+    # A Gibbs step of the user's may look any site up by its name.
+    may_roll = not program.given and not any(isinstance(step.request, Gibbs) for step in requested)
+    kept = set(needed)
+    with contextlib.suppress(ModelError):  # the program as it was written is refused in the user's own terms
+        while may_roll and (rolled := roll(program, kept, init)) is not None:
+            vectors, rolling = rolled
+            found, finder = planned(vectors, rolling)
+            # The draws of a mixture are sorted site by site, so its components cannot be spread over several.
+            renamings = found.symmetry.renamings if found.symmetry else {}
+            if not (spread := {name for name, each in renamings.items() if each.axes} - vectors.sites.keys()):
+                forward = rolling.names(vectors.sites.keys() - finder.program.sites.keys())
+                if (named := UnrolledFinder(program.without(forward), finder, rolling)).agrees:
+                    return found, named
+                break
+            kept |= spread
+    return planned(program, Rolling())
+
+
+def _planned(
+    requested: Sequence[RequestedStep],
+    needed: Collection[str],
+    init: Mapping[str, HostArray],
+    may_seek_modes_again: bool,
+    program: Program,
+    rolling: Rolling,
+) -> tuple[Plan, StartFinder]:
+    draft, forward = first_draft(program, needed, rolling.joined(init))
     if not program.given:  # the proofs need the data
         refuse_if_improper(draft.program, draft.points)
     requests = {step.names: step for step in requested}
@@ -128,7 +161,7 @@ def make_plan(
     def built(other: AlternativeDraft) -> Plan | None:
         with float64(), phase("compile"):
             begun = other.draft()
-            return None if begun is None else _as_plan(_completed(begun), forward, other.kind, alternatives)
+            return None if begun is None else _as_plan(_completed(begun), forward, other.kind, alternatives, rolling)
 
     alternatives = tuple(
         Alternative(
@@ -141,7 +174,7 @@ def make_plan(
         for rule in ALTERNATIVES
         if (other := rule(first)) is not None
     )
-    return _as_plan(first, forward, "first", alternatives), draft.starts
+    return _as_plan(first, forward, "first", alternatives, rolling), draft.starts
 
 
 def first_draft(
@@ -177,7 +210,9 @@ def _completed(draft: Draft) -> Draft:
     )
 
 
-def _as_plan(draft: Draft, forward: Sequence[Candidate], kind: str, alternatives: Sequence[Alternative]) -> Plan:
+def _as_plan(
+    draft: Draft, forward: Sequence[Candidate], kind: str, alternatives: Sequence[Alternative], rolling: Rolling
+) -> Plan:
     program, words = draft.program, "its mass beyond the floats is lumped at their end"
     steps = [step.noting(words) if program.lumped.intersection(step.sites) else step for step in draft.steps]
     powers = {name: underflow.tail_powers(program, name) for name in program.sites if name not in program.lumped}
@@ -189,7 +224,19 @@ def _as_plan(draft: Draft, forward: Sequence[Candidate], kind: str, alternatives
         and not {name, *parents} <= collapsed_sites
     }
     exposed = read_by_parents.union(*(step.sites for step in steps if not step.exact))
-    harmed = {name: tuple(found) for name, found in powers.items() if found and name in exposed}
+    harmed = {
+        each: tuple(found)
+        for name, found in powers.items()
+        if found and name in exposed
+        for each in rolling.names([name])
+    }
     others = tuple(each for each in alternatives if each.kind != kind)
     redraws, mixture = draft.summed or ((), draft.symmetry)
-    return Plan((*draft.opening, *steps, *redraws, *forward), kind, others, mixture, harmed, bool(read_by_parents))
+    mixture = mixture and _unrolled(mixture, rolling)
+    steps = [*draft.opening, *steps, *redraws, *forward]
+    return Plan(tuple(steps), kind, others, mixture, harmed, bool(read_by_parents), rolling)
+
+
+def _unrolled(mixture: Symmetry, rolling: Rolling) -> Symmetry:
+    renamings = {name: each for vector, each in mixture.renamings.items() for name in rolling.names([vector])}
+    return replace(mixture, renamings=renamings, unequal_priors=rolling.names(mixture.unequal_priors))

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Mapping
 
 import numpy as np
+import scipy
 from scipy import sparse
-from scipy.cluster import vq
 
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, work
@@ -20,6 +20,7 @@ from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.data_scale import shrinkage
 from bayesdsl.program.feasible import FeasibleSet, is_settled
 from bayesdsl.program.program import Program
+from bayesdsl.program.rolling import Rolling
 from bayesdsl.program.summing import Summation
 from bayesdsl.program.transforms import Transform, transform_of, unconstrained_name
 
@@ -32,34 +33,50 @@ _WIDEST_START = 2.0
 _FEW_VALUES = 200
 _WORK_TO_SHRINK_ONCE = 1e6  # past it, the first start's factors serve all
 _ROWS_TO_CLUSTER = 2000
+_ROUNDING = 1e-9
 _COMPARISONS = ("lt", "le", "gt", "ge")
 
 
 class StartFinder:
     """Each site is placed by an offset from its prior's centre, so a child follows when its parent moves."""
 
+    rolling = Rolling()
+
     def __init__(self, program: Program, given: Mapping[str, HostArray]) -> None:
         self.program, self._given = program, given
-        self._transforms = {
-            name: transform_of(site) for name, site in program.sites.items() if not site.support.is_discrete
-        }
         self._patterns: dict[tuple[str, str], sparse.csr_array | None] = {}
-        self.labelled = _labelled_data(program)
-        self._to_cluster = {name: task for name, task in self.labelled.items() if name not in given}
         self._shrinkage: dict[str, float] | None = None
-        self._feasible = FeasibleSet(program, given)
         self._chains: dict[str, hmm.StateChain | None] = {}
         self._terms = [factor.terms for factor in program.factors.values()]
-        checks = [
-            check.holds for factor in program.factors.values() for check in (factor.support, *factor.requirements)
-        ]
-        checks += [factor.terms for factor in program.factors.values() if factor.role == "factor"]
-        self._comparisons = [node for node in ordered(checks) if node.op in _COMPARISONS]
         for name, value in given.items():
             low, high = program.ranges[name]
             if (outside := (value < low) | (value > high)).any():
                 place = f" in {rows_in_words(outside)}" if value.ndim else ""
                 raise ModelError(f"init puts '{name}' outside its support, or on its edge{place}.")
+
+    @property
+    def rolled(self) -> "StartFinder":
+        """The finder for the program that is sampled."""
+        return self
+
+    @functools.cached_property
+    def _transforms(self) -> dict[str, Transform]:
+        return {name: transform_of(site) for name, site in self.program.sites.items() if not site.support.is_discrete}
+
+    @functools.cached_property
+    def labelled(self) -> dict[str, tuple[HostArray, int]]:
+        return _labelled_data(self.program)
+
+    @functools.cached_property
+    def _feasible(self) -> FeasibleSet:
+        return FeasibleSet(self.program, self._given)
+
+    @functools.cached_property
+    def _comparisons(self) -> list[Node]:
+        factors = self.program.factors.values()
+        checks = [check.holds for factor in factors for check in (factor.support, *factor.requirements)]
+        checks += [factor.terms for factor in factors if factor.role == "factor"]
+        return [node for node in ordered(checks) if node.op in _COMPARISONS]
 
     @functools.cached_property
     def points(self) -> list[Values]:
@@ -108,10 +125,9 @@ class StartFinder:
         if impossible:
             raise self._refusal(impossible, values)
         values = values if is_tame else self._drawn_in(values)
-        clustered = values | {
-            name: _clusters(*task, rng).reshape(values[name].shape) for name, task in self._to_cluster.items()
-        }
-        return values if not self._to_cluster or self._judged(clustered)[0] else clustered
+        tasks = {name: task for name, task in self.labelled.items() if name not in self._given}
+        clustered = values | {name: _clusters(*task, rng).reshape(values[name].shape) for name, task in tasks.items()}
+        return values if not tasks or self._judged(clustered)[0] else clustered
 
     def _drawn_in(self, values: dict[str, HostArray]) -> dict[str, HostArray]:
         """The very same values if none is wild, or if drawing them in makes them impossible."""
@@ -203,6 +219,31 @@ class StartFinder:
         )
 
 
+class UnrolledFinder(StartFinder):
+    """It gives, by the user's names, the starts that another finds for the rolled program."""
+
+    def __init__(self, program: Program, rolled: StartFinder, rolling: Rolling) -> None:
+        super().__init__(program, {})
+        self._rolled, self.rolling = rolled, rolling
+
+    @property
+    def rolled(self) -> StartFinder:
+        return self._rolled
+
+    @property
+    def agrees(self) -> bool:
+        """Whether the two programs have the same density at a feasible point."""
+        point = self._rolled.points[0]
+        own, other = (
+            np.concatenate([[0.0], *evaluate_on_host(terms, at)], axis=None)
+            for terms, at in ((self._terms, self.rolling.split(point)), (self._rolled._terms, point))
+        )
+        return bool(abs(own.sum() - other.sum()) <= _ROUNDING * (1 + np.abs(own).sum()))
+
+    def find(self, rng: np.random.Generator) -> dict[str, HostArray]:
+        return self.rolling.split(self._rolled.find(rng))
+
+
 def _labelled_data(program: Program) -> dict[str, tuple[HostArray, int]]:
     """The sites that pick a component for each row of some data, with those rows and the number of components."""
     found = {}
@@ -222,6 +263,7 @@ def _labelled_data(program: Program) -> dict[str, tuple[HostArray, int]]:
 def _clusters(rows: HostArray, count: int, rng: np.random.Generator) -> HostArray:
     scaled = (rows - rows.mean(axis=0)) / (rows.std(axis=0) + 1e-300)
     sample = scaled[rng.permutation(len(scaled))[:_ROWS_TO_CLUSTER]]
+    vq = scipy.cluster.vq
     return np.asarray(vq.vq(scaled, vq.kmeans(sample, min(count, len(sample)), iter=5, rng=rng)[0])[0], np.int64)
 
 

@@ -38,15 +38,18 @@ class Program:
     @classmethod
     def of(cls, statements: Statements, given: Iterable[str] = ()) -> "Program":
         """The program for sites that are within their `ranges`, where every kernel keeps them."""
-        tidy = functools.partial(tidied, bounds := Bounds(ranges(statements.sites)))
-        factors = [part for factor in statements.factors.values() for part in in_parts(factor.rewritten(tidy))]
+        return cls.of_parts(statements.sites, statements.factors, given)
+
+    @classmethod
+    def of_parts(cls, sites: Mapping[str, Site], declared: Mapping[str, Factor], given: Iterable[str]) -> "Program":
+        tidy = functools.partial(tidied, bounds := Bounds(ranges(sites)))
+        factors = [part for factor in declared.values() for part in in_parts(factor.rewritten(tidy))]
         # Padding may stay flat among a few states, where it does not hold the table of transitions still.
-        padded = [name for name, site in statements.sites.items() if site.is_scanned and site.support.is_finite]
+        padded = [name for name, site in sites.items() if site.is_scanned and site.support.is_finite]
         unmasked = [each if each.name in padded else with_idle_cells_unmasked(each, factors) for each in factors]
         by_name = {part.name: part for factor in unmasked for part in as_start_and_steps(factor, bounds)}
         sites = {
-            name: as_chain(site, by_name[name]) if steps_of(name) in by_name else site
-            for name, site in statements.sites.items()
+            name: as_chain(site, by_name[name]) if steps_of(name) in by_name else site for name, site in sites.items()
         }
         return cls(sites, by_name, frozenset(given))
 

@@ -57,22 +57,9 @@ def with_constants(program: Program, values: Values) -> Program:
     def all_fixed(nodes: Sequence[Node]) -> list[Node]:
         return substitute(nodes, constants)
 
-    def fixed(node: Node | None) -> Node | None:
-        return node and all_fixed([node])[0]
-
-    sites = {
-        name: replace(
-            site,
-            support=replace(site.support, low=fixed(site.support.low), high=fixed(site.support.high)),
-            law=site.law and replace(site.law, leaves=tuple(all_fixed(site.law.leaves))),
-            mean=fixed(site.mean),
-            variance=fixed(site.variance),
-        )
-        for name, site in program.sites.items()
-        if name not in values
-    }
+    sites = {name: site.rewritten(all_fixed) for name, site in program.sites.items() if name not in values}
     factors = {
-        name: replace(factor.rewritten(all_fixed), atoms=fixed(factor.atoms))
+        name: replace(factor.rewritten(all_fixed), atoms=factor.atoms and all_fixed([factor.atoms])[0])
         for name, factor in program.factors.items()
     }
     return Program(sites, factors, program.given.difference(values), program.lumped.difference(values))

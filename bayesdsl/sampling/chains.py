@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from bayesdsl.graph.node import Node
 from bayesdsl.kernels.protocol import InOrder, States, of_chains, stacked
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.planning.plan import Plan
+from bayesdsl.program.rolling import Rolling
 from bayesdsl.results.convergence import diverged_too_often
 from bayesdsl.results.nested_rhat import are_many, start_count
 from bayesdsl.results.records import Arrays, StepReport
@@ -49,11 +50,22 @@ class Setting:
     """By kind of plan, so that none is compiled twice."""
 
 
+def with_loops_rolled(sweep: Sweep, rolling: Rolling) -> tuple[Sweep, Rolling]:
+    """The sweep that is compiled, which records few arrays; and how those hold the quantities that were asked for."""
+    recorded, records = rolling.recording(sweep.recorded, sweep.watched)
+    symmetry = sweep.symmetry and replace(
+        sweep.symmetry, renamings={rolling.vectors([name])[0]: each for name, each in sweep.symmetry.renamings.items()}
+    )
+    return Sweep(sweep.kernel, recorded, records.vectors(sweep.watched), symmetry), records
+
+
 class Chains:
     """The random numbers of a sweep come from the chain's key and the sweep's number alone.
 
     So the draws do not depend on how the run is cut into blocks, or on the threads, devices and machines. With several
     replicates, the `count` chains of each follow one another, and share their tuning with no others.
+
+    Values and draws come and go by the user's names, even where the kernels move a loop's sites as one vector.
     """
 
     _states: States
@@ -72,6 +84,8 @@ class Chains:
         self.plan, self.sweeps = plan.for_many_chains() if are_many(self.count) else plan, sweeps
         self.kernel = InOrder(tuple(step.transition for step in self.plan.steps))
         self.sweep = Sweep(self.kernel, setting.recorded, setting.watched, plan.symmetry)
+        self.rolled_sweep, self._records = with_loops_rolled(self.sweep, plan.rolling)
+        starts, pinned = [plan.rolling.joined(values) for values in starts], plan.rolling.vectors(pinned)
         updates, states = self.kernel.init(starts)
         starts = [
             {name: moved.get(name, old) for name, old in values.items()} if moved.keys().isdisjoint(pinned) else values
@@ -98,8 +112,8 @@ class Chains:
             )
         if hardware.devices:
             watched = math.ceil(min(self.count, _WATCHED_CHAINS) * setting.most_replicates / self.machines.count)
-            return Shards(self.sweep, example, hardware.devices, own, watched, hardware.bytes_a_device)
-        threads = functools.partial(Threads, self.sweep, example, setting.pool, setting.longest_block)
+            return Shards(self.rolled_sweep, example, hardware.devices, own, watched, hardware.bytes_a_device)
+        threads = functools.partial(Threads, self.rolled_sweep, example, setting.pool, setting.longest_block)
         if setting.most_replicates > 1:  # the last few replicates run longest, and must still use every core
             return threads(_REFIT_CHAINS_A_CALL, least_calls=2 * usable_cores())
         return threads(_CHAINS_A_CALL if are_many(self.count) else 1)
@@ -174,7 +188,7 @@ class Chains:
     def _reports(self, states: States) -> tuple[StepReport, ...]:
         return tuple(
             StepReport(step.sites, step.kernel, step.exact, step.reason, kind=step.kind, **step.transition.report(own))
-            for step, own in zip(self.plan.steps, states, strict=True)
+            for step, own in zip(self.plan.unrolled_steps, states, strict=True)
         )
 
     @property
@@ -195,10 +209,10 @@ class Chains:
     def values(self, count: int | None = None) -> dict[str, HostArray]:
         """Every site, of all chains or of the first few of a fit."""
         count = count or self.count
-        return dict(self._gathered(self._runner.values(self._first(count)[0]), count))
+        return self.plan.rolling.split(self._gathered(self._runner.values(self._first(count)[0]), count))
 
     def move_to(self, values: Arrays) -> None:
-        self._runner.load_starts(values, self._own, self.keys[self._own])
+        self._runner.load_starts(self.plan.rolling.joined(values), self._own, self.keys[self._own])
 
     def bookmark(self) -> tuple[int, Any]:
         return self.sweeps, self._runner.place
@@ -258,11 +272,11 @@ class Chains:
     def no_glimpse(self) -> HostArray:
         """What `watch` would give for no sweeps."""
         chains = self._first(_WATCHED_CHAINS)[1]
-        empty = {name: np.zeros((chains, 0, *node.shape)) for name, node in self.sweep.recorded.items()}
-        return np.asarray(self.sweep.glimpse(empty, np))
+        empty = {name: np.zeros((chains, 0, *node.shape)) for name, node in self.rolled_sweep.recorded.items()}
+        return np.asarray(self.rolled_sweep.glimpse(empty, np))
 
     def _draws(self, rows: slice) -> DrawBlock:
-        draws = self._gathered(self._runner.draws(rows), self.count)
+        draws = self._records.split(self._gathered(self._runner.draws(rows), self.count))
         return {name: draws[name] for name in self.sweep.recorded}
 
     def _blocks(

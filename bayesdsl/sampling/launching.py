@@ -23,7 +23,7 @@ from bayesdsl.program.initialize import StartFinder
 from bayesdsl.results.fit import Fit
 from bayesdsl.results.nested_rhat import are_many, start_count
 from bayesdsl.results.records import SamplerState, StepReport
-from bayesdsl.sampling.chains import Chains, Setting
+from bayesdsl.sampling.chains import Chains, Setting, with_loops_rolled
 from bayesdsl.sampling.devices.choice import Costs, Placement, is_open, plain_placement
 from bayesdsl.sampling.devices.hardware import Hardware
 from bayesdsl.sampling.devices.runners import Sweep
@@ -61,8 +61,9 @@ class Launcher:
         # The work is that of a default fit whatever is asked for, so that a resumed run finds the very same modes.
         sweeps = thresholds.DEFAULT_ESS * thresholds.GUESSED_SWEEPS_A_DRAW
         work, rng = thresholds.SEARCH_SHARE * plan.work * sweeps, np.random.default_rng([self.seed, 0])
+        finder, start = self.finder.rolled, plan.rolling.joined(self.plain_start)
         with phase("compile"):
-            spaces = search_spaces(self.finder.program, self.finder.points, summation=self.finder.summation)
+            spaces = search_spaces(finder.program, finder.points, summation=finder.summation)
         # The step of a switch has its coefficient summed out, so it crosses between the modes that the switch makes.
         switches = {name for step in plan.steps if step.kind == "spike_slab" for name in step.sites}
         for space in spaces:
@@ -70,7 +71,7 @@ class Launcher:
                 self.is_sure_of_modes = False
                 continue
             with self._searching_on(self.candidates[-1]):
-                found = find_modes(space, self.plain_start, rng, work, keeps_nearest=self._is_pinned(space))
+                found = find_modes(space, start, rng, work, keeps_nearest=self._is_pinned(space))
             self.is_sure_of_modes &= found is not None and found.is_confirmed
             if found is None:
                 continue
@@ -85,18 +86,19 @@ class Launcher:
         """The problem of a mode with no draws. Chains may leave one far more easily than they come back."""
         problems, visits = [], {step.sites: step.shares for step in steps if step.shares}
         for found in self.modes:
-            if found.space.weighs_well and (seen := visits.get(tuple(found.space.sites))):
+            sites, suspects = map(self.finder.rolling.names, (found.space.sites, found.space.suspects))
+            if found.space.weighs_well and (seen := visits.get(sites)):
                 missed = found.shares @ (np.array(seen)[found.groups] == 0)
                 message = (
-                    f"The draws of {listed(found.space.suspects)} never reached a mode that seems to hold {missed:.0%} "
+                    f"The draws of {listed(suspects)} never reached a mode that seems to hold {missed:.0%} "
                     "of the posterior. Ask for more draws, or rule one mode out in the priors."
                 )
                 if missed > (thresholds.NOTABLE_SHARE if can_refine(found.space) else thresholds.NOTABLE_ROUGH_SHARE):
-                    problems.append(Problem("missed_mode", message, found.space.suspects))
+                    problems.append(Problem("missed_mode", message, suspects))
         return problems
 
     def _is_pinned(self, space: SearchSpace) -> bool:
-        return not self.pinned.isdisjoint([*space.sites, *space.held])
+        return not self.pinned.isdisjoint(self.finder.rolling.names([*space.sites, *space.held]))
 
     def launch(self, race: Race) -> Winner:
         """How well a plan mixes is a guess until warm-up. If that changes the best placement much, it starts again."""
@@ -111,12 +113,14 @@ class Launcher:
         if not is_open(self.candidates, request):
             return warmed(plan, plain_placement(self.candidates[0], request), {})
         kernel = InOrder(tuple(step.transition for step in plan.for_many_chains().steps))
+        start = plan.rolling.joined(self.starts(1)[0])
         with self._searching_on(self.candidates[-1]):
-            states = kernel.init(self.starts(1))[1]
-        costs = Costs.of(Sweep(kernel, self._recorded(race), request.monitored), self.starts(1)[0], states)
+            states = kernel.init([start])[1]
+        sweep = with_loops_rolled(Sweep(kernel, self._recorded(race), request.monitored), plan.rolling)[0]
+        costs = Costs.of(sweep, start, states)
         placement = costs.quickest(self.candidates, request, thresholds.GUESSED_SWEEPS_A_DRAW)
         first = warmed(plan, placement, {})
-        costs = Costs.of(first.chains.sweep, self.starts(1)[0], first.chains.states)
+        costs = Costs.of(first.chains.rolled_sweep, start, first.chains.states)
         best = costs.quickest(self.candidates, request, first.sweeps_a_draw)
         staying = costs.seconds(placement, request, first.sweeps_a_draw, is_warm=True)
         pays = staying > thresholds.ADVANTAGE_TO_CHANGE * costs.seconds(best, request, first.sweeps_a_draw)
@@ -139,7 +143,7 @@ class Launcher:
 
         if same_kernels and plan.kind == state.plan:
             chains = placed(state.keys, state.position)
-            steps = [[(step.sites, step.kind) for step in each.steps] for each in (fit, chains.plan)]
+            steps = [[(step.sites, step.kind) for step in each] for each in (fit.steps, chains.plan.unrolled_steps)]
             if steps[0] == steps[1] and chains.take_tuning(state.tuning):
                 return Winner(chains, state.costs, state.landmarks)
         # Warm-up counts its sweeps from 0, so it needs random numbers of its own.
@@ -168,7 +172,8 @@ class Launcher:
         with float64():
             start = self._feasible(rng) if chain else self.plain_start
             for found in self.modes:
-                start = start if self._is_pinned(found.space) else {**start, **found.start(chain, rng)}
+                if not self._is_pinned(found.space):
+                    start = {**start, **self.finder.rolling.split(found.start(chain, rng))}
         return start
 
     def _stream(self, chain: int) -> np.random.Generator:
