@@ -17,6 +17,7 @@ from bayesdsl.numerics.memory import ALWAYS_FITS, bytes_in_words, free_bytes
 
 LARGEST_PLAIN = 2**23
 """In bytes. A fit has plain arrays up to this size."""
+_BLOCK_BYTES = 2**23
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +67,9 @@ class Compact:
         return Compact(held.reshape(len(self), *shape), self.dtype)
 
     def columns(self, places: HostArray | slice) -> HostArray:
-        """From (chain, draw, ...), the elements at some flat places, as (chain, draw, place)."""
+        """From (chain, draw, ...), the elements at some flat places, as (chain, draw, place), not widened."""
         if self.cells is None or self.fixed is None:
-            return self._widened(flattened(self.held)[:, :, places])
+            return flattened(self.held)[:, :, places]
         return self._completed(self.held, self._places().ravel()[places], self.fixed.ravel()[places])
 
     def select(self, key: tuple[Any, ...]) -> HostArray:
@@ -120,7 +121,10 @@ def column_blocks(draws: HostArray) -> Iterator[HostArray]:
     """Of (chain, draw, ...), views (chain, draw, scalar) that are small enough to copy. There is at least one."""
     flat = flattened(draws)
     chains, length, size = flat.shape
-    return (flat[:, :, batch] for batch in batches(max(size, 1), batch_size(chains * length, size)))
+    return (
+        flat[:, :, batch]
+        for batch in batches(max(size, 1), batch_size(chains * length * draws.itemsize, size, _BLOCK_BYTES))
+    )
 
 
 def for_xarray(draws: Rows) -> Any:

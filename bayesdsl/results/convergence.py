@@ -1,5 +1,6 @@
 """Whether draws can be trusted: the figures of `diagnostics.py` against their limits, and the problems that follow."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import numpy as np
 from bayesdsl.errors import Problem, listed
 from bayesdsl.numerics.arrays import HostArray, Shape, element_name
 from bayesdsl.results.compact import column_blocks, flattened
-from bayesdsl.results.diagnostics import can_be_judged, diagnose
+from bayesdsl.results.diagnostics import Diagnostics, can_be_judged, diagnose
 from bayesdsl.results.nested_rhat import GROUPS, are_many, largest_z_by_chance
 from bayesdsl.results.records import Arrays, StepReport
 
@@ -20,6 +21,8 @@ _FAR_APART = 1.1
 _DIVERGENCES_AN_EFFECTIVE_DRAW = 0.002  # in a funnel, 5 in 1,000 hid 6% of the mass
 _CHANCE_DIVERGENCES = 4
 _BY_CHANCE = 1e-3
+_SMALL = 2**16  # numbers in all draws
+_SCREENED = 10_000  # of more elements, only those that look worst are diagnosed in full
 _LONG_CHAIN = 200  # among thousands of shorter ones, a few may refuse every move by chance
 
 WorstElements = Mapping[str, str]
@@ -88,13 +91,15 @@ class Assessment:
     ) -> "Assessment":
         """`continuous` names the sites that have a density, and so cannot be certain.
 
-        A large quantity is judged in blocks, each after `prepare`. Given an `ess`, that ends at the first that fails.
+        Labels and large quantities go in blocks, each after `prepare`. Given an `ess`, they end at one that fails.
         """
         scalars, worst = sum(array[0, 0].size for array in draws.values()), {}
+        small = _diagnosed_together(draws)
         for name, array in draws.items():
-            blocks = []
+            blocks, is_screened = [], array[0, 0].size > _SCREENED
             for block in column_blocks(array) if array.size else ():
-                blocks.append(found := _figures(prepare(name, block), name in continuous))
+                diagnostics = small.get(name) or diagnose(prepare(name, block), only_the_worst=is_screened)
+                blocks.append(found := _figures(block, diagnostics, name in continuous))
                 if ess is not None and (found["ess"].min() < ess or found["r_hat"].max() > LARGEST_R_HAT):
                     break
             if blocks:
@@ -179,9 +184,19 @@ class Assessment:
         return Problem("r_hat", message, apart)
 
 
-def _figures(draws: HostArray, is_continuous: bool) -> Arrays:
+def _diagnosed_together(draws: Arrays) -> dict[str, Diagnostics]:
+    """Of the small continuous quantities, for which a call of its own would cost more than the work in it."""
+    small = {name: flattened(each) for name, each in draws.items() if each.dtype == float and 0 < each.size < _SMALL}
+    if not small:
+        return {}
+    found = vars(diagnose(np.concatenate(list(small.values()), axis=2))).values()
+    spans = itertools.pairwise(np.cumsum([0, *(each.shape[2] for each in small.values())]))
+    return {name: Diagnostics(*(each[a:b] for each in found)) for name, (a, b) in zip(small, spans, strict=True)}
+
+
+def _figures(draws: HostArray, found: Diagnostics, is_continuous: bool) -> Arrays:
     """Of each scalar of (chain, draw, scalar)."""
-    found, never = diagnose(draws), np.zeros(draws.shape[2], bool)
+    never = np.zeros(draws.shape[2], bool)
     bulk = np.where(np.isnan(found.ess_bulk), np.inf, found.ess_bulk)
     return {
         "bulk": bulk,
@@ -222,6 +237,8 @@ def drift_problems(drifting: WorstElements) -> list[Problem]:
 
 
 def _frozen(draws: HostArray) -> HostArray:
+    if not (is_still := draws[:, 0] == draws[:, -1]).any():
+        return np.asarray(is_still[0])
     is_still = (draws == draws[:, :1]).all(axis=1)
     if are_many(len(draws)) and draws.shape[1] < _LONG_CHAIN:
         starts_alike = (draws[:, 0] == draws[np.arange(len(draws)) % GROUPS, 0]) & is_still

@@ -16,10 +16,15 @@ from scipy.special import betaincinv, ndtr
 
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.batching import batch_size, batches
+from bayesdsl.results.compact import flattened
+from bayesdsl.results.indicators import Indicators
 from bayesdsl.results.nested_rhat import GroupedChains, are_many
-from bayesdsl.results.split_chains import DRAWS_IN_CACHE, SplitChains, rank_rows, score_table
+from bayesdsl.results.screening import suspects
+from bayesdsl.results.split_chains import DRAWS_IN_CACHE, SplitChains, rank_levels, rank_rows, score_table
 
 _FEWEST_DRAWS = 8  # a chain
+_FEW_LEVELS = 6  # the work on indicators grows with the square of their number
+_INTEGERS_AT_ONCE = 2**21
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,20 +43,26 @@ class Diagnostics:
     """For many chains, the chance that sound groups would differ as much; else 0."""
 
 
-def diagnose(draws: ArrayLike) -> Diagnostics:
-    """Bulk and tail effective sample sizes and rank-normalised split R-hat."""
+def diagnose(draws: ArrayLike, *, only_the_worst: bool = False) -> Diagnostics:
+    """Bulk and tail effective sample sizes and rank-normalised split R-hat.
+
+    For `only_the_worst`, scalars that a quick look shows to be better than many others may be left undefined.
+    """
     array = _as_chains(draws)
     chains, length, *shape = array.shape
-    ess_bulk, ess_tail, r_hat = np.full((3, prod(shape)), np.nan)
-    drift, agreement = np.zeros((2, prod(shape)))
-    table = score_table(chains * (length if are_many(chains) else length - length % 2))
-    for columns, chunk in _chunks(array):
-        varies = chunk.min(axis=(1, 2)) < chunk.max(axis=(1, 2))  # false for NaN too
-        if can_be_judged(chains, length) and varies.any():
-            live = columns[varies]
-            figures = _rank_diagnostics(chunk[varies], table)
-            ess_bulk[live], ess_tail[live], r_hat[live], drift[live], agreement[live] = figures
-    return Diagnostics(*(each.reshape(shape) for each in (ess_bulk, ess_tail, r_hat, drift, agreement)))
+    figures, flat = np.zeros((5, prod(shape))), flattened(array)
+    figures[:3] = np.nan
+    if array.size and can_be_judged(chains, length):
+        table = score_table(chains * (length if are_many(chains) else length - length % 2))
+        is_screened = only_the_worst and array.dtype.kind == "f" and not are_many(chains)
+        left = suspects(flat) if is_screened else np.ones(flat.shape[2], bool)
+        for columns, block, levels in _with_few_levels(flat):
+            figures[:3, columns], left[columns] = _level_diagnostics(block, levels, table), False
+        for columns, chunk in _chunks(flat, left):
+            varies = chunk.min(axis=(1, 2)) < chunk.max(axis=(1, 2))  # false for NaN too
+            if varies.any():
+                figures[:, columns[varies]] = _rank_diagnostics(chunk if varies.all() else chunk[varies], table)
+    return Diagnostics(*(each.reshape(shape) for each in figures))
 
 
 def can_be_judged(chains: int, length: int) -> bool:
@@ -72,7 +83,13 @@ def mcse_mean(draws: ArrayLike) -> NDArray[np.float64]:
     array = _as_chains(draws)
     error = np.full(prod(array.shape[2:]), np.nan)
     if can_be_judged(*array.shape[:2]):
-        for columns, chunk in _chunks(array):
+        left = np.ones(len(error), bool)
+        for columns, block, levels in _with_few_levels(flattened(array)):
+            left[columns] = False
+            if len(levels) > 1:
+                size = Indicators(block, levels[:-1]).weighted(np.diff(levels.astype(float), axis=0)).effective_size()
+                error[columns] = block.std(axis=(0, 1), ddof=1) / np.sqrt(size)
+        for columns, chunk in _chunks(array, left):
             scaled, unit = _standardise(chunk)
             error[columns] = unit * scaled.std(axis=(1, 2), ddof=1) / np.sqrt(_effective_size(scaled))
     return error.reshape(array.shape[2:])
@@ -110,14 +127,47 @@ def _as_chains(draws: ArrayLike) -> NDArray[Any]:
     return array.view(np.uint8) if array.dtype == bool else array
 
 
-def _chunks(array: NDArray[Any]) -> Iterator[tuple[NDArray[np.intp], NDArray[Any]]]:
-    """A few scalars at a time: their flat indices, and their draws as (scalar, chain, draw)."""
+def _chunks(array: NDArray[Any], chosen: Any = True) -> Iterator[tuple[NDArray[np.intp], NDArray[Any]]]:
+    """A few of the chosen scalars at a time: their flat indices, and their draws as (scalar, chain, draw)."""
     if array.size == 0:
         return
-    chains, length = array.shape[:2]
-    flat = array.reshape(chains, length, -1)
-    for batch in batches(flat.shape[2], batch_size(chains * length, flat.shape[2], DRAWS_IN_CACHE)):
-        yield np.arange(batch.start, batch.stop), np.ascontiguousarray(flat[:, :, batch].transpose(2, 0, 1))
+    flat = flattened(array)
+    indices = np.flatnonzero(np.broadcast_to(chosen, flat.shape[2]))
+    for batch in batches(len(indices), batch_size(flat[..., 0].size, len(indices), DRAWS_IN_CACHE)):
+        columns = indices[batch]
+        near = flat[:, :, batch].copy() if len(indices) == flat.shape[2] else flat[:, :, columns]
+        yield columns, np.ascontiguousarray(near.transpose(2, 0, 1))
+
+
+def _with_few_levels(flat: NDArray[Any]) -> Iterator[tuple[NDArray[np.intp], NDArray[Any], NDArray[Any]]]:
+    """Integer scalars that take equally few values: their indices, their draws, and those values as (level, scalar)."""
+    if flat.dtype.kind == "f" or are_many(len(flat)):
+        return
+    for batch in batches(flat.shape[2], batch_size(flat[..., 0].size, flat.shape[2], _INTEGERS_AT_ONCE)):
+        block = flat[:, :, batch].copy()
+        levels, highest = [block.min(axis=(0, 1))], block.max(axis=(0, 1))
+        unsigned = np.dtype(f"u{block.itemsize}")
+        while len(levels) < _FEW_LEVELS and (levels[-1] < highest).any():
+            following = levels[-1] + (levels[-1] < highest)  # values below it wrap round, and so are far above
+            levels.append(following + (block - following).view(unsigned).min(axis=(0, 1)).astype(block.dtype))
+        counts = 1 + (np.array(levels) < highest).sum(axis=0)
+        for count in np.unique(counts[counts <= _FEW_LEVELS]):
+            own = np.flatnonzero(counts == count)
+            yield batch.start + own, block.take(own, axis=2), np.array(levels)[:count, own]
+
+
+def _level_diagnostics(draws: NDArray[Any], levels: NDArray[Any], table: NDArray[np.float32]) -> NDArray[Any]:
+    """Bulk ESS, tail ESS and R-hat of (chain, draw, scalar). The scores of its ranks are sums of indicators."""
+    if len(levels) == 1:
+        return np.full((3, 1), np.nan)
+    indicators = Indicators(draws, levels[:-1])
+    ranked = rank_levels(levels.T, indicators.at_most.T, table)
+    bulk, folded = (indicators.weighted(np.diff(each.astype(float)).T) for each in (ranked.bulk, ranked.folded))
+    lower, upper = (
+        indicators.weighted(1.0 * (np.arange(len(levels) - 1)[:, None] == cut)).effective_size()
+        for cut in ranked.tail_cuts.T
+    )
+    return np.array([bulk.effective_size(), np.fmin(lower, upper), np.fmax(bulk.r_hat(), folded.r_hat())])
 
 
 def _split(chunk: NDArray[Any]) -> NDArray[Any]:
@@ -140,19 +190,25 @@ def _standardise(chunk: NDArray[Any]) -> tuple[NDArray[np.float64], NDArray[np.f
 def _effective_size(chunk: NDArray[Any]) -> NDArray[Any]:
     if not can_be_judged(*chunk.shape[1:]):
         return np.full(len(chunk), np.nan)
-    return (GroupedChains(chunk) if are_many(chunk.shape[1]) else SplitChains(_split(chunk))).effective_size()
+    return (GroupedChains(chunk) if are_many(chunk.shape[1]) else SplitChains.of(_split(chunk))).effective_size()
 
 
 def _rank_diagnostics(chunk: NDArray[Any], table: NDArray[np.float32]) -> tuple[NDArray[Any], ...]:
     """Bulk ESS, tail ESS, R-hat, drift and agreement of (scalar, chain, draw)."""
-    moments: Any = GroupedChains if are_many(chunk.shape[1]) else SplitChains
-    series = _split(chunk) if moments is SplitChains else chunk
+    series = chunk if are_many(chunk.shape[1]) else _split(chunk)
     ranked = rank_rows(series.reshape(len(series), -1), table)
-    bulk, folded = moments(ranked.bulk.reshape(series.shape)), moments(ranked.folded.reshape(series.shape))
-    lower, upper = (
-        moments((series <= cut[:, None, None]).astype(np.float32)).effective_size() for cut in ranked.tail_cuts.T
-    )
-    drift = agreement = np.zeros(len(chunk))
-    if moments is GroupedChains:
+    scores, distances = ranked.bulk.reshape(series.shape), ranked.folded.reshape(series.shape)
+    bulk: SplitChains | GroupedChains
+    folded: SplitChains | GroupedChains
+    tails: list[SplitChains] | list[GroupedChains]
+    if are_many(chunk.shape[1]):
+        bulk, folded = GroupedChains(scores), GroupedChains(distances)
+        tails = [GroupedChains((series <= cut[:, None, None]).astype(np.float32)) for cut in ranked.tail_cuts.T]
         drift, agreement = np.maximum(bulk.drift(), folded.drift()), np.fmin(bulk.agreement(), folded.agreement())
-    return bulk.effective_size(), np.fmin(lower, upper), np.fmax(bulk.r_hat(), folded.r_hat()), drift, agreement
+    else:
+        bulk, folded = SplitChains.of(scores), SplitChains.of(distances, lags=1)
+        indicators = Indicators(chunk.transpose(1, 2, 0), ranked.tail_cuts.T)
+        tails = [indicators.weighted(each[:, None]) for each in np.eye(2)]
+        drift = agreement = np.zeros(len(chunk))
+    ess_tail = np.fmin(*(each.effective_size() for each in tails))
+    return bulk.effective_size(), ess_tail, np.fmax(bulk.r_hat(), folded.r_hat()), drift, agreement

@@ -25,6 +25,7 @@ THINNED_FOR_MEMORY = "thinned_for_memory"
 """An attribute of a fit's dataset, unless it is 1."""
 
 _GROUP = "arviz_group"
+_NUMBERS_AT_ONCE = 2**20
 _COLUMNS = ("mean", "sd", "q05", "median", "q95", "mcse", "ess_bulk", "ess_tail", "r_hat")
 
 
@@ -140,7 +141,7 @@ class Fit(Draws):
 
     @property
     def thinned_for_memory(self) -> int:
-        """The run stored one in this many of the draws that `thin=` asked for, since more would not fit."""
+        """The run stored one in this many of the draws that `thin=` asked for, to save memory."""
         return int(self.dataset.attrs.get(THINNED_FOR_MEMORY, 1))
 
     @property
@@ -161,7 +162,7 @@ class Fit(Draws):
         lines = [heading, *(_modes_in_words(sites, shares) for sites, shares in self.modes.items())]
         if self.thinned_for_memory > 1:
             lines.append(
-                f"The draws were thinned to one in {self.thinned_for_memory:,}, to fit in memory. To store more of "
+                f"The draws were thinned to one in {self.thinned_for_memory:,}, to save memory. To store more of "
                 "them, leave the largest sites out with keep=."
             )
         return with_problems(lines if self.problems else [*lines, "No problems."], self.problems)
@@ -177,7 +178,7 @@ def _summary(name: str, site: xr.DataArray, cells: HostArray | slice = slice(Non
         raise ModelError("There are no draws yet. Call bd.fit again with the same checkpoint= to make them.")
     draws, count, places = as_held(site), site.shape[0] * site.shape[1], np.arange(math.prod(site.shape[2:]))[cells]
     table = np.empty((len(places), len(_COLUMNS)))
-    for batch in batches(len(places), batch_size(count, len(places))):
+    for batch in batches(len(places), batch_size(count, len(places), _NUMBERS_AT_ONCE)):
         table[batch] = _figures(draws.columns(batch if isinstance(cells, slice) else places[batch]))
     index = [
         element_name(name, at) for at in itertools.product(*(site.indexes[dim].astype(str) for dim in site.dims[2:]))
@@ -187,10 +188,11 @@ def _summary(name: str, site: xr.DataArray, cells: HostArray | slice = slice(Non
 
 def _figures(draws: HostArray) -> HostArray:
     """The `_COLUMNS` of each scalar of (chain, draw, scalar)."""
-    found, flat = diagnose(draws), draws.reshape(-1, draws.shape[2]).astype(float, copy=False)
+    found, rows = diagnose(draws), draws.reshape(-1, draws.shape[2]).T.astype(float, order="C")
     with np.errstate(all="ignore"):
-        moments = flat.mean(axis=0), flat.std(axis=0, ddof=min(1, len(flat) - 1))
-        quantiles = np.quantile(flat, [0.05, 0.5, 0.95], axis=0)
+        moments = rows.mean(axis=1), rows.std(axis=1, ddof=min(1, rows.shape[1] - 1))
+        rows.sort(axis=1)  # which is quicker than selecting from many ties
+        quantiles = np.quantile(rows, [0.05, 0.5, 0.95], axis=1, overwrite_input=True)
     return np.column_stack([*moments, *quantiles, mcse_mean(draws), found.ess_bulk, found.ess_tail, found.r_hat])
 
 
@@ -239,6 +241,6 @@ class _HasDims(Protocol):
 
 def labelled(arrays: Mapping[str, Rows], layout: _HasDims, leading: tuple[str, ...] = SAMPLE_DIMS) -> xr.Dataset:
     """Every labelled axis is kept, even one that no array has."""
-    dataset = xr.Dataset({name: ((*leading, *layout.dims[name]), for_xarray(array)) for name, array in arrays.items()})
-    numbered = {dim: np.arange(length) for dim, length in dataset.sizes.items()}
-    return dataset.assign_coords(numbered | {dim: levels.to_numpy() for dim, levels in layout.coords.items()})
+    variables = {name: xr.Variable((*leading, *layout.dims[name]), for_xarray(each)) for name, each in arrays.items()}
+    numbered = {dim: np.arange(length) for each in variables.values() for dim, length in each.sizes.items()}
+    return xr.Dataset(variables, numbered | {dim: levels.to_numpy() for dim, levels in layout.coords.items()})

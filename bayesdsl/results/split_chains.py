@@ -4,6 +4,8 @@ The methods are those of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021)
 sequence for the sum of the autocorrelations.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,25 +18,40 @@ Floats = NDArray[np.floating[Any]]
 DRAWS_IN_CACHE = 2**16
 """With so many at once, the working arrays stay in cache."""
 
-# A chain that mixes well is done within this many lags, which cost less one by one than by FFT.
-_DIRECT_LAGS = 12
+DIRECT_LAGS = 12
+"""A chain that mixes well is done within this many lags, which cost less one by one than by FFT."""
 
 _TAIL_PROBS = (0.05, 0.95)
 
 
-class SplitChains:
-    """The moments of `series`, which is (scalar, half chain, draw). A constant scalar gives NaN throughout."""
+def halves(draws: NDArray[Any]) -> NDArray[Any]:
+    """A view of (chain, draw, ...) as (chain, half, draw, ...). An odd draw in the middle is left out."""
+    (chains, length, *shape), (by_chain, by_draw, *others) = draws.shape, draws.strides
+    strides = by_chain, by_draw * (length - length // 2), by_draw, *others
+    return np.lib.stride_tricks.as_strided(draws, (chains, 2, length // 2, *shape), strides, writeable=False)
 
-    def __init__(self, series: Floats) -> None:
-        _, self._halves, self._length = series.shape
-        # Measuring from the first value makes the variance of a constant exactly 0.
-        self._centred = series - series[:, :, :1]
-        shift = self._centred.mean(axis=2, keepdims=True)
-        self._centred -= shift
-        means = series[:, :, 0].astype(np.float64) + shift[:, :, 0]
-        self._variance = self._autocovariance_at(0)
-        self._within = self._variance * self._length / (self._length - 1)
-        self._pooled = self._variance + np.var(means - means[:, :1], axis=1, ddof=1)
+
+class SplitChains:
+    """The moments of some scalars in half chains of one `length`. A constant scalar gives NaN throughout."""
+
+    def __init__(
+        self, means: Floats, autocovariances: Floats, length: int, series: Callable[[NDArray[np.intp]], Floats]
+    ) -> None:
+        """`means` are (scalar, half chain), and `autocovariances` (scalar, lag) for the first lags.
+
+        `series` gives the draws of some scalars, as (scalar, half chain, draw), if they need more lags.
+        """
+        self._halves, self._length, self._first, self._series = means.shape[1], length, autocovariances, series
+        variance = np.maximum(autocovariances[:, 0], 0)
+        self._within = variance * length / (length - 1)
+        self._pooled = variance + np.var(means - means[:, :1], axis=1, ddof=1)
+
+    @classmethod
+    def of(cls, series: Floats, lags: int = DIRECT_LAGS) -> "SplitChains":
+        """From (scalar, half chain, draw). R-hat needs only one lag."""
+        (_, count, length), (centred, means) = series.shape, _centred(series)
+        products = [np.vecdot(centred[:, :, lag:], centred[:, :, : length - lag]) for lag in range(min(lags, length))]
+        return cls(means, np.sum(products, axis=2, dtype=np.float64).T / (count * length), length, series.__getitem__)
 
     def r_hat(self) -> Floats:
         """The potential scale reduction: infinite where the halves are constant at different values."""
@@ -42,27 +59,21 @@ class SplitChains:
             r_hat: Floats = np.sqrt(self._pooled / self._within)
         return r_hat
 
-    def effective_size(self) -> Floats:
-        """The number of independent draws that would give the mean as precisely."""
+    def effective_size(self, *, is_rough: bool = False) -> Floats:
+        """The number of independent draws that would give the mean as precisely. Roughly: from the first lags alone."""
         rows = np.flatnonzero(self._pooled > 0)
-        lags = [self._variance, *map(self._autocovariance_at, range(1, min(_DIRECT_LAGS, self._length)))]
         time = np.full(len(self._pooled), np.nan)
-        time[rows], finished = self._correlation_time(np.stack(lags, axis=1)[rows], rows)
+        time[rows], finished = self._correlation_time(self._first[rows], rows)
         rows = rows[~finished]
-        if rows.size:
+        if rows.size and not is_rough:
             time[rows], _ = self._correlation_time(self._autocovariances(rows), rows)
         total = self._halves * self._length
         size: Floats = total / np.maximum(time, 1 / np.log10(total))
         return size
 
-    def _autocovariance_at(self, lag: int) -> Floats:
-        products = np.vecdot(self._centred[:, :, lag:], self._centred[:, :, : self._length - lag])
-        autocovariance: Floats = products.mean(axis=1, dtype=np.float64) / self._length
-        return autocovariance
-
     def _autocovariances(self, rows: NDArray[np.intp]) -> Floats:
         padded = fft.next_fast_len(2 * self._length, real=True)
-        spectrum = fft.rfft(self._centred[rows], padded)
+        spectrum = fft.rfft(_centred(self._series(rows))[0], padded)
         power = (spectrum.real**2 + spectrum.imag**2).mean(axis=1)
         autocovariances: Floats = fft.irfft(power, padded)[:, : self._length] / self._length
         return autocovariances
@@ -83,6 +94,14 @@ class SplitChains:
         return 2 * total - 1 + np.maximum(even[np.arange(len(rows)), last], 0), finished
 
 
+def _centred(series: Floats) -> tuple[Floats, Floats]:
+    """And the means. Measuring from the first value makes the variance of a constant exactly 0."""
+    centred = series - series[:, :, :1]
+    shift = centred.mean(axis=2, keepdims=True)
+    centred -= shift
+    return centred, series[:, :, 0].astype(np.float64) + shift[:, :, 0]
+
+
 class Ranked(NamedTuple):
     """One row a scalar. Scores are float32, which is ample for a diagnostic and twice as fast."""
 
@@ -91,6 +110,7 @@ class Ranked(NamedTuple):
     tail_cuts: NDArray[Any]  # the draws at the 5% and 95% quantiles
 
 
+@functools.lru_cache(2)
 def score_table(total: int) -> NDArray[np.float32]:
     """Blom's normal scores. Entry i + j is the score of a tie that fills the sorted places i to j."""
     rank = np.arange(2 * total - 1) / 2 + 1
@@ -106,6 +126,16 @@ def rank_rows(rows: NDArray[Any], table: NDArray[np.float32]) -> Ranked:
             ranked = _rank_by_counting(np.subtract(rows, low, dtype=np.intp, casting="unsafe"), span + 1, table)
             return ranked._replace(tail_cuts=ranked.tail_cuts.astype(rows.dtype) + low)
     return _rank_by_sorting(rows, table)
+
+
+def rank_levels(levels: NDArray[Any], at_most: NDArray[np.intp], table: NDArray[np.float32]) -> Ranked:
+    """Score the rising `levels` (scalar, level), given how many draws are `at_most` each. The cuts are their places."""
+    total, counts = int(at_most[0, -1]), np.diff(at_most, prepend=0)
+    places = (at_most[:, :, None] <= np.array([(total - 1) // 2, total // 2, *_tail_places(total)])).sum(axis=1)
+    levels = levels.astype(np.float64)
+    distance = np.abs(2 * levels - np.take_along_axis(levels, places[:, :2], axis=1).sum(axis=1, keepdims=True))
+    twice_nearer = np.vecdot(1 + np.sign(distance[:, :, None] - distance[:, None]), counts[:, None]).astype(np.intp)
+    return Ranked(_scores_of_counts(counts, table), table.take(twice_nearer - 1, mode="clip"), places[:, 2:])
 
 
 def places_from_each_end(values: NDArray[Any]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

@@ -30,6 +30,9 @@ from bayesdsl.sampling.store import Store, bytes_by_name
 Cause = Literal["interrupt", "max_time", "hopeless", "sweeps", "memory"]
 
 _AMPLE_DRAWS = 3  # for each effective one that is needed: so many pass once they are independent
+_MOST_DRAWS = 4  # the same, beyond which they are so correlated that thinning loses little
+AMPLE_BYTES = 2**30
+"""Such draws are thinned from this size on, whatever memory there is, and so alike on every machine."""
 _NOISE_OF_THE_ESS = 10.0  # of independent draws, times the root of their number; its tail is long
 
 
@@ -75,6 +78,12 @@ class Collector:
 
     def _allowed(self, length: int) -> int:
         return self._budget.allowed(length, self.chains.count)
+
+    def _room(self, length: int) -> int:
+        """So many draws of a chain, or as many as a run to an `ess` stores before it thins them."""
+        count, ess = self.chains.count, max(self._request.ess, thresholds.DEFAULT_ESS)
+        ample = max(AMPLE_BYTES // max(sum(self._budget.sizes.values()), 1), _MOST_DRAWS * ess) / count
+        return max(self._allowed(min(length, max(math.ceil(ample), self._request.first_draws(count)))), 2)
 
     def _resize(self, room: int) -> None:
         with unbroken():
@@ -163,8 +172,8 @@ class Collector:
         """Until the draws have this ESS and R-hat is small. They are first judged at this length, if it fits."""
         count, cap = self.chains.count, thresholds.MOST_SWEEPS * max(ess / 1000, 1)
         share = thresholds.MANY_CHAINS_SHARE_AS / count if are_many(count) else 1
-        fewest = max(self._allowed(self._request.first_draws(count)), 2)
-        self.collect_warm(max(self._allowed(first), fewest, self.length), ess)
+        fewest = self._room(self._request.first_draws(count))
+        self.collect_warm(max(self._room(first), self.length), ess)
         while self.cut_short_by is None:
             by_sweeps = max(int(share * cap) // self.thin, fewest)
             found = self._worst_so_far(ess)
@@ -172,14 +181,14 @@ class Collector:
             figures = bool(found.meets(ess)), float(found.ess), float(found.r_hat), is_stuck, found.scalars
             is_done, reached, r_hat, is_stuck, scalars = self.chains.machines.agreed(figures)
             if is_done:
-                if (wanted := self._allowed(min(self._length_for_tails(reached / ess), by_sweeps))) <= self.length:
+                if (wanted := self._room(min(self._length_for_tails(reached / ess), by_sweeps))) <= self.length:
                     break
                 self.collect_warm(wanted, ess, "long tails")
                 continue
             is_apart = found.is_frozen or r_hat > thresholds.HOPELESS_R_HAT
             is_hopeless = is_apart and self.sweeps >= share * thresholds.HOPELESS_AFTER
             can_finish = not is_hopeless and self.length * ess <= reached * by_sweeps
-            is_full = self._allowed(self.length + 1) <= self.length
+            is_full = self._room(self.length + 1) <= self.length
             if self.chains.sweeps < cap and self._changed_plan(reached, can_finish=can_finish):
                 self.collect_warm(fewest, ess)
             elif self._is_out_of_time():
@@ -196,10 +205,9 @@ class Collector:
                     growth = min(growth, max(needed**0.7, thresholds.LEAST_GROWTH))  # the worst of many looks too bad
                 wanted = min(math.ceil(self.length * growth), by_sweeps)
                 if is_full:
-                    self._halve(wanted := max(self._allowed(math.ceil(wanted / 2)), fewest))
-                self.collect_warm(
-                    max(self._allowed(wanted), fewest), ess, f"ESS {reached:,.0f} of {ess:,.0f}, R-hat {r_hat:.3f}"
-                )
+                    self._halve(wanted := max(math.ceil(wanted / 2), self._request.first_draws(count)))
+                note = f"ESS {reached:,.0f} of {ess:,.0f}, R-hat {r_hat:.3f}"
+                self.collect_warm(max(self._room(wanted), self.length), ess, note)
 
     def _length_for_tails(self, surplus: float) -> int:
         """The ESS is that of ranks. Where a few draws far out decide an sd, more are taken, as far as they are cheap.
