@@ -11,7 +11,7 @@ from jax import lax
 from bayesdsl.graph.build import broadcast, core, make
 from bayesdsl.graph.evaluate import rewrite
 from bayesdsl.graph.jaxprs import apply
-from bayesdsl.graph.node import Node, constant, variable
+from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.graph.operations import LOG_HALF_ERFC
 from bayesdsl.graph.probabilities import Complements, exact_comparison, exact_logarithm
 
@@ -21,15 +21,22 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Node]:
     return functools.partial(apply, function)
 
 
-def _arithmetic(function: Callable[..., Any]) -> Callable[[Any, Any], Node]:
-    """Like `lifted`, but traced only once for doubles, which planning combines by the thousand."""
-    on_doubles = functools.cache(lambda: apply(function, variable("a", ()), variable("b", ())).operation)
+def _arithmetic(function: Callable[..., Any]) -> Callable[..., Node]:
+    """Like `lifted`, for an elementwise function. It is traced once for each choice of dtypes, at no particular shape."""
+
+    @functools.cache
+    def traced(*dtypes: Any) -> tuple[list[Node], list[Node]]:
+        variables = [variable(str(k), (), dtype) for k, dtype in enumerate(dtypes)]
+        return variables, ordered([apply(function, *variables)])
 
     def combined(*operands: Any) -> Node:
         nodes = [operand if isinstance(operand, Node) else constant(operand) for operand in operands]
-        if any(node.dtype != np.float64 for node in nodes):
-            return lifted(function)(*nodes)
-        return make(on_doubles(), nodes, np.broadcast_shapes(*(node.shape for node in nodes)), nodes[0].dtype)
+        variables, steps = traced(*(node.dtype for node in nodes))
+        new, shape = dict(zip(variables, nodes, strict=True)), np.broadcast_shapes(*(node.shape for node in nodes))
+        for step in steps:
+            if step.operation is not None:
+                new[step] = make(step.operation, [new.get(each, each) for each in step.inputs], shape, step.dtype)
+        return broadcast(new.get(steps[-1], steps[-1]), shape)
 
     return combined
 
@@ -38,8 +45,8 @@ add = _arithmetic(jnp.add)
 subtract = _arithmetic(jnp.subtract)
 multiply = _arithmetic(jnp.multiply)
 divide = _arithmetic(jnp.divide)
-where = lifted(jnp.where)
-as_float = lifted(lambda x: x.astype(float))
+where = _arithmetic(jnp.where)
+as_float = _arithmetic(lambda x: x.astype(float))
 
 
 def sum_of(nodes: Iterable[Node]) -> Node:

@@ -11,6 +11,7 @@ from bayesdsl.graph.description import Description
 from bayesdsl.graph.jaxprs import with_constants_lifted
 from bayesdsl.graph.shortcuts import Shortcut
 from bayesdsl.numerics.operands import Operand, Tracing, watching
+from bayesdsl.numerics.runtime import without_garbage_collection
 from bayesdsl.numerics.stopwatch import phase
 
 
@@ -19,7 +20,7 @@ def compiled(function: Callable[..., Any], *example: Any, is_brief: bool = False
 
     One that `is_brief` runs for much less time than it compiles. It compiles twice as fast, and runs far more slowly.
     """
-    with phase("compile"):
+    with phase("compile"), without_garbage_collection():
         devices = [jax.default_device.value]
         description = Description((function, jax.tree.map(_type_of, example), is_brief))
         shortcut, arguments = Shortcut(description, devices), jax.tree.leaves(example)
@@ -58,7 +59,7 @@ def compiled_across(
 
     `admit` is given the bytes that each device will need, before anything is put there.
     """
-    with phase("compile"):
+    with phase("compile"), without_garbage_collection():
         lowered, constants, results = _lowered_across(sharding, function, part, common)
         program, _ = executables.executable(lowered, list(sharding.mesh.devices.flat))
         needs = program.memory_analysis()

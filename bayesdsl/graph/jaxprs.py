@@ -21,7 +21,7 @@ from bayesdsl.graph.evaluate import evaluate_on_host, work
 from bayesdsl.graph.node import Node, Operation, constant, digest_of, ordered, variable
 from bayesdsl.graph.operations import HOST_ELEMENTWISE, Lookup, Window, host_version, output
 from bayesdsl.numerics.arrays import Array, HostArray, Shape, compact, positions
-from bayesdsl.numerics.runtime import CPU_OPTIONS
+from bayesdsl.numerics.runtime import CPU_OPTIONS, without_garbage_collection
 from bayesdsl.numerics.sparse import indicator, repeatable_sums
 
 _TYPICAL_TURNS = 5
@@ -46,6 +46,7 @@ _REARRANGING: dict[str, Callable[..., Any]] = {
 }
 
 
+@without_garbage_collection()
 def apply(function: Callable[..., Any], *arguments: Any, lookups: list[Lookup] | None = None) -> Any:
     """Call a JAX function on nodes, or on containers of them, and get nodes back. `lookups` collects its indexing."""
     leaves, structure = jax.tree.flatten(arguments)

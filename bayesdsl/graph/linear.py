@@ -67,15 +67,18 @@ def _is_open(node: Node) -> bool:
     return not node.is_constant and (_has_constant_coefficients(node) or _scalar_position(node) is not None)
 
 
-def linear_form(root: Node, is_open: Callable[[Node], bool] = _is_open) -> LinearForm:
-    forms: dict[Node, LinearForm] = {}
+def linear_form(
+    root: Node, is_open: Callable[[Node], bool] = _is_open, known: dict[Node, LinearForm] | None = None
+) -> LinearForm:
+    """`known` holds the forms that earlier calls with the same `is_open` found on their way, and gains this one's."""
+    forms = {} if known is None else known
 
     def form_of(node: Node) -> LinearForm:
         if node.is_constant:
             return LinearForm({}, node.value.ravel())
         return forms.get(node) or LinearForm({node: sparse.eye_array(node.size, format="csr")}, np.zeros(node.size))
 
-    for node in ordered([root], is_open):
+    for node in ordered([root], lambda node: node not in forms and is_open(node)):
         try:
             if _has_constant_coefficients(node):
                 forms[node] = _combined(
@@ -131,12 +134,13 @@ def scalar_times_constant(node: Node) -> tuple[Node, HostArray] | None:
 def fused(roots: Sequence[Node]) -> list[Node]:
     """The same nodes, with each run of sparse linear steps as one product. Elements that nothing needs drop out."""
     forms: dict[Node, LinearForm] = {}
+    known: dict[Node, LinearForm] = {}
     done: dict[Node, Node] = {}
     stack = list(roots)
     while stack:
         node = stack[-1]
         if is_rearranging(node) and node not in forms:
-            forms[node] = linear_form(node, is_rearranging)
+            forms[node] = linear_form(node, is_rearranging, known)
         needs = list(forms[node].matrices) if node in forms else node.inputs
         if waiting := [each for each in needs if each not in done and each is not node]:
             stack += waiting

@@ -21,6 +21,7 @@ from bayesdsl.graph.node import Node, ordered
 from bayesdsl.numerics.arrays import HostArray, Shape, compact, positions
 from bayesdsl.numerics.elementary import sum_of_log1p
 
+_SMALL_GRID = 2048  # cells, which a fit spends less time on than on compiling
 _MOST_LABELS = 5
 _Piece = tuple[HostArray, Node]
 """A constant weight, and the terms that it multiplies."""
@@ -168,6 +169,8 @@ def _best_grid(labels: Sequence[HostArray], row_work: float) -> HostArray | None
     if best is None:
         return None
     cell, lengths = best
+    if 1 < lengths[-1] and rows < math.prod(lengths) <= _SMALL_GRID:  # so that other data of this size share its program
+        lengths[-1] += -lengths[-1] % 2 ** max(lengths[-1].bit_length() - 2, 0)
     order, grid = np.argsort(cell, kind="stable"), np.full((math.prod(lengths[:-1]), lengths[-1]), -1)
     grid[cell[order], np.arange(rows) - np.searchsorted(cell[order], cell[order])] = order
     return grid.reshape([length for length in lengths if length > 1])

@@ -15,7 +15,7 @@ import platformdirs
 
 MOST_BYTES = 512 * 2**20
 _LEAST_BYTES_A_FILE = 2**17  # as it is counted, so that the files are never too many to list quickly
-_OURS = re.compile(r"[0-9a-f]{64}\.\w*")  # the user may have named a folder that holds other things
+_OURS = re.compile(r"[0-9a-f]{64}(\.\w+)?\.entry")  # the user may have named a folder that holds other things
 
 
 def folder() -> Path | None:
@@ -46,7 +46,7 @@ def write(key: bytes, contents: bytes) -> None:
         return
     with contextlib.suppress(OSError):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        handle, temporary = tempfile.mkstemp(prefix=f"{path.stem}.", dir=path.parent)
+        handle, temporary = tempfile.mkstemp(path.suffix, f"{path.stem}.", path.parent)
         try:
             with open(handle, "wb") as file:
                 file.write(_checksum(key, contents) + contents)

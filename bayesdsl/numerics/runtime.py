@@ -7,6 +7,7 @@ a worker, so a function that holds them goes as the call that made it.
 
 import contextlib
 import functools
+import gc
 import os
 import platform
 import sys
@@ -82,6 +83,18 @@ def _lowered(lower: Callable[..., Any], context: Any, *arrays: Any, callback: An
 
     context.module_context.host_callbacks.append(in_64_bits)
     return lowered
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """For tracing. It makes many small objects that live on, and would set off collections that take as long as it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _after_fork() -> None:

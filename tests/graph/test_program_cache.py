@@ -1,4 +1,9 @@
-"""New data of the same shape run the program that was compiled for the last."""
+"""New data of the same shape run the program that was compiled for the last, in this process or in another."""
+
+import gc
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +13,14 @@ from checks import assert_mean
 
 import bayesdsl as bd
 from bayesdsl import dist
+from bayesdsl.graph import compiled as compiling
+from bayesdsl.graph import executables
+from bayesdsl.graph.algebra import lifted, multiply
+from bayesdsl.graph.evaluate import evaluate
+from bayesdsl.graph.node import constant, variable
+from bayesdsl.numerics.arrays import float64
+
+pytestmark = pytest.mark.shortcuts
 
 
 @pytest.fixture
@@ -68,3 +81,115 @@ def test_a_reused_program_sees_the_new_data():
     for seed in range(3):
         x, group, y = data(seed)
         assert_mean(bd.fit(share(x, group, y), seed=0)["p"], (2 + int(500 + 30 * y[0])) / 1005)
+
+
+@pytest.fixture
+def tracings(tmp_path, monkeypatch):
+    """With an empty cache."""
+    made, lift = [], compiling.with_constants_lifted
+    monkeypatch.setenv("BAYESDSL_CACHE", str(tmp_path))
+    monkeypatch.setattr(executables, "_recent", type(executables._recent)())
+    monkeypatch.setattr(compiling, "with_constants_lifted", lambda *given: made.append(given[0]) or lift(*given))
+    return made
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [share, line, intercepts, logistic])
+def test_new_data_are_not_traced_and_give_the_draws_that_tracing_would(model, tracings, tmp_path, monkeypatch):
+    bd.fit(model(*data(0)), seed=0)
+    saved = b"".join(each.read_bytes() for each in tmp_path.iterdir())
+    x, _, y = data(0)
+    assert not [number for number in (*x, *y, y.mean(), y.sum(), y @ y) if number.tobytes() in saved]
+    tracings.clear(), executables._recent.clear()
+    found = bd.fit(model(*data(1)), seed=0)
+    assert not tracings
+    monkeypatch.setenv("BAYESDSL_CACHE", "")
+    assert found.dataset.equals(bd.fit(model(*data(1)), seed=0).dataset) and tracings
+
+
+def scaled(factor, reading):
+    """`factor * x` by a function of the library's, which is all that a shortcut is made for."""
+    node = multiply(constant(np.array(factor)), variable("x", (2,)))
+    scope = {"evaluate": evaluate, "np": np}
+    source = f"def made(node): return lambda x: evaluate([node], dict(x=x))[0] + {reading}"
+    exec(compile(source, compiling.__file__, "exec"), scope)
+    with float64():
+        return np.asarray(compiling.compiled(scope["made"](node), np.ones(2))(np.ones(2))).tolist()
+
+
+def test_tracing_that_looks_at_the_data_is_done_again(tracings):
+    assert [scaled(factor, "0") for factor in ([2.0, 3.0], [4.0, 5.0])] == [[2, 3], [4, 5]] and len(tracings) == 1
+    reading = "float(node.inputs[0].value[0])"
+    assert [scaled(factor, reading) for factor in ([2.0, 3.0], [4.0, 5.0])] == [[4, 5], [8, 9]] and len(tracings) == 3
+
+
+def test_a_function_of_the_users_is_always_traced(tracings):
+    with float64():
+        for shift in (1.0, 2.0):
+            SETTINGS["shift"] = shift
+            assert compiling.compiled(lambda x: x + SETTINGS["shift"], np.zeros(()))(np.zeros(())) == shift
+
+
+SETTINGS = {}
+
+
+def test_a_mended_derivative_rule_takes_effect(tracings):
+    from bayesdsl.search.density import CompiledDensity
+
+    for slope in (7.0, 2.0):
+        twice = jax.custom_jvp(lambda x: 2 * x)
+        twice.defjvps(lambda tangent, *_, slope=slope: slope * tangent)
+        with float64():
+            x = variable("x", (1,))
+            objective = CompiledDensity(lifted(lambda x, f=twice: f(x).sum())(x), x, by_differences=False).given({})
+            assert objective.value_and_grad(np.ones((1, 1)))[1] == slope
+        del objective
+        gc.collect()
+
+
+SCRIPT = """
+import jax, numpy as np, bayesdsl as bd
+from bayesdsl import dist
+
+@bd.model
+def vectors(y):
+    precision = bd.sample("precision", dist.Wishart(6.0, np.eye(5)))
+    mean = bd.sample("mean", dist.Normal(0, 10), shape=5)
+    bd.observe("y", dist.MultivariateNormal(mean, precision_matrix=precision), y)
+
+modules, settings = [], dict(jax.config.values)
+jax.monitoring.register_event_duration_secs_listener(lambda event, _, **about: modules.append((event, about)))
+fit = bd.fit(vectors(np.random.default_rng(0).normal(size=(30, 5))), seed=0)
+assert settings == dict(jax.config.values)
+print(float(fit["precision"].sum()), sum("mlir" in event and "lifted" in str(about) for event, about in modules))
+"""
+
+
+@pytest.mark.slow
+def test_another_process_lowers_nothing_and_gets_the_same_draws(tmp_path):
+    """The sweep calls LAPACK. The last run finds what the one before it took from JAX's own cache."""
+
+    def run(folder, hash_seed):
+        variables = {
+            "BAYESDSL_CACHE": str(tmp_path / folder),
+            "PYTHONHASHSEED": hash_seed,
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        done = subprocess.run([sys.executable, "-c", SCRIPT], env=os.environ | variables, capture_output=True, text=True)
+        assert not done.returncode and not done.stderr, done.stderr
+        return done.stdout.split()
+
+    sums, lowered = zip(run("a", "1"), run("a", "2"), run("b", "1"), run("b", "1"), strict=True)
+    assert len(set(sums)) == 1 and lowered[:2] == ("1", "0")
+
+
+def test_programs_that_leave_the_memory_cache_are_freed(tracings, monkeypatch):
+    monkeypatch.setattr(executables, "_KEPT_IN_MEMORY", 1)
+    alive = []
+    for rows in (3, 4, 5):
+        bd.fit(mean_and_sd(None, None, np.arange(rows)), seed=0, draws=1000)
+        gc.collect()
+        alive.append(len(jax.devices()[0].client.live_executables()))
+    assert alive[2] <= alive[1]
