@@ -22,7 +22,7 @@ def lifted(function: Callable[..., Any]) -> Callable[..., Node]:
 
 
 def _arithmetic(function: Callable[..., Any]) -> Callable[..., Node]:
-    """Like `lifted`, for an elementwise function. It is traced once for each choice of dtypes, at no particular shape."""
+    """Like `lifted`, for an elementwise function. It is traced once for each choice of dtypes."""
 
     @functools.cache
     def traced(*dtypes: Any) -> tuple[list[Node], list[Node]]:

@@ -277,4 +277,5 @@ class Window:
         for start, axis, choices in zip(starts, self.indexed_axes, self.choices, strict=True):
             moving = moving + xp.clip(start.astype(np.int32), 0, choices - 1) * np.int32(strides[axis])
             in_range = in_range & (start >= 0) & (start < choices)
-        return xp.expand_dims(moving, self.window_axes) + fixed, xp.expand_dims(in_range, self.window_axes)
+        within = tuple(self.window_axes)
+        return xp.expand_dims(moving, within) + fixed, xp.expand_dims(in_range, within)

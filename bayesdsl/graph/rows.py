@@ -169,7 +169,9 @@ def _best_grid(labels: Sequence[HostArray], row_work: float) -> HostArray | None
     if best is None:
         return None
     cell, lengths = best
-    if 1 < lengths[-1] and rows < math.prod(lengths) <= _SMALL_GRID:  # so that other data of this size share its program
+    if (
+        lengths[-1] > 1 and rows < math.prod(lengths) <= _SMALL_GRID
+    ):  # so that other data of this size share its program
         lengths[-1] += -lengths[-1] % 2 ** max(lengths[-1].bit_length() - 2, 0)
     order, grid = np.argsort(cell, kind="stable"), np.full((math.prod(lengths[:-1]), lengths[-1]), -1)
     grid[cell[order], np.arange(rows) - np.searchsorted(cell[order], cell[order])] = order

@@ -14,6 +14,7 @@ import numpyro.distributions as nd
 from numpyro.distributions import constraints
 
 from bayesdsl.dist.constructed import Ordered
+from bayesdsl.dist.flattening import flattened, unflattened
 from bayesdsl.dist.improper import ImproperPrior
 from bayesdsl.dist.scoring import (
     Elements,
@@ -373,15 +374,15 @@ def _prior(elements: Elements, facts: _Facts) -> dict[str, Any]:
         with contextlib.suppress(NotImplementedError, TypeError, ValueError, ZeroDivisionError):  # it may have none
             guess = base.rough_moment(moment) if isinstance(base, Derived) else getattr(base, moment)
             arrays[moment] = jnp.broadcast_to(jnp.asarray(guess, float), elements.shape + base.event_shape)
-    leaves, structure = jax.tree.flatten(base)
+    leaves, template = flattened(base)
     if all(map(is_array, leaves)):
-        facts.rebuild = functools.partial(_rebuilt, structure, elements.shape)
+        facts.rebuild = functools.partial(_rebuilt, template, elements.shape)
         arrays["leaves"] = [jnp.asarray(leaf) for leaf in leaves]
     return arrays
 
 
-def _rebuilt(structure: Any, shape: Shape, leaves: list[Array]) -> Any:
-    return jax.tree.unflatten(structure, leaves).expand(shape)
+def _rebuilt(template: Any, shape: Shape, leaves: list[Array]) -> Any:
+    return unflattened(template, leaves).expand(shape)
 
 
 def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any], origin: tuple[Any, ...] = ()) -> Factor:

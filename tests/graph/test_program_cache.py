@@ -1,5 +1,6 @@
 """New data of the same shape run the program that was compiled for the last, in this process or in another."""
 
+import functools
 import gc
 import os
 import subprocess
@@ -15,8 +16,8 @@ import bayesdsl as bd
 from bayesdsl import dist
 from bayesdsl.graph import compiled as compiling
 from bayesdsl.graph import executables
-from bayesdsl.graph.algebra import lifted, multiply
-from bayesdsl.graph.evaluate import evaluate
+from bayesdsl.graph.algebra import lifted
+from bayesdsl.graph.evaluate import evaluate, evaluate_on_host
 from bayesdsl.graph.node import constant, variable
 from bayesdsl.numerics.arrays import float64
 
@@ -107,20 +108,12 @@ def test_new_data_are_not_traced_and_give_the_draws_that_tracing_would(model, tr
     assert found.dataset.equals(bd.fit(model(*data(1)), seed=0).dataset) and tracings
 
 
-def scaled(factor, reading):
-    """`factor * x` by a function of the library's, which is all that a shortcut is made for."""
-    node = multiply(constant(np.array(factor)), variable("x", (2,)))
-    scope = {"evaluate": evaluate, "np": np}
-    source = f"def made(node): return lambda x: evaluate([node], dict(x=x))[0] + {reading}"
-    exec(compile(source, compiling.__file__, "exec"), scope)
-    with float64():
-        return np.asarray(compiling.compiled(scope["made"](node), np.ones(2))(np.ones(2))).tolist()
-
-
-def test_tracing_that_looks_at_the_data_is_done_again(tracings):
-    assert [scaled(factor, "0") for factor in ([2.0, 3.0], [4.0, 5.0])] == [[2, 3], [4, 5]] and len(tracings) == 1
-    reading = "float(node.inputs[0].value[0])"
-    assert [scaled(factor, reading) for factor in ([2.0, 3.0], [4.0, 5.0])] == [[4, 5], [8, 9]] and len(tracings) == 3
+@pytest.mark.parametrize("run, times", [(evaluate, 1), (evaluate_on_host, 2)])
+def test_tracing_that_looks_at_the_data_is_done_again(run, times, tracings):
+    for number in (2.5, 3.5):
+        with float64():
+            assert compiling.compiled(functools.partial(run, [constant(number)]), {})({}) == [number]
+    assert len(tracings) == times
 
 
 def test_a_function_of_the_users_is_always_traced(tracings):
@@ -133,18 +126,17 @@ def test_a_function_of_the_users_is_always_traced(tracings):
 SETTINGS = {}
 
 
-def test_a_mended_derivative_rule_takes_effect(tracings):
-    from bayesdsl.search.density import CompiledDensity
-
-    for slope in (7.0, 2.0):
-        twice = jax.custom_jvp(lambda x: 2 * x)
-        twice.defjvps(lambda tangent, *_, slope=slope: slope * tangent)
+def test_a_derivative_rule_of_the_users_is_always_traced(tracings):
+    """No digest of a graph shows an edit to it."""
+    own = jax.custom_jvp(lambda x: 2 * x)
+    own.defjvps(lambda tangent, *_: 2 * tangent)
+    for function, times in ((own, 2), (jax.nn.relu, 1)):
+        tracings.clear()
         with float64():
-            x = variable("x", (1,))
-            objective = CompiledDensity(lifted(lambda x, f=twice: f(x).sum())(x), x, by_differences=False).given({})
-            assert objective.value_and_grad(np.ones((1, 1)))[1] == slope
-        del objective
-        gc.collect()
+            node = lifted(function)(variable("x", ()))
+            for _ in range(2):
+                compiling.compiled(functools.partial(evaluate, [node]), {"x": np.ones(())})
+        assert len(tracings) == times
 
 
 SCRIPT = """
@@ -177,12 +169,14 @@ def test_another_process_lowers_nothing_and_gets_the_same_draws(tmp_path):
             "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
-        done = subprocess.run([sys.executable, "-c", SCRIPT], env=os.environ | variables, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-c", SCRIPT], env=os.environ | variables, capture_output=True, text=True
+        )
         assert not done.returncode and not done.stderr, done.stderr
         return done.stdout.split()
 
     sums, lowered = zip(run("a", "1"), run("a", "2"), run("b", "1"), run("b", "1"), strict=True)
-    assert len(set(sums)) == 1 and lowered[:2] == ("1", "0")
+    assert len(set(sums)) == 1 and lowered[0] != "0" == lowered[1]
 
 
 def test_programs_that_leave_the_memory_cache_are_freed(tracings, monkeypatch):

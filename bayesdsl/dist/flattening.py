@@ -1,0 +1,34 @@
+"""A distribution as a list of arrays, in an order that is the same in every process.
+
+NumPyro's own order follows Python's hashes of the names, so no compiled program would be found twice.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpyro.distributions as nd
+
+
+class _Place(int):
+    """A leaf, which a plain attribute such as a length is not."""
+
+
+def flattened(distribution: Any) -> tuple[list[Any], Any]:
+    """Its leaves, and a template that holds the number of each."""
+    leaves, structure = jax.tree.flatten(distribution)
+    places = [*map(_Place, range(len(leaves)))]
+    order = list(dict.fromkeys([*_by_name(jax.tree.unflatten(structure, places)), *places]))
+    return [leaves[k] for k in order], jax.tree.unflatten(structure, [*map(order.index, places)])
+
+
+def unflattened(template: Any, leaves: Sequence[Any]) -> Any:
+    return jax.tree.map(leaves.__getitem__, template)
+
+
+def _by_name(tree: Any) -> Iterator[int]:
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda each: isinstance(each, nd.Distribution)):
+        if isinstance(leaf, nd.Distribution):
+            yield from _by_name(vars(leaf))
+        elif isinstance(leaf, _Place):
+            yield leaf
