@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro
+from jax.extend.linear_util import WrappedFun
 
 from bayesdsl.graph.node import digest_of
 
@@ -22,6 +23,7 @@ LIBRARIES = (
     *(f"{Path(path).parent}/" for path in (jax.__file__, numpyro.__file__, np.__file__, Path(__file__).parent)),
     contextlib.__file__,
 )
+PACKAGES = frozenset({"bayesdsl", "jax", "jaxlib", "numpyro", "numpy", "scipy", "builtins", "math", "_operator"})
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -44,6 +46,27 @@ def keywords_of_call(code: CodeType, offset: int) -> tuple[Any, ...]:
     names = next((step for step in reversed(before) if step.opname not in ("PRECALL", "EXTENDED_ARG")), call)
     is_named = names.opname == "KW_NAMES" or call.opname == "CALL_KW"
     return code.co_consts[names.arg] if is_named and names.arg is not None else ()
+
+
+def reaches_users_code(value: Any, seen: set[int] | None = None) -> bool:
+    """Whether this is a function of the user's, or one that JAX has wrapped around such a function."""
+    seen = set() if seen is None else seen
+    if id(value) in seen:
+        return False
+    seen.add(id(value))
+    if isinstance(value, FunctionType):
+        if not value.__code__.co_filename.startswith(LIBRARIES):
+            return True
+        inner = [cell.cell_contents for cell in value.__closure__ or ()]
+    elif isinstance(value, functools.partial):
+        inner = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, WrappedFun):
+        inner = [value.f]
+    elif isinstance(value, tuple | list):
+        inner = [*value]
+    else:  # such as an object with a `__call__`
+        return callable(value) and type(value).__module__.partition(".")[0] not in PACKAGES
+    return any(reaches_users_code(each, seen) for each in inner)
 
 
 def digest_of_code(value: Any) -> bytes:

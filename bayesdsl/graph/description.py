@@ -17,14 +17,13 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from bayesdsl.graph.code import LIBRARIES
+from bayesdsl.graph.code import LIBRARIES, PACKAGES
 from bayesdsl.graph.evaluate import as_given
 from bayesdsl.graph.node import Node, Operation, digest_of, ordered
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.numerics.operands import Operand, Untraced, derived
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, slice, range, type(...)})
-_PACKAGES = frozenset({"bayesdsl", "jax", "jaxlib", "numpyro", "numpy", "scipy", "builtins", "math", "_operator"})
 _OPEN_PACKAGES = frozenset({"bayesdsl", "numpyro"})  # whose objects keep all that they know in their attributes
 _CONTENTS: dict[type, Callable[[Any], Iterable[Any]]] = {
     MethodType: attrgetter("__func__", "__self__"),
@@ -99,7 +98,7 @@ class Description:
 
     def _add_name(self, value: Any) -> None:
         module = value.__name__ if isinstance(value, ModuleType) else value.__module__ or ""
-        if module.partition(".")[0] not in _PACKAGES:
+        if module.partition(".")[0] not in PACKAGES:
             self.unknown.append(value)
         self.parts.append((module, getattr(value, "__qualname__", "")))
 

@@ -16,7 +16,7 @@ from jax.extend import core as jax_core
 
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
-from bayesdsl.graph.code import LIBRARIES, digest_of_code, keywords_of_call, line_in_words
+from bayesdsl.graph.code import LIBRARIES, digest_of_code, keywords_of_call, line_in_words, reaches_users_code
 from bayesdsl.graph.evaluate import evaluate_on_host, work
 from bayesdsl.graph.node import Node, Operation, constant, digest_of, ordered, variable
 from bayesdsl.graph.operations import HOST_ELEMENTWISE, Lookup, Window, host_version, output
@@ -419,8 +419,7 @@ def _holds_users_code(name: str, params: dict[str, Any], bodies: list[list[Node]
     if any(operation is not None and operation.origin == "user" for operation in inner):
         return True
     if name in _CUSTOM_DERIVATIVES:
-        rule = params["jvp_jaxpr_fun" if name == "custom_jvp_call" else "bwd"]
-        return not (rule.debug_info.func_filename or "").startswith(LIBRARIES)
+        return reaches_users_code(list(params.values()))
     return any(" at 0x" in repr(value) for value in params.values() if not any(jaxprs_in(value)))
 
 

@@ -128,15 +128,17 @@ SETTINGS = {}
 
 def test_a_derivative_rule_of_the_users_is_always_traced(tracings):
     """No digest of a graph shows an edit to it."""
-    own = jax.custom_jvp(lambda x: 2 * x)
-    own.defjvps(lambda tangent, *_: 2 * tangent)
-    for function, times in ((own, 2), (jax.nn.relu, 1)):
+    by_parts, forward, backward = jax.custom_jvp(jnp.sin), jax.custom_jvp(jnp.cos), jax.custom_vjp(jnp.tan)
+    by_parts.defjvps(lambda tangent, _, x: jnp.cos(x) * tangent)
+    forward.defjvp(lambda x, tangent: (jnp.cos(*x), -jnp.sin(*x) * tangent[0]))
+    backward.defvjp(lambda x: (jnp.tan(x), x), lambda x, slope: (slope / jnp.cos(x) ** 2,))
+    for function, times in {by_parts: 2, forward: 2, backward: 2, jax.nn.relu: 1, jax.nn.softplus: 1}.items():
         tracings.clear()
         with float64():
             node = lifted(function)(variable("x", ()))
             for _ in range(2):
                 compiling.compiled(functools.partial(evaluate, [node]), {"x": np.ones(())})
-        assert len(tracings) == times
+        assert len(tracings) == times, function
 
 
 SCRIPT = """
