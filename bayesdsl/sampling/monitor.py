@@ -119,6 +119,8 @@ class Monitor:
 
     def remembered(self, landmarks: Arrays, later: Arrays, caution: float = 1.0) -> WorstElements:
         """The scalars in which many chains keep their places, from the landmarks of warm-up to the later draws."""
+        if self.symmetry is None:  # nothing is to be sorted, so the draws need no copy
+            later = {name: each.mean(axis=1, keepdims=True) for name, each in later.items()}
         both, scalars = self._in_sequence(landmarks, later)
         times = next(iter(landmarks.values())).shape[1]
         return self._flagged(

@@ -217,16 +217,18 @@ class Collector:
         chains, affordable = self.chains, thresholds.COMPILE_WORK / (self.chains.count * self.thin)
         if not chains.kernel.has_long_tails(chains.states) or (affordable := affordable / chains.work) < self.length:
             return 0
-        kurtosis = chains.machines.agreed(max(_kurtosis(self.draws[name]) for name in self.monitor.monitored))
+        draws = self.draws
+        kurtosis = chains.machines.agreed(max(_kurtosis(draws[name]) for name in self.monitor.monitored))
         needed = min(kurtosis / thresholds.TOLERATED_KURTOSIS, thresholds.MOST_ESS_FOR_TAILS) / surplus
         return int(min(thresholds.SPARE_DRAWS * needed * self.length, affordable)) if needed > 1 else 0
 
     def _worst_so_far(self, ess: float) -> Assessment:
         """Small quantities tend to be the slowest, so thousands of elements are judged only while all so far pass."""
-        if any(self.draws[name][0, :1].size > MANY_ELEMENTS for name in self.monitor.monitored):
+        draws = self.draws
+        if any(draws[name][0, :1].size > MANY_ELEMENTS for name in self.monitor.monitored):
             with phase("diagnose"):
-                found = self.monitor.assess_some(self.draws)
-                if not found.meets(ess) or (found := self.monitor.assess(self.draws, ess)).is_partial:
+                found = self.monitor.assess_some(draws)
+                if not found.meets(ess) or (found := self.monitor.assess(draws, ess)).is_partial:
                     return found
             self._assessment = found
         return self.assessment

@@ -111,3 +111,28 @@ def test_any_scale(scale):
 def test_refuses_draws_without_a_chain_axis():
     with pytest.raises(ModelError, match="chain, draw"):
         diagnose(np.zeros(10))
+
+
+@pytest.mark.parametrize("length", [9, 128, 301])
+def test_labels_counted_as_bits_agree_with_the_same_numbers_ranked_as_floats(length):
+    levels = np.array([-128, -3, 0, 1, 2, 7, 100, 127], np.int8)
+    labels = levels[(3 + autoregression(0.7, (3, length, 50)) * np.linspace(0, 2, 50)).round().clip(0, 7).astype(int)]
+    labels[0, :, -5:] = 7
+    for name, found in vars(diagnose(labels)).items():
+        np.testing.assert_allclose(found, getattr(diagnose(labels.astype(float)), name), rtol=1e-3)
+    np.testing.assert_allclose(mcse_mean(labels), mcse_mean(labels.astype(float)))
+
+
+def test_a_quick_look_finds_each_kind_of_bad_scalar_among_many():
+    draws, slow = autoregression(0, (4, 500, 600)), autoregression(0.9, (4, 500))
+    draws[..., 0] = slow
+    draws[0, :, 1] += 0.4
+    draws[0, :, 2] *= 1.5
+    draws[..., 3] = np.where(slow < -1.7, -5 + draws[..., 3], draws[..., 3])
+    draws[..., 4] = np.where(slow < -2, -1, 0)
+    draws[0, :, 5] = 0.1
+    draws[..., 6] = np.exp(20 * slow)
+    found, exact = diagnose(draws, only_the_worst=True), diagnose(draws)
+    assert np.isnan(found.r_hat).mean() > 0.9
+    for name in ("ess_bulk", "ess_tail", "r_hat"):
+        np.testing.assert_allclose(getattr(found, name)[:7], getattr(exact, name)[:7])
