@@ -23,6 +23,7 @@ _lock = threading.Lock()
 
 def executable(lowered: Any, devices: Sequence[Any], *, is_brief: bool = False) -> tuple[Any, bytes | None]:
     """For a function from one list of arrays to another; and the key that finds it again, if it can be kept."""
+    runtime.release_lowered_programs()
     options = (runtime.BRIEF_CPU_OPTIONS if is_brief else runtime.CPU_OPTIONS) if devices[0].platform == "cpu" else None
     if "callback" in (text := lowered.as_text()):  # the text does not hold Python code
         return lowered.compile(options), None

@@ -17,6 +17,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.interpreters import pxla
 from jax._src.lax.linalg import initialize_lapack
 from jax._src.xla_bridge import backends_are_initialized
 from jax.interpreters import mlir
@@ -51,6 +52,11 @@ def toolchain(devices: tuple[Any, ...]) -> str:
 def prepare_custom_calls() -> None:
     """JAX looks up LAPACK's routines only when it lowers a call to one. A loaded program would crash without them."""
     initialize_lapack()
+
+
+def release_lowered_programs() -> None:
+    """On jax 0.12, this weak cache holds its own keys, and through them every executable that was ever compiled."""
+    pxla._dce_jaxpr.cache_clear()
 
 
 @functools.cache
