@@ -27,8 +27,9 @@ def is_made_from(family: Any, roles: frozenset[str]) -> bool:
     """Whether these parameters are all that there is to a distribution."""
     if not family.__module__.startswith("numpyro.") or not isinstance(family.arg_constraints, dict):
         return False
-    takes = inspect.signature(family).parameters.keys() - _OPTIONS
-    return family is nd.MultivariateNormal or roles == family.arg_constraints.keys() == takes
+    takes = {role: each for role, each in inspect.signature(family).parameters.items() if role not in _OPTIONS}
+    has_a_choice = any(each.default is None for each in takes.values())
+    return family is nd.MultivariateNormal or (roles == family.arg_constraints.keys() == takes.keys() and not has_a_choice)
 
 
 def is_array(value: Any) -> bool:
