@@ -211,7 +211,10 @@ class Stacker:
             self.rewritten(column[:1])[0] if shared else build.reshape(self.stack(column), (count, *column[0].shape))
             for column, shared in zip(columns, is_shared, strict=True)
         ]
-        return lifted(jax.vmap(first.operation.traced, tuple(None if each else 0 for each in is_shared)))(*inputs)
+        try:
+            return lifted(jax.vmap(first.operation.traced, tuple(None if each else 0 for each in is_shared)))(*inputs)
+        except (NotImplementedError, ValueError):  # not every operation can be mapped
+            return build.join(self._singly(nodes))
 
     def _is_a_recursion(self, nodes: Sequence[Node]) -> bool:
         """Whether some are computed from others."""

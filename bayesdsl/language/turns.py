@@ -29,7 +29,9 @@ def is_made_from(family: Any, roles: frozenset[str]) -> bool:
         return False
     takes = {role: each for role, each in inspect.signature(family).parameters.items() if role not in _OPTIONS}
     has_a_choice = any(each.default is None for each in takes.values())
-    return family is nd.MultivariateNormal or (roles == family.arg_constraints.keys() == takes.keys() and not has_a_choice)
+    return family is nd.MultivariateNormal or (
+        roles == family.arg_constraints.keys() == takes.keys() and not has_a_choice
+    )
 
 
 def is_array(value: Any) -> bool:

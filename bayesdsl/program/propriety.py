@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import numpyro.distributions as nd
-from scipy import optimize
+import scipy
 
 from bayesdsl.dist.improper import ConstantDensity
 from bayesdsl.errors import ModelError, quoted
@@ -147,7 +147,7 @@ def _separating(design: HostArray, rises: HostArray, falls: HostArray) -> HostAr
     batch = 10 * design.shape[1]
     used = np.arange(len(limits))[:: 1 + len(limits) // batch]
     for _ in range(_ROUNDS if gain.any() and len(limits) else 0):
-        found = optimize.linprog(-gain, limits[used], np.zeros(len(used)), bounds=(-1, 1))
+        found = scipy.optimize.linprog(-gain, limits[used], np.zeros(len(used)), bounds=(-1, 1))
         if not found.success or -found.fun < 1e-6:
             break
         excess = limits @ found.x

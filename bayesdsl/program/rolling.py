@@ -114,7 +114,7 @@ def _loops(program: Program, kept: Collection[str], pinned: Collection[str]) -> 
     ]
     informed = _informed(program) if repeated else set()
 
-    def kind(is_chain: bool, factor: Factor) -> Hashable:
+    def kind(factor: Factor) -> Hashable:
         name, site = factor.name, program.sites.get(factor.name)
         if name in kept or steps_of(name) in program.factors or (site is None and factor.role == "prior"):
             return name
@@ -134,19 +134,27 @@ def _loops(program: Program, kept: Collection[str], pinned: Collection[str]) -> 
             return name
         # Bounds that are unknown must be the same for all, so that the vector's range is that of each member.
         ends = [end and (end.is_constant or end) for end in (site.support.low, site.support.high)]
-        parents = is_chain and len(factor.terms.reads)  # the start of a chain has fewer than its steps
-        roles = name in informed, name in pinned, site.is_outcome, parents
-        return *alike, *ends, id(site.support.joint), site.is_proper, *roles
+        return *alike, *ends, id(site.support.joint), site.is_proper, site.is_outcome, name in informed, name in pinned
 
-    loops = {}
-    for same in repeated:
-        names = {each.name for each in same}
-        for loop in grouped(same, functools.partial(kind, any(len(each.terms.reads & names) > 1 for each in same))):
-            largest = max(each.value.size for each in loop) if loop[0].role == "prior" else 1
-            name = f"{loop[0].name}...{loop[-1].name}"
-            if len(loop) >= np.clip(largest, FEWEST_TURNS, _MANY_TURNS) and name not in program.factors:
-                loops[name] = loop
-    return loops
+    def with_its_start(loop: list[Factor]) -> list[Factor]:
+        """The first state of a chain is often declared before the loop."""
+        first, second, *_ = loop
+        before = [program.factors[name] for name in first.terms.reads - second.terms.reads - in_loops]
+        is_start = len(before) == 1 and before[0].shape == first.shape and kind(before[0]) == kind(first)
+        if first.name not in second.terms.reads or not is_start:
+            return loop
+        in_loops.add(before[0].name)
+        return before + loop
+
+    found = [loop for same in repeated for loop in grouped(same, kind) if len(loop) >= _fewest_turns(loop)]
+    in_loops = {factor.name for loop in found for factor in loop}
+    loops = {f"{loop[0].name}...{loop[-1].name}": loop for loop in map(with_its_start, found)}
+    return {name: loop for name, loop in loops.items() if name not in program.factors}
+
+
+def _fewest_turns(loop: Sequence[Factor]) -> int:
+    largest = max(each.value.size for each in loop) if loop[0].role == "prior" else 1
+    return min(max(largest, FEWEST_TURNS), _MANY_TURNS)
 
 
 def _informed(program: Program) -> set[str]:
@@ -241,7 +249,11 @@ class _Roller:
         first, events = loop[0], _event_shapes(loop[0]) or {}
 
         def stacked(nodes: Iterable[Any], event: Shape = ()) -> Node:
-            flat = self._stacker.stack(list(nodes), [each.shape + event for each in loop])
+            nodes, shapes, stack = list(nodes), [each.shape + event for each in loop], self._stacker.stack
+            if first.name in nodes[1].reads:  # a chain, whose start is unlike its steps
+                flat = build.join([stack(nodes[:1], shapes[:1]), stack(nodes[1:], shapes[1:])])
+            else:
+                flat = stack(nodes, shapes)
             return build.reshape(flat, batch + event)
 
         by_element = [_by_element(each) for each in loop]

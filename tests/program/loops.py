@@ -131,7 +131,7 @@ def labels():
         bd.observe(f"y{k}", dist.Normal(mu[bd.sample(f"z{k}", dist.Categorical(w))], 1), Y[k])
 
 
-@loop("s", "x0", "x1...x5")
+@loop("s", "x0...x5")
 def random_walk():
     state, s = 0.0, scale()
     for t in range(TURNS):
@@ -139,7 +139,7 @@ def random_walk():
         bd.observe(f"y{t}", dist.Normal(state, 1), Y[t, 0])
 
 
-@loop("mu", "rho", "x0", "x1...x5")
+@loop("mu", "rho", "x0...x5")
 def autoregression():
     mu, rho = bd.sample("mu", dist.Normal(0, 1)), bd.sample("rho", dist.Uniform(-1, 1))
     state = bd.sample("x0", dist.Normal(mu, 2))
@@ -164,7 +164,7 @@ def computed_recursion():
         bd.observe(f"y{t}", dist.Normal(state, 1), y)
 
 
-@loop("moves", "z0", "z1...z5")
+@loop("moves", "z0...z5")
 def hidden_states():
     state, moves = 0, bd.sample("moves", dist.Dirichlet(np.ones(2)), shape=2)
     for t in range(TURNS):
