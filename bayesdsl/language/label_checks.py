@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
-from bayesdsl.graph.bounds import bounds
+from bayesdsl.graph.bounds import Range, bounds
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.graph.node import Node, constant, ordered
 from bayesdsl.graph.operations import Lookup
@@ -77,6 +77,10 @@ class _Checker:
             and np.array_equal(np.where(array < 0, array + size, array).ravel(), used.ravel())
         ]
         return min(matches, key=lambda match: bool((match < 0).any()), default=used)
+
+    @functools.cached_property
+    def _ranges(self) -> dict[str, Range]:
+        return ranges(self._statements.sites)
 
     @functools.cached_property
     def _scored(self) -> Written:
@@ -145,7 +149,7 @@ class _Checker:
         lookup, statements = dataclasses.replace(lookup, labels=_before_wrapping(lookup.labels)), self._statements
         if not lookup.labels.reads <= statements.sites.keys():
             return
-        low, high = _ends(lookup.labels, statements)
+        low, high = _ends(lookup.labels, statements, self._ranges)
         if (low >= 0 and high < lookup.size) or (lookup.may_skip and low <= 0):
             return
         cases = _cases_out_of_range(lookup, statements)
@@ -174,8 +178,8 @@ class _Checker:
         return False if any(each.labels.is_constant for each, _ in same) or not same else None
 
 
-def _ends(labels: Node, statements: Statements) -> tuple[float, float]:
-    reach = ranges(statements.sites)
+def _ends(labels: Node, statements: Statements, of_sites: Mapping[str, Range]) -> tuple[float, float]:
+    reach = {name: of_sites[name] for name in labels.reads}
     for name in labels.reads:
         if not statements.sites[name].support.is_discrete:  # its ends have no mass
             low, high = reach[name]

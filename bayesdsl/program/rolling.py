@@ -136,19 +136,20 @@ def _loops(program: Program, kept: Collection[str], pinned: Collection[str]) -> 
         ends = [end and (end.is_constant or end) for end in (site.support.low, site.support.high)]
         return *alike, *ends, id(site.support.joint), site.is_proper, site.is_outcome, name in informed, name in pinned
 
-    def with_its_start(loop: list[Factor]) -> list[Factor]:
-        """The first state of a chain is often declared before the loop."""
-        first, second, *_ = loop
-        before = [program.factors[name] for name in first.terms.reads - second.terms.reads - in_loops]
-        is_start = len(before) == 1 and before[0].shape == first.shape and kind(before[0]) == kind(first)
-        if first.name not in second.terms.reads or not is_start:
-            return loop
-        in_loops.add(before[0].name)
-        return before + loop
-
     found = [loop for same in repeated for loop in grouped(same, kind) if len(loop) >= _fewest_turns(loop)]
-    in_loops = {factor.name for loop in found for factor in loop}
-    loops = {f"{loop[0].name}...{loop[-1].name}": loop for loop in map(with_its_start, found)}
+    taken, starts = {factor.name for loop in found for factor in loop}, dict[str, str]()
+    for loop in found:  # the first state of a chain, and its datum, are often declared before the loop
+        first, second = loop[:2]
+        if is_chain := first.name in second.terms.reads:
+            before = [program.factors[name] for name in first.terms.reads - second.terms.reads]
+        else:
+            before = [each for name in first.terms.reads & starts.keys() for each in program.children(starts[name])]
+        before = [each for each in before if each.name not in taken and kind(each) == kind(first)]
+        if len(before) == 1 and before[0].shape == first.shape and (is_chain or first.role != "prior"):
+            loop.insert(0, before[0])
+            taken.add(before[0].name)
+            starts |= {first.name: before[0].name} if is_chain else {}
+    loops = {f"{loop[0].name}...{loop[-1].name}": loop for loop in found}
     return {name: loop for name, loop in loops.items() if name not in program.factors}
 
 

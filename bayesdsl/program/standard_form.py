@@ -113,7 +113,7 @@ def _standard_prior(prior: Factor, white: Node, value: Node, scale: Node) -> Nod
     # Written afresh, since the prior's own terms lose the effect's digits where its scale is small.
     found = lifted(lambda white: -jnp.square(white).sum() / 2)(white)
     for check in prior.requirements:
-        found = where(lifted(jnp.all)(check.holds), found, -np.inf)
+        found = found if check.holds.equals(1) else where(lifted(jnp.all)(check.holds), found, -np.inf)
     return found
 
 

@@ -166,8 +166,10 @@ def computed_recursion():
 
 @loop("moves", "z0...z5")
 def hidden_states():
-    state, moves = 0, bd.sample("moves", dist.Dirichlet(np.ones(2)), shape=2)
-    for t in range(TURNS):
+    state = bd.sample("z0", dist.Categorical(np.array([0.3, 0.7])))
+    bd.observe("y0", dist.Normal(2.0 * state - 1, 1), Y[0, 0])
+    moves = bd.sample("moves", dist.Dirichlet(np.ones(2)), shape=2)
+    for t in range(1, TURNS):
         state = bd.sample(f"z{t}", dist.Categorical(moves[state]))
         bd.observe(f"y{t}", dist.Normal(2.0 * state - 1, 1), Y[t, 0])
 
