@@ -18,6 +18,7 @@ from bayesdsl.graph.node import Node, constant, reading, variable
 from bayesdsl.language.statements import Factor, Site
 from bayesdsl.numerics.arrays import Array, HostArray, positions
 from bayesdsl.program.effects import is_location_scale
+from bayesdsl.program.penalties import Penalty, penalty_on
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import Transform, transform_of, unconstrained_name
 
@@ -37,6 +38,12 @@ class Effect:
 
     The members are in reverse, which makes a Cholesky factor upper triangular. Whitening then adds no rotation.
     """
+    penalties: tuple[Factor, ...] = ()
+    """Factors that act as its prior. The log Jacobian then includes these, in the place of the site's own."""
+
+    @property
+    def priors(self) -> list[str]:
+        return [each.name for each in self.penalties] or [self.site.name]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -45,7 +52,8 @@ class Effect:
 
 def effects_among(program: Program, names: Sequence[str]) -> tuple[dict[str, Effect], set[str]]:
     """The effects, and the hyperparameters: the sites that any root reads. None is both."""
-    placed = [name for name in names if _is_placed(program, program.sites[name])]
+    penalties = {name: found for name in names if (found := penalty_on(program, program.sites[name]))}
+    placed = [name for name in names if name not in penalties and _is_placed(program, program.sites[name])]
     pooled = {name for name in placed if any(node.reads for node in program.factors[name].parameters.values())}
     effects = [_effect(program, program.sites[name], pooled) for name in placed]
     gaussian = {name for name in placed if program.factors[name].family in _GAUSSIAN}
@@ -54,6 +62,7 @@ def effects_among(program: Program, names: Sequence[str]) -> tuple[dict[str, Eff
         for each in effects
         if each.root.reads or (each.site.name in gaussian and each.shape[0] >= thresholds.FEWEST_GROUPS)
     ]
+    effects += [_penalised(program.sites[name], penalty) for name, penalty in penalties.items()]
     hyperparameters = set[str]().union(*(each.root.reads for each in effects))
     for name in reversed(names):
         hyperparameters |= transform_of(program.sites[name]).inverse.reads if name in hyperparameters else set()
@@ -95,6 +104,16 @@ def _effect(program: Program, site: Site, pooled: Collection[str]) -> Effect:
     root = build.core(root)
     root = build.broadcast(root, np.broadcast_shapes(root.shape, (1, *order.shape[1:] * 2)))
     return Effect(site, transform, build.take(root, positions(root.shape)[:, ::-1, ::-1]))
+
+
+def _penalised(site: Site, penalty: Penalty) -> Effect:
+    standard, scales = variable(unconstrained_name(site.name), (site.size, 1)), penalty.scales
+    value = build.reshape(lifted(jnp.matmul)(penalty.basis, multiply(scales, build.flatten(standard))), site.shape)
+    inverse = divide(lifted(jnp.matmul)(penalty.basis.T.copy(), build.flatten(site.variable)), scales)
+    (terms,) = substitute([penalty.terms], {site.variable: value})
+    log_jacobian = add(terms, lifted(lambda scales: jnp.log(scales).sum())(scales))
+    transform = Transform(standard, value, value, log_jacobian, build.reshape(inverse, standard.shape))
+    return Effect(site, transform, build.reshape(scales, (site.size, 1, 1)), penalty.factors)
 
 
 def _times(matrices: Array, vectors: Array) -> Array:

@@ -199,7 +199,10 @@ class Whitening:
         effects, hyperparameters = effects_among(program, names)
         if not effects:
             return None
-        sites = [program.sites[name] for name in names]
+        # A penalty may come before its weight is declared, and a transform reads only the sites before it.
+        weights = set[str]().union(*(each.terms.reads for effect in effects.values() for each in effect.penalties))
+        names = sorted(names, key=lambda name: name not in weights or name in effects)
+        sites, priors = [program.sites[name] for name in names], {n for each in effects.values() for n in each.priors}
         transforms = [effects[site.name].transform if site.name in effects else transform_of(site) for site in sites]
         sizes = {name: each.unconstrained.size for name, each in zip(names, transforms, strict=True)}
         is_loose = functools.cache(lambda name: name in effects and _has_loose_groups(program, effects[name]))
@@ -222,7 +225,7 @@ class Whitening:
             return np.repeat([name in chosen for name in order], [sizes[name] for name in order])
 
         jacobians, parts = dict(zip(names, standard.log_jacobians, strict=True)), _merged([*map(part, head)])
-        rest = sum_of(total(each.terms, names) for each in program.blanket(names) if each.name not in effects)
+        rest = sum_of(total(each.terms, names) for each in program.blanket(names) if each.name not in priors)
         few, width, many = (int(by_coordinate(each).sum()) for each in (small, head, tail))
         leaders = few + width if (few + width) * many <= thresholds.LARGEST_SHEAR else 0
         return cls(
