@@ -1,6 +1,6 @@
 """Effects whose prior is written as a quadratic penalty, as those of P-splines and of random walks often are.
 
-In the eigenvectors of the penalty they are independent, with a common scale. Any basis and any scale give a valid change
+In the eigenvectors of the penalty they are independent, with a common scale. Any basis and scale give a valid change
 of variables, so neither need be exact.
 """
 
