@@ -4,7 +4,6 @@ For common families the information has a closed form, as a weighted sum of squa
 """
 
 from collections.abc import Callable
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,9 +16,11 @@ from jax.scipy.special import polygamma
 from bayesdsl.dist.densities import whiten
 from bayesdsl.dist.scoring import Elements, check_family, check_member, log_terms, parameters, requirements, unwrap
 from bayesdsl.dist.supports import support_of
-from bayesdsl.dist.variates import sample
+from bayesdsl.dist.variates import draw
 from bayesdsl.errors import ModelError
+from bayesdsl.graph.jit import Jitted
 from bayesdsl.numerics.arrays import TINY, Array, HostArray
+from bayesdsl.numerics.random import RandomStream
 
 _Squares = list[tuple[Array, Array]]
 """Weights, each with something linear in the change of the parameters. Both have the event's axes, or length 1."""
@@ -45,6 +46,8 @@ class Family:
         refuse_invalid(self.elements, theta)
         self._refuse_moving_support(theta)
         self.is_traceable = is_traceable(function, theta)
+        self.compiled_formula, self.compiled_scores = Jitted(self.formula), Jitted(self.scored)
+        self._compiled_draws = Jitted(jax.vmap(self._drawn, (None, None, 0)))
 
     def anchor(self, theta: HostArray) -> Any:
         if self.is_traceable:
@@ -77,23 +80,15 @@ class Family:
     def formula(self, anchor: Any) -> Array:
         return _by_formula(lambda step: self.near(anchor, step), self.size)
 
-    @cached_property
-    def compiled_formula(self) -> Any:
-        return jax.jit(self.formula)
+    def draws(self, anchor: Any, seed: int, numbers: HostArray) -> HostArray:
+        """Values of every element, along a first axis that has the draws with these numbers."""
+        return np.asarray(
+            self._compiled_draws(anchor, np.random.SeedSequence(seed % 2**64).generate_state(1, np.uint64)[0], numbers)
+        )
 
-    @cached_property
-    def compiled_scores(self) -> Any:
-        return jax.jit(self.scored)
-
-    @cached_property
-    def draws(self) -> Any:
-        """(anchor, key, count) -> values of every element, along a first axis."""
-
-        def drawn(anchor: Any, key: Array, count: int) -> Array:
-            elements = self.near(anchor, jnp.zeros(self.size))
-            return sample(key, elements.base.expand((count, *elements.shape)))
-
-        return jax.jit(drawn, static_argnums=2)
+    def _drawn(self, anchor: Any, key: Array, number: Array) -> Array:
+        elements = self.near(anchor, jnp.zeros(self.size))
+        return draw(RandomStream(key).at(number), elements.base.expand(elements.shape))
 
     def member_at(self, theta: HostArray) -> Any:
         try:

@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 from bayesdsl.dist.scoring import unvalidated, unwrap
 from bayesdsl.dist.supports import Derived, bounds_of, ends_of, support_of
 from bayesdsl.errors import ModelError
+from bayesdsl.graph.jit import Jitted
 from bayesdsl.information.family import Family, differences, is_traceable
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.batching import batch_size, map_batches
@@ -142,7 +143,7 @@ def exact_information(family: Family, theta: HostArray) -> HostArray | None:
     if family.elements.base.event_dim:
         return None
     try:
-        marks = np.sort(family.draws(anchor, jax.random.key(0), _RANKS[-1] + 1), axis=0)[_RANKS].astype(float)
+        marks = np.sort(family.draws(anchor, 0, np.arange(_RANKS[-1] + 1)), axis=0)[_RANKS].astype(float)
     except NotImplementedError:  # a user's own distribution, with a density alone
         marks = None
     moments = (_summed if family.elements.base.is_discrete else _integrated)(family, anchor, marks)
@@ -155,9 +156,9 @@ def simulated_information(family: Family, theta: HostArray, seed: int) -> HostAr
     anchor = family.anchor(theta)
     count = int(np.clip(_CELLS // np.prod(family.member.shape()), 4, _DRAWS // _BATCHES))
     estimates = []
-    for key in jax.random.split(jax.random.key(seed), _BATCHES):
+    for numbers in np.arange(_BATCHES * count).reshape(_BATCHES, count):
         try:
-            x = family.draws(anchor, key, count)
+            x = family.draws(anchor, seed, numbers)
         except NotImplementedError:
             raise ModelError(
                 f"The information of this {type(family.elements.base).__name__} cannot be integrated, and it cannot be "
@@ -321,7 +322,8 @@ def _jacobian(target: Callable[[Any], Any] | None, theta: HostArray) -> HostArra
         raise ModelError(f"target must be a function of theta, such as lambda theta: theta[0], and is {target!r}.")
     with float64():
         if is_traceable(target, theta):
-            found = jax.jacfwd(lambda flat: jnp.asarray(target(flat.reshape(theta.shape)), float))(theta.ravel())
+            derivatives = jax.jacfwd(lambda flat: jnp.asarray(target(flat.reshape(theta.shape)), float))
+            found = np.asarray(Jitted(derivatives)(theta.ravel()))
         else:
             found = differences(lambda value: [np.asarray(target(value))], theta)[0]
     if not np.isfinite(found).all():

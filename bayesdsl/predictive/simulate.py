@@ -13,7 +13,7 @@ from bayesdsl.dist.markov import Markov
 from bayesdsl.dist.scoring import is_discrete, requirements, unwrap
 from bayesdsl.dist.variates import draw
 from bayesdsl.errors import ModelError
-from bayesdsl.graph.compiled import compiled
+from bayesdsl.graph.jit import Jitted
 from bayesdsl.language.model import Model, as_model, site_values
 from bayesdsl.language.running import Body, Message, distribution_of
 from bayesdsl.language.statements import Statements, missing_cells_of
@@ -78,7 +78,14 @@ class Simulator:
     ) -> None:
         """`known` marks the held elements of sites that are held only in part."""
         self._body, self._statements, self._known = body, statements, known or {}
-        self._key, self._runs = np.random.SeedSequence(seed).generate_state(1, np.uint64)[0], 0
+        self._seed, self._runs = seed, 0
+        self._programs: dict[tuple[str, ...], Jitted] = {}
+
+    def with_seed(self, seed: int) -> "Simulator":
+        """One that starts afresh, and shares the compiled programs."""
+        other = Simulator(self._body, self._statements, seed, self._known)
+        other._programs = self._programs
+        return other
 
     def run(self, held: Mapping[str, HostArray], count: int, wanted: Collection[str]) -> dict[str, HostArray]:
         statements = self._statements
@@ -93,24 +100,25 @@ class Simulator:
         """All of one size, so the last may go past `count`."""
         unused = map(missing_cells_of, self._body.freed)
         _refuse_what_has_no_draws(self._statements, {*held, *unused} - self._known.keys())
-        kept = [name for name in self._statements.observed if name in wanted and name not in self._body.freed]
+        body, known, names = self._body, self._known, list(self._statements.sites)
+        kept = [name for name in self._statements.observed if name in wanted and name not in body.freed]
 
         def one_run(held: Mapping[str, Array], key: Array, number: Array) -> Any:
             random = RandomStream(key).at(number)
-            values, validity = _one_draw(self._body, held, self._known, random.key())
-            sites = {name: values[name] for name in self._statements.sites if name in values}
+            values, validity = _one_draw(body, held, known, random.key())
+            sites = {name: values[name] for name in names if name in values}
             for name in kept:
-                body = dataclasses.replace(self._body, freed=self._body.freed | {name})
-                values[name] = _one_draw(body, sites, {}, random.key())[0][name]
+                freed = dataclasses.replace(body, freed=body.freed | {name})
+                values[name] = _one_draw(freed, sites, {}, random.key())[0][name]
             return {name: values[name] for name in wanted}, validity
 
-        first, program = self._runs, None
+        program = self._programs.setdefault(tuple(wanted), Jitted(jax.vmap(one_run, in_axes=(0, None, 0))))
+        key, first = np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0], self._runs
         self._runs += count + size
         for batch in batches(count, size):
             rows = padded(batch, size)
-            arguments = {name: each[rows] for name, each in held.items()}, self._key, first + rows
-            program = program or compiled(jax.vmap(one_run, in_axes=(0, None, 0)), *arguments)
-            values, validity = jax.tree.map(np.asarray, program(*arguments))
+            found = program({name: each[rows] for name, each in held.items()}, key, first + rows)
+            values, validity = jax.tree.map(np.asarray, found)
             self._refuse_invalid(validity)
             yield values
 

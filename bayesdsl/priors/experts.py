@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
@@ -23,6 +22,7 @@ from bayesdsl.dist.scoring import is_valid, parameters, requirements, unvalidate
 from bayesdsl.dist.supports import ends_of, spanning, support_of
 from bayesdsl.dist.tabulated import Mesh
 from bayesdsl.errors import ModelError
+from bayesdsl.graph.jit import Jitted
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.transforms import IntervalMap
 from bayesdsl.priors.inputs import at_once, is_improper, is_traced, number, numbers, read_density
@@ -117,9 +117,10 @@ def from_quantiles(family: Any, quantiles: Mapping[float, float], **fixed: Any) 
     if (np.diff(q) <= 0).any():
         raise ModelError(f"The quantiles are out of order: {q} must rise with their probabilities {p}.")
     with at_once():
+        program = Jitted(functools.partial(_log_odds, family))
 
         def log_odds(values: dict[str, Any]) -> HostArray:
-            return np.asarray(_log_odds(family, values, q))
+            return np.asarray(program(values, q))
 
         spread = float(np.ptp(q) / np.ptp(logit(p)) * 1.7 if len(q) > 1 else abs(q[0]) or 1)
         search = _ParameterSearch(family, names, _plain(fixed), float(np.interp(0.5, p, q)), spread)
@@ -348,7 +349,6 @@ def _by_formula(family: Any, mean: Any, variance: Any) -> Any:
     )
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _log_odds(family: Any, values: dict[str, Array], q: Array) -> Array:
     below, above = log_tails(family(**values), q)
     return below - above

@@ -14,6 +14,7 @@ from numpyro.distributions import biject_to, constraints
 from bayesdsl.dist.scoring import parameters, unvalidated, unwrap
 from bayesdsl.dist.supports import Between, bounds_of, interval_of
 from bayesdsl.errors import ModelError
+from bayesdsl.graph.jit import Jitted
 from bayesdsl.information.family import Family, refuse_invalid
 from bayesdsl.information.fisher import exact_information, simulated_information, traced_information
 from bayesdsl.numerics.arrays import Array, HostArray, namespace
@@ -134,7 +135,7 @@ class Metric:
 
     @cached_property
     def _mapped(self) -> Any:
-        return jax.jit(jax.vmap(self.traced_log_volumes))
+        return Jitted(jax.vmap(self.traced_log_volumes))
 
     def _information(self, point: HostArray) -> HostArray:
         if self.is_simulated:  # the same seed everywhere keeps the errors smooth in theta

@@ -21,6 +21,7 @@ from bayesdsl.approximate.importance import effective_count
 from bayesdsl.dist.improper import Flat, ImproperPrior, LogFlat, PowerLaw
 from bayesdsl.dist.tabulated import Domain, LogTable, Mesh, Tabulated
 from bayesdsl.errors import ModelError
+from bayesdsl.graph.jit import Jitted
 from bayesdsl.numerics import student_t
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.batching import map_batches
@@ -68,9 +69,10 @@ def joint_prior(space: Space, log_density: Callable[[Array], Array]) -> Any:
     `log_density` is a JAX function of one point of the box.
     """
     log = jax.jit(jnp.vectorize(log_density, signature="(k)->()"))
+    of_rows = Jitted(log)
 
     def log_mass(u: HostArray) -> HostArray:
-        logs = map_batches(lambda rows: log(space.point(u[rows])), len(u), POINTS_A_BATCH)
+        logs = map_batches(lambda rows: of_rows(space.point(u[rows])), len(u), POINTS_A_BATCH)
         logs += sum(side.log_jacobian(u[:, j]) for j, side in enumerate(space.ranges))
         return np.where(np.isfinite(logs) & (np.abs(u).max(1) < _REACH), logs, -np.inf)
 

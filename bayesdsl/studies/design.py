@@ -50,6 +50,7 @@ class Design:
         if not self.outcomes:
             raise ModelError(f"'{m.name}' has no outcome to simulate. Declare one with bd.observe.")
         self.unknowns = [name for name in statements.sites if name not in self.outcomes]
+        self._simulator = Simulator(self.body, statements, 0)
 
     def check_target(self, name: Any) -> None:
         known = [*self.unknowns, *self.statements.deterministics]
@@ -77,14 +78,14 @@ class Design:
     ) -> dict[str, HostArray]:
         """As (replicate, ...). One seed gives the same random numbers at every point."""
         with float64():
-            return Simulator(self.body, self.statements, seed).run(_repeated(point, count), count, names)
+            return self._simulator.with_seed(seed).run(_repeated(point, count), count, names)
 
     def in_batches(
         self, point: Mapping[str, HostArray], count: int, seed: int, names: Collection[str], size: int
     ) -> Iterator[dict[str, HostArray]]:
         """The same, made only as they are asked for, in the precision that is then in force."""
         count = math.ceil(count / size) * size
-        return Simulator(self.body, self.statements, seed).batches(_repeated(point, count), count, names, size)
+        return self._simulator.with_seed(seed).batches(_repeated(point, count), count, names, size)
 
 
 def _repeated(point: Mapping[str, HostArray], count: int) -> dict[str, HostArray]:

@@ -15,6 +15,7 @@ from bayesdsl.decision import estimate
 from bayesdsl.decision import loss as losses
 from bayesdsl.dist.variates import draw
 from bayesdsl.errors import FitWarning, ModelError
+from bayesdsl.graph.jit import Jitted
 from bayesdsl.language.columns import to_array
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.batching import batch_size, map_batches
@@ -73,7 +74,7 @@ class ByRow:
     def __init__(self, function: Callable[..., Any], numbers: int = 0) -> None:
         """`numbers` is the size of the work on one row, where that is more than the row itself."""
         self._function, self._numbers = function, numbers
-        self._program: Any = jax.jit(jax.vmap(function))
+        self._program: Any = Jitted(jax.vmap(function))
 
     def __call__(self, *arguments: Any) -> Any:
         leaves = jax.tree.leaves(arguments)

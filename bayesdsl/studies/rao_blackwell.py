@@ -14,6 +14,7 @@ import numpy as np
 import scipy
 
 from bayesdsl.errors import ModelError
+from bayesdsl.graph.jit import Jitted
 from bayesdsl.language.model import Model
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.batching import batch_size, batches
@@ -103,7 +104,7 @@ class RaoBlackwell:
             parts = jax.tree.leaves(called(statistic, data)) or [None]
             return jnp.concatenate([1.0 * real_numbers(part, "The statistic").ravel() for part in parts])
 
-        self._statistic, self._log_likelihood = ByRow(flat), jax.jit(lattice.density.of_one)
+        self._statistic, self._log_likelihood = ByRow(flat), Jitted(lattice.density.of_one)
         self._plausible = self._plausible_values(at)
         self._references: list[_Grouped | _Smoothed] = []
         _require_sufficient(design, lattice.density, flat, self._plausible, seed)
@@ -290,7 +291,7 @@ def _require_sufficient(
     def log_ratio(data: Data, point: Data, other: Data) -> Array:
         return density.of_one({**data, **other}) - density.of_one({**data, **point})
 
-    gradients_of = jax.jit(
+    gradients_of = Jitted(
         jax.vmap(lambda data, *pair: (jax.grad(log_ratio)(data, *pair), jax.jacrev(statistic)(data)), (0, None, None))
     )
     for _ in range(_POINTS):
