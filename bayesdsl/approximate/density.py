@@ -237,5 +237,9 @@ def _by_quadrature(density: Node, sites: list[Site], slots: _GapSlots, side: int
         frozen, rule = integrand(lax.stop_gradient(values)), quadrature.product_rule(slots.width, side)
         return finite_or_impossible(quadrature.adaptive_integrals(integrand(values), frozen, first, rule))
 
+    def checkpointed(values: Values) -> Array:
+        """Of a new function each time: JAX would reuse an earlier trace, which holds another program's arguments."""
+        return jax.checkpoint(functools.partial(integrated))(values)
+
     cost = (side**slots.width + 3 * slots.width) * work([density])
-    return marginalize.opaque(jax.checkpoint(integrated), [density], [block.name], density.size, cost, key=side)
+    return marginalize.opaque(checkpointed, [density], [block.name], density.size, cost, key=side)

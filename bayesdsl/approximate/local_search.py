@@ -92,7 +92,13 @@ def later_stages(target: ModeTarget, start: Position, optimum: Optimum, again: i
         optimum = maximize(target.objective(position, smoothing, scales), optimum.point, tolerance)
         position = start.moved_to(optimum.point)
         smoothed = position if smoothing >= _STILL_SMOOTHED else smoothed
-    active, exact = _active_set(target, smoothed, position), target.objective(position, 0.0, scales)
+    exact = target.objective(position, 0.0, scales)
+    if not optimum.converged and target.inequalities and not target.kinks:
+        # A slack that is mostly rounding, such as a tiny difference of two probabilities, makes its barrier rough.
+        unbarred = maximize(exact, optimum.point, _TOLERANCE)
+        if unbarred.converged and abs(unbarred.gradient @ unbarred.direction) < _ROUNDING:
+            optimum, position = unbarred, (smoothed := start.moved_to(unbarred.point))
+    active = _active_set(target, smoothed, position)
     keeps_smoothing = bool(active.inequalities or active.kinks)
     if optimum.converged and not keeps_smoothing:
         # A bound at which the gradient is zero is neared slowly, and the search for it may not converge.

@@ -72,23 +72,31 @@ def search(
     if labels := _labels(density, most_states):
         summed = ParameterDensity(m.statements, priors=priors, labels=labels)
         density = summed if summed.sites else density
+    known: list[SiteValues] = []
     while True:
         target = ModeTarget(density)
         if not target.sites:
             raise ModelError(f"The {target.noun} of '{m.name}' depends on no unknown, so there is nothing to estimate.")
         check(target)
-        found = _multistart(target, density, given)
+        found = _multistart(target, density, given, known)
         if (finer := density.accurate_at(target.values(found.best.position))) is density:
             return found
-        density = finer
+        maxima = () if found.problems else (found.best, *found.others)
+        density, known = finer, [target.values(each.position) for each in maxima]
 
 
-def _multistart(target: ModeTarget, density: ParameterDensity, given: SiteValues) -> Multistart:
-    """Local searches at each combination of the discrete sites' values. The earlier start wins a tie."""
+def _multistart(
+    target: ModeTarget, density: ParameterDensity, given: SiteValues, known: list[SiteValues]
+) -> Multistart:
+    """Local searches at each combination of the discrete sites' values. The earlier start wins a tie.
+
+    If the maxima under a coarser integral are `known`, they are the only starts.
+    """
     states, cost = _states(target), (work([target.log_density]) + _WORK_OF_A_CALL) * max(target.site_of.size, 1)
     affordable = int(np.clip(_WORK_FOR_SEARCHES / cost, _FEWEST_SEARCHES, _MOST_SEARCHES))
     plain = _PLAIN_STARTS if len(states) == 1 else affordable // 2  # a start need not be possible in every state
-    points = [target.position(values).unconstrained for values in starts(density, given, plain)]
+    origins = known if known and len(states) == 1 else starts(density, given, plain)
+    points = [target.position(values).unconstrained for values in origins]
     most = max(1, affordable // len(states)) + bool(given)
     by_state = (_local_searches(target, [Position(point, state) for point in points], most) for state in states)
     found = list(itertools.chain(*by_state))

@@ -112,11 +112,12 @@ class ModeTarget:
     def jacobian(self, position: Position) -> HostArray:
         """Of the continuous sites, flattened end to end, by the unconstrained coordinates."""
         nodes = self._unconstrained([site.variable for site in self.continuous.values()])
+        name = self._smoothed.coordinates
 
-        def flat(point: Array) -> Array:
-            return jnp.concatenate([each.ravel() for each in evaluate(nodes, self._inputs(position.moved_to(point)))])
+        def flat(point: Array, discrete: SiteValues) -> Array:
+            return jnp.concatenate([each.ravel() for each in evaluate(nodes, discrete | {name: point})])
 
-        return np.asarray(compiled(jax.jacfwd(flat), position.unconstrained)(position.unconstrained))
+        return np.asarray(compiled(jax.jacfwd(flat), *position)(*position))
 
     def kink_scales(self, position: Position) -> list[HostArray]:
         """The usual size of what each absolute value is taken of."""
@@ -141,11 +142,11 @@ class ModeTarget:
         def on_host(point: HostArray) -> tuple[float, HostArray]:
             if self.looped and not (np.abs(point - centre) <= reach).all():
                 return -np.inf, np.full(point.size, np.nan)
-            both = self._run(self._value_and_grad, point, setting)
+            both = self._run(self._smoothed.value_and_grad, point, setting)
             return float(both[0]), both[1:]
 
         if self.has_exact_hessian:
-            return Objective(on_host, lambda point, vector: self._run(self._hvp, point, vector, setting))
+            return Objective(on_host, lambda point, vector: self._run(self._smoothed.hvp, point, vector, setting))
         longest = np.where(is_bounded, _LONGEST_DIFFERENCE, np.minimum(reach / 100, 1e100))
         return Objective(on_host, DifferencedHessian(lambda point: on_host(point)[1], longest))
 
@@ -164,22 +165,33 @@ class ModeTarget:
             self._programs[function.__name__] = compiled(function, *arguments)
         return np.asarray(self._programs[function.__name__](*arguments))
 
-    def _value_and_grad(self, point: Array, setting: Array) -> Array:
-        return jnp.append(*jax.value_and_grad(self._smoothed)(point, setting))
-
-    def _hvp(self, point: Array, vector: Array, setting: Array) -> Array:
-        return -jax.jvp(lambda point: jax.grad(self._smoothed)(point, setting), (point,), (vector,))[1]
-
     @functools.cached_property
-    def _without_kinks(self) -> Node:
+    def _smoothed(self) -> "_Smoothed":
         hyperbola = lifted(lambda gap, width: jnp.sqrt(gap**2 + width**2))
         smooth = {node: hyperbola(node.inputs[0], variable(f"\0{k}", ())) for k, node in enumerate(self.kinks)}
-        return self._unconstrained(substitute([self.log_density], smooth))[0]
+        (without_kinks,) = self._unconstrained(substitute([self.log_density], smooth))
+        name = self._block.name if self._block else ""
+        return _Smoothed(name, without_kinks, list(self.log_jacobians.values()), self._slacks)
 
-    def _smoothed(self, point: Array, setting: Array) -> Array:
+
+class _Smoothed(NamedTuple):
+    """All that the compiled programs read, so that they are found again without tracing."""
+
+    coordinates: str
+    log_density: Node
+    log_jacobians: list[Node]
+    slacks: list[Node]
+
+    def value_and_grad(self, point: Array, setting: Array) -> Array:
+        return jnp.append(*jax.value_and_grad(self._at)(point, setting))
+
+    def hvp(self, point: Array, vector: Array, setting: Array) -> Array:
+        return -jax.jvp(lambda point: jax.grad(self._at)(point, setting), (point,), (vector,))[1]
+
+    def _at(self, point: Array, setting: Array) -> Array:
         discrete, smoothing, usual_log_jacobians, usual_slacks, widths, jacobian = setting
-        inputs = self._inputs(Position(point, discrete)) | {f"\0{k}": width for k, width in enumerate(widths)}
-        log_density, *rest = evaluate([self._without_kinks, *self.log_jacobians.values(), *self._slacks], inputs)
+        inputs = discrete | {self.coordinates: point} | {f"\0{k}": width for k, width in enumerate(widths)}
+        log_density, *rest = evaluate([self.log_density, *self.log_jacobians, *self.slacks], inputs)
         log_jacobians, slacks = rest[: len(self.log_jacobians)], rest[len(self.log_jacobians) :]
         falls = [jnp.maximum(usual - now, 0) for usual, now in zip(usual_log_jacobians, log_jacobians, strict=True)]
         penalty = sum((each - jnp.tanh(each)).sum() for each in falls)
