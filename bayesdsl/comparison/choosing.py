@@ -4,9 +4,10 @@ The averaging is that of Hoeting, Madigan, Raftery and Volinsky (1999).
 """
 
 import contextlib
+import functools
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import xarray as xr
 from scipy.special import softmax
 
 from bayesdsl.comparison.criteria import deviance_criterion, maximised
-from bayesdsl.comparison.evidence import evidence
+from bayesdsl.comparison.evidence import CHAINS, SHARED_ESS, evidence_sharing
 from bayesdsl.comparison.loo import leave_one_out, split_vectors
 from bayesdsl.comparison.validity import refuse_different_data
 from bayesdsl.errors import FitWarning, ModelError, Problem, warn
@@ -40,7 +41,6 @@ _COLUMNS = [
     "elpd_se",
     "note",
 ]
-_ESS = 2000
 _NEGLIGIBLE = 1e-6
 
 
@@ -125,8 +125,11 @@ def model_average(
     """
     seed, fits = chosen_seed(seed), _checked(models, fits)
     seeds = {label: len(models) * seed + k for k, label in enumerate(models)}
+    drawn = {label: _drawn_once(m, seeds[label]) for label, m in models.items()}
     if probabilities is None:
-        logs = [evidence(m, fit=fits.get(label), seed=seeds[label]).log for label, m in models.items()]
+        logs = [
+            evidence_sharing(m, "auto", fits.get(label), seeds[label], drawn[label]).log for label, m in models.items()
+        ]
         probabilities = dict(zip(models, softmax(logs), strict=True))
     shares = _shares(
         "probabilities",
@@ -134,13 +137,13 @@ def model_average(
         probabilities["probability"] if isinstance(probabilities, pd.DataFrame) else probabilities,
     )
     parts = {
-        label: (share, _with_fixed_sites(m, fits[label] if label in fits else _drawn(m, seeds[label])))
+        label: (share, _with_fixed_sites(m, fits[label] if label in fits else drawn[label]()))
         for (label, m), share in zip(models.items(), shares, strict=True)
         if share > _NEGLIGIBLE
     }
     shared = _shared([each for _, each in parts.values()])
     total = min(_effective_draws(each, list(shared)) / share for share, each in parts.values())
-    total, rng = int(total if total < math.inf else _ESS), np.random.default_rng(seed)
+    total, rng = int(total if total < math.inf else SHARED_ESS), np.random.default_rng(seed)
     counts = np.diff(
         np.floor(np.r_[0, np.cumsum([share for share, _ in parts.values()])] * total + rng.uniform())
     ).astype(int)
@@ -186,8 +189,9 @@ def _row(m: Model, given: Fit | None, seed: int, rivals: list[Model]) -> dict[st
             notes.append(str(error))
 
     problems: list[Problem] = []
+    drawn = _drawn_once(m, seed)
     with noting():
-        found = evidence(m, fit=given, seed=seed)
+        found = evidence_sharing(m, "auto", given, seed, drawn)
         row |= {"log_evidence": found.log, "mcse": found.mcse}
         problems += found.problems
     with noting():
@@ -195,7 +199,7 @@ def _row(m: Model, given: Fit | None, seed: int, rivals: list[Model]) -> dict[st
         row["aic"] = maximum.aic
         row["bic"] = maximum.bic
     with noting():
-        draws = _drawn(m, seed) if given is None else given
+        draws = drawn() if given is None else given
         problems += [each for each in getattr(draws, "problems", ()) if each.kind != "label_switching"]
         with noting():
             left_out = leave_one_out(
@@ -208,11 +212,11 @@ def _row(m: Model, given: Fit | None, seed: int, rivals: list[Model]) -> dict[st
     return row | {"note": " ".join(dict.fromkeys([*notes, *problems]))}
 
 
-def _drawn(m: Model, seed: int) -> Draws:
-    """A model with no unknowns has one draw, of nothing."""
+def _drawn_once(m: Model, seed: int) -> Callable[[], Any]:
+    """When first asked for. A model with no unknowns has one draw, of nothing."""
     if not m.statements.sites:
-        return Draws(xr.Dataset(coords={dim: [0] for dim in SAMPLE_DIMS}), seed)
-    return fit(m, seed=seed, ess=_ESS, progress=False)
+        return lambda: Draws(xr.Dataset(coords={dim: [0] for dim in SAMPLE_DIMS}), seed)
+    return functools.cache(lambda: fit(m, seed=seed, chains=CHAINS, ess=SHARED_ESS, progress=False))
 
 
 def _with_fixed_sites(m: Model, draws: Draws) -> dict[str, xr.DataArray]:

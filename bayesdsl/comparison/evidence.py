@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,8 +42,8 @@ from bayesdsl.search.space import search_spaces
 
 METHODS = ("auto", "exact", "bridge", "importance", "prior", *APPROXIMATIONS)
 
-_CHAINS = 8  # twice the usual, to find more of any modes
-_FIRST_ESS = 1000
+CHAINS = 8  # twice the usual, to find more of any modes
+_FIRST_ESS, SHARED_ESS = 1000, 2000
 _MOST_ESS = 32_000
 _ENUMERATED_WORK = 1e6
 _PRIOR_DRAWS = 2**16
@@ -99,7 +99,13 @@ def evidence(m: Model, *, method: str = "auto", fit: Fit | None = None, seed: in
         >>> found.method, f"{np.exp(found.log):.3f}"
         ('exact', '0.100')
     """
-    m = as_model(m)
+    return evidence_sharing(as_model(m), method, fit, chosen_seed(seed))
+
+
+def evidence_sharing(
+    m: Model, method: str, fit: Fit | None, seed: int, shared: Callable[[], Fit] | None = None
+) -> Evidence:
+    """`shared` gives the fit of a caller that needs one too: of all the sites, with `CHAINS` and `SHARED_ESS`."""
     m.require_sought_labels()
     if method not in METHODS:
         raise ModelError(f"method must be one of {list(METHODS)}; got {method!r}.")
@@ -109,7 +115,7 @@ def evidence(m: Model, *, method: str = "auto", fit: Fit | None = None, seed: in
     refuse_unknown_normalisers(m)
     refuse_if_improper(m)
     with float64():
-        found = Integrator(m, chosen_seed(seed)).evidence(method, fit)
+        found = Integrator(m, seed, shared=None if m.statements.parts else shared).evidence(method, fit)
     warn(found.problems)
     return found
 
@@ -121,8 +127,17 @@ class Integrator:
     without data always are.
     """
 
-    def __init__(self, m: Model, seed: int, *, power: float = 1.0, keeps_sites: bool = False) -> None:
+    def __init__(
+        self,
+        m: Model,
+        seed: int,
+        *,
+        power: float = 1.0,
+        keeps_sites: bool = False,
+        shared: Callable[[], Fit] | None = None,
+    ) -> None:
         self.model, self.seed, self._power, self._keeps_sites = m, seed, power, keeps_sites
+        self._shared = shared
 
     @functools.cached_property
     def _untempered(self) -> tuple[Program, Sequence[Values]]:
@@ -185,9 +200,14 @@ class Integrator:
     def _sampled(self, method: str, fit: Fit | None) -> tuple[str, Integral]:
         mixture = symmetry.find(self.program, self.points)
         marginal = smallest(self.marginals, _ENUMERATED_WORK, mixture)
-        rng, ess = np.random.default_rng(self.seed), float(_FIRST_ESS)
+        rng, ess, own = np.random.default_rng(self.seed), float(_FIRST_ESS), None
+        if fit is not None:
+            fitted = fit
+        elif self._shared:
+            fitted, ess = self._shared(), SHARED_ESS
+        else:
+            fitted = own = self.fitted(marginal, ess)
         while True:
-            fitted = self.fitted(marginal, ess) if fit is None else fit
             problems = tuple(problem for problem in fitted.problems if problem.kind != "label_switching")
             # Chains that disagree give their modes the wrong weights. That misleads a bridge, but not a proposal.
             disagree = any(problem.kind == "r_hat" for problem in problems)
@@ -200,6 +220,7 @@ class Integrator:
             if fit is not None or problems or found.mcse <= WANTED_ERROR or ess >= _MOST_ESS:
                 return "bridge" if bridges else "importance", found._replace(problems=problems + found.problems)
             ess = min(ess * max(2, 1.5 * (found.mcse / WANTED_ERROR) ** 2), _MOST_ESS)
+            fitted = own = self.fitted(marginal, ess, own)
 
     def _modes(self, draws: Mapping[str, HostArray]) -> dict[str, HostArray] | None:
         """Those that matter, as one chain of draws. A site that the search does not move is as in the last draw."""
@@ -224,12 +245,14 @@ class Integrator:
         is_notable = share > max(_NOTABLE_SHARE, 3 * math.hypot(partial.mcse, found.mcse))
         return method, found._replace(problems=found.problems + (Problem("missed_mode", message),) * is_notable)
 
-    def fitted(self, marginal: Marginal, ess: float) -> Fit:
+    def fitted(self, marginal: Marginal, ess: float, earlier: Fit | None = None) -> Fit:
         sources = {missing_cells_of(name): name for name in self.model.statements.imputed}
         keep = [sources.get(name, name) for name in marginal.drawn]
         m = self.model if self._power == 1 else Model(replace(self.model.unchanged_body(), power=self._power))
         with warnings.catch_warnings(action="ignore", category=FitWarning):
-            return fitting.fit(m, seed=self.seed, chains=_CHAINS, ess=ess, keep=keep, progress=False)
+            if earlier is not None:
+                return fitting.fit(m, resume=earlier, ess=ess, progress=False)
+            return fitting.fit(m, seed=self.seed, chains=CHAINS, ess=ess, keep=keep, progress=False)
 
     def draws(self, marginal: Marginal, fit: Fit) -> dict[str, HostArray]:
         flat = site_draws(self.model.statements, fit, frozenset(marginal.drawn))

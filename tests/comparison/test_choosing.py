@@ -1,5 +1,7 @@
 """Tables of models, averaged draws and goodness of fit, against worked answers and closed forms."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from checks import LARGEST_Z, assert_mean
@@ -8,6 +10,7 @@ from scipy import stats
 import bayesdsl as bd
 from bayesdsl import dist
 from bayesdsl.dist.constructed import tilt
+from bayesdsl.sampling.call import Call
 
 GRID = np.arange(-3.5, 4)
 Y = np.array([-1.6, -1.9, 0.4, 0.2, 1.9, 1.7, 3.6, 3.5])
@@ -118,3 +121,15 @@ def test_goodness_of_fit_and_its_picture():
     drawn = bd.simulate(found.embedding, given={"r": 1, "x (departure)": [0.5, 0]}, seed=0)["x"]
     slope = 3**0.5
     assert_mean(1 - np.exp(-drawn), 1 / (1 - np.exp(-slope)) - 1 / slope)
+
+
+@pytest.mark.slow
+def test_one_fit_serves_the_evidence_and_the_criteria(monkeypatch):
+    calls = Mock(wraps=Call.of)
+    monkeypatch.setattr(Call, "of", calls)
+    row = bd.compare({"heavy": mean_of(Y, lambda: dist.Logistic(0, 1))}, seed=0).loc["heavy"]
+    mu = np.linspace(-10, 10, 2001)
+    joint = stats.logistic.pdf(mu) * stats.norm.pdf(Y, mu[:, None], 2).prod(axis=1)
+    assert row["log_evidence"] == pytest.approx(np.log(np.trapezoid(joint, mu)), abs=LARGEST_Z * row["mcse"])
+    assert np.isfinite(row["elpd_loo"])
+    assert calls.call_count == 1
