@@ -21,7 +21,7 @@ from bayesdsl.numerics.interrupts import intercepted
 from bayesdsl.numerics.stopwatch import Stopwatch, phase
 from bayesdsl.planning.planner import make_plan
 from bayesdsl.program.program import Program
-from bayesdsl.results.convergence import LEAST_ESS, LONGER_WARMUP, step_problems
+from bayesdsl.results.convergence import LONGER_WARMUP, step_problems
 from bayesdsl.results.files import PathName
 from bayesdsl.results.fit import THINNED_FOR_MEMORY, Fit, labelled
 from bayesdsl.results.nested_rhat import are_many
@@ -263,7 +263,7 @@ class _Run:
     def judged(self) -> Fit:
         cause = self.collector.cut_short_by
         with phase("diagnose"):
-            of_draws = self.collector.assessment.problems(self.call.ess or LEAST_ESS, _MORE_DRAWS[cause])
+            of_draws = self.collector.assessment.problems(self.collector.tolerated_ess, _MORE_DRAWS[cause])
             return self._fit(self._problems(), of_draws, is_interrupted=cause == "interrupt")
 
     def _problems(self) -> list[Problem]:

@@ -16,7 +16,7 @@ from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.numerics.interrupts import unbroken
 from bayesdsl.numerics.stopwatch import phase
 from bayesdsl.results.compact import Compact, as_held, column_blocks
-from bayesdsl.results.convergence import LARGEST_R_HAT, Assessment
+from bayesdsl.results.convergence import LARGEST_R_HAT, LEAST_ESS, Assessment
 from bayesdsl.results.fit import Fit
 from bayesdsl.results.nested_rhat import are_many
 from bayesdsl.results.records import SamplerState
@@ -33,7 +33,7 @@ _AMPLE_DRAWS = 3  # for each effective one that is needed: so many pass once the
 _MOST_DRAWS = 4  # the same, beyond which they are so correlated that thinning loses little
 AMPLE_BYTES = 2**30
 """Such draws are thinned from this size on, whatever memory there is, and so alike on every machine."""
-_NOISE_OF_THE_ESS = 10.0  # of independent draws, times the root of their number; its tail is long
+_NOISE_OF_THE_ESS = 10.0  # from simulations of independent labels, of which the rare ones are the noisiest
 
 
 class Collector:
@@ -48,6 +48,8 @@ class Collector:
         self.after_block: Callable[[], None] = lambda: None
         self.goal = 0
         """The length at which the draws will next be judged."""
+        self.tolerated_ess = LEAST_ESS if self._request.draws else self._request.ess
+        """That of the worst scalar, below which the draws have a problem."""
         self.cut_short_by: Cause | None = None
         recorded, statements = self.chains.sweep.recorded, self.monitor.statements
         self._store = Store(recorded, statements.imputed, self.chains.count)
@@ -176,9 +178,16 @@ class Collector:
         self.collect_warm(max(self._room(first), self.length), ess)
         while self.cut_short_by is None:
             by_sweeps = max(int(share * cap) // self.thin, fewest)
-            found = self._worst_so_far(ess)
+            is_full = self._room(self.length + 1) <= self.length
+            found = self._worst_so_far(ess, is_full=is_full)
             is_stuck = found.is_frozen or bool(found.drifting)
-            figures = bool(found.meets(ess)), float(found.ess), float(found.r_hat), is_stuck, found.scalars
+            figures = (
+                bool(found.meets(self.tolerated_ess)),
+                float(found.ess),
+                float(found.r_hat),
+                is_stuck,
+                found.scalars,
+            )
             is_done, reached, r_hat, is_stuck, scalars = self.chains.machines.agreed(figures)
             if is_done:
                 if (wanted := self._room(min(self._length_for_tails(reached / ess), by_sweeps))) <= self.length:
@@ -188,7 +197,6 @@ class Collector:
             is_apart = found.is_frozen or r_hat > thresholds.HOPELESS_R_HAT
             is_hopeless = is_apart and self.sweeps >= share * thresholds.HOPELESS_AFTER
             can_finish = not is_hopeless and self.length * ess <= reached * by_sweeps
-            is_full = self._room(self.length + 1) <= self.length
             if self.chains.sweeps < cap and self._changed_plan(reached, can_finish=can_finish):
                 self.collect_warm(fewest, ess)
             elif self._is_out_of_time():
@@ -222,13 +230,21 @@ class Collector:
         needed = min(kurtosis / thresholds.TOLERATED_KURTOSIS, thresholds.MOST_ESS_FOR_TAILS) / surplus
         return int(min(thresholds.SPARE_DRAWS * needed * self.length, affordable)) if needed > 1 else 0
 
-    def _worst_so_far(self, ess: float) -> Assessment:
-        """Small quantities tend to be the slowest, so thousands of elements are judged only while all so far pass."""
-        draws = self.draws
-        if any(draws[name][0, :1].size > MANY_ELEMENTS for name in self.monitor.monitored):
+    def _worst_so_far(self, ess: float, *, is_full: bool) -> Assessment:
+        """Small quantities tend to be the slowest, so thousands of elements are judged only while all so far pass.
+
+        Where there is no room for more draws, the worst of those thousands may fall as far short as chance allows.
+        """
+        draws, self.tolerated_ess = self.draws, ess
+        sizes = [draws[name][0, :1].size for name in self.monitor.monitored]
+        if max(sizes, default=0) > MANY_ELEMENTS:
             with phase("diagnose"):
-                found = self.monitor.assess_some(draws)
-                if not found.meets(ess) or (found := self.monitor.assess(draws, ess)).is_partial:
+                if not (found := self.monitor.assess_some(draws)).meets(ess):
+                    return found
+                if is_full:
+                    by_chance = _least_ess_by_chance(self.chains.count * self.length, sum(sizes))
+                    self.tolerated_ess = min(ess, max(by_chance, LEAST_ESS))
+                if (found := self.monitor.assess(draws, self.tolerated_ess)).is_partial:
                     return found
             self._assessment = found
         return self.assessment
@@ -265,10 +281,14 @@ class Collector:
         return math.ceil(thresholds.SPARE_DRAWS * count)
 
 
+def _least_ess_by_chance(draws: int, scalars: int) -> float:
+    """That the worst of so many scalars may show, though its draws are independent."""
+    return draws / (1 + _NOISE_OF_THE_ESS * math.log(1 + scalars) / math.sqrt(draws))
+
+
 def _gains_from_thinning(draws: int, ess: float, reached: float, scalars: int) -> bool:
     """Whether so many draws would be enough if they were independent, or are at least far from being that."""
-    by_chance = 1 + _NOISE_OF_THE_ESS * math.sqrt(2 * math.log(1 + scalars) / draws)
-    return draws >= _AMPLE_DRAWS * max(ess, thresholds.DEFAULT_ESS) or draws > by_chance * reached
+    return draws >= _AMPLE_DRAWS * max(ess, thresholds.DEFAULT_ESS) or reached < _least_ess_by_chance(draws, scalars)
 
 
 def _kurtosis(draws: HostArray) -> float:

@@ -15,6 +15,7 @@ from bayesdsl import dist
 from bayesdsl.numerics import memory
 from bayesdsl.results import compact
 from bayesdsl.results.compact import as_held
+from bayesdsl.results.diagnostics import diagnose
 from bayesdsl.sampling import stopping
 from bayesdsl.sampling.store import Store
 
@@ -105,6 +106,18 @@ def test_with_too_little_room_a_run_ends_soon_and_says_why(unthinned, monkeypatc
         assert_moments(fit["mu"], 15 / 16, 1 / 4)
     with pytest.raises(bd.ModelError, match=r"404 draws .* most of it for 'z'.* keep="):
         bd.fit(location(), draws=101)
+
+
+@pytest.mark.slow
+def test_independent_labels_that_fill_the_room_raise_no_false_alarm(monkeypatch):
+    @bd.model
+    def rare():
+        bd.sample("z", dist.Bernoulli(0.003), shape=2000)
+
+    allow(monkeypatch, 4 * 400 * 2000)
+    fit = bd.fit(rare(), seed=0)
+    assert diagnose(fit["z"].values).ess_bulk[fit["z"].any(["chain", "draw"])].min() < 1000
+    assert (fit.problems, fit.thinned_for_memory) == ([], 1)
 
 
 @pytest.mark.slow
