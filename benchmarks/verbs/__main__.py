@@ -1,53 +1,17 @@
 """Times the public verbs on one core, on a small input and on one ten times larger, and prints a Markdown table."""
 
 import argparse
-import multiprocessing
 import os
 import sys
 import tempfile
-import time
-import warnings
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
-
-import jax
 
 from benchmarks.speed.launch import SETTINGS, usable_cores
 from benchmarks.verbs.cases import CASES
 from benchmarks.verbs.inputs import Inputs
+from benchmarks.verbs.timing import first_second_and_cached
 
 SCALES = (1, 10)
-
-
-def seconds(name: str, inputs: Inputs, calls: int) -> list[float]:
-    """Of each of several calls in a row."""
-    job, times = CASES[name](inputs), []
-    for _ in range(calls):
-        began = time.process_time()
-        job()
-        times.append(time.process_time() - began)
-    return times
-
-
-def _begin(cache: str) -> None:
-    os.environ["BAYESDSL_CACHE"] = cache
-    warnings.simplefilter("ignore")
-    jax.devices()
-
-
-def in_a_new_process(cache: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """It is forked from one that has done the imports and nothing else, which spares their time."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.verbs.cases"])
-    with ProcessPoolExecutor(1, context, _begin, (cache,)) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def first_second_and_cached(name: str, inputs: Inputs) -> list[float]:
-    with tempfile.TemporaryDirectory() as cache:
-        return [each for calls in (2, 1) for each in in_a_new_process(cache, seconds, name, inputs, calls)]
 
 
 def main() -> None:
@@ -65,8 +29,6 @@ def main() -> None:
     print("| CPU seconds | First | Second | Cached | First, 10x | Second, 10x | Cached, 10x |\n" + "|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         sizes = [Inputs(scale, Path(folder)) for scale in SCALES]
-        for inputs in sizes:
-            in_a_new_process("", inputs.save_fits)
         for name, verb in verbs.items():
             if verb in options.names or not options.names:
                 times = (f"{each:.2f}" for inputs in sizes for each in first_second_and_cached(name, inputs))

@@ -36,7 +36,7 @@ CASES: dict[str, Callable[[Inputs], Callable[[], Any]]] = {
     "fit": lambda x: call(bd.fit, x.grouped, seed=0),
     "Fit.summary": lambda x: x.fit("grouped").summary,
     "Fit.save": lambda x: call(x.fit("grouped").save, x.path("copy")),
-    "load": lambda x: call(bd.load, x.path("grouped")),
+    "load": lambda x: call(bd.load, x.saved("grouped")),
     "relabel": lambda x: call(bd.relabel, x.mixture, x.fit("mixture"), by="mu"),
     "simulate": lambda x: call(bd.simulate, x.grouped, seed=0),
     "predict": lambda x: call(bd.predict, x.grouped, x.fit("grouped"), seed=0),

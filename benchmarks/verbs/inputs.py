@@ -113,9 +113,11 @@ class Inputs:
     def path(self, name: str) -> Path:
         return self.folder / f"{name}_{self.scale}.nc"
 
-    def fit(self, name: str) -> bd.Fit:
-        return bd.load(self.path(name))
+    def saved(self, name: str) -> Path:
+        """The file with the fit of a model. The first process that asks for it makes it."""
+        if not (path := self.path(name)).exists():
+            bd.fit(getattr(self, name), seed=0, progress=False).save(path)
+        return path
 
-    def save_fits(self) -> None:
-        for name in ("linear", "grouped", "mixture"):
-            bd.fit(getattr(self, name), seed=0, progress=False).save(self.path(name))
+    def fit(self, name: str) -> bd.Fit:
+        return bd.load(self.saved(name))

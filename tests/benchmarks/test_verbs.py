@@ -1,11 +1,12 @@
 import inspect
+import subprocess
+import sys
 
 import pytest
 
 import bayesdsl as bd
-from benchmarks.verbs.__main__ import first_second_and_cached
+from benchmarks.speed.launch import CHECKOUT
 from benchmarks.verbs.cases import CASES
-from benchmarks.verbs.inputs import Inputs
 
 STATEMENTS = {"sample", "observe", "deterministic", "factor", "index"}  # timed as part of `model`
 PICTURES_OF_RESULTS = {"plot.calibration", "plot.decision", "plot.goodness_of_fit", "plot.risk"}
@@ -24,7 +25,10 @@ def test_every_public_verb_has_a_case():
 
 
 @pytest.mark.slow
-def test_a_case_is_called_twice_in_one_process_and_once_in_another(tmp_path):
-    times = first_second_and_cached("hpd", Inputs(1, tmp_path))
-    assert len(times) == 3
-    assert min(times) >= 0
+def test_the_command_prints_a_row_of_six_times():
+    command = [sys.executable, "-m", "benchmarks.verbs", "interval"]
+    *_, row = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=True).stdout.splitlines()
+    name, *times = row.strip("| ").split(" | ")
+    assert name == "`interval`"
+    assert len(times) == 6
+    assert min(map(float, times)) >= 0
