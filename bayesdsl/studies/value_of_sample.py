@@ -222,8 +222,9 @@ def _sufficient_statistics(logs: HostArray) -> HostArray:
     They are sufficient statistics wherever there are any. Under a vague prior, the one that matters may be very weak.
     """
     is_possible = np.isfinite(logs)
-    relative = np.where(is_possible, logs, np.nan) - np.where(is_possible, logs, -1e300).max(axis=1, keepdims=True)
-    relative = np.nan_to_num(relative, nan=np.nanmin(relative, initial=0) - 10).clip(-_LARGEST)
+    relative = logs - logs.max(axis=1, keepdims=True, where=is_possible, initial=-1e300)
+    relative[~is_possible] = relative.min(where=is_possible, initial=0) - 10
+    relative.clip(-_LARGEST, out=relative)
     relative -= relative.mean(axis=1, keepdims=True)
     mixed = relative @ np.random.default_rng(0).normal(size=(logs.shape[1], min(_MOST_STATISTICS, logs.shape[1])))
     components, strengths, _ = np.linalg.svd(mixed - mixed.mean(axis=0), full_matrices=False)

@@ -181,22 +181,23 @@ def test_hidden_states_are_summed_out():
 @pytest.mark.slow
 def test_probabilities_that_are_lost_in_rounding_make_no_corner():
     cuts = np.linspace(-12, 12, 25)[:, None] + np.array([-0.5, 0.0, 0.7])
-    grades = (np.random.default_rng(0).logistic(np.array([[-4.0], [5.0]]), 1 / 3, (2, 25))[..., None] > cuts).sum(-1)
+    truth = np.linspace(-9, 9, 4)
+    grades = (np.random.default_rng(0).logistic(truth[:, None], 1 / 3, (4, 25))[..., None] > cuts).sum(-1)
 
     def chances(theta, sigmoid, xp):
         return -xp.diff(sigmoid(3 * (theta[:, None, None] - cuts)), axis=-1, prepend=1.0, append=0.0)
 
     @bd.model
     def graded():
-        theta = bd.sample("theta", dist.Normal(0, 10), shape=2)
+        theta = bd.sample("theta", dist.Normal(0, 10), shape=4)
         bd.observe("grade", dist.Categorical(chances(theta, jax.nn.sigmoid, jnp)), grades)
 
     def cost(theta):
         return -np.log(np.take_along_axis(chances(theta, special.expit, np), grades[..., None], -1)).sum()
 
-    expected, found = optimize.minimize(cost, [-4.0, 5.0]).x, bd.mle(graded())
+    expected, found = optimize.minimize(cost, truth).x, bd.mle(graded())
     curvatures = [
-        (cost(expected + step) - 2 * cost(expected) + cost(expected - step)) / 1e-6 for step in np.eye(2) / 1e3
+        (cost(expected + step) - 2 * cost(expected) + cost(expected - step)) / 1e-6 for step in np.eye(4) / 1e3
     ]
     assert_allclose(found.values["theta"], expected, atol=1e-4)
     assert_allclose(np.diag(found.information), curvatures, rtol=1e-3)
