@@ -95,12 +95,10 @@ class _Quantity:
             self.rows[targets[batch]] = self.rows[sources[batch]]
 
     def resize(self, count: int) -> None:
+        """The system maps the same pages anew. It could not for a large `np.empty`, which asks for huge pages."""
         shape = (count, *self.rows.shape[1:])
-        if not self.rows.size:
-            self.rows = np.empty(shape, self.rows.dtype)  # unlike a resized array, it takes memory only as it fills
-            return
         try:
-            self.rows.resize(shape)  # the system maps the same pages anew
+            self.rows.resize(shape)
         except ValueError:  # something still has a view of it
             old, self.rows = self.rows, np.empty(shape, self.rows.dtype)
             self.rows[: len(old)] = old[:count]
