@@ -7,8 +7,6 @@ of its constants and the names of its results are found. It holds none of them.
 import json
 import math
 from collections.abc import Callable, Sequence
-from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -24,8 +22,6 @@ from bayesdsl.numerics import disk_cache, runtime
 from bayesdsl.numerics.arrays import HostArray, Shape
 from bayesdsl.numerics.operands import Operand
 
-# The source is read as it is imported, since an upgrade may later replace it under a running program.
-_SOURCE = digest_of(*map(Path.read_bytes, sorted(Path(str(resources.files("bayesdsl"))).rglob("*.py"))))
 _PATTERNS: dict[str, Callable[[Shape], HostArray]] = {
     "zeros": np.zeros,
     "ones": np.ones,
@@ -41,7 +37,13 @@ _PATTERNS: dict[str, Callable[[Shape], HostArray]] = {
 class Shortcut:
     def __init__(self, description: Description, devices: Sequence[Any]) -> None:
         self._description, self._devices = description, devices
-        versions = _SOURCE, np.__version__, numpyro.__version__, scipy.__version__, runtime.toolchain(tuple(devices))
+        versions = (
+            runtime.SOURCE_DIGEST,
+            np.__version__,
+            numpyro.__version__,
+            scipy.__version__,
+            runtime.toolchain(tuple(devices)),
+        )
         figures = [value for name, value in vars(thresholds).items() if name.isupper()]
         self._key = digest_of(description.digest, versions, figures, sorted(jax.config.values.items()))
 

@@ -8,11 +8,13 @@ a worker, so a function that holds them goes as the call that made it.
 import contextlib
 import functools
 import gc
+import hashlib
 import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -36,6 +38,8 @@ if _HAS_OLDER_EMITTERS := jax.__version_info__ < (0, 11):  # they compile in und
         "xla_disable_hlo_passes": f"{_SKIPPED_PASSES},tree_reduction_rewriter",
     }
 BRIEF_CPU_OPTIONS = CPU_OPTIONS | ({"xla_backend_optimization_level": 0} if _HAS_OLDER_EMITTERS else {})
+SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).digest()
+"""Of the library. It is taken on import, since an upgrade may later replace the files under a running program."""
 _has_lost_jax = False
 
 

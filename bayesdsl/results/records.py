@@ -103,6 +103,8 @@ class SamplerState:
     """The kind of the plan that the chains run."""
     costs: Mapping[str, float] = field(default_factory=dict)
     """By kind of plan, the counted work for an effective draw as last measured. A plan that is not here is untried."""
+    journal: Mapping[str, Any] | None = None
+    """In a checkpoint whose warm-up is unfinished: how far that got. Only the version that wrote it reads it."""
 
 
 def steps_in_words(steps: Sequence[Step]) -> str:

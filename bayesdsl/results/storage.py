@@ -84,7 +84,10 @@ def save(draws: Draws, path: PathName, *, is_checkpoint: bool = False) -> None:
         )
         root.create_variable(f"/{_MANIFEST}", ("byte",), data=np.frombuffer(manifest, np.uint8))
         is_compact = any("held" in each for group in described.values() for each in group["variables"].values())
-        root.attrs.update({_VERSION: FORMAT_VERSION if is_compact else 2, _CHECKSUM: zlib.crc32(manifest)})
+        has_journal = isinstance(draws, Fit) and draws.state is not None and draws.state.journal
+        root.attrs.update(
+            {_VERSION: FORMAT_VERSION if is_compact or has_journal else 2, _CHECKSUM: zlib.crc32(manifest)}
+        )
 
 
 def opened(path: Path) -> BinaryIO:
@@ -150,7 +153,7 @@ def _fields(fit: Fit) -> dict[str, Any]:
         "problems": [*map(_problem_fields, fit.problems)],
         "run_problems": [*map(_problem_fields, fit.run_problems)],
         "identity": fit.identity and vars(fit.identity),
-        "state": fit.state and vars(fit.state),
+        "state": fit.state and {name: each for name, each in vars(fit.state).items() if name != "journal" or each},
     }
 
 

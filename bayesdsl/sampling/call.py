@@ -48,6 +48,8 @@ class Call:
     """The arguments that were not left out."""
     earlier: Fit | None = None
     """The fit to go on from. `request.draws` counts its draws too."""
+    journal: Mapping[str, Any] | None = None
+    """Or that of a warm-up to go on with."""
 
     @classmethod
     def of(cls, m: Model, **arguments: Any) -> "Call":
@@ -112,7 +114,8 @@ class Call:
         """Going on from the fit; or, if its warm-up was cut short, starting again with its seed."""
         request, state = dataclasses.replace(self.request, chains=fit.dataset.sizes["chain"]), fit.state
         is_warm = state is not None and state.position > 0 and fit.warmup >= (state.warmup or 0)
-        return dataclasses.replace(self, request=request, seed=fit.seed, earlier=fit if is_warm else None)
+        earlier, journal = (fit, None) if is_warm else (None, state.journal if state else None)
+        return dataclasses.replace(self, request=request, seed=fit.seed, earlier=earlier, journal=journal)
 
     def is_answered_by(self, fit: Fit) -> bool:
         """Whether the fit is the end of the run that this call asks for."""
@@ -178,7 +181,11 @@ class Checkpoint:
 
     def __init__(self, path: PathName | None, machines: Machines) -> None:
         self._path, self._machines = None if path is None else as_path(path), machines
-        self._due = 0.0
+        self._due, self._opened = 0.0, time.perf_counter()
+
+    @property
+    def is_kept(self) -> bool:
+        return self._path is not None
 
     def continued(self, call: Call) -> Call:
         """The call, going on from the file if it is there."""
@@ -208,9 +215,10 @@ class Checkpoint:
             )
         return saved
 
-    def save_if_due(self, snapshot: Callable[[], Fit]) -> None:
-        began = time.perf_counter()
-        if self._path is not None and self._machines.agreed(began >= self._due):
+    def save_if_due(self, snapshot: Callable[[], Fit], *, is_warm: bool = True) -> None:
+        """A short warm-up is not worth saving."""
+        began, due = time.perf_counter(), self._due if is_warm else max(self._due, self._opened + SECONDS_APART)
+        if self._path is not None and self._machines.agreed(began >= due):
             self.save(snapshot())
             ended = time.perf_counter()
             self._due = ended + max(SECONDS_APART, (ended - began) / _LARGEST_SHARE)

@@ -261,9 +261,11 @@ class Chains:
         for count, rows in self._blocks(done, sweeps, thin, (), tuning=False):
             yield count, self._draws(slice(rows))
 
-    def watch(self, sweeps: int, thin: int, *, tuning: bool, marks: Collection[int]) -> Iterator[tuple[int, HostArray]]:
+    def watch(
+        self, done: int, sweeps: int, thin: int, *, tuning: bool, marks: Collection[int]
+    ) -> Iterator[tuple[int, HostArray]]:
         """The same, giving only some scalars of some chains. Whole draws at the `marks` go into `landmarks`."""
-        for count, rows in self._blocks(0, sweeps, thin, marks, tuning=tuning):
+        for count, rows in self._blocks(done, sweeps, thin, marks, tuning=tuning):
             if self.sweeps in marks:
                 self.landmarks[self.sweeps] = self._draws(slice(rows - 1, rows))
             glimpse = self._runner.glimpse(self._first(_WATCHED_CHAINS)[0], slice(rows))

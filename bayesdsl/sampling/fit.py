@@ -27,14 +27,16 @@ from bayesdsl.results.fit import THINNED_FOR_MEMORY, Fit, labelled
 from bayesdsl.results.nested_rhat import are_many
 from bayesdsl.results.records import Identity, SamplerState
 from bayesdsl.sampling.call import Call, Checkpoint, Default
+from bayesdsl.sampling.chains import Chains
 from bayesdsl.sampling.devices.choice import plain_placement
 from bayesdsl.sampling.devices.hardware import Hardware, candidates, usable_cores
 from bayesdsl.sampling.identity import identity_of
+from bayesdsl.sampling.journal import Journal
 from bayesdsl.sampling.launching import Launcher
 from bayesdsl.sampling.monitor import Monitor
 from bayesdsl.sampling.options import Budget, chosen_seed, positive_number
 from bayesdsl.sampling.progress import Progress
-from bayesdsl.sampling.race import Race
+from bayesdsl.sampling.race import Race, Winner
 from bayesdsl.sampling.stopping import Collector
 from bayesdsl.sampling.store import bytes_by_name
 from bayesdsl.sampling.warmup import Warmup
@@ -126,8 +128,11 @@ def fit(
         return call.earlier
 
     def timed(result: Fit) -> Fit:
-        watch.switch("sample")
+        watch.switch(watch.switch("sample"))
         return dataclasses.replace(result, timings={name: watch.seconds[name] for name in _PHASES})
+
+    def save_warmup(run: Callable[[], _Run]) -> None:
+        file.save_if_due(lambda: timed(run().so_far(_UNFINISHED)), is_warm=False)
 
     with ExitStack() as after_warmup:
         with (
@@ -136,7 +141,8 @@ def fit(
             closing(Progress(progress, is_silent=machines.index > 0)) as bar,
             ThreadPoolExecutor(usable_cores()) as pool,
         ):
-            run, interrupts = _warmed(call, hardware, watch, seconds, bar, pool), _Interrupts()
+            keep_warmup = save_warmup if file.is_kept else None
+            run, interrupts = _warmed(call, hardware, watch, seconds, bar, pool, keep_warmup), _Interrupts()
             after_warmup.enter_context(interrupts.held())
             result = _finished(run, interrupts, lambda: file.save_if_due(lambda: timed(run.so_far(_UNFINISHED))))
         file.save(result := timed(result))
@@ -171,7 +177,13 @@ def _require_one_call(call: Call, resume: Any, hardware: Sequence[Hardware], *ot
 
 
 def _warmed(
-    call: Call, hardware: Sequence[Hardware], watch: Stopwatch, seconds: float, bar: Progress, pool: Executor
+    call: Call,
+    hardware: Sequence[Hardware],
+    watch: Stopwatch,
+    seconds: float,
+    bar: Progress,
+    pool: Executor,
+    save: Callable[[Callable[[], _Run]], None] | None,
 ) -> _Run:
     """Chains that are ready to draw: fresh from warm-up, or where the earlier fit left them."""
     statements, request, machines = call.model.statements, call.request, hardware[0].machines
@@ -197,10 +209,17 @@ def _warmed(
     def must_end_warmup() -> bool:
         """It may take half of the time that compiling leaves."""
         nonlocal is_cut_short
-        is_cut_short = is_cut_short or has_passed((seconds + watch.seconds["compile"]) / 2)
+        if is_cut_short := is_cut_short or has_passed((seconds + watch.seconds["compile"]) / 2):
+            journal.close()
         return is_cut_short
 
-    race = Race(plan, Warmup(request, monitor, bar, must_end_warmup, launcher.is_sure_of_modes))
+    def unfinished(chains: Chains) -> _Run:
+        collector = Collector(Winner(chains, {}, None), race)
+        return _Run(call, launcher, collector, chains.sweeps, is_warm=False, journal=journal.contents())
+
+    after_block = None if save is None or call.earlier is not None else lambda chains: save(lambda: unfinished(chains))
+    journal = Journal(request, call.journal, after_block)
+    race = Race(plan, Warmup(request, monitor, bar, must_end_warmup, launcher.is_sure_of_modes, journal))
     if (earlier := call.earlier) is not None and (state := earlier.state) is not None:
         winner = launcher.relaunch(race, earlier, state, same_kernels=call.described_kernels == state.kernels)
         sweeps = earlier.warmup
@@ -209,7 +228,7 @@ def _warmed(
         sweeps = winner.chains.sweeps
     watch.switch("sample")
     collector = Collector(winner, Race(plan, Warmup(request, monitor, bar, lambda: has_passed(seconds))))
-    return _Run(call, launcher, collector, sweeps, is_warm=not is_cut_short)
+    return _Run(call, launcher, collector, sweeps, is_warm=not is_cut_short, journal=journal.at_close)
 
 
 def _may_jump(earlier: Fit) -> bool:
@@ -228,7 +247,8 @@ class _Run:
     collector: Collector
     warmup: int
     is_warm: bool
-    """False if `max_time` cut the warm-up short."""
+    """False during warm-up, and if `max_time` cut that short."""
+    journal: Mapping[str, Any] | None
 
     def draw(self, after_block: Callable[[], None]) -> None:
         """To the end of the run, or until Ctrl-C."""
@@ -345,10 +365,9 @@ class _Run:
         )
         if self.is_warm:
             return state
-        # What goes on from here does the warm-up again: that of a new run, or the tuning of a resumed one.
-        return dataclasses.replace(
-            state, is_finished=False, tuning={}, position=0 if call.earlier is None else state.position
-        )
+        # What goes on from here finishes the warm-up of a new run, or repeats the tuning of a resumed one.
+        position = 0 if call.earlier is None else state.position
+        return dataclasses.replace(state, is_finished=False, tuning={}, position=position, journal=self.journal)
 
     @functools.cached_property
     def _digests(self) -> dict[str, str]:

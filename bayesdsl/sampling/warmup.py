@@ -8,7 +8,8 @@ import functools
 import math
 from collections import deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from bayesdsl.results.diagnostics import diagnose
 from bayesdsl.results.nested_rhat import are_many, largest_z_by_chance, start_count
 from bayesdsl.sampling.chains import Chains, joined
 from bayesdsl.sampling.devices.runners import DrawBlock
+from bayesdsl.sampling.journal import Journal, Window
 from bayesdsl.sampling.laggards import restart_laggards
 from bayesdsl.sampling.monitor import Monitor
 from bayesdsl.sampling.options import Request
@@ -64,6 +66,7 @@ class Warmup:
     is_out_of_time: Callable[[], bool] = lambda: False
     is_sure_of_modes: bool = False
     """So one chain that is far ahead is in the right place, and not merely in a better one."""
+    journal: Journal = field(default_factory=Journal)
 
     def first_round(self, chains: Chains) -> Warmed:
         return self._round(chains, 0, self.request.first_warmup(chains.count, chains.kernel.warmup), _FIRST_WINDOWS)
@@ -90,8 +93,13 @@ class Warmup:
         return warmed
 
     def _round(self, chains: Chains, done: int, sweeps: int, windows: _Windows) -> Warmed:
+        return Warmed(chains, *self.journal.round(chains, lambda: self._figures(chains, done, sweeps, windows)))
+
+    def _figures(self, chains: Chains, done: int, sweeps: int, windows: _Windows) -> list[Any]:
+        """Run a round, for the fields of `Warmed`."""
         self.progress.expect("warm-up", sweeps)
-        begun, harmed = chains.sweeps - done, chains.plan.harmed_by_underflow
+        step, harmed = self.journal.step, chains.plan.harmed_by_underflow
+        begun = step(lambda: chains.sweeps - done)
         marks = {begun + int(share * (done + sweeps)) for share in _LANDMARKS} if are_many(chains.count) else set()
         chains.landmarks = {mark: draw for mark, draw in chains.landmarks.items() if mark in marks}
         thin = math.ceil(sweeps / _MOST_WATCHED_OF_A_REPLICATE) if chains.replicates > 1 else 1
@@ -100,18 +108,23 @@ class Warmup:
         for number, (share, reshape) in enumerate(windows):
             if number == len(windows) - 2 and chains.replicates == 1 and sweeps >= thresholds.SHORTEST_WARMUP:
                 run = functools.partial(window, chains, tuning=True)
-                restart_laggards(chains, self.monitor.program, run, trusts_one=self.is_sure_of_modes)
+                program, is_sure = self.monitor.program, self.is_sure_of_modes
+                step(functools.partial(restart_laggards, chains, program, run, trusts_one=is_sure))
             seen.append(window(chains, int(share * sweeps), tuning=True))
             if harmed:
-                points.append(chains.values(start_count(chains.count)))
-            chains.adapt(reshape=reshape)
+                points.append(step(lambda: chains.values(start_count(chains.count))))
+            step(functools.partial(chains.adapt, reshape=reshape))
         untuned = sweeps - sum(int(share * sweeps) for share, _ in windows)
         seen.append(window(chains, untuned, tuning=False))
         draws = np.concatenate(seen, axis=1)
-        while not self.is_out_of_time() and (shortened := chains.shorten_steps()).any() and self.request.warmup is None:
+        while (
+            not self.is_out_of_time()
+            and (shortened := step(chains.shorten_steps)).any()
+            and self.request.warmup is None
+        ):
             self.progress.expect("warm-up", untuned)
             with chains.only(shortened) as some:
-                some.adapt(reshape=False)
+                step(functools.partial(some.adapt, reshape=False))
                 newer = window(some, untuned, tuning=False)
             draws[:, :, shortened] = np.concatenate([draws[:, :, shortened], newer], axis=1)[:, newer.shape[1] :]
         is_last = done > 0 and 2 * (done + sweeps) > thresholds.LONGEST_WARMUP
@@ -122,18 +135,22 @@ class Warmup:
         for name, ends in harmed.items():
             late = np.concatenate([each[name].reshape(chains.replicates, -1, each[name][0].size) for each in points], 1)
             underflows |= [would_underflow(each, ends) for each in late]
-        figures = chains.work, thin * sweeps_a_draw, has_settled, underflows
-        return Warmed(chains, chains.sweeps - begun, *figures, landmarks)
+        return [chains.sweeps - begun, chains.work, thin * sweeps_a_draw, has_settled, underflows, landmarks]
 
     def _window(self, chains: Chains, sweeps: int, *, tuning: bool, thin: int, marks: Collection[int]) -> HostArray:
         """The watched draws, as (chain, draw, replicate, scalar)."""
-        blocks = [chains.no_glimpse()]
-        for count, glimpse in chains.watch(sweeps, thin, tuning=tuning, marks=marks):
-            blocks.append(glimpse)
-            self.progress.advance(count)
-            if self.is_out_of_time():
-                break
-        return chains.by_replicate(np.concatenate(blocks, axis=1))
+
+        def watched(blocks: Window) -> HostArray:
+            done = sum(count for count, _ in blocks)
+            for block in chains.watch(done, sweeps, thin, tuning=tuning, marks=marks):
+                blocks.append(block)
+                self.journal.after_block(chains)
+                self.progress.advance(block[0])
+                if self.is_out_of_time():
+                    break
+            return chains.by_replicate(np.concatenate([chains.no_glimpse(), *(each for _, each in blocks)], axis=1))
+
+        return self.journal.window(watched)
 
     def _measured(
         self, chains: Chains, draws: HostArray, ess_a_chain: float

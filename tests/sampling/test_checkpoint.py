@@ -13,6 +13,7 @@ from devices.small_models import FAILURES, HOURS, pumps
 from sameness import assert_same, assert_same_run
 
 import bayesdsl as bd
+from bayesdsl import dist
 from bayesdsl.sampling import call as checkpoints
 from bayesdsl.sampling import chains, progress
 from bayesdsl.sampling import fit as fitting
@@ -32,12 +33,16 @@ def path(tmp_path):
     return tmp_path / "run.nc"
 
 
-def broken(path, error, after, **call):
-    """A run that saves after every block, and raises after this many sweeps of sampling."""
-    sampled = []
+def broken(path, error, after, model=PUMPS, stage="sampling", **call):
+    """A run that saves after every block of this stage, and raises after this many of its sweeps."""
+    sampled, stages, save_if_due = [], [], checkpoints.Checkpoint.save_if_due
+
+    def saved(self, snapshot, is_warm=True):
+        if is_warm or stage == "warm-up":
+            save_if_due(self, snapshot, is_warm=is_warm)
 
     def advance(self, sweeps):
-        sampled.append(sweeps * path.exists())
+        sampled.append(sweeps * (stages[-1] == stage))
         if sum(sampled) >= after:
             raise error
 
@@ -46,7 +51,9 @@ def broken(path, error, after, **call):
         patch.setattr(checkpoints, "_LARGEST_SHARE", np.inf)
         patch.setattr(chains.Threads, "rows", property(lambda _: 100, lambda *_: None), raising=False)
         patch.setattr(progress.Progress, "advance", advance)
-        return bd.fit(PUMPS, checkpoint=path, **call)
+        patch.setattr(progress.Progress, "expect", lambda _, name, *__: stages.append(name))
+        patch.setattr(checkpoints.Checkpoint, "save_if_due", saved)
+        return bd.fit(model, checkpoint=path, **call)
 
 
 def started(*arguments, **options):
@@ -98,6 +105,64 @@ def test_ctrl_c_saves_and_a_finished_checkpoint_is_returned_or_extended(path, mo
         patch.delattr(fitting, "make_plan")
         assert_same(bd.fit(PUMPS, checkpoint=path, draws=600), whole)
     assert_same_run(bd.fit(PUMPS, checkpoint=path, draws=700), bd.fit(PUMPS, seed=0, draws=700))
+
+
+@bd.model
+def ridge():
+    """Its first plan crawls, so that warm-up races another."""
+    a, b = bd.sample("a", dist.Normal(0, 10)), bd.sample("b", dist.Gamma(2, 0.2))
+    bd.observe("y", dist.Normal(a + b, 0.02), 1.0)
+
+
+RACED = ridge()
+
+
+@pytest.fixture
+def sweeps(monkeypatch):
+    """Of every block."""
+    counts, advance = [], chains.Threads.advance
+    monkeypatch.setattr(chains.Threads, "advance", lambda self, asked: counts.append(asked[2]) or advance(self, asked))
+    return counts
+
+
+@pytest.mark.slow
+@pytest.mark.shortcuts
+@pytest.mark.parametrize(
+    "model, call", [(PUMPS, {"warmup": 1500}), (PUMPS, {"chains": 64}), (RACED, {})], ids=["long", "many", "raced"]
+)
+def test_a_broken_warmup_goes_on_and_repeats_no_sweep(path, model, call, sweeps):
+    whole = bd.fit(model, seed=0, **call)
+    in_all = sum(sweeps)
+    assert len(whole.state.costs) == 1 + (model is RACED)
+    sweeps.clear()
+    for _ in range(4):
+        with pytest.raises(Crash):
+            broken(path, Crash, (in_all - whole.state.sweeps) // 7, model, "warm-up", seed=0, **call)
+        assert bd.load(path).interrupted
+    assert_same_run(bd.fit(model, checkpoint=path, **call), whole)
+    assert sum(sweeps) == in_all
+
+
+@pytest.mark.slow
+@pytest.mark.shortcuts
+def test_a_warmup_that_max_time_cuts_short_goes_on_too(path, sweeps, monkeypatch):
+    call = {"seed": 0, "warmup": 2000, "draws": 50}
+    with monkeypatch.context() as patch:
+        patch.setattr(fitting.Stopwatch, "elapsed", property(lambda _: sum(sweeps)))
+        assert bd.fit(PUMPS, checkpoint=path, max_time=1000, **call).state.position == 0
+    sweeps.clear()
+    finished = bd.fit(PUMPS, checkpoint=path, **call)
+    assert sum(sweeps) <= 1550
+    assert_same_run(finished, bd.fit(PUMPS, **call))
+
+
+@pytest.mark.slow
+def test_the_warmup_of_another_version_starts_again(path, monkeypatch):
+    with pytest.raises(Crash):
+        broken(path, Crash, 50, stage="warm-up", seed=0)
+    monkeypatch.setattr("bayesdsl.sampling.journal.SOURCE_DIGEST", b"later")
+    monkeypatch.setattr("bayesdsl.sampling.warmup._FIRST_WINDOWS", ((0.3, True), (0.3, False)))
+    assert_same_run(bd.fit(PUMPS, checkpoint=path), bd.fit(PUMPS, seed=0))
 
 
 @pytest.mark.slow
