@@ -11,8 +11,7 @@ from bayesdsl.graph.node import Node
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.planning.planner import first_draft
-from bayesdsl.program import symmetry
+from bayesdsl.planning.planner import make_plan
 from bayesdsl.program.program import Program
 from bayesdsl.results.compact import Compact, as_held
 from bayesdsl.results.convergence import LEAST_ESS, Assessment, Naming
@@ -51,9 +50,8 @@ def relabel(m: Model, fit: Fit, by: str) -> Fit:
     stored = {name: as_held(fit[name]) for name in fit}
     draws = {name: each.held for name, each in stored.items()}
     with float64():
-        draft = first_draft(Program.of(statements))[0]
-        found = symmetry.find(draft.program, draft.points)
-        if found is None:
+        plan, finder = make_plan(Program.of(statements))
+        if (found := plan.symmetry) is None:
             raise ModelError(
                 "No mixture was found in the model: no renumbering of components leaves its likelihood as it is. Hold "
                 "each parameter of the components in one site, with an axis for them."
@@ -66,7 +64,7 @@ def relabel(m: Model, fit: Fit, by: str) -> Fit:
         stored = {
             name: dataclasses.replace(stored[name], held=each) for name, each in found.sorted_by(draws, by).items()
         }
-        point = {name: each[0, 0] for name, each in stored.items()} | dict(draft.points[0])
+        point = {name: each[0, 0] for name, each in stored.items()} | dict(finder.points[0])
         derived = {name: node for name, node in statements.deterministics.items() if name in stored}
         for name in changed_by(found, derived, point):
             stored[name] = _recomputed(name, derived[name], stored)

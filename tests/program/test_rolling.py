@@ -6,6 +6,7 @@ from scipy import stats
 
 import bayesdsl as bd
 from bayesdsl import dist
+from bayesdsl.errors import FitWarning
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.graph.node import ordered
 from bayesdsl.language import tracing
@@ -146,3 +147,13 @@ def test_a_fit_that_moved_each_site_by_itself_is_resumed(monkeypatch):
     np.testing.assert_array_equal(fit["t2"][:, :200], first["t2"])
     rows = Y.ravel()[np.arange(24) % (TURNS + 1) == 3]
     assert_moments(fit["t2"].to_numpy(), 2 * rows.sum() / (1 + 4 * rows.size), (1 + 4 * rows.size) ** -0.5)
+
+
+@pytest.mark.slow
+def test_labels_that_have_names_of_their_own_are_sorted_with_their_components():
+    m = _model("labels")
+    with pytest.warns(FitWarning, match="Label switching"):
+        fit = bd.fit(m, seed=0)
+    tidy = bd.relabel(m, fit, by="mu")
+    assert (np.diff(tidy["mu"]) > 0).all()
+    np.testing.assert_array_equal(tidy["mu"].isel(mu_dim_0=tidy["z3"]), fit["mu"].isel(mu_dim_0=fit["z3"]))
