@@ -237,7 +237,7 @@ def _by_identity(name: str, inputs: Sequence[Node], dtype: Any) -> Node | None:
 
 def _before_taking(operation: Operation, inputs: Sequence[Node], dtype: Any) -> Node | None:
     """`exp(a[g])` as `exp(a)[g]`, where `a` is the smaller."""
-    arrays = [node for node in inputs if node.size > 1]
+    arrays = [node for node in inputs if node.size != 1]
     if not arrays or any(node.op != "take" for node in arrays):
         return None
     table, index = arrays[0].inputs
@@ -247,5 +247,5 @@ def _before_taking(operation: Operation, inputs: Sequence[Node], dtype: Any) -> 
         return None
     if index.is_constant and not np.bincount(index.value.ravel(), minlength=table.size).all():
         return None  # an element that nothing reads may be invalid, and would spoil the gradient
-    tables = [flatten(node.inputs[0]) if node.size > 1 else node for node in inputs]
+    tables = [flatten(node.inputs[0]) if node.size != 1 else node for node in inputs]
     return take(broadcast(_elementwise(operation, tables, dtype), (table.size,)), index)

@@ -15,11 +15,11 @@ import numpy as np
 from jax._src.core import eval_trace
 from jax.extend.core import set_current_trace
 
-from bayesdsl.graph.jaxprs import opened
+from bayesdsl.graph.jaxprs import REARRANGING, opened
 from bayesdsl.graph.operations import HOST_ELEMENTWISE
 from bayesdsl.numerics.arrays import HostArray
 
-_EXACT = ("add", "sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n")
+_EXACT = ("add", "sub", "mul", "neg", "sqrt", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n")
 _DTYPES = frozenset(map(np.dtype, (bool, np.int32, np.int64, np.float64)))
 
 
@@ -33,6 +33,7 @@ _OTHERS: dict[str, Callable[..., HostArray]] = {
     "convert_element_type": lambda _, x: x,
     "broadcast_in_dim": _broadcast,
     "iota": lambda params: np.indices(params["shape"], sparse=True)[params["dimension"]],
+    **{name: REARRANGING[name] for name in ("concatenate", "stack", "pad", "slice")},
 }
 """Each result is then cast and broadcast."""
 _lock = threading.RLock()

@@ -34,7 +34,7 @@ _ADDING = {"scatter-add", "scatter-sub"}
 _ELEMENTWISE = {*HOST_ELEMENTWISE, "integer_pow", "convert_element_type"}
 _CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 _OPENED = ("_softmax", "_logsumexp_impl")  # so that the logarithm of a share can be taken exactly
-_REARRANGING: dict[str, Callable[..., Any]] = {
+REARRANGING: dict[str, Callable[..., Any]] = {
     "slice": lambda p, x: x[tuple(map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * x.ndim))],
     "rev": lambda p, x: np.flip(x, p["dimensions"]),
     "tile": lambda p, x: np.tile(x, p["reps"]),
@@ -231,8 +231,8 @@ class Importer:
             lengths = dict(zip(axes, inputs[0].shape, strict=True))
             aligned = tuple(lengths.get(axis, 1) for axis in range(result.ndim))
             return [build.broadcast(build.reshape(inputs[0], aligned), result.shape)]
-        if name in _REARRANGING:
-            return _rearranged(functools.partial(_REARRANGING[name], params), inputs)
+        if name in REARRANGING:
+            return _rearranged(functools.partial(REARRANGING[name], params), inputs)
         is_checked = self._lookups is not None and name in _INDEXING and not chosen_mode(equation)
         indexed = self._indexed(name, params, inputs, result.shape, line if is_checked else None)
         if indexed is not None:

@@ -15,6 +15,9 @@ QUICK = {
     "a weak scalar": lambda: jnp.multiply(3, 0.1),
     "wrapped labels": lambda: jnp.where(jnp.less(LABELS, 0), jnp.add(LABELS, 3), LABELS).astype(np.int32)[:, None],
     "truth values": lambda: ~jnp.greater(np.array([np.nan, 1.0, -0.0]), 0) & jnp.asarray([1.5, 0.0, np.nan], bool),
+    "a square root": lambda: jnp.sqrt(np.array([0.0, 0.1, 7.0])),
+    "joined arrays": lambda: jnp.concatenate([jnp.stack([LABELS, LABELS])[:, 1:], np.ones((2, 1), int)], axis=1),
+    "padding": lambda: jax.lax.pad(np.arange(6.0).reshape(2, 3), 0.5, [(1, 0, 1), (-1, 2, 2)]),
 }
 OTHERS = {
     "a weak array": lambda: jnp.full((2, 3), 0.5) * 3,
