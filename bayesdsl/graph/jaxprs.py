@@ -21,7 +21,7 @@ from bayesdsl.graph.evaluate import evaluate_on_host, work
 from bayesdsl.graph.node import Node, Operation, constant, digest_of, ordered, variable
 from bayesdsl.graph.operations import HOST_ELEMENTWISE, Lookup, Window, host_version, output
 from bayesdsl.numerics.arrays import Array, HostArray, Shape, compact, positions
-from bayesdsl.numerics.runtime import CPU_OPTIONS, without_garbage_collection
+from bayesdsl.numerics.runtime import without_garbage_collection
 from bayesdsl.numerics.sparse import indicator, repeatable_sums
 
 _TYPICAL_TURNS = 5
@@ -170,6 +170,13 @@ def _padded(array: HostArray, filler: HostArray, config: Sequence[tuple[int, int
 def _eagerly(function: Callable[..., Any], *arguments: Any) -> Any:
     with jax.ensure_compile_time_eval():
         return jax.tree.map(np.asarray, function(*arguments))
+
+
+def _loop_on_host(traced: Callable[..., Any]) -> Callable[..., Any]:
+    from bayesdsl.graph.jit import Jitted  # which imports this file
+
+    program = Jitted(traced)
+    return lambda *arrays: jax.tree.map(np.asarray, program(*arrays))
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
@@ -405,8 +412,8 @@ def _operation(equation: Any) -> Operation:
         inner_work = 0
     elif name in ("cholesky", "lu", "eigh", "triangular_solve"):
         inner_work = result.size * equation.invars[0].aval.shape[-1] / 4
-    host = host_version(name, params, result.shape) or functools.partial(
-        _eagerly, jax.jit(traced, compiler_options=CPU_OPTIONS) if name in _LOOPS else traced
+    host = host_version(name, params, result.shape) or (
+        _loop_on_host(traced) if name in _LOOPS else functools.partial(_eagerly, traced)
     )
     plain |= {"loop": loop_of(equation, bodies[0])} if name == "scan" else {}
     results = tuple(itertools.chain(*bodies))
