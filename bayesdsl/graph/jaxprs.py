@@ -176,7 +176,12 @@ def _loop_on_host(traced: Callable[..., Any]) -> Callable[..., Any]:
     from bayesdsl.graph.jit import Jitted  # which imports this file
 
     program = Jitted(traced)
-    return lambda *arrays: jax.tree.map(np.asarray, program(*arrays))
+
+    def run(*arrays: Array) -> Any:
+        with jax.core.eval_context():  # even while something else is being traced
+            return jax.tree.map(np.asarray, program(*arrays))
+
+    return run
 
 
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
