@@ -13,6 +13,7 @@ from jax import lax
 
 from bayesdsl.dist.densities import TRUNCATED, label_weights
 from bayesdsl.dist.masses import between
+from bayesdsl.dist.saddle_points import log_poisson
 from bayesdsl.dist.scoring import unvalidated, unwrap
 from bayesdsl.dist.supports import HURDLES, ZERO_INFLATED, support_of
 from bayesdsl.numerics import lockstep
@@ -25,8 +26,7 @@ from bayesdsl.numerics.vectorised import quickest_log, stored
 _LONGEST_RUNNING_SUM = 32
 _TRIES = 14  # each is accepted at least 95% of the time, so all fail once in 1e18
 _MOST_REJECTIONS = 500
-_RATE_TO_INVERT = 200.0
-_SMALL_RATE = 1000.0  # `jax.random.poisson` works in 32 bits, which is enough up to here
+_RATE_TO_INVERT = 30.0
 
 
 def gamma_above_one(random: RandomStream, shape: Array) -> Array:
@@ -157,24 +157,31 @@ def inverse_wishart(random: RandomStream, freedom: Array, scale_matrix: Array) -
     )
 
 
-def poisson(random: RandomStream, rate: Array, *, by_inversion: bool = False) -> Array:
-    """A large rate is cut down by drawing the time of an arrival that lies 8 sd short of it.
-
-    The rest goes `by_inversion` in a sweep, where it is mostly small and `jax.random` would cost more than all else.
-    """
-    stream, small = random.fork(), _RATE_TO_INVERT if by_inversion else _SMALL_RATE
-
-    def skip_ahead(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        turn, count, left = state
-        arrivals = jnp.floor(jnp.maximum(left - 8 * jnp.sqrt(left), 1))
-        large = left > small
-        time = gamma_above_one(stream.at(turn), jnp.where(large, arrivals, 1))
-        return turn + 1, count + jnp.where(large, arrivals, 0), jnp.maximum(left - jnp.where(large, time, 0), 0)
-
+def poisson(random: RandomStream, rate: Array) -> Array:
     rate = jnp.minimum(rate, 2.0**62)  # the count must fit an int64
-    start = (0, jnp.zeros(rate.shape), rate)
-    _, count, left = lax.while_loop(lambda state: (state[2] > small).any(), skip_ahead, start)
-    return count.astype(int) + (_inverted(random, left) if by_inversion else jax.random.poisson(random.key(), left))
+    is_large = rate > _RATE_TO_INVERT
+    return _by_rejection(random, jnp.where(is_large, rate, 0)) + _inverted(random, jnp.where(is_large, 0, rate))
+
+
+def _by_rejection(random: RandomStream, rate: Array) -> Array:
+    """A Poisson variate, for a rate of 0 or above 10, by the transformed rejection of Hörmann (1993)."""
+    stream, whole, b = random.fork(), jnp.floor(rate), 0.931 + 2.53 * jnp.sqrt(rate)
+    a, height = -0.059 + 0.02483 * b, 1.1239 + 1.1328 / (b - 3.4)
+
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """The count is held as its excess over `whole`, so that a vast rate does not round it."""
+        turn, found = state
+        fresh = stream.at(turn)
+        u = fresh.uniform(rate.shape) - 0.5
+        edge = 0.5 - jnp.abs(u)
+        excess = jnp.floor((2 * a / edge + b) * u + (rate - whole) + 0.43)
+        log_mass = log_poisson(whole + excess, rate - whole - excess, jnp.log(rate))
+        accepted = (excess >= -whole) & (jnp.log(fresh.uniform(rate.shape) * height / (a / edge**2 + b)) < log_mass)
+        return turn + 1, jnp.where(accepted & jnp.isnan(found), excess, found)
+
+    start = 0, jnp.where(rate > 0, jnp.nan, 0.0)
+    excess = lax.while_loop(lambda state: (state[0] < _MOST_REJECTIONS) & jnp.isnan(state[1]).any(), attempt, start)[1]
+    return whole.astype(int) + excess.astype(int)
 
 
 def _inverted(random: RandomStream, rate: Array) -> Array:
@@ -211,7 +218,10 @@ def _truncated(random: RandomStream, d: Any, shape: Shape) -> Array:
 
 
 def _by_numpyro(random: RandomStream, d: Any, shape: Shape) -> Array:
-    return d.expand(shape).sample(random.key())
+    try:
+        return d.expand(shape).sample(random.key())
+    except NotImplementedError:  # `jax.random.poisson` takes no other generator
+        return d.expand(shape).sample(random.key("threefry2x32"))
 
 
 def _spread(shape: Shape, *parameters: Array) -> list[Array]:
@@ -220,6 +230,11 @@ def _spread(shape: Shape, *parameters: Array) -> list[Array]:
 
 def _gamma(random: RandomStream, d: Any, shape: Shape) -> Array:
     return gamma(random, *_spread(shape, d.concentration, d.rate))
+
+
+def _student(random: RandomStream, d: Any, shape: Shape) -> Array:
+    (half,) = _spread(shape, d.df / 2)
+    return d.loc + d.scale * random.normal(shape) * lax.rsqrt(gamma(random, half, half))
 
 
 def _multinomial(random: RandomStream, d: Any, shape: Shape) -> Array:
@@ -254,6 +269,7 @@ _VARIATES: dict[type, Callable[[RandomStream, Any, Shape], Array]] = {
     nd.Normal: lambda random, d, shape: d.loc + d.scale * random.normal(shape),
     nd.Delta: lambda random, d, shape: jnp.broadcast_to(d.v, shape + d.event_shape),
     nd.Levy: lambda random, d, shape: d.loc + d.scale / random.normal(shape) ** 2,
+    nd.StudentT: _student,
     nd.Gamma: _gamma,
     nd.Chi2: _gamma,
     nd.InverseGamma: lambda random, d, shape: inverse_gamma(random, *_spread(shape, d.concentration, d.rate)),

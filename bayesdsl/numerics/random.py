@@ -7,11 +7,13 @@ generator (Steele, Lea and Flood, 2014) read by position, so a number is a few i
 import hashlib
 import math
 import struct
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.random import define_prng_impl
 
 from bayesdsl.numerics.arrays import Array, Shape
 from bayesdsl.numerics.elementary import cos_pi
@@ -28,6 +30,27 @@ def _scramble(bits: Array) -> Array:
 
 def _folded(bits: Array, shift: int) -> Array:
     return lax.bitwise_xor(bits, lax.shift_right_logical(bits, np.uint64(shift)))
+
+
+def _halves(bits: Array) -> Array:
+    """JAX holds a key as 32-bit words."""
+    return (bits[..., None] >> np.array([0, 32], np.uint64)).astype(np.uint32)
+
+
+def _stream_of(halves: Array, offset: int) -> "RandomStream":
+    return RandomStream(halves[0].astype(np.uint64) | halves[1].astype(np.uint64) << np.uint64(32), offset)
+
+
+_SPLIT_MIX = define_prng_impl(
+    key_shape=(2,),
+    seed=lambda seed: _halves(_scramble(seed.astype(np.uint64))),
+    random_bits=lambda key, width, shape: _stream_of(key, 0).bits(shape).astype(f"uint{width}"),
+    split=lambda key, shape: _halves(_stream_of(key, 1).bits(shape)),
+    fold_in=lambda key, number: _halves(_stream_of(key, 2).fork().at(number).bits()),
+    name="splitmix64",
+    tag="splitmix64",
+)
+"""The same generator behind `jax.random`, whose own takes XLA about a second to compile for each request."""
 
 
 class RandomStream:
@@ -58,20 +81,21 @@ class RandomStream:
         first = (self._offset + _STRIDE) % 2**64  # not from 0, which scrambling leaves as it is
         return RandomStream(self._bits(first, jnp.asarray(position).astype(np.uint64)))
 
+    def bits(self, shape: Shape = ()) -> Array:
+        return self._bits(self._next_offset(), lax.iota(np.uint64, math.prod(shape)).reshape(shape) if shape else None)
+
     def uniform(self, shape: Shape = ()) -> Array:
         """Uniform on (0, 1), never at either end."""
-        bits = self._bits(self._next_offset(), lax.iota(np.uint64, math.prod(shape)).reshape(shape) if shape else None)
-        bits = lax.bitwise_or(lax.shift_right_logical(bits, np.uint64(12)), _EXPONENT_OF_ONE)
+        bits = lax.bitwise_or(lax.shift_right_logical(self.bits(shape), np.uint64(12)), _EXPONENT_OF_ONE)
         return lax.sub(lax.bitcast_convert_type(bits, np.float64), 1 - 2.0**-53)
 
     def normal(self, shape: Shape = ()) -> Array:
         """Standard normal, by the Box-Muller map."""
         return jnp.sqrt(-2 * quickest_log(self.uniform(shape))) * cos_pi(self.uniform(shape))
 
-    def key(self) -> Array:
+    def key(self, generator: Any = _SPLIT_MIX) -> Array:
         """A key for `jax.random`."""
-        halves = lax.bitcast_convert_type(self._bits(self._next_offset()), np.uint32)
-        return jax.random.wrap_key_data(halves, impl="threefry2x32")
+        return jax.random.wrap_key_data(_halves(self.bits()), impl=generator)
 
     @classmethod
     def from_key(cls, key: Array) -> "RandomStream":

@@ -47,7 +47,7 @@ class Unseen:
         (rate,) = evaluate([self.rate], values)
         if self.concentration is not None:
             rate *= variates.gamma(random, evaluate([self.concentration], values)[0], 1.0)
-        return values[self.name] + variates.poisson(random, rate, by_inversion=True)
+        return values[self.name] + variates.poisson(random, rate)
 
 
 def with_bounded_count(program: Program, name: str) -> Rewrite[Unseen] | None:

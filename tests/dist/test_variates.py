@@ -26,6 +26,7 @@ def draws_of(make):
 
 CONTINUOUS = {
     "Normal": (lambda: dist.Normal(1, 2), stats.norm(1, 2)),
+    "StudentT": (lambda: dist.StudentT(0.7, 1, 2), stats.t(0.7, 1, 2)),
     "Gamma": (lambda: dist.Gamma(0.3, 2), stats.gamma(0.3, 0, 0.5)),
     "large Gamma": (lambda: dist.Gamma(1e12, 1), stats.norm(1e12, 1e6)),
     "InverseGamma": (lambda: dist.InverseGamma(3, 2), stats.invgamma(3, 0, 2)),
@@ -46,7 +47,9 @@ CONTINUOUS = {
 }
 DISCRETE = {
     "Poisson": (lambda: dist.Poisson(3), stats.poisson(3)),
-    "Poisson at the switch": (lambda: dist.Poisson(1001), stats.poisson(1001)),
+    "Poisson below the switch": (lambda: dist.Poisson(30), stats.poisson(30)),
+    "Poisson above the switch": (lambda: dist.Poisson(30.7), stats.poisson(30.7)),
+    "Poisson by jax.random": (lambda: type("Own", (dist.Poisson,), {})(3.0), stats.poisson(3)),
     "large Poisson": (lambda: dist.Poisson(1e8), stats.poisson(1e8)),
     "Bernoulli": (lambda: dist.Bernoulli(0.3), stats.bernoulli(0.3)),
     "Binomial": (lambda: dist.Binomial(10, 0.7), stats.binom(10, 0.7)),
@@ -74,6 +77,12 @@ def test_discrete(name):
     assert draws.dtype == np.int64
     spread_over_each_step = law.cdf(draws - 1) + np.random.default_rng(0).random(SIZE) * law.pmf(draws)
     assert stats.kstest(spread_over_each_step, "uniform").pvalue > LEVEL
+
+
+def test_a_vast_poisson_rate_is_not_rounded():
+    draws = draws_of(lambda: dist.Poisson(2.0**60))
+    assert stats.kstest((draws - 2**60) / 2**30, "norm").pvalue > LEVEL
+    assert stats.chisquare(np.bincount(draws % 8)).pvalue > LEVEL
 
 
 def test_a_tiny_gamma_shape_gives_no_zero():

@@ -24,6 +24,10 @@ def test_requests_forks_positions_and_elements_are_independent_uniforms():
         elements = random.uniform((SIZE + 1,))
         whole = [random.uniform((SIZE,)), random.fork().uniform((SIZE,)), random.fork().fork().uniform((SIZE,))]
         whole += [jax.random.uniform(random.key(), (SIZE,)), jnp.append(by_key, 0.5)]
+        key = random.key()
+        split, folded = jax.random.split(key, SIZE), jax.vmap(jax.random.fold_in, (None, 0))(key, count[:-1])
+        whole += [jax.vmap(jax.random.uniform)(keys) for keys in (split, folded)]
+        whole += [*jax.vmap(lambda key: jax.vmap(jax.random.uniform)(jax.random.split(key)))(split).T]
         return jnp.stack([*whole, elements[1:], elements[:-1], *by_position[1:].T, by_position[:-1, 0]])
 
     rows = computed(streams)
