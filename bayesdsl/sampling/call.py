@@ -19,12 +19,14 @@ from bayesdsl.errors import ModelError, warn
 from bayesdsl.kernels.requests import checked_requests
 from bayesdsl.language.model import Model, starting_values
 from bayesdsl.results import storage
+from bayesdsl.results.compact import as_held
 from bayesdsl.results.files import PathName, as_path, refuse_if_unwritable
 from bayesdsl.results.fit import Fit
 from bayesdsl.results.records import Arrays, SamplerState
 from bayesdsl.sampling.devices.hardware import Machines
 from bayesdsl.sampling.identity import require_same_model
 from bayesdsl.sampling.options import Request, chosen_names, positive_number, whole_number
+from bayesdsl.sampling.relabelling import without_data
 
 _WITHOUT_FUNCTIONS = {"RandomWalk": requests.RandomWalk, "Slice": requests.Slice, "NUTS": requests.NUTS}
 
@@ -101,7 +103,7 @@ class Call:
             self.request,
             draws=self.request.draws and self.request.draws + fit.dataset.sizes["draw"],
             warmup=state.warmup,
-            thin=state.thin,
+            thin=state.thin // fit.thinned_for_memory,
             stored=stored,
             monitored=chosen_names(
                 "monitor", self.request.monitored if "monitor" in self.stated else state.monitor, stored
@@ -145,7 +147,7 @@ class Call:
         pairs: dict[str, tuple[Any, Any]] = {
             "seed": (fit.seed if self.seed is None else self.seed, fit.seed),
             "chains": (request.chains, len(state.keys)),
-            "thin": (request.thin, state.thin),
+            "thin": (request.thin, state.thin // fit.thinned_for_memory),
             "keep": (sorted(request.stored), sorted(fit)),
             "warmup": (request.warmup, fit.warmup if request.warmup == fit.warmup else state.warmup),
             "init": (_listed(self.init), _listed(state.init)),
@@ -199,16 +201,23 @@ class Checkpoint:
         if (path := self._path) is None:
             return None
 
-        def contents() -> bytes:
+        def exists() -> bool:
             refuse_if_unwritable(path)
-            if not path.exists():
+            return path.exists()
+
+        def contents() -> bytes:
+            if not exists():
                 return b""
             with storage.opened(path) as file:
                 return file.read() or b"empty"
 
-        if not (data := self._machines.from_first(contents)):
+        if self._machines.count == 1 and exists() and path.stat().st_size:  # without a second copy of the draws
+            with storage.opened(path) as file:
+                saved, is_checkpoint = storage.read(file, path)
+        elif data := self._machines.from_first(contents):
+            saved, is_checkpoint = storage.read(io.BytesIO(data), path)
+        else:
             return None
-        saved, is_checkpoint = storage.read(io.BytesIO(data), path)
         if not is_checkpoint or not isinstance(saved, Fit):
             raise ModelError(
                 f"'{path}' holds saved draws, not a checkpoint. To add to a fit, use resume=bd.load(path)."
@@ -241,9 +250,12 @@ def _joined(call: Call, saved: Fit) -> Call:
         raise ModelError(f"The checkpoint holds {length:,} draws a chain, and draws= asks for {call.request.draws:,}.")
     if (resumed := call.earlier) is None:
         return call.after(saved)
-    dropped = max(saved.warmup - resumed.warmup, 0) // state.thin  # as burn-in, since it was resumed
-    kept = resumed.dataset.isel(draw=slice(dropped, dropped + length))
-    shared = kept.sizes["draw"]
-    if not all(np.array_equal(saved[name][:, :shared], kept[name], equal_nan=True) for name in saved):
-        raise ModelError("The checkpoint is of another run than the fit in resume=.")
-    return call.after(saved) if dropped + length >= resumed.dataset.sizes["draw"] else call
+    every = max(saved.thinned_for_memory // resumed.thinned_for_memory, 1)
+    dropped = max(saved.warmup - resumed.warmup, 0) // (state.thin // every)  # as burn-in, since it was resumed
+    for name in saved:
+        kept = as_held(resumed[name]).held[:, dropped + every - 1 :: every][:, :length]
+        own = as_held(saved[name]).held[:, : kept.shape[1]]
+        own, kept = (without_data(call.model.statements, name, each) for each in (own, kept))
+        if not np.array_equal(own, kept, equal_nan=own.dtype.kind == "f"):
+            raise ModelError("The checkpoint is of another run than the fit in resume=.")
+    return call.after(saved) if dropped + every * (length + 1) > resumed.dataset.sizes["draw"] else call

@@ -79,7 +79,7 @@ def test_draws_that_fill_their_room_are_thinned_and_reach_the_ess(cause, unthinn
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bayesdsl.errors.FitWarning")
-def test_a_run_that_was_interrupted_after_thinning_goes_on_as_an_unbroken_one(monkeypatch):
+def test_a_run_that_was_interrupted_after_thinning_goes_on_as_an_unbroken_one(monkeypatch, tmp_path):
     allow(monkeypatch, 4 * 751 * BYTES_A_DRAW)
     whole, collect = bd.fit(location(), **SLOW), stopping.Collector.collect
 
@@ -90,9 +90,12 @@ def test_a_run_that_was_interrupted_after_thinning_goes_on_as_an_unbroken_one(mo
 
     with monkeypatch.context() as patch:
         patch.setattr(stopping.Collector, "collect", interrupted)
-        cut = bd.fit(location(), **SLOW)
+        cut = bd.fit(location(), checkpoint=tmp_path / "run.nc", **SLOW)
     assert (cut.interrupted, cut.thinned_for_memory) == (True, 4)
     assert_same_run(bd.fit(location(), resume=cut), whole)
+    assert_same_run(bd.fit(location(), checkpoint=tmp_path / "run.nc", **SLOW), whole)
+    for _ in range(2):
+        assert_same_run(bd.fit(location(), resume=cut, checkpoint=tmp_path / "resumed.nc"), whole)
 
 
 @pytest.mark.slow
