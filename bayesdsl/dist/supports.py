@@ -18,6 +18,7 @@ from numpyro.distributions import (
     constraints,
     transforms,
 )
+from numpyro.distributions.discrete import ZeroInflatedLogits, ZeroInflatedProbs
 
 from bayesdsl.dist.densities import families
 from bayesdsl.numerics.arrays import Array
@@ -36,7 +37,7 @@ _IN_WORDS = {
     "simplex": "non-negative with a sum of one",
     "multinomial": "whole numbers that add up to the total count",
 }
-ZERO_INFLATED = (nd.discrete.ZeroInflatedProbs, nd.discrete.ZeroInflatedLogits, nd.ZeroInflatedPoisson)
+ZERO_INFLATED = (ZeroInflatedProbs, ZeroInflatedLogits, nd.ZeroInflatedPoisson)
 HURDLES = families("HurdleProbs", "HurdleLogits", "HurdlePoisson", "HurdleGamma", "HurdleLogNormal")
 MIXTURES = (nd.MixtureSameFamily, nd.MixtureGeneral)
 WRAPPERS = (nd.ExpandedDistribution, nd.Independent, nd.MaskedDistribution)

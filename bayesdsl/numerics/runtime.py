@@ -33,7 +33,7 @@ CPU_OPTIONS: dict[str, str | bool | int] = {"xla_disable_hlo_passes": _SKIPPED_P
 if _HAS_OLDER_EMITTERS := jax.__version_info__ < (0, 11):  # they compile in under half the time, and run as fast
     CPU_OPTIONS |= {
         "xla_cpu_use_fusion_emitters": False,
-        "xla_cpu_parallel_codegen_split_count": 1,
+        "xla_cpu_parallel_codegen_split_count": 4,  # parts that compile side by side; more would cost one core time
         "xla_cpu_prefer_vector_width": 512,
         "xla_disable_hlo_passes": f"{_SKIPPED_PASSES},tree_reduction_rewriter",
     }
