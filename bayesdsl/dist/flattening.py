@@ -3,7 +3,8 @@
 NumPyro's own order follows Python's hashes of the names, so no compiled program would be found twice.
 """
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,16 +15,16 @@ class _Place(int):
     """A leaf, which a plain attribute such as a length is not."""
 
 
-def flattened(distribution: Any) -> tuple[list[Any], Any]:
-    """Its leaves, and a template that holds the number of each."""
+def flattened(distribution: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """Its leaves, and how to make it again from others."""
     leaves, structure = jax.tree.flatten(distribution)
     places = [*map(_Place, range(len(leaves)))]
-    order = list(dict.fromkeys([*_by_name(jax.tree.unflatten(structure, places)), *places]))
-    return [leaves[k] for k in order], jax.tree.unflatten(structure, [*map(order.index, places)])
-
-
-def unflattened(template: Any, leaves: Sequence[Any]) -> Any:
-    return jax.tree.map(leaves.__getitem__, template)
+    try:
+        order = list(dict.fromkeys([*_by_name(jax.tree.unflatten(structure, places)), *places]))
+        template = jax.tree.unflatten(structure, [*map(order.index, places)])
+    except Exception:  # a class of the user's may compute with its leaves as it is made
+        return leaves, functools.partial(jax.tree.unflatten, structure)
+    return [leaves[k] for k in order], lambda others: jax.tree.map(others.__getitem__, template)
 
 
 def _by_name(tree: Any) -> Iterator[int]:

@@ -21,7 +21,7 @@ def compiled(function: Callable[..., Any], *example: Any, is_brief: bool = False
     One that `is_brief` runs for much less time than it compiles. It compiles twice as fast, and runs far more slowly.
     """
     with phase("compile"), without_garbage_collection():
-        devices = [jax.default_device.value]
+        devices = [jax.default_device.value or jax.local_devices()[0]]
         description = Description((function, jax.tree.map(_type_of, example), is_brief))
         shortcut, arguments = Shortcut(description, devices), jax.tree.leaves(example)
         if (found := shortcut.taken(len(arguments))) is not None:

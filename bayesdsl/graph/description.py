@@ -26,13 +26,13 @@ from bayesdsl.numerics.operands import Operand, Untraced, derived
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, slice, range, type(...)})
 _OPEN_PACKAGES = frozenset({"bayesdsl", "numpyro"})  # whose objects keep all that they know in their attributes
 _CONTENTS: dict[type, Callable[[Any], Iterable[Any]]] = {
+    object: lambda _: [],  # `jax.vmap` has one for an axis without a name
     MethodType: attrgetter("__func__", "__self__"),
     functools.partial: attrgetter("func", "args", "keywords"),
     itemgetter: lambda getter: getter.__reduce__()[1],
     type(float64()): attrgetter("func", "args", "kwds"),
     type(jax.jit(abs)): lambda jitted: [jitted.__wrapped__],
     jax.custom_jvp: attrgetter("fun", "jvp", "nondiff_argnums"),
-    jax.tree_util.PyTreeDef: lambda tree: [tree.unflatten(range(tree.num_leaves))],  # NumPyro orders leaves by hash
     sparse.csr_array: attrgetter("shape", "indptr", "indices", "data"),
 }
 """Of the other types that the library's functions close over."""
@@ -131,6 +131,8 @@ class Description:
             self._add_all(_name_of(value.__code__), [value.__defaults__, value.__kwdefaults__, *closed_over])
         elif type(value) in _CONTENTS:
             self._add_all(type(value).__name__, _CONTENTS[type(value)](value))
+        elif isinstance(value, jax.tree_util.PyTreeDef) and "CustomNode" not in str(value):  # NumPyro's go by hash
+            self.parts.append(str(value))
         elif isinstance(value, Operation):
             self._add_operation(value)
         elif type(value).__module__.partition(".")[0] in _OPEN_PACKAGES:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import numpyro.distributions as nd
 from numpyro.distributions import constraints
 
 from bayesdsl.dist.constructed import Ordered
-from bayesdsl.dist.flattening import flattened, unflattened
+from bayesdsl.dist.flattening import flattened
 from bayesdsl.dist.improper import ImproperPrior
 from bayesdsl.dist.scoring import (
     Elements,
@@ -374,15 +374,15 @@ def _prior(elements: Elements, facts: _Facts) -> dict[str, Any]:
         with contextlib.suppress(NotImplementedError, TypeError, ValueError, ZeroDivisionError):  # it may have none
             guess = base.rough_moment(moment) if isinstance(base, Derived) else getattr(base, moment)
             arrays[moment] = jnp.broadcast_to(jnp.asarray(guess, float), elements.shape + base.event_shape)
-    leaves, template = flattened(base)
+    leaves, make = flattened(base)
     if all(map(is_array, leaves)):
-        facts.rebuild = functools.partial(_rebuilt, template, elements.shape)
+        facts.rebuild = functools.partial(_rebuilt, make, elements.shape)
         arrays["leaves"] = [jnp.asarray(leaf) for leaf in leaves]
     return arrays
 
 
-def _rebuilt(template: Any, shape: Shape, leaves: list[Array]) -> Any:
-    return unflattened(template, leaves).expand(shape)
+def _rebuilt(make: Callable[[list[Array]], Any], shape: Shape, leaves: list[Array]) -> Any:
+    return make(leaves).expand(shape)
 
 
 def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any], origin: tuple[Any, ...] = ()) -> Factor:

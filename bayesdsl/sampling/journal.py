@@ -37,7 +37,7 @@ class Journal:
         self.at_close: Mapping[str, Any] | None = None
 
     def round(self, chains: Chains, work: Callable[[], _Result]) -> _Result:
-        if self._after_block is not None and chains is not self._chains.get(chains.plan.kind):
+        if (self._after_block or self._saved) and chains is not self._chains.get(chains.plan.kind):
             self._enter(chains)
         if not self._has_saved("rounds"):
             result = self._noted("rounds", work)

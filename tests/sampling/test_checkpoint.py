@@ -149,11 +149,17 @@ def test_a_warmup_that_max_time_cuts_short_goes_on_too(path, sweeps, monkeypatch
     call = {"seed": 0, "warmup": 2000, "draws": 50}
     with monkeypatch.context() as patch:
         patch.setattr(fitting.Stopwatch, "elapsed", property(lambda _: sum(sweeps)))
-        assert bd.fit(PUMPS, checkpoint=path, max_time=1000, **call).state.position == 0
+        cut = bd.fit(PUMPS, checkpoint=path, max_time=1000, **call)
+    assert cut.state.position == 0
     sweeps.clear()
     finished = bd.fit(PUMPS, checkpoint=path, **call)
     assert sum(sweeps) <= 1550
     assert_same_run(finished, bd.fit(PUMPS, **call))
+    with monkeypatch.context() as patch:
+        patch.setattr(fitting.Stopwatch, "elapsed", property(lambda _: sum(sweeps)))
+        sweeps.clear()
+        cut = bd.fit(PUMPS, checkpoint=path.with_stem("other"), max_time=1000, seed=0, warmup=2000)
+    assert_same_run(bd.fit(PUMPS, resume=cut), bd.fit(PUMPS, seed=0, warmup=2000))
 
 
 @pytest.mark.slow
