@@ -18,7 +18,6 @@ from bayesdsl import thresholds
 from bayesdsl.errors import ModelError, warn
 from bayesdsl.kernels.requests import checked_requests
 from bayesdsl.language.model import Model, starting_values
-from bayesdsl.results import storage
 from bayesdsl.results.compact import as_held
 from bayesdsl.results.files import PathName, as_path, refuse_if_unwritable
 from bayesdsl.results.fit import Fit
@@ -200,6 +199,7 @@ class Checkpoint:
     def _read(self) -> Fit | None:
         if (path := self._path) is None:
             return None
+        from bayesdsl.results import storage  # HDF5 is imported only for those who save
 
         def exists() -> bool:
             refuse_if_unwritable(path)
@@ -235,6 +235,8 @@ class Checkpoint:
     def save(self, fit: Fit) -> None:
         if self._path is None or self._machines.index:
             return
+        from bayesdsl.results import storage
+
         try:
             with ThreadPoolExecutor(1) as writer:  # out of the reach of Ctrl-C, which HDF5 might swallow
                 writer.submit(storage.save, fit, self._path, is_checkpoint=True).result()
