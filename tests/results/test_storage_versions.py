@@ -70,6 +70,16 @@ def test_a_checkpoint_goes_on(version, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_checkpoint_from_within_a_warmup_goes_on(tmp_path):
+    path = shutil.copy(SAVED / "warmup_3.nc", tmp_path)
+    left = bd.load(path)
+    assert (left.interrupted, left.seed, left["rate"].shape) == (True, 11, (4, 0)) and left.state.journal
+    fit = bd.fit(towns(), checkpoint=path)
+    assert_right_posterior(fit)
+    assert_same(fit.dataset, bd.fit(towns(), seed=11).dataset)
+
+
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::bayesdsl.errors.FitWarning")
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_fit_whose_plan_is_gone_keeps_its_draws_and_goes_on(version):
