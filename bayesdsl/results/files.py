@@ -59,6 +59,8 @@ class Unfailing(io.RawIOBase):
         return self._place
 
     def readinto(self, buffer: Any) -> int:
+        """Zeros where it fails. HDF5 reads addresses back, and would follow whatever the buffer happened to hold."""
+        memoryview(buffer).cast("B")[:] = bytes(len(buffer))
         self._try(lambda file: file.readinto(buffer))
         self._place += len(buffer)
         return len(buffer)

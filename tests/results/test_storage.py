@@ -14,6 +14,7 @@ from sameness import assert_same
 import bayesdsl as bd
 from bayesdsl import Draws, dist
 from bayesdsl.results import storage
+from bayesdsl.results.files import Unfailing
 
 
 @bd.model
@@ -152,6 +153,16 @@ def test_a_disk_that_fills_while_writing_gives_an_error(fit, path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(path.parent.iterdir()) == []
+
+
+def test_hdf5_reads_zeros_once_the_disk_has_failed(path):
+    path.touch()
+    buffer = bytearray(b"stale")
+    with open(path, "rb") as unwritable, pytest.raises(OSError), Unfailing(unwritable) as file:
+        file.write(b"fresh")
+        file.seek(0)
+        file.readinto(buffer)
+    assert buffer == bytes(5)
 
 
 def test_stale_temporary_files_go_and_those_in_use_stay(fit, path):
