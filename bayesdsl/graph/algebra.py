@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -25,13 +26,15 @@ def _arithmetic(function: Callable[..., Any]) -> Callable[..., Node]:
     """Like `lifted`, for an elementwise function. It is traced once for each choice of dtypes."""
 
     @functools.cache
-    def traced(*dtypes: Any) -> tuple[list[Node], list[Node]]:
+    def traced(in_64_bits: bool, *dtypes: Any) -> tuple[list[Node], list[Node]]:
         variables = [variable(str(k), (), dtype) for k, dtype in enumerate(dtypes)]
-        return variables, ordered([apply(function, *variables)])
+        with jax.enable_x64(in_64_bits):
+            return variables, ordered([apply(function, *variables)])
 
     def combined(*operands: Any) -> Node:
         nodes = [operand if isinstance(operand, Node) else constant(operand) for operand in operands]
-        variables, steps = traced(*(node.dtype for node in nodes))
+        dtypes = [node.dtype for node in nodes]
+        variables, steps = traced(jax.enable_x64.value or all(each == np.float64 for each in dtypes), *dtypes)
         new, shape = dict(zip(variables, nodes, strict=True)), np.broadcast_shapes(*(node.shape for node in nodes))
         for step in steps:
             if step.operation is not None:
