@@ -50,12 +50,9 @@ class Description:
         self._add(function)
         self.digest = digest_of(repr(self.parts))
 
-    def place_of(self, name: Any) -> int:
-        """Among the parts."""
-        return self._places[name]
-
     @functools.cached_property
-    def _places(self) -> dict[str, int]:
+    def places(self) -> dict[str, int]:
+        """Of each name among the parts."""
         return {part: place for place, part in enumerate(self.parts) if type(part) is str}
 
     def _add(self, value: Any) -> None:

@@ -10,7 +10,7 @@ from jax import lax
 
 from bayesdsl.graph.build import remake
 from bayesdsl.graph.node import Node, ordered
-from bayesdsl.numerics.arrays import Array, HostArray, compact
+from bayesdsl.numerics.arrays import Array, HostArray, compact, is_a_run
 from bayesdsl.numerics.operands import Operand, require_described
 
 Values = Mapping[str, Array]
@@ -41,16 +41,12 @@ def as_given(node: Node) -> Operand | HostArray:
     if node not in _given:
         array = compact(node.value)
         if node.shape:
-            is_plain = array.dtype.kind == "i" and array.size == node.size and _is_a_run(array)
+            is_plain = array.dtype.kind == "i" and array.size == node.size and is_a_run(array)
         else:
             is_plain = array.dtype == np.int32 or abs(float(array)) in _INLINED
         # JAX would write a scalar into the program's text, where it does not write an array.
         _given.setdefault(node, array if is_plain else Operand(np.atleast_1d(array)))
     return _given[node]
-
-
-def _is_a_run(index: HostArray) -> bool:
-    return index.size > 0 and index.flat[-1] - index.flat[0] == index.size - 1 and (np.diff(index.ravel()) == 1).all()
 
 
 def _constant(node: Node) -> Array:

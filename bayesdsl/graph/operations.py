@@ -18,7 +18,7 @@ from jax import lax
 from scipy import linalg, sparse, special
 
 from bayesdsl.graph.node import Node, Operation, digest_of
-from bayesdsl.numerics.arrays import Array, HostArray, Shape
+from bayesdsl.numerics.arrays import Array, HostArray, Shape, is_a_run
 from bayesdsl.numerics.elementary import log_gamma_above_zero
 from bayesdsl.numerics.small_matrices import mahalanobis, traced_mahalanobis
 from bayesdsl.numerics.sparse import Multiplier, gather
@@ -59,10 +59,9 @@ RUNNING: dict[str, np.ufunc] = {"cumsum": np.add, "cumprod": np.multiply, "cumma
 
 def _take(source: Array, index: Array) -> Array:
     flat = jnp.ravel(source)
-    if isinstance(index, np.ndarray):
+    if isinstance(index, np.ndarray) and is_a_run(index):
         first = int(index.flat[0])
-        if np.array_equal(index.ravel(), np.arange(first, first + index.size)):
-            return lax.slice(flat, (first,), (first + index.size,)).reshape(index.shape)
+        return lax.slice(flat, (first,), (first + index.size,)).reshape(index.shape)
     if flat.size <= _FEW_CHOICES < index.size:  # selects vectorise, and gathers do not
         return functools.reduce(lambda rest, k: jnp.where(index == k, flat[k], rest), range(1, flat.size), flat[0])
     return gather(flat, index)

@@ -90,7 +90,7 @@ class Shortcut:
 
     def _skeleton(self, tree: Any) -> Any:
         if type(tree) is dict:
-            return ["dict", *([self._description.place_of(name), self._skeleton(each)] for name, each in tree.items())]
+            return ["dict", *([self._description.places[name], self._skeleton(each)] for name, each in tree.items())]
         if type(tree) in (tuple, list):
             return [type(tree).__name__, *map(self._skeleton, tree)]
         if tree is None or type(tree) is int:

@@ -73,6 +73,11 @@ def positions(shape: Shape) -> HostArray:
     return np.arange(math.prod(shape)).reshape(shape)
 
 
+def is_a_run(index: HostArray) -> bool:
+    """Whether the indices rise by one, as those of a slice do."""
+    return index.size > 0 and index.flat[-1] - index.flat[0] == index.size - 1 and (np.diff(index.ravel()) == 1).all()
+
+
 def element_name(name: str, index: tuple[int | str, ...]) -> str:
     """`b[2,0]` or `a[north]`, or the bare name for a scalar."""
     return f"{name}[{','.join(map(str, index))}]" if index else name

@@ -39,11 +39,11 @@ class Journal:
     def round(self, chains: Chains, work: Callable[[], _Result]) -> _Result:
         if (self._after_block or self._saved) and chains is not self._chains.get(chains.plan.kind):
             self._enter(chains)
-        if not self._has_saved("rounds"):
-            result = self._noted("rounds", work)
+        is_new = not self._has_saved("rounds")
+        result = self._noted("rounds", work)
+        if is_new:
             self._done["steps"], self._saved = [], None
-            return result
-        return self._noted("rounds", work)
+        return result
 
     def step(self, work: Callable[[], _Result]) -> _Result:
         """Within a round, whatever reads or changes the chains is a step."""
