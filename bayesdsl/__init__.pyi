@@ -2,8 +2,9 @@ from . import dist, kernels, plot, priors
 from .approximate.estimates import MapEstimate, MaximumLikelihood, map_estimate, mle
 from .approximate.importance import WeightedDraws, importance
 from .approximate.laplace import Ellipsoid, Laplace, laplace
+from .comparison.averaging import model_average
 from .comparison.bayes_factors import BayesFactor, bayes_factor
-from .comparison.choosing import compare, model_average
+from .comparison.choosing import compare
 from .comparison.evidence import Evidence, evidence
 from .comparison.goodness import GoodnessOfFit, goodness_of_fit
 from .comparison.posteriors import posterior
