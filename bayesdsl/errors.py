@@ -12,19 +12,19 @@ _NAMES_SHOWN = 4
 
 
 class ModelError(ValueError):
-    """A bad model, bad data or an undefined request. The message names the cause and the fix."""
+    """The model, the data or an argument is not valid. The message says what is wrong and what to do."""
 
 
 class FitWarning(UserWarning):
-    """An answer cannot be trusted as it stands. Each one is also listed in the result's `.problems`."""
+    """A warning that a result may be wrong. The same message is kept in the result's `.problems`."""
 
 
 class Problem(str):
-    """One reason to doubt an answer. It is the text of its message, with a kind that programs can test.
+    """One reason to doubt a result: a message, as a `str`, with a `.kind` that programs can test.
 
     Attributes:
         kind: A short name that stays the same when the wording changes, such as `"r_hat"` or `"divergences"`.
-        sites: The names of the quantities that it is about, if any.
+        sites: The names of the parameters or derived quantities that are affected, if any.
         message: What is wrong and what to do, as a plain `str`.
     """
 

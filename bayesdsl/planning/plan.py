@@ -15,12 +15,13 @@ from bayesdsl.results.records import Step, steps_in_words
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """The steps of one sweep, as `bd.plan` gives them.
+    """The sampler that `bd.plan` chose for a model, as the steps of one MCMC iteration.
 
     Attributes:
-        steps: In order. Each has `.sites`, `.kind`, `.kernel` (in words), `.exact` and `.reason`.
-        kind: `"first"`, or the kind of the alternative that it was built from.
-        alternatives: The other plans that warm-up may race against it.
+        steps: The steps in the order in which they run. Each has `.sites` (the parameters that it updates), `.kind`
+            (the method's name), `.kernel` (the method in words), `.exact` and `.reason`.
+        kind: `"first"`, or the kind of the alternative that this plan was built from.
+        alternatives: Other plans that warm-up may try if this one mixes slowly.
     """
 
     steps: tuple[Candidate, ...]
@@ -66,14 +67,15 @@ class Plan:
     @property
     def _notes(self) -> list[str]:
         tried = [each.adds for each in self.alternatives if not each.is_safeguard]
-        best = "quicker" if len(tried) == 1 else "quickest"
-        return [f"If this mixes slowly, warm-up tries {' and '.join(tried)}, and keeps the {best}."] if tried else []
+        best = "faster" if len(tried) == 1 else "fastest"
+        note = f"If this mixes slowly, warm-up also tries {' and '.join(tried)}, and keeps the {best} sampler."
+        return [note] if tried else []
 
     def __repr__(self) -> str:
         return "\n".join([steps_in_words(self.steps), *self._notes])
 
     def _repr_html_(self) -> str:
-        return card(["The steps of one sweep", *self._notes], steps_table(self.steps), index=False)
+        return card(["The steps of one iteration", *self._notes], steps_table(self.steps), index=False)
 
 
 @dataclass(frozen=True)

@@ -85,15 +85,16 @@ ALTERNATIVES = (
 
 
 def plan(m: Model, kernels: Mapping[Any, Any] | None = None) -> Plan:
-    """The steps of the sampler for this model, each with its reason.
+    """Show which sampler each parameter of a model gets, and why.
 
     Args:
         m: A model with its data bound.
-        kernels: `{site or tuple of sites: kernel}`, from `bd.kernels`, to override the choice for those sites.
+        kernels: Your own choice of sampler for some parameters, as `{name or tuple of names: kernel}`, with kernels
+            from `bd.kernels`.
 
     Returns:
-        A `Plan`. Its `.steps` are in the order of a sweep, and each has `.sites`, `.kind`, `.kernel` (in words),
-        `.exact` and `.reason`.
+        A `Plan`. Its `.steps` are in the order in which each iteration runs them. A step has `.sites` (the parameters
+        that it updates), `.kind` (the method's name), `.kernel` (the method in words), `.exact` and `.reason`.
 
     Example:
         >>> @bd.model
@@ -122,7 +123,7 @@ def make_plan(
     The program's `given` sites get no step, and need values in `init`.
     """
     if not program.sites:
-        raise ModelError("The model has no unknowns, so there is nothing to sample. Declare one with bd.sample.")
+        raise ModelError("The model has no parameters, so there is nothing to sample. Declare one with bd.sample.")
     needed, init = set[str]().union(*(step.reads(program) for step in requested)), init or {}
     planned = functools.partial(_planned, requested, needed, init, may_seek_modes_again)
     # A Gibbs step of the user's may look any site up by its name.

@@ -57,7 +57,8 @@ class Call:
         given = {name: each for name, each in arguments.items() if each is not None and not isinstance(each, Default)}
         if "draws" in given and "ess" in given:
             raise ModelError(
-                "Give draws= for a fixed number of draws, or ess= to run until they are enough, but not both."
+                "Give draws= for a fixed number of draws, or ess= to run until that effective sample size is reached, "
+                "but not both."
             )
         init = starting_values(m, given.get("init", {}))
 
@@ -96,7 +97,10 @@ class Call:
         """With `draws` more than the fit has. What was left out is as it was."""
         state = self.checked_state(fit, "resume=")
         if conflict := self.conflict(fit, state, self.stated - {"kernels"}):
-            raise ModelError(f"resume= goes on as the fit began, and {conflict}. Leave it out, or fit afresh.")
+            raise ModelError(
+                f"resume= continues a fit with its original settings, but {conflict}. Leave that argument out, or "
+                "start a new fit."
+            )
         stored = {name: self.request.stored[name] for name in fit}
         request = dataclasses.replace(
             self.request,
@@ -135,8 +139,8 @@ class Call:
         state, sizes = fit.state, fit.dataset.sizes
         if state is None or (sizes["chain"], sizes["draw"]) != (len(state.keys), state.sweeps // state.thin):
             raise ModelError(
-                f"{needer} needs a fit as the sampler left it, and this one was relabelled or cut. Resume the original "
-                "fit, and relabel the result."
+                f"{needer} cannot continue a fit that was relabelled, thinned or cut. Resume the original fit, and "
+                "then relabel or thin the result."
             )
         return state
 
@@ -154,7 +158,7 @@ class Call:
         }
         for name, (now, before) in pairs.items():
             if name in names and now != before:
-                return f"{name}= is {now!r:.200} here but was {before!r:.200}"
+                return f"{name}= is {now!r:.200} in this call and was {before!r:.200} before"
         return None
 
 
@@ -167,8 +171,8 @@ def _rebuilt(described: list[list[Any]]) -> dict[Any, Any]:
     for sites, kind, scale in described:
         if kind not in _WITHOUT_FUNCTIONS:
             raise ModelError(
-                f"The fit used your own {kind} kernel for {sites}, which a fit cannot hold. Give the same kernels= "
-                "again, or kernels={} to go on with the planner's."
+                f"The fit used your own {kind} kernel for {sites}, and such kernels are not stored with a fit. Give "
+                "the same kernels= again, or kernels={} to continue with the automatic choice of samplers."
             )
         kernels[tuple(sites)] = _WITHOUT_FUNCTIONS[kind](*([] if scale is None else [scale]))
     return kernels
@@ -194,7 +198,7 @@ class Checkpoint:
             saved = self._read()
             return call if saved is None else _joined(call, saved)
         except ModelError as error:
-            raise ModelError(f"{error} Nothing was written; for a new run, give checkpoint= another path.") from None
+            raise ModelError(f"{error} The file is unchanged. For a new run, give checkpoint= another path.") from None
 
     def _read(self) -> Fit | None:
         if (path := self._path) is None:
@@ -220,7 +224,7 @@ class Checkpoint:
             return None
         if not is_checkpoint or not isinstance(saved, Fit):
             raise ModelError(
-                f"'{path}' holds saved draws, not a checkpoint. To add to a fit, use resume=bd.load(path)."
+                f"'{path}' holds saved draws, not a checkpoint. To add draws to a saved fit, use resume=bd.load(path)."
             )
         return saved
 
@@ -241,15 +245,17 @@ class Checkpoint:
             with ThreadPoolExecutor(1) as writer:  # out of the reach of Ctrl-C, which HDF5 might swallow
                 writer.submit(storage.save, fit, self._path, is_checkpoint=True).result()
         except ModelError as error:  # a full disk must not cost the draws in memory
-            warn([f"The checkpoint is out of date, and the run goes on. {error}"], UserWarning)
+            warn([f"Sampling continues, but the checkpoint is out of date because a save failed. {error}"], UserWarning)
 
 
 def _joined(call: Call, saved: Fit) -> Call:
     state, length = call.checked_state(saved, "checkpoint="), saved.dataset.sizes["draw"]
     if conflict := call.conflict(saved, state, call.stated | _MUST_MATCH):
-        raise ModelError(f"The checkpoint is of another run: {conflict}.")
+        raise ModelError(f"The checkpoint belongs to a run with other settings: {conflict}.")
     if call.request.draws is not None and call.request.draws < length:
-        raise ModelError(f"The checkpoint holds {length:,} draws a chain, and draws= asks for {call.request.draws:,}.")
+        raise ModelError(
+            f"The checkpoint already holds {length:,} draws per chain, but draws= asks for only {call.request.draws:,}."
+        )
     if (resumed := call.earlier) is None:
         return call.after(saved)
     every = max(saved.thinned_for_memory // resumed.thinned_for_memory, 1)
@@ -259,5 +265,5 @@ def _joined(call: Call, saved: Fit) -> Call:
         own = as_held(saved[name]).held[:, : kept.shape[1]]
         own, kept = (without_data(call.model.statements, name, each) for each in (own, kept))
         if not np.array_equal(own, kept, equal_nan=own.dtype.kind == "f"):
-            raise ModelError("The checkpoint is of another run than the fit in resume=.")
+            raise ModelError("The checkpoint and the fit in resume= come from different runs.")
     return call.after(saved) if dropped + every * (length + 1) > resumed.dataset.sizes["draw"] else call

@@ -43,21 +43,21 @@ from bayesdsl.sampling.warmup import Warmup
 
 _PHASES = ("compile", "warmup", "sample", "diagnose")
 _EVERY_SWEEP = Default(1)
-_UNFINISHED = "Call bd.fit again with the same checkpoint= to finish it."
-_UNJUDGED = "Ctrl-C stopped the checks. Go on with resume=, or read the diagnostics in .summary()."
+_UNFINISHED = "To finish the run, call bd.fit again with the same checkpoint=."
+_UNJUDGED = "Ctrl-C stopped the checks. Continue with bd.fit(m, resume=fit), or read R-hat and ESS in fit.summary()."
 _POINTS_OF_THE_POSTERIOR = 2
 _POINTS_FOR_FREEZING = 3
 _FEWEST_STORED = 50  # draws of a chain; a run to an `ess` that has no room for them is refused
 _MORE_DRAWS = {
-    None: "Ask for more draws, or leave draws= out to run until they are enough.",
-    "max_time": "The run stopped at max_time: allow it more.",
-    "interrupt": "Go on with resume=.",
+    None: "Ask for more draws, or leave draws= out so that sampling continues until there are enough.",
+    "max_time": "Sampling stopped at max_time. Allow more time, or continue with bd.fit(m, resume=fit).",
+    "interrupt": "Continue sampling with bd.fit(m, resume=fit).",
     "sweeps": (
-        "The run reached its cap on sweeps: ask for more with draws= and thin=, or write the model with less "
-        "correlated sites."
+        "Sampling stopped at the limit on iterations. Ask for a longer run with draws= and thin=, or reparametrise "
+        "the model so that its parameters are less correlated."
     ),
-    "hopeless": "The run stopped early, since more draws were not helping.",
-    "memory": "No more draws fit in memory: leave the largest sites out with keep=.",
+    "hopeless": "Sampling stopped early, because more draws were not bringing the chains together.",
+    "memory": "No more draws fit in memory. List only the parameters that you need in keep=.",
 }
 
 
@@ -80,31 +80,33 @@ def fit(
     checkpoint: PathName | None = None,
     progress: bool | Literal["auto"] = "auto",
 ) -> Fit:
-    """Draw from the posterior, until every stored quantity has a bulk and tail ESS of `ess` and R-hat of at most 1.01.
+    """Sample the posterior by MCMC, until the effective sample size reaches `ess` and R-hat is at most 1.01.
 
     Args:
         m: A model with its data bound.
-        seed: The same seed gives the same draws. Left out, a fresh one is drawn and recorded.
-        chains: Left out, 4 on a CPU or with `draws`; on a GPU, as many as should reach `ess` soonest.
-        draws: Exactly this many for each chain, in place of `ess`.
-        warmup: Sweeps of warm-up. Left out, it goes on until the chains have forgotten their starts.
-        ess: 1,000 if left out.
-        thin: Store one sweep in this many. A run to an `ess` thins further if its draws would not fit in memory.
-        max_time: Stop after about this many seconds, with the draws so far.
-        kernels: `{site or tuple of sites: kernel}`, from `bd.kernels`.
-        init: Starts for some sites, the same in each chain.
-        keep: The sites and deterministic quantities to store; all if left out.
-        monitor: Those of them that decide when to stop; all if left out.
+        seed: The same seed gives the same draws. By default a random seed is used, and kept in `fit.seed`.
+        chains: The number of chains. The default is 4 on a CPU or with `draws`. On a GPU it is the number that should
+            reach `ess` soonest.
+        draws: A fixed number of draws per chain, in place of `ess`.
+        warmup: The number of warm-up (burn-in) iterations. By default, warm-up lasts until the chains have converged.
+        ess: The bulk and tail effective sample size that every monitored scalar must reach. The default is 1,000.
+        thin: Store one iteration in this many. Without `draws`, the run thins further if memory would run out.
+        max_time: Stop after about this many seconds, and return the draws so far.
+        kernels: Your own choice of sampler for some parameters, as `{name or tuple of names: kernel}`, with kernels
+            from `bd.kernels`.
+        init: Initial values for some parameters, as `{name: value}`. Every chain gets the same values.
+        keep: The names of the parameters and deterministic quantities to store. The default is all of them.
+        monitor: The stored quantities whose diagnostics decide when to stop. The default is all of them.
         device: `"auto"`, `"cpu"`, `"gpu"` or JAX devices. Under `jax.distributed`, all processes share the chains.
-        resume: A fit of this model and data to go on from, with `draws` more or until `ess`.
-        checkpoint: A file to save the run in every few seconds, and to go on from if it is there.
-        progress: `"auto"` shows a bar in a terminal or a notebook, and nothing in a pipe.
+        resume: An earlier fit of this model and data to continue, for `draws` more draws or until it reaches `ess`.
+        checkpoint: A file in which the run is saved every few seconds. If the file exists, the run continues from it.
+        progress: Whether to show a progress bar. `"auto"` shows one in a terminal or a notebook.
 
     Returns:
-        A `Fit`. `fit[name]` is an `xarray.DataArray` of (chain, draw, ...), `.summary()` a table of every scalar, and
-        `.problems` says what is wrong, if anything. `.modes` gives the shares of any separate modes, `.steps` are the
-        kernels that ran, `.warmup` counts the sweeps that were not kept,
-        and `.seed`, `.device`, `.timings` and `.interrupted` describe the run.
+        A `Fit`. `fit[name]` is an `xarray.DataArray` with axes (chain, draw, ...), `.summary()` is a table of estimates
+        and diagnostics, and `.problems` lists any reasons not to trust the draws. `.modes` gives the share of each mode
+        of a multimodal posterior, `.steps` lists the samplers that ran, and `.warmup` counts the discarded iterations.
+        `.seed`, `.device`, `.timings` and `.interrupted` describe the run.
 
     Example:
         >>> @bd.model
@@ -188,7 +190,7 @@ def _warmed(
     """Chains that are ready to draw: fresh from warm-up, or where the earlier fit left them."""
     statements, request, machines = call.model.statements, call.request, hardware[0].machines
     fewest = plain_placement(hardware[0], request).chains
-    advice = "Name what you need in keep=, or ask for fewer chains or draws."
+    advice = "List only the parameters that you need in keep=, or ask for fewer chains or draws."
     length = request.draws or min(request.first_draws(fewest), _FEWEST_STORED)
     Budget(bytes_by_name(request.stored, statements, statements.imputed), machines).require(fewest * length, advice)
     seed = machines.agreed(chosen_seed(None)) if call.seed is None else call.seed
@@ -275,8 +277,8 @@ class _Run:
     def so_far(self, advice: str) -> Fit:
         """The draws as they are, not judged."""
         message = (
-            f"The run is unfinished: these are the {self.collector.length:,} draws a chain so far, and they have "
-            f"not been checked. {advice}"
+            f"The run is unfinished. It has {self.collector.length:,} draws per chain so far, which have not been "
+            f"checked for convergence. {advice}"
         )
         return self._fit([Problem("unfinished", message)], [], is_interrupted=True)
 
@@ -291,22 +293,22 @@ class _Run:
         found, cause = [], collector.cut_short_by
         if cause == "interrupt":
             message = (
-                f"The run was interrupted after {collector.length:,} draws a chain, and is unfinished. These are the "
-                "draws so far."
+                f"The run was interrupted after {collector.length:,} draws per chain, and is unfinished. The fit holds "
+                "the draws so far, and bd.fit(m, resume=fit) continues from them."
             )
             found.append(Problem("interrupted", message))
         elif cause == "max_time" and draws is not None:
             message = (
-                f"The run stopped at max_time, after {collector.length:,} of {draws:,} draws a chain. Allow it more "
-                "time."
+                f"The run stopped at max_time, after {collector.length:,} of {draws:,} draws per chain. Allow more "
+                "time, or continue with bd.fit(m, resume=fit)."
             )
             found.append(Problem("max_time", message))
         if are_many(collector.chains.count):
             found += collector.monitor.start_dependence(collector.winner.landmarks, collector.draws)
         elif early := collector.monitor.burn_in(collector.draws):
             message = (
-                f"The first {max(early.values()):,} draws of a chain are still burn-in: {listed(early)} began "
-                f"far from all later draws. {LONGER_WARMUP}"
+                f"The first {max(early.values()):,} draws of a chain are still burn-in: the early values of "
+                f"{listed(early)} lie far from all later ones. {LONGER_WARMUP}"
             )
             found.append(Problem("burn_in", message, early))
         sweeps, ess = collector.sweeps * collector.chains.count, collector.assessment.ess

@@ -28,7 +28,9 @@ _ROUNDING = 1e-13
 def require_same_model(m: Model, fit: Fit, needer: str) -> None:
     """Refuse, naming the change, unless the fit is of this model and data."""
     if not isinstance(fit, Fit):
-        raise ModelError(f"{needer} needs a fit of this very model and data, and got a {type(fit).__name__}.")
+        raise ModelError(
+            f"{needer} needs the result of bd.fit for this very model and data; got a {type(fit).__name__}."
+        )
     # A callback may call into other modules, which no fingerprint covers.
     if fit.fingerprint != m.fingerprint or _uses(m.statements, "pure_callback"):
         with float64():
@@ -37,8 +39,8 @@ def require_same_model(m: Model, fit: Fit, needer: str) -> None:
             )
         if change:
             raise ModelError(
-                f"{needer} needs a fit of this very model and data, and {change} changed. Bind the model as it was, or "
-                "fit it afresh."
+                f"{needer} needs a fit of this very model and data, but {change} changed after the fit was made. "
+                "Use the model and data that were fitted, or fit the new ones with bd.fit."
             )
 
 

@@ -91,7 +91,7 @@ class Launcher:
                 missed = found.shares @ (np.array(seen)[found.groups] == 0)
                 message = (
                     f"The draws of {listed(suspects)} never reached a mode that seems to hold {missed:.0%} "
-                    "of the posterior. Ask for more draws, or rule one mode out in the priors."
+                    "of the posterior. Ask for more draws, or use priors that rule out the mode that you do not intend."
                 )
                 if missed > (thresholds.NOTABLE_SHARE if can_refine(found.space) else thresholds.NOTABLE_ROUGH_SHARE):
                     problems.append(Problem("missed_mode", message, suspects))

@@ -134,12 +134,12 @@ class Monitor:
         """The problems of many chains that only a look back at warm-up shows."""
         is_brief = next(iter(draws.values())).shape[1] < _DRAWS_TO_SHOW_DRIFT
         if landmarks is None:
-            message = "The run is too short to show that the chains forgot their starts. Give a longer warmup=."
+            message = "The run is too short to check that the chains have converged. Give a longer warmup=."
             return [Problem("short_warmup", message)] if is_brief else []
         if remembered := self.remembered(landmarks, draws):
             message = (
-                f"The chains have not forgotten their starts: in {listed(remembered.values())}, some or all are still "
-                f"where they were halfway through warm-up. {LONGER_WARMUP}"
+                f"The chains have not converged: for {listed(remembered.values())}, some or all of the chains are "
+                f"still where they were halfway through warm-up. {LONGER_WARMUP}"
             )
             return [Problem("start_dependence", message, remembered)]
         if not is_brief:
@@ -186,9 +186,9 @@ class Monitor:
             if (k := frozen_element(self.program, name, still, states, count)) is not None:
                 found[name] = self._naming.worst(name, positions(still.shape) == k)
         message = (
-            f"{listed(found.values())} never moved, yet other values are about as probable: it can change only "
-            "together with the unknowns that it is tied to. Write one of them as a function of the others, such as a "
-            "total as a sum."
+            f"Every draw of {listed(found.values())} has the same value, although other values are about as probable. "
+            "The sampler is stuck, because that value can change only if other parameters change at the same time. "
+            "Write one of those parameters as a function of the others, for example a total as the sum of its parts."
         )
         return [Problem("frozen", message, found)] if found else []
 
@@ -206,11 +206,11 @@ class Monitor:
                 if share.max() > (_HARMFUL_CLIPPING if name in harmful else _TOLERATED_CLIPPING):
                     found[name] = f"{self._naming.worst(name, share)} ({share.max():.0%} of draws)"
                     is_biased |= name in harmful
-        harm = "may bias the other sites" if is_biased else "makes logs, ratios and comparisons of such draws wrong"
+        harm = "may bias other parameters" if is_biased else "makes logs, ratios and comparisons of such draws wrong"
         message = (
-            f"The posterior of {listed(found.values())} goes nearer to an end of its range than a float can. It is "
-            f"stored at that end, which {harm}. Use a prior with less mass there, such as one with a larger "
-            "concentration, or sample the log or the logit."
+            f"The posterior of {listed(found.values())} comes closer to an end of its range than a float can "
+            f"represent. Those draws are rounded to that end, which {harm}. Use a prior with less mass there, such as "
+            "one with a larger concentration, or write the model in terms of the parameter's log or logit."
         )
         return [Problem("underflow", message, found)] if found else []
 
@@ -224,7 +224,7 @@ class Monitor:
             in_use = float((1 - (1 - np.minimum(draws[key], 1)) ** rows).mean(axis=(0, 1)).max())
             if in_use > _TOLERATED_USE:
                 message = (
-                    f"The posterior runs into the truncation of '{name}': its last component would hold data in "
+                    f"The stick-breaking prior of '{name}' has too few components: the last one would hold data in "
                     f"{in_use:.0%} of draws. Give StickBreaking a larger size than "
                     f"{self.statements.sites[name].shape[-1]}."
                 )

@@ -75,13 +75,13 @@ class Budget:
         if self.allowed(draws) < draws:
             raise ModelError(
                 f"{draws:,} draws would take {bytes_in_words(draws * sum(self.sizes.values()))}, most of it for "
-                f"'{max(self.sizes, key=self.sizes.__getitem__)}', and the memory here allows "
+                f"'{max(self.sizes, key=self.sizes.__getitem__)}', but the memory limit for draws on this machine is "
                 f"{bytes_in_words(self._limit)}. {advice}"
             )
 
     def require_of_a_fit(self, chains: int, length: int) -> None:
         """For a result with a draw for each of the fit's."""
-        advice = "Take fewer rows at a time."
+        advice = "Bind the model to fewer rows at a time."
         if most := self.allowed(length, chains):
             every = math.ceil(length / max(_SAFE_SHARE * most, 1))
             advice = f"Pass fit.thinned({every}) in place of the fit, to use one draw in {every}."

@@ -27,10 +27,11 @@ def relabel(m: Model, fit: Fit, by: str) -> Fit:
     Args:
         m: The model that was fitted.
         fit: Its fit.
-        by: A stored site with a value for each component. Weights, labels and derived quantities follow its order.
+        by: The name of the parameter to sort by, such as the means. It must have one value for each component. The
+            weights, the labels and any derived quantities are put in the same order.
 
     Returns:
-        A `Fit` with the sorted draws, whose `.problems` are judged afresh. It cannot be resumed.
+        A `Fit` with the sorted draws, whose convergence is checked again. The sorted fit cannot be resumed.
 
     Example:
         >>> @bd.model
@@ -53,13 +54,13 @@ def relabel(m: Model, fit: Fit, by: str) -> Fit:
         plan, finder = make_plan(Program.of(statements))
         if (found := plan.symmetry) is None:
             raise ModelError(
-                "No mixture was found in the model: no renumbering of components leaves its likelihood as it is. Hold "
-                "each parameter of the components in one site, with an axis for them."
+                "relabel found no mixture components that can be exchanged without changing the likelihood. Declare "
+                "each parameter of the components as one vector, as in bd.sample('mu', ..., shape=K)."
             )
         sortable = [name for name, renaming in found.renamings.items() if renaming.axes and name in draws]
         if by not in sortable:
             raise ModelError(
-                f"by= must name a stored site with a value for each component, one of {sortable}; got {by!r}."
+                f"by= must name a stored parameter with a value for each component, one of {sortable}; got {by!r}."
             )
         stored = {
             name: dataclasses.replace(stored[name], held=each) for name, each in found.sorted_by(draws, by).items()
@@ -108,7 +109,8 @@ def changed_by(found: Symmetry, derived: Mapping[str, Node], point: Values) -> l
 def _recomputed(name: str, node: Node, draws: Mapping[str, Compact]) -> Compact:
     if missing := sorted(node.reads - draws.keys()):
         raise ModelError(
-            f"'{name}' must be computed again from {missing}, which the fit did not store. Add them to keep=."
+            f"'{name}' must be computed again from {missing}, which the fit did not store. Fit the model again "
+            "with those names in keep=."
         )
     chains, length = draws[name].shape[:2]
     (values,) = in_each_draw([node], {site: draws[site].end_to_end() for site in node.reads}, chains * length)

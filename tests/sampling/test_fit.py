@@ -212,7 +212,7 @@ def test_too_few_draws_are_a_problem(model):
 
 def test_the_cap_on_sweeps(monkeypatch):
     monkeypatch.setattr(thresholds, "MOST_SWEEPS", 2000)
-    with pytest.warns(bd.FitWarning, match="cap on sweeps"):
+    with pytest.warns(bd.FitWarning, match="limit on iterations"):
         fit = bd.fit(standard_normal(), seed=0, kernels={"x": RandomWalk(0.2)})
     assert fit["x"].shape == (4, 2000)
 
