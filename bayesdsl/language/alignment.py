@@ -53,7 +53,7 @@ _MOST_TRIES = 64
 
 def aligned(body: Body, statements: Statements, lookups: Sequence[Lookup]) -> Body:
     """The same body, unless its data or its levels must take another order."""
-    for dim in statements.axes:
+    for dim in [dim for dim, axis in statements.axes.items() if axis.codes]:
         _refuse_other_labels(body, dim, statements.axes[dim], lookups)
         for step in (_Alignment.with_tables_in_order, _Alignment.with_levels_in_order):
             if (other := step(_Alignment(body, statements, dim))) is not body:

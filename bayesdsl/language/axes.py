@@ -66,6 +66,13 @@ class Axes:
         axis.codes.append(codes)
         return np.roll(codes, 1) if _shifted.get() == dim and axis.is_listed_by(codes) else codes.copy()
 
+    def define(self, dim: str, levels: list[Any]) -> HostArray:
+        """An axis that only carries labels, which no array is matched with. Gives the code of each."""
+        own = _as_index(dim, np.array(levels, object))
+        found = self.preset[dim].append(own[~own.isin(self.preset[dim])]) if dim in self.preset else own
+        self.defined[dim] = Axis(found, found.isin(own), False, False, [])
+        return np.asarray(found.get_indexer(own))
+
     def _axis(
         self, dim: str, column: HostArray, spellings: pd.Index, places: HostArray, given: pd.Index | None
     ) -> Axis:

@@ -13,7 +13,7 @@ from bayesdsl.errors import ModelError, warn
 from bayesdsl.graph.node import digest_of
 from bayesdsl.language.columns import to_column
 from bayesdsl.language.data import fresh_view
-from bayesdsl.language.frames import Change, ColumnOrder, Table, is_frame, is_series, note_codes
+from bayesdsl.language.frames import Change, ColumnOrder, Table, design_columns, is_frame, is_series, note_codes
 from bayesdsl.language.labels import Labels, TextList
 from bayesdsl.language.outer import Replace, with_outer_data
 from bayesdsl.language.text import argument_in_words
@@ -196,6 +196,8 @@ class _Binder:
             return self.convert_each(name, value)
         if is_series(value) or is_frame(value):
             return self._table(name, value)
+        if names := design_columns(value):
+            return Table.of_design(value, names)
         if not isinstance(value, list | tuple | range) and not hasattr(value, "__array__"):
             return value
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "US":

@@ -12,6 +12,10 @@ from bayesdsl.language.labels import categories
 from bayesdsl.language.text import cleaned, text_among_numbers
 from bayesdsl.numerics.arrays import HostArray
 
+_FOR_LABELS = (
+    " Turn labels into integer codes with bd.index. An ordinal outcome may also be a pd.Categorical with ordered=True."
+)
+
 
 def to_column(value: Any) -> HostArray:
     """A read-only copy: numbers as `to_array` gives them, or `Labels`. Categories keep their order."""
@@ -49,7 +53,7 @@ def to_array(name: str, value: Any) -> HostArray:
     if (numbers := _numbers(value, array)) is None:
         raise ModelError(
             f"'{name}' holds {'text' if array.dtype.kind in 'USO' else array.dtype}, not real numbers."
-            + (text_among_numbers({name: array}) or " Convert it first; bd.index turns labels into codes.")
+            + (text_among_numbers({name: array}) or _FOR_LABELS)
         )
     return numbers
 

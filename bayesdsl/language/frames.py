@@ -11,7 +11,7 @@ import pandas as pd
 
 from bayesdsl.errors import ModelError
 from bayesdsl.language.columns import as_labels, to_column
-from bayesdsl.language.data import fresh_view, noted
+from bayesdsl.language.data import Data, fresh_view, noted
 from bayesdsl.language.labels import Labels
 from bayesdsl.language.series import matrix_of, named, shadowed
 from bayesdsl.language.text import text_among_numbers
@@ -43,6 +43,13 @@ class Table:
     """The columns that the body has asked for by name, and `_INDEX` if it has asked for that."""
     source: Any = None
     """The object of pandas or polars, where the body is given that itself."""
+    is_array: bool = False
+    """The user passed an array with names for its columns, so its methods mean what they do in NumPy."""
+
+    @classmethod
+    def of_design(cls, value: Any, names: list[str]) -> "Table":
+        matrix = value.toarray() if hasattr(value, "toarray") else np.asarray(value)
+        return cls(dict(zip(names, map(to_column, matrix.T), strict=True)), None, is_series=False, is_array=True)
 
     @classmethod
     def of(cls, name: str, value: Any) -> "Table":
@@ -84,6 +91,10 @@ class Table:
             for key in self.columns if self.is_series else self.used:
                 note_codes(self.source if self.is_series else self.source[key])
             return self.source.copy(deep=False) if isinstance(self.source, pd.Series | pd.DataFrame) else self.source
+        if self.is_array:
+            design = fresh_view(np.column_stack([*self.columns.values()]).view(_Design))
+            design.columns = pd.Index(list(self.columns))
+            return design
         if not self.is_series and not self.is_matrix:
             return _Frame(self)
         index = None if self.index is None or self.index.nlevels > 1 else self.index
@@ -135,6 +146,10 @@ class Table:
         keys = [list(self.columns)[place] for place in places]
         source = None if self.source is None else self.source[keys]
         return replace(self, columns={key: self.columns[key] for key in keys}, source=source)
+
+
+class _Design(Data):
+    columns: pd.Index
 
 
 class _Frame:
@@ -211,7 +226,16 @@ def is_series(value: Any) -> bool:
 
 
 def is_frame(value: Any) -> bool:
-    return hasattr(type(value), "columns") and hasattr(value, "__array__") and not isinstance(value, np.ndarray)
+    kind = value.__class__  # formulaic's matrix is a proxy, and only this gives the class of what it wraps
+    return hasattr(kind, "columns") and hasattr(value, "__array__") and not isinstance(value, np.ndarray)
+
+
+def design_columns(value: Any) -> list[str] | None:
+    """The names of the columns, if it is a design matrix of formulaic or patsy that is no data frame."""
+    if type(value).__module__.partition(".")[0] not in ("formulaic", "patsy") or is_frame(value):
+        return None
+    design = getattr(value, "model_spec", None) or getattr(value, "design_info", None)
+    return list(design.column_names) if hasattr(design, "column_names") and hasattr(value, "shape") else None  # type: ignore[union-attr]
 
 
 def _assigned(source: Any, columns: dict[Any, HostArray]) -> Any:
