@@ -10,10 +10,9 @@ from numpyro.distributions import Distribution
 from numpyro.primitives import apply_stack
 
 from bayesdsl.errors import ModelError
-from bayesdsl.language.columns import to_array
 from bayesdsl.language.data import Codes, Data, is_traced
-from bayesdsl.language.labels import Labels
 from bayesdsl.language.missing import Gaps, limits
+from bayesdsl.language.outcomes import as_outcome
 from bayesdsl.language.running import BodyRun, current_run, expand_to_data
 from bayesdsl.language.statements import axis_names, completed
 from bayesdsl.numerics.arrays import Array, Shape
@@ -63,7 +62,7 @@ def observe(
     Args:
         name: Their name in the fit and in predictions.
         d: Their distribution, from `bd.dist`. It is expanded to the shape of the data.
-        value: The data, or `None` for an outcome that is to be simulated.
+        value: The data, or `None` for an outcome that is to be simulated. Ordered categories count from 0.
         shape: The batch shape that `d` is expanded to, which matters where `value` is `None`.
         dims: The name of the first axis, or of several.
         missing: With `"impute"`, NaN cells become unknowns, and the completed array is stored with the draws.
@@ -86,8 +85,7 @@ def observe(
     if missing not in ("raise", "impute"):
         raise ModelError(f"'{name}': missing= is 'raise' or 'impute'; got {missing!r}.")
     if value is not None:
-        if not isinstance(value, Data) or isinstance(value, Labels):
-            value = jnp.asarray(value) if is_traced(value) else to_array(name, value).view(Data)
+        value = as_outcome(name, value, d, _run(name).axes)
         d = expand_to_data(name, d, np.shape(value))
     exists = None if where is None else jnp.asarray(where, bool)
     if exists is not None and not _expands(exists.shape, d.batch_shape):

@@ -206,6 +206,8 @@ class Statements:
     dims: Mapping[str, tuple[str, ...]]
     """The names of the axes of each site, deterministic and observation, in the order declared."""
     axes: Mapping[str, Axis]
+    repeats: Mapping[str, str]
+    """For each name that stands for a further use of an axis in one array, as in a correlation matrix: that axis."""
     imputed: Mapping[str, HostArray]
     """For an observation with unknown cells: which they are. Its completed array is among the deterministics."""
     censored: Mapping[str, HostArray]
@@ -227,7 +229,8 @@ class Statements:
 
     @property
     def coords(self) -> dict[str, pd.Index]:
-        return {dim: axis.levels for dim, axis in self.axes.items()}
+        own = {dim: axis.levels for dim, axis in self.axes.items()}
+        return own | {new: own[dim] for new, dim in self.repeats.items() if dim in own}
 
 
 def axis_names(dims: str | Sequence[str] | None) -> tuple[str, ...]:

@@ -123,6 +123,7 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
             name: _all_axis_names(name, facts[name], node.shape) for name, node in given.items() if name not in hidden
         },
         axes=axes,
+        repeats=_repeated_axes(facts, axes),
         imputed=imputed,
         censored={name: fact.notes["censored"] for name, fact in facts.items() if "censored" in fact.notes},
         limits={name: each for name, fact in facts.items() if (each := fact.notes.get("limits")) is not None},
@@ -213,13 +214,29 @@ def scores(body: Body, values: Mapping[str, Array], *, folding: bool) -> dict[st
 def _all_axis_names(name: str, facts: "_Facts", shape: Shape) -> tuple[str, ...]:
     """The names that the user gave to the first axes, and made-up ones for the rest."""
     dims = facts.notes.get("dims")
-    given = axis_names(dims)
+    given = _numbered(axis_names(dims))
     if len(given) > len(shape) or len(set(given)) < len(given):
         raise ModelError(
-            f"'{name}' has shape {shape}, so dims={dims!r} does not fit: give each axis one name of its own, at "
+            f"'{name}' has shape {shape}, so dims={dims!r} does not fit it. Give one name for each axis, at "
             f"{facts.line}."
         )
     return (*given, *(f"{name}_dim_{axis}" for axis in range(len(given), len(shape))))
+
+
+def _numbered(dims: tuple[str, ...]) -> tuple[str, ...]:
+    """xarray cannot hold one name twice, so a second "term" is "term_2"."""
+    return tuple(f"{dim}_{dims[:k].count(dim) + 1}" if dim in dims[:k] else dim for k, dim in enumerate(dims))
+
+
+def _repeated_axes(facts: Mapping[str, "_Facts"], axes: Mapping[str, Axis]) -> dict[str, str]:
+    named = [axis_names(fact.notes.get("dims")) for fact in facts.values()]
+    repeats = {new: dim for dims in named for dim, new in zip(dims, _numbered(dims), strict=True) if new != dim}
+    for new in repeats.keys() & axes.keys():
+        raise ModelError(
+            f"The second use of the axis '{repeats[new]}' in dims= is called '{new}', but bd.index defines another "
+            "axis of that name. Rename one of them."
+        )
+    return repeats
 
 
 def _supply(values: Mapping[str, Array], blank: Array, message: Message) -> Array | None:
