@@ -22,6 +22,7 @@ from .language.model import Model, fix, model, restrict
 from .language.primitives import deterministic, factor, index, observe, sample
 from .planning.plan import Plan
 from .planning.planner import plan
+from .predictive.expect import expect
 from .predictive.log_likelihood import log_likelihood
 from .predictive.predict import predict
 from .predictive.simulate import simulate
@@ -90,6 +91,7 @@ __all__ = [
     "distance_test",
     "estimate",
     "evidence",
+    "expect",
     "factor",
     "fisher_information",
     "fit",

@@ -126,19 +126,22 @@ class Markov(Distribution):  # type: ignore[misc]
 
     def continued(self, key: Array, given: Array, is_given: Array) -> Array:
         """A draw that keeps the given states, which must be the first ones of each chain."""
-        given, is_given = (jnp.moveaxis(each, len(self.batch_shape), 0) for each in (given, is_given))
+        keys = jax.random.split(key, self.length)
+        return self.followed(lambda d, t: variates.sample(keys[t], d).astype(self._dtype), given, is_given)
 
-        def drawn(key: Array, distribution: Distribution) -> Array:
-            return variates.sample(key, distribution).astype(self._dtype)
+    def followed(self, choose: Callable[[Distribution, Array], Array], given: Array, is_given: Array) -> Array:
+        """The path on which each state that is not given is chosen from its distribution and its time."""
+        given, is_given = (
+            jnp.moveaxis(jnp.broadcast_to(each, self.shape()), len(self.batch_shape), 0) for each in (given, is_given)
+        )
 
         def advance(previous: Array, step: tuple[Array, Any, Array, Array]) -> tuple[Array, Array]:
-            key, row, given, is_given = step
-            state = jnp.where(is_given, given, drawn(key, self._following_each(previous, row)))
+            time, row, given, is_given = step
+            state = jnp.where(is_given, given, choose(self._following_each(previous, row), time))
             return state, state
 
-        keys = jax.random.split(key, self.length)
-        start = jnp.where(is_given[0], given[0], drawn(keys[0], self.first))
-        later = jax.lax.scan(advance, start, (keys[1:], self.inputs, given[1:], is_given[1:]))[1]
+        start = jnp.where(is_given[0], given[0], choose(self.first, 0))
+        later = jax.lax.scan(advance, start, (np.arange(1, self.length), self.inputs, given[1:], is_given[1:]))[1]
         return jnp.moveaxis(jnp.concatenate([start[None], later]), 0, len(self.batch_shape))
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.node import Node
@@ -21,7 +22,9 @@ from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.predictive.probes import Findings, Prober
 from bayesdsl.predictive.rebinding import Changes, parents, with_fitted_levels, with_outcomes_freed
 from bayesdsl.predictive.simulate import Simulator
+from bayesdsl.predictive.subset import evenly_spread
 from bayesdsl.results.compact import Compact, Rows, as_compact
+from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.fit import Draws, Fit, in_groups, labelled
 from bayesdsl.results.posteriors import Posterior
 from bayesdsl.results.records import Arrays
@@ -31,18 +34,26 @@ from bayesdsl.sampling.store import Store, bytes_by_name
 _COPIES = 4  # of each value, along the way to drawing it
 
 
-def predict(m: Model, fit: Fit, *, new_levels: Literal["raise", "sample"] = "raise", seed: int | None = None) -> Draws:
-    """The posterior predictive of `m`, which may be bound to new rows: its outcomes, sites and deterministics.
+def predict(
+    m: Model,
+    fit: Fit,
+    *,
+    draws: int | None = None,
+    new_levels: Literal["raise", "sample"] = "raise",
+    seed: int | None = None,
+) -> Draws:
+    """Posterior predictive draws of the outcomes, for the fitted rows or for new ones.
 
     Args:
         m: The model, bound to the fitted rows or to new ones. Its outcomes may be `None`.
         fit: Draws of the model, from `bd.fit` or `bd.load`.
-        new_levels: Levels that the fit knows keep their draws. New ones are refused; or with `"sample"`, drawn from
-            their priors given each draw.
-        seed: Fixes the draws. Left out, one is drawn.
+        draws: How many of the fit's draws to use in all, evenly spread. By default all are used.
+        new_levels: What to do with a level that the fit has not seen: refuse it, or with `"sample"`, draw its random
+            effect from the prior given each draw.
+        seed: Fixes the random numbers. By default a new seed is chosen.
 
     Returns:
-        `Draws` with the fit's chains and draws, which index by name as a fit does.
+        `Draws` in the order of the fit's, of the outcomes and of the sites and deterministics.
 
     Example:
         >>> @bd.model
@@ -53,31 +64,38 @@ def predict(m: Model, fit: Fit, *, new_levels: Literal["raise", "sample"] = "rai
         >>> bd.predict(line(np.array([4.0, 5])), fit, seed=0)["y"].mean(("chain", "draw")).round().values
         array([ 8., 10.])
     """
-    m, seed = as_model(m), chosen_seed(seed)
-    if not isinstance(fit, Fit):
-        raise ModelError(f"predict needs the result of bd.fit or bd.load, and got a {type(fit).__name__}.")
-    if new_levels not in ("raise", "sample"):
-        raise ModelError(f"new_levels= is 'raise' or 'sample'; got {new_levels!r}.")
-    draws = Posterior(fit)
+    seed = chosen_seed(seed)
     with float64():
-        found = matched(m, fit, draws, may_add_levels=new_levels == "sample")
+        found, fit = prepared("predict", m, fit, draws, new_levels)
         statements = found.statements
-        for name in found.unfitted:
-            if statements.factors[name].terms.reads == {name}:
-                raise ModelError(f"The fit has no site '{name}', so this is not the model that it was made from.")
         nodes = {name: node for name, node in statements.quantities.items() if not node.reads & found.lacking}
-        Budget(bytes_by_name(nodes, statements, {})).require_of_a_fit(draws.chains, draws.length)
-        values = _simulated(found, nodes, draws.count, seed)
-    shaped = {name: replace(each, held=draws.in_chains(each.held[0])) for name, each in values.items()}
+        dataset = for_each_draw(Simulator(found.body, statements, seed, found.known), found, nodes, fit)
     outcomes = [*found.outcomes, *statements.observed]
-    dataset = labelled(shaped, statements).assign_coords(_cell_coords(statements, outcomes))
+    dataset = dataset.assign_coords(_cell_coords(statements, outcomes))
     return Draws(in_groups(dataset, outcomes, "posterior_predictive", "predictions"), seed)
 
 
-def _simulated(found: "Matched", nodes: Mapping[str, Node], count: int, seed: int) -> dict[str, Compact]:
-    """As one chain. Only a batch of the fit's draws, and of the result, is ever at its full width."""
-    simulator, held = Simulator(found.body, found.statements, seed, found.known), cast(Arrays, found.held)
-    size, store = batch_size(_COPIES * sum(each.size for each in found.statements.quantities.values()), count), None
+def prepared(verb: str, m: Model, fit: Fit, draws: int | None, new_levels: str) -> tuple["Matched", Fit]:
+    """The arguments that `predict` and `expect` share, checked; and the fit with only the draws that are wanted."""
+    m = as_model(m)
+    if not isinstance(fit, Fit):
+        raise ModelError(f"{verb} needs the result of bd.fit or bd.load, and got a {type(fit).__name__}.")
+    if new_levels not in ("raise", "sample"):
+        raise ModelError(f"new_levels= is 'raise' or 'sample'; got {new_levels!r}.")
+    fit = evenly_spread(fit, draws)
+    found = matched(m, fit, Posterior(fit), may_add_levels=new_levels == "sample")
+    for name in found.unfitted:
+        if found.statements.factors[name].terms.reads == {name}:
+            raise ModelError(f"The fit has no site '{name}', so this is not the model that it was made from.")
+    return found, fit
+
+
+def for_each_draw(simulator: Simulator, found: "Matched", nodes: Mapping[str, Node], fit: Fit) -> xr.Dataset:
+    """Only a batch of the fit's draws, and of the result, is ever at its full width."""
+    chains, length = (fit.dataset.sizes[dim] for dim in SAMPLE_DIMS)
+    Budget(bytes_by_name(nodes, found.statements, {})).require_of_a_fit(chains, length)
+    count, held, store = chains * length, cast(Arrays, found.held), None
+    size = batch_size(_COPIES * sum(each.size for each in (found.statements.quantities | dict(nodes)).values()), count)
     for batch, values in zip(batches(count, size), simulator.batches(held, count, nodes, size), strict=True):
         block = {name: values[name].reshape(1, size, *nodes[name].shape)[:, : count - batch.start] for name in nodes}
         if store is None:
@@ -85,7 +103,11 @@ def _simulated(found: "Matched", nodes: Mapping[str, Node], count: int, seed: in
             store.resize(count, 0)
         store.write(block, batch.start)
     assert store is not None
-    return store.draws(count)
+    shaped = {
+        name: replace(each, held=each.held.reshape(chains, length, *each.held.shape[2:]))
+        for name, each in store.draws(count).items()
+    }
+    return labelled(shaped, found.statements).assign_coords({dim: fit.dataset[dim] for dim in SAMPLE_DIMS})
 
 
 def bounds_of(outcome: str) -> tuple[str, str]:
@@ -110,6 +132,8 @@ class Matched:
     """By draw."""
     known: dict[str, HostArray] = field(default_factory=dict)
     """For a site that is held only in part: which elements are."""
+    by_row: list[str] = field(default_factory=list)
+    """Sites with an element for each new row."""
     unfitted: list[str] = field(default_factory=list)
     """Sites that the fit never had."""
     lacking: set[str] = field(default_factory=set)
@@ -157,6 +181,7 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
             continue
         if (sources := matcher.sources(name, values.shape[1:]) if name not in hidden else []) is not None:
             _hold(found, name, replace(as_compact(values), dtype=np.dtype(site.variable.dtype)), sources)
+    found.by_row = [name for name in statements.sites if name not in found.held and matcher.is_by_row(name)]
     _refuse_if_needed(found, draws.count)
     _refuse_unused_evidence(found, m.statements.observed.keys())
     return found
@@ -257,6 +282,9 @@ class _Matcher:
     fitted_levels: Mapping[str, pd.Index]
     findings: Findings
     may_add_levels: bool
+
+    def is_by_row(self, name: str) -> bool:
+        return any(site == name and axis != self._time_axis(name) for site, axis in self.findings.by_row)
 
     def is_for_new_rows(self, name: str) -> bool:
         """Whether it has an element for each row, which new rows must draw afresh."""

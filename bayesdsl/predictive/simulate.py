@@ -1,7 +1,7 @@
 """`simulate`: the prior predictive distribution, by ancestral sampling: each statement is drawn in turn."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -25,6 +25,10 @@ from bayesdsl.results.fit import Draws, in_groups, labelled
 from bayesdsl.sampling.options import chosen_seed, refuse_if_too_large, whole_number
 
 _COPIES = 4  # of each value, along the way to drawing it
+
+Validity = dict[str, dict[str, Array]]
+"""By site, whether each requirement on its parameters held."""
+Run = Callable[[Mapping[str, Array], RandomStream], tuple[dict[str, Array], Validity]]
 
 
 def simulate(m: Model, *, given: Mapping[str, Any] | None = None, draws: int = 1000, seed: int | None = None) -> Draws:
@@ -100,17 +104,10 @@ class Simulator:
         """All of one size, so the last may go past `count`."""
         unused = map(missing_cells_of, self._body.freed)
         _refuse_what_has_no_draws(self._statements, {*held, *unused} - self._known.keys())
-        body, known, names = self._body, self._known, list(self._statements.sites)
-        kept = [name for name in self._statements.observed if name in wanted and name not in body.freed]
+        run = self._runner(wanted)
 
         def one_run(held: Mapping[str, Array], key: Array, number: Array) -> Any:
-            random = RandomStream(key).at(number)
-            values, validity = _one_draw(body, held, known, random.key())
-            sites = {name: values[name] for name in names if name in values}
-            for name in kept:
-                freed = dataclasses.replace(body, freed=body.freed | {name})
-                values[name] = _one_draw(freed, sites, {}, random.key())[0][name]
-            return {name: values[name] for name in wanted}, validity
+            return run(held, RandomStream(key).at(number))
 
         program = self._programs.setdefault(tuple(wanted), Jitted(jax.vmap(one_run, in_axes=(0, None, 0))))
         key, first = np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0], self._runs
@@ -121,6 +118,20 @@ class Simulator:
             values, validity = jax.tree.map(np.asarray, found)
             self._refuse_invalid(validity)
             yield values
+
+    def _runner(self, wanted: Collection[str]) -> Run:
+        body, known, names = self._body, self._known, list(self._statements.sites)
+        kept = [name for name in self._statements.observed if name in wanted and name not in body.freed]
+
+        def run(held: Mapping[str, Array], random: RandomStream) -> tuple[dict[str, Array], Validity]:
+            values, validity = one_draw(body, held, known, random.key())
+            sites = {name: values[name] for name in names if name in values}
+            for name in kept:
+                freed = dataclasses.replace(body, freed=body.freed | {name})
+                values[name] = one_draw(freed, sites, {}, random.key())[0][name]
+            return {name: values[name] for name in wanted}, validity
+
+        return run
 
     def _refuse_invalid(self, validity: Mapping[str, Mapping[str, HostArray]]) -> None:
         for name, factor in self._statements.factors.items():
@@ -153,10 +164,8 @@ def _refuse_what_has_no_draws(statements: Statements, held: set[str]) -> None:
             )
 
 
-def _one_draw(
-    body: Body, held: Mapping[str, Array], known: Mapping[str, HostArray], key: Array
-) -> tuple[dict[str, Array], dict[str, dict[str, Array]]]:
-    """The values, and whether each requirement on the parameters held."""
+def forward(body: Body, held: Mapping[str, Array], known: Mapping[str, HostArray], key: Array) -> dict[str, Message]:
+    """The statements of one run, in which whatever is not held is drawn."""
 
     def supply(message: Message) -> Array | None:
         name = message["name"]
@@ -176,8 +185,14 @@ def _one_draw(
             ) from None
         return jnp.where(known[name], held[name], value) if name in known else value
 
-    messages = body.run(supply, key=key)
-    validity: dict[str, dict[str, Array]] = {name: {} for name in messages}
+    return body.run(supply, key=key)
+
+
+def one_draw(
+    body: Body, held: Mapping[str, Array], known: Mapping[str, HostArray], key: Array
+) -> tuple[dict[str, Array], Validity]:
+    messages = forward(body, held, known, key)
+    validity: Validity = {name: {} for name in messages}
     values = {name: jnp.asarray(message["value"]) for name, message in messages.items()}
     for name, message in messages.items():
         if message["type"] == "sample" and not message["is_observed"] and (name not in held or name in known):

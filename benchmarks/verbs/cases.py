@@ -40,6 +40,7 @@ CASES: dict[str, Callable[[Inputs], Callable[[], Any]]] = {
     "relabel": lambda x: call(bd.relabel, x.mixture, x.fit("mixture"), by="mu"),
     "simulate": lambda x: call(bd.simulate, x.grouped, seed=0),
     "predict": lambda x: call(bd.predict, x.grouped, x.fit("grouped"), seed=0),
+    "expect": lambda x: call(bd.expect, x.grouped, x.fit("grouped")),
     "log_likelihood": lambda x: call(bd.log_likelihood, x.grouped, x.fit("grouped")),
     "as_draws": lambda x: call(bd.as_draws, x.draws["a"].to_numpy(), chains=True),
     "estimate": lambda x: call(bd.estimate, x.draws["a"]),
