@@ -1,7 +1,5 @@
 """Pictures of results: a decision, a test of fit, a calibration and a study of risk."""
 
-import itertools
-
 import numpy as np
 import pandas as pd
 import scipy
@@ -198,11 +196,9 @@ def risk(result: Risk, *, x: object = None, xlabel: str | None = None) -> Figure
 
 def _curves(ax: Axes, places: HostArray, risks: HostArray, errors: HostArray, labels: list[object]) -> None:
     order, marker = np.argsort(places, kind="stable"), "o" if len(places) <= _MOST_MARKERS else ""
-    looks = itertools.cycle(itertools.product(("-", "--", ":"), style.SERIES))
-    for label, curve, error, (dashes, colour) in zip(labels, risks[:, order], errors[:, order], looks, strict=False):
-        ax.fill_between(places[order], curve - error, curve + error, color=colour, alpha=0.2, lw=0)
-        text = " " + style.short(label).replace("$", r"\$")  # a legend would hide "_a" and typeset "$a$"
-        ax.plot(places[order], curve, ls=dashes, color=colour, lw=1.6, marker=marker, ms=3.5, label=text)
+    for label, curve, error, look in zip(labels, risks[:, order], errors[:, order], style.looks(), strict=False):
+        ax.fill_between(places[order], curve - error, curve + error, color=look["color"], alpha=0.2, lw=0)
+        ax.plot(places[order], curve, lw=1.6, marker=marker, ms=3.5, label=style.entry(label), **look)
     if not (risks < 0).any():
         ax.set_ylim(bottom=0)
     ax.grid(axis="y", color=style.FAINT)

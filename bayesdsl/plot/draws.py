@@ -1,4 +1,4 @@
-"""Pictures of anyone's draws: `posterior`, `joint`, `trace` and `forest`."""
+"""Pictures of anyone's draws: `posterior`, `joint` and `trace`."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 
-from bayesdsl.decision import hpd
 from bayesdsl.decision.arguments import check_prob
 from bayesdsl.decision.regions.joint import JointRegion, joint_hpd
 from bayesdsl.decision.regions.reals import find_atoms
@@ -38,11 +37,6 @@ _MOST_ROWS = 10
 _MOST_STEPS = 1000
 _SINGLED_OUT = 3  # of many chains
 _HEAVY = 8  # the whole range against that of the bulk
-
-_ROOMY_ROWS = 40
-_LONGEST_COLUMN = 100
-_MOST_LABELLED = 500
-_LABELS_OF_A_CROWD = 40
 
 
 def posterior(
@@ -75,15 +69,9 @@ def posterior(
     columns = 2 if count == 4 else 3 if count <= 9 else 4
     figure, axes = style.panels(count, columns, (6.4, 3.4) if count == 1 else (3.2, 2.2))
     for ax, scalar in zip(axes, scalars, strict=True):
-        _panel(ax, scalar, _region_of(scalar, prob, measure=measure, circular=circular), is_alone=count == 1)
+        _panel(ax, scalar, scalar.hpd(prob, measure=measure, circular=circular), is_alone=count == 1)
     style.footnote(figure, note)
     return figure
-
-
-def _region_of(scalar: Scalar, prob: float, **options: Any) -> Region:
-    region = hpd(as_draws(scalar.chains, chains=True).rename(scalar.name), prob, **options)
-    assert isinstance(region, Region)
-    return region
 
 
 def _panel(ax: Axes, scalar: Scalar, region: Region, is_alone: bool) -> None:
@@ -334,72 +322,3 @@ def _histograms(ax: Axes, chains: HostArray) -> None:
     ax.set_xticks([])
     ax.tick_params(axis="y", which="both", length=0)
     ax.spines["bottom"].set_visible(False)
-
-
-def forest(draws: Any, prob: float = 0.95, *, names: Names = None, sort: bool = False) -> Figure:
-    """Plot the median and the HPD region of each element, in a row with its label.
-
-    Past 500 rows, the intervals are equal-tailed and only some rows are labelled.
-
-    Args:
-        draws: The draws of one site; or a fit, an ArviZ object, a frame or a mapping of names to draws.
-        prob: The probability of each region.
-        names: The sites to show, or elements such as `"b[2]"`. By default, all.
-        sort: Whether to order the rows by their medians, the largest first.
-
-    Returns:
-        A Matplotlib figure.
-
-    Example:
-        >>> noise = np.random.default_rng().normal(size=500)
-        >>> figure = bd.plot.forest({"low": noise, "high": noise + 5}, sort=True)
-        >>> [label.get_text() for label in figure.axes[0].get_yticklabels()]
-        ['high', 'low']
-    """
-    prob, scalars = check_prob(prob), read_scalars(draws, names)
-    sites = {each.site for each in scalars}
-    labels = [", ".join(each.labels) if len(sites) == 1 and each.labels else each.name for each in scalars]
-    quantiles = np.array(
-        [np.quantile(each.chains.astype(float), [0.5, (1 - prob) / 2, (1 + prob) / 2]) for each in scalars]
-    )
-    medians = quantiles[:, 0]
-    order = np.argsort(-medians, kind="stable") if sort else np.arange(len(scalars))
-    if len(scalars) > _MOST_LABELLED:
-        figure, axes = style.panels(size=(7.5, 7.5))
-        _crowd(axes[0], [labels[k] for k in order], quantiles[order])
-        kind = "equal-tailed interval"
-    else:
-        columns = 1 if len(order) <= 1.5 * _ROOMY_ROWS else max(2, math.ceil(len(order) / _LONGEST_COLUMN))
-        rows = math.ceil(len(order) / columns)
-        pitch, text = (0.26, 9.0) if rows <= _ROOMY_ROWS else (0.135, 7.0)
-        width = (5.4 if columns == 1 else 2.5) + text / 125 * max(len(style.short(label)) for label in labels)
-        figure, axes = style.panels(columns, columns, (width, 0.8 + pitch * rows), sharex=True)
-        for ax, start in zip(axes, range(0, len(order), rows), strict=True):
-            own = order[start : start + rows]
-            _rows(ax, [_region_of(scalars[k], prob).intervals for k in own], medians[own], text / 9)
-            style.name_rows(ax, range(len(own)), [labels[k] for k in own], text)
-            ax.set_ylim(rows - 0.4, -0.6)
-        kind = "HPD region"
-    heading = sites.pop() if len(sites) == 1 else "Posterior"
-    count = f" of {len(order):,}" if len(order) > _ROOMY_ROWS else ""
-    style.title(axes[0], heading, f"median and {style.percent(prob)} {kind}{count}")
-    return figure
-
-
-def _rows(ax: Axes, regions: list[tuple[tuple[float, float], ...]], medians: HostArray, weight: float) -> None:
-    rows, lows, highs = np.array([(row, *piece) for row, pieces in enumerate(regions) for piece in pieces], float).T
-    ax.hlines(rows, lows, highs, color=style.MID_BLUE, lw=3.5 * weight, gid="hpd")
-    ax.plot(lows[lows == highs], rows[lows == highs], "s", color=style.MID_BLUE, ms=6 * weight, gid="atoms")
-    ax.plot(medians, np.arange(len(medians)), "o", color=style.BLUE, ms=4.5 * weight, gid="medians")
-    if lows.min() < 0 < highs.max():
-        ax.axvline(0, color=style.GREY, lw=0.8, zorder=1)
-
-
-def _crowd(ax: Axes, labels: list[str], quantiles: HostArray) -> None:
-    rows = np.arange(len(labels))
-    ax.hlines(rows, quantiles[:, 1], quantiles[:, 2], color=style.MID_BLUE, lw=0.4, rasterized=True, gid="intervals")
-    ax.plot(quantiles[:, 0], rows, ".", color=style.BLUE, ms=1.5, rasterized=True, gid="medians")
-    named = np.linspace(0, len(labels) - 1, _LABELS_OF_A_CROWD).astype(int)
-    style.name_rows(ax, named, [labels[k] for k in named], 7.5)
-    ax.tick_params(axis="y", length=3)
-    ax.set_ylim(1.01 * len(labels), -0.01 * len(labels))

@@ -11,9 +11,11 @@ import pandas as pd
 import scipy
 import xarray as xr
 
+from bayesdsl.decision import hpd
+from bayesdsl.decision.regions.region import Region
 from bayesdsl.errors import ModelError, quoted
 from bayesdsl.numerics.arrays import HostArray, element_name
-from bayesdsl.results.draws import DrawArray, columns_by_chain, read_draws
+from bayesdsl.results.draws import DrawArray, as_draws, columns_by_chain, read_draws
 from bayesdsl.results.posteriors import sites_of
 
 Names = str | Iterable[str] | None
@@ -32,6 +34,11 @@ class Scalar:
     @property
     def name(self) -> str:
         return element_name(self.site, self.labels)
+
+    def hpd(self, prob: float, **options: Any) -> Region:
+        region = hpd(as_draws(self.chains, chains=True).rename(self.name), prob, **options)
+        assert isinstance(region, Region)
+        return region
 
 
 def read_scalars(source: Any, names: Names = None) -> list[Scalar]:

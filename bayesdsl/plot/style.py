@@ -1,8 +1,9 @@
 """What all pictures share: the figure, its colours, and users' text as plain text."""
 
 import io
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -45,7 +46,12 @@ class _InFull(Formatter):
         low, high = self.axis.get_view_interval()
         resolution = abs(high - low) / 10_000
         text = rounded(x, resolution) if abs(x) > resolution else "0"
-        return self.fix_minus(f"{float(text):.15g}" if abs(x) < 1e7 else text)
+        commas = "," if max(abs(low), abs(high)) >= 10_000 else ""  # a year has none
+        return self.fix_minus(f"{float(text):{commas}.15g}" if abs(x) < 1e9 else text)
+
+
+def in_full(axis: Axis) -> None:
+    axis.set_major_formatter(_InFull())
 
 
 def panels(
@@ -62,7 +68,7 @@ def panels(
         unused.remove()
     for ax in axes[:count]:
         ax.grid(False)
-        ax.yaxis.set_major_formatter(_InFull())
+        in_full(ax.yaxis)
         ax.set_axisbelow(True)
         ax.spines[["top", "right"]].set_visible(False)
         ax.spines[["left", "bottom"]].set_color(GREY)
@@ -75,6 +81,17 @@ def short(label: object, most: int = 32) -> str:
     text = " ".join(str(label).split())
     text = "".join(each if each.isprintable() else "\N{REPLACEMENT CHARACTER}" for each in text)
     return text if len(text) <= most else f"{text[: most // 2]}…{text[most // 2 + 1 - most :]}"
+
+
+def entry(label: object) -> str:
+    """A user's label for a legend, which would hide "_a"."""
+    return f" {short(label)}"
+
+
+def looks() -> Iterator[dict[str, Any]]:
+    """A colour and a dash for each of several curves."""
+    pairs = itertools.product(("-", "--", ":"), SERIES)
+    return ({"ls": dashes, "color": colour} for dashes, colour in itertools.cycle(pairs))
 
 
 def percent(share: float) -> str:
@@ -121,6 +138,10 @@ def legend(figure: Figure) -> None:
     entries = {
         label: handle for ax in figure.axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(
-        entries.values(), entries, loc="outside lower center", ncols=4, frameon=False, fontsize=8.5, labelcolor=INK
-    )
+    inches, room = [0.6 + 0.065 * len(label) for label in entries] or [1.0], figure.get_figwidth()
+    columns = len(inches) if sum(inches) < room else max(1, int(room / max(inches)))
+    figure.set_figheight(figure.get_figheight() + 0.19 * (math.ceil(len(entries) / columns) - 1))
+    look: dict[str, Any] = {"frameon": False, "fontsize": 8.5, "labelcolor": INK}
+    box = figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, **look)
+    for text in box.get_texts():
+        text.set(text=text.get_text().strip(), **PLAIN)

@@ -1,0 +1,154 @@
+"""`forest`: a credible interval for each scalar, in a row with its label."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, MaxNLocator
+
+from bayesdsl.decision.arguments import check_prob
+from bayesdsl.decision.intervals import interval
+from bayesdsl.errors import ModelError, quoted
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.plot import style
+from bayesdsl.plot.scalars import Names, Scalar, read_scalars
+from bayesdsl.results.draws import as_draws
+
+_Pieces = tuple[tuple[float, float], ...]
+
+_KINDS = {"hpd": "HPD region", "equal-tailed": "equal-tailed interval", "shortest": "shortest interval"}
+_ROOMY_ROWS = 40
+_LONGEST_COLUMN = 100
+_MOST_LABELLED = 500
+_LABELS_OF_A_CROWD = 40
+
+
+def forest(
+    draws: Any,
+    prob: float = 0.95,
+    *,
+    names: Names = None,
+    sort: bool = False,
+    kind: Literal["hpd", "equal-tailed", "shortest"] | None = None,
+    log: bool = False,
+) -> Figure:
+    """Plot the median and a credible interval of each element, in a row with its label.
+
+    Args:
+        draws: The draws of one site; or a fit, an ArviZ object, a data frame or a mapping of names to draws.
+        prob: The probability of each interval.
+        names: The sites to show, or elements such as `"b[2]"`. By default, all are shown.
+        sort: Whether to order the rows by their medians, the largest first.
+        kind: `"hpd"` shows each piece of `bd.hpd`, and the others are those of `bd.interval`. The default is `"hpd"`,
+            or `"equal-tailed"` on a log axis and for more than 500 rows.
+        log: Whether the axis is logarithmic, with a line at 1. Use it for odds ratios, hazard ratios and the like.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        >>> noise = np.random.default_rng().normal(size=500)
+        >>> figure = bd.plot.forest({"low": np.exp(noise), "high": np.exp(noise + 5)}, sort=True, log=True)
+        >>> [label.get_text() for label in figure.axes[0].get_yticklabels()]
+        ['high', 'low']
+    """
+    prob, scalars = check_prob(prob), read_scalars(draws, names)
+    kind = kind or ("equal-tailed" if log or len(scalars) > _MOST_LABELLED else "hpd")
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise ModelError(f"kind must be one of {quoted(_KINDS)}, but it is {kind!r}.")
+    if log and (signed := [each.name for each in scalars if each.chains.min() <= 0]):
+        raise ModelError(
+            f"A log axis needs positive draws, but some draws of {quoted(signed, 4)} are zero or negative. If they "
+            "are log ratios, pass np.exp of them. Otherwise choose the positive sites with names=."
+        )
+    medians = np.array([np.median(each.chains.astype(float)) for each in scalars])
+    if sort:
+        order = np.argsort(-medians, kind="stable")
+        scalars, medians = [scalars[k] for k in order], medians[order]
+    sites = {each.site for each in scalars}
+    labels = [", ".join(each.labels) if len(sites) == 1 and each.labels else each.name for each in scalars]
+    pieces = [_pieces(each, prob, kind) for each in scalars]
+    figure, axes = (_crowd if len(scalars) > _MOST_LABELLED else _columns)(labels, medians, pieces)
+    low, high = np.min([*map(np.min, pieces), *medians]), np.max([*map(np.max, pieces), *medians])
+    for ax in axes:
+        if log or low < 0 < high:
+            ax.axvline(int(log), color=style.GREY, lw=0.8, zorder=1, gid="no effect")
+        if log:
+            _log_axis(ax, min(low, 1), max(high, 1))
+    count = f" of {len(scalars):,}" if len(scalars) > _ROOMY_ROWS else ""
+    remark = f"median and {style.percent(prob)} {_KINDS[kind]}{count}"
+    style.title(axes[0], sites.pop() if len(sites) == 1 else "Posterior", remark)
+    return figure
+
+
+def _pieces(scalar: Scalar, prob: float, kind: Any) -> _Pieces:
+    if kind == "hpd":
+        return scalar.hpd(prob).intervals
+    if kind == "shortest":
+        low, high = interval(as_draws(scalar.chains, chains=True), prob, kind)
+    else:  # `interval` would spend most of its time on Monte Carlo errors
+        low, high = np.quantile(scalar.chains.astype(float), [(1 - prob) / 2, (1 + prob) / 2])
+    return ((float(low), float(high)),)
+
+
+def _columns(labels: list[str], medians: HostArray, pieces: list[_Pieces]) -> tuple[Figure, list[Axes]]:
+    columns = 1 if len(labels) <= 1.5 * _ROOMY_ROWS else max(2, math.ceil(len(labels) / _LONGEST_COLUMN))
+    length = math.ceil(len(labels) / columns)
+    pitch, text = (0.26, 9.0) if length <= _ROOMY_ROWS else (0.135, 7.0)
+    width = (6.4 if columns == 1 else 2.5) + text / 125 * max(len(style.short(label)) for label in labels)
+    figure, axes = style.panels(columns, columns, (width, 0.8 + pitch * length), sharex=True)
+    for ax, start in zip(axes, range(0, len(labels), length), strict=True):
+        own, weight = slice(start, start + length), text / 9
+        rows, lows, highs = _segments(pieces[own])
+        ax.hlines(rows, lows, highs, color=style.MID_BLUE, lw=3.5 * weight, gid="hpd")
+        ax.plot(lows[lows == highs], rows[lows == highs], "s", color=style.MID_BLUE, ms=6 * weight, gid="atoms")
+        ax.plot(medians[own], np.arange(len(medians[own])), "o", color=style.BLUE, ms=4.5 * weight, gid="medians")
+        style.name_rows(ax, range(len(labels[own])), labels[own], text)
+        ax.set_ylim(length - 0.4, -0.6)
+    for row, words in enumerate(map(_in_words, medians, pieces)) if columns == 1 else ():
+        style.note(axes[0], words, (1, row), (8, 0), xycoords=("axes fraction", "data"), va="center", size=text - 0.5)
+    return figure, axes
+
+
+def _segments(pieces: list[_Pieces]) -> HostArray:
+    """The rows, the lower ends and the upper ends."""
+    return np.array([(row, *piece) for row, own in enumerate(pieces) for piece in own], float).T
+
+
+def _in_words(median: float, pieces: _Pieces) -> str:
+    """With the digits that the nearer end of the interval calls for."""
+    low, high = pieces[0][0], pieces[-1][1]
+    reach = min((abs(end - median) for end in (low, high) if end != median), default=abs(median) or 1.0)
+    is_whole = all(float(each).is_integer() for each in (median, low, high))
+    decimals = 0 if is_whole else max(0, 1 - math.floor(math.log10(reach)))
+
+    def spelt(number: float) -> str:
+        is_plain = decimals <= 6 and abs(number) < 1e9 and not 0 < abs(number) < reach / 10 < 1e-3
+        digits = 2 + max(0, math.floor(math.log10(abs(number) / reach))) if number else 1
+        return (f"{number:,.{decimals}f}" if is_plain else f"{number:.{min(digits + 1, 15)}g}").replace("-", "−")
+
+    ends = f"[{spelt(low)}, {spelt(high)}]" if len(pieces) == 1 else f"in {len(pieces)} pieces"
+    return f"{spelt(median)}  {ends}"
+
+
+def _crowd(labels: list[str], medians: HostArray, pieces: list[_Pieces]) -> tuple[Figure, list[Axes]]:
+    figure, (ax,) = style.panels(size=(7.5, 7.5))
+    ax.hlines(*_segments(pieces), color=style.MID_BLUE, lw=0.4, rasterized=True, gid="intervals")
+    ax.plot(medians, np.arange(len(labels)), ".", color=style.BLUE, ms=1.5, rasterized=True, gid="medians")
+    named = np.linspace(0, len(labels) - 1, _LABELS_OF_A_CROWD).astype(int)
+    style.name_rows(ax, named, [labels[k] for k in named], 7.5)
+    ax.tick_params(axis="y", length=3)
+    ax.set_ylim(1.01 * len(labels), -0.01 * len(labels))
+    return figure, [ax]
+
+
+def _log_axis(ax: Axes, low: float, high: float) -> None:
+    """With ticks such as 0.5, 1 and 2, in place of powers of ten."""
+    ax.set_xscale("log")
+    ax.minorticks_off()
+    decades = math.log10(high) - math.log10(low)
+    steps = (1.0, 2.0, 5.0) if decades < 2.5 else (1.0,)
+    ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]) if decades < 0.8 else LogLocator(subs=steps))
+    ax.xaxis.set_major_formatter(lambda x, _: f"{x:,g}")
