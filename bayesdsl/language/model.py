@@ -17,7 +17,9 @@ from bayesdsl.language.binding import bind
 from bayesdsl.language.checks import check, without_hidden_gaps
 from bayesdsl.language.columns import to_array
 from bayesdsl.language.data import noting_derived_integers
+from bayesdsl.language.elements import Element, ElementEdit
 from bayesdsl.language.fingerprints import Fingerprint, exact_digest
+from bayesdsl.language.hypotheses import read_interval, refuse_if_the_mass_moves, with_element, without_element_edits
 from bayesdsl.language.label_checks import check_labels
 from bayesdsl.language.labels import noting_comparisons
 from bayesdsl.language.perturbation_checks import check_columns, check_swallowed_gaps
@@ -25,9 +27,10 @@ from bayesdsl.language.point_masses import as_parts, to_expand
 from bayesdsl.language.running import Body, Message, current_run
 from bayesdsl.language.statements import Statements
 from bayesdsl.language.tracing import trace
-from bayesdsl.numerics.arrays import float64
+from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.numerics.runtime import refuse_if_forked
 from bayesdsl.results.display import card
+from bayesdsl.results.elements import find_element
 
 _P = ParamSpec("_P")
 
@@ -166,14 +169,19 @@ def model(function: Callable[_P, Any]) -> Callable[_P, Model]:
 
 
 def fix(m: Model, /, **values: Any) -> Model:
-    """The model with some sites held at constants, and their priors dropped.
+    """The model with some parameters held at constants, such as the null of a Bayes factor.
+
+    The prior of a fixed parameter is dropped. If it is one element of a multivariate prior, the other elements get
+    their conditional prior.
 
     Args:
         m: A model with its data bound.
-        **values: For each site, a value of its shape, or one number for all its elements.
+        **values: For a whole site, a value of its shape, or one number for all its elements. Name a single element as
+            the summary prints it, by position or by label: `bd.fix(m, **{"b[1]": 0, "effect[Oak]": 0})`.
 
     Returns:
-        A `Model` in which these sites are no longer unknown.
+        A `Model` in which these are no longer unknown. A site that is fixed only in part keeps its name and shape in
+        the draws.
 
     Example:
         >>> @bd.model
@@ -184,20 +192,32 @@ def fix(m: Model, /, **values: Any) -> Model:
         Model coin
           heads ~ Binomial (observed)
     """
-    body = as_model(m).unchanged_body()
-    return Model(dataclasses.replace(body, fixed={**body.fixed, **site_values(m.declared, values, "fix")}))
+    whole, named = _whole_model(as_model(m), values, "fix")
+    sites = {site: values[text] for text, (site, at) in named.items() if not at}
+    body = without_element_edits(m.unchanged_body(), sites)
+    body = dataclasses.replace(body, fixed={**body.fixed, **site_values(whole, sites, "fix")})
+    for text, (site, at) in named.items():
+        if at:
+            if site in sites or (value := to_array(text, values[text])).ndim:
+                raise ModelError(f"fix takes one number for '{text}', and no value for the whole of '{site}' with it.")
+            number = float(site_values(whole, {site: value}, "fix")[site][at])
+            body = with_element(body, whole.statements, site, Element(text, at, number))
+    return Model(body)
 
 
 def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
-    """The model with the priors of some sites cut to intervals, and renormalised.
+    """The model with the priors of some parameters truncated to intervals, as for a one-sided test.
+
+    The prior must be proper. It may depend on other unknowns only if it is symmetric and is cut at its centre, as
+    `Cauchy(0, sd)` is at 0. Of a multivariate prior, one element can be restricted.
 
     Args:
         m: A model with its data bound.
-        **bounds: For each site, `(low, high)`, with `None` for an open end. Its prior must be proper, must be of scalar
-            elements, and must read no other unknown.
+        **bounds: For each site, `(low, high)`, with `None` for an open end. Name a single element as the summary prints
+            it, by position or by label: `bd.restrict(m, **{"effect[Oak]": (0, None)})`.
 
     Returns:
-        A `Model`, such as one side of a hypothesis for `bd.bayes_factor`.
+        A `Model` whose truncated priors are renormalised.
 
     Example:
         >>> @bd.model
@@ -208,22 +228,42 @@ def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
         >>> float(bd.log_density(biased)({"p": 0.4}))
         -inf
     """
-    m = as_model(m)
-    for name, ends in bounds.items():
-        if name not in m.statements.sites:
+    whole, named = _whole_model(as_model(m), bounds, "restrict")
+    for text, (site, at) in named.items():
+        low, high = read_interval(text, bounds[text], () if at else whole.statements.sites[site].shape)
+        if not whole.statements.sites[site].is_proper:
             raise ModelError(
-                f"restrict names '{name}', which is not an unknown of the model: {list(m.statements.sites)}."
+                f"restrict needs a proper prior, which it can renormalise, and the prior of '{site}' is improper. Give "
+                "it a proper prior."
             )
-        site, parents = m.statements.sites[name], m.statements.factors[name].terms.reads - {name}
-        if not isinstance(ends, tuple | list) or len(ends) != 2:
-            raise ModelError(f"restrict takes a pair for '{name}', as in {name}=(0, None); got {ends!r}.")
-        if parents or site.event_shape or not site.is_proper:
+        if at:
+            element = Element(text, at, low=float(low), high=float(high))
+            m = Model(with_element(m.unchanged_body(), whole.statements, site, element))
+            continue
+        if whole.statements.sites[site].event_shape:
             raise ModelError(
-                f"restrict needs a proper scalar prior that reads no other unknown, and '{name}' has none. Write the "
-                "hypothesis as a model of its own, with dist.Truncated."
+                f"The prior of '{site}' ties its elements together, so they cannot all be restricted. Restrict one "
+                f"element, as in bd.restrict(m, **{{'{site}[0]': (0, None)}})."
             )
-        m = with_law(m, name, functools.partial(_truncating, *ends))
+        refuse_if_the_mass_moves(whole.statements, site, np.array(np.nan), low, high)
+        m = with_law(m, site, functools.partial(_truncating, low, high))
     return m
+
+
+def _whole_model(m: Model, given: dict[str, Any], verb: str) -> tuple[Model, dict[str, tuple[str, tuple[int, ...]]]]:
+    """The model in which the named sites are still in one piece; and the site and the position that each name means."""
+    statements = m.declared.statements
+    split = [edit.site for edit in m.body.edits if isinstance(edit, ElementEdit)]
+    shapes = {name: node.shape for name, node in statements.quantities.items() if name in [*statements.sites, *split]}
+    labels = {name: [statements.coords.get(dim) for dim in statements.dims[name]] for name in shapes}
+    shapes |= {name: site.shape for name, site in statements.sites.items()}
+    for text in given:
+        if not any(text == name or text.startswith(f"{name}[") for name in shapes):
+            raise ModelError(f"{verb} names '{text}', which is not an unknown of the model: {list(shapes)}.")
+    named = {text: find_element(text, shapes, labels) for text in given}
+    if again := {site for site, _ in named.values()}.intersection(split):
+        m = Model(without_element_edits(m.unchanged_body(), again))
+    return m.declared, named
 
 
 def as_model(m: Any) -> Model:
@@ -270,7 +310,9 @@ def starting_values(m: Model, values: Any) -> dict[str, Any]:
 def with_law(m: Model, name: str, prepare: Callable[[], Change]) -> Model:
     """`prepare` runs before the body, and may declare sites of its own."""
     body = m.unchanged_body()
-    return Model(dataclasses.replace(body, edits=(*body.edits, functools.partial(_Changer, name, prepare))))
+    edits: tuple[Callable[[], Messenger], ...] = (*body.edits, functools.partial(_Changer, name, prepare))
+    # A site is split into its elements last, once its law is settled.
+    return Model(dataclasses.replace(body, edits=tuple(sorted(edits, key=lambda edit: isinstance(edit, ElementEdit)))))
 
 
 class _Changer(Messenger):  # type: ignore[misc]
@@ -285,5 +327,5 @@ class _Changer(Messenger):  # type: ignore[misc]
             message["fn"] = (new if elements.mask is None else new.mask(elements.mask)).to_event(old.event_dim)
 
 
-def _truncating(low: Any, high: Any) -> Change:
+def _truncating(low: HostArray, high: HostArray) -> Change:
     return lambda d, _: Truncated(d, low, high)

@@ -42,7 +42,7 @@ def test_one_sided_and_interval_hypotheses():
     far = bd.bayes_factor(bd.restrict(mean_of(3.8, 100), t=(-0.1, 0.1)), against=mean_of(3.8, 100), seed=0)
     expected = stats.norm.logcdf(0.1, 380 / 101, 101**-0.5) - np.log(2 * stats.norm.cdf(0.1) - 1)
     assert (far.method, far.log) == ("exact", pytest.approx(expected, rel=1e-8))
-    with pytest.raises(bd.ModelError, match="proper scalar prior"):
+    with pytest.raises(bd.ModelError, match="needs a proper prior"):
         bd.restrict(mean_of(1.2, 1, dist.Flat), t=(0, None))
 
 
