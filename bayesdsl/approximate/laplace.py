@@ -7,7 +7,7 @@ unconstrained coordinates that are whitened by the Hessian.
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -64,9 +64,10 @@ def laplace(m: Model, *, init: Mapping[str, Any] | None = None) -> "Laplace":
         >>> print(found.mode["mu"].round(6), found.covariance.round(6))
         1.5 [[0.25]]
     """
-    found = checked_laplace(as_model(m), init).approximation
+    found, _ = checked_laplace(m := as_model(m), init)
     warn(found.problems)
-    return found
+    is_proper = all(site.is_proper for name, site in m.statements.sites.items() if name in found.mode)
+    return found if is_proper else replace(found, log_evidence=None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -150,6 +151,7 @@ class Laplace:
 
 class CheckedLaplace(NamedTuple):
     approximation: Laplace
+    """Its `log_evidence` holds the arbitrary constant of any improper prior."""
     log_evidence: float | None
     """As the check estimates it, to a few tenths. None where it cannot tell."""
 
@@ -165,7 +167,7 @@ def checked_laplace(m: Model, init: Mapping[str, Any] | None = None) -> CheckedL
         covariance=normal.root @ normal.root.T,
         names=element_names(target),
         log_density=normal.log_density,
-        log_evidence=normal.log_mass if all(site.is_proper for site in target.sites.values()) else None,
+        log_evidence=normal.log_mass,
         problems=problems + _inaccuracies(check, target, normal, centre),
         _centre=centre,
         _normal=normal,

@@ -6,7 +6,7 @@ does (Fiacco and McCormick, 1968).
 """
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from bayesdsl.approximate.differences import DifferencedHessian
 from bayesdsl.graph.algebra import lifted, simplify, subtract, sum_of
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import evaluate, evaluate_on_host, substitute
+from bayesdsl.graph.jit import Jitted
 from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.language.statements import Factor, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray
@@ -81,7 +82,6 @@ class ModeTarget:
         self.has_exact_hessian = not any("custom_vjp_call" in node.ops or is_open_ended(node) for node in nodes)
         self.looped = set[str]().union(*(node.reads for node in nodes if is_open_ended(node))) & set(self.continuous)
         """The sites that a loop of unknown length reads. A wild value could keep an ODE solver going for ever."""
-        self._programs: dict[str, Callable[..., Array]] = {}
         self._slacks = self._unconstrained([edge.gap for edge in self.inequalities])
         self._kink_gaps = self._unconstrained([edge.gap for edge in self.kinks.values()])
 
@@ -142,11 +142,11 @@ class ModeTarget:
         def on_host(point: HostArray) -> tuple[float, HostArray]:
             if self.looped and not (np.abs(point - centre) <= reach).all():
                 return -np.inf, np.full(point.size, np.nan)
-            both = self._run(self._smoothed.value_and_grad, point, setting)
+            both = np.asarray(self._value_and_grad(point, setting))
             return float(both[0]), both[1:]
 
         if self.has_exact_hessian:
-            return Objective(on_host, lambda point, vector: self._run(self._smoothed.hvp, point, vector, setting))
+            return Objective(on_host, lambda point, vector: np.asarray(self._hvp(point, vector, setting)))
         longest = np.where(is_bounded, _LONGEST_DIFFERENCE, np.minimum(reach / 100, 1e100))
         return Objective(on_host, DifferencedHessian(lambda point: on_host(point)[1], longest))
 
@@ -159,11 +159,14 @@ class ModeTarget:
     def _unconstrained(self, nodes: list[Node]) -> list[Node]:
         return simplify(substitute(nodes, self._block.values if self._block else {}))
 
-    def _run(self, function: Callable[..., Array], *arguments: Array) -> HostArray:
+    @functools.cached_property
+    def _value_and_grad(self) -> Jitted:
         """The setting is an argument, so that two programs serve every start and every stage."""
-        if function.__name__ not in self._programs:
-            self._programs[function.__name__] = compiled(function, *arguments)
-        return np.asarray(self._programs[function.__name__](*arguments))
+        return Jitted(self._smoothed.value_and_grad)
+
+    @functools.cached_property
+    def _hvp(self) -> Jitted:
+        return Jitted(self._smoothed.hvp)
 
     @functools.cached_property
     def _smoothed(self) -> "_Smoothed":

@@ -1,7 +1,8 @@
 """`bayes_factor`: how far the data shift the odds between two models.
 
-Under improper priors, a part of the data makes the priors proper, and the rest compares the models. The fractional
-factor is O'Hagan's (1995), and the intrinsic ones are Berger and Pericchi's (1996).
+An improper prior that both models share cancels. Under any other, a part of the data makes the priors proper, and the
+rest compares the models. The fractional factor is O'Hagan's (1995), and the intrinsic ones are Berger and
+Pericchi's (1996).
 """
 
 import functools
@@ -17,14 +18,14 @@ from scipy.special import logsumexp
 from bayesdsl.comparison.bridge import WANTED_ERROR, Integral
 from bayesdsl.comparison.criteria import APPROXIMATIONS
 from bayesdsl.comparison.evidence import METHODS, Integrator
-from bayesdsl.comparison.training import Training
-from bayesdsl.comparison.validity import (
+from bayesdsl.comparison.normalisers import (
     improper_sites,
-    refuse_different_data,
     refuse_if_improper,
     refuse_unknown_normalisers,
-    scored_data,
+    shared_improper,
 )
+from bayesdsl.comparison.training import Training
+from bayesdsl.comparison.validity import refuse_different_data, scored_data
 from bayesdsl.errors import ModelError, Problem, warn
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import HostArray, float64
@@ -120,10 +121,12 @@ def bayes_factor(
     """
     models, seed = {"m1": as_model(m1), "against": as_model(against)}, chosen_seed(seed)
     _check_choices(method, fraction, average, training)
+    trains = method in _FOR_IMPROPER_PRIORS
+    shared = [] if trains else shared_improper(list(models.values()))
     for m in models.values():
-        refuse_unknown_normalisers(m)
-        if method not in _FOR_IMPROPER_PRIORS:
-            refuse_if_improper(m)
+        refuse_unknown_normalisers(m, shared)
+        if not trains:
+            refuse_if_improper(m, shared)
     refuse_different_data(models)
     top, bottom = (Integrator(m, 4 * seed + k) for k, m in enumerate(models.values()))
     details: dict[str, Any] = {}

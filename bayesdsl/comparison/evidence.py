@@ -17,7 +17,12 @@ from bayesdsl.comparison.bridge import WANTED_ERROR, Integral, by_weights, from_
 from bayesdsl.comparison.criteria import APPROXIMATIONS, Approximation, approximated
 from bayesdsl.comparison.gamma_integrals import gamma_integral
 from bayesdsl.comparison.marginal import Marginal, in_order, marginals, smallest
-from bayesdsl.comparison.validity import refuse_if_improper, refuse_unknown_normalisers
+from bayesdsl.comparison.normalisers import (
+    improper_sites,
+    refuse_if_improper,
+    refuse_unknown_normalisers,
+    shared_improper,
+)
 from bayesdsl.errors import FitWarning, ModelError, Problem, quoted, warn
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.evaluate import Values, evaluate_on_host, work
@@ -28,7 +33,7 @@ from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.numerics.batching import batch_size
 from bayesdsl.planning.planner import first_draft
 from bayesdsl.predictive.simulate import Simulator
-from bayesdsl.program import symmetry
+from bayesdsl.program import propriety, symmetry
 from bayesdsl.program.program import Program
 from bayesdsl.program.rewrites import POWER, fix, temper
 from bayesdsl.results.display import rounded
@@ -103,17 +108,26 @@ def evidence(m: Model, *, method: str = "auto", fit: Fit | None = None, seed: in
 
 
 def evidence_sharing(
-    m: Model, method: str, fit: Fit | None, seed: int, shared: Callable[[], Fit] | None = None
+    m: Model,
+    method: str,
+    fit: Fit | None,
+    seed: int,
+    shared: Callable[[], Fit] | None = None,
+    among: Sequence[Model] = (),
 ) -> Evidence:
-    """`shared` gives the fit of a caller that needs one too: of all the sites, with `CHAINS` and `SHARED_ESS`."""
+    """`shared` gives the fit of a caller that needs one too: of all the sites, with `CHAINS` and `SHARED_ESS`.
+
+    `among` are all the models of a comparison. The result may hold the constant of an improper prior that they share.
+    """
     m.require_sought_labels()
     if method not in METHODS:
         raise ModelError(f"method must be one of {list(METHODS)}; got {method!r}.")
     if fit is not None:
         require_same_model(m, fit, "fit=")
         fit = fit if all(part in fit for part in m.statements.parts) else None  # it lacks what the sampler moved
-    refuse_unknown_normalisers(m)
-    refuse_if_improper(m)
+    cancelled = shared_improper(among or [m])
+    refuse_unknown_normalisers(m, cancelled)
+    refuse_if_improper(m, cancelled)
     with float64():
         found = Integrator(m, seed, shared=None if m.statements.parts else shared).evidence(method, fit)
     warn(found.problems)
@@ -161,6 +175,8 @@ class Integrator:
         return marginals(self.program, self.points)
 
     def evidence(self, method: str = "auto", fit: Fit | None = None) -> Evidence:
+        if self._power == 1 and improper_sites(self.model.statements):
+            propriety.refuse_if_improper(self.program, self.points)
         if method in ("auto", "exact") and self.exact is not None:
             return Evidence(self.exact, 0.0, "exact", self.seed)
         if method == "exact":
@@ -260,6 +276,11 @@ class Integrator:
 
     def _from_the_prior(self) -> tuple[str, Integral]:
         statements = self.model.statements
+        if improper := improper_sites(statements):
+            raise ModelError(
+                f"method='prior' draws from the prior, and the prior of {quoted(improper)} is improper. Use "
+                "method='auto'."
+            )
         likelihood = sum_of(
             total(factor.terms) for factor in statements.factors.values() if factor.role == "likelihood"
         )

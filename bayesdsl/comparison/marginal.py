@@ -17,6 +17,7 @@ from bayesdsl.dist.sticks import StickBreaking
 from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import Values, evaluate, evaluate_on_host, work
+from bayesdsl.graph.jit import Jitted
 from bayesdsl.graph.node import Node
 from bayesdsl.graph.sums import total
 from bayesdsl.numerics.arrays import Array, HostArray
@@ -194,14 +195,11 @@ class BatchedDensity:
     """A marginal's log density at many points, compiled once. `given` holds the program's given site for each point."""
 
     def __init__(self, density: Callable[..., Array], states: int, batch: int) -> None:
-        self._density, self.states, self._batch = density, states, batch
-        self._program: Callable[..., Array] | None = None
+        self._program, self.states, self._batch = Jitted(jax.vmap(density)), states, batch
 
     def in_states(self, points: Points, states: HostArray, given: HostArray) -> HostArray:
         def at(rows: HostArray) -> Array:
-            arguments = points.reals[rows], points.labels[rows], states[rows], given[rows]
-            self._program = self._program or compiled(jax.vmap(self._density), *arguments)
-            return self._program(*arguments)
+            return self._program(points.reals[rows], points.labels[rows], states[rows], given[rows])
 
         return np.asarray(map_batches(at, len(points), self._batch))
 

@@ -7,48 +7,10 @@ import numpy as np
 import numpyro.distributions as nd
 
 from bayesdsl.approximate.density import ParameterDensity
-from bayesdsl.errors import ModelError, quoted
+from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model
-from bayesdsl.language.noiseless import Subspace
-from bayesdsl.language.statements import Factor, Statements, missing_cells_of, steps_of
-from bayesdsl.language.tracing import IMPROPER
-from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.program.program import Program
-
-
-def improper_sites(statements: Statements) -> list[str]:
-    return [name for name in statements.sites if issubclass(statements.factors[name].family, IMPROPER)]
-
-
-def refuse_if_improper(m: Model) -> None:
-    if improper := improper_sites(m.statements):
-        raise ModelError(
-            f"The prior of {quoted(improper)} in '{m.name}' is improper, so the evidence has an arbitrary constant. "
-            "Give a proper prior that says what you expect (a very wide one is no cure), or use bd.bayes_factor with "
-            "method='fractional' or method='intrinsic'."
-        )
-
-
-def refuse_unknown_normalisers(m: Model) -> None:
-    with float64():
-        statements, program = m.statements, Program.of(m.statements)
-    if not statements.observed and not any(factor.role == "factor" for factor in program.factors.values()):
-        raise ModelError(f"'{m.name}' has no observed data, so it has no evidence. Bind its outcomes.")
-    imputed = set(map(missing_cells_of, statements.imputed))
-    noiseless = {steps_of(name) for name, site in program.sites.items() if isinstance(site.support.joint, Subspace)}
-    for name, factor in program.factors.items():
-        if factor.role == "factor":
-            what = "is a factor"
-        elif not factor.weight.equals(1):
-            what = "has a scaled density"
-        elif factor.role == "prior" and not factor.mask.equals(1) and name not in imputed | noiseless:
-            what = "has a masked prior"
-        else:
-            continue
-        raise ModelError(
-            f"'{name}' {what}, at {factor.line}, so the model's normaliser is unknown and it has no evidence. Write it "
-            "as a distribution; for a constraint, use dist.Truncated or dist.Ordered."
-        )
+from bayesdsl.language.statements import Factor, Statements
+from bayesdsl.numerics.arrays import HostArray
 
 
 class ScoredData(NamedTuple):
