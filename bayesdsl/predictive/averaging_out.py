@@ -18,6 +18,7 @@ import numpyro.distributions as nd
 from jax import lax
 from scipy import sparse
 
+from bayesdsl.dist.completing import completed
 from bayesdsl.dist.markov import Markov
 from bayesdsl.dist.means import categories, chances, mean_of
 from bayesdsl.dist.scoring import log_part, unwrap
@@ -105,7 +106,7 @@ class Averager(Simulator):
         counts, starts = {}, {}
         for name in noise:
             site, (low, high) = statements.sites[name], ends[name]
-            if site.event_shape or name in self._known or _is_series(statements, name):
+            if site.event_shape or _is_series(statements, name):
                 return None
             if name in normal and len(normal) in _NORMAL_NODES:
                 counts[name] = _NORMAL_NODES[len(normal)]
@@ -185,9 +186,7 @@ class _Means:
 
     def at_mean_noise(self, values: _Values, _: RandomStream) -> _Values:
         def mean(name: str, d: nd.Distribution) -> Array:
-            if type(d) is Markov:
-                return d.followed(lambda step, _: mean_of(step), values[name], self.known.get(name, False))
-            return mean_of(d)
+            return completed(d, values[name], self.known.get(name, np.zeros(d.shape(), bool)), None)
 
         return self.checked(self._with_noise(values, mean))
 
@@ -212,11 +211,14 @@ class _Means:
                 base, count = unwrap(d).base, grid.counts[name]
                 if name in grid.starts:
                     value = jnp.full(d.shape(), grid.starts[name] + places[name])
-                    weights[name] = jnp.exp(log_part(base.expand(d.shape()), value))
-                    return value
-                score = _REACH * (2 * (places[name] + shifts[name]) / count - 1)
-                weights[name] = 2 * _REACH / count * jnp.exp(-(score**2) / 2) / math.sqrt(2 * math.pi)
-                return (jnp.exp if type(base) is nd.LogNormal else jnp.asarray)(base.loc + base.scale * score)
+                    weight = jnp.exp(log_part(base.expand(d.shape()), value))
+                else:
+                    score = _REACH * (2 * (places[name] + shifts[name]) / count - 1)
+                    weight = 2 * _REACH / count * jnp.exp(-(score**2) / 2) / math.sqrt(2 * math.pi)
+                    value = (jnp.exp if type(base) is nd.LogNormal else jnp.asarray)(base.loc + base.scale * score)
+                is_known = self.known.get(name, False)
+                weights[name] = jnp.where(is_known, 1 / count, weight)
+                return jnp.where(is_known, values[name], value)
 
             found = self.checked(self._with_noise(values, node))
             for outcome in self.outcomes:
@@ -266,6 +268,8 @@ class _Means:
         )
         if name not in self.known:
             return mean
+        if type(d) is not Markov and not count:
+            return completed(d, value, self.known[name], None)
         if count:
             return jnp.where(self.known[name][..., None], jax.nn.one_hot(value, count), mean)
         return jnp.where(self.known[name], value, mean)

@@ -99,7 +99,7 @@ def expect(
         chances = [name for name, node in nodes.items() if node.shape != statements.quantities[name].shape]
         dims = {**statements.dims, **{name: (*statements.dims[name], f"{name}_category") for name in chances}}
         dataset = for_each_draw(averager, replace(found, statements=replace(statements, dims=dims)), nodes, fit)
-    dataset = dataset.assign_coords(_categories(as_model(m).statements, chances, dataset))
+    dataset = found.as_asked(dataset, fit).assign_coords(_categories(as_model(m).statements, chances, dataset))
     outcomes = tuple(averager.nodes)
     return Expected(in_groups(dataset, (), "", "predictions"), seed, outcomes, (fit.fingerprint, fit.seed))
 

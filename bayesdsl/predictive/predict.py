@@ -11,18 +11,21 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayesdsl.dist.completing import JOINT
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.node import Node
 from bayesdsl.language.model import Model, as_model
+from bayesdsl.language.row_inputs import square_matrices
 from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
 from bayesdsl.language.text import cleaned
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.predictive.probes import Findings, Prober
-from bayesdsl.predictive.rebinding import Changes, parents, with_fitted_levels, with_outcomes_freed
+from bayesdsl.predictive.rebinding import Changes, parents, time_axis, with_fitted_levels, with_outcomes_freed
 from bayesdsl.predictive.simulate import Simulator
 from bayesdsl.predictive.subset import evenly_spread
+from bayesdsl.predictive.tied_rows import FittedRows, continued_from, mixing_matrices, untied, with_fitted_rows_first
 from bayesdsl.results.compact import Compact, Rows, as_compact
 from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.fit import Draws, Fit, in_groups, labelled
@@ -71,7 +74,7 @@ def predict(
         nodes = {name: node for name, node in statements.quantities.items() if not node.reads & found.lacking}
         dataset = for_each_draw(Simulator(found.body, statements, seed, found.known), found, nodes, fit)
     outcomes = [*found.outcomes, *statements.observed]
-    dataset = dataset.assign_coords(_cell_coords(statements, outcomes))
+    dataset = found.as_asked(dataset.assign_coords(_cell_coords(statements, outcomes)), fit)
     return Draws(in_groups(dataset, outcomes, "posterior_predictive", "predictions"), seed)
 
 
@@ -83,7 +86,10 @@ def prepared(verb: str, m: Model, fit: Fit, draws: int | None, new_levels: str) 
     if new_levels not in ("raise", "sample"):
         raise ModelError(f"new_levels= is 'raise' or 'sample'; got {new_levels!r}.")
     fit = evenly_spread(fit, draws)
-    found = matched(m, fit, Posterior(fit), may_add_levels=new_levels == "sample")
+    posterior = Posterior(fit)
+    m, added = with_fitted_rows_first(m.declared, fit, _changes(m, fit, _fitted_levels(posterior)))
+    found = matched(m, fit, posterior, may_add_levels=new_levels == "sample")
+    found.added = added
     for name in found.unfitted:
         if found.statements.factors[name].terms.reads == {name}:
             raise ModelError(f"The fit has no site '{name}', so this is not the model that it was made from.")
@@ -95,7 +101,9 @@ def for_each_draw(simulator: Simulator, found: "Matched", nodes: Mapping[str, No
     chains, length = (fit.dataset.sizes[dim] for dim in SAMPLE_DIMS)
     Budget(bytes_by_name(nodes, found.statements, {})).require_of_a_fit(chains, length)
     count, held, store = chains * length, cast(Arrays, found.held), None
-    size = batch_size(_COPIES * sum(each.size for each in (found.statements.quantities | dict(nodes)).values()), count)
+    matrices = max((node.size for node in square_matrices(found.statements) if node.reads), default=0)
+    size = sum(each.size for each in (found.statements.quantities | dict(nodes)).values()) + matrices
+    size = batch_size(_COPIES * size, count)
     for batch, values in zip(batches(count, size), simulator.batches(held, count, nodes, size), strict=True):
         block = {name: values[name].reshape(1, size, *nodes[name].shape)[:, : count - batch.start] for name in nodes}
         if store is None:
@@ -113,6 +121,11 @@ def for_each_draw(simulator: Simulator, found: "Matched", nodes: Mapping[str, No
 def bounds_of(outcome: str) -> tuple[str, str]:
     """The names of the coordinates that hold its censoring bounds."""
     return f"{outcome} (censored from)", f"{outcome} (censored to)"
+
+
+def history_of(outcome: str) -> str:
+    """The name of the coordinate that holds a forecast's fitted data, with NaN in the cells that lie ahead."""
+    return f"{outcome} (history)"
 
 
 def existence_of(outcome: str) -> str:
@@ -138,12 +151,27 @@ class Matched:
     """Sites that the fit never had."""
     lacking: set[str] = field(default_factory=set)
     """Sites that the fit did not store, and that no outcome needs."""
+    added: dict[str, int] = field(default_factory=dict)
+    """By axis, how many fitted rows were put before those that the user asked for."""
+    continues: bool = False
+    """Whether the rows are the fitted ones followed by others, as in a forecast."""
+
+    def as_asked(self, dataset: xr.Dataset, fit: Fit) -> xr.Dataset:
+        """Without any fitted rows that were added, and with the history of a forecast."""
+        for name, seen in fit.observed.items() if self.continues and not self.added else ():
+            if name in dataset and seen.ndim == dataset[name].ndim - 2:
+                room = np.subtract(dataset[name].shape[2:], seen.shape)
+                if np.count_nonzero(room) == 1 and room.sum() > 0:
+                    padded = np.pad(seen.astype(float), [(0, each) for each in room], constant_values=np.nan)
+                    dataset = dataset.assign_coords({history_of(str(name)): (dataset[name].dims[2:], padded)})
+        kept = {dim: slice(count, None) for dim, count in self.added.items() if dim in dataset.dims}
+        dataset = dataset.isel(kept)
+        return dataset.assign_coords({dim: np.arange(dataset.sizes[dim]) for dim in kept})
 
 
 def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Matched:
     levels = _fitted_levels(draws)
-    is_fitted = getattr(fit, "fingerprint", None) == m.fingerprint
-    changes = Changes.of(m, getattr(fit, "arguments", {}), levels, is_fitted=is_fitted)
+    changes = _changes(m, fit, levels)
     moved = {m.statements.parts.get(name, name) for step in getattr(fit, "steps", ()) for name in step.sites}
     m, changed = with_fitted_levels(m, levels, changes, may_add_levels).declared, changes.names
     body, statements = with_outcomes_freed(m)
@@ -154,20 +182,25 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
         )
     statements = _with_outcomes_marked(statements, fitted)
     found = Matched(body, statements, [name for name, site in statements.sites.items() if site.is_outcome])
-    findings = Prober(body, statements, changes, levels).findings()
+    rows = FittedRows.of(m, fit, changes) if isinstance(fit, Fit) else None
+    before = None if rows is None else continued_from(body, statements, rows)
+    prober = Prober(body, statements, changes, levels)
+    findings = prober.findings() if before is None else prober.findings_given(before)
     matcher = _Matcher(statements, levels, findings, may_add_levels)
     hidden = {missing_cells_of(name): name for name in statements.imputed}
     values: Rows | None
     for name, site in statements.sites.items():
         if name in hidden:
-            source = hidden[name]
-            if source not in draws.names or changed:
-                if not changed and (source in fitted or source in getattr(fit, "observed", {})):
+            source, as_fitted = hidden[name], before if changed else statements
+            if as_fitted is None or name not in as_fitted.sites:
+                continue
+            if source not in draws.names:
+                if source in fitted or source in getattr(fit, "observed", {}):
                     found.lacking.add(name)
                 continue
-            values = as_compact(draws.rows(source)).at(statements.imputed[source], site.shape)
+            values = as_compact(draws.rows(source)).at(as_fitted.imputed[source], as_fitted.sites[name].shape)
         elif site.is_outcome:
-            if (values := _series_so_far(name, m, statements, fit, draws)) is None:
+            if (values := _data_so_far(name, m, matcher, fit, draws)) is None:
                 continue
         elif name in draws.names:
             values = draws.rows(name, statements.dims[name])
@@ -179,12 +212,26 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
         else:
             found.unfitted.append(name)
             continue
-        if (sources := matcher.sources(name, values.shape[1:]) if name not in hidden else []) is not None:
+        shape = values.shape[1:]
+        if (
+            sources := list(map(_first, shape, site.shape)) if name in hidden else matcher.sources(name, shape)
+        ) is not None:
             _hold(found, name, replace(as_compact(values), dtype=np.dtype(site.variable.dtype)), sources)
-    found.by_row = [name for name in statements.sites if name not in found.held and matcher.is_by_row(name)]
+    found.by_row = [name for name in statements.sites if matcher.is_for_new_rows(name)]
+    found.by_row += [name for name in untied(statements, before) if name in found.known]
+    found.continues = rows is not None and rows.come_first and bool(changes.appended or found.known)
     _refuse_if_needed(found, draws.count)
     _refuse_unused_evidence(found, m.statements.observed.keys())
     return found
+
+
+def _changes(m: Model, fit: Any, levels: Mapping[str, pd.Index]) -> Changes:
+    is_fitted = getattr(fit, "fingerprint", None) == m.fingerprint
+    return Changes.of(m, getattr(fit, "arguments", {}), levels, is_fitted=is_fitted)
+
+
+def _first(fitted: int, length: int) -> HostArray:
+    return np.where(np.arange(length) < fitted, np.arange(length), -1)
 
 
 def _fitted_levels(draws: Posterior) -> dict[str, pd.Index]:
@@ -209,13 +256,24 @@ def _with_outcomes_marked(statements: Statements, fitted: set[str]) -> Statement
     )
 
 
-def _series_so_far(name: str, m: Model, statements: Statements, fit: Any, draws: Posterior) -> HostArray | None:
-    """An observed Markov chain that is now longer goes on from its data, unless it was bound to another series."""
-    seen = getattr(fit, "observed", {})
-    if steps_of(name) not in statements.factors or name not in seen or seen[name].size >= statements.sites[name].size:
+def _data_so_far(name: str, m: Model, matcher: "_Matcher", fit: Any, draws: Posterior) -> HostArray | None:
+    """An outcome that is now longer goes on from its data, if its new elements or other outcomes depend on them.
+
+    A chain that was bound to another series does not.
+    """
+    seen, statements = getattr(fit, "observed", {}), matcher.statements
+    if name not in seen or seen[name].size >= statements.sites[name].size:
+        return None
+    factor, last = statements.factors[name], seen[name].ndim - 1
+    is_continued = any(site == name for site, _ in matcher.findings.continued)
+    is_by_level = statements.dims[name][last:] and statements.dims[name][last] in statements.coords
+    is_joint = factor.family in JOINT and ((name, last) in matcher.findings.continued or is_by_level)
+    is_joint = is_joint and seen[name].shape[last] < statements.sites[name].shape[last]
+    is_a_chain = time_axis(statements, name) is not None
+    if not (is_a_chain or is_joint or (is_continued and name in parents(statements))):
         return None
     data = seen[name].to_numpy()
-    if name in m.statements.observed:
+    if is_a_chain and name in m.statements.observed:
         start = m.statements.observed[name].value[tuple(map(slice, data.shape))]
         if not np.array_equal(start, data, equal_nan=True):
             return None
@@ -283,18 +341,9 @@ class _Matcher:
     findings: Findings
     may_add_levels: bool
 
-    def is_by_row(self, name: str) -> bool:
-        return any(site == name and axis != self._time_axis(name) for site, axis in self.findings.by_row)
-
     def is_for_new_rows(self, name: str) -> bool:
         """Whether it has an element for each row, which new rows must draw afresh."""
-        axes = {axis for site, axis in self.findings.by_row if site == name} - {self._time_axis(name)}
-        if axes and (name in self.findings.shared or max(axes) >= self._independent_axes(name)):
-            raise ModelError(
-                f"'{name}' has an element for each row, and ties the rows together, so new rows cannot have their own. "
-                "Write a series with dist.Markov; or fit the new rows with the old, as NaN under missing='impute'."
-            )
-        return bool(axes)
+        return any(site == name and axis != time_axis(self.statements, name) for site, axis in self.findings.by_row)
 
     def sources(self, name: str, fitted: tuple[int, ...]) -> list[HostArray] | None:
         """For each axis, the fit's position of each element, or -1 for a new one. None if all are new."""
@@ -310,19 +359,41 @@ class _Matcher:
         if len(shape) != len(fitted):
             raise self._mismatch(name, fitted)
         sources = [self._along(name, axis, fitted) for axis in range(len(shape))]
+        factor = self.statements.factors[name]
         for axis, source in enumerate(sources):
-            if (source < 0).any() and axis >= self._independent_axes(name) and axis != self._time_axis(name):
-                raise ModelError(
-                    f"'{name}' has one joint prior for all its levels, so a new level cannot be drawn on its own. Fit "
-                    "again with that level listed in levels= of bd.index."
-                )
+            if (source < 0).any() and axis >= len(factor.shape) and axis != time_axis(self.statements, name):
+                if factor.family not in JOINT:
+                    raise ModelError(
+                        f"'{name}' has one joint prior ({factor.family_name}) for all its levels, so a new level "
+                        "cannot be drawn on its own. Fit the model again with that level listed in levels= of bd.index."
+                    )
+                if (source >= 0).sum() < fitted[axis]:
+                    raise ModelError(
+                        f"The new levels of '{name}' are correlated with the fitted ones, and some of those are not in "
+                        "the model now. Pass all the fitted levels together with the new ones."
+                    )
+            if not np.array_equal(source, _first(fitted[axis], len(source))):
+                self._refuse_if_mixed(name, axis)
         return sources
+
+    def _refuse_if_mixed(self, name: str, axis: int) -> None:
+        """The elements of `z` in `L @ z` belong to places in the Cholesky factor, and not to levels."""
+        length = self.statements.sites[name].shape[axis]
+        for matrix, _, names in mixing_matrices(self.statements):
+            if name in names and matrix.shape[-1] == length and (matrix.reads or _is_triangular(matrix.value)):
+                raise ModelError(
+                    f"'{name}' is multiplied by a matrix, as in L @ {name}, so its draws hold only for the fitted "
+                    f"order of '{self.statements.dims[name][axis]}'. List the fitted levels first, in that order, and "
+                    "then any new ones, in levels= of bd.index."
+                )
 
     def _along(self, name: str, axis: int, fitted: tuple[int, ...]) -> HostArray:
         dim, length, known = self.statements.dims[name][axis], self.statements.sites[name].shape[axis], fitted[axis]
-        levels, is_time = self.statements.coords.get(dim), axis == self._time_axis(name)
+        levels, is_time = self.statements.coords.get(dim), axis == time_axis(self.statements, name)
         if levels is not None and dim in self.fitted_levels:
             return np.asarray(self.fitted_levels[dim].get_indexer(levels))
+        if (name, axis) in self.findings.continued:
+            return _first(known, length)
         self._refuse_if_reordered(name, known)
         if length < known and is_time:
             raise ModelError(
@@ -337,7 +408,7 @@ class _Matcher:
             )
         if length < known and not is_by_code:
             raise self._mismatch(name, fitted)
-        return np.where(np.arange(length) < known, np.arange(length), -1)
+        return _first(known, length)
 
     def _refuse_if_reordered(self, name: str, known: int) -> None:
         for dim, levels in self.statements.coords.items():
@@ -354,12 +425,9 @@ class _Matcher:
             "same columns as then; and for groups, use bd.index and dims=."
         )
 
-    def _independent_axes(self, name: str) -> int:
-        site = self.statements.sites[name]
-        return len(site.shape) - len(site.event_shape) - (steps_of(name) in self.statements.factors)
 
-    def _time_axis(self, name: str) -> int | None:
-        return self._independent_axes(name) if steps_of(name) in self.statements.factors else None
+def _is_triangular(matrix: HostArray) -> bool:
+    return bool(np.tril(matrix, -1).any() != np.triu(matrix, 1).any())
 
 
 def _cell_coords(statements: Statements, outcomes: Iterable[str]) -> dict[str, tuple[tuple[str, ...], HostArray]]:

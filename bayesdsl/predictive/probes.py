@@ -12,8 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import numpyro.distributions as nd
 import pandas as pd
 
+from bayesdsl.dist.completing import JOINT
 from bayesdsl.errors import ModelError, listed
 from bayesdsl.graph.evaluate import Values, evaluate_on_host
 from bayesdsl.graph.jacobian import sparsity
@@ -24,13 +26,14 @@ from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Statements, steps_of
 from bayesdsl.language.tracing import trace
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.predictive.rebinding import Changes
+from bayesdsl.predictive.rebinding import Changes, time_axis
 from bayesdsl.program.initialize import StartFinder
 from bayesdsl.program.program import Program
 
 _POINTS = 3
 _RISE = 2  # of the largest whole number, and so of a size that is taken from it
 _MOST_PROBED_ALONE = 4
+_ROUNDING = 1e-4  # of a Cholesky factor that is nearly singular, as a share of its largest element
 _NEW_LABEL = "!new"  # it sorts first
 
 SiteAxis = tuple[str, int]
@@ -44,8 +47,8 @@ class Findings:
     """Axes that grow with the rows."""
     by_code: set[SiteAxis] = field(default_factory=set)
     """Axes that grow with the largest label."""
-    shared: set[str] = field(default_factory=set)
-    """Sites by row whose elements reach other rows too."""
+    continued: set[SiteAxis] = field(default_factory=set)
+    """Axes on which the fitted rows come first, and the new ones are tied to them."""
 
 
 @dataclass
@@ -54,6 +57,7 @@ class Prober:
     statements: Statements
     changes: Changes
     fitted_levels: Mapping[str, pd.Index]
+    has_tied_rows: bool = False
 
     def findings(self) -> Findings:
         found, leaves, changes = Findings(), self.body.arguments.leaves, self.changes
@@ -68,7 +72,7 @@ class Prober:
             lead = int(not own.keys() <= changes.appended)
             for reach in range(3):
                 extended = functools.partial(self._extended, length, reach, lead, own.keys())
-                if (longer := extended(reals)) is not None and self._growth(longer, self.statements):
+                if (longer := extended(reals)) is not None and growth(longer, self.statements):
                     self._note_rows(found, longer, reals, lead)
                     self._note_labels(found, longer, extended, own, lead)
                     break
@@ -82,17 +86,45 @@ class Prober:
                 self._add_a_level(dim, [name for name in names if np.asarray(leaves[name]).dtype.kind in "fi"])
         return found
 
+    def findings_given(self, before: Statements) -> Findings:
+        """For tied rows, where `before` is the model of the fitted ones."""
+        grown, leaves = growth(self.statements, before), self.body.arguments.leaves
+        changed = [name for name in self.changes.names if is_rows(leaves[name])]
+        if grown:
+            fitted = dataclasses.replace(self, statements=before, has_tied_rows=True)
+            fitted._refuse_dependence(self.statements, grown, changed, 0)
+        else:
+            for name in [name for name in changed if np.asarray(leaves[name]).dtype.kind in "fMmib"]:
+                dataclasses.replace(self, has_tied_rows=True)._change_the_last_row(len(leaves[name]), [name])
+        return Findings(continued=grown)
+
     @property
     def _outcomes(self) -> list[str]:
         return [*(name for name, site in self.statements.sites.items() if site.is_outcome), *self.statements.observed]
 
     def _note_rows(self, found: Findings, longer: Statements, altered: list[str], lead: int) -> None:
-        grown = self._growth(longer, self.statements)
+        grown = growth(longer, self.statements)
         found.by_row |= grown
-        for name in {name for name, _ in grown} & self.statements.sites.keys():
-            if (readers := _most_readers(longer, name)) == np.inf or readers > _most_readers(self.statements, name):
-                found.shared.add(name)
+        for name, axis in sorted(grown):
+            if self._ties_rows(name, axis, longer):
+                raise ModelError(
+                    f"'{name}' ties the rows together, as a Gaussian process or a running sum does, so new rows must "
+                    "be predicted given the fitted ones. Bind the model to the fitted rows, in their original order, "
+                    "followed by the new rows."
+                    if longer.factors[name].family in JOINT or axis < len(longer.factors[name].shape)
+                    else _no_extension(name, longer)
+                )
         self._refuse_dependence(longer, grown, altered, lead)
+
+    def _ties_rows(self, name: str, axis: int, longer: Statements) -> bool:
+        if name not in longer.sites or axis == time_axis(longer, name):
+            return False
+        factor = longer.factors[name]
+        if longer.sites[name].is_outcome:
+            return factor.family in JOINT and axis == len(factor.shape)
+        if axis >= len(factor.shape):
+            return True
+        return (readers := _most_readers(longer, name)) == np.inf or readers > _most_readers(self.statements, name)
 
     def _note_labels(
         self,
@@ -103,17 +135,17 @@ class Prober:
         lead: int,
     ) -> None:
         """Whole numbers and text may be labels, which a change can put out of range or make new levels of."""
-        rows = self._growth(longer, self.statements)
+        rows = growth(longer, self.statements)
         whole = [name for name, array in own.items() if array.dtype.kind in "ib"]
         texts = [[name] for name, array in own.items() if array.dtype.kind in "UO"]
         for altered in [[name] for name in whole] + texts if len(whole) <= _MOST_PROBED_ALONE else [whole, *texts]:
             if (other := extended(altered)) is None:
                 continue
-            grown = self._growth(other, longer)
+            grown = growth(other, longer)
             has_new_level = any(len(axis.levels) > len(longer.axes[dim].levels) for dim, axis in other.axes.items())
             for name, axis in sorted(grown - rows):
-                growth = other.quantities[name].shape[axis] - longer.quantities[name].shape[axis]
-                if has_new_level or (growth == _RISE and altered not in texts):
+                rise = other.quantities[name].shape[axis] - longer.quantities[name].shape[axis]
+                if has_new_level or (rise == _RISE and altered not in texts):
                     found.by_code.add((name, axis))
                 elif name in other.sites and not any(_counts_from_one(own[each]) for each in altered):
                     raise ModelError(
@@ -132,8 +164,11 @@ class Prober:
             return np.concatenate([leaf, _altered(leaf[-1:])[0]]) if name in by_level else leaf
 
         if (other := self._traced(change, levels)) is not None:
-            rows = {(name, -1) for name in self._outcomes}
-            self._refuse_dependence(other, rows, by_level, 0, across=f"levels of '{dim}'")
+            joint = [name for name in self.statements.sites if other.factors[name].family in JOINT]
+            rows = {(name, -1) for name in (*self._outcomes, *joint)}
+            dataclasses.replace(self, has_tied_rows=bool(joint))._refuse_dependence(
+                other, rows, by_level, 0, across=f"levels of '{dim}'"
+            )
 
     def _change_the_last_row(self, length: int, names: list[str]) -> None:
         """For a body that takes no other number of rows."""
@@ -142,7 +177,7 @@ class Prober:
             def change(name: str, leaf: Any, altered: str = altered) -> Any:
                 return np.concatenate([leaf[:-1], _altered(leaf[-1:])[0]]) if name == altered else leaf
 
-            if (other := self._traced(change)) is not None and not self._growth(other, self.statements):
+            if (other := self._traced(change)) is not None and not growth(other, self.statements):
                 rows = {(name, 0) for name in self._outcomes if self.statements.quantities[name].shape[:1] == (length,)}
                 self._refuse_dependence(other, rows, [altered], 0, last=length - 1)
 
@@ -165,9 +200,7 @@ class Prober:
             for axis in [axis for axis, size in enumerate(array.shape) if size == length and (reach > 1 or not axis)]:
                 copies = _altered(array) if name in altered else [array] * 3
                 array = np.concatenate([*copies[:lead], array, *copies[lead:]], axis)
-            if is_text_list(leaf):
-                return type(leaf)(array)
-            return array.view(Labels) if isinstance(leaf, Labels) else array
+            return in_form_of(leaf, array)
 
         return self._traced(change)
 
@@ -184,19 +217,9 @@ class Prober:
                 return other
         return None
 
-    @staticmethod
-    def _growth(longer: Statements, shorter: Statements) -> set[SiteAxis]:
-        return {
-            (name, axis)
-            for name, node in shorter.quantities.items()
-            for axis, length in enumerate(node.shape)
-            if longer.quantities[name].shape[axis] > length
-        }
-
     @functools.cached_property
     def _points(self) -> list[Values]:
-        finder, rng = StartFinder(Program.of(self.statements), {}), np.random.default_rng(0)
-        return [finder.find(rng) for _ in range(_POINTS)]
+        return trial_points(self.statements)
 
     def _refuse_dependence(
         self,
@@ -210,27 +233,78 @@ class Prober:
     ) -> None:
         """`rows` are the axes that have grown by copies of the rows, of which `lead` come first."""
         for name in dict.fromkeys(name for name, _ in sorted(rows)):
-            for old, new in zip(_nodes(self.statements, name), _nodes(other, name), strict=True):
+            for (role, old), (_, new) in zip(self._nodes(self.statements, name), self._nodes(other, name), strict=True):
                 starts = [lead * (longer - length) // 3 for length, longer in zip(old.shape, new.shape, strict=True)]
                 common = tuple(slice(start, start + length) for start, length in zip(starts, old.shape, strict=True))
                 for point in self._points:
                     (before,) = evaluate_on_host([old], point)
                     (after,) = evaluate_on_host([new], _tiled(point, other, lead))
-                    is_same = np.isclose(after[common], before, rtol=1e-9, atol=1e-12, equal_nan=True)
-                    if not np.atleast_1d(is_same)[:last].all():
+                    if not self._is_same(role, *(np.atleast_1d(each)[:last] for each in (before, after[common]))):
                         others = f"{across} in {_arguments(altered)}" if altered else across
                         raise ModelError(
-                            f"Each row of '{name}' depends on the other {others}, or on its place among them, as when "
-                            "the body centres or scales a predictor. That would be done afresh, unlike in the fit. "
-                            "Compute the mean, scale, origin or knots outside the model, and pass them in. For a "
-                            "series, bind the fitted rows followed by the new."
+                            f"Each row of '{name}' depends on the other {others}, or on its position among them. This "
+                            "happens when the model centres or scales a predictor itself: new rows would be centred on "
+                            "their own mean, and not on that of the fitted rows. Compute the mean, scale, origin or "
+                            "knots outside the model, and pass them in. For a time series, bind the fitted rows "
+                            "followed by the new ones."
                         )
 
+    def _nodes(self, statements: Statements, name: str) -> Iterator[tuple[str, Node]]:
+        """Those of a statement that have a part for each row. The density of a whole vector has none."""
+        for factor in (statements.factors[each] for each in (name, steps_of(name)) if each in statements.factors):
+            given = factor.parameters
+            if factor.family is nd.GaussianRandomWalk or (factor.family in JOINT and self.has_tied_rows):
+                yield from ((role, given[role]) for role in given if not role.endswith("_matrix"))
+            else:
+                yield "terms", factor.terms
+        if name in statements.deterministics:
+            yield "value", statements.deterministics[name]
 
-def _nodes(statements: Statements, name: str) -> Iterator[Node]:
-    yield from (statements.factors[each].terms for each in (name, steps_of(name)) if each in statements.factors)
-    if name in statements.deterministics:
-        yield statements.deterministics[name]
+    def _is_same(self, role: str, before: HostArray, after: HostArray) -> bool:
+        if not self.has_tied_rows:
+            return bool(np.allclose(after, before, rtol=1e-9, atol=1e-12, equal_nan=True))
+        if is_near(before, after):
+            return True
+        # A prior that is nearly improper keeps its precision, though not its vast covariance.
+        is_root = role == "scale_tril" and before.shape[-1] == before.shape[-2]
+        return is_root and is_near(*(np.linalg.pinv(root @ root.mT, hermitian=True) for root in (before, after)))
+
+
+def growth(longer: Statements, shorter: Statements) -> set[SiteAxis]:
+    now = longer.quantities
+    return {
+        (name, axis)
+        for name, node in shorter.quantities.items()
+        for axis, length in enumerate(node.shape)
+        if now[name].shape[axis] > length
+    }
+
+
+def trial_points(statements: Statements) -> list[Values]:
+    finder, rng = StartFinder(Program.of(statements), {}), np.random.default_rng(0)
+    return [finder.find(rng) for _ in range(_POINTS)]
+
+
+def is_near(first: HostArray, second: HostArray) -> bool:
+    """Where both are finite: a trial point may make a matrix singular."""
+    counts = np.isfinite(first) & np.isfinite(second)
+    first, second = first[counts].astype(float), second[counts].astype(float)
+    return bool((np.abs(first - second) <= _ROUNDING * np.abs(first).max(initial=0)).all())
+
+
+def in_form_of(leaf: Any, array: HostArray) -> Any:
+    """Other rows for an argument, as the kind of sequence that it is."""
+    if is_text_list(leaf):
+        return type(leaf)(array.tolist())
+    return array.view(Labels) if isinstance(leaf, Labels) else array
+
+
+def _no_extension(name: str, statements: Statements) -> str:
+    return (
+        f"'{name}' ties the rows together with a {statements.factors[name].family_name} prior, which cannot be "
+        "extended to new rows. Write it with dist.MultivariateNormal or dist.Markov, or fit the new rows with the old "
+        "ones, with NaN outcomes and missing='impute'."
+    )
 
 
 def _most_readers(statements: Statements, name: str) -> float:

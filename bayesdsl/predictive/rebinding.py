@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import numpyro.distributions as nd
 import pandas as pd
 
 from bayesdsl.errors import ModelError, quoted
@@ -119,6 +120,14 @@ def parents(statements: Statements) -> set[str]:
     }
 
 
+def time_axis(statements: Statements, name: str) -> int | None:
+    """The axis along which a Markov chain or a random walk runs."""
+    factor = statements.factors.get(name)
+    if factor is None or (steps_of(name) not in statements.factors and factor.family is not nd.GaussianRandomWalk):
+        return None
+    return len(factor.shape)
+
+
 def _refuse_if_a_matrix(m: Model, name: str, order: ColumnOrder) -> None:
     if not is_same_model(m.statements, statements_with(m.body, name, ColumnOrder(order.keys[1:] + order.keys[:1]))):
         raise ModelError(
@@ -128,9 +137,7 @@ def _refuse_if_a_matrix(m: Model, name: str, order: ColumnOrder) -> None:
 
 
 def _time_dims(statements: Statements) -> set[str]:
-    """The axes along which a Markov chain runs."""
-    chains = [name for name in statements.dims if steps_of(name) in statements.factors]
-    return {statements.dims[name][len(statements.factors[name].shape)] for name in chains}
+    return {dims[axis] for name, dims in statements.dims.items() if (axis := time_axis(statements, name)) is not None}
 
 
 def _check_continuation(dim: str, fitted: pd.Index, levels: pd.Index) -> None:

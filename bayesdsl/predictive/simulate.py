@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 
-from bayesdsl.dist.markov import Markov
+from bayesdsl.dist.completing import completed
 from bayesdsl.dist.scoring import is_discrete, requirements, unwrap
 from bayesdsl.dist.variates import draw
 from bayesdsl.errors import ModelError
@@ -175,15 +175,13 @@ def forward(body: Body, held: Mapping[str, Array], known: Mapping[str, HostArray
             return jnp.asarray(held[name])
         d = distribution_of(message)
         message["fn"], message["kwargs"]["sample_shape"] = d, ()  # a scan reads the value's rank from these
-        if name in known and type(d) is Markov:
-            return d.continued(numpyro.prng_key(), held[name], known[name])
+        random = RandomStream.from_key(numpyro.prng_key())
         try:
-            value = draw(RandomStream.from_key(numpyro.prng_key()), d)
+            return completed(d, held[name], known[name], random) if name in known else draw(random, d)
         except NotImplementedError:
             raise ModelError(
                 f"'{name}' cannot be simulated: {type(unwrap(d).base).__name__} has no `sample`."
             ) from None
-        return jnp.where(known[name], held[name], value) if name in known else value
 
     return body.run(supply, key=key)
 

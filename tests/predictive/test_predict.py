@@ -224,15 +224,6 @@ def test_an_unknown_for_each_row_is_kept_for_the_same_rows_and_drawn_for_new_one
     assert_mean(bd.predict(rates([1.0, 2.0]), fit, new_levels="sample", seed=0)["rate"] * fit["beta"], 2)
 
 
-def test_a_walk_written_as_a_running_sum_is_refused():
-    @bd.model
-    def walk(steps, y=None):
-        bd.observe("y", dist.Normal(jnp.cumsum(bd.sample("z", dist.Normal(), shape=steps)), 1), y)
-
-    with pytest.raises(bd.ModelError, match=r"ties the rows together.*Markov"):
-        bd.predict(walk(5), bd.fit(walk(3, [1.0, 2, 3]), seed=0))
-
-
 @pytest.mark.slow
 def test_a_markov_site_is_forecast_past_its_end():
     @bd.model
