@@ -9,12 +9,13 @@ if TYPE_CHECKING:
     from bayesdsl.plot.cost_effectiveness import acceptability
     from bayesdsl.plot.draws import joint, posterior, trace
     from bayesdsl.plot.intervals import forest
+    from bayesdsl.plot.lifetimes import survival
 
 __all__ = [
     "acceptability", "calibration", "decision", "forest", "goodness_of_fit", "joint", "posterior", "predictive", "risk",
-    "trace",
+    "survival", "trace",
 ]  # fmt: skip
-_MODULES = ("draws", "intervals", "checks", "cost_effectiveness", "answers")
+_MODULES = ("draws", "intervals", "checks", "lifetimes", "cost_effectiveness", "answers")
 
 
 def __getattr__(name: str) -> object:

@@ -6,7 +6,6 @@ from typing import Any, Literal
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator
 
 from bayesdsl.decision.arguments import check_prob
 from bayesdsl.decision.intervals import interval
@@ -14,6 +13,7 @@ from bayesdsl.errors import ModelError, quoted
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.plot import style
 from bayesdsl.plot.scalars import Names, Scalar, read_scalars
+from bayesdsl.results.display import rounded
 from bayesdsl.results.draws import as_draws
 
 _Pieces = tuple[tuple[float, float], ...]
@@ -76,7 +76,7 @@ def forest(
         if log or low < 0 < high:
             ax.axvline(int(log), color=style.GREY, lw=0.8, zorder=1, gid="no effect")
         if log:
-            _log_axis(ax, min(low, 1), max(high, 1))
+            style.log_axis(ax, min(low, 1), max(high, 1))
     count = f" of {len(scalars):,}" if len(scalars) > _ROOMY_ROWS else ""
     remark = f"median and {style.percent(prob)} {_KINDS[kind]}{count}"
     style.title(axes[0], sites.pop() if len(sites) == 1 else "Posterior", remark)
@@ -122,12 +122,14 @@ def _in_words(median: float, pieces: _Pieces) -> str:
     low, high = pieces[0][0], pieces[-1][1]
     reach = min((abs(end - median) for end in (low, high) if end != median), default=abs(median) or 1.0)
     is_whole = all(float(each).is_integer() for each in (median, low, high))
-    decimals = 0 if is_whole else max(0, 1 - math.floor(math.log10(reach)))
+    decimals = 0 if is_whole else max(0, 1 - math.floor(math.log10(reach / 2)))
 
     def spelt(number: float) -> str:
-        is_plain = decimals <= 6 and abs(number) < 1e9 and not 0 < abs(number) < reach / 10 < 1e-3
-        digits = 2 + max(0, math.floor(math.log10(abs(number) / reach))) if number else 1
-        return (f"{number:,.{decimals}f}" if is_plain else f"{number:.{min(digits + 1, 15)}g}").replace("-", "−")
+        if high - low > 30 * reach:  # the ends are of different orders of magnitude
+            text = f"{float(f'{number:.3g}'):,g}"
+        else:
+            text = f"{number:,.{decimals}f}" if decimals <= 6 and abs(number) < 1e9 else rounded(number, reach / 10)
+        return text.replace("-", "−")
 
     ends = f"[{spelt(low)}, {spelt(high)}]" if len(pieces) == 1 else f"in {len(pieces)} pieces"
     return f"{spelt(median)}  {ends}"
@@ -142,13 +144,3 @@ def _crowd(labels: list[str], medians: HostArray, pieces: list[_Pieces]) -> tupl
     ax.tick_params(axis="y", length=3)
     ax.set_ylim(1.01 * len(labels), -0.01 * len(labels))
     return figure, [ax]
-
-
-def _log_axis(ax: Axes, low: float, high: float) -> None:
-    """With ticks such as 0.5, 1 and 2, in place of powers of ten."""
-    ax.set_xscale("log")
-    ax.minorticks_off()
-    decades = math.log10(high) - math.log10(low)
-    steps = (1.0, 2.0, 5.0) if decades < 2.5 else (1.0,)
-    ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]) if decades < 0.8 else LogLocator(subs=steps))
-    ax.xaxis.set_major_formatter(lambda x, _: f"{x:,g}")

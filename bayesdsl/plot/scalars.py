@@ -143,3 +143,10 @@ def bin_edges(low: float, high: float, most: int, whole: bool) -> HostArray:
         width = math.ceil((last - first + 1) / most)
         return np.asarray(first - 0.5 + width * np.arange(math.ceil((last - first + 1) / width) + 1))
     return np.linspace(low, high, most + 1)
+
+
+def quantiles(values: HostArray, prob: float, axis: int | None = None) -> HostArray:
+    """The median, the ends of the outer band, and those of the inner."""
+    return np.asarray(
+        np.quantile(values, [0.5, (1 - prob) / 2, (1 + prob) / 2, 0.25, 0.75], axis, method="inverted_cdf")
+    )

@@ -3,20 +3,22 @@
 import io
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import Formatter, MaxNLocator
+from matplotlib.ticker import Formatter, LogLocator, MaxNLocator
 
 from bayesdsl.results.display import rounded
 
-INK, GREY, FAINT = "#22272e", "#6b7480", "#e3e6ea"
+INK, GREY, SILVER, FAINT = "#22272e", "#6b7480", "#cbd0d7", "#e3e6ea"
 BLUE, MID_BLUE, PALE_BLUE, ORANGE = "#1f5c99", "#8db4da", "#d3e2f1", "#d55e00"
 SERIES = (BLUE, "#e69f00", "#009e73", "#cc79a7", "#56b4e9", ORANGE, "#7b5ea7", GREY)  # safe for the colour-blind
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+_MOST_NAMED = 30
 
 
 class _Picture(Figure):
@@ -116,6 +118,16 @@ def whole_ticks(axis: Axis) -> None:
     axis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
 
 
+def log_axis(ax: Axes, low: float, high: float) -> None:
+    """With ticks such as 0.5, 1 and 2, in place of powers of ten."""
+    ax.set_xscale("log")
+    ax.minorticks_off()
+    decades = math.log10(high) - math.log10(low)
+    steps = (1.0, 2.0, 5.0) if decades < 2.5 else (1.0,)
+    ax.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]) if decades < 0.8 else LogLocator(subs=steps))
+    ax.xaxis.set_major_formatter(lambda x, _: f"{x:,g}")
+
+
 def name_axes(ax: Axes, x: object = "", y: object = "") -> None:
     ax.set_xlabel(short(x, 70), size=9.5, color=INK, **PLAIN)
     ax.set_ylabel(short(y, 44), size=9.5, color=INK, **PLAIN)
@@ -128,20 +140,33 @@ def name_rows(ax: Axes, rows: Iterable[int], labels: Iterable[object], size: flo
     ax.grid(axis="x", color=FAINT)
 
 
+def name_columns(ax: Axes, labels: Sequence[object]) -> None:
+    """At 0, 1, 2 and so on along the horizontal axis. They are turned if they would not fit side by side."""
+    named = np.unique(np.linspace(0, len(labels) - 1, _MOST_NAMED).astype(int))
+    texts = [short(labels[k], 20) for k in named]
+    inches = ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi
+    turn: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    is_crowded = (1 + max(map(len, texts))) * len(texts) > 16 * inches
+    ax.set_xticks(
+        named, texts, **(({"rotation": 90} if len(texts) > 4 * inches else turn) if is_crowded else {}), **PLAIN
+    )
+    ax.set_xlim(-0.6, len(labels) - 0.4)
+
+
 def footnote(figure: Figure, text: str) -> None:
     if text:
         figure.supxlabel(text, size=8.5, color=GREY, **PLAIN)
 
 
-def legend(figure: Figure) -> None:
-    """One for all panels, beneath them, where it hides nothing."""
-    entries = {
-        label: handle for ax in figure.axes for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
-    }
-    inches, room = [0.6 + 0.065 * len(label) for label in entries] or [1.0], figure.get_figwidth()
-    columns = len(inches) if sum(inches) < room else max(1, int(room / max(inches)))
-    figure.set_figheight(figure.get_figheight() + 0.19 * (math.ceil(len(entries) / columns) - 1))
-    look: dict[str, Any] = {"frameon": False, "fontsize": 8.5, "labelcolor": INK}
-    box = figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, **look)
-    for text in box.get_texts():
+def legend(owner: Figure | Axes, entries: dict[str, Any] | None = None) -> None:
+    """For a figure, one for all its panels, beneath them, where it hides nothing."""
+    look: dict[str, Any] = {"frameon": False, "fontsize": 8.5, "labelcolor": INK, "loc": "best"}
+    if isinstance(owner, Figure):
+        found = (zip(*ax.get_legend_handles_labels(), strict=True) for ax in owner.axes)
+        entries = entries or {label: handle for pairs in found for handle, label in pairs}
+        inches, room = [0.6 + 0.065 * len(label) for label in entries] or [1.0], owner.get_figwidth()
+        columns = len(inches) if sum(inches) < room else max(1, int(room / max(inches)))
+        owner.set_figheight(owner.get_figheight() + 0.19 * (math.ceil(len(inches) / columns) - 1))
+        look |= {"loc": "outside lower center", "ncols": columns}
+    for text in owner.legend(list((entries or {}).values()), list(entries or {}), **look).get_texts():
         text.set(text=text.get_text().strip(), **PLAIN)

@@ -50,7 +50,7 @@ def test_a_log_axis_has_equal_tails_plain_ticks_and_a_line_at_one():
     figure = bd.plot.forest({"odds ratio": np.exp(1 + 0.4 * NORMAL)}, log=True)
     np.testing.assert_allclose(ends(figure), stats.lognorm.interval(0.95, 0.4, scale=np.e), rtol=1e-3)
     assert figure.axes[0].get_xscale() == "log" and drawn(figure, "no effect").get_xdata()[0] == 1
-    assert {"2.7  [1.2, 6.0]", "1", "2", "median and 95% equal-tailed interval"} <= set(texts(figure))
+    assert {"2.72  [1.24, 5.95]", "1", "2", "median and 95% equal-tailed interval"} <= set(texts(figure))
 
 
 @pytest.mark.parametrize(("kind", "tails"), [("equal-tailed", [0.05, 0.95]), ("shortest", [0, 0.9]), ("hpd", [0, 0.9])])

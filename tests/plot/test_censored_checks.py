@@ -97,5 +97,7 @@ def test_counts_that_do_not_exist_are_not_shown():
     m = capped(np.where((counts < 6) & (X < 0), counts, np.nan))
     fit = bd.fit(m, seed=0)
     figure = bd.plot.predictive(bd.predict(m, fit, seed=0), fit, prob=0.999)
-    assert drawn(figure, "observed").get_ydata().tolist() == np.bincount(counts[X < 0].astype(int))[:6].tolist()
-    assert outside_the_band(figure) == 0 and censored_counts(figure)[0, 0] == (counts[X < 0] >= 6).sum()
+    heights = [bar.get_height() for bar in figure.axes[0].patches]
+    assert heights == np.bincount(counts[X < 0].astype(int))[:6].tolist()
+    low, high = np.array(drawn(figure, "band").get_segments())[..., 1].T
+    assert ((low <= heights) & (heights <= high)).all() and censored_counts(figure)[0, 0] == (counts[X < 0] >= 6).sum()

@@ -46,8 +46,8 @@ def test_counts_are_tallied_without_the_gaps(rng):
     data = pd.Series([0, 1, 1, None, 2, None], dtype="Int8")
     predicted = replicates(np.where(data.isna(), 50, rng.binomial(2, 0.5, (2000, 6))))
     figure = bd.plot.predictive(predicted, data)
-    assert drawn(figure, "observed").get_xydata().tolist() == [[0, 1], [1, 2], [2, 1]]
-    assert drawn(figure, "median").get_ydata()[::2].tolist() == stats.binom.median(4, [0.25, 0.5, 0.25]).tolist()
+    assert [bar.get_height() for bar in figure.axes[0].patches] == [1, 2, 1]
+    assert drawn(figure, "median").get_ydata().tolist() == stats.binom.median(4, [0.25, 0.5, 0.25]).tolist()
     assert "$y$" in texts(figure)
 
 

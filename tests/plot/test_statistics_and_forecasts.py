@@ -1,0 +1,96 @@
+"""Predictive checks by a statistic or with a bar for each value, and forecasts with their history."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from plot.artists import drawn, texts
+from scipy import stats
+
+import bayesdsl as bd
+from bayesdsl import dist
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def replicates(values):
+    return {"y": bd.as_draws(values, chains=False)}
+
+
+def heights(figure):
+    return [bar.get_height() for bar in figure.axes[0].patches]
+
+
+def test_a_statistic_is_placed_among_its_replicates(rng):
+    values, data = rng.normal(size=(4000, 25)), np.r_[np.nan, np.full(24, 0.3)]
+    figure = bd.plot.predictive(replicates(values), data, stat="mean")
+    counts, edges, _ = drawn(figure, "replicates").get_data()
+    np.testing.assert_allclose(counts.cumsum() / 4000, stats.norm.cdf(edges[1:] * 24**0.5), atol=0.03)
+    assert drawn(figure, "observed").get_xdata()[0] == pytest.approx(0.3)
+    assert f"observed 0.3; {np.mean(values[:, 1:].mean(axis=1) > 0.3):.1%} of replicates above" in texts(figure)
+
+
+def test_each_statistic_of_each_group_has_a_panel_and_ties_are_told_apart():
+    values = np.array([[0, 0, 1, 1], [0, 1, 1, 1], [1, 1, 0, 0], [1, 1, 1, 1]]).repeat(25, axis=0)
+    figure = bd.plot.predictive(replicates(values), [0, 1, 5, 6], by=list("aabb"), stat={"$0$": "zeros", "top": max})
+    assert [ax.get_xlabel() for ax in figure.axes] == ["$0$ of y", "top of y"] * 2
+    assert "observed 1; 25.0% of replicates above,\n25.0% equal" in texts(figure)
+
+
+def test_a_statistic_gets_a_table_in_its_shape(rng):
+    figure = bd.plot.predictive(replicates(rng.normal(size=(100, 3, 2))), np.eye(3, 2), stat=lambda y: y[:, 1].sum())
+    assert drawn(figure, "observed").get_xdata()[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"stat": "skew"}, "'sd'"), ({"stat": np.sort}, "one finite number"), ({"stat": "sd", "x": [1, 2]}, "leave x=")],
+)
+def test_a_bad_statistic_is_named(options, words, rng):
+    with pytest.raises(bd.ModelError, match=words):
+        bd.plot.predictive(replicates(rng.normal(size=(100, 2))), [0, 1], **options)
+
+
+def test_zeros_keep_their_own_bar_beside_a_long_tail(rng):
+    data = np.r_[np.zeros(40), rng.integers(1, 50, 55), [70, 90, 200, 400, 900]]
+    figure = bd.plot.predictive(replicates(rng.negative_binomial(0.5, 0.02, (200, 100))), data)
+    assert heights(figure) == np.bincount(data.astype(int).clip(max=60)).tolist()
+    assert "60+" in texts(figure)
+
+
+LEVELS = ["poor", "$fair$", "good", "best"]
+RATINGS = pd.Categorical(["good", "poor", "good", None, "$fair$"], LEVELS, ordered=True)
+
+
+def test_ordered_categories_get_their_bars_in_their_order(rng):
+    figure = bd.plot.predictive(replicates(rng.integers(4, size=(100, 5))), RATINGS)
+    assert heights(figure) == [1, 1, 2, 0]
+    assert [each.get_text() for each in figure.axes[0].get_xticklabels()] == LEVELS and texts(figure)
+
+
+@pytest.mark.slow
+def test_a_saved_fit_remembers_the_categories(tmp_path):
+    @bd.model
+    def rated(y=None):
+        bd.observe("y", dist.Categorical(bd.sample("p", dist.Dirichlet(np.ones(4)))), y, shape=4)
+
+    bd.fit(rated(RATINGS.dropna()), seed=0).save(tmp_path / "fit.nc")
+    fit = bd.load(tmp_path / "fit.nc")
+    figure = bd.plot.predictive(bd.predict(rated(), fit, seed=0), fit)
+    assert heights(figure) == [1, 1, 2, 0] and set(LEVELS) <= set(texts(figure))
+
+
+def test_a_series_indexed_by_dates_is_the_history_of_later_dates(rng):
+    dates = pd.date_range("2020", periods=30)
+    history = pd.Series(rng.normal(size=24), dates[:24])
+    figure = bd.plot.predictive(replicates(rng.normal(size=(200, 6))), history, x=dates[24:])
+    days, values = drawn(figure, "observed").get_data()
+    np.testing.assert_array_equal(values, history)
+    np.testing.assert_array_equal(drawn(figure, "median").get_xdata(), days[-1] + np.arange(1, 7))
+
+
+def test_fewer_data_are_not_taken_for_a_history_without_a_reason(rng):
+    with pytest.raises(bd.ModelError, match="observed has shape"):
+        bd.plot.predictive(replicates(rng.normal(size=(200, 30))), pd.Series(rng.normal(size=24)), x=np.arange(30))
