@@ -191,7 +191,12 @@ class NormalApproximation:
 
 
 def element_names(target: ModeTarget) -> tuple[str, ...]:
-    return tuple(element_name(name, at) for name, site in target.continuous.items() for at in np.ndindex(site.shape))
+    """By position. What is left of a site that is fixed in part keeps the names that its elements had in the whole."""
+    names = []
+    for name, site in target.continuous.items():
+        kept = target.statements.coords.get(f"{name}_dim_0")
+        names += [element_name(name, at if kept is None else (kept[at[0]], *at[1:])) for at in np.ndindex(site.shape)]
+    return tuple(names)
 
 
 def refuse_if_too_wide(target: ModeTarget, what: str) -> None:

@@ -27,6 +27,7 @@ _Squares = list[tuple[Array, Array]]
 _Rule = Callable[[Any, Any], _Squares]
 _NAMES = {nd.MultivariateNormal: ("loc", "scale_tril"), nd.Chi2: ("concentration", "rate")}
 _STENCIL = {-2: 1 / 12, -1: -2 / 3, 1: 2 / 3, 2: -1 / 12}
+_ONCE = np.ones(())
 _STEPS = 0.1 ** np.arange(2, 14)
 
 
@@ -37,11 +38,14 @@ class Family:
     theta.
     """
 
-    def __init__(self, function: Callable[[Any], Any], theta: HostArray) -> None:
+    def __init__(self, function: Callable[[Any], Any], theta: HostArray, weight: HostArray = _ONCE) -> None:
+        """`weight` says how many times each element of the batch counts."""
         check_family(function)
         self.function, self.size = function, theta.size
         self.member = self.member_at(theta)
         self.elements = unwrap(self.member)
+        joined = (1,) * (self.member.event_dim - self.elements.base.event_dim)
+        self._weight = weight.reshape(weight.shape + joined)
         self.has_formula = type(self.elements.base) in _RULES
         refuse_invalid(self.elements, theta)
         self._refuse_moving_support(theta)
@@ -67,7 +71,7 @@ class Family:
         return unwrap(jax.tree.unflatten(structure, moved))
 
     def scored(self, anchor: Any, x: Array) -> tuple[Array, Array]:
-        """The score and the log density of each element. The score is 0 where the element is masked."""
+        """The score and the log density of each element. The score is scaled by the root of the element's weight."""
 
         def terms(step: Array) -> tuple[Array, Array]:
             elements = self.near(anchor, step)
@@ -75,10 +79,10 @@ class Family:
             return logs if elements.mask is None else jnp.where(elements.mask, logs, 0), logs
 
         scores, logs = jax.jacfwd(terms, has_aux=True)(jnp.zeros(self.size))
-        return scores, logs
+        return scores * np.sqrt(self._weight)[..., None], logs
 
     def formula(self, anchor: Any) -> Array:
-        return _by_formula(lambda step: self.near(anchor, step), self.size)
+        return _by_formula(lambda step: self.near(anchor, step), self.size, self._weight)
 
     def draws(self, anchor: Any, seed: int, numbers: HostArray) -> HostArray:
         """Values of every element, along a first axis that has the draws with these numbers."""
@@ -104,15 +108,15 @@ class Family:
         return member
 
     def _refuse_moving_support(self, theta: HostArray) -> None:
-        here = _edges(self.member)
-        for unit in np.eye(theta.size):
-            there = _edges(self.member_at(np.asarray(theta + 1e-6 * (abs(theta) + 1e-6) * unit.reshape(theta.shape))))
-            if len(here) != len(there) or not all(map(np.array_equal, here, there)):
-                raise ModelError(
-                    "The support of the data moves with theta, so the family is not regular: its score does not "
-                    "average 0, and neither Fisher information, the Cramér-Rao bound nor Jeffreys' rule applies. "
-                    "Judge an estimator with bd.risk; for a scale, the usual prior is dist.LogFlat()."
-                )
+        """One step in a random direction moves every element at once."""
+        step = 1e-6 * (abs(theta) + 1e-6) * np.random.default_rng(0).uniform(0.5, 1, theta.shape)
+        here, there = _edges(self.member), _edges(self.member_at(np.asarray(theta + step)))
+        if len(here) != len(there) or not all(map(np.array_equal, here, there)):
+            raise ModelError(
+                "The support of the data moves with theta, so the family is not regular: its score does not average "
+                "0, and Fisher information, the Cramér-Rao bound and Jeffreys' prior are not defined. Judge an "
+                "estimator with bd.risk instead. For a scale, the usual prior is dist.LogFlat()."
+            )
 
 
 def refuse_invalid(elements: Elements, theta: HostArray) -> None:
@@ -167,7 +171,7 @@ def _edges(distribution: Any) -> list[Any]:
     return [*jax.tree.leaves(support_of(base)), *inner]
 
 
-def _by_formula(near: Callable[[Array], Elements], size: int) -> Array:
+def _by_formula(near: Callable[[Array], Elements], size: int, counts: HostArray) -> Array:
     """The information matrix of all the elements together. `near` gives them a step away from theta."""
 
     def given(step: Array) -> dict[str, Array]:
@@ -186,9 +190,9 @@ def _by_formula(near: Callable[[Array], Elements], size: int) -> Array:
     inner = (1,) * (1 if type(elements.base) in _BY_CATEGORY else elements.base.event_dim)
     present = jnp.broadcast_to(True if elements.mask is None else elements.mask, elements.shape)
     present = present.reshape(elements.shape + inner)
-    total = jnp.zeros((size, size))
+    counts, total = counts.reshape(counts.shape + inner), jnp.zeros((size, size))
     for weight, lines in zip(*jax.vmap(squares, out_axes=(None, -1))(jnp.eye(size)), strict=True):
-        weighted = jnp.where(present[..., None] & (lines != 0), weight[..., None] * lines, 0)
+        weighted = jnp.where(present[..., None] & (lines != 0), (counts * weight)[..., None] * lines, 0)
         total += weighted.reshape(-1, size).T @ jnp.where(present[..., None], lines, 0 * weighted).reshape(-1, size)
     return total
 

@@ -6,12 +6,13 @@ quadrature or simulation. Inside a sampler it comes from a formula or from fixed
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax import lax
 from numpy.typing import ArrayLike
 
@@ -20,6 +21,8 @@ from bayesdsl.dist.supports import Derived, bounds_of, ends_of, support_of
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.jit import Jitted
 from bayesdsl.information.family import Family, differences, is_traceable
+from bayesdsl.information.whole_model import ModelPoint
+from bayesdsl.language.model import Model
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.batching import batch_size, map_batches
 from bayesdsl.numerics.quadrature import gauss_legendre, sinh_trapezoid, subdivide, with_tails
@@ -32,23 +35,34 @@ _CELLS = 2**18  # scored at once
 _BATCHES, _DRAWS = 50, 200_000
 _FIXED_NODES = 384
 
+_Source = Model | Callable[[Any], Any]
+_Theta = ArrayLike | Mapping[str, ArrayLike]
 
-def score(family: Callable[[Any], Any], theta: ArrayLike, x: ArrayLike, *, with_mcse: bool = False) -> Any:
-    """The gradient in `theta` of the log density of independent data.
+
+def score(family: _Source, theta: _Theta, x: ArrayLike | None = None, *, with_mcse: bool = False) -> Any:
+    """The score: the gradient of the log likelihood in `theta`.
 
     Args:
-        family: A function from theta to the distribution of the data. The support must not move with theta.
-        theta: A number or a vector.
-        x: The data. Several draws of the family may be stacked along a first axis.
+        family: A model with its data bound, or a function from theta to the distribution of the data. The support of
+            the data must not depend on theta.
+        theta: For a model, `{site: value}`, such as `bd.mle(m).values`. For a function, a number or a vector.
+        x: For a function, the data. Independent samples may be stacked along a first axis. A model has its own.
         with_mcse: Whether to return the Monte Carlo error too, which is 0 here.
 
     Returns:
-        An array of theta's shape, or with `with_mcse` the pair of it and its error.
+        An array of theta's shape, or for a model a pandas Series by parameter. With `with_mcse`, the pair of that and
+        its error.
 
     Example:
         >>> print(bd.score(dist.Poisson, 2.0, [3, 0, 2, 4, 6]).round(6))
         2.5
     """
+    if isinstance(family, Model) != (x is None):
+        raise ModelError("score takes a model and the values of its parameters; or a function, theta and the data x.")
+    if isinstance(family, Model):
+        with float64(), unvalidated():
+            at = ModelPoint(family, theta)
+            return _answer(at.score()[None], with_mcse, at.names)
     point, data = _read_theta(theta), _numbers("x", x)
     with float64(), unvalidated():
         regular = Family(family, point)
@@ -68,71 +82,79 @@ def score(family: Callable[[Any], Any], theta: ArrayLike, x: ArrayLike, *, with_
     return _answer(total[None], with_mcse)
 
 
-def fisher_information(
-    family: Callable[[Any], Any], theta: ArrayLike, *, with_mcse: bool = False, seed: int = 0
-) -> Any:
-    """The variance of the score in one draw of `family(theta)`, a whole batch included.
+def fisher_information(family: _Source, theta: _Theta, *, with_mcse: bool = False, seed: int = 0) -> Any:
+    """The expected Fisher information of a whole data set: all the rows of a model, or one draw of `family(theta)`.
 
-    It is exact where a formula, a sum or quadrature serves, and else simulated.
+    It is exact where a formula, a sum or quadrature gives it, and is simulated otherwise. Priors play no part.
 
     Args:
-        family: A function from theta to the distribution of the data. The support must not move with theta.
-        theta: A number or a vector.
+        family: A model with its data bound, or a function from theta to the distribution of the data. The support of
+            the data must not depend on theta.
+        theta: For a model, `{site: value}`, such as `bd.mle(m).values`. For a function, a number or a vector.
         with_mcse: Whether to return the Monte Carlo error too, which is 0 where nothing was simulated.
         seed: For the simulation, if there is one.
 
     Returns:
-        A number, or a matrix for a vector theta; with `with_mcse`, the pair of it and its error.
+        A number, a matrix for a vector theta, or for a model a pandas frame labelled by parameter. With `with_mcse`,
+        the pair of that and its error.
 
     Example:
         >>> bd.fisher_information(lambda t: dist.Normal(t[0], t[1]), [0, 2]).tolist()
         [[0.25, 0.0], [0.0, 0.5]]
     """
-    point = _read_theta(theta)
-    return _answer(_estimates(family, point, seed).reshape(-1, *point.shape * 2), with_mcse)
+    point, estimates, at = _information_at(family, theta, seed)
+    if at is None:
+        return _answer(estimates.reshape(-1, *point.shape * 2), with_mcse)
+    return _answer(at.chart.T @ estimates @ at.chart, with_mcse, at.names)
 
 
 def cramer_rao(
-    family: Callable[[Any], Any],
-    theta: ArrayLike,
-    target: Callable[[Any], Any] | None = None,
+    family: _Source,
+    theta: _Theta,
+    target: Callable[[Any], Any] | str | None = None,
     *,
     with_mcse: bool = False,
     seed: int = 0,
 ) -> Any:
-    """The least variance of an unbiased estimator, from one draw of `family(theta)`.
+    """The Cramér-Rao bound: the least variance of an unbiased estimator, from one whole data set.
 
     Args:
-        family: A function from theta to the distribution of the data. The support must not move with theta.
-        theta: A number or a vector.
-        target: The function of theta that is estimated; by default, theta. What it does not read is a nuisance.
+        family: A model with its data bound, or a function from theta to the distribution of the data. The support of
+            the data must not depend on theta.
+        theta: For a model, `{site: value}`, such as `bd.mle(m).values`. For a function, a number or a vector.
+        target: The function of theta that is estimated, by default theta itself. For a model it may also be a name,
+            such as `"b[1]"` or that of a deterministic quantity. The other parameters count as unknown nuisances.
         with_mcse: Whether to return the Monte Carlo error too, which is 0 where nothing was simulated.
         seed: For the simulation, if there is one.
 
     Returns:
-        A variance, or a covariance matrix for a vector target; with `with_mcse`, the pair of it and its error.
+        A variance, or a covariance matrix for a vector target. For a model and no target, that is a pandas frame
+        labelled by parameter. With `with_mcse`, the pair of the result and its error.
 
     Example:
         >>> print(bd.cramer_rao(lambda rate: dist.Poisson(rate).expand([5]), 1.5).round(6))
         0.3
     """
-    point = _read_theta(theta)
-    jacobian = _jacobian(target, point)
+    point, estimates, at = _information_at(family, theta, seed)
+    names = at.names if at and target is None else None
+    if at and target is None:
+        jacobian = np.linalg.inv(at.chart)
+    else:
+        jacobian = _jacobian(at.target(target) if at else target, point)
     rows = jacobian.reshape(-1, point.size)
-    estimates = _estimates(family, point, seed)
     information = estimates.mean(0)
     units = np.sqrt(np.where(information.diagonal() > 0, information.diagonal(), 1))
     scaled = information / np.outer(units, units)
     solved = (rows / units) @ np.linalg.pinv(scaled, 1e-12, hermitian=True)
     if (np.abs(solved @ scaled - rows / units).max(1) > 1e-4 * np.abs(rows / units).max(1)).any():
         raise ModelError(
-            f"At theta = {point} the information is singular: the data cannot tell apart some values of the target, so "
-            "no unbiased estimator has a finite variance. Drop the redundant parameter, or give a target that the data "
-            "identify."
+            f"At theta = {theta!s} the information is singular: the data cannot tell some values of the target apart, "
+            "so no unbiased estimator has a finite variance. Drop the redundant parameter, or give a target that the "
+            "data identify."
         )
     solved /= units
     bounds = solved @ (2 * information - estimates) @ solved.T  # linear in each estimate, to carry their error
-    return _answer(bounds.reshape(-1, *jacobian.shape[:-1] * 2), with_mcse)
+    return _answer(bounds.reshape(-1, *jacobian.shape[:-1] * 2), with_mcse, names)
 
 
 def exact_information(family: Family, theta: HostArray) -> HostArray | None:
@@ -303,18 +325,25 @@ def _whole_nodes(base: Any, spread: Any) -> tuple[Array, Array]:
     return x[1:-1], (x[2:] - x[:-2]) / 2
 
 
-def _estimates(family: Callable[[Any], Any], theta: HostArray, seed: int) -> HostArray:
-    """One exact matrix or several simulated ones, along a first axis."""
+def _information_at(family: _Source, theta: _Theta, seed: int) -> tuple[HostArray, HostArray, ModelPoint | None]:
+    """Theta as an array; one exact matrix or several simulated ones, along a first axis; and a model's labels."""
     with float64(), unvalidated():
-        regular = Family(family, theta)
-        exact = exact_information(regular, theta)
-        estimates = simulated_information(regular, theta, seed) if exact is None else exact[None]
+        if isinstance(family, Model):
+            at = ModelPoint(family, theta)
+            point, parts = at.theta, at.family.families(at.theta)
+        else:
+            at, point = None, _read_theta(theta)
+            parts = [Family(family, point)]
+        estimates = np.zeros((1, point.size, point.size))
+        for k, part in enumerate(parts):
+            exact = exact_information(part, point)
+            estimates = estimates + (simulated_information(part, point, seed + k) if exact is None else exact)
     if not np.isfinite(estimates).all():
-        raise ModelError(f"The information is not finite at theta = {theta}. Take a theta off the edge of its range.")
-    return np.asarray((estimates + estimates.swapaxes(1, 2)) / 2)
+        raise ModelError(f"The information is not finite at theta = {theta!s}. Take a theta off the edge of its range.")
+    return point, (estimates + estimates.swapaxes(1, 2)) / 2, at
 
 
-def _jacobian(target: Callable[[Any], Any] | None, theta: HostArray) -> HostArray:
+def _jacobian(target: Any, theta: HostArray) -> HostArray:
     """The derivatives of the target, with a last axis over theta."""
     if target is None:
         return np.eye(theta.size).reshape(*theta.shape, -1)
@@ -331,9 +360,11 @@ def _jacobian(target: Callable[[Any], Any] | None, theta: HostArray) -> HostArra
     return np.asarray(found)
 
 
-def _answer(estimates: HostArray, with_mcse: bool) -> Any:
-    mean, count = estimates.mean(0), len(estimates)
-    return (mean, estimates.std(0) / np.sqrt(max(count - 1, 1))) if with_mcse else mean
+def _answer(estimates: HostArray, with_mcse: bool, names: pd.Index | None = None) -> Any:
+    both = [estimates.mean(0), estimates.std(0) / np.sqrt(max(len(estimates) - 1, 1))]
+    if names is not None:
+        both = [pd.DataFrame(each, names, names) if each.ndim == 2 else pd.Series(each, names) for each in both]
+    return tuple(both) if with_mcse else both[0]
 
 
 def _holds_whole_samples(found: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
@@ -341,14 +372,14 @@ def _holds_whole_samples(found: tuple[int, ...], wanted: tuple[int, ...]) -> boo
     return len(found) >= len(wanted) and all(theirs in (1, mine) for mine, theirs in pairs)
 
 
-def _read_theta(theta: ArrayLike) -> HostArray:
+def _read_theta(theta: Any) -> HostArray:
     point = _numbers("theta", theta)
     if point.ndim > 1 or not point.size or not np.isfinite(point).all():
         raise ModelError(f"theta must be one finite number or a vector of them, and is {theta!r}.")
     return point
 
 
-def _numbers(name: str, values: ArrayLike) -> HostArray:
+def _numbers(name: str, values: Any) -> HostArray:
     try:
         return np.asarray(values, np.float64)
     except (TypeError, ValueError):

@@ -20,10 +20,13 @@ from bayesdsl.dist.conditioning import can_condition, conditional, marginal
 from bayesdsl.dist.scoring import Elements, unwrap
 from bayesdsl.dist.truncated import Truncated, at_cells
 from bayesdsl.errors import ModelError
+from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.language.running import Message, current_run, distribution_of
-from bayesdsl.language.statements import Axis
+from bayesdsl.language.statements import Axis, Statements
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.results.elements import as_printed, find_element
+
+_FIRST_CODE = 2**50  # far from any value that is fixed, and still exact as a float
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,22 @@ class ElementEdit:
 
     def labels(self, axes: Mapping[str, Axis]) -> list[pd.Index | None]:
         return [axes[dim].levels if dim in axes else None for dim in self.dims]
+
+
+def as_split(statements: Statements, name: str, value: HostArray) -> dict[str, HostArray]:
+    """The values of a split site's parts, from one for the whole. There are none unless each part is a selection."""
+    if (whole := statements.deterministics.get(name)) is None or value.shape not in ((), whole.shape):
+        return {}
+    codes, start = {}, _FIRST_CODE
+    for part in whole.reads:
+        site = statements.sites[part]
+        codes[part], start = start + np.arange(site.size).reshape(site.shape), start + site.size
+    shown = evaluate_on_host([whole], codes)[0].ravel()
+    cells = pd.Series(np.arange(whole.size), shown)[shown >= _FIRST_CODE]
+    if not np.array_equal(np.sort(cells.index), np.arange(_FIRST_CODE, start)):
+        return {}
+    flat = np.broadcast_to(value, whole.shape).ravel()
+    return {part: flat[cells.loc[each.ravel()]].reshape(each.shape) for part, each in codes.items()}
 
 
 class _Splitter(Messenger):  # type: ignore[misc]

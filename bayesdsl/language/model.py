@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from numpyro.primitives import Messenger
 
+from bayesdsl.dist.joint_prior import JointPrior
 from bayesdsl.dist.scoring import unwrap
 from bayesdsl.dist.truncated import Truncated
 from bayesdsl.errors import ModelError
@@ -17,11 +18,12 @@ from bayesdsl.language.binding import bind
 from bayesdsl.language.checks import check, without_hidden_gaps
 from bayesdsl.language.columns import to_array
 from bayesdsl.language.data import noting_derived_integers
-from bayesdsl.language.elements import Element, ElementEdit
+from bayesdsl.language.elements import Element, ElementEdit, as_split
 from bayesdsl.language.fingerprints import Fingerprint, exact_digest
 from bayesdsl.language.hypotheses import read_interval, refuse_if_the_mass_moves, with_element, without_element_edits
 from bayesdsl.language.label_checks import check_labels
 from bayesdsl.language.labels import noting_comparisons
+from bayesdsl.language.likelihood import Likelihood
 from bayesdsl.language.perturbation_checks import check_columns, check_swallowed_gaps
 from bayesdsl.language.point_masses import as_parts, to_expand
 from bayesdsl.language.running import Body, Message, current_run
@@ -88,6 +90,16 @@ class Model:
         if found.tracer == sent.tracer and found.outline != sent.outline:
             raise self._changed()
         return statements
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """The distribution of the outcomes, as a function of the parameters."""
+        return Likelihood(self.declared.unchanged_body(), self.declared.statements)
+
+    @property
+    def split_sites(self) -> list[str]:
+        """Those in which `fix` or `restrict` has singled out an element."""
+        return [edit.site for edit in self.body.edits if isinstance(edit, ElementEdit)]
 
     def require_sought_labels(self) -> None:
         """Refuse a comparison with a label that no row has. Rows to predict may lack it; rows to fit may not."""
@@ -252,8 +264,9 @@ def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
 
 def _whole_model(m: Model, given: dict[str, Any], verb: str) -> tuple[Model, dict[str, tuple[str, tuple[int, ...]]]]:
     """The model in which the named sites are still in one piece; and the site and the position that each name means."""
-    statements = m.declared.statements
-    split = [edit.site for edit in m.body.edits if isinstance(edit, ElementEdit)]
+    statements, split = m.declared.statements, m.split_sites
+    if any(factor.family is JointPrior for factor in statements.factors.values()):
+        raise ModelError(f"This model has Jeffreys' prior. Call bd.{verb} first, and bd.priors.jeffreys on its result.")
     shapes = {name: node.shape for name, node in statements.quantities.items() if name in [*statements.sites, *split]}
     labels = {name: [statements.coords.get(dim) for dim in statements.dims[name]] for name in shapes}
     shapes |= {name: site.shape for name, site in statements.sites.items()}
@@ -279,8 +292,11 @@ def as_model(m: Any) -> Model:
 
 def site_values(m: Model, values: Any, argument: str) -> dict[str, Any]:
     """Values that a user gave for some sites, checked and at each site's shape and type."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in values.items():
+        if name in m.split_sites and (parts := as_split(m.statements, name, to_array(name, value))):
+            found |= site_values(m, parts, argument)
+            continue
         if name not in m.statements.sites:
             raise ModelError(
                 f"{argument} names '{name}', which is not an unknown of the model: {list(m.statements.sites)}."
@@ -310,9 +326,11 @@ def starting_values(m: Model, values: Any) -> dict[str, Any]:
 def with_law(m: Model, name: str, prepare: Callable[[], Change]) -> Model:
     """`prepare` runs before the body, and may declare sites of its own."""
     body = m.unchanged_body()
-    edits: tuple[Callable[[], Messenger], ...] = (*body.edits, functools.partial(_Changer, name, prepare))
-    # A site is split into its elements last, once its law is settled.
-    return Model(dataclasses.replace(body, edits=tuple(sorted(edits, key=lambda edit: isinstance(edit, ElementEdit)))))
+    # A site is split into its elements only once its law is settled.
+    splits = [k for k, edit in enumerate(body.edits) if isinstance(edit, ElementEdit) and edit.site == name]
+    edits = list(body.edits)
+    edits.insert(min(splits, default=len(edits)), functools.partial(_Changer, name, prepare))
+    return Model(dataclasses.replace(body, edits=tuple(edits)))
 
 
 class _Changer(Messenger):  # type: ignore[misc]

@@ -24,7 +24,7 @@ from bayesdsl.numerics.transforms import IntervalMap
 _ORDERED = (type(constraints.ordered_vector), type(constraints.positive_ordered_vector))
 _MOST_ELEMENTS = 100
 _SINGULAR = 1e-13  # the share of an element's information that the later elements leave unexplained
-_SPREADS, _PROBES = (0.5, 2.0, 0.05, 5e-3, 5e-5), 4
+SPREADS, _PROBES = (0.5, 2.0, 0.05, 5e-3, 5e-5), 4
 POINTS_A_BATCH = 256
 
 
@@ -76,8 +76,8 @@ class Metric:
 
     def __init__(self, family: Callable[[Any], Any], space: Space) -> None:
         self.space = space
-        noise = np.random.default_rng(0).normal(size=(len(_SPREADS), _PROBES, len(space.ranges)))
-        points = space.point(noise * np.reshape(_SPREADS, (-1, 1, 1))).reshape(-1, len(space.ranges))
+        noise = np.random.default_rng(0).normal(size=(len(SPREADS), _PROBES, len(space.ranges)))
+        points = space.point(noise * np.reshape(SPREADS, (-1, 1, 1))).reshape(-1, len(space.ranges))
         mild = space.point(noise[0, 0] * 1e-3)
         self.family = Family((lambda point: family(space.theta(point))) if callable(family) else family, mild)
         self._refuse_a_wider_support()

@@ -10,32 +10,41 @@ import numpy as np
 import scipy
 
 from bayesdsl.errors import ModelError
+from bayesdsl.language.model import Model
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.quadrature import sinh_trapezoid
 from bayesdsl.priors.inputs import at_once
 from bayesdsl.priors.metric import Metric, read_space
 from bayesdsl.priors.objective_densities import CurveSamples, interpolated, joint_prior, product_prior
+from bayesdsl.priors.whole_model import with_jeffreys_prior
 
 _NODES, _REACH, _SHORTER = 512, 20.0, 14.0
 
 
-def jeffreys(family: Callable[[Any], Any], support: Any, *, size: int | None = None) -> Any:
+def jeffreys(family: Model | Callable[[Any], Any], support: Any = None, *, size: int | None = None) -> Any:
     """Jeffreys' prior, which is proportional to the root of the determinant of the Fisher information.
 
     Args:
-        family: A function from theta to the distribution of the data. The support must not move with theta.
-        support: The set that theta lies in: a range, a list with one for each element, a simplex or an ordered vector.
+        family: A function from theta to the distribution of the data, or a model with its data bound. The support of
+            the data must not depend on the parameters.
+        support: For a function, the set that theta lies in: a range, a list with one range for each element, a simplex
+            or an ordered vector. In a model, each parameter keeps the support of the prior that it was declared with.
         size: The length of theta, where neither the support nor the family tells it.
 
     Returns:
-        A distribution of theta: a standard family if it is one. It is normalised, or else marked improper.
+        For a function, a distribution of theta, which is of a standard family where possible, and is either normalised
+        or marked improper. For a model, the same model with one joint Jeffreys prior in the place of its priors.
 
     Example:
         >>> prior = bd.priors.jeffreys(dist.Bernoulli, dist.constraints.unit_interval)
         >>> print(type(prior).__name__, prior.concentration1, prior.concentration0)
         Beta 0.5 0.5
     """
-    return _prior(family, support, size, [])
+    if not isinstance(family, Model):
+        return _prior(family, support, size, [])
+    if support is not None or size is not None:
+        raise ModelError("A model's own priors give the support and size of each parameter, so pass the model alone.")
+    return with_jeffreys_prior(family)
 
 
 def reference(

@@ -103,7 +103,7 @@ def test_one_cell_of_a_batch_of_vectors_leaves_the_other_vectors_alone():
     whole = np.arange(9.0).reshape(3, 3) - 2
     expected = law.logpdf(whole).sum() - stats.norm.logpdf(1, 0.5)
     assert log_density(m, free=whole[::2], free_1=whole[1, 1:]) == pytest.approx(expected)
-    given = {"b (free)": whole[::2], "b (free 1)": whole[1, 1:]}
+    given = {"b": whole}
     np.testing.assert_array_equal(bd.simulate(m, given=given, draws=1)["b"][0, 0], whole)
 
 
