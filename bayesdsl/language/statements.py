@@ -232,6 +232,18 @@ class Statements:
         own = {dim: axis.levels for dim, axis in self.axes.items()}
         return own | {new: own[dim] for new, dim in self.repeats.items() if dim in own}
 
+    @property
+    def angles(self) -> dict[str, float]:
+        """For each quantity whose range is one whole turn, as a von Mises site's is: where that turn starts."""
+        found = {name: -np.pi for name, factor in self.factors.items() if factor.family_name == "VonMises"}
+        for name, site in self.sites.items():
+            low, high = site.support.low, site.support.high
+            if low is not None and high is not None and low.is_constant and high.is_constant and site.size:
+                start = float(np.min(low.value))
+                if np.allclose(low.value, start) and np.allclose(high.value, start + 2 * np.pi):
+                    found[name] = start
+        return found
+
 
 def axis_names(dims: str | Sequence[str] | None) -> tuple[str, ...]:
     """Those that `dims=` gives."""
