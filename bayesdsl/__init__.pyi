@@ -7,6 +7,7 @@ from .comparison.bayes_factors import BayesFactor, bayes_factor
 from .comparison.choosing import compare
 from .comparison.evidence import Evidence, evidence
 from .comparison.goodness import GoodnessOfFit, goodness_of_fit
+from .comparison.loo import Loo, loo
 from .comparison.posteriors import posterior
 from .decision import Estimate, Interval, estimate, hpd, interval, loss
 from .decision.choices import Decision, decide
@@ -62,6 +63,7 @@ __all__ = [
     "Interval",
     "JointRegion",
     "Laplace",
+    "Loo",
     "MapEstimate",
     "MaximumLikelihood",
     "Minimax",
@@ -108,6 +110,7 @@ __all__ = [
     "load",
     "log_density",
     "log_likelihood",
+    "loo",
     "loss",
     "map_estimate",
     "minimax",

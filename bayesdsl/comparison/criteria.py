@@ -104,7 +104,7 @@ def deviance_criterion(statements: Statements, fit: Draws) -> float:
     (at_the_mean,) = evaluate_on_host([log_likelihood], means)
     if not np.isfinite(at_the_mean):
         raise ModelError("DIC needs the data to be possible at the posterior mean, and they are not.")
-    (by_draw,) = in_each_draw([log_likelihood], *thinned_draws(statements, fit, log_likelihood))
+    (by_draw,) = in_each_draw([log_likelihood], *_thinned_draws(statements, fit, log_likelihood))
     if (parameters := 2 * (at_the_mean - by_draw.mean())) < _LEAST_PARAMETERS:
         raise ModelError("DIC needs a posterior mean that stands for the draws, and it fits far worse than they do.")
     return float(2 * (parameters - at_the_mean))
@@ -168,11 +168,16 @@ def factors_in_the_prior(statements: Statements, fit: Draws, what: str) -> list[
     return apart
 
 
-def thinned_draws(statements: Statements, fit: Draws, node: Node) -> tuple[dict[str, Compact], int]:
+def stride_for(draws: int, size: int, cost: float) -> int:
+    """One in how many of the draws to use, for a result of this size and counted work in each."""
+    excess = draws * max(size / _MOST_TERMS, cost / _MOST_WORK)
+    return max(1, min(1 + int(excess), draws // _FEWEST_DRAWS))
+
+
+def _thinned_draws(statements: Statements, fit: Draws, node: Node) -> tuple[dict[str, Compact], int]:
     """Those that the node reads, and their number. They are thinned if it is large or costly."""
     count = fit.dataset.sizes["chain"] * fit.dataset.sizes["draw"]
-    excess = count * max(node.size / _MOST_TERMS, work([node]) / _MOST_WORK)
-    stride = max(1, min(1 + int(excess), count // _FEWEST_DRAWS))
+    stride = stride_for(count, node.size, work([node]))
     draws = {name: each.every(stride, axis=0) for name, each in held_draws(statements, fit, node.reads).items()}
     return draws, len(range(0, count, stride))
 

@@ -1,156 +1,215 @@
-"""Leave-one-out cross-validation, by Pareto-smoothed importance sampling (Vehtari, Gelman and Gabry, 2017).
+"""`loo`: leave-one-out cross-validation, by Pareto-smoothed importance sampling (Vehtari, Gelman and Gabry, 2017).
 
-Each row is scored as a new row would be: a label or a gap that belongs to it alone is summed out.
+A unit is scored as a new one would be, with its own unknowns integrated out. Where the weights still fail, the unknowns
+that it shares with a few other units are integrated out too; and where that does not help, the model is refitted.
 """
 
-import contextlib
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import xarray as xr
 
-from bayesdsl.approximate.density import ParameterDensity
-from bayesdsl.comparison.criteria import factors_in_the_prior, thinned_draws
-from bayesdsl.comparison.validity import frequencies
-from bayesdsl.errors import ModelError, quoted
-from bayesdsl.graph import build
-from bayesdsl.graph.algebra import divide, where
-from bayesdsl.graph.evaluate import Values, work
-from bayesdsl.graph.node import Node, constant
-from bayesdsl.language.statements import Factor, Statements, steps_of
-from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.predictive.log_likelihood import (
-    ELLIPTICAL,
-    by_element,
-    conditional_terms,
-    pointwise_terms,
-    seen_cells,
-)
-from bayesdsl.program.conditionals.enumeration import value_counts
-from bayesdsl.program.marginalize import GroupedIntegral, independent_groups, sum_labels
-from bayesdsl.program.program import Program
-from bayesdsl.results.fit import Draws
+from bayesdsl.comparison.criteria import factors_in_the_prior
+from bayesdsl.comparison.left_out_fits import Refitter, columns
+from bayesdsl.comparison.local_unknowns import Choice, Dependencies
+from bayesdsl.comparison.unit_densities import UnitDensities
+from bayesdsl.comparison.units import Units, units_of
+from bayesdsl.errors import ModelError, Problem, quoted, warn
+from bayesdsl.language.model import Model, as_model
+from bayesdsl.language.statements import Statements, missing_cells_of
+from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.results.display import card, rounded, with_problems
+from bayesdsl.results.fit import Draws, Fit
 from bayesdsl.results.left_out import left_out_densities, numbers_a_row
-from bayesdsl.sampling.each_draw import held_draws, in_batches
-from bayesdsl.sampling.options import Budget
+from bayesdsl.sampling.each_draw import held_draws
+from bayesdsl.sampling.identity import require_same_model
+from bayesdsl.sampling.options import Budget, chosen_seed
 
-_MOST_LABELS = 64
-_MOST_ROW_WORK = 1e7
-"""For the integral over gaps in one draw. Past this their draws are used, as those of any other site."""
-_FEWEST_FOR_A_TAIL = 25
+MOST_REFITS = 20
 _HIGHEST_K = 0.7
+_DOUBTFUL_K = 0.4
+"""Once some units have failed, mending these too costs little more."""
+_SMALL_SHARE = 0.004
+"""If no draw has more of the weight than this, the shape of the weights' tail does not matter."""
+_FEWEST_FOR_A_TAIL = 25
 
 
-class LeftOut(NamedTuple):
-    """The expected log predictive density, summed over the rows."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Loo:
+    """The result of leave-one-out cross-validation.
+
+    Attributes:
+        elpd: The expected log predictive density, summed over the units. Higher is better.
+        se: Its standard error, which comes from the finite number of units.
+        pointwise: The log predictive density of each unit, as a labelled `xarray.DataArray`.
+        pareto_k: The Pareto k of each unit's importance weights. It is 0 for a unit that was refitted, and for one
+            whose weights are all about equal.
+        weights: The frequency weight of each row, or 1 for each unit of `by=`. `elpd` is `(weights * pointwise).sum()`.
+        refitted: The labels of the units for which the model was refitted.
+        notes: Remarks on what was left out, and how.
+        problems: Reasons to doubt the result, such as units whose Pareto k is still above 0.7.
+        seed: The seed that gives the same refits again.
+    """
 
     elpd: float
     se: float
-    """From the finite number of rows, not of draws."""
+    pointwise: xr.DataArray
+    pareto_k: xr.DataArray
+    weights: xr.DataArray
+    refitted: list[Any]
     notes: list[str]
+    problems: list[Problem]
+    seed: int
+    _units: Units = field(repr=False)
+
+    def __repr__(self) -> str:
+        what = "rows" if self._units.is_by_row else "units"
+        lines = [
+            f"LOO: elpd {rounded(self.elpd, 0.1)}, with standard error {self.se:.3g}, over "
+            f"{int(self.weights.sum()):,} {what}",
+            f"The largest Pareto k is {float(self.pareto_k.max()):.2f}.",
+        ]
+        if self.refitted:
+            lines.append(f"The model was refitted without each of {quoted(self.refitted)}.")
+        return with_problems([*lines, *self.notes], self.problems)
+
+    def _repr_html_(self) -> str:
+        return card(repr(self).splitlines())
 
 
-def leave_one_out(statements: Statements, fit: Draws, split: list[str]) -> LeftOut:
-    """The vectors of the `split` outcomes are left out cell by cell."""
-    notes = [f"LOO leaves out single cells of {quoted(split)}, each predicted from all others."] if split else []
+def loo(m: Model, fit: Fit, *, by: Any = None, seed: int | None = None) -> Loo:
+    """Leave-one-out cross-validation (PSIS-LOO), by row or by group.
+
+    Unknowns that belong to one unit, such as its random effect or latent class, are integrated out. If the importance
+    weights of a unit still fail, the model is refitted without that unit, for at most 20 units.
+
+    Args:
+        m: The model, with the data that were fitted.
+        fit: Its fit.
+        by: What to leave out at a time. By default it is one row. Give the name of an axis, a label for each row, or
+            `{outcome: labels}`, to leave out all the rows of one subject, site or fold together.
+        seed: Fixes any refits. Left out, one is drawn.
+
+    Returns:
+        A `Loo`, with `.elpd`, its standard error `.se`, and `.pointwise` and `.pareto_k` for each unit.
+
+    Example:
+        >>> @bd.model
+        ... def coin(tosses):
+        ...     p = bd.sample("p", dist.Beta(1, 1))
+        ...     bd.observe("tosses", dist.Bernoulli(p), tosses)
+        >>> m = coin([1] * 6 + [0] * 4)
+        >>> round(bd.loo(m, bd.fit(m, seed=0, progress=False)).elpd)
+        -8
+    """
+    require_same_model(as_model(m), fit, "loo")
+    with float64():
+        found = leave_one_out(m, fit, units_of(m.declared.statements, by), chosen_seed(seed))
+    warn(found.problems)
+    return found
+
+
+def leave_one_out(m: Model, fit: Draws, units: Units, seed: int) -> Loo:
+    """Use it within `float64`."""
+    statements, notes = m.declared.statements, []
+    if units.of_cells and units.is_by_row:
+        notes.append(f"LOO leaves out single cells of {quoted(units.of_cells)}, each predicted from all the others.")
     if apart := factors_in_the_prior(statements, fit, "LOO"):
         notes.append(f"LOO takes the factor {quoted(apart)} as part of the prior.")
-    stored = held_draws(statements, fit, frozenset(name for name in statements.sites if name in fit))
-    terms, counts = _rows(statements, split, {name: each[-1] for name, each in stored.items()})
-    if counts.sum() < 2:
-        raise ModelError("LOO needs two rows or more, and the data are a single one.")
-    draws, count = thinned_draws(statements, fit, terms)
-    if count < _FEWEST_FOR_A_TAIL and terms.reads:
-        raise ModelError(f"LOO needs at least {_FEWEST_FOR_A_TAIL} draws, and the fit has {count}.")
-    Budget.of_plain({"LOO": terms}).require(numbers_a_row(count), "Compare the models on fewer rows.")
-    by_row, k = left_out_densities((each for (each,) in in_batches([terms], draws, count)), count, terms.size)
-    if unreliable := int(counts @ (k > _HIGHEST_K)):
-        notes.append(f"LOO is unreliable in {unreliable:,} rows, whose Pareto k is above 0.7.")
-    elpd = float(counts @ by_row)
-    return LeftOut(elpd, float(np.sqrt(counts @ (by_row - elpd / counts.sum()) ** 2)), notes)
+    scores = _Scores(statements, fit, units)
+    refitted, problems = scores.refit(m, seed)
+    problems += scores.problems()
+    problems += [each for each in getattr(fit, "problems", ()) if each.kind != "label_switching"]
+    pointwise, k = (units.copies.copy(data=each.reshape(units.copies.shape)) for each in (scores.log, scores.k))
+    elpd, se = sum_with_error(scores.log, units)
+    return Loo(elpd, se, pointwise, k, units.copies, units.named(refitted), notes, problems, seed, units)
 
 
-def split_vectors(statements: Statements, rivals: list[Statements]) -> list[str]:
-    """The multivariate outcomes whose cells are left out singly: a few long vectors are a series or a field, not rows.
+def sum_with_error(pointwise: HostArray, units: Units) -> tuple[float, float]:
+    """The sum over the units, and its standard error."""
+    copies = units.copies.to_numpy().ravel()
+    total = float(copies @ pointwise)
+    return total, float(np.sqrt(copies @ (pointwise - total / copies.sum()) ** 2))
 
-    So are vectors for each of which a rival with more rows may have an effect, as it would be scored within them.
-    """
-    finer = [each for each in rivals if _row_count(each) > _row_count(statements)]
-    effects = max((site.size for each in finer for site in each.sites.values() if site.name in each.dims), default=0)
-    factors = [statements.factors[name] for name in statements.observed if steps_of(name) not in statements.factors]
-    vectors = [each for each in factors if each.family in ELLIPTICAL]
-    split = [each.name for each in vectors if each.terms.size <= max(each.value.shape[-1] - 1, effects)]
-    if split and any(steps_of(name) in each.factors for each in finer for name in each.observed):
-        raise ModelError(
-            f"LOO would predict each cell of {quoted(split)} from both sides, and each step of another model's series "
-            "from the last alone. Write both with dist.Markov."
+
+def paired_error(own: Loo, other: Loo) -> float | None:
+    """The standard error of the difference of two models' elpd; None if their units cannot be matched."""
+    if (places := own._units.places_in(other._units)) is None:
+        return None
+    return sum_with_error(own.pointwise.to_numpy().ravel() - other.pointwise.to_numpy().ravel()[places], own._units)[1]
+
+
+class _Scores:
+    """The best estimate so far for each unit."""
+
+    def __init__(self, statements: Statements, fit: Draws, units: Units) -> None:
+        self._statements, self._fit, self._units = statements, fit, units
+        kept = {*fit, *(missing_cells_of(name) for name in statements.imputed if name in fit)}
+        self._dependencies = Dependencies(
+            statements, units, held_draws(statements, fit, frozenset(statements.sites.keys() & kept))
         )
-    return split
+        self.log, self.k = np.zeros(units.count), np.full(units.count, np.inf)
+        self._is_unsettled = np.zeros(units.count, bool)
+        self._densities: list[UnitDensities] = []
+        self._source = np.full(units.count, -1)
+        """Which of the `_densities` each estimate comes from."""
+        first = self._dependencies.first_choices()
+        for choice in first:
+            self._try(choice)
+        for choice in first:
+            if (self.k[choice.units] > _HIGHEST_K).any():
+                for further in self._dependencies.further_choices(choice, choice.units & (self.k > _DOUBTFUL_K)):
+                    self._try(further)
 
+    def _try(self, choice: Choice) -> None:
+        densities = UnitDensities(self._statements, self._dependencies, choice, self._fit)
+        (terms, count), units = densities.in_draws(self._fit), densities.units
+        if count < _FEWEST_FOR_A_TAIL and self._statements.sites:
+            raise ModelError(f"LOO needs at least {_FEWEST_FOR_A_TAIL} draws, and the fit has {count}. Draw more.")
+        Budget({"LOO": 8 * len(units)}).require(numbers_a_row(count), "Leave out larger units with by=.")
+        log, k, share = left_out_densities(terms, count, len(units))
+        k = np.where((k == -np.inf) | ((k > _HIGHEST_K) & (share < _SMALL_SHARE)), 0, np.nan_to_num(k, nan=np.inf))
+        is_better = (self._source[units] < 0) | ~densities.is_unsettled
+        units = units[is_better]
+        self.log[units], self.k[units], self._source[units] = log[is_better], k[is_better], len(self._densities)
+        self._is_unsettled[units] = densities.is_unsettled[is_better]
+        self._densities.append(densities)
 
-def _row_count(statements: Statements) -> int:
-    return sum(by_element(statements, name, lambda each: each.terms).size for name in statements.observed)
+    def refit(self, m: Model, seed: int) -> tuple[HostArray, list[Problem]]:
+        """The worst units first. Gives those that were refitted, and the problems of their fits."""
+        failed = np.flatnonzero(self.k > _HIGHEST_K)
+        failed = failed[np.argsort(-self.k[failed], kind="stable")][:MOST_REFITS]
+        refitter, refitted, problems = Refitter(m, self._fit, self._dependencies, seed), [], []
+        for source in np.unique(self._source[failed]):
+            densities, own = self._densities[source], failed[self._source[failed] == source]
+            for unit, in_full_fit in zip(own, columns(densities, self._fit, own).T, strict=True):
+                try:
+                    self.log[unit], doubts = refitter.density(unit, densities, in_full_fit)
+                except ModelError as error:
+                    doubts = [str(error)]
+                else:
+                    self.k[unit] = 0
+                    refitted.append(unit)
+                if doubts:
+                    name = quoted(self._units.named(np.array([unit])))
+                    problems.append(Problem("refit", f"The refit of LOO without {name} is unreliable. {doubts[0]}"))
+        return np.array(sorted(refitted), int), problems
 
-
-def _rows(statements: Statements, split: list[str], typical: Values) -> tuple[Node, HostArray]:
-    """The log density of each row, and how many rows it stands for. Quadrature is checked at the `typical` draw."""
-    program, terms, counts = Program.of(statements), {}, []
-    for name in statements.observed:
-        factor = statements.factors[name]
-        if name in split:
-            seen = seen_cells(statements, factor)
-            terms[name] = build.take(conditional_terms(factor, seen), np.flatnonzero(seen))
-            counts.append(np.broadcast_to(frequencies(factor)[..., None], seen.shape)[seen])
-            continue
-        own = {name: build.flatten(pointwise_terms(statements, name))}
-        if (labels := _labels_by_row(program, name)) is not None:
-            own = _with_integral(statements, own, labels)
-        counts.append(by_element(statements, name, lambda each: constant(frequencies(each))).value.ravel())
-        terms[name] = divide(own[name], counts[-1])
-    with contextlib.suppress(ModelError):  # gaps that have no integral keep their draws
-        for integral in _gap_integrals(statements, typical) if not split else ():
-            terms = _with_integral(statements, terms, integral)
-    return build.join(list(terms.values())), np.concatenate(counts)
-
-
-def _labels_by_row(program: Program, name: str) -> GroupedIntegral | None:
-    """The sum over a discrete site that has an element for each row of an observation, and that nothing else reads."""
-    likelihood = program.factors[name].terms
-    for label in sorted(likelihood.reads):
-        is_own = [child.name for child in program.children(label)] == [name]
-        if (
-            is_own
-            and program.sites[label].shape == likelihood.shape
-            and value_counts(program, label).max() <= _MOST_LABELS
-        ):
-            groups = independent_groups(program, [label])
-            if groups.count == likelihood.size:
-                return sum_labels(program, [label], groups)
-    return None
-
-
-def _gap_integrals(statements: Statements, typical: Values) -> list[GroupedIntegral]:
-    density = ParameterDensity(statements, priors=True)
-    is_weighted = any(not each.weight.equals(1) for each in statements.factors.values())
-    if is_weighted or not density.sites.keys() <= typical.keys():
-        return []
-    return [each for each in density.accurate_at(typical).integrals if work([each.terms]) <= _MOST_ROW_WORK]
-
-
-def _with_integral(statements: Statements, terms: dict[str, Node], integral: GroupedIntegral) -> dict[str, Node]:
-    """The terms, with the integral of its group for each row that is alone in reading one."""
-    indices = integral.groups.source_indices
-    if not all(index.is_constant for index in indices.values()):
-        return terms
-
-    def group_of_terms(factor: Factor) -> Node:
-        return constant(np.broadcast_to(indices.get(factor.name, constant(-1)).value.astype(np.int64), factor.shape))
-
-    groups = {name: by_element(statements, name, group_of_terms).value.ravel() for name in terms}
-    own = {each for name in (*terms, *integral.names) for each in (name, steps_of(name))}
-    others = [index.value for name, index in indices.items() if name not in own]
-    readers = np.bincount(1 + np.concatenate([*groups.values(), *others], axis=None))[1:]
-    is_alone = np.append(readers == 1, False)
-    return {
-        name: where(is_alone[group], build.take(integral.terms, np.maximum(group, 0)), terms[name])
-        for name, group in groups.items()
-    }
+    def problems(self) -> list[Problem]:
+        found, what = [], "rows" if self._units.is_by_row else "units"
+        if (failed := np.flatnonzero(self.k > _HIGHEST_K)).size:
+            message = (
+                f"LOO is unreliable for {failed.size:,} of {self._units.count:,} {what} "
+                f"({quoted(self._units.named(failed))}), whose Pareto k is above 0.7, so the elpd is probably too "
+                f"high. The model is refitted for at most {MOST_REFITS} {what}. For K-fold cross-validation, pass by= "
+                f"with at most {MOST_REFITS} folds."
+            )
+            found.append(Problem("pareto_k", message))
+        if (rough := np.flatnonzero(self._is_unsettled)).size:
+            message = (
+                f"LOO could not integrate out the unknowns of {rough.size:,} {what} "
+                f"({quoted(self._units.named(rough))}) accurately, so their log densities may be off by 0.1 or more."
+            )
+            found.append(Problem("integration", message))
+        return found

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro.distributions import Distribution
-from numpyro.primitives import apply_stack
+from numpyro.primitives import Messenger, apply_stack
 
 from bayesdsl.errors import ModelError
 from bayesdsl.language.data import Codes, Data, is_traced
@@ -56,6 +56,7 @@ def observe(
     missing: Literal["raise", "impute"] = "raise",
     where: Any = None,
     censored: tuple[Any, Any] | None = None,
+    weights: Any = None,
 ) -> Array:
     """Declare data and their distribution, with any gaps or censoring.
 
@@ -68,6 +69,9 @@ def observe(
         missing: With `"impute"`, NaN cells become unknowns, and the completed array is stored with the draws.
         where: Cells where it is false do not exist, and may hold NaN.
         censored: `(low, high)`: each NaN cell is known to lie within its bounds. `None` is an open end.
+        weights: Frequency weights: each row counts as this many identical rows, in the fit, the evidence and LOO.
+            Weights that are not whole numbers give a weighted likelihood, which has no evidence or LOO. A prediction
+            is of one row, whatever its weight.
 
     Returns:
         The data, with the unknowns in place of any cells that are imputed.
@@ -93,12 +97,42 @@ def observe(
     notes: dict[str, Any] = {"dims": dims, "is_outcome": True}
     if censored is not None:
         notes["limits"] = limits(censored, d.shape())
-    if value is None or name in _run(name).freed or (missing == "raise" and censored is None):
-        return numpyro.sample(name, d if exists is None else d.mask(exists), obs=value, infer=notes)
+    has_data = value is not None and name not in _run(name).freed
+    scale = None
+    if weights is not None and has_data:
+        scale, exists = _scale_and_mask(name, jnp.asarray(weights, float), exists, d.batch_shape)
+    if not has_data or (missing == "raise" and censored is None):
+        with _Scaled(scale):
+            return numpyro.sample(name, d if exists is None else d.mask(exists), obs=value, infer=notes)
     if is_traced((value, exists)):
         raise ModelError(f"'{name}': missing= and censored= need its data and where= to be known, not unknowns.")
     gaps = Gaps(name, d, np.asarray(value), np.broadcast_to(True if exists is None else exists, d.batch_shape))
-    return _observe_with_gaps(gaps, missing == "impute", censored, notes)
+    with _Scaled(scale):
+        return _observe_with_gaps(gaps, missing == "impute", censored, notes)
+
+
+def _scale_and_mask(name: str, weights: Array, exists: Array | None, shape: Shape) -> tuple[Array, Array | None]:
+    """A row of weight 0 does not exist, and so may hold anything."""
+    if not _expands(weights.shape, shape):
+        raise ModelError(
+            f"'{name}': weights= has shape {weights.shape}, and the observations have shape {shape}. Give one weight "
+            "for each observation; to weight the rows of a matrix, use weights[:, None]."
+        )
+    if is_traced(weights) or not weights.all():
+        exists = weights != 0 if exists is None else exists & (weights != 0)
+    return weights if exists is None else jnp.where(exists, weights, 1), exists
+
+
+class _Scaled(Messenger):  # type: ignore[misc]
+    """As NumPyro's `scale`, whose own check of the weights would not say which rows are wrong."""
+
+    def __init__(self, scale: Array | None) -> None:
+        super().__init__()
+        self._scale = scale
+
+    def process_message(self, message: dict[str, Any]) -> None:
+        if self._scale is not None and message["type"] == "sample" and message["is_observed"]:
+            message["scale"] = self._scale
 
 
 def _observe_with_gaps(gaps: Gaps, imputes: bool, bounds: Any, notes: dict[str, Any]) -> Array:

@@ -34,7 +34,7 @@ from bayesdsl.language.binding import Arguments
 from bayesdsl.language.checks import gaps_in_words
 from bayesdsl.language.data import Data
 from bayesdsl.language.point_masses import Expander
-from bayesdsl.language.statements import Axis
+from bayesdsl.language.statements import Axis, missing_cells_of
 from bayesdsl.language.text import text_among_numbers
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 
@@ -59,6 +59,7 @@ _ADVICE = {
     "read-only": "Arguments cannot be changed in place: use x = x.at[index].set(value).",
     "must have equal types": "Give a loop's first state the shape and type of the later ones, as in 0.0 for 0.",
     "must have the same support": "Give the mixture one that holds them all, as in support=dist.constraints.real.",
+    "'scale' argument": "Weights cannot be negative. For weights that may be 0, use bd.observe(..., weights=).",
     "subsample": "Every row is used here: remove subsample_size.",
 }
 _MEETS_TEXT = re.compile(r"\b(str|string|object|ufunc|Labels|TextList|list)\b|<U|sequence")
@@ -126,6 +127,8 @@ class Body:
                 law = distribution_of(message)
                 message.update(fn=law, value=None, is_observed=False, infer={**message["infer"], "is_outcome": True})
                 message["kwargs"]["sample_shape"] = ()
+            if not message["is_observed"] and _stands_for_data(message):
+                message["scale"] = None  # a weight counts rows that were seen, and is no part of their distribution
             value = self.fixed[message["name"]].view(Data) if message["name"] in self.fixed else supply(message)
             # A scan in reverse hands a series out from its start, and stacks what it was given from the end.
             is_series = recorder.is_in_reverse and getattr(value, "ndim", 0) > len(distribution_of(message).shape())
@@ -155,6 +158,10 @@ class Body:
             except (TypeError, ValueError, IndexError, AssertionError, AttributeError) as error:
                 raise _explained(error, list(recorder.messages), self.arguments) from error
         return {name: message for name, message in recorder.messages.items() if name not in self.fixed}
+
+
+def _stands_for_data(message: Message) -> bool:
+    return bool(message["infer"].get("is_outcome") or message["name"].endswith(missing_cells_of("")))
 
 
 def _of_wrapper(wrapper: Any, fields: dict[str, Any]) -> Body:

@@ -37,6 +37,7 @@ from bayesdsl.graph.mahalanobis import with_distances
 from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.graph.operations import Lookup
 from bayesdsl.graph.tables import once_a_label
+from bayesdsl.language.checks import rows_in_words
 from bayesdsl.language.noiseless import with_noiseless_states
 from bayesdsl.language.running import Body, Message, distribution_of
 from bayesdsl.language.statements import (
@@ -403,6 +404,7 @@ def _rebuilt(make: Callable[[list[Array]], Any], shape: Shape, leaves: list[Arra
 
 
 def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any], origin: tuple[Any, ...] = ()) -> Factor:
+    _check_weights(name, facts, nodes["weight"])
     needs = zip(facts.requirements, nodes["requirements"], strict=True)
     return Factor(
         name,
@@ -417,6 +419,17 @@ def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any], origin: tuple[An
         components=facts.mixed
         and Components(facts.mixed[0], nodes["components"][0], facts.mixed[1], nodes["components"][1]),
     )
+
+
+def _check_weights(name: str, facts: _Facts, weight: Node) -> None:
+    if not weight.is_constant or weight.equals(1):
+        return
+    for bad, what in ((weight.value < 0, "negative"), (~np.isfinite(weight.value), "NaN or infinite")):
+        if bad.any():
+            raise ModelError(
+                f"The weights of '{name}' are {what} in {rows_in_words(bad)}, at {facts.line}. A weight is the number "
+                "of times that its row counts, so it must be finite and at least 0."
+            )
 
 
 def _site(name: str, unknown: Node, facts: _Facts, nodes: Mapping[str, Any]) -> Site:

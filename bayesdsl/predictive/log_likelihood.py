@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -69,10 +70,8 @@ def log_likelihood(m: Model, fit: Fit) -> Fit:
         )
     arrays = {}
     for (name, node), values in zip(nodes.items(), found, strict=True):
-        cells = None if (exists := _exists(statements, name)).all() else np.flatnonzero(exists)
-        dims = statements.dims[name][: len(node.shape)] if cells is None else (f"{name}_cell",)
-        coords = {dim: fit.observed.indexes[dim] if cells is None else cells for dim in dims}
-        arrays[name] = xr.DataArray(values.reshape(chains, length, *node.shape), coords, (*SAMPLE_DIMS, *dims))
+        coords = row_labels(statements, name, has_data(statements, name))
+        arrays[name] = xr.DataArray(values.reshape(chains, length, *node.shape), coords, (*SAMPLE_DIMS, *coords))
     return dataclasses.replace(fit, log_likelihood=xr.Dataset(arrays, {dim: fit.dataset[dim] for dim in SAMPLE_DIMS}))
 
 
@@ -98,12 +97,12 @@ def active_factors(statements: Statements, fit: Draws) -> tuple[list[str], list[
 
 def pointwise_terms(statements: Statements, name: str) -> Node:
     """An observation's terms in the order of its data. They are flat if some elements have none."""
-    return by_element(statements, name, functools.partial(_terms_of_seen_cells, statements))
+    return by_element(statements, name, functools.partial(terms_of_seen_cells, statements))
 
 
 def by_element(statements: Statements, name: str, of: Callable[[Factor], Node]) -> Node:
     """Something that each term of a factor has, laid out as the observation's `pointwise_terms` are."""
-    node, exists = _in_order(statements, name, of), _exists(statements, name)
+    node, exists = in_order(statements, name, of), has_data(statements, name)
     return node if exists.all() else build.take(node, np.flatnonzero(exists))
 
 
@@ -116,33 +115,69 @@ def seen_cells(statements: Statements, factor: Factor) -> HostArray:
     if statements.scores_imputed_cells(name):
         seen = seen & ~statements.imputed[name]
     if steps_of(name) in statements.factors:
-        seen = np.moveaxis(seen, len(first.shape), 0)[0 if factor is first else slice(1, None)]
+        seen = np.moveaxis(seen, len(first.shape), 0)[0 if factor.name == name else slice(1, None)]
     return np.asarray(seen).reshape(factor.value.shape)
 
 
-def conditional_terms(factor: Factor, seen: HostArray) -> Node:
-    """Of each cell, given the others that were seen in its vector (Bürkner, Gabry and Vehtari, 2021)."""
+def conditional_terms(factor: Factor, unit: HostArray) -> tuple[Node, HostArray]:
+    """The density of each block of cells, given the others of its vector (Bürkner, Gabry and Vehtari, 2021).
+
+    A block is the cells that a `unit` has in one vector; those that were not seen have the unit -1. The second result
+    is the flat position of the first cell of each block.
+    """
+    seen, length = unit >= 0, unit.shape[-1]
+    cells = np.flatnonzero(seen)
+    _, first, block = np.unique(cells // length * (unit.max() + 1) + unit[seen], return_index=True, return_inverse=True)
+    vector, sizes = cells[first] // length, np.bincount(block)
+    is_filled = np.arange(sizes.max()) < sizes[:, None]
+    places = np.zeros(is_filled.shape, int)
+    places[is_filled] = cells[np.argsort(block, kind="stable")] % length
 
     def terms(value: Array, parameters: dict[str, Array]) -> Array:
+        def by_block(array: Array) -> Array:
+            return jnp.broadcast_to(array, factor.shape).ravel()[vector]
+
         white, inverse_root, log_scale = _whitened(value, parameters, seen)
-        gradient, precision = (inverse_root * white[..., None]).sum(-2), (inverse_root**2).sum(-2)
-        squares, log_scale, size = (white**2).sum(-1, keepdims=True), log_scale[..., None], seen.sum(-1, keepdims=True)
-        df = parameters["df"][..., None] if "df" in parameters else None
-        others = _log_density(squares - gradient**2 / precision, log_scale + jnp.log(precision) / 2, size - 1, df)
+        squares, log_scale, size = by_block((white**2).sum(-1)), by_block(log_scale), by_block(seen.sum(-1))
+        gradient = (inverse_root * white[..., None]).sum(-2).reshape(-1, length)[vector[:, None], places] * is_filled
+        if sizes.max() == 1:
+            precision = jnp.broadcast_to((inverse_root**2).sum(-2), seen.shape).ravel()[cells[first]]
+            explained, log_root = gradient[:, 0] ** 2 / precision, jnp.log(precision) / 2
+        else:
+            whole = jnp.broadcast_to(inverse_root.mT @ inverse_root, (*seen.shape, length)).reshape(-1, length, length)
+            precision = whole[vector[:, None, None], places[:, :, None], places[:, None]]
+            root = jnp.linalg.cholesky(
+                jnp.where(is_filled[:, :, None] & is_filled[:, None], precision, np.eye(sizes.max()))
+            )
+            explained = (solve_triangular(root, gradient[..., None], lower=True) ** 2).sum((1, 2))
+            log_root = jnp.log(jnp.diagonal(root, axis1=1, axis2=2)).sum(1)
+        df = by_block(parameters["df"]) if "df" in parameters else None
+        others = _log_density(squares - explained, log_scale + log_root, size - sizes, df)
         return _log_density(squares, log_scale, size, df) - others
 
-    return lifted(terms)(factor.value, dict(factor.parameters))
+    return lifted(terms)(factor.value, dict(factor.parameters)), cells[first]
 
 
-def _exists(statements: Statements, name: str) -> HostArray:
-    def has_data(factor: Factor) -> Node:
+def has_data(statements: Statements, name: str) -> HostArray:
+    """Which rows of an observation have data, in the order of the data."""
+
+    def is_seen(factor: Factor) -> Node:
         seen = seen_cells(statements, factor)
         return constant(seen.any(axis=tuple(range(len(factor.shape), seen.ndim))))
 
-    return np.asarray(_in_order(statements, name, has_data).value)
+    return np.asarray(in_order(statements, name, is_seen).value)
 
 
-def _in_order(statements: Statements, name: str, of: Callable[[Factor], Node]) -> Node:
+def row_labels(statements: Statements, name: str, exists: HostArray) -> dict[str, Any]:
+    """The axes of an observation's rows, with their coordinates. They are flat if some rows have no data."""
+    if not exists.all():
+        return {f"{name}_cell": np.flatnonzero(exists)}
+    dims = zip(statements.dims[name], exists.shape, strict=False)
+    return {dim: statements.coords[dim].to_numpy() if dim in statements.coords else np.arange(n) for dim, n in dims}
+
+
+def in_order(statements: Statements, name: str, of: Callable[[Factor], Node]) -> Node:
+    """Something that each term of a factor has, laid out as the data are. The steps of a series follow its start."""
     first = statements.factors[name]
     if (steps := statements.factors.get(steps_of(name))) is None:
         return of(first)
@@ -150,7 +185,7 @@ def _in_order(statements: Statements, name: str, of: Callable[[Factor], Node]) -
     return build.take(build.join([of(first), of(steps)]), np.moveaxis(in_time, 0, -1))
 
 
-def _terms_of_seen_cells(statements: Statements, factor: Factor) -> Node:
+def terms_of_seen_cells(statements: Statements, factor: Factor) -> Node:
     """The term of a vector that is partly missing would otherwise hold the density of its imputed cells."""
     seen = seen_cells(statements, factor)
     event = tuple(range(len(factor.shape), seen.ndim))
@@ -184,9 +219,9 @@ def _whitened(value: Array, parameters: dict[str, Array], seen: HostArray) -> tu
     return white, inverse_root, jnp.log(jnp.diagonal(root, axis1=-2, axis2=-1)).sum(-1)
 
 
-def _log_density(squares: Array, log_scale: Array, size: HostArray, df: Array | None) -> Array:
+def _log_density(squares: Array, log_scale: Array, size: Array, df: Array | None) -> Array:
     if df is None:
         return -squares / 2 - log_scale - size / 2 * math.log(2 * math.pi)
-    half = np.maximum(size, 1) / 2
+    half = jnp.maximum(size, 1) / 2
     normaliser = jnp.where(size > 0, gammaln(half) - betaln(df / 2, half) - half * jnp.log(df * math.pi), 0)
     return normaliser - log_scale - (df + size) / 2 * jnp.log1p(squares / df)

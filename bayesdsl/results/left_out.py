@@ -22,8 +22,8 @@ def numbers_a_row(draws: int) -> int:
     return 2 * (1 + int(min(draws / 5, 3 * math.sqrt(draws))))
 
 
-def left_out_densities(terms: Iterable[HostArray], draws: int, rows: int) -> tuple[HostArray, HostArray]:
-    """The log density of each row, and its Pareto k, from batches (draw, row) of log likelihoods."""
+def left_out_densities(terms: Iterable[HostArray], draws: int, rows: int) -> tuple[HostArray, ...]:
+    """From batches (draw, row) of log likelihoods: each row's density, Pareto k, and largest normalised weight."""
     held, size = np.full((numbers_a_row(draws), rows), -np.inf), numbers_a_row(draws) // 2
     blocks = list(batches(rows, batch_size(len(held), rows, _NUMBERS_IN_CACHE)))
     others, filled = np.full(rows, -np.inf), 0
@@ -49,4 +49,4 @@ def left_out_densities(terms: Iterable[HostArray], draws: int, rows: int) -> tup
             # A weight that was not smoothed cancels its likelihood.
             weighted = np.logaddexp(np.log(draws - size), logsumexp(weights - ratios, axis=1))
             densities[block] = weighted - np.logaddexp(others[block], largest + logsumexp(weights, axis=1))
-    return densities, k
+        return densities, k, np.exp(held[-1] + densities) / draws

@@ -19,6 +19,6 @@ def test_agrees_with_arviz(draws):
 
 def test_rows_without_a_tail_to_fit():
     logs = np.stack([np.full(200, -3.0), np.tile([-1.0, -2.0], 100), np.r_[-5000, np.linspace(-2, -1, 199)]], axis=1)
-    densities, k = left_out_densities([logs], *logs.shape)
+    densities, k, _ = left_out_densities([logs], *logs.shape)
     np.testing.assert_allclose(densities, np.log(200) - logsumexp(-logs, axis=0))
     assert k.tolist() == [-np.inf, -np.inf, np.inf]
