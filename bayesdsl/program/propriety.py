@@ -55,7 +55,8 @@ def refuse_if_improper(program: Program, points: Sequence[Values]) -> None:
                     _check_scales(split, each, {**points[0], **values}, _MOST_SCALE_WORK / len(values))
         for name in flat:
             _check_rays(program, name, points)
-        _check_directions(program, [name for name in flat if program.sites[name].support.is_whole_line], points[0])
+        level = [name for name in flat if program.factors[name].family in (ConstantDensity, nd.ImproperUniform)]
+        _check_directions(program, [name for name in level if program.sites[name].support.is_whole_line], points[0])
 
 
 def _in_general_position(program: Program, point: Values, seed: int) -> Values:
