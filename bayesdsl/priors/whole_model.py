@@ -15,6 +15,7 @@ from bayesdsl.dist.scoring import unvalidated, unwrap
 from bayesdsl.dist.supports import support_of
 from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph.evaluate import evaluate_on_host
+from bayesdsl.graph.folding import folded
 from bayesdsl.graph.jit import Jitted
 from bayesdsl.information.fisher import exact_information, traced_information
 from bayesdsl.information.whole_model import ModelFamily
@@ -62,8 +63,9 @@ class _Jeffreys:
         if missing := [name for name in self.names[:-1] if name not in earlier]:
             raise ModelError(f"Jeffreys' prior was made for a model that has {quoted(missing)}. Make it again.")
         values = {**earlier, self.names[-1]: last}
-        root = jnp.linalg.cholesky(self._information(self._family.theta(values)))
-        return jnp.log(root.diagonal()).sum() - self._family.log_jacobian(values)
+        with folded():  # the indices that a matrix's transform makes must be constants
+            root = jnp.linalg.cholesky(self._information(self._family.theta(values)))
+            return jnp.log(root.diagonal()).sum() - self._family.log_jacobian(values)
 
     def _information(self, theta: Array) -> Array:
         return sum(traced_information(part, theta) for part in self._parts)
