@@ -18,7 +18,11 @@ from bayesdsl.numerics.arrays import Array, Shape
 
 
 class Markov(Distribution):  # type: ignore[misc]
-    """A Markov chain. Time is the axis after the batch, so it is the last for scalar states.
+    """A Markov chain, such as a random walk, an autoregression or the states of a state-space model.
+
+    Time is the axis after the batch, so it is the last axis for scalar states. For a vector of states, use
+    `.to_event(1)` on `first` and on the step. A Normal, Student t, Cauchy, Laplace or logistic step may have a scale of
+    0 in some elements, as lags and smooth trends do. The means of those must be linear, with known coefficients.
 
     Args:
         first: The distribution of the first state. A batch of them gives independent chains.

@@ -1,9 +1,10 @@
-"""A Normal Markov chain whose steps have no noise in some components, as in a smooth trend or a dummy seasonal.
+"""A Markov chain whose steps have no noise in some components, as in a smooth trend or a dummy seasonal.
 
 Those components are linear in the state before, so the chain lies in a subspace. That becomes its support, with a
 sparse basis, and their terms are masked.
 """
 
+from collections.abc import Mapping, Set
 from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
@@ -15,11 +16,15 @@ from bayesdsl.dist.scoring import log_terms
 from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted, subtract, where
+from bayesdsl.graph.evaluate import evaluate_on_host, substitute
+from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.linear import linear_form
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.statements import Factor, Site, Statements, steps_of
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.sparse import selection
+
+_SCALED = (nd.Normal, nd.StudentT, nd.Cauchy, nd.Laplace, nd.Logistic)
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,30 +44,41 @@ def with_noiseless_states(statements: Statements) -> Statements:
     sites, factors = dict(statements.sites), dict(statements.factors)
     for name, site in statements.sites.items():
         steps = factors.get(steps_of(name))
-        if steps is None or steps.family is not nd.Normal or not site.support.is_whole_line or not steps.is_plain:
+        if steps is None or steps.family not in _SCALED or not site.support.is_whole_line or not steps.is_plain:
             continue
-        is_exact = _zeros(build.broadcast(steps.parameters["scale"], steps.shape))
-        if is_exact.any():
-            sites[name] = replace(site, support=replace(site.support, joint=_subspace(site, steps, is_exact)))
+        if (is_exact := np.broadcast_to(_zeros(steps.parameters["scale"], sites), steps.shape)).any():
+            sites[name] = replace(site, support=replace(site.support, joint=_subspace(site, steps, is_exact, sites)))
             factors[steps.name] = _without(steps, is_exact)
     return replace(statements, sites=sites, factors=factors)
 
 
-def _zeros(scale: Node) -> HostArray:
-    small = build.core(scale)
-    form = linear_form(small)
-    is_zero = np.abs(form.offset) + sum(abs(matrix).sum(axis=1) for matrix in form.matrices.values()) == 0
-    return np.broadcast_to(is_zero.reshape(small.shape), scale.shape)
+def _zeros(node: Node, sites: Mapping[str, Site]) -> HostArray:
+    """The elements that are 0 whatever the unknowns are."""
+    small = build.core(node)
+    is_zero = evaluate_on_host([small], _anywhere(small.reads, sites))[0] == 0
+    if is_zero.any():
+        is_zero = is_zero & ~_reading(small, small.reads, sites).reshape(small.shape)
+    return np.broadcast_to(is_zero, node.shape)
+
+
+def _anywhere(names: Set[str], sites: Mapping[str, Site]) -> dict[str, HostArray]:
+    return {name: np.full(sites[name].shape, 0.5).astype(sites[name].variable.dtype) for name in names}
+
+
+def _reading(node: Node, names: Set[str], sites: Mapping[str, Site]) -> HostArray:
+    """Flat, whether each element may read any of these sites."""
+    reads = sparsity(node, {name: sites[name].size for name in sorted(names)})
+    return np.ones(node.size, bool) if reads is None else np.asarray(reads.count_nonzero(axis=1) > 0)
 
 
 def _without(steps: Factor, is_exact: HostArray) -> Factor:
-    loc, scale = steps.parameters["loc"], where(is_exact, 1.0, steps.parameters["scale"])
-    terms = lifted(lambda x, loc, scale: log_terms(nd.Normal(loc, scale, validate_args=False), x))
-    is_positive = lifted(jnp.greater)(scale, 0)
+    parameters = {**steps.parameters, "scale": where(is_exact, 1.0, steps.parameters["scale"])}
+    terms = lifted(lambda x, given: log_terms(steps.family(**given, validate_args=False), x))
+    is_positive = lifted(jnp.greater)(parameters["scale"], 0)
     return replace(
         steps,
-        parameters={"loc": loc, "scale": scale},
-        terms=where(is_exact, 0.0, terms(steps.value, loc, scale)),
+        parameters=parameters,
+        terms=where(is_exact, 0.0, terms(steps.value, parameters)),
         mask=constant(~is_exact),
         requirements=tuple(
             replace(need, holds=is_positive) if need.subject == "scale" else need for need in steps.requirements
@@ -70,14 +86,20 @@ def _without(steps: Factor, is_exact: HostArray) -> Factor:
     )
 
 
-def _subspace(site: Site, steps: Factor, is_exact: HostArray) -> Subspace:
-    form = linear_form(build.broadcast(subtract(steps.value, steps.parameters["loc"]), steps.shape))
-    rows = np.flatnonzero(is_exact)
+def _subspace(site: Site, steps: Factor, is_exact: HostArray, sites: Mapping[str, Site]) -> Subspace:
+    residuals, rows = subtract(steps.value, steps.parameters["loc"]), np.flatnonzero(is_exact)
+    residuals, others = build.broadcast(residuals, steps.shape), residuals.reads - {site.name}
+    if others and not _reading(residuals, others, sites)[rows].any():
+        # One matrix may hold both the unknown coefficients of an autoregression and the known ones of its lags.
+        fixed = {sites[name].variable: constant(value) for name, value in _anywhere(others, sites).items()}
+        (residuals,) = substitute([residuals], fixed)
+    form = linear_form(residuals)
     if any(matrix[rows].count_nonzero() for feature, matrix in form.matrices.items() if feature is not site.variable):
         raise ModelError(
-            f"'{site.name}' has steps with a scale of 0, at {steps.line}. Their means must be linear in the state "
-            "before, with known coefficients. Otherwise declare only the noise, and build the states from it with "
-            "jnp.cumsum or a scan."
+            f"'{site.name}' has steps with a scale of 0, at {steps.line}. The mean of an element with no noise must be "
+            "a linear function of the previous state, with no unknown coefficient. Move the unknowns into an element "
+            "that has noise, or declare only the noise as a site and build the states from it with jnp.cumsum or a "
+            "scan."
         )
     equations = sparse.csr_array(form.matrices[site.variable][rows])
     equations.eliminate_zeros()

@@ -10,6 +10,7 @@ import numpyro.distributions as nd
 import pandas as pd
 
 from bayesdsl.errors import ModelError, quoted
+from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.language.binding import digest, is_rows, length_of
 from bayesdsl.language.frames import ColumnOrder
 from bayesdsl.language.model import Model
@@ -18,6 +19,7 @@ from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
 from bayesdsl.language.text import case_variants
 from bayesdsl.language.tracing import trace
+from bayesdsl.numerics.arrays import positions
 
 
 @dataclass(frozen=True)
@@ -122,10 +124,16 @@ def parents(statements: Statements) -> set[str]:
 
 def time_axis(statements: Statements, name: str) -> int | None:
     """The axis along which a Markov chain or a random walk runs."""
-    factor = statements.factors.get(name)
-    if factor is None or (steps_of(name) not in statements.factors and factor.family is not nd.GaussianRandomWalk):
-        return None
-    return len(factor.shape)
+    first = statements.factors.get(name)
+    if first is None or steps_of(name) not in statements.factors:
+        return len(first.shape) if first is not None and first.family is nd.GaussianRandomWalk else None
+    # The terms do not show it, since those of a state with `to_event` have the state's own axes too.
+    shape = statements.quantities[name].shape
+    axes = [axis for axis in range(len(shape)) if shape[:axis] + shape[axis + 1 :] == first.value.shape]
+    if len(axes) > 1 and name in statements.sites:
+        (start,) = evaluate_on_host([first.value], {name: positions(shape).astype(first.value.dtype)})
+        axes = [axis for axis in axes if np.array_equal(positions(shape).take(0, axis), start)] or axes
+    return axes[0]
 
 
 def _refuse_if_a_matrix(m: Model, name: str, order: ColumnOrder) -> None:
