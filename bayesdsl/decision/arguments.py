@@ -3,13 +3,14 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesdsl.decision.batched import in_batch
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray, float64
 
@@ -18,6 +19,7 @@ Pick = Callable[[HostArray], Array]
 _OfADraw = Callable[[Pick], Any]
 
 _SPOT_CHECKS = 6
+THOROUGH_CHECKS = 2000
 
 
 def check_prob(prob: float) -> float:
@@ -48,21 +50,37 @@ def _number(value: Any) -> float:
         return math.nan
 
 
-def each_draw(function: _OfADraw, count: int, what: str) -> HostArray:
+def each_draw(function: _OfADraw, count: int, what: str, checks: int = 0) -> HostArray:
     """The results as (draw, ...), in 64 bits. `what` names the function in errors.
 
     It may be written with operators, NumPy, `jax.numpy`, `math` or `if`. A way to do all draws at once is used only if
-    it agrees with calls on single draws.
+    it agrees with calls on single draws. Plain broadcasting would run a `max` over the draws too, which a condition
+    may show in only a few of them; so it must also agree on this many further `checks`.
     """
     with float64(needs_jax=False):
         spots = np.linspace(0, count - 1, min(count, _SPOT_CHECKS)).astype(int)
         expected = _one_by_one(function, spots, what)
-        for at_once in (_broadcast, _mapped):
+        for at_once in (in_batch, _broadcast, _mapped):
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 results = at_once(function, count)
-                if results.shape == (count, *expected.shape[1:]) and _agree(results[spots], expected):
+                if results.shape != (count, *expected.shape[1:]) or not _agree(results[spots], expected):
+                    continue
+                more = np.linspace(0, count - 1, min(count, checks) if at_once is _broadcast else 0).astype(int)
+                if not more.size or _agree(results[more], _one_by_one(function, more, what)):
                     return results
         return _one_by_one(function, np.arange(count), what)
+
+
+@contextlib.contextmanager
+def indexing_explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except IndexError as error:
+        raise ModelError(
+            f"{what} fails on an index: {error}. Index a site by a position, counted from 0, or by a label if its "
+            "draws have labels. Look a label up before you pass the site to a function, as in "
+            "np.cumsum(draw['b'][['x', 'y']])."
+        ) from error
 
 
 def _broadcast(function: _OfADraw, count: int) -> HostArray:

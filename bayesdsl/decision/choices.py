@@ -4,38 +4,25 @@ Every action is scored on the same draws, so the Monte Carlo error of a differen
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from bayesdsl.decision.arguments import Pick, each_draw
+from bayesdsl.decision.action_ranges import ActionBox, ActionRange, searched_within
+from bayesdsl.decision.loss_table import Loss, LossTable, error_of_mean, listed_actions
 from bayesdsl.decision.monte_carlo_error import zero_if_certain
-from bayesdsl.decision.search import minimise
 from bayesdsl.errors import ModelError, Problem, warn
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.results.diagnostics import mcse_mean
 from bayesdsl.results.display import card, rounded, with_problems
 from bayesdsl.results.pareto import mean_looks_infinite
 from bayesdsl.results.posteriors import Posterior
 
-Loss = Callable[[Mapping[str, Any], Any], Any]
-
 CLEAR_Z = 3.0
 """A difference is clear of its Monte Carlo error beyond this."""
-
-_MOST_CELLS = 2**28
-
-_EVEN_POINTS = 65
-_HALVINGS = 30
-_QUANTILES = np.linspace(0, 1, 33)
-_MOST_OWN_VALUES = 4
-_SCANNED_DRAWS = 1000
 
 _NEAR = 0.1  # of the table: a continuous choice is resolved when all actions further off are clearly worse
 _MOST_HALVINGS = 40
@@ -46,7 +33,7 @@ class Decision:
     """The action with the least posterior expected loss, and how sure that choice is.
 
     Attributes:
-        action: The label of the best action.
+        action: The label of the best action. For a continuous choice, a number or an array of numbers.
         expected_loss: Its posterior expected loss.
         mcse: The Monte Carlo standard error of that.
         table: A row for each action, with `expected_loss`, `mcse`, `prob_best`, the `regret` against the best action
@@ -67,7 +54,7 @@ class Decision:
     prob_best: float
     evpi: float
     evpi_mcse: float
-    action_mcse: float | None = None
+    action_mcse: Any = None
     problems: tuple[Problem, ...] = ()
 
     def __repr__(self) -> str:
@@ -79,7 +66,8 @@ class Decision:
     def _in_words(self) -> str:
         action = repr(self.action)
         if self.action_mcse is not None:
-            action = f"{rounded(self.action, self.action_mcse)} (mcse {self.action_mcse:.2g})"
+            pairs = zip(np.ravel(self.action), np.ravel(self.action_mcse), strict=True)
+            action = ", ".join(f"{rounded(value, mcse)} (mcse {mcse:.2g})" for value, mcse in pairs)
         lines = [
             f"Decision: {action}, with expected loss {rounded(self.expected_loss, self.mcse)} (mcse {self.mcse:.2g})",
             *([] if self.resolved else ["Its lead is within Monte Carlo error: more draws could change the choice."]),
@@ -88,14 +76,15 @@ class Decision:
         return with_problems(lines, self.problems)
 
 
-def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: tuple[float, float] | None = None) -> Decision:
+def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: Any = None) -> Decision:
     """Choose the action with the least posterior expected loss.
 
     Args:
         posterior: A fit, an ArviZ object, a frame, or a mapping of names to draws.
         loss: `loss(draw, action)`, where `draw` maps the names of sites to their values in one draw.
         actions: A list, or `{label: value}`.
-        bounds: `(low, high)`, for a continuous choice in place of `actions`.
+        bounds: `(low, high)`, to choose a number in place of one of the `actions`. With a list of such pairs, several
+            numbers are chosen together, and the action is an array.
 
     Returns:
         A `Decision`, with the best `.action`, its `.expected_loss` and `.mcse`, whether its lead is `.resolved`, the
@@ -111,15 +100,17 @@ def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: tuple[flo
     """
     if (actions is None) == (bounds is None):
         raise ModelError(
-            "Give actions, as a list or {label: value}, or bounds=(low, high) for a continuous choice; not both."
+            "Give actions, as a list or {label: value}, or else bounds=(low, high) for a continuous choice."
         )
     losses = LossTable(Posterior(posterior), loss)
     if bounds is None:
         labels, values = listed_actions(actions)
         table = losses.table(values)
         decision = _among(losses.posterior, labels, table, table.min(axis=1))
+    elif isinstance(searched := searched_within(losses, bounds), ActionRange):
+        decision = _between(losses, searched)
     else:
-        decision = _between(losses, *checked_bounds(bounds))
+        decision = _in_a_box(losses, searched)
     doubtful = decision.table.index[np.isinf(decision.table["mcse"]) & np.isfinite(decision.table["expected_loss"])]
     if not len(doubtful):
         return decision
@@ -129,131 +120,6 @@ def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: tuple[flo
     )
     warn([message])
     return dataclasses.replace(decision, problems=(Problem("infinite_loss", message),))
-
-
-@dataclass(frozen=True)
-class LossTable:
-    """The loss of each action in each draw."""
-
-    posterior: Posterior
-    function: Loss
-    name: str = "loss"
-
-    def __post_init__(self) -> None:
-        if not callable(self.function):
-            raise ModelError(f"{self.name} must be a function of a draw and an action; got {self.function!r}.")
-
-    def of(self, action: Any) -> HostArray:
-        """By draw. It may be infinite, for an action that must not be taken."""
-        losses = self.by_draw(lambda pick: action, slice(None))
-        if (bad := np.isnan(losses) | (losses == -np.inf)).any():
-            chain, draw = divmod(int(bad.argmax()), self.posterior.length)
-            raise ModelError(
-                f"{self.name} is {losses[bad][0]} for {action!r} in {bad.sum():,} of {len(bad):,} draws; the first is "
-                f"chain {chain}, draw {draw}. Look for a log or root of a negative number, or 0 / 0."
-            )
-        return losses
-
-    def table(self, actions: list[Any]) -> HostArray:
-        """As (draw, action)."""
-        if len(actions) * self.posterior.count > _MOST_CELLS:
-            raise ModelError(
-                f"{len(actions):,} actions in {self.posterior.count:,} draws are over the limit of {_MOST_CELLS:,} "
-                "losses. List fewer actions, thin the draws, or give bounds= for a continuous choice."
-            )
-        table = np.stack([self.of(action) for action in actions]).T
-        if np.isinf(table).any(axis=0).all():
-            raise ModelError(f"{self.name} is infinite in some draw for every action, so none is better than another.")
-        return table
-
-    def by_draw(self, action: Callable[[Pick], Any], rows: slice) -> HostArray:
-        """Unchecked, for some draws, and an action that may differ between them."""
-
-        def loss(pick: Pick) -> Any:
-            return self.function(self.posterior.draw(lambda array: pick(array[rows])), action(pick))
-
-        try:
-            losses = each_draw(loss, len(range(self.posterior.count)[rows]), self.name)
-        except IndexError as error:
-            raise ModelError(
-                f"{self.name} fails on an index: {error}. A draw holds plain arrays, so give actions as "
-                f"{{label: position}}."
-            ) from error
-        if losses.size != len(losses):
-            raise ModelError(
-                f"{self.name} must return one number for a draw, and returned shape {losses.shape[1:]}. Sum it over "
-                "the elements, or make a separate choice for each."
-            )
-        return losses.reshape(-1).astype(float)
-
-
-def error_of_mean(posterior: Posterior, by_draw: HostArray) -> HostArray:
-    in_chains = posterior.in_chains(by_draw)
-    return zero_if_certain(mcse_mean(in_chains), in_chains)
-
-
-def listed_actions(actions: Any, argument: str = "actions") -> tuple[list[Any], list[Any]]:
-    """The labels and the values."""
-    if isinstance(actions, str) or not isinstance(actions, Iterable):
-        raise ModelError(f"{argument} must be a list or {{label: value}}; got {actions!r}.")
-    labels = [each.item() if isinstance(each, np.generic) else each for each in actions]
-    if not labels:
-        raise ModelError(f"{argument} is empty. List at least one.")
-    return labels, list(actions.values()) if isinstance(actions, Mapping) else labels
-
-
-def checked_bounds(bounds: Any) -> tuple[float, float]:
-    try:
-        low, high = map(float, bounds)
-    except (TypeError, ValueError):
-        low = high = math.nan
-    if not -math.inf < low < high < math.inf:
-        raise ModelError(f"bounds must be two finite numbers (low, high) with low < high; got {bounds!r}.")
-    return low, high
-
-
-class ActionRange:
-    """The search of a range of actions, which may be far wider than the stretch where the loss changes."""
-
-    def __init__(self, losses: LossTable, low: float, high: float) -> None:
-        self._losses, self._ends = losses, (low, high)
-        losses.of((low + high) / 2)  # it shows which sites the loss reads
-        sites = (losses.posterior[name] for name in losses.posterior.names_read)
-        flat = [each.reshape(len(each), -1) for each in sites if each[0].size <= _MOST_OWN_VALUES]
-        self._own = np.hstack([*flat, np.zeros((losses.posterior.count, 0))])[:, :_MOST_OWN_VALUES].clip(low, high)
-        steps = (high - low) / 2.0 ** np.arange(_HALVINGS)
-        near = [low + steps, high - steps, steps, -steps, np.quantile(self._own, _QUANTILES, axis=0).ravel()]
-        scanned = np.unique(np.concatenate([np.linspace(low, high, _EVEN_POINTS), *near]).clip(low, high))
-        self.busy = self._where_the_loss_changes(np.union1d(scanned, self._where_the_loss_changes(scanned)))
-        self._points = np.union1d(scanned, self.busy)
-
-    def _where_the_loss_changes(self, points: HostArray) -> HostArray:
-        """The ends, and points between which the loss of a typical draw changes equally."""
-        rows = slice(None, None, 1 + self._losses.posterior.count // _SCANNED_DRAWS)
-        table = np.stack([self._losses.by_draw(lambda pick, at=at: at, rows) for at in points.tolist()])  # type: ignore[misc]
-        with np.errstate(invalid="ignore"):
-            changes = np.nan_to_num(np.abs(np.diff(table, axis=0)), nan=0, posinf=0)
-        shares = (changes / (changes.sum(axis=0) + 1e-300)).mean(axis=1) + 1e-12
-        running = np.r_[0, np.cumsum(shares)]
-        return np.union1d(np.interp(np.linspace(0, running[-1], _EVEN_POINTS), running, points), self._ends)
-
-    def best(self) -> float:
-        """The action with the least expected loss."""
-        found = minimise(lambda at: self._losses.of(float(at[0])).mean(keepdims=True), self._points[:, None])
-        return float(found.point[0])
-
-    def least_by_draw(self) -> HostArray:
-        """The loss at the action that is best for each draw alone. Its own values are tried too."""
-        parts = []
-        count = self._losses.posterior.count
-        for rows in batches(count, batch_size(len(self.busy) + _MOST_OWN_VALUES, count)):
-            own = self._own[rows].T
-            grid = np.sort(np.vstack([np.tile(self.busy[:, None], own.shape[1]), own]), axis=0)
-            parts.append(minimise(functools.partial(self._each_its_own, rows), grid, valleys=2, tolerance=1e-6).value)
-        return np.concatenate(parts)
-
-    def _each_its_own(self, rows: slice, actions: HostArray) -> HostArray:
-        return self._losses.by_draw(lambda pick: pick(actions), rows)
 
 
 def _among(
@@ -295,15 +161,11 @@ def _is_clearly_worse(rows: pd.DataFrame) -> HostArray:
     return np.asarray((rows["regret"] > CLEAR_Z * rows["regret_mcse"]) | np.isinf(rows["regret"]))
 
 
-def _between(losses: LossTable, low: float, high: float) -> Decision:
-    searched = ActionRange(losses, low, high)
-    action = searched.best()
+def _between(losses: LossTable, searched: ActionRange) -> Decision:
+    action, (low, high) = searched.best(), searched.ends
     actions = np.union1d(searched.busy, action)
     best, table = int(np.searchsorted(actions, action)), losses.table(actions.tolist())
-    if (table == table[:, :1]).all():
-        raise ModelError(
-            f"loss is the same for every action tried from {low:g} to {high:g}. Check it, or narrow the bounds."
-        )
+    _refuse_if_level(table)
     least = np.minimum(searched.least_by_draw(), table.min(axis=1))
     decision = _among(losses.posterior, actions.tolist(), table, least, best)
     is_far = np.abs(np.arange(len(actions)) - best) > _NEAR * len(actions)
@@ -314,6 +176,39 @@ def _between(losses: LossTable, low: float, high: float) -> Decision:
         prob_best=float((table[:, best] <= least).mean()),
         action_mcse=float(np.mean(errors)),
     )
+
+
+def _in_a_box(losses: LossTable, searched: ActionBox) -> Decision:
+    """The table has the best action first, and then those that move one of its numbers across its bounds."""
+    posterior, (action, mcse, rivals) = losses.posterior, searched.best()
+    widths, moved = searched.high - searched.low, np.eye(len(action), dtype=bool)[:, None]
+    across = np.where(moved, np.linspace(searched.low, searched.high, 5), action).reshape(-1, len(action))
+    far = [each for each in (*across, *rivals) if (np.abs(each - action) > _NEAR * widths).any()]
+    labels = list(dict.fromkeys(tuple(each.tolist()) for each in (action, *far)))
+    table = losses.table(list(np.array(labels)))
+    _refuse_if_level(table)
+    decision = _among(posterior, labels, table, table.min(axis=1), 0)
+    rows, own = searched.affordable_rows, table[:, 0]
+    saving = own[rows] - np.minimum(searched.least_by_draw(rows), table[rows].min(axis=1))
+    # The loss of the chosen action is known in every draw, so it corrects for searching only some of them.
+    slope = np.linalg.lstsq((own[rows] - own[rows].mean())[:, None], saving)[0][0]
+    rest = saving - slope * (own[rows] - own.mean())
+    if len(rows) == posterior.count:
+        error = float(error_of_mean(posterior, saving))
+    else:
+        error = math.hypot(slope * decision.mcse, float(zero_if_certain(mcse_mean(rest[None]), rest[None])))
+    evpi, prob_best = max(float(rest.mean()), 0.0), float((saving <= 1e-9 * np.abs(own[rows])).mean())
+    return dataclasses.replace(
+        decision, action=action, action_mcse=mcse, evpi=evpi, evpi_mcse=error, prob_best=prob_best
+    )
+
+
+def _refuse_if_level(table: HostArray) -> None:
+    if (table == table[:, :1]).all():
+        raise ModelError(
+            "loss is the same for every action that was tried within the bounds. Check that it depends on the action, "
+            "or narrow the bounds."
+        )
 
 
 def _error_towards(losses: LossTable, action: float, end: float, own: HostArray) -> float:

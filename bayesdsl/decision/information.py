@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
-from bayesdsl.decision.choices import Loss, LossTable, error_of_mean, listed_actions
+from bayesdsl.decision.loss_table import Loss, LossTable, error_of_mean, listed_actions
 from bayesdsl.errors import ModelError
-from bayesdsl.numerics.arrays import HostArray, element_name
+from bayesdsl.numerics.arrays import HostArray, positions
 from bayesdsl.numerics.regression import MOST_PREDICTORS, Regression, best_regression, normal_scores
 from bayesdsl.results.display import rounded
-from bayesdsl.results.draws import as_draws
 from bayesdsl.results.posteriors import Posterior
 
 _FEWEST_DRAWS = 100
@@ -151,9 +150,9 @@ class Regrets:
         if self._is_linear_in(values):
             return guesses
         is_exact = np.zeros(values.shape[1], bool)
-        for site, positions in exact:
+        for site, places in exact:
             if site in self.reads:
-                self._split(is_exact[None])[site].flat[positions] = True
+                self._split(is_exact[None])[site].flat[places] = True
         values = np.repeat(values, len(targets) // len(values), axis=0)
         # The others are taken to be normal, given the information, on the scale of their normal scores.
         scores, ordered = normal_scores(values) * ~is_exact, np.sort(values, axis=0)
@@ -189,7 +188,7 @@ class Regrets:
 
     def _table_at(self, values: HostArray) -> HostArray:
         sites = {name: each.astype(self.draws[name].dtype) for name, each in self._split(values).items()}
-        losses = LossTable(Posterior({name: as_draws(each, chains=False) for name, each in sites.items()}), self._loss)
+        losses = LossTable(self.draws.with_values(sites), self._loss)
         table = np.column_stack([losses.by_draw(lambda _, a=a: a, slice(None)) for a in self._actions])  # type: ignore[misc]
         return np.asarray(table - table[:, :1])
 
@@ -218,10 +217,5 @@ def _too_small_to_learn(regrets: Regrets) -> float:
 
 def _elements(draws: Posterior, name: str) -> tuple[str, HostArray]:
     """The site, and the flat positions in it."""
-    site = name if name in draws.names else name.rpartition("[")[0] or name
-    if site == name:
-        return site, np.arange(draws[site][0].size)
-    elements = [element_name(site, index) for index in np.ndindex(draws[site].shape[1:])]
-    if (wanted := site + name.removeprefix(site).replace(" ", "")) not in elements:
-        raise ModelError(f"about= names {name!r}, and {site!r} has the shape {draws[site].shape[1:]}.")
-    return site, np.array([elements.index(wanted)])
+    site, index = draws.element(name)
+    return site, positions(draws[site].shape[1:])[index].ravel()

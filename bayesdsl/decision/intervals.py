@@ -7,11 +7,16 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 import xarray as xr
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from bayesdsl.decision.arguments import check_prob, draws_needed
+from bayesdsl.decision.known_law import KnownLaw
 from bayesdsl.decision.monte_carlo_error import BATCHES, HALF_SAMPLES, Method, batch_of_each, quantile, spread
+from bayesdsl.decision.search import minimise
+from bayesdsl.dist.scalar_law import is_distribution
 from bayesdsl.errors import ModelError
+from bayesdsl.numerics.arrays import float64
+from bayesdsl.results.angles import unwrapped
 from bayesdsl.results.display import element_frame, rounded
 from bayesdsl.results.draws import ByElement, read_draws
 
@@ -56,15 +61,22 @@ class Interval:
 
 
 def interval(
-    draws: ArrayLike, prob: float = 0.95, kind: Literal["equal-tailed", "shortest", "upper"] = "equal-tailed"
+    draws: Any,
+    prob: float = 0.95,
+    kind: Literal["equal-tailed", "shortest", "upper"] = "equal-tailed",
+    *,
+    circular: bool | None = None,
 ) -> Interval:
     """An equal-tailed, shortest or one-sided credible interval, for each element of a site.
 
     Args:
-        draws: A DataArray with the axes chain and draw, such as `fit["name"]`, or a 1-D array.
-        prob: The share of the draws that it holds.
+        draws: A DataArray with the axes chain and draw, such as `fit["name"]`, or a 1-D array. A scalar NumPyro or
+            frozen SciPy distribution gives its exact interval.
+        prob: The posterior probability of the interval.
         kind: `"equal-tailed"` leaves as much out on each side. `"shortest"` is the narrowest; with several modes,
             `bd.hpd` is smaller still. `"upper"` is everything below the `prob` quantile, so its `low` is `-inf`.
+        circular: Whether the values are angles in radians. By default, a fit's angles and a von Mises distribution
+            are. The interval is then an arc round the circular mean, so one end may lie beyond ±π.
 
     Returns:
         An `Interval`, with `.low`, `.high`, and their Monte Carlo errors in `.mcse`.
@@ -77,9 +89,37 @@ def interval(
     prob = check_prob(prob)
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ModelError(f"kind must be one of {', '.join(map(repr, _KINDS))}, and is {kind!r}.")
-    site = read_draws(draws)
-    (low, low_mcse), (high, high_mcse) = _KINDS[kind](site.values, prob)
+    if is_distribution(draws):
+        with float64():
+            return Interval(*_exact_ends(KnownLaw(draws, circular), prob, kind), (0.0, 0.0), prob, kind)
+    site = read_draws(draws, circular=circular)
+    values = site.values if site.origin is None else unwrapped(site.values, site.origin)
+    (low, low_mcse), (high, high_mcse) = _KINDS[kind](values, prob)
     return Interval(site.label(low), site.label(high), (site.label(low_mcse), site.label(high_mcse)), prob, kind)
+
+
+def _exact_ends(known: KnownLaw, prob: float, kind: str) -> tuple[float, float]:
+    if kind == "upper":
+        return -np.inf, float(known.quantile(prob))
+    if kind == "equal-tailed":
+        low, high = known.quantile([(1 - prob) / 2, (1 + prob) / 2])
+    elif known.law.discrete:
+        points, masses = known.quadrature
+        below = np.append(0, masses.cumsum())
+        last = np.searchsorted(below[1:], below[:-1] + prob * (1 - 1e-12))
+        first, last = np.flatnonzero(last < len(points)), last[last < len(points)]
+        best = np.lexsort((below[first] - below[last + 1], points[last] - points[first]))[0]  # the most mass wins a tie
+        low, high = points[first[best]], points[last[best]]
+    else:
+
+        def ends(share: NDArray[Any]) -> NDArray[Any]:
+            """With this share of the mass that is left out lying below them."""
+            return known.quantile([share * (1 - prob), 1 - (1 - share) * (1 - prob)])
+
+        found = minimise(lambda share: np.diff(ends(share), axis=0)[0], np.linspace(0, 1, 41)[:, None])
+        central = ends(np.array(0.5))  # it wins a tie, as under a flat density
+        low, high = central if np.ptp(central) < (1 + 1e-10) * found.value[0] else ends(found.point[0])
+    return float(low), float(high)
 
 
 def _quantile_end(values: NDArray[Any], prob: float) -> _End:

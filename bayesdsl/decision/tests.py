@@ -13,12 +13,15 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesdsl.decision.arguments import check_cost, each_draw
-from bayesdsl.decision.choices import CLEAR_Z, ActionRange, LossTable, checked_bounds, error_of_mean, listed_actions
+from bayesdsl.decision.action_ranges import searched_within
+from bayesdsl.decision.arguments import THOROUGH_CHECKS, check_cost, each_draw, indexing_explained
+from bayesdsl.decision.choices import CLEAR_Z
+from bayesdsl.decision.loss_table import LossTable, error_of_mean, listed_actions
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.results.diagnostics import mcse_mean
 from bayesdsl.results.display import element_frame
+from bayesdsl.results.indexing import LabelledArray
 from bayesdsl.results.posteriors import Posterior
 
 _Null = Callable[[Mapping[str, Any]], Any]
@@ -123,7 +126,8 @@ def hypothesis(
     if not callable(null):
         raise ModelError(f"null must be a function of a draw, as in lambda draw: draw['mu'] <= 0; got {null!r}.")
     draws = Posterior(posterior)
-    holds = each_draw(lambda pick: null(draws.draw(pick)), draws.count, "null")
+    with indexing_explained("null"):
+        holds = each_draw(lambda pick: null(draws.draw(pick)), draws.count, "null", THOROUGH_CHECKS)
     if (odd := holds[(holds != 0) & (holds != 1)]).size:
         raise ModelError(f"null must return True or False, as draw['mu'] <= 0 does, and returned {odd[0]:g}.")
     if (holds == holds[0]).all() and _tests_a_point(draws, null):
@@ -146,7 +150,7 @@ def distance_test(
     *,
     tolerance: float,
     members: Any = None,
-    bounds: tuple[float, float] | None = None,
+    bounds: Any = None,
 ) -> DistanceTest:
     """Reject a simpler model if the truth is expected to be too far from it.
 
@@ -156,7 +160,7 @@ def distance_test(
             is that to one member, and the nearest is found for each draw.
         tolerance: The largest expected distance that is accepted.
         members: The members of the model, as a list.
-        bounds: `(low, high)`, for a model whose members are a range of numbers.
+        bounds: `(low, high)`, for a model whose members are a range of numbers; or a list of such pairs.
 
     Returns:
         A `DistanceTest`, with the expected `.distance`, its `.mcse`, the verdict `.reject`, and whether that is
@@ -172,7 +176,7 @@ def distance_test(
     if members is not None and bounds is not None:
         raise ModelError("Give members= to list the model's members, or bounds= for a range of them; not both.")
     if bounds is not None:
-        distances = ActionRange(LossTable(draws, distance, "distance"), *checked_bounds(bounds)).least_by_draw()
+        distances = searched_within(LossTable(draws, distance, "distance"), bounds).least_by_draw()
     elif members is not None:
         distances = LossTable(draws, distance, "distance").table(listed_actions(members, "members")[1]).min(axis=1)
     else:
@@ -195,17 +199,20 @@ def _tests_a_point(draws: Posterior, null: _Null) -> bool:
     """
     found = []
 
-    class Watched(np.ndarray[Any, Any]):
+    class Watched(LabelledArray):
         def __array_wrap__(self, result: Any, context: Any = None, return_scalar: bool = False) -> Any:
             if context is not None and context[0] in (np.equal, np.not_equal):
                 sides = context[1][:2]
                 is_continuous = any(isinstance(side, Watched) and (np.asarray(side) % 1).any() for side in sides)
                 has_atom = any(not isinstance(side, Watched) and _is_drawn(side, draws) for side in sides)
                 found.append(is_continuous and not has_atom and not np.equal(*map(np.asarray, sides)).any())
-            return np.asarray(result).view(Watched)
+            watched = np.asarray(result).view(Watched)
+            watched.labels = getattr(super().__array_wrap__(result, context), "labels", None)
+            return watched
 
         def __getitem__(self, index: Any) -> Any:
-            return np.asarray(super().__getitem__(index)).view(Watched)
+            part = super().__getitem__(index)
+            return part if isinstance(part, Watched) else np.asarray(part).view(Watched)
 
     with float64(needs_jax=False), contextlib.suppress(TypeError, ValueError):  # it may not take a subclass
         null(draws.draw(lambda array: np.asarray(array[0]).view(Watched)))

@@ -22,6 +22,11 @@ def origin_of(draws: Any) -> float | None:
     return origin
 
 
+def usual_origin(angles: HostArray) -> float:
+    """The start of the turn that unmarked angles seem to use: 0 or -π."""
+    return 0.0 if angles.min() >= 0 else -math.pi
+
+
 def wrap(angles: HostArray, origin: float) -> HostArray:
     """`angles` in [origin, origin + 2π). Those already there keep every digit."""
     angles = np.asarray(angles, np.float64)

@@ -38,12 +38,12 @@ def _number(value: float) -> str:
 def fit_html(draws: Any) -> str:
     """With a summary of the first few elements of each site, so that it is quick for any size."""
     observed = getattr(draws, "observed", {})
-    names = [name for name in draws if name not in observed][:_MOST_ROWS]
+    names = [name for name in draws._summarised if name not in observed][:_MOST_ROWS]
     if not names:
         return card(repr(draws).splitlines())
     cut = {dim: slice(_MOST_ELEMENTS) for name in names for dim in draws[name].dims[2:]}
     table = replace(draws, dataset=draws.dataset[names].isel(cut)).summary()
-    is_cut = len(table) < sum(math.prod(each.shape[2:]) for each in draws.values())
+    is_cut = len(names) < len(draws._summarised) or any(draws.dataset.sizes[dim] > _MOST_ELEMENTS for dim in cut)
     return card(repr(draws).splitlines() + (["The first elements; .summary() has all."] if is_cut else []), table)
 
 

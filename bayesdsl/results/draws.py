@@ -5,7 +5,7 @@ result for each element the labels that the draws came with.
 """
 
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,12 @@ import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
 from bayesdsl.errors import ModelError
-from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.arrays import HostArray, element_name
+from bayesdsl.results.angles import TURN, origin_of, usual_origin
+from bayesdsl.results.elements import as_printed
 
 SAMPLE_DIMS = ("chain", "draw")
+_MOST_TURNS = 6  # that unwrapped angles may span
 _ROLES = {"chain": "chain", "draw": "draw", "iteration": "draw", "iter": "draw"}
 
 _Counters = dict[Hashable, HostArray]
@@ -39,6 +42,8 @@ class DrawArray:
     """The names of the axes after chain and draw."""
     coords: dict[Hashable, xr.Variable]
     name: Hashable | None
+    origin: float | None = None
+    """For angles, the start of their turn."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -54,6 +59,14 @@ class DrawArray:
     def title(self) -> str:
         """What a message calls these draws."""
         return _title(self.name)
+
+    def name_of(self, element: tuple[int, ...], unnamed: str = "") -> str:
+        """As the summary prints it."""
+        entries = (
+            as_printed(self.coords[dim].to_index())[at] if dim in self.coords else at
+            for dim, at in zip(self.dims, element, strict=False)
+        )
+        return element_name(str(self.name or unnamed), tuple(entries))
 
     def label(self, by_element: ArrayLike) -> ByElement:
         """Give one number an element the site's dims and coords."""
@@ -105,13 +118,18 @@ def _by_its_labels(array: Any) -> xr.DataArray | None:
     return labelled if isinstance(labelled, xr.DataArray) and "draw" in labelled.dims else None
 
 
-def read_draws(draws: ArrayLike, *, name: Hashable | None = None, finite: bool = True) -> DrawArray:
-    """Check the `draws` argument of a verb: anything labelled by chain and draw, or anything 1-D."""
+def read_draws(
+    draws: ArrayLike, *, name: Hashable | None = None, finite: bool = True, circular: bool | None = None
+) -> DrawArray:
+    """Check the `draws` argument of a verb: anything labelled by chain and draw, or anything 1-D.
+
+    They are angles if they are marked so, unless `circular` says otherwise.
+    """
     if NEEDS_WEIGHTS in getattr(draws, "attrs", ()):
         raise ModelError(
             f"{_title(_name(draws))} are a proposal's, and mean nothing without their weights. Use .resample() first."
         )
-    draws = by_chain(draws)
+    origin, draws = origin_of(draws), by_chain(draws)
     if isinstance(draws, xr.DataArray) and "draw" in draws.dims:
         coords = {
             key: coord.variable
@@ -122,7 +140,19 @@ def read_draws(draws: ArrayLike, *, name: Hashable | None = None, finite: bool =
     else:
         checked = DrawArray(_one_chain(draws)[None], (), {}, name or _name(draws))
     _refuse_unusable(checked, finite)
-    return checked
+    if circular:
+        _refuse_degrees(checked)
+        return replace(checked, origin=usual_origin(checked.values) if origin is None else origin)
+    return replace(checked, origin=origin) if circular is None else checked
+
+
+def _refuse_degrees(site: DrawArray) -> None:
+    span = np.ptp(site.values.astype(np.float64), axis=(0, 1)).max()
+    if span > _MOST_TURNS * TURN:
+        raise ModelError(
+            f"{site.title} span {span:.4g}, which is {span / TURN:.3g} turns, and circular=True takes radians. Convert "
+            "degrees with np.radians(draws). If they are radians, wrap them first: draws % (2 * np.pi)."
+        )
 
 
 def by_chain(draws: Any) -> Any:
@@ -149,7 +179,7 @@ def by_chain(draws: Any) -> Any:
 def columns_by_chain(columns: Mapping[Any, Any]) -> Mapping[Any, Any]:
     """The sites of a table. Columns that number its chains and draws set the order, and are not sites."""
     counters = _counters(columns)
-    if not counters or any(np.shape(each) != next(iter(counters.values())).shape for each in columns.values()):
+    if not counters or any(_rows_in(each) != next(iter(counters.values())).shape for each in columns.values()):
         return columns
     return {
         name: _gathered(_as_rows(each).rename(name), "row", counters)
@@ -193,7 +223,18 @@ def _of_index(index: pd.Index) -> _Counters:
     return _counters({name: index.get_level_values(name) for name in index.names if _role(name)})
 
 
+def _is_one_chain(column: Any) -> bool:
+    return isinstance(column, xr.DataArray) and column.dims[:2] == SAMPLE_DIMS and len(column) == 1
+
+
+def _rows_in(column: Any) -> tuple[int, ...]:
+    return np.shape(column)[1:2] if _is_one_chain(column) else np.shape(column)
+
+
 def _as_rows(column: Any) -> xr.DataArray:
+    if _is_one_chain(column):
+        rows: xr.DataArray = column[0].drop_vars(SAMPLE_DIMS, errors="ignore").rename(draw="row")
+        return rows
     values = column.to_numpy(na_value=np.nan) if isinstance(column, pd.Series) and column.hasnans else column
     return xr.DataArray(np.asarray(values), dims="row", name=getattr(column, "name", None))
 

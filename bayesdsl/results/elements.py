@@ -1,13 +1,16 @@
 """Finding one element of a site by the name that the summary prints, such as `b[1]`, `effect[Oak]` or `corr[a,b]`."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import pandas as pd
+import xarray as xr
 
 from bayesdsl.errors import ModelError, listed, quoted
-from bayesdsl.numerics.arrays import Shape, element_name
+from bayesdsl.numerics.arrays import HostArray, Shape, element_name
 
 Labels = Sequence[pd.Index | None]
 """The labels of each axis of a site. None stands for an axis that has only positions."""
@@ -30,7 +33,7 @@ def find_element(
         raise ModelError(f"There is no site named {text!r}. The sites are {quoted(shapes, _MOST_SHOWN)}.")
     site = max(sites, key=len)
     own = (labels or {}).get(site) or [None] * len(shapes[site])
-    axes = [_Axis(size, each) for size, each in zip(shapes[site], own, strict=True)]
+    axes = [AxisLabels(size, each) for size, each in zip(shapes[site], own, strict=True)]
     if not axes:
         raise ModelError(f"{text!r} names an element, but {site!r} is a scalar. Write {site!r}.")
     inside = text[len(site) + 1 : -1]
@@ -45,13 +48,38 @@ def find_element(
     return site, found.pop()
 
 
+def at_element(draws: HostArray, index: tuple[Any, ...]) -> HostArray:
+    """Of (draw, ...)."""
+    return np.asarray(draws[:, *index])
+
+
+def labels_of(site: xr.DataArray) -> list[pd.Index | None]:
+    """Of draws with the dims (chain, draw, ...)."""
+    return [site.indexes.get(dim) for dim in site.dims[2:]]
+
+
 def as_printed(labels: pd.Index) -> list[str]:
     return [str(each) for each in labels.to_flat_index().astype(str)]
 
 
-class _Axis:
+class AxisLabels:
+    """The labels of one axis, as the summary prints them."""
+
     def __init__(self, size: int, labels: pd.Index | None) -> None:
-        self.size, self.printed = size, as_printed(pd.RangeIndex(size) if labels is None else labels)
+        self.size, self._labels = size, pd.RangeIndex(size) if labels is None else labels
+
+    @cached_property
+    def printed(self) -> list[str]:
+        return as_printed(self._labels)
+
+    @cached_property
+    def are_positions(self) -> bool:
+        return bool(self._labels.equals(pd.RangeIndex(self.size)))
+
+    @cached_property
+    def clashes_with_positions(self) -> bool:
+        """Whether some label is the position of another element."""
+        return any(self._places.get(str(place), [place]) != [place] for place in range(self.size))
 
     @cached_property
     def _places(self) -> dict[str, list[int]]:
@@ -59,6 +87,10 @@ class _Axis:
         for place, label in enumerate(self.printed):
             places.setdefault(label, []).append(place)
         return places
+
+    def places_of(self, label: Hashable) -> list[int]:
+        """Of a label itself, or of its text."""
+        return self._places.get(str(label)) or np.flatnonzero(self._labels == label).tolist()
 
     def find(self, entry: str, exactly: bool) -> list[int]:
         """Unless `exactly`, the entry may have spaces or quotes round it, or be a position."""
@@ -69,16 +101,15 @@ class _Axis:
             if label in self._places:
                 return self._places[label]
         is_position = re.fullmatch(r"-?[0-9]+", entry) and -self.size <= int(entry) < self.size
-        would_clash = any(self._places.get(str(place), [place]) != [place] for place in range(self.size))
-        return [int(entry) % self.size] if is_position and not would_clash else []
+        return [int(entry) % self.size] if is_position and not self.clashes_with_positions else []
 
     def in_words(self) -> str:
-        if self.printed == [str(place) for place in range(self.size)]:
+        if self.are_positions:
             return f"the positions 0 to {self.size - 1}"
         return f"the labels {quoted(self.printed, _MOST_SHOWN)}"
 
 
-def _readings(text: str, axes: Sequence[_Axis], exactly: bool) -> Iterator[tuple[int, ...]]:
+def _readings(text: str, axes: Sequence[AxisLabels], exactly: bool) -> Iterator[tuple[int, ...]]:
     """A label may hold commas, so each comma is tried as the end of the first entry."""
     if len(axes) == 1:
         yield from ((place,) for place in axes[0].find(text, exactly))

@@ -1,8 +1,7 @@
 """Draws by name, and the fit that holds them with all that is known of how they were made."""
 
-import itertools
-import math
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Protocol, Self
@@ -12,21 +11,21 @@ import pandas as pd
 import xarray as xr
 
 from bayesdsl.errors import ModelError, Problem, listed
-from bayesdsl.numerics.arrays import HostArray, element_name
-from bayesdsl.numerics.batching import batch_size, batches
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.results.angles import ORIGIN
 from bayesdsl.results.compact import Rows, as_held, deep_copy, for_xarray
-from bayesdsl.results.diagnostics import diagnose, mcse_mean
 from bayesdsl.results.display import fit_html, with_problems
 from bayesdsl.results.draws import SAMPLE_DIMS
 from bayesdsl.results.files import PathName
 from bayesdsl.results.records import Identity, SamplerState, StepReport
+from bayesdsl.results.summary import summary
 
 THINNED_FOR_MEMORY = "thinned_for_memory"
 """An attribute of a fit's dataset, unless it is 1."""
 
 _GROUP = "arviz_group"
-_NUMBERS_AT_ONCE = 2**20
-_COLUMNS = ("mean", "sd", "q05", "median", "q95", "mcse", "ess_bulk", "ess_tail", "r_hat")
+_PART = re.compile(r"(.*) \((?:free|restricted)(?: \d+)?\)")
+"""The sites that `bd.fix` and `bd.restrict` sample in place of one whose elements they change."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,9 +53,23 @@ class Draws(Mapping[str, xr.DataArray]):
     def __len__(self) -> int:
         return len(self.dataset.data_vars)
 
-    def summary(self) -> pd.DataFrame:
-        """A row for each scalar: mean, sd, quantiles, the Monte Carlo error of the mean, and diagnostics."""
-        return pd.concat([_summary(name, draws) for name, draws in self.items()])
+    def summary(self, names: str | Iterable[str] | None = None) -> pd.DataFrame:
+        """A table with a row for each scalar: its mean, sd, quantiles, Monte Carlo error, ESS and R-hat.
+
+        The diagonal and the mirrored half of a correlation matrix have no rows, and nor do the constant cells of a
+        Cholesky factor. An angle gets its circular mean and sd, and quantiles that may pass the end of its range.
+
+        Args:
+            names: The sites to show, or elements such as `"effect[Oak]"`. By default, all sites.
+        """
+        return summary(self, self._summarised if names is None else names, self._cells_with_draws)
+
+    @property
+    def _summarised(self) -> list[str]:
+        return [name for name in self if not ((part := _PART.fullmatch(name)) and part[1] in self)]
+
+    def _cells_with_draws(self, name: str) -> HostArray:
+        return np.ones(self[name].shape[2:], bool)
 
     def thinned(self, every: int) -> Self:
         """One draw in `every` of each chain, from the first, for a result that would be too large with all."""
@@ -106,7 +119,10 @@ class Fit(Draws):
         interrupted: Whether the run is unfinished, after Ctrl-C or in a checkpoint.
         device: Where the chains ran.
         arguments: A digest of each argument of the model, by which `predict` tells new rows from the fitted ones.
+            A model with a covariance matrix over its rows, such as a Gaussian process, also keeps those rows'
+            values here.
         log_likelihood: The term of each observation in each draw, once `bd.log_likelihood` has added it.
+        log_prior: The log density of each top-level prior in each draw, which `bd.log_likelihood` adds too.
         timings: Seconds for `compile`, `warmup`, `sample` and `diagnose`, which add up to the call.
         identity: How the model behaves at a few points, by which another version recognises it.
         state: What `resume=` goes on from. A relabelled fit has none.
@@ -125,19 +141,12 @@ class Fit(Draws):
     timings: dict[str, float] = field(default_factory=dict)
     identity: Identity | None = None
     state: SamplerState | None = None
-
-    def summary(self) -> pd.DataFrame:
-        """A row for each scalar: mean, sd, quantiles, the Monte Carlo error of the mean, and diagnostics.
-
-        Of an imputed observation, only the cells that were missing have rows, and they come last.
-        """
-        names = sorted(self, key=lambda name: name in self.observed)
-        return pd.concat([_summary(name, self[name], self._imputed_cells(name)) for name in names])
+    log_prior: xr.Dataset | None = None
 
     def thinned(self, every: int) -> Self:
         """One draw in `every` of each chain, from the first. It keeps the fit's problems, and cannot be resumed."""
-        terms = None if self.log_likelihood is None else _thinned(self.log_likelihood, every)
-        return replace(self, dataset=_thinned(self.dataset, every), log_likelihood=terms, state=None)
+        terms, priors = (each and _thinned(each, every) for each in (self.log_likelihood, self.log_prior))
+        return replace(self, dataset=_thinned(self.dataset, every), log_likelihood=terms, log_prior=priors, state=None)
 
     @property
     def thinned_for_memory(self) -> int:
@@ -150,12 +159,16 @@ class Fit(Draws):
         visited = {step.sites: sorted(filter(None, step.shares), reverse=True) for step in self.steps if step.shares}
         return {sites: tuple(shares) for sites, shares in visited.items() if len(shares) > 1}
 
-    def _imputed_cells(self, name: str) -> HostArray | slice:
+    @property
+    def _summarised(self) -> list[str]:
+        return sorted(super()._summarised, key=lambda name: name in self.observed)
+
+    def _cells_with_draws(self, name: str) -> HostArray:
+        """Of an imputed observation, only those that were missing."""
         if name not in self.observed:
-            return slice(None)
-        return np.flatnonzero(
-            np.isnan(self.observed[name].to_numpy()) & ~np.isnan(self[name].variable[0, :1].to_numpy()).all(axis=0)
-        )
+            return super()._cells_with_draws(name)
+        is_drawn = ~np.isnan(self[name].variable[0, :1].to_numpy()).all(axis=0)
+        return np.asarray(np.isnan(self.observed[name].to_numpy()) & is_drawn)
 
     def __repr__(self) -> str:
         heading = f"Fit: {self._size_in_words()}, in {sum(self.timings.values()):.1f} s"
@@ -173,34 +186,12 @@ def _modes_in_words(sites: tuple[str, ...], shares: tuple[float, ...]) -> str:
     return f"The posterior of {listed(sites)} has {len(shares)} modes, with {words} of the draws."
 
 
-def _summary(name: str, site: xr.DataArray, cells: HostArray | slice = slice(None)) -> pd.DataFrame:
-    if not site.sizes["draw"]:
-        raise ModelError("There are no draws yet. Call bd.fit again with the same checkpoint= to make them.")
-    draws, count, places = as_held(site), site.shape[0] * site.shape[1], np.arange(math.prod(site.shape[2:]))[cells]
-    table = np.empty((len(places), len(_COLUMNS)))
-    for batch in batches(len(places), batch_size(count, len(places), _NUMBERS_AT_ONCE)):
-        table[batch] = _figures(draws.columns(batch if isinstance(cells, slice) else places[batch]))
-    index = [
-        element_name(name, at) for at in itertools.product(*(site.indexes[dim].astype(str) for dim in site.dims[2:]))
-    ]
-    return pd.DataFrame(table, pd.Index(index)[cells], list(_COLUMNS))
-
-
-def _figures(draws: HostArray) -> HostArray:
-    """The `_COLUMNS` of each scalar of (chain, draw, scalar)."""
-    found, rows = diagnose(draws), draws.reshape(-1, draws.shape[2]).T.astype(float, order="C")
-    with np.errstate(all="ignore"):
-        moments = rows.mean(axis=1), rows.std(axis=1, ddof=min(1, rows.shape[1] - 1))
-        rows.sort(axis=1)  # which is quicker than selecting from many ties
-        quantiles = np.quantile(rows, [0.05, 0.5, 0.95], axis=1, overwrite_input=True)
-    return np.column_stack([*moments, *quantiles, mcse_mean(draws), found.ess_bulk, found.ess_tail, found.r_hat])
-
-
 def _thinned(dataset: xr.Dataset, every: int) -> xr.Dataset:
     if isinstance(every, bool) or not isinstance(every, Integral) or every < 1:
         raise ModelError(f"thinned needs a whole number of at least 1; got {every!r}.")
     kept = {
-        name: (each.dims, for_xarray(as_held(each).every(every, axis=1)), each.attrs) for name, each in dataset.items()
+        name: (each.dims, for_xarray(as_held(each).every(every, axis=1)), each.attrs, each.encoding)
+        for name, each in dataset.items()
     }
     thinned = dataset.isel(draw=slice(None, None, every)).assign(kept)
     return thinned.assign_coords(draw=np.arange(thinned.sizes["draw"]))
@@ -218,7 +209,11 @@ def _to_datatree(draws: Any) -> xr.DataTree:
     group_of = {name: each.attrs.get(_GROUP, "posterior") for name, each in draws.items()}
     groups = {group: draws.dataset[[name for name in draws if group_of[name] == group]] for group in group_of.values()}
     if isinstance(draws, Fit):
-        groups |= {"observed_data": draws.observed, "log_likelihood": draws.log_likelihood}
+        groups |= {
+            "observed_data": draws.observed,
+            "log_likelihood": draws.log_likelihood,
+            "log_prior": draws.log_prior,
+        }
     return xr.DataTree.from_dict({name: _tidy(group) for name, group in groups.items() if group})
 
 
@@ -238,9 +233,15 @@ class _HasDims(Protocol):
     @property
     def coords(self) -> Mapping[str, pd.Index]: ...
 
+    @property
+    def angles(self) -> Mapping[str, float]: ...
+
 
 def labelled(arrays: Mapping[str, Rows], layout: _HasDims, leading: tuple[str, ...] = SAMPLE_DIMS) -> xr.Dataset:
     """Every labelled axis is kept, even one that no array has."""
     variables = {name: xr.Variable((*leading, *layout.dims[name]), for_xarray(each)) for name, each in arrays.items()}
+    for name, origin in layout.angles.items() if leading == SAMPLE_DIMS else ():
+        if name in variables:
+            variables[name].encoding[ORIGIN] = origin
     numbered = {dim: np.arange(length) for each in variables.values() for dim, length in each.sizes.items()}
     return xr.Dataset(variables, numbered | {dim: levels.to_numpy() for dim, levels in layout.coords.items()})

@@ -1,9 +1,13 @@
-"""The joint draws of any sampler: a `Fit`, an ArviZ object, or a mapping of names to draws."""
+"""The joint draws of any sampler: a `Fit`, an ArviZ or NumPyro object, a frame, or a mapping of names to draws."""
 
+import contextlib
+import copy
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -11,8 +15,18 @@ import xarray as xr
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.results.compact import Compact, Rows, as_held
-from bayesdsl.results.draws import SAMPLE_DIMS, by_chain, columns_by_chain, is_reordering, read_draws, with_same_rows
+from bayesdsl.results.draws import (
+    SAMPLE_DIMS,
+    as_draws,
+    by_chain,
+    columns_by_chain,
+    is_reordering,
+    read_draws,
+    with_same_rows,
+)
+from bayesdsl.results.elements import AxisLabels, at_element, find_element, labels_of
 from bayesdsl.results.fit import Draws
+from bayesdsl.results.indexing import LabelledTracer, SiteLabels, with_labels
 
 
 class Posterior:
@@ -23,10 +37,13 @@ class Posterior:
 
     def __init__(self, posterior: Any, most: float = math.inf) -> None:
         """Chains are thinned to about `most` draws in all."""
+        if isinstance(posterior, xr.DataArray) and posterior.name is not None:  # as `az.extract` gives a lone site
+            posterior = {posterior.name: posterior}
         if not (sites := sites_of(posterior)):
             raise ModelError(
-                "The posterior must be a fit, an ArviZ object with a posterior group, or a mapping of names to draws, "
-                f"as in {{'theta': draws}}; got {'a' if sites is None else 'an empty'} {type(posterior).__name__}."
+                "The posterior must be a fit, an ArviZ object with a posterior group, NumPyro's MCMC object, a frame, "
+                "or a mapping of names to draws, as in {'theta': draws}; got "
+                f"{'a' if sites is None else 'an empty'} {type(posterior).__name__}."
             )
         sites = columns_by_chain(dict(zip(sites, with_same_rows(sites.values()), strict=True)))
         self._sites = {name: by_chain(each) for name, each in sites.items()}
@@ -40,6 +57,8 @@ class Posterior:
             if isinstance(each, xr.DataArray | xr.Dataset | xr.DataTree):
                 self.coords = {**each.indexes, **self.coords}
         self._read: dict[str, HostArray] = {}
+        self._labels: dict[str, SiteLabels | None] = {}
+        self._elements: dict[str, tuple[str, tuple[int, ...]]] = {}
         self._first = next(
             (name for name, draws in self._sites.items() if np.ndim(draws) == 1), next(iter(self._sites))
         )
@@ -120,20 +139,74 @@ class Posterior:
             return array if array.ndim else array.item()
         return xr.DataArray(array, dims=alike[0].dims, coords=alike[0].coords)
 
+    def element(self, text: str) -> tuple[str, tuple[int, ...]]:
+        """The site and position that a name such as `effect[Oak]` stands for. A whole site has the position ()."""
+        if text not in self._elements:
+            sites = [name for name in self._sites if text == name or str(text).startswith(f"{name}[")]
+            if not sites:
+                raise ModelError(f"The posterior has no draws of {text!r}; it has {self.names}.")
+            shapes = {name: self[name].shape[1:] for name in ([text] if text in sites else sites)}
+            labels = {name: labels_of(self._sites[name]) for name in shapes if shapes[name]}
+            self._elements[text] = find_element(text, shapes, labels)
+        return self._elements[text]
+
+    def labels(self, name: str) -> SiteLabels | None:
+        """None for a scalar site."""
+        if name not in self._labels:
+            shape = self[name].shape[1:]
+            axes = tuple(map(AxisLabels, shape, labels_of(self._sites[name]))) if shape else ()
+            self._labels[name] = SiteLabels(name, axes) if axes else None
+        return self._labels[name]
+
+    def with_values(self, values: Mapping[str, HostArray]) -> "Posterior":
+        """Other draws, as (draw, ...), of the sites that have been read. They keep their labels."""
+        other = copy.copy(self)
+        other._read = dict(values)
+        other.chains, other.length = 1, len(next(iter(values.values())))
+        return other
+
     def draw(self, pick: Callable[[HostArray], Array]) -> Mapping[str, Array]:
         """What a user's function is given."""
-        return _Draw(self, pick)
+        return _Draw(self, self.__getitem__, pick)
+
+    def of_rows(self, rows: slice | HostArray) -> Callable[[Callable[[HostArray], Array]], Mapping[str, Array]]:
+        """`draw`, for some of the draws."""
+        return functools.partial(_Draw, self, functools.cache(lambda name: self[name][rows]))
 
 
 def sites_of(source: Any) -> Mapping[Any, Any] | None:
     """The arrays of a fit, an ArviZ object, a frame or a mapping, by name; None for a single array."""
     if _has_groups(source):
         source = source.posterior
+    if hasattr(type(source), "get_samples") and hasattr(source, "last_state"):
+        return _sites_of_mcmc(source)
     if isinstance(source, xr.Dataset | xr.DataTree):
         return source.data_vars
     if not isinstance(source, xr.DataArray | pd.Series) and hasattr(source, "columns"):
-        return {name: source[name] for name in source.columns}
+        return {name: _column(name, source[name]) for name in source.columns}
     return source if isinstance(source, Mapping) else None
+
+
+def _column(name: Hashable, column: Any) -> Any:
+    """A cell of a frame may hold a whole draw of a vector site, as in the Array and List columns of polars."""
+    if not len(column) or not hasattr(cell := next(iter(column)), "__len__") or isinstance(cell, str):
+        return column
+    with contextlib.suppress(ValueError):  # one with cells of several lengths is refused if it is read
+        return _named(name, as_draws(np.array(column.to_list()), chains=False))
+    return column
+
+
+def _sites_of_mcmc(mcmc: Any) -> dict[str, xr.DataArray]:
+    if mcmc.last_state is None:
+        raise ModelError("This MCMC object has no draws yet. Call its .run method first.")
+    samples = mcmc.get_samples(group_by_chain=True)
+    if not isinstance(samples, Mapping):
+        raise ModelError("The draws of this MCMC object have no names. Pass {'name': bd.as_draws(draws, chains=...)}.")
+    return {name: _named(name, as_draws(each, chains=True)) for name, each in samples.items()}
+
+
+def _named(name: Hashable, site: xr.DataArray) -> xr.DataArray:
+    return site.rename({dim: f"{name}_{dim}" for dim in site.dims[2:]}).rename(name)
 
 
 def _has_groups(source: Any) -> bool:
@@ -164,11 +237,21 @@ def _refuse_unless_paired(name: str, site: xr.DataArray, other_name: str, other:
 
 
 class _Draw(Mapping[str, Array]):
-    def __init__(self, posterior: Posterior, pick: Callable[[HostArray], Array]) -> None:
-        self._posterior, self._pick = posterior, pick
+    def __init__(
+        self, posterior: Posterior, read: Callable[[str], HostArray], pick: Callable[[HostArray], Array]
+    ) -> None:
+        self._posterior, self._read, self._pick = posterior, read, pick
 
     def __getitem__(self, name: str) -> Array:
-        return self._pick(self._posterior[name])
+        site, index = self._posterior.element(name)
+        if index:
+            return self._pick(at_element(self._read(site), index))
+        value, labels = self._pick(self._read(site)), self._posterior.labels(site)
+        if labels is None or all(axis.are_positions for axis in labels.axes):
+            return value
+        if isinstance(value, jax.Array):
+            return LabelledTracer(value, labels) if labels.asked else value
+        return with_labels(value, labels)
 
     def __getattr__(self, name: str) -> Array:
         if name.startswith("_") or name not in self:

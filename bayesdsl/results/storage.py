@@ -1,4 +1,4 @@
-"""Fits in netCDF files. docs/methods.md describes the format, of which every version must stay readable.
+"""Fits in netCDF files. docs/file-format.md describes the format, of which every version must stay readable.
 
 Each dataset is a group that any reader can open. Beside them is a manifest, one line of JSON and then the arrays that
 it points to. It keeps any text and any label exactly, which the names and attributes of netCDF do not.
@@ -21,6 +21,7 @@ from bayesdsl.errors import ModelError, Problem
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.numerics.interrupts import unbroken
+from bayesdsl.results.angles import ORIGIN, origin_of
 from bayesdsl.results.compact import Compact, as_held, for_xarray
 from bayesdsl.results.files import PathName, Unfailing, as_path, replacing
 from bayesdsl.results.fit import Draws, Fit
@@ -69,7 +70,12 @@ def load(path: PathName) -> Any:
 def save(draws: Draws, path: PathName, *, is_checkpoint: bool = False) -> None:
     groups: dict[str, xr.Dataset | None] = {"draws": draws.dataset}
     if isinstance(draws, Fit):
-        groups = {"posterior": draws.dataset, "observed_data": draws.observed, "log_likelihood": draws.log_likelihood}
+        groups = {
+            "posterior": draws.dataset,
+            "observed_data": draws.observed,
+            "log_likelihood": draws.log_likelihood,
+            "log_prior": draws.log_prior,
+        }
     with replacing(as_path(path)) as file, unbroken(), Unfailing(file) as safe, h5netcdf.File(safe, "w") as root:
         described = {
             name: _write_group(root.create_group(name), each) for name, each in groups.items() if each is not None
@@ -137,6 +143,7 @@ def _contents(root: h5py.File, version: int) -> tuple[Draws, bool]:
         seed,
         groups["observed_data"],
         log_likelihood=groups.get("log_likelihood"),
+        log_prior=groups.get("log_prior"),
         steps=tuple(StepReport(**step | {"sites": tuple(step["sites"])}) for step in fields["steps"]),
         problems=[Problem(**each) for each in fields["problems"]],
         run_problems=tuple(Problem(**each) for each in fields["run_problems"]),
@@ -243,6 +250,8 @@ def _write_group(group: Any, dataset: xr.Dataset) -> dict[str, Any]:
             "crc32": _checksum(draws.held),
             "attrs": each.attrs,
         } | ({} if draws.is_plain else {"held": held})
+        if (origin := origin_of(each)) is not None:
+            variables[name][ORIGIN] = origin
     coords = {name: {"dims": each.dims, "labels": each.to_numpy()} for name, each in dataset.coords.variables.items()}
     return {"variables": variables, "coords": coords, "attrs": dataset.attrs}
 
@@ -256,7 +265,8 @@ def _read_group(group: h5py.Group, description: dict[str, Any]) -> xr.Dataset:
         if _checksum(array) != each["crc32"]:
             raise ValueError(f"the numbers of {name!r} are not those that were saved")
         draws = Compact(array, np.dtype(each["dtype"]), held.get("cells"), held.get("fixed"))
-        variables[name] = (each["dims"], for_xarray(draws), each["attrs"])
+        encoding = {ORIGIN: each[ORIGIN]} if ORIGIN in each else {}
+        variables[name] = (each["dims"], for_xarray(draws), each["attrs"], encoding)
     coords = {name: (each["dims"], each["labels"]) for name, each in description["coords"].items()}
     return xr.Dataset(variables, attrs=description["attrs"]).assign_coords(coords)
 

@@ -101,7 +101,7 @@ def coverage(
         True
     """
     design, seed, prob = Design(m), chosen_seed(seed), check_prob(prob)
-    design.check_target(target)
+    design.add_target(target)
     if kind not in _KINDS:
         raise ModelError(f"kind must be one of {list(_KINDS)}; got {kind!r}.")
     points, replicates = design.points(at), whole_number("replicates", replicates, 2)

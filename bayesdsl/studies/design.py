@@ -9,12 +9,14 @@ import numpy as np
 
 from bayesdsl.dist.truncated import Censored
 from bayesdsl.errors import ModelError, warn
+from bayesdsl.graph import build
 from bayesdsl.language.columns import to_array
 from bayesdsl.language.model import Model, as_model, site_values
 from bayesdsl.language.tracing import trace
-from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.numerics.arrays import HostArray, float64, positions
 from bayesdsl.predictive.rebinding import parents
 from bayesdsl.predictive.simulate import Simulator
+from bayesdsl.results.elements import at_element, find_element
 
 
 class Design:
@@ -44,6 +46,12 @@ class Design:
         self.body = dataclasses.replace(m.unchanged_body(), freed=freed, expanded=frozenset(expanded))
         with float64():
             self.statements = statements = trace(self.body)[0]
+        for name, factor in m.statements.factors.items():
+            if not factor.weight.equals(1) and name in freed and statements.factors[name].weight.equals(1):
+                raise ModelError(
+                    f"'{name}' has weights, and a simulated study draws one value for each row. Write the rows out in "
+                    "full, without weights."
+                )
         # NumPyro does not mark an outcome that was left without data.
         childless = [name for name in statements.sites if name not in parents(statements) and len(statements.sites) > 1]
         self.outcomes = [name for name, site in statements.sites.items() if site.is_outcome] or childless
@@ -51,11 +59,34 @@ class Design:
             raise ModelError(f"'{m.name}' has no outcome to simulate. Declare one with bd.observe.")
         self.unknowns = [name for name in statements.sites if name not in self.outcomes]
         self._simulator = Simulator(self.body, statements, 0)
+        self._elements: dict[str, tuple[str, tuple[int, ...]]] = {}
 
-    def check_target(self, name: Any) -> None:
-        known = [*self.unknowns, *self.statements.deterministics]
-        if name not in known:
-            raise ModelError(f"target= must name a site or a deterministic quantity, one of {known}; got {name!r}.")
+    def add_target(self, name: Any) -> None:
+        """Check it. An element such as `effect[Oak]` becomes a deterministic quantity of that name."""
+        statements = self.statements
+        shapes = {each: statements.quantities[each].shape for each in statements.dims if each not in self.outcomes}
+        if not isinstance(name, str) or not any(name == each or name.startswith(f"{each}[") for each in shapes):
+            raise ModelError(
+                f"target= must name a site or a deterministic quantity of '{self.model.name}', one of {list(shapes)}; "
+                f"got {name!r}."
+            )
+        labels = {each: [statements.coords.get(dim) for dim in statements.dims[each]] for each in shapes}
+        site, index = find_element(name, shapes, labels)
+        if index:
+            self._elements[name] = site, index
+            node = build.take(statements.quantities[site], np.asarray(positions(shapes[site])[index]))
+            self.statements = dataclasses.replace(
+                statements,
+                deterministics={**statements.deterministics, name: node},
+                dims={**statements.dims, name: ()},
+            )
+
+    def _wholes(self, names: Collection[str]) -> list[str]:
+        return list(dict.fromkeys(self._elements.get(name, (name,))[0] for name in names))
+
+    def _picked(self, wholes: Mapping[str, HostArray], names: Collection[str]) -> dict[str, HostArray]:
+        places = {name: self._elements.get(name, (name, ())) for name in names}
+        return {name: at_element(wholes[site], index) for name, (site, index) in places.items()}
 
     def points(self, at: Mapping[str, Any] | None) -> list[dict[str, HostArray]]:
         """From `{site: values}`, whose first axis runs over the points."""
@@ -78,14 +109,16 @@ class Design:
     ) -> dict[str, HostArray]:
         """As (replicate, ...). One seed gives the same random numbers at every point."""
         with float64():
-            return self._simulator.with_seed(seed).run(_repeated(point, count), count, names)
+            wholes = self._simulator.with_seed(seed).run(_repeated(point, count), count, self._wholes(names))
+        return self._picked(wholes, names)
 
     def in_batches(
         self, point: Mapping[str, HostArray], count: int, seed: int, names: Collection[str], size: int
     ) -> Iterator[dict[str, HostArray]]:
         """The same, made only as they are asked for, in the precision that is then in force."""
         count = math.ceil(count / size) * size
-        return self._simulator.with_seed(seed).batches(_repeated(point, count), count, names, size)
+        batches = self._simulator.with_seed(seed).batches(_repeated(point, count), count, self._wholes(names), size)
+        return (self._picked(wholes, names) for wholes in batches)
 
 
 def _repeated(point: Mapping[str, HostArray], count: int) -> dict[str, HostArray]:

@@ -17,6 +17,7 @@ from bayesdsl.dist.variates import draw
 from bayesdsl.errors import FitWarning, ModelError
 from bayesdsl.graph.jit import Jitted
 from bayesdsl.language.columns import to_array
+from bayesdsl.language.model import Model
 from bayesdsl.numerics.arrays import Array, HostArray, Shape
 from bayesdsl.numerics.batching import batch_size, map_batches
 from bayesdsl.numerics.random import RandomStream
@@ -53,7 +54,14 @@ class Randomised(NamedTuple):
 
 @dataclass(frozen=True)
 class BayesRule:
-    """An estimator for `bd.risk`: it fits the model to each data set, and takes the Bayes action under the call's loss.
+    """An estimator for `bd.risk` that fits a model to each data set, and takes the Bayes estimate.
+
+    Its risk is always measured under the model and the loss that `bd.risk` is given.
+
+    Args:
+        model: The model to fit, such as one with another prior. It needs the same outcomes and target, with the same
+            shapes. By default, the model of the call.
+        loss: The loss that the estimate minimises. By default, the loss of the call.
 
     Example:
         >>> @bd.model
@@ -63,6 +71,45 @@ class BayesRule:
         >>> print(found.risk.values.round(2))
         [[0.03]]
     """
+
+    model: Model | None = None
+    loss: Any = None
+
+    def actions(self, design: Design, target: str, loss: Any, replicates: int, **options: Any) -> "BayesActions":
+        """For the study of `design`, whose loss is `loss`."""
+        own = design if self.model is None else _refitted_in_place_of(design, self.model, target)
+        return BayesActions(own, target, loss if self.loss is None else self.loss, replicates, **options)
+
+
+def _refitted_in_place_of(design: Design, model: Model, target: str) -> Design:
+    own = Design(model)
+    own.add_target(target)
+    if not set(own.outcomes) <= set(design.outcomes):
+        raise ModelError(
+            f"The model of a BayesRule has the outcomes {own.outcomes}, and the study simulates {design.outcomes}. "
+            "Give the outcomes the same names in both models."
+        )
+    for name in (*own.outcomes, target):
+        fitted, simulated = (each.statements.quantities[name] for each in (own, design))
+        if fitted.shape != simulated.shape:
+            raise ModelError(
+                f"'{name}' has shape {fitted.shape} in the model of a BayesRule, and {simulated.shape} in the study. "
+                "Bind both models to data of the same size."
+            )
+        for dims in zip(own.statements.dims[name], design.statements.dims[name], strict=True):
+            first, second = (each.statements.coords.get(dim) for each, dim in zip((own, design), dims, strict=True))
+            if first is not None and second is not None and not first.equals(second):
+                raise ModelError(
+                    f"'{name}' has other labels in the model of a BayesRule than in the study, or has them in another "
+                    "order. Give both models the same levels= in bd.index."
+                )
+    for name in own.outcomes:
+        if own.statements.sites[name].support.is_discrete and not design.statements.sites[name].support.is_discrete:
+            raise ModelError(
+                f"'{name}' is discrete in the model of a BayesRule, and the study simulates continuous values of it. "
+                "Give the rule a model that allows the simulated data."
+            )
+    return own
 
 
 class ByRow:
@@ -239,6 +286,7 @@ class BayesActions:
 
     def __call__(self, data: Data) -> tuple[HostArray, HostArray, HostArray]:
         """The actions, their Monte Carlo errors, and a number that is the same for rows that share a fit."""
+        data = {name: data[name] for name in self._design.outcomes}
         table, first, group = np.unique(as_table(data), axis=0, return_index=True, return_inverse=True)
         known, keys = self._known if self._may_recur else {}, [row.tobytes() for row in table]
         if new := [row for row, key in enumerate(keys) if key not in known]:

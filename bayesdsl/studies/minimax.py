@@ -69,7 +69,7 @@ def minimax(m: Model, loss: Any, *, target: str, grid: Any, actions: Any = None,
         0.0278 0.83
     """
     design, seed, summed = Design(m), chosen_seed(seed), Losses(loss)
-    design.check_target(target)
+    design.add_target(target)
     node, points = design.statements.quantities[target], _points(design, target, grid)
     with float64():
         truth = ByRow(lambda point: evaluate([node], point)[0])(points)

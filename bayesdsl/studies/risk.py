@@ -25,7 +25,7 @@ from bayesdsl.results.fit import labelled
 from bayesdsl.results.pareto import mean_looks_infinite, outgrows_a_log_normal, pareto_k
 from bayesdsl.sampling.options import chosen_seed, whole_number
 from bayesdsl.studies.design import Design
-from bayesdsl.studies.estimators import BayesActions, ByRow, Data, Losses, in_words, rows_of
+from bayesdsl.studies.estimators import BayesRule, ByRow, Data, Losses, in_words, rows_of
 from bayesdsl.studies.lattice import DEPTHS, MOST_STATES, PILOT, Lattice, OutcomeDensity, States, ancestry, with_point
 from bayesdsl.studies.scoring import Averages, RunningAverages, Scorer, Scores, summed
 
@@ -94,19 +94,29 @@ def risk(
         [[0.009 0.025]]
     """
     design, seed, replicates = Design(m), chosen_seed(seed), whole_number("replicates", replicates, 2)
-    design.check_target(target)
+    design.add_target(target)
     points = design.points(at)
     if not isinstance(estimators, Mapping) or not estimators:
         raise ModelError(
             f"estimators maps labels to rules, as in {{'mean': lambda data: data['x'].mean()}}; got {estimators!r}."
         )
     with float64():
-        bayes = BayesActions(design, target, loss, replicates, seed=seed, device=device, progress=progress)
+        bayes = {
+            k: rule.actions(design, target, loss, replicates, seed=seed, device=device, progress=progress)
+            for k, rule in enumerate(estimators.values())
+            if isinstance(rule, BayesRule)
+        }
         scorer = Scorer(estimators, design.outcomes, design.statements.quantities[target].shape, Losses(loss), bayes)
         study = _RiskStudy(design, scorer, target, replicates, seed)
         exact = study.by_summation(points)
         found = exact or [study.by_simulation(point) for point in points]
-    problems = (*study.problems, *(bayes.refitter.problems if bayes.refitter else ()))
+    refitters = {scorer.labels[k]: each.refitter for k, each in bayes.items() if each.refitter}
+    of_refits = (
+        Problem(each.kind, f"For the estimator {label!r}, {each}", each.sites)
+        for label, refitter in refitters.items()
+        for each in refitter.problems
+    )
+    problems = (*study.problems, *of_refits)
     warn(problems)
     return Risk(
         **_labelled(found, design, target, list(estimators), points),
@@ -115,7 +125,7 @@ def risk(
         at=tuple(points[0]),
         method="summation" if exact else "simulation",
         seed=seed,
-        unconverged=bayes.refitter.unconverged if bayes.refitter else 0,
+        unconverged=sum(each.unconverged for each in refitters.values()),
         problems=problems,
     )
 

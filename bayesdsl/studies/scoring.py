@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesdsl.numerics.arrays import HostArray, Shape
-from bayesdsl.studies.estimators import BayesActions, BayesRule, Data, Estimator, Losses
+from bayesdsl.studies.estimators import BayesActions, Data, Estimator, Losses
 from bayesdsl.studies.rao_blackwell import RaoBlackwell
 
 _MOST_KEPT = 2**22
@@ -40,14 +40,19 @@ class Scorer:
     """Estimators go by their positions."""
 
     def __init__(
-        self, estimators: Mapping[Any, Any], outcomes: list[str], shape: Shape, losses: Losses, bayes: BayesActions
+        self,
+        estimators: Mapping[Any, Any],
+        outcomes: list[str],
+        shape: Shape,
+        losses: Losses,
+        bayes: Mapping[int, BayesActions],
     ) -> None:
         self.labels, self.width = list(estimators), 2 + int(np.prod(shape))
         self._given, self._outcomes, self._losses, self._bayes = list(estimators.values()), outcomes, losses, bayes
         self._rules = {
             k: Estimator(rule, shape, f"Estimator {label!r}")
             for k, (label, rule) in enumerate(estimators.items())
-            if not isinstance(rule, BayesRule)
+            if k not in bayes
         }
         self.plain = [k for k in self._rules if not isinstance(self._given[k], RaoBlackwell)]
         """Those that are cheap, and have no Monte Carlo error of their own."""
@@ -72,7 +77,7 @@ class Scorer:
             if k in self.plain:
                 figures[:, k] = self.of_plain(k, data, truth, seed)
                 continue
-            actions, errors, group = rule.with_errors(data) if k in self._rules else self._bayes(data)
+            actions, errors, group = rule.with_errors(data) if k in self._rules else self._bayes[k](data)
             if k in self._rules:
                 actions, errors = self._rules[k].shaped(actions), self._rules[k].shaped(errors)
             figures[:, k] = self._of_actions(k, truth, actions, checks=True)

@@ -18,13 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import softmax
 
-from bayesdsl.decision.choices import Loss
 from bayesdsl.decision.information import InformationValue, Regrets, value_of_rule
+from bayesdsl.decision.loss_table import Loss
 from bayesdsl.dist.truncated import Censored
 from bayesdsl.errors import ModelError, quoted, warn
-from bayesdsl.graph.compiled import compiled
 from bayesdsl.graph.evaluate import evaluate
 from bayesdsl.graph.jacobian import sparsity
+from bayesdsl.graph.jit import Jitted
 from bayesdsl.graph.node import Node
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Statements, steps_of
@@ -286,7 +286,7 @@ class _StudyModes:
         self._prepare(references)
         given = {name: each[likeliest] for name, each in references.items() if name not in self._is_new} | dict(data)
         size, width = batch_size(self.work, _STUDIES_A_BATCH, _WORK_A_BATCH), len(self._moving)
-        program = compiled(self._derivatives, rows_of(given, np.zeros(size, int)), np.zeros((size, width)))
+        program = Jitted(self._derivatives)
 
         def advanced(state: NewtonState, studies: HostArray) -> NewtonState:
             trial = state.trial
@@ -430,14 +430,12 @@ def _scored(
         logs = jnp.log(totals / jnp.maximum(jnp.tensordot(is_apart, groups, 1), 1) + 1e-30).sum(axis=0)
         return terms.sum(axis=1), jnp.diff(logs).ravel()
 
-    count, parts, program, overflows = len(is_apart), [], None, 0
+    count, parts, program, overflows = len(is_apart), [], Jitted(jax.vmap(score)), 0
     size = batch_size(is_apart.shape[1] * likelihood.rows, count)
     for batch, studies in zip(
         batches(count, size), simulator.batches(held, count, likelihood.outcomes, size), strict=True
     ):
-        arguments = studies, is_apart[padded(batch, size)]
-        program = program or compiled(jax.vmap(score), *arguments)
-        parts.append((*map(np.asarray, program(*arguments)), studies if keeps_data else {}))
+        parts.append((*map(np.asarray, program(studies, is_apart[padded(batch, size)])), studies if keeps_data else {}))
         counts = [each.reshape(size, -1) for each in studies.values() if each.dtype.kind == "i"]
         overflows += sum((np.abs(each.astype(float)) > _LARGEST_COUNT).any(axis=1).sum() for each in counts)
     if overflows > count / 100:

@@ -141,3 +141,24 @@ def test_refusals(arguments, message):
 def test_a_positional_prob_is_pointed_to_its_keyword():
     with pytest.raises(bd.ModelError, match=r"prob=0\.9"):
         bd.joint_hpd(*np.random.default_rng(0).normal(size=(2, 1000)), 0.9)
+
+
+@pytest.mark.slow
+def test_a_measure_makes_the_region_follow_a_change_of_variable():
+    x, y = np.exp(np.random.default_rng(0).normal(size=(2, 4000)))
+    region = bd.joint_hpd(x, y, prob=0.9, measure=lambda point: np.prod(1 / point))
+    radius = np.sqrt(-2 * np.log(0.1))
+    assert abs(region.size - np.pi * radius**2) < 4 * region.size_mcse
+    assert region.level == pytest.approx(bd.joint_hpd(np.log(x), np.log(y), prob=0.9).level, rel=0.1)
+    circle = radius * np.column_stack([np.cos(np.arange(12)), np.sin(np.arange(12))])
+    assert region.contains(np.exp(0.85 * circle)).all() and not region.contains(np.exp(1.15 * circle)).any()
+    assert (-1, 1) not in region
+
+
+@pytest.mark.slow
+def test_a_measure_with_light_tails_adds_no_far_points():
+    x, y = np.random.default_rng(0).normal(size=(2, 2000))
+    region = bd.joint_hpd(x, y, prob=0.9, measure=lambda x, y: np.exp(-(x**2 + y**2) / 8) / (8 * np.pi))
+    assert region.size == pytest.approx(1 - 0.1**0.25, rel=0.1) and (20, 20) not in region
+    with pytest.raises(bd.ModelError, match="positive and finite"):
+        bd.joint_hpd(x, y, measure=lambda point: point[0])

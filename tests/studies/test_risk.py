@@ -188,3 +188,37 @@ def test_refits_with_two_equal_modes_estimate_their_middle():
     found = bd.risk(m, {"bayes": bd.BayesRule()}, QUADRATIC, target="t", at={"t": [1]}, replicates=20, seed=0)
     assert_close(found.risk, found.mcse, [1])
     assert found.unconverged == 0
+
+
+@bd.model
+def two_arms(a, b, n=4):
+    arm = bd.index("arm", ["old", "new"], levels=["old", "new"])
+    bd.observe("x", dist.Binomial(n, bd.sample("p", dist.Beta(a, b), dims="arm")[arm]))
+
+
+@pytest.mark.slow
+def test_bayes_rules_of_other_priors_and_losses_for_one_element():
+    rules = {
+        "own": bd.BayesRule(),
+        "sceptic": bd.BayesRule(two_arms(2.0, 8.0)),
+        "cautious": bd.BayesRule(loss=bd.loss.Linear(under=1, over=3)),
+    }
+    at = {"p": [[0.1, 0.6]]}
+    found = bd.risk(two_arms(1.0, 1.0), rules, bd.loss.Quadratic(), target="p[new]", at=at, replicates=200, seed=0)
+    x = np.arange(5)
+    actions = np.array([(x + 1) / 6, (x + 2) / 14, stats.beta(x + 1, 5 - x).ppf(0.25)])
+    exact = (actions - 0.6) ** 2 @ stats.binom(4, 0.6).pmf(x)
+    assert found.method == "summation" and (found.mcse < 0.002).all()
+    assert (abs(found.risk[:, 0] - exact) < 4 * found.mcse[:, 0]).all()
+
+
+def test_a_bayes_rule_needs_the_data_and_the_target_of_the_study():
+    @bd.model
+    def other(name, size):
+        bd.observe(name, dist.Binomial(4, bd.sample("p", dist.Beta(1.0, 1.0), shape=size)))
+
+    for model, message in ((other("y", 2), "same names"), (other("x", 3), "same size")):
+        with pytest.raises(bd.ModelError, match=message):
+            bd.risk(two_arms(1.0, 1.0), {"rule": bd.BayesRule(model)}, bd.loss.Quadratic(), target="p")
+    with pytest.raises(bd.ModelError, match="labels 'old', 'new'"):
+        bd.risk(two_arms(1.0, 1.0), {"rule": bd.BayesRule()}, bd.loss.Quadratic(), target="p[newer]")

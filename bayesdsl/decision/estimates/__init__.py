@@ -1,13 +1,19 @@
 """Bayes estimates: the action that minimises the posterior expected loss."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
-from numpy.typing import ArrayLike
 
 from bayesdsl.decision import loss as losses
+from bayesdsl.decision.estimates.exact import exact_estimate
 from bayesdsl.decision.estimates.formulas import FORMULAS, Action, Estimate, Loss
 from bayesdsl.decision.estimates.functions import under_function, under_intrinsic
+from bayesdsl.decision.known_law import KnownLaw
+from bayesdsl.dist.scalar_law import is_distribution
 from bayesdsl.errors import ModelError, Problem, warn
-from bayesdsl.numerics.arrays import HostArray, element_name, float64
+from bayesdsl.numerics.arrays import HostArray, float64
+from bayesdsl.results.angles import unwrapped, wrap
 from bayesdsl.results.draws import DrawArray, read_draws
 from bayesdsl.results.pareto import mean_looks_infinite, pareto_k
 
@@ -17,13 +23,16 @@ _QUADRATIC = losses.Quadratic()
 _RULES = {**FORMULAS, losses.Intrinsic: under_intrinsic}
 
 
-def estimate(draws: ArrayLike, loss: Loss = _QUADRATIC) -> Estimate:
+def estimate(draws: Any, loss: Loss = _QUADRATIC, *, circular: bool | None = None) -> Estimate:
     """The Bayes estimate: the action with the least posterior expected loss, for each element of a site.
 
     Args:
-        draws: A DataArray with the axes chain and draw, such as `fit["name"]`, or a 1-D array.
+        draws: A DataArray with the axes chain and draw, such as `fit["name"]`, or a 1-D array. A scalar NumPyro or
+            frozen SciPy distribution gives its exact estimate.
         loss: One of `bd.loss`, or any function `(theta, action)` of one draw. It returns a loss for each element, or
-            one for the whole site.
+            one for the whole site. The default, quadratic loss, gives the posterior mean.
+        circular: Whether the values are angles in radians, so that errors are measured round the circle and the mean
+            is the circular mean. By default, a fit's angles and a von Mises distribution are.
 
     Returns:
         An `Estimate`, with the action `.value`, its Monte Carlo error `.mcse`, the `.expected_loss` and `.problems`.
@@ -38,13 +47,26 @@ def estimate(draws: ArrayLike, loss: Loss = _QUADRATIC) -> Estimate:
     if not callable(loss):
         known = ", ".join(f"bd.loss.{name}" for name in losses.__all__)
         raise ModelError(f"loss must be a function (theta, action), and is {loss!r}. Write one, or use {known}.")
-    site = read_draws(draws)
+    if is_distribution(draws):
+        with float64():
+            found = exact_estimate(KnownLaw(draws, circular), loss, _action)
+        warn(found.problems)
+        return found
+    site = read_draws(draws, circular=circular)
     with float64(needs_jax=False):
-        action = _RULES.get(type(loss), under_function)(site, loss)
+        action = _action(site, loss)
         expected, problems = _expected_loss(site, action)
     warn(problems)
     expected_loss = site.label(expected) if expected.shape == site.shape else float(expected)
     return Estimate(site.label(action.value), expected_loss, site.label(action.mcse), loss, problems)
+
+
+def _action(site: DrawArray, loss: Loss) -> Action:
+    rule = _RULES.get(type(loss), under_function)
+    if site.origin is None or not isinstance(loss, losses.Absolute | losses.Linear | losses.Linex):
+        return rule(site, loss)
+    action = rule(replace(site, values=unwrapped(site.values, site.origin)), loss)
+    return action._replace(value=wrap(action.value, site.origin))
 
 
 def _expected_loss(site: DrawArray, action: Action) -> tuple[HostArray, tuple[Problem, ...]]:
@@ -59,7 +81,7 @@ def _expected_loss(site: DrawArray, action: Action) -> tuple[HostArray, tuple[Pr
         return expected, ()
     first = tuple(np.argwhere(infinite)[0])
     k = pareto_k(judged[(slice(None), *first)])
-    which = f" for {infinite.sum()} of {infinite.size} elements, first {element_name(str(site.name or ''), first)}"
+    which = f" for {infinite.sum()} of {infinite.size} elements, first {site.name_of(first)}"
     cause = (
         "a draw a little beyond these would make the loss infinite, or it overflows"
         if k == np.inf

@@ -19,7 +19,8 @@ from bayesdsl.decision.monte_carlo_error import (
     zero_if_certain,
 )
 from bayesdsl.errors import ModelError, Problem
-from bayesdsl.numerics.arrays import HostArray, element_name
+from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.results.angles import circular_mean, wrap
 from bayesdsl.results.diagnostics import mcse_mean
 from bayesdsl.results.display import element_frame, rounded, with_problems
 from bayesdsl.results.draws import ByElement, DrawArray
@@ -101,12 +102,17 @@ def _mean(theta: HostArray) -> tuple[HostArray, HostArray]:
 
 def _quadratic(site: DrawArray, loss: Quadratic) -> Action:
     theta = site.values.astype(np.float64)
-    weight = np.ones(theta.shape) if loss.weight is None else _weights(site, loss.weight)
+    weight = np.ones(theta.shape) if loss.weight is None else weights_of(site, loss.weight)
+    if site.origin is not None:
+        value = circular_mean(theta, site.origin, weight)
+        errors = wrap(theta - value, -np.pi)
+        mcse = mcse_mean(weight * np.sin(errors)) / (weight * np.cos(errors)).mean(axis=(0, 1))
+        return Action(value, zero_if_certain(mcse, theta), weight * errors**2)
     value, mcse = _weighted_mean(theta, weight)
     return Action(value, mcse, weight * (theta - value) ** 2)
 
 
-def _weights(site: DrawArray, function: Callable[[Any], Any]) -> HostArray:
+def weights_of(site: DrawArray, function: Callable[[Any], Any]) -> HostArray:
     theta = site.values.astype(np.float64)
     try:
         weight = np.asarray(function(theta), dtype=np.float64)
@@ -132,11 +138,14 @@ def _weights(site: DrawArray, function: Callable[[Any], Any]) -> HostArray:
     return weight
 
 
+def quantile_of(loss: Absolute | Linear) -> float:
+    return loss.under / (loss.under + loss.over) if isinstance(loss, Linear) else 0.5
+
+
 def _quantile(site: DrawArray, loss: Absolute | Linear) -> Action:
-    prob = loss.under / (loss.under + loss.over) if isinstance(loss, Linear) else 0.5
     # Unlike interpolation, both minimise the mean loss over the draws exactly; the second keeps integers whole.
     method: Method = "averaged_inverted_cdf" if site.values.dtype.kind == "f" else "inverted_cdf"
-    value, mcse = quantile(site.values, prob, method)
+    value, mcse = quantile(site.values, quantile_of(loss), method)
     return Action(value, mcse, loss(site.values.astype(np.float64), value))
 
 
@@ -189,7 +198,7 @@ def _mode(site: DrawArray, loss: ZeroOne) -> Action:
         levels, level_of, counts = np.unique(theta, return_inverse=True, return_counts=True)
         rivals = np.argsort(-counts, kind="stable")[:_RIVAL_MODES]
         if theta.dtype.kind == "f" and (levels != np.round(levels)).any() and not _is_atom(level_of == rivals[0]):
-            which = f" in element {element_name(str(site.name or ''), element)}" if element else ""
+            which = f" in element {site.name_of(element)}" if element else ""
             raise ModelError(
                 f"{site.title} are continuous{which}, so every action has a ZeroOne() loss of 1. For the mode of a "
                 "density use bd.map_estimate(m), or allow a margin: lambda theta, action: abs(theta - action) > margin."

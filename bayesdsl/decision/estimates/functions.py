@@ -31,7 +31,7 @@ _EXACT_DRAWS = 2000
 
 def under_function(site: DrawArray, loss: Loss) -> Action:
     theta = site.values.reshape(site.count, -1).astype(np.float64)
-    spots = theta[np.linspace(0, len(theta) - 1, _SPOT_CHECKS).astype(int)]
+    spots = _spots(site)
     loss, shape, returned = _read(loss, site, spots)
     losses, costly = _quickest(loss, shape, spots)
     risk = ExpectedLoss(losses, theta, len(site.values), costly)
@@ -43,6 +43,17 @@ def under_function(site: DrawArray, loss: Loss) -> Action:
         return action._replace(losses=risk.by_draw(action.value).reshape(site.values.shape))
     action = separate_actions(replace(risk, in_parts=not costly))
     return action._replace(losses=action.losses.reshape(site.values.shape))
+
+
+def on_arrays(site: DrawArray, loss: Loss) -> Losses:
+    """The loss, made quick to call on many values like these draws."""
+    function, shape, _ = _read(loss, site, _spots(site))
+    return _quickest(function, shape, _spots(site))[0]
+
+
+def _spots(site: DrawArray) -> HostArray:
+    rows = np.linspace(0, site.count - 1, _SPOT_CHECKS).astype(int)
+    return np.asarray(site.values.reshape(site.count, -1)[rows], np.float64)
 
 
 def _read(loss: Loss, site: DrawArray, spots: HostArray) -> tuple[Loss, Shape, Shape]:

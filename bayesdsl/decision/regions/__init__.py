@@ -12,20 +12,19 @@ from bayesdsl.decision.arguments import check_prob
 from bayesdsl.decision.regions.exact import exact_sets
 from bayesdsl.decision.regions.integers import integer_region
 from bayesdsl.decision.regions.reals import real_region
-from bayesdsl.decision.regions.reference import Reference
-from bayesdsl.decision.regions.region import TURN, Region, Regions
+from bayesdsl.decision.regions.reference import Reference, check_measure
+from bayesdsl.decision.regions.region import Region, Regions
 from bayesdsl.dist.scalar_law import is_distribution
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.results.draws import DrawArray, read_draws
 
-_MOST_TURNS = 6  # that unwrapped angles may span
 _FEWEST_DRAWS = 50
 _FEWEST_EACH_SIDE = 2  # inside the region, and outside it
 
 
 def hpd(
-    draws: Any, prob: float = 0.95, *, measure: Callable[[Any], Any] | None = None, circular: bool = False
+    draws: Any, prob: float = 0.95, *, measure: Callable[[Any], Any] | None = None, circular: bool | None = None
 ) -> Region | Regions:
     """The highest posterior density region: the smallest set that holds a share `prob`. It may have several pieces.
 
@@ -35,7 +34,7 @@ def hpd(
         prob: The probability that the region holds, between 0 and 1.
         measure: A reference density, as a function of one value. The region is then where the posterior density over
             it is highest, and `size` and `level` are in that measure.
-        circular: Whether the values are angles in radians.
+        circular: Whether the values are angles in radians. By default, a fit's angles and a von Mises distribution are.
 
     Returns:
         For a scalar, a `Region` with `.intervals`, their `.mcse`, `.mass`, `.size`, `.level` and `.contains(x)`. For
@@ -50,27 +49,22 @@ def hpd(
         [[0.0, 2.996]]
     """
     prob = check_prob(prob)
-    if measure is not None and not callable(measure):
-        raise ModelError(
-            f"measure must be a function that gives the reference density, such as lambda x: 1 / x, and is {measure!r}."
-        )
+    check_measure(measure)
     reference = None if measure is None else Reference(measure)
     if is_distribution(draws):
         with float64():
             region = exact_sets(draws, reference, circular).holding(prob)
         return reference.measured(region) if reference else region
-    site = read_draws(draws)
-    integer = not circular and _is_integer(site.values)
+    site = read_draws(draws, circular=circular)
+    integer = site.origin is None and _is_integer(site.values)
     _refuse_too_few(site, prob, integer)
-    if circular:
-        _refuse_degrees(site)
     regions = np.empty(site.shape, dtype=object)
     for element in np.ndindex(site.shape):
         chains = site.values[(..., *element)]
         if integer:
             region = integer_region(chains.astype(np.int64), prob, reference)
         else:
-            region = real_region(chains.astype(np.float64), prob, circular, reference)
+            region = real_region(chains.astype(np.float64), prob, site.origin, reference)
         regions[element] = reference.measured(region) if reference else region
     if site.dims:
         return Regions(xr.DataArray(regions, dims=site.dims, coords=site.coords, name=site.name), prob)
@@ -83,15 +77,6 @@ def _is_integer(values: NDArray[Any]) -> bool:
         return bool(values.max() < 2**62 and values.min() > -(2**62))
     # Past this size every float is whole, whatever it stands for.
     return bool((values == np.round(values)).all() and np.abs(values).max() < 1 / np.finfo(values.dtype).eps)
-
-
-def _refuse_degrees(site: DrawArray) -> None:
-    span = np.ptp(site.values.astype(np.float64), axis=(0, 1)).max()
-    if span > _MOST_TURNS * TURN:
-        raise ModelError(
-            f"{site.title} span {span:.4g}, which is {span / TURN:.3g} turns, and circular=True takes radians. Convert "
-            "degrees with np.radians(draws). If they are radians, wrap them first: draws % (2 * np.pi)."
-        )
 
 
 def _refuse_too_few(site: DrawArray, prob: float, integer: bool) -> None:

@@ -9,11 +9,12 @@ import numpy as np
 import scipy
 
 from bayesdsl.decision.regions.reference import Reference
-from bayesdsl.decision.regions.region import TURN, Region, consecutive_runs, wrap
+from bayesdsl.decision.regions.region import Region, consecutive_runs
 from bayesdsl.dist.scalar_law import Curve, ScalarLaw, read_law
 from bayesdsl.dist.tabulated import Domain, Mesh, Tabulated
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.results.angles import TURN, wrap
 
 _FIRST_REACH = 2**12
 _MOST_VALUES = 2**24
@@ -27,17 +28,22 @@ _STEPS = np.linspace(0, 1, 65)
 _LOG_LIMIT = 2000.0  # beyond the log of any ratio of floats
 
 
-def exact_sets(distribution: Any, reference: Reference | None, circular: bool) -> "RealSets | IntegerSets":
+def exact_sets(distribution: Any, reference: Reference | None, circular: bool | None) -> "RealSets | IntegerSets":
     """All the regions of a distribution. Call it, and use the result, in 64 bits."""
     law = read_law(distribution)
-    if law.discrete:
-        if circular:
-            raise ModelError(f"circular=True is for angles in radians, and this {law.name} is discrete. Leave it out.")
-        return IntegerSets(law, _log_ratio_of(law, reference))
-    origin = (0.0 if law.low >= 0 else -math.pi) if circular else None
-    if origin is not None:
-        law = _on_circle(law, origin)
-    return RealSets(law, _log_ratio_of(law, reference), origin)
+    if (origin := turn_of(law, circular)) is not None:
+        law = on_circle(law, origin)
+    log_ratio = _log_ratio_of(law, reference)
+    return IntegerSets(law, log_ratio) if law.discrete else RealSets(law, log_ratio, origin)
+
+
+def turn_of(law: ScalarLaw, circular: bool | None) -> float | None:
+    """The start of the turn, if the law is to be read as one of angles."""
+    if circular and law.discrete:
+        raise ModelError(f"circular=True is for angles in radians, and this {law.name} is discrete. Leave it out.")
+    if circular or (circular is None and law.name == "VonMises"):
+        return 0.0 if law.low >= 0 else -math.pi
+    return None
 
 
 class RealSets:
@@ -47,7 +53,7 @@ class RealSets:
     """
 
     def __init__(self, law: ScalarLaw, log_ratio: Curve, origin: float | None) -> None:
-        self.law, self.table, self.log_ratio, self.origin = law, _tabulated(law), log_ratio, origin
+        self.law, self.table, self.log_ratio, self.origin = law, tabulated(law), log_ratio, origin
         knots = self.table.edges
         log_ratios = self._log_ratios(knots)
         maxima, minima = (_turning_points(log_ratio, knots, log_ratios, sign) for sign in (1, -1))
@@ -152,17 +158,21 @@ class IntegerSets:
         return np.concatenate([np.arange(start, stop) for start, stop in zip(starts, stops, strict=True)])
 
 
-def _tabulated(law: ScalarLaw) -> Tabulated:
-    """The law on a mesh that closes in on each mode, and leaves out the far tails."""
+def mesh_of(law: ScalarLaw, negligible: float) -> tuple[Mesh, HostArray]:
+    """A mesh that closes in on each mode and leaves out the far tails, and the log density at its nodes."""
     domain = Domain(law.low, law.high, False)
     knots = Mesh.around(domain, law.centres, law.breaks, _LADDER).edges
     modes = _turning_points(law.log_density, knots, law.log_density(knots), sign=1)
     mesh = Mesh.around(domain, np.append(law.centres, modes), law.breaks, _LADDER)
     log_masses = law.log_density(mesh.edges) + np.log(np.gradient(mesh.edges))
-    kept = np.flatnonzero((log_masses > math.log(_NEGLIGIBLE)) | np.isin(mesh.edges, mesh.breaks))
+    kept = np.flatnonzero((log_masses > math.log(negligible)) | np.isin(mesh.edges, mesh.breaks))
     panels = slice(max(kept[0] - 1, 0), kept[-1] + 1) if kept.size else slice(None)
     mesh = replace(mesh, left=mesh.left[panels], right=mesh.right[panels])
-    table = Tabulated(*mesh.refined(law.log_density, tails=False, settle_after=_MOST_SPLITS))
+    return mesh.refined(law.log_density, tails=False, settle_after=_MOST_SPLITS)
+
+
+def tabulated(law: ScalarLaw) -> Tabulated:
+    table = Tabulated(*mesh_of(law, _NEGLIGIBLE))
     if not abs(table.log_total) < 1e-4:
         raise ModelError(
             f"The density of this {law.name} integrates to {np.exp(table.log_total):.6g}, not 1: it is improper, has "
@@ -203,7 +213,7 @@ def _between(start: HostArray, stop: HostArray) -> HostArray:
     return np.asarray(start[:, None] + (stop - start)[:, None] * _STEPS)
 
 
-def _on_circle(law: ScalarLaw, origin: float) -> ScalarLaw:
+def on_circle(law: ScalarLaw, origin: float) -> ScalarLaw:
     """The law of the angle in the turn that starts at `origin`."""
     middle = np.clip(np.median(law.centres), law.low, law.high)
     reach = np.clip(middle + _MOST_TURNS * TURN * np.array([-1, 1]), law.low, law.high)

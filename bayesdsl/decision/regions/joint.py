@@ -5,7 +5,7 @@ bounds and heavy tails. The level is set on the other half, so the region has th
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,9 +15,10 @@ from scipy.special import expit, logit
 
 from bayesdsl.decision.arguments import check_prob, draws_needed
 from bayesdsl.decision.regions.reals import find_atoms
+from bayesdsl.decision.regions.reference import check_measure, joint_log_measure
 from bayesdsl.decision.regions.tally import Tally
 from bayesdsl.errors import ModelError
-from bayesdsl.numerics.arrays import HostArray, element_name, float64
+from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.numerics.student_t import StudentMixture, fit_cauchy, growing_mixtures
 from bayesdsl.numerics.transforms import IntervalMap
 from bayesdsl.results.diagnostics import effective_size, mcse_mean
@@ -34,13 +35,18 @@ _COMPLEXITY_PENALTY = 1.0
 _MOST_FITTED = 20_000
 _VOLUME_POINTS = 2**17
 
+_Logs = Callable[[HostArray], HostArray]
 
-def joint_hpd(*draws: ArrayLike, prob: float = 0.95) -> "JointRegion":
+
+def joint_hpd(*draws: ArrayLike, prob: float = 0.95, measure: Callable[..., Any] | None = None) -> "JointRegion":
     """The smallest set that holds a share of the joint posterior of two to five continuous scalars.
 
     Args:
         *draws: Those of each site, from the same run. A vector site counts as its elements.
-        prob: The share to hold.
+        prob: The posterior probability of the region.
+        measure: A reference density, as a function of one point, which is an array of the scalars; or with one
+            argument for each scalar. The region is then where the posterior density divided by it is highest, and
+            `size`, `level` and `density` are in that measure.
 
     Returns:
         A `JointRegion`, with `size`, `mass`, their Monte Carlo errors, `level` and the method `contains(points)`.
@@ -52,13 +58,15 @@ def joint_hpd(*draws: ArrayLike, prob: float = 0.95) -> "JointRegion":
         (True, False)
     """
     prob = check_prob(prob)
+    check_measure(measure)
     with float64(needs_jax=False):
         points, names = _read_points(draws, prob)
         time = _autocorrelation_time(points)
         unseen = _held_out(points, time)
         # Near copies add little to a fit, and invite components that shrink onto them.
         training = _thinned(points[~unseen], min(_MOST_FITTED, max(100, int(2 * len(points) / time))))
-        fitted = _best_density(training, _thinned(points[unseen], _MOST_FITTED), prob, len(points) / time)
+        log_measure = None if measure is None else joint_log_measure(measure, points, names)
+        fitted = _best_density(training, _thinned(points[unseen], _MOST_FITTED), prob, len(points) / time, log_measure)
         logs = fitted.log_density(points[unseen])
         ranked = np.sort(logs)[::-1]
         # One more than the share, as a fresh draw is as likely to fall in any of the n + 1 gaps.
@@ -98,7 +106,7 @@ class JointRegion:
         return float(np.exp(self._log_level))
 
     def density(self, points: ArrayLike) -> Any:
-        """The fitted density at points of shape (..., k)."""
+        """The fitted density, divided by `measure` if there is one, at points of shape (..., k)."""
         return np.exp(self._log_density(points))
 
     def contains(self, points: ArrayLike) -> Any:
@@ -216,7 +224,7 @@ def _read_points(draws: tuple[ArrayLike, ...], prob: float) -> tuple[HostArray, 
     names, columns = [], []
     for place, site in enumerate(sites):
         for element in np.ndindex(site.shape):
-            names.append(element_name(str(site.name or f"x{place}"), element))
+            names.append(site.name_of(element, f"x{place}"))
             columns.append(_continuous(site.values[(..., *element)].astype(np.float64), names[-1]))
     points = np.column_stack(columns)
     _refuse_collinear(points, names)
@@ -273,25 +281,38 @@ def _refuse_collinear(points: HostArray, names: list[str]) -> None:
 class _FittedDensity:
     transform: _Standardisation
     mixture: StudentMixture
+    log_measure: _Logs | None = None
+    floor: float = -np.inf
+    """The least fitted log density of any draw. Beyond it, the fit's heavy tails could outgrow the measure's."""
 
     def log_density(self, points: HostArray) -> HostArray:
+        """Against the measure."""
+        return self._with_log_measure(points)[0]
+
+    def _with_log_measure(self, points: HostArray) -> tuple[HostArray, HostArray]:
         z, log_jacobian = self.transform.forward(points)
-        logs = self.mixture.log_density(z) + log_jacobian
-        return np.where(logs < np.inf, logs, -np.inf)
+        logs, log_measure = self.mixture.log_density(z) + log_jacobian, np.zeros(len(points))
+        if self.log_measure is not None:
+            log_measure[:], is_near = np.inf, logs >= self.floor
+            if is_near.any():
+                log_measure[is_near] = self.log_measure(points[is_near])
+        return np.where(logs - log_measure < np.inf, logs - log_measure, -np.inf), log_measure
 
     def log_sizes(self, log_levels: HostArray, count: int) -> HostArray:
         """The log volume above each level, by importance sampling from a wider copy of the mixture."""
         wider = replace(self.mixture, choleskys=np.sqrt(1.5) * self.mixture.choleskys)
         z = wider.quasi_random_sample(count)
         points = self.transform.inverse(z)
-        logs = self.log_density(points)
-        log_volumes = -wider.log_density(z) - self.transform.forward(points)[1] - np.log(count)
+        logs, log_measure = self._with_log_measure(points)
+        log_volumes = log_measure - wider.log_density(z) - self.transform.forward(points)[1] - np.log(count)
         order = np.argsort(-logs)
         running = np.append(-np.inf, np.logaddexp.accumulate(log_volumes[order]))
         return running[np.searchsorted(-logs[order], -log_levels, side="right")]
 
 
-def _best_density(training: HostArray, checking: HostArray, prob: float, effective_draws: float) -> _FittedDensity:
+def _best_density(
+    training: HostArray, checking: HostArray, prob: float, effective_draws: float, log_measure: _Logs | None
+) -> _FittedDensity:
     """The fit to `training` that needs least room to hold about `prob` of `checking`."""
     outside = expit(-logit(prob) + np.linspace(-0.5, 0.5, 7))
 
@@ -304,7 +325,11 @@ def _best_density(training: HostArray, checking: HostArray, prob: float, effecti
             else np.inf
         )
 
-    return min(_candidates(training, np.vstack([training, checking])), key=cost)
+    def measured(fitted: _FittedDensity) -> _FittedDensity:
+        return replace(fitted, log_measure=log_measure, floor=fitted.log_density(seen).min()) if log_measure else fitted
+
+    seen = np.vstack([training, checking])
+    return min(map(measured, _candidates(training, seen)), key=cost)
 
 
 def _candidates(training: HostArray, seen: HostArray) -> Iterator[_FittedDensity]:

@@ -15,8 +15,9 @@ from bayesdsl.decision.monte_carlo_error import BATCHES, PAIRED_HALVES
 from bayesdsl.decision.regions.grenander import Spacings, level_set
 from bayesdsl.decision.regions.optimism import surely_frequent
 from bayesdsl.decision.regions.reference import Reference
-from bayesdsl.decision.regions.region import TURN, Pieces, Region, wrap
+from bayesdsl.decision.regions.region import Pieces, Region
 from bayesdsl.decision.regions.tally import Tally
+from bayesdsl.results.angles import TURN, wrap
 
 _MOST_VALUES = 50  # of a site that is taken to have no density at all
 _NEIGHBOURS = 64
@@ -26,9 +27,8 @@ _MANY_VISITS = 8
 _TOUCHING_GAPS = 10  # an atom this many mean gaps beyond the last draw of a density is its edge
 
 
-def real_region(chains: NDArray[np.float64], prob: float, circular: bool, reference: Reference | None) -> Region:
-    """The region of draws of shape (chain, draw)."""
-    origin = _origin_of(chains) if circular else None
+def real_region(chains: NDArray[np.float64], prob: float, origin: float | None, reference: Reference | None) -> Region:
+    """The region of draws of shape (chain, draw). With an `origin`, they are angles."""
     reference = reference and replace(reference, origin=origin)
     tally = Tally.of(chains if origin is None else wrap(chains, origin))
     needed = draws_needed(prob, tally.total)
@@ -39,7 +39,7 @@ def real_region(chains: NDArray[np.float64], prob: float, circular: bool, refere
         chosen = surely_frequent(tally.take(np.flatnonzero(atoms)), needed, tally.total)
         pieces, level = Pieces.points(tally.values[atoms][chosen]), math.inf
     else:
-        pieces, level = _beside_atoms(tally, atoms, prob, circular, reference)
+        pieces, level = _beside_atoms(tally, atoms, prob, origin is not None, reference)
     region = Region(pieces.pairs(), pieces.mcse, math.nan, level, prob, origin=origin)
     return replace(region, mass=float(tally.counts[region.contains(tally.values)].sum() / tally.total))
 
@@ -176,11 +176,6 @@ def _reach_touching_atoms(
         touching = beyond[widths[1:] < _TOUCHING_GAPS * widths[0] / max(abs(inner - place), 1)]
         if touching.size:
             pieces.ends[piece, side], pieces.mcse[piece, side] = touching[-side], 0
-
-
-def _origin_of(angles: NDArray[np.float64]) -> float:
-    """The start of the turn that the draws seem to use: 0 or -π."""
-    return 0.0 if angles.min() >= 0 else -math.pi
 
 
 def _emptiest_place(gaps: NDArray[np.float64], counts: NDArray[np.intp], span: int) -> int:

@@ -1,5 +1,6 @@
 """The reference measure in which a region of draws is smallest: a user's density, summed or integrated."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bayesdsl.decision.arguments import each_draw
-from bayesdsl.decision.regions.region import MeasuredRegion, Region, wrap
+from bayesdsl.decision.regions.region import MeasuredRegion, Region
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.quadrature import gauss_legendre, subdivide
+from bayesdsl.results.angles import wrap
 
 _CURVED = 1e-3  # the midpoint rule's relative error; that of Gauss's rule is about its cube
 _MOST_ROUNDS = 30
@@ -41,8 +43,7 @@ class Reference:
     def at(self, points: NDArray[Any]) -> NDArray[np.float64]:
         """The density at each of `points`."""
         flat = points.ravel() if self.origin is None else wrap(points.ravel(), self.origin)
-        # JAX compiles afresh for each new length, so only a few lengths are used.
-        padded = np.resize(flat, max(64, 1 << (len(flat) - 1).bit_length()))
+        padded = _padded(flat)
         try:
             found = self._apply(padded.astype(np.float64))
         except (IndexError, TypeError):
@@ -110,6 +111,52 @@ class Reference:
 
     def _apply(self, points: NDArray[Any]) -> NDArray[Any]:
         return each_draw(lambda pick: self.density(pick(points)), len(points), "measure")
+
+
+def check_measure(measure: Any) -> None:
+    if measure is not None and not callable(measure):
+        raise ModelError(
+            f"measure must be a function that gives the reference density, such as lambda x: 1 / x, and is {measure!r}."
+        )
+
+
+def joint_log_measure(
+    measure: Callable[..., Any], draws: NDArray[Any], names: tuple[str, ...]
+) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    """The log of a reference density of several scalars, as a function of points (n, k). It is NaN where undefined."""
+    try:
+        inspect.signature(measure).bind(draws[0])
+        takes_a_point = True
+    except (TypeError, ValueError) as error:  # a built-in function may have no signature
+        takes_a_point = isinstance(error, ValueError)
+
+    def of_one(point: Any) -> Any:
+        try:
+            return measure(point) if takes_a_point else measure(*point)
+        except (ArithmeticError, ValueError):  # how `math` says NaN
+            return np.nan
+
+    def log_measure(points: NDArray[Any]) -> NDArray[Any]:
+        padded = _padded(points)
+        found = each_draw(lambda pick: of_one(pick(padded)), len(padded), "measure")
+        if found.size != len(padded):
+            raise ModelError(
+                f"measure must return one number for a point ({', '.join(names)}), and returned shape "
+                f"{found.shape[1:]}. For a density that is a product, write lambda x: np.prod(1 / x)."
+            )
+        return np.asarray(np.log(found.ravel()[: len(points)].astype(np.float64)))
+
+    if not (is_sound := np.isfinite(log_measure(draws))).all():
+        raise ModelError(
+            f"measure must be positive and finite where there are draws, and is not at {draws[is_sound.argmin()]}. "
+            "Give the reference density itself, not its log."
+        )
+    return log_measure
+
+
+def _padded(points: NDArray[Any]) -> NDArray[Any]:
+    """JAX compiles afresh for each new length, so only a few lengths are used."""
+    return np.resize(points, (max(64, 1 << (len(points) - 1).bit_length()), *points.shape[1:]))
 
 
 def _quartiles(low: NDArray[Any], high: NDArray[Any]) -> list[NDArray[Any]]:

@@ -1,6 +1,5 @@
 """Regions as results, and the sets of intervals and of angles that they are made from."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,9 +10,9 @@ import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 
 from bayesdsl.errors import ModelError, quoted
+from bayesdsl.results.angles import TURN, wrap
 from bayesdsl.results.display import rounded
 
-TURN = 2 * math.pi
 _PIECES_SHOWN = 8
 _LABELS_SHOWN = 10
 
@@ -186,12 +185,6 @@ class Regions:
 
     def _part(self, elements: xr.DataArray) -> "Region | Regions":
         return Regions(elements, self.prob) if elements.ndim else elements.item()
-
-
-def wrap(angles: NDArray[Any], origin: float) -> NDArray[np.float64]:
-    """`angles` in [origin, origin + 2π). Those already there keep every digit."""
-    angles = angles.astype(np.float64)
-    return np.where((origin <= angles) & (angles < origin + TURN), angles, (angles - origin) % TURN + origin)
 
 
 class Pieces(NamedTuple):

@@ -98,7 +98,7 @@ class _Loss:
 
 
 def _of_distribution(distribution: Any, loss: _Loss) -> BayesSet:
-    holding = functools.cache(exact_sets(distribution, None, False).holding)
+    holding = functools.cache(exact_sets(distribution, None, None).holding)
     regions = _candidates(holding, expit(_LOG_ODDS), loss)
     place = int(np.argmin([loss.of(region) for region in regions]))
     best = regions[place]
@@ -121,7 +121,7 @@ def _of_draws(draws: ArrayLike, loss: _Loss) -> BayesSet:
     flat = site.values.ravel()
     some = flat[:: math.ceil(site.count / _MOST_SEARCHED)]
     probs = expit(np.arange(logit(2 / math.sqrt(len(some))), logit(1 - 2.5 / len(some)), 0.25))
-    regions = _candidates(functools.partial(_region, some), np.append(probs, 1 - 2.5 / len(some)), loss)
+    regions = _candidates(functools.partial(_region, some, site.origin), np.append(probs, 1 - 2.5 / len(some)), loss)
     # Each half sample weighs the same sets afresh, which shows how firm the choice among them is.
     batch, weights = batch_of_each(site.count), np.vstack([np.ones(BATCHES), HALF_SAMPLES])
     held = np.column_stack([np.bincount(batch, region.contains(flat), BATCHES) for region in regions])
@@ -138,7 +138,11 @@ def _of_draws(draws: ArrayLike, loss: _Loss) -> BayesSet:
         gaps = losses - losses[:, places[:1]]
         near = masses[0, gaps[0] <= spread(gaps[1:])].clip(probs[0], regions[-1].prob)
         mass = float(expit(logit([near.min(), near.max()]).mean()))
-    best = _region(as_draws(site.values, chains=True), min(mass, 1 - (0.5 if regions[0].integer else 2.5) / site.count))
+    best = _region(
+        as_draws(site.values, chains=True),
+        site.origin,
+        min(mass, 1 - (0.5 if regions[0].integer else 2.5) / site.count),
+    )
     at_the_limit = masses[0, places[0]] > 1 - 5 / len(some)
     if at_the_limit and loss.cost_of_miss * (1 - best.mass) > 0.1 * (loss.of(best) - loss(0, 1)):
         raise ModelError(
@@ -164,8 +168,8 @@ def _candidates(holding: Callable[[float], Region], probs: HostArray, loss: _Los
     return [found[prob] for prob in sorted(found)]
 
 
-def _region(draws: ArrayLike, prob: float) -> Region:
-    region = hpd(draws, prob)
+def _region(draws: ArrayLike, origin: float | None, prob: float) -> Region:
+    region = hpd(draws, prob, circular=origin is not None)
     assert isinstance(region, Region)
     return region
 
