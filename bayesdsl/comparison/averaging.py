@@ -11,11 +11,14 @@ from scipy.special import softmax
 
 from bayesdsl.comparison.choosing import checked_fits, drawn_once, model_shares
 from bayesdsl.comparison.evidence import SHARED_ESS, evidence_sharing
-from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model
+from bayesdsl.language.row_inputs import recorded_arguments
+from bayesdsl.predictive.mixing import ModelAverage, mixed, shared, with_fixed_sites
+from bayesdsl.predictive.predict import NO_SITE
+from bayesdsl.predictive.subset import with_draws
 from bayesdsl.results.diagnostics import effective_size
 from bayesdsl.results.draws import SAMPLE_DIMS
-from bayesdsl.results.fit import Draws, Fit
+from bayesdsl.results.fit import Fit, labelled
 from bayesdsl.sampling.options import chosen_seed
 
 _NEGLIGIBLE = 1e-6
@@ -27,19 +30,20 @@ def model_average(
     *,
     fits: Mapping[Any, Fit] | None = None,
     seed: int | None = None,
-) -> Draws:
-    """Nearly independent draws, from each model in proportion to its probability, of all that the models share.
+) -> ModelAverage:
+    """Bayesian model averaging: draws from each model in proportion to its probability, for estimates and prediction.
 
     Args:
         models: `{label: model}`. All must observe the same data.
-        probabilities: `{label: probability}`, or the result of `compare`. Left out, they come from the evidence, with
-            equal priors.
-        fits: `{label: fit}` for some of the models, to use in place of new draws.
-        seed: Fixes the result. Left out, one is drawn.
+        probabilities: `{label: probability}`, or the result of `bd.compare`. By default they are the posterior
+            probabilities of the models, from the evidence and equal prior probabilities.
+        fits: `{label: fit}` for any of the models that you have already fitted.
+        seed: Fixes the random numbers. By default a new seed is chosen.
 
     Returns:
-        `Draws` in one chain, of each quantity that has one name, shape and labels in all models. A site that `fix`
-        holds counts at its value.
+        `Draws` in one chain, nearly independent, of each quantity that has the same name, shape and labels in all the
+        models. A site that `bd.fix` holds counts at its fixed value. `.probabilities` has the weights of the models.
+        `bd.predict` and `bd.expect` take the result in place of a fit, with `{label: model}` in place of the model.
 
     Example:
         >>> @bd.model
@@ -56,57 +60,41 @@ def model_average(
     drawn = {label: drawn_once(m, seeds[label]) for label, m in models.items()}
     if probabilities is None:
         logs = [
-            evidence_sharing(m, "auto", fits.get(label), seeds[label], drawn[label]).log for label, m in models.items()
+            evidence_sharing(m, "auto", fits.get(label), seeds[label], drawn[label], among=list(models.values())).log
+            for label, m in models.items()
         ]
         probabilities = dict(zip(models, softmax(logs), strict=True))
-    shares = model_shares(
-        "probabilities",
-        models,
-        probabilities["probability"] if isinstance(probabilities, pd.DataFrame) else probabilities,
-    )
-    parts = {
-        label: (share, _with_fixed_sites(m, fits[label] if label in fits else drawn[label]()))
-        for (label, m), share in zip(models.items(), shares, strict=True)
-        if share > _NEGLIGIBLE
+    given = probabilities["probability"] if isinstance(probabilities, pd.DataFrame) else probabilities
+    shares = dict(zip(models, model_shares("probabilities", models, given).tolist(), strict=True))
+    whole = {
+        label: fits[label] if label in fits else drawn[label]() if m.statements.sites else _fit_of_nothing(m, seed)
+        for label, m in models.items()
+        if shares[label] > _NEGLIGIBLE
     }
-    shared = _shared([each for _, each in parts.values()])
-    total = min(_effective_draws(each, list(shared)) / share for share, each in parts.values())
+    named = {label: with_fixed_sites(models[label], each) for label, each in whole.items()}
+    names = list(shared(list(named.values())))
+    total = min(_effective_draws(each, names or list(each)) / shares[label] for label, each in named.items())
     total, rng = int(total if total < math.inf else SHARED_ESS), np.random.default_rng(seed)
-    counts = np.diff(
-        np.floor(np.r_[0, np.cumsum([share for share, _ in parts.values()])] * total + rng.uniform())
-    ).astype(int)
-    order, arrays = rng.permutation(counts.sum()), {}
-    for name, like in shared.items():
-        flat = [each[name].to_numpy().reshape(-1, *like.shape[2:]) for _, each in parts.values()]
-        chosen = [each[np.arange(count) * len(each) // max(count, 1)] for each, count in zip(flat, counts, strict=True)]
-        coords = {dim: like[dim] for dim in like.dims[2:] if dim in like.coords}
-        arrays[name] = xr.DataArray(np.concatenate(chosen)[order][None], coords, like.dims)
-    return Draws(xr.Dataset(arrays, {"chain": [0], "draw": np.arange(len(order))}), seed)
-
-
-def _with_fixed_sites(m: Model, draws: Draws) -> dict[str, xr.DataArray]:
-    fixed = {
-        name: xr.DataArray(
-            value[None, None], dims=(*SAMPLE_DIMS, *(f"{name}_dim_{axis}" for axis in range(value.ndim)))
-        )
-        for name, value in m.body.fixed.items()
+    counts = np.diff(np.floor(np.cumsum([0, *map(shares.get, whole)]) * total + rng.uniform())).astype(int)
+    parts = {
+        label: (models[label], with_draws(each, np.arange(count)[None] * _count(each) // count))
+        for (label, each), count in zip(whole.items(), counts, strict=True)
+        if count
     }
-    return fixed | dict(draws)
+    order = rng.permutation(counts.sum())
+    dataset = mixed(parts, order)
+    return ModelAverage(dataset.drop_vars(set(dataset) - set(names)), seed, shares, parts, order)
 
 
-def _shared(parts: list[dict[str, xr.DataArray]]) -> dict[str, xr.DataArray]:
-    """The quantities that have one shape and the same labels in every model."""
-    shared: dict[str, xr.DataArray] = {}
-    for name in parts[0]:
-        arrays = [each[name] for each in parts if name in each]
-        labels = {tuple(tuple(each.indexes[dim]) for dim in each.dims[2:]) for each in arrays if each.indexes}
-        if len(arrays) == len(parts) and len({each.shape[2:] for each in arrays}) == 1 and len(labels) <= 1:
-            shared[name] = max(arrays, key=lambda each: len(each.indexes))
-    if not shared:
-        raise ModelError(
-            "The models share no site. Record what you want averaged with bd.deterministic, under one name in each."
-        )
-    return shared
+def _count(fit: Fit) -> int:
+    return math.prod(fit.dataset.sizes[dim] for dim in SAMPLE_DIMS)
+
+
+def _fit_of_nothing(m: Model, seed: int) -> Fit:
+    """For a model with no unknowns."""
+    data = labelled({name: node.value for name, node in m.statements.observed.items()}, m.statements, ())
+    draws = xr.Dataset({NO_SITE: (SAMPLE_DIMS, [[0.0]])}, {**data.coords, **{dim: [0] for dim in SAMPLE_DIMS}})
+    return Fit(draws, seed, data, m.fingerprint, (), [], 0, arguments=recorded_arguments(m.body, m.statements))
 
 
 def _effective_draws(sites: Mapping[Any, xr.DataArray], names: list[str]) -> float:
@@ -114,4 +102,4 @@ def _effective_draws(sites: Mapping[Any, xr.DataArray], names: list[str]) -> flo
         np.minimum(effective_size(sites[name].to_numpy()), sites[name].shape[0] * sites[name].shape[1])
         for name in names
     ]
-    return float(min(np.nan_to_num(each, nan=np.inf).min() for each in sizes))
+    return float(min((np.nan_to_num(each, nan=np.inf).min() for each in sizes), default=math.inf))

@@ -1,7 +1,7 @@
 """`expect`: the mean of each outcome given each draw of a fit, and contrasts between two such results."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,9 +10,11 @@ import xarray as xr
 
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model, as_model
+from bayesdsl.language.outcomes import categories_of
 from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.predictive.averaging_out import Averager
+from bayesdsl.predictive.mixing import ModelAverage
 from bayesdsl.predictive.predict import for_each_draw, prepared
 from bayesdsl.results.draws import SAMPLE_DIMS, is_reordering
 from bayesdsl.results.fit import Draws, Fit, in_groups
@@ -51,8 +53,8 @@ class Expected(Draws):
 
 
 def expect(
-    m: Model,
-    fit: Fit,
+    m: Model | Mapping[Any, Model],
+    fit: Fit | ModelAverage,
     *,
     draws: int | None = None,
     new_levels: Literal["raise", "sample"] = "raise",
@@ -64,8 +66,9 @@ def expect(
     Unknowns that belong to new rows, and outcomes that feed later ones, are averaged out.
 
     Args:
-        m: The model, bound to the fitted rows or to new ones. Its outcomes may be `None`.
-        fit: Draws of the model, from `bd.fit` or `bd.load`.
+        m: The model, bound to the fitted rows or to new ones. Its outcomes may be `None`. For a model average, pass
+            `{label: model}`.
+        fit: The posterior draws, from `bd.fit`, `bd.load` or `bd.model_average`.
         draws: How many of the fit's draws to use in all, evenly spread. By default all are used.
         new_levels: What to do with a level that the fit has not seen: refuse it, or with `"sample"`, draw its random
             effect from the prior given each draw.
@@ -86,6 +89,10 @@ def expect(
         >>> round(float(contrast["y"].mean()))
         20
     """
+    if isinstance(fit, ModelAverage):
+        result = fit.of_each_model(expect, m, draws, new_levels, chosen_seed(fit.seed if seed is None else seed))
+        outcomes = tuple(name for name in result.outcomes if name in result)
+        return replace(result, outcomes=outcomes, origin=(*result.origin, fit.seed, *fit.probabilities.values()))
     with float64():
         found, fit = prepared("expect", m, fit, draws, new_levels)
         seed, statements = chosen_seed(fit.seed if seed is None else seed), found.statements
@@ -99,21 +106,22 @@ def expect(
         chances = [name for name, node in nodes.items() if node.shape != statements.quantities[name].shape]
         dims = {**statements.dims, **{name: (*statements.dims[name], f"{name}_category") for name in chances}}
         dataset = for_each_draw(averager, replace(found, statements=replace(statements, dims=dims)), nodes, fit)
-    dataset = found.as_asked(dataset, fit).assign_coords(_categories(as_model(m).statements, chances, dataset))
+    dataset = found.as_asked(dataset, fit).assign_coords(_categories(as_model(m).statements, fit, chances, dataset))
     outcomes = tuple(averager.nodes)
     return Expected(in_groups(dataset, (), "", "predictions"), seed, outcomes, (fit.fingerprint, fit.seed))
 
 
-def _categories(statements: Statements, outcomes: list[str], dataset: xr.Dataset) -> dict[str, Any]:
-    """The labels of those outcomes whose data are the codes from `bd.index`."""
-    return {
-        f"{name}_category": axis.levels.to_numpy()
-        for name in outcomes
-        for axis in statements.axes.values()
-        if name in statements.observed
-        and len(axis.levels) == dataset.sizes[f"{name}_category"]
-        and any(np.array_equal(codes, statements.observed[name].value) for codes in axis.codes)
-    }
+def _categories(statements: Statements, fit: Fit, outcomes: list[str], dataset: xr.Dataset) -> dict[str, Any]:
+    """The labels of each outcome that was fitted as ordered categories, or whose data are codes from `bd.index`."""
+    found = {}
+    for name in outcomes:
+        data, labels = statements.observed.get(name), fit.dataset.indexes.get(categories_of(name))
+        for axis in statements.axes.values():
+            if data is not None and any(np.array_equal(codes, data.value) for codes in axis.codes):
+                labels = axis.levels
+        if labels is not None and len(labels) == dataset.sizes[f"{name}_category"]:
+            found[f"{name}_category"] = labels.to_numpy()
+    return found
 
 
 def _paired(name: str, left: xr.DataArray, right: xr.DataArray) -> tuple[xr.DataArray, xr.DataArray]:

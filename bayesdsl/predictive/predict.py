@@ -21,6 +21,7 @@ from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
 from bayesdsl.language.text import cleaned
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.numerics.batching import batch_size, batches
+from bayesdsl.predictive.mixing import ModelAverage
 from bayesdsl.predictive.probes import Findings, Prober
 from bayesdsl.predictive.rebinding import Changes, parents, time_axis, with_fitted_levels, with_outcomes_freed
 from bayesdsl.predictive.simulate import Simulator
@@ -34,12 +35,15 @@ from bayesdsl.results.records import Arrays
 from bayesdsl.sampling.options import Budget, chosen_seed
 from bayesdsl.sampling.store import Store, bytes_by_name
 
+NO_SITE = "(no site)"
+"""Stands in the draws of a model that has no unknowns."""
+
 _COPIES = 4  # of each value, along the way to drawing it
 
 
 def predict(
-    m: Model,
-    fit: Fit,
+    m: Model | Mapping[Any, Model],
+    fit: Fit | ModelAverage,
     *,
     draws: int | None = None,
     new_levels: Literal["raise", "sample"] = "raise",
@@ -48,8 +52,9 @@ def predict(
     """Posterior predictive draws of the outcomes, for the fitted rows or for new ones.
 
     Args:
-        m: The model, bound to the fitted rows or to new ones. Its outcomes may be `None`.
-        fit: Draws of the model, from `bd.fit` or `bd.load`.
+        m: The model, bound to the fitted rows or to new ones. Its outcomes may be `None`. For a model average, pass
+            `{label: model}`.
+        fit: The posterior draws, from `bd.fit`, `bd.load` or `bd.model_average`.
         draws: How many of the fit's draws to use in all, evenly spread. By default all are used.
         new_levels: What to do with a level that the fit has not seen: refuse it, or with `"sample"`, draw its random
             effect from the prior given each draw.
@@ -68,6 +73,8 @@ def predict(
         array([ 8., 10.])
     """
     seed = chosen_seed(seed)
+    if isinstance(fit, ModelAverage):
+        return fit.of_each_model(predict, m, draws, new_levels, seed)
     with float64():
         found, fit = prepared("predict", m, fit, draws, new_levels)
         statements = found.statements
@@ -78,14 +85,17 @@ def predict(
     return Draws(in_groups(dataset, outcomes, "posterior_predictive", "predictions"), seed)
 
 
-def prepared(verb: str, m: Model, fit: Fit, draws: int | None, new_levels: str) -> tuple["Matched", Fit]:
+def prepared(verb: str, m: Any, fit: Fit, draws: int | None, new_levels: str) -> tuple["Matched", Fit]:
     """The arguments that `predict` and `expect` share, checked; and the fit with only the draws that are wanted."""
-    m = as_model(m)
     if not isinstance(fit, Fit):
-        raise ModelError(f"{verb} needs the result of bd.fit or bd.load, and got a {type(fit).__name__}.")
+        raise ModelError(
+            f"{verb} needs a fit, from bd.fit or bd.load, or the result of bd.model_average; got a "
+            f"{type(fit).__name__}. A saved model average keeps only its draws, so save the fits and average them "
+            "again."
+        )
     if new_levels not in ("raise", "sample"):
         raise ModelError(f"new_levels= is 'raise' or 'sample'; got {new_levels!r}.")
-    fit = evenly_spread(fit, draws)
+    m, fit = as_model(m), evenly_spread(fit, draws)
     posterior = Posterior(fit)
     m, added = with_fitted_rows_first(m.declared, fit, _changes(m, fit, _fitted_levels(posterior)))
     found = matched(m, fit, posterior, may_add_levels=new_levels == "sample")
@@ -176,7 +186,7 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
     m, changed = with_fitted_levels(m, levels, changes, may_add_levels).declared, changes.names
     body, statements = with_outcomes_freed(m)
     fitted = {*draws.names, *moved}
-    if not fitted & m.statements.sites.keys():
+    if not fitted & {NO_SITE, *m.statements.sites}:
         raise ModelError(
             f"The model has the sites {list(m.statements.sites)}, and the fit has none of them: {draws.names}."
         )
