@@ -13,7 +13,7 @@ from numpyro.distributions import Distribution, constraints
 from bayesdsl.dist import variates
 from bayesdsl.dist.densities import real, side_by_side
 from bayesdsl.dist.masses import log_cdf
-from bayesdsl.dist.scoring import log_terms, support_conditions, unwrap
+from bayesdsl.dist.scoring import log_part, log_terms, support_conditions, unwrap
 from bayesdsl.dist.supports import Derived, End, ends_of, support_of, with_zero
 from bayesdsl.dist.variates import draw
 from bayesdsl.errors import ModelError
@@ -92,6 +92,46 @@ def ZeroInflatedDistribution(
     else:
         label = nd.CategoricalProbs(side_by_side(real(gate), 1 - real(gate)))
     return nd.MixtureGeneral(label, [nd.Delta(0.0), base_dist], support=with_zero(base_dist))
+
+
+class ZeroOneInflatedBeta(nd.MixtureGeneral):  # type: ignore[misc]
+    """A proportion that may be exactly 0 or 1, and otherwise has a Beta distribution. The parameters are brms's.
+
+    Args:
+        mean: The mean of the Beta part, between 0 and 1: brms's `mu`.
+        concentration: The precision of the Beta part, which is the sum of its two shapes: brms's `phi`.
+        zoi: The probability that the value is exactly 0 or 1.
+        coi: The probability that it is 1, given that it is 0 or 1.
+
+    Example:
+        >>> round(float(dist.ZeroOneInflatedBeta(0.5, 4.0, zoi=0.2, coi=0.25).mean), 3)
+        0.45
+    """
+
+    _plain_family = nd.MixtureGeneral  # a model sees the mixture, which every rule for point masses knows
+
+    def __init__(self, mean: Array, concentration: Array, zoi: Array, coi: Array) -> None:
+        mean, zoi, coi = real(mean), real(zoi), real(coi)
+        label = nd.CategoricalProbs(side_by_side(zoi * (1 - coi), zoi * coi, 1 - zoi), validate_args=False)
+        parts = [nd.Delta(0.0), nd.Delta(1.0), nd.Beta(mean * concentration, (1 - mean) * concentration)]
+        super().__init__(label, parts, support=constraints.unit_interval, validate_args=False)
+
+    def log_prob(self, value: Array) -> Array:
+        return log_part(self, real(value))
+
+    def cdf(self, value: Array) -> Array:
+        return jnp.exp(log_cdf(self, value))
+
+    @property
+    def mean(self) -> Array:
+        weights = self.mixing_distribution.probs
+        return weights[..., 1] + weights[..., 2] * self.component_distributions[2].mean
+
+    @property
+    def variance(self) -> Array:
+        weights, inner = self.mixing_distribution.probs, self.component_distributions[2]
+        spread = inner.variance + (inner.mean - self.mean) ** 2
+        return weights[..., 0] * self.mean**2 + weights[..., 1] * (1 - self.mean) ** 2 + weights[..., 2] * spread
 
 
 def tilt(coefficients: Array, u: Array, xp: Any = jnp) -> Array:

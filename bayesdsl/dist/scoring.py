@@ -3,6 +3,7 @@
 import copy
 import functools
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,7 +37,9 @@ from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import Array, Shape, namespace
 from bayesdsl.numerics.elementary import barrier, finite_or_impossible, log_sum
 
-_PLAIN = DENSITIES | DIRECTIONS | {nd.BetaNegativeBinomial: beta_negative_binomial}
+_PLAIN = ChainMap[type, Callable[[Any, Array], Array]](
+    DENSITIES, DIRECTIONS, {nd.BetaNegativeBinomial: beta_negative_binomial}
+)
 _NEED_LABELS = (nd.CategoricalProbs, nd.CategoricalLogits, nd.OrderedLogistic)
 _NEVER_ZERO = (nd.LogNormal, nd.InverseGamma)
 _SYMMETRIC = (nd.Normal, nd.StudentT, nd.Cauchy, nd.Laplace, nd.Logistic)
@@ -114,6 +117,8 @@ def requirements(distribution: Any) -> list[Requirement]:
     if type(distribution) is nd.NegativeBinomial2:  # it keeps a rate in place of its mean
         holds = jnp.divide(distribution.concentration, distribution.rate) >= 0
         found.append(Requirement("mean", describe(constraints.nonnegative), holds))
+    for name, limit in getattr(distribution, "at_most", {}).items():
+        found.append(Requirement(name, f"at most its {limit}", jnp.asarray(given[name]) <= given[limit]))
     if type(distribution) in _WISHARTS:
         least = distribution.event_shape[-1] - 1
         found.append(Requirement("concentration", f"above {least}", jnp.asarray(given["concentration"]) > least))
@@ -137,7 +142,8 @@ def support_conditions(distribution: Any, value: Array) -> list[Array]:
         return []
     if isinstance(distribution, Derived):
         return distribution.support_conditions(value)
-    tests = conditions(support_of(distribution), value, closed=type(distribution) not in _NEVER_ZERO)
+    is_open = type(distribution) in _NEVER_ZERO or getattr(distribution, "has_open_ends", False)
+    tests = conditions(support_of(distribution), value, closed=not is_open)
     if distribution.is_discrete and distribution.event_dim:
         tests.append((value == jnp.floor(value)).all(axis=tuple(range(-distribution.event_dim, 0))))
     if type(distribution) is nd.TransformedDistribution:

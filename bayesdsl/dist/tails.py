@@ -43,7 +43,7 @@ def _gamma_log_odds(a: Array, x: Array, log_x: Array) -> Array:
 
 
 @jax.jit
-def _beta_log_odds(a: Array, b: Array, logit: Array) -> Array:
+def beta_log_odds(a: Array, b: Array, logit: Array) -> Array:
     """The log odds that the logit of a Beta(a, b) variate is below `logit`."""
     (a, shift_of_a), (b, shift_of_b) = (_at_least_slight(each, logit) for each in (a, b))
     logit = jnp.clip(logit, -_largest(), _largest())
@@ -159,7 +159,7 @@ def _safe_log(p: Array) -> Array:
     return jnp.where(p > 0, jnp.log(jnp.where(p > 0, p, 1.0)), -jnp.inf)
 
 
-def _by_odds(log_odds: Array) -> Tails:
+def by_odds(log_odds: Array) -> Tails:
     return log_sigmoid(log_odds), log_sigmoid_of_negative(log_odds)
 
 
@@ -167,7 +167,7 @@ def _by_survival(log_above: Array) -> Tails:
     return log_complement(log_above), log_above
 
 
-def _by_hazard(log_hazard: Array) -> Tails:
+def by_hazard(log_hazard: Array) -> Tails:
     """From the log of the cumulative hazard, which may itself underflow or overflow."""
     above = -jnp.exp(jnp.minimum(log_hazard, 0.999 * math.log(np.finfo(log_hazard.dtype).max)))
     is_slight = log_hazard < -40
@@ -178,16 +178,16 @@ def _by_power(exponent: Array, log_odds: Array) -> Tails:
     """Where the chance of lying above is (1 - p) ** exponent, and p has these log odds."""
     is_slight = log_odds < -40
     log_rate = jnp.log(-log_sigmoid_of_negative(jnp.where(is_slight, 0, log_odds)))
-    return _by_hazard(jnp.log(jnp.asarray(exponent, float)) + jnp.where(is_slight, log_odds, log_rate))
+    return by_hazard(jnp.log(jnp.asarray(exponent, float)) + jnp.where(is_slight, log_odds, log_rate))
 
 
-def _by_side(is_left: Array, log_outer: Array) -> Tails:
+def by_side(is_left: Array, log_outer: Array) -> Tails:
     inner = log_complement(log_outer)
     return jnp.where(is_left, log_outer, inner), jnp.where(is_left, inner, log_outer)
 
 
 def _symmetric(z: Array, log_beyond: Callable[[Array], Array]) -> Tails:
-    return _by_side(z < 0, log_beyond(jnp.where(z < 0, -z, z)))
+    return by_side(z < 0, log_beyond(jnp.where(z < 0, -z, z)))
 
 
 def _standard(d: Any, x: Array) -> Array:
@@ -213,7 +213,7 @@ def _student(d: Any, x: Array) -> Tails:
 
     def beyond(z: Array) -> Array:
         is_central = z < 1e-6 * jnp.sqrt(jnp.minimum(df, 1))
-        odds = _beta_log_odds(df / 2, 0.5, jnp.log(df) - 2 * jnp.log(jnp.where(is_central, 1, z)))
+        odds = beta_log_odds(df / 2, 0.5, jnp.log(df) - 2 * jnp.log(jnp.where(is_central, 1, z)))
         rate = 2 * jnp.exp(log_rising(df / 2, 0.5)) / jnp.sqrt(df * math.pi)
         return jnp.where(is_central, jnp.log1p(-rate * jnp.where(is_central, z, 0)), log_sigmoid(odds)) - math.log(2)
 
@@ -223,17 +223,17 @@ def _student(d: Any, x: Array) -> Tails:
 def _half_normal(z: Array) -> Tails:
     is_near = z < 0.5
     near = jnp.log(erf(jnp.where(is_near, z, 0.5) / math.sqrt(2)))
-    return _by_side(is_near, jnp.where(is_near, near, math.log(2) + normal_tails(z)[1]))
+    return by_side(is_near, jnp.where(is_near, near, math.log(2) + normal_tails(z)[1]))
 
 
 def _asymmetric_laplace(d: Any, x: Array) -> Tails:
     z, k = _standard(d, x), d.asymmetry
-    left, right = _by_odds(2 * jnp.log(k))
-    return _by_side(z < 0, jnp.where(z < 0, z / k + left, right - z * k))
+    left, right = by_odds(2 * jnp.log(k))
+    return by_side(z < 0, jnp.where(z < 0, z / k + left, right - z * k))
 
 
 def _gompertz(d: Any, x: Array) -> Tails:
-    return _by_hazard(jnp.log(d.concentration) + d.rate * x + log_complement(-d.rate * x))
+    return by_hazard(jnp.log(d.concentration) + d.rate * x + log_complement(-d.rate * x))
 
 
 def _logit(p: Array) -> Array:
@@ -241,11 +241,11 @@ def _logit(p: Array) -> Array:
 
 
 def _gamma(d: Any, x: Array) -> Tails:
-    return _by_odds(_gamma_log_odds(d.concentration, d.rate * x, jnp.log(d.rate) + jnp.log(x)))
+    return by_odds(_gamma_log_odds(d.concentration, d.rate * x, jnp.log(d.rate) + jnp.log(x)))
 
 
 def _inverse_gamma(d: Any, x: Array) -> Tails:
-    return _by_odds(-_gamma_log_odds(d.concentration, d.rate / x, jnp.log(d.rate) - jnp.log(x)))
+    return by_odds(-_gamma_log_odds(d.concentration, d.rate / x, jnp.log(d.rate) - jnp.log(x)))
 
 
 def _kumaraswamy(d: Any, x: Array) -> Tails:
@@ -254,19 +254,19 @@ def _kumaraswamy(d: Any, x: Array) -> Tails:
 
 
 def _beta(d: Any, x: Array) -> Tails:
-    return _by_odds(_beta_log_odds(d.concentration1, d.concentration0, _logit(x)))
+    return by_odds(beta_log_odds(d.concentration1, d.concentration0, _logit(x)))
 
 
 def _binomial(total: Array, logits: Array, x: Array) -> Tails:
-    return _by_odds(_beta_log_odds(total - x, x + 1, -logits))
+    return by_odds(beta_log_odds(total - x, x + 1, -logits))
 
 
 def _gamma_poisson(d: Any, x: Array) -> Tails:
-    return _by_odds(_beta_log_odds(d.concentration, x + 1, jnp.log(d.rate)))
+    return by_odds(beta_log_odds(d.concentration, x + 1, jnp.log(d.rate)))
 
 
 def _shares(below: Array, above: Array) -> Tails:
-    return _by_odds(jnp.log(below) - jnp.log(above))
+    return by_odds(jnp.log(below) - jnp.log(above))
 
 
 def by_own_cdf(d: Any, x: Array) -> Tails:
@@ -283,13 +283,13 @@ TAILS: dict[type, Callable[[Any, Array], Tails]] = {
     nd.AsymmetricLaplace: _asymmetric_laplace,
     nd.AsymmetricLaplaceQuantile: lambda d, x: _asymmetric_laplace(d._ald, x),
     nd.StudentT: _student,
-    nd.Logistic: lambda d, x: _by_odds(_standard(d, x)),
-    nd.Gumbel: lambda d, x: _by_hazard(-_standard(d, x))[::-1],
+    nd.Logistic: lambda d, x: by_odds(_standard(d, x)),
+    nd.Gumbel: lambda d, x: by_hazard(-_standard(d, x))[::-1],
     nd.HalfNormal: lambda d, x: _half_normal(x / d.scale),
     nd.HalfCauchy: lambda d, x: _shares(jnp.arctan2(x / d.scale, 1.0), jnp.arctan2(1.0, x / d.scale)),
     nd.Levy: lambda d, x: _half_normal(_standard(d, x) ** -0.5)[::-1],
     nd.Exponential: lambda d, x: _by_survival(-d.rate * x),
-    nd.Weibull: lambda d, x: _by_hazard(d.concentration * (jnp.log(x) - jnp.log(d.scale))),
+    nd.Weibull: lambda d, x: by_hazard(d.concentration * (jnp.log(x) - jnp.log(d.scale))),
     nd.Gompertz: _gompertz,
     nd.Pareto: lambda d, x: _by_survival(-d.alpha * jnp.log1p((x - d.scale) / d.scale)),
     nd.Dagum: lambda d, x: _by_power(d.concentration, d.sharpness * (jnp.log(d.scale) - jnp.log(x)))[::-1],
@@ -298,16 +298,16 @@ TAILS: dict[type, Callable[[Any, Array], Tails]] = {
     nd.InverseGamma: _inverse_gamma,
     **dict.fromkeys((nd.Gamma, nd.Chi2), _gamma),
     **dict.fromkeys((nd.Beta, nd.BetaProportion), _beta),
-    nd.Poisson: lambda d, x: _by_odds(-_gamma_log_odds(x + 1, d.rate, _safe_log(d.rate))),
+    nd.Poisson: lambda d, x: by_odds(-_gamma_log_odds(x + 1, d.rate, _safe_log(d.rate))),
     nd.BernoulliProbs: lambda d, x: (_safe_log(1 - d.probs), _safe_log(d.probs)),
-    nd.BernoulliLogits: lambda d, x: _by_odds(-jnp.asarray(d.logits, float)),
+    nd.BernoulliLogits: lambda d, x: by_odds(-jnp.asarray(d.logits, float)),
     nd.BinomialProbs: lambda d, x: _binomial(d.total_count, _logit(d.probs), x),
     nd.BinomialLogits: lambda d, x: _binomial(d.total_count, d.logits, x),
     nd.GeometricProbs: lambda d, x: _by_survival((x + 1) * log_sigmoid_of_negative(_logit(d.probs))),
     nd.GeometricLogits: lambda d, x: _by_power(x + 1, jnp.asarray(d.logits, float)),
     nd.DiscreteUniform: lambda d, x: _shares(x - d.low + 1, jnp.maximum(d.high - x, 1)),
     **dict.fromkeys(GAMMA_POISSON, _gamma_poisson),
-    nd.NegativeBinomialProbs: lambda d, x: _by_odds(_beta_log_odds(d.total_count, x + 1, -_logit(d.probs))),
-    nd.NegativeBinomialLogits: lambda d, x: _by_odds(_beta_log_odds(d.total_count, x + 1, -d.logits)),
+    nd.NegativeBinomialProbs: lambda d, x: by_odds(beta_log_odds(d.total_count, x + 1, -_logit(d.probs))),
+    nd.NegativeBinomialLogits: lambda d, x: by_odds(beta_log_odds(d.total_count, x + 1, -d.logits)),
 }
 """By exact type: a subclass may mean something else."""

@@ -48,7 +48,7 @@ def as_outcome(name: str, value: Any, d: Any, axes: Axes) -> Array:
     return to_array(name, np.ma.masked_where(places < 0, codes)).view(Data)
 
 
-def _is_unchanged(column: Data, levels: list[Any]) -> bool:
+def _is_unchanged(column: Array, levels: list[Any]) -> bool:
     """Arithmetic in place leaves a column its categories."""
     return bool(np.isin(np.asarray(column)[~pd.isna(np.asarray(column))], levels).all())
 

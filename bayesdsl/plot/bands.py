@@ -50,7 +50,7 @@ def forecast(ax: Axes, replicates: HostArray, data: HostArray, x: pd.Series, is_
     """The history as a line, which leads into the bands. Gives a remark on what is left out."""
     places = _places(ax, x, sort=False)[0]
     order = np.argsort(places, kind="stable")
-    ahead = np.count_nonzero(is_ahead)
+    ahead = int(is_ahead.sum())
     cells = order[-ahead - max(_LEAST_HISTORY, _HISTORY_A_STEP * ahead) :]
     predicted = cells[~np.isnan(replicates[0, cells])]
     (bands if len(predicted) > 1 else bars)(ax, places[predicted], quantiles(replicates[:, predicted], prob, 0), prob)

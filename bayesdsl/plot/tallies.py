@@ -78,8 +78,10 @@ def _range(data: HostArray, replicates: HostArray, whole: bool) -> tuple[float, 
 def _bars(ax: Axes, values: HostArray, seen: HostArray, table: HostArray, prob: float) -> None:
     weight = 1 if len(values) <= 25 else 0.6
     ax.bar(values, seen, 0.8, color=style.SILVER, label="observed", gid="observed")
-    ax.vlines(values, *table[1:3], style.BLUE, lw=1.2 * weight, label=f"{style.percent(prob)} predicted", gid="band")
-    ax.vlines(values, *table[3:5], style.BLUE, lw=3.5 * weight, label="50% predicted")
+    ax.vlines(
+        values, table[1], table[2], style.BLUE, lw=1.2 * weight, label=f"{style.percent(prob)} predicted", gid="band"
+    )
+    ax.vlines(values, table[3], table[4], style.BLUE, lw=3.5 * weight, label="50% predicted")
     dot: dict[str, Any] = {"color": style.BLUE, "mfc": "white", "ms": 5.5 * weight, "clip_on": False, "zorder": 4}
     ax.plot(values, table[0], "o", label="median", gid="median", **dot)
 
@@ -123,7 +125,7 @@ def statistic(ax: Axes, name: str, function: Statistic, replicates: HostArray, d
         and high - low > _HEAVY * (np.median(finite) - low) > 0
         and high > 50 * low
     ):
-        edges = np.geomspace(*np.exp(scalars.window(np.log(finite))), _BINS + 1)
+        edges = np.exp(scalars.bin_edges(*scalars.window(np.log(finite)), _BINS, whole=False))
     else:
         edges = _edges(finite, low, high)
     ax.stairs(
@@ -151,4 +153,5 @@ def _edges(values: HostArray, low: float, high: float) -> HostArray:
     places = (np.array([low, high, *distinct]) - distinct[0]) / step
     if not np.allclose(places[2:], places[2:].round(), 0, 1e-6):
         return scalars.bin_edges(low, high, _BINS, whole=False)
-    return np.asarray(distinct[0] + step * scalars.bin_edges(*places[:2].round(6), _BINS, whole=True))
+    first, last = places[:2].round(6)
+    return np.asarray(distinct[0] + step * scalars.bin_edges(first, last, _BINS, whole=True))

@@ -273,7 +273,65 @@ def cauchy_tails(z):
     return mp.atan2(1, -z) / pi, mp.atan2(1, z) / pi
 
 
+def mills(x):
+    """Φ(-x) / φ(x), for x above 0."""
+    return mp.ncdf(-x) / mp.npdf(x) if x < 1e4 else mp.hyp2f0(0.5, 1, -2 / x**2) / x
+
+
+def log_ncdf(z):
+    return normal(z) + log(mills(-z)) if z < 0 else log1p(-normal_tails(z)[1])
+
+
+def log_shifted(x, gap):
+    return normal(x) + log(mills(x + gap)) if x + gap > 0 else gap * (x + gap / 2) + log_ncdf(-x - gap)
+
+
+def less_and_more(x, gap):
+    if x > 0:
+        return (less := decay(-normal(x)) * (mills(x) - mills(x + gap))), 1 - less
+    more = decay(-log_ncdf(x)) + decay(-log_shifted(x, gap))
+    return 1 - more, more
+
+
+def extreme_hazard(x, s, xi):
+    return -log1p(xi * x / s) / xi
+
+
 SCALARS = {
+    "HalfStudentT": Case("++", dist.HalfStudentT, lambda x, df, s: student((x / s) ** 2, df) + log(2 / s), POSITIVE),
+    "SkewNormal": Case(
+        "+r",
+        lambda s, a: dist.SkewNormal(0.0, s, a),
+        lambda x, s, a: log(2) + normal(x, 0, s) + log_ncdf(a * x / s),
+        REALS,
+    ),
+    "ExGaussian": Case(
+        "++",
+        lambda s, rate: dist.ExGaussian(0.0, s, rate),
+        lambda x, s, rate: log(rate) + log_shifted(-x / s, rate * s),
+        REALS,
+        lambda x, s, rate: less_and_more(-x / s, rate * s),
+    ),
+    "InverseGaussian": Case(
+        "++",
+        dist.InverseGaussian,
+        lambda x, m, shape: log(shape / (2 * pi * x**3)) / 2 - shape * (x / m - 1) ** 2 / (2 * x),
+        POSITIVE,
+        lambda x, m, shape: less_and_more(sqrt(shape / x) * (x / m - 1), 2 * sqrt(shape / x))[::-1],
+    ),
+    "GeneralizedExtremeValue": Case(
+        "++",
+        lambda s, xi: dist.GeneralizedExtremeValue(0.0, s, xi),
+        lambda x, s, xi: (xi + 1) * extreme_hazard(x, s, xi) - decay(-extreme_hazard(x, s, xi)) - log(s),
+        POSITIVE,
+        lambda x, s, xi: by_hazard(decay(-extreme_hazard(x, s, xi)))[::-1],
+    ),
+    "ZeroOneInflatedBeta": Case(
+        "+p",
+        lambda size, zoi: dist.ZeroOneInflatedBeta(0.25, size, zoi, 0.5),
+        lambda x, size, zoi: log(zoi / 2) if x in (0, 1) else log1p(-zoi) + beta(x, size / 4, 3 * size / 4),
+        [0.0, 0.3, 0.5, 1.0],
+    ),
     "Normal": located(dist.Normal, normal, normal_tails),
     "Cauchy": located(dist.Cauchy, lambda z: -log(pi * (1 + z * z)), cauchy_tails),
     "Laplace": located(dist.Laplace, lambda z: -abs(z) - log(2), symmetric(lambda z: decay(z) / 2)),
