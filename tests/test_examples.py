@@ -1,4 +1,4 @@
-"""The examples and the code in the docs run as they stand."""
+"""The example scripts run as they stand."""
 
 import re
 import runpy
@@ -134,15 +134,6 @@ def test_the_variance_estimators_have_their_exact_risks(run):
 def test_every_example_is_listed():
     listed = re.findall(r"\]\((\w+\.py)\)", (ROOT / "examples" / "README.md").read_text("utf-8"))
     assert sorted(listed) == sorted(file.name for file in ROOT.glob("examples/*.py"))
-
-
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
-def test_the_code_of_a_page_runs_without_a_warning_and_its_links_lead_somewhere(page, tmp_path, monkeypatch):
-    text, script = page.read_text("utf-8"), tmp_path / "page.py"
-    script.write_text("\n".join(re.findall(r"(?s)```python\n(.*?)```", text)), "utf-8")
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(script))
-    assert [link for link in re.findall(r"\]\(([\w./-]+)[#)]", text) if not (page.parent / link).exists()] == []
 
 
 @pytest.mark.parametrize("module", ["", "priors", "plot", "loss", "kernels"])

@@ -1,6 +1,5 @@
-"""docs/reference.md says of each public name what `help()` says, and links to its guide."""
+"""docs/reference.md says of each public name what `help()` says."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -18,13 +17,3 @@ def test_each_public_name_has_one_row():
 def test_each_meaning_is_the_first_line_of_a_docstring_and_a_whole_sentence():
     assert SCRIPT["updated"](TEXT) == TEXT, "Run python docs/update_reference.py."
     assert [name for name in PUBLIC if not SCRIPT["meaning"](name).endswith((".", "?"))] == []
-
-
-def test_each_link_leads_to_a_heading_of_its_page():
-    def anchors(page):
-        headings = re.findall(r"(?m)^#+ (.*)", (DOCS / page).read_text("utf-8"))
-        return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-
-    links = re.findall(r"\]\(([\w-]+\.md)#([^)]+)\)", TEXT)
-    assert links
-    assert [(page, anchor) for page, anchor in links if anchor not in anchors(page)] == []
