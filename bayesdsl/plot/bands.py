@@ -68,7 +68,7 @@ def forecast(ax: Axes, replicates: HostArray, data: HostArray, x: pd.Series, is_
 
 
 def shares_against(ax: Axes, replicates: HostArray, observed: Sample, x: pd.Series, prob: float) -> None:
-    """For outcomes of 0 or 1, whose own bands would run from 0 to 1: the share of ones among neighbouring rows."""
+    """For binary and ordered outcomes, whose own bands would cover most values: the mean among neighbouring rows."""
     (places, are_labels), data = _places(ax, x), observed.values
     if np.isnan(data).all():
         pools = _pools(places, len(places) if are_labels else _MOST_STEPS)

@@ -61,6 +61,12 @@ def predictive(
         x = forecast.x if stat is None else None
     else:
         data, is_ahead = outcome.data(seen), np.zeros(outcome.cells.size, bool)
+    if outcome.is_weighted and x is None:
+        raise ModelError(
+            f"The rows of {outcome.name!r} have weights, but each has only one replicate in a draw, so the two cannot "
+            "be tallied alike. Write the rows out with np.repeat, predict those from the same fit, and pass their "
+            "outcomes as observed. Or plot the rows as they are, with x=."
+        )
     exists = ~np.isnan(outcome.replicates[0])
     along = None if x is None else outcome.column(x, "x").replace([np.inf, -np.inf], np.nan)
     bounds = None if observed is None or forecast else outcome.bounds
@@ -71,7 +77,12 @@ def predictive(
     if along is not None:
         usable = (usable | (is_ahead.any() & is_known)) & along.notna().to_numpy()
     statistics = {"": None} if stat is None else tallies.statistics(stat)
-    parts = _parts(outcome, by, usable, len(statistics))
+    notes, groups = [], pd.Series("", range(len(data))) if by is None else outcome.column(by, "by")
+    if by is None and stat is None and forecast and forecast.series is not None:
+        first = (labels := forecast.series.unique())[:_MOST_PANELS]
+        by = groups = forecast.series.where(forecast.series.isin(first)).astype(pd.CategoricalDtype(first))
+        notes += [f"The first {len(first)} of {len(labels):,} series."] if len(first) < len(labels) else []
+    parts = _parts(outcome, groups[usable], len(statistics))
     count, is_binary = len(parts) * len(statistics), _is_binary(data) and _is_binary(outcome.replicates)
     columns = len(statistics) if 1 < len(statistics) <= 4 and by is not None else 2 if count == 4 else 3
     size = (6.6, 4) if count == 1 else (3.3, 3.1 if stat is None else 2.4)
@@ -97,13 +108,16 @@ def predictive(
                 elif is_binary:
                     bands.shares_against(ax, expected.values, sample, along[cells], prob)
                     up = f"share of {outcome.categories[1] if outcome.categories else up}"
+                elif outcome.categories:
+                    bands.shares_against(ax, expected.values, sample, along[cells], prob)
+                    up = f"mean of {up}"
                 else:
                     bands.against(ax, expected.values, sample, along[cells], prob)
                 _dress_heights(ax, None if is_binary else outcome.categories)
             style.name_axes(ax, across, up if ax.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
             heading = label if by is not None else f"Predicted {outcome.name}" if function is None else across
             style.title(ax, heading, remark, 50 if count == 1 else 30)
-    notes = [f"{intervals:,} interval-censored cells are drawn within their bounds."] if intervals else []
+    notes += [f"{intervals:,} interval-censored cells are drawn within their bounds."] if intervals else []
     if bounds is not None and (unknown := np.count_nonzero(exists & ~is_known & np.isnan(bounds).any(axis=0))):
         notes.append(f"{unknown:,} censored cells with unknown bounds are left out, so the rest are a selected sample.")
     if bounds is not None and stat is not None:
@@ -114,9 +128,8 @@ def predictive(
     return figure
 
 
-def _parts(outcome: Predictions, by: Any, usable: HostArray, panels_each: int) -> list[tuple[Any, HostArray]]:
+def _parts(outcome: Predictions, groups: pd.Series, panels_each: int) -> list[tuple[Any, HostArray]]:
     """Each label of `by`, with its cells."""
-    groups = (pd.Series("", range(len(usable))) if by is None else outcome.column(by, "by"))[usable]
     parts = [(label, part.index.to_numpy()) for label, part in groups.groupby(groups, observed=True)]
     if not parts:
         raise ModelError(

@@ -18,7 +18,7 @@ from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.plot import style
 from bayesdsl.plot.scalars import Names, Scalar, bin_edges, density, fair_share, is_whole, read_scalars, thinned, window
-from bayesdsl.predictive.predict import bounds_of, existence_of
+from bayesdsl.predictive.predict import bounds_of, existence_of, history_of
 from bayesdsl.results.diagnostics import diagnose, effective_size
 from bayesdsl.results.display import rounded
 from bayesdsl.results.draws import DrawArray, as_draws, read_draws, with_same_rows
@@ -45,7 +45,7 @@ def posterior(
     *,
     names: Names = None,
     measure: Callable[[Any], Any] | None = None,
-    circular: bool = False,
+    circular: bool | None = None,
 ) -> Figure:
     """Plot the density of each scalar, with every piece of its HPD region shaded.
 
@@ -54,7 +54,7 @@ def posterior(
         prob: The probability of the region.
         names: The sites to show, or elements such as `"b[2]"`. By default, all.
         measure: The density of the measure that the region is smallest under, as in `bd.hpd`.
-        circular: Whether the draws are angles, in radians.
+        circular: Whether the draws are angles, in radians. By default, those that a fit marks as angles are.
 
     Returns:
         A Matplotlib figure.
@@ -174,10 +174,12 @@ def joint(a: Any, b: Any, prob: float = 0.95) -> Figure:
     for site in sites:
         if np.prod(site.shape) != 1:
             raise ModelError(
-                f"{site.title} have shape {site.shape}, and joint takes two scalars. Pick an element with .sel(...)."
+                f"{site.title} have shape {site.shape}, but joint takes two scalars. Pick one element with .sel(...)."
             )
     if sites[0].count != sites[1].count:
-        raise ModelError(f"The sites have {[site.count for site in sites]} draws. Pass paired draws, from one run.")
+        raise ModelError(
+            f"a has {sites[0].count:,} draws and b has {sites[1].count:,}. They must be paired, from one fit."
+        )
     points = np.column_stack([site.values.ravel() for site in sites]).astype(float)
     figure, (ax,) = style.panels(size=(5.4, 4.8))
     shown = thinned(points, _MOST_POINTS).copy()
@@ -206,7 +208,7 @@ def joint(a: Any, b: Any, prob: float = 0.95) -> Figure:
 
 def _name(site: DrawArray, otherwise: str) -> str:
     """With the labels that `.sel` leaves behind."""
-    notes = (*bounds_of(str(site.name)), existence_of(str(site.name)))
+    notes = (*bounds_of(str(site.name)), existence_of(str(site.name)), history_of(str(site.name)))
     labels = ",".join(str(coord.values.ravel()[0]) for key, coord in site.coords.items() if key not in notes)
     return f"{site.name or otherwise}{f'[{labels}]' if labels else ''}"
 
@@ -251,7 +253,7 @@ def trace(fit: Any, names: Names = None) -> Figure:
         2 * len(scalars), 2, (4.5, 1.55 if len(scalars) > 2 else 2.3), width_ratios=[6, 1], sharey="row"
     )
     for scalar, path, side in zip(scalars, axes[::2], axes[1::2], strict=True):
-        chains = scalar.chains.astype(float)
+        chains = scalar.on_a_line.chains.astype(float)
         style.title(path, scalar.name, _diagnostics_in_words(chains), 70)
         _paths(path, chains)
         _histograms(side, chains)

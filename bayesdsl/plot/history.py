@@ -1,5 +1,6 @@
 """A forecast joined to the data that came before it."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +9,8 @@ import pandas as pd
 import xarray as xr
 
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.plot.replicates import Predictions, history_of
+from bayesdsl.plot.replicates import Predictions
+from bayesdsl.predictive.predict import history_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +20,8 @@ class Forecast:
     data: HostArray
     x: Any
     is_ahead: HostArray
+    series: Any = None
+    """The label of each cell's series, if there are several."""
 
 
 def as_forecast(outcome: Predictions, seen: Any, x: Any) -> Forecast | None:
@@ -38,12 +42,20 @@ def _by_record(outcome: Predictions, seen: Any, x: Any) -> Forecast | None:
         return None
     length = 1 + np.flatnonzero(is_seen[dims[0]])[-1]
     ahead = xr.DataArray(np.arange(cells.sizes[dims[0]]) >= length, dims=dims).broadcast_like(cells)
-    x, is_ahead = cells[dims[0]] if x is None else x, ahead.transpose(*cells.dims).to_numpy().ravel()
+    x, is_ahead = _steps(cells, dims[0]) if x is None else x, ahead.transpose(*cells.dims).to_numpy().ravel()
     times = outcome.column(x, "x")
     is_text = pd.api.types.infer_dtype(times) in ("string", "categorical")
     if times[is_ahead].isin(times[~is_ahead]).any() or not (is_text or times[~is_ahead].max() < times[is_ahead].min()):
         return None if is_whole else Forecast(outcome, history.to_numpy().ravel(), x, np.zeros(cells.size, bool))
-    return Forecast(outcome, outcome.data(seen) if is_whole else history.to_numpy().ravel(), x, is_ahead)
+    data = outcome.data(seen) if is_whole else history.to_numpy().ravel()
+    others = [outcome.column(cells[dim], "by").astype(str) for dim in cells.dims if dim != dims[0]]
+    series = others[0].str.cat(others[1:], ", ") if len(others) > 1 else next(iter(others), None)
+    return Forecast(outcome, data, x, is_ahead, series)
+
+
+def _steps(cells: xr.DataArray, dim: Any) -> xr.DataArray:
+    """Named for the axis, unless that name was made up."""
+    return cells[dim].rename("step" if re.search(r"dim_\d+$", str(dim)) else dim)
 
 
 def _by_labels(outcome: Predictions, seen: Any, x: Any) -> Forecast | None:
@@ -54,7 +66,7 @@ def _by_labels(outcome: Predictions, seen: Any, x: Any) -> Forecast | None:
     past = seen if isinstance(seen, pd.Series) else seen.to_series()
     if x is None and past.index.name != cells.dims[0]:
         return None
-    times = pd.Index(outcome.column(cells[cells.dims[0]] if x is None else x, "x"))
+    times = pd.Index(outcome.column(_steps(cells, cells.dims[0]) if x is None else x, "x"))
     are_dates = [each.inferred_type in ("datetime64", "date", "period") for each in (times, past.index)]
     are_numbers = all(each.dtype.kind in "iuf" for each in (times, past.index))
     if not (all(are_dates) or are_numbers) or not past.index.is_unique or not times.is_unique:

@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -20,6 +21,7 @@ _Pieces = tuple[tuple[float, float], ...]
 
 _KINDS = {"hpd": "HPD region", "equal-tailed": "equal-tailed interval", "shortest": "shortest interval"}
 _ROOMY_ROWS = 40
+_ONE_COLUMN = 60
 _LONGEST_COLUMN = 100
 _MOST_LABELLED = 500
 _LABELS_OF_A_CROWD = 40
@@ -54,7 +56,7 @@ def forest(
         >>> [label.get_text() for label in figure.axes[0].get_yticklabels()]
         ['high', 'low']
     """
-    prob, scalars = check_prob(prob), read_scalars(draws, names)
+    prob, scalars = check_prob(prob), [each.on_a_line for each in read_scalars(draws, names)]
     kind = kind or ("equal-tailed" if log or len(scalars) > _MOST_LABELLED else "hpd")
     if not isinstance(kind, str) or kind not in _KINDS:
         raise ModelError(f"kind must be one of {quoted(_KINDS)}, but it is {kind!r}.")
@@ -71,6 +73,10 @@ def forest(
     labels = [", ".join(each.labels) if len(sites) == 1 and each.labels else each.name for each in scalars]
     pieces = [_pieces(each, prob, kind) for each in scalars]
     figure, axes = (_crowd if len(scalars) > _MOST_LABELLED else _columns)(labels, medians, pieces)
+    if len(scalars) <= _ONE_COLUMN:
+        for row, words in enumerate(_in_words([each.site for each in scalars], medians, pieces)):
+            look: dict[str, Any] = {"va": "center", "size": 8.5 if len(scalars) <= _ROOMY_ROWS else 6.5}
+            style.note(axes[0], words, (1, row), (8, 0), xycoords=("axes fraction", "data"), **look)
     low, high = np.min([*map(np.min, pieces), *medians]), np.max([*map(np.max, pieces), *medians])
     for ax in axes:
         if log or low < 0 < high:
@@ -94,7 +100,7 @@ def _pieces(scalar: Scalar, prob: float, kind: Any) -> _Pieces:
 
 
 def _columns(labels: list[str], medians: HostArray, pieces: list[_Pieces]) -> tuple[Figure, list[Axes]]:
-    columns = 1 if len(labels) <= 1.5 * _ROOMY_ROWS else max(2, math.ceil(len(labels) / _LONGEST_COLUMN))
+    columns = 1 if len(labels) <= _ONE_COLUMN else max(2, math.ceil(len(labels) / _LONGEST_COLUMN))
     length = math.ceil(len(labels) / columns)
     pitch, text = (0.26, 9.0) if length <= _ROOMY_ROWS else (0.135, 7.0)
     width = (6.4 if columns == 1 else 2.5) + text / 125 * max(len(style.short(label)) for label in labels)
@@ -107,8 +113,6 @@ def _columns(labels: list[str], medians: HostArray, pieces: list[_Pieces]) -> tu
         ax.plot(medians[own], np.arange(len(medians[own])), "o", color=style.BLUE, ms=4.5 * weight, gid="medians")
         style.name_rows(ax, range(len(labels[own])), labels[own], text)
         ax.set_ylim(length - 0.4, -0.6)
-    for row, words in enumerate(map(_in_words, medians, pieces)) if columns == 1 else ():
-        style.note(axes[0], words, (1, row), (8, 0), xycoords=("axes fraction", "data"), va="center", size=text - 0.5)
     return figure, axes
 
 
@@ -117,22 +121,27 @@ def _segments(pieces: list[_Pieces]) -> HostArray:
     return np.array([(row, *piece) for row, own in enumerate(pieces) for piece in own], float).T
 
 
-def _in_words(median: float, pieces: _Pieces) -> str:
-    """With the digits that the nearer end of the interval calls for."""
-    low, high = pieces[0][0], pieces[-1][1]
-    reach = min((abs(end - median) for end in (low, high) if end != median), default=abs(median) or 1.0)
-    is_whole = all(float(each).is_integer() for each in (median, low, high))
-    decimals = 0 if is_whole else max(0, 1 - math.floor(math.log10(reach / 2)))
+def _in_words(sites: list[str], medians: HostArray, pieces: list[_Pieces]) -> list[str]:
+    """With the digits that each interval calls for, and the same number in all rows of a site if that will do."""
+    table = np.array([(median, own[0][0], own[-1][1]) for median, own in zip(medians, pieces, strict=True)], float)
+    distances = np.abs(table[:, 1:] - table[:, :1])
+    reach = np.where(distances > 0, distances, np.inf).min(axis=1)
+    reach = np.where(reach < np.inf, reach, np.abs(medians) + (medians == 0))
+    needed = np.where((table % 1 == 0).all(axis=1), 0, np.maximum(1 - np.floor(np.log10(reach / 2)), 0))
+    usual = np.floor(pd.Series(needed).groupby(np.array(sites)).transform("median").to_numpy())
+    decimals = np.where(np.abs(needed - usual) <= 1, usual, needed).astype(int)
 
-    def spelt(number: float) -> str:
-        if high - low > 30 * reach:  # the ends are of different orders of magnitude
-            text = f"{float(f'{number:.3g}'):,g}"
-        else:
-            text = f"{number:,.{decimals}f}" if decimals <= 6 and abs(number) < 1e9 else rounded(number, reach / 10)
-        return text.replace("-", "−")
+    def spelt(row: int, number: float) -> str:
+        if np.ptp(table[row]) > 30 * reach[row]:  # the ends are of different orders of magnitude
+            return f"{float(f'{number:.3g}'):,g}"
+        is_plain = decimals[row] <= 6 and abs(number) < 1e9
+        return f"{number:,.{decimals[row]}f}" if is_plain else rounded(number, reach[row] / 10)
 
-    ends = f"[{spelt(low)}, {spelt(high)}]" if len(pieces) == 1 else f"in {len(pieces)} pieces"
-    return f"{spelt(median)}  {ends}"
+    words = []
+    for row, own in enumerate(pieces):
+        median, low, high = (spelt(row, number).replace("-", "−") for number in table[row])
+        words.append(f"{median}  [{low}, {high}]" if len(own) == 1 else f"{median}  in {len(own)} pieces")
+    return words
 
 
 def _crowd(labels: list[str], medians: HostArray, pieces: list[_Pieces]) -> tuple[Figure, list[Axes]]:

@@ -38,6 +38,10 @@ class Predictions:
             return None
         return np.stack([self.cells[name].broadcast_like(self.cells).to_numpy().ravel() for name in names])
 
+    @property
+    def is_weighted(self) -> bool:
+        return f"{self.name} (weights)" in self.cells.coords
+
     def column(self, given: Any, what: str) -> pd.Series:
         return column(self.cells, self.name, given, what)
 
@@ -82,10 +86,6 @@ def column(cells: xr.DataArray, name: str, given: Any, what: str, exactly: bool 
             + " Put NaN in rows that have no data, or leave observed out to plot the predictions alone."
             * exactly
         ) from error
-
-
-def history_of(outcome: str) -> str:
-    return f"{outcome} (history)"
 
 
 def data_of(observed: Any, name: str) -> Any:

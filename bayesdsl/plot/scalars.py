@@ -1,7 +1,7 @@
 """Anyone's draws as named scalars; which of them to show, over what range, and with what density."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -13,10 +13,13 @@ import xarray as xr
 
 from bayesdsl.decision import hpd
 from bayesdsl.decision.regions.region import Region
-from bayesdsl.errors import ModelError, quoted
+from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, element_name
+from bayesdsl.results.angles import ORIGIN, unwrapped
 from bayesdsl.results.draws import DrawArray, as_draws, columns_by_chain, read_draws
+from bayesdsl.results.elements import as_printed, find_element
 from bayesdsl.results.posteriors import sites_of
+from bayesdsl.results.summary import informative_cells
 
 Names = str | Iterable[str] | None
 
@@ -30,13 +33,22 @@ class Scalar:
     labels: tuple[str, ...]
     chains: HostArray
     """(chain, draw)"""
+    origin: float | None = None
+    """The start of the turn, if the draws are angles."""
+
+    @property
+    def on_a_line(self) -> "Scalar":
+        """Angles are moved by whole turns to lie around their mean direction."""
+        return self if self.origin is None else Scalar(self.site, self.labels, unwrapped(self.chains, self.origin))
 
     @property
     def name(self) -> str:
         return element_name(self.site, self.labels)
 
     def hpd(self, prob: float, **options: Any) -> Region:
-        region = hpd(as_draws(self.chains, chains=True).rename(self.name), prob, **options)
+        draws = as_draws(self.chains, chains=True).rename(self.name)
+        draws.encoding[ORIGIN] = self.origin
+        region = hpd(draws, prob, **options)
         assert isinstance(region, Region)
         return region
 
@@ -53,13 +65,7 @@ def read_scalars(source: Any, names: Names = None) -> list[Scalar]:
     observed = source.observed if isinstance(getattr(source, "observed", None), xr.Dataset) else {}
     found: list[Scalar] = []
     for name in wanted:
-        sources = [name] if name in sites else [each for each in sites if str(name).startswith(f"{each}[")]
-        cells = [cell for site in sources for cell in _cells(sites[site], site, observed.get(site))]
-        picked = cells if name in sites else [cell for cell in cells if cell.name == name]
-        if name not in sites and not picked:
-            known = [cell.name for cell in cells] or list(sites)
-            raise ModelError(f"There are no draws of {name!r}. Name one of {quoted(known, 12)}.")
-        found += picked
+        found += _cells(sites[name], name, observed.get(name)) if name in sites else [_element(sites, str(name))]
     if not found:
         raise ModelError("There are no draws to plot. Pass a fit, or the draws of a site, as in fit['name'].")
     return found
@@ -76,17 +82,31 @@ def _cells(draws: Any, name: Any, observed: xr.DataArray | None) -> list[Scalar]
         read_draws(draws, name=name)  # refuses, and names the cell
     if observed is not None:
         shown &= np.isnan(observed.to_numpy().ravel())
+    shown &= informative_cells(xr.DataArray(site.values)).ravel()
     labels = product(*_labels(site))
-    return [Scalar(str(name), at, flat[..., cell]) for cell, at in enumerate(labels) if shown[cell]]
+    return [Scalar(str(name), at, flat[..., cell], site.origin) for cell, at in enumerate(labels) if shown[cell]]
+
+
+def _element(sites: Mapping[Any, Any], text: str) -> Scalar:
+    read = {
+        name: read_draws(each, name=name, finite=False) for name, each in sites.items() if text.startswith(f"{name}[")
+    }
+    shapes = {str(name): read[name].shape if name in read else () for name in sites}
+    name, index = find_element(text, shapes, {name: _indexes(site) for name, site in read.items()})
+    site, at = read[name], tuple(labels[k] for labels, k in zip(_labels(read[name]), index, strict=True))
+    chains = read_draws(as_draws(site.values[:, :, *index], chains=True), name=text).values  # refuses NaN
+    return Scalar(name, at, chains, site.origin)
+
+
+def _indexes(site: DrawArray) -> list[pd.Index]:
+    return [
+        pd.Index(site.coords[dim].values, tupleize_cols=False) if dim in site.coords else pd.RangeIndex(size)
+        for dim, size in zip(site.dims, site.shape, strict=True)
+    ]
 
 
 def _labels(site: DrawArray) -> list[list[str]]:
-    return [
-        [str(label) for label in pd.Index(site.coords[dim].values, tupleize_cols=False).astype(str)]
-        if dim in site.coords
-        else [str(place) for place in range(size)]
-        for dim, size in zip(site.dims, site.shape, strict=True)
-    ]
+    return [as_printed(index) for index in _indexes(site)]
 
 
 def fair_share(scalars: list[Scalar], most: int) -> tuple[list[Scalar], str]:

@@ -60,7 +60,7 @@ class SurvivalFunction:
 
         def of(law: Any) -> tuple[Array, Array]:
             low = getattr(law, "low", None) if isinstance(law, (Truncated, *TRUNCATED)) else None
-            found = jnp.asarray(-np.inf if low is None else low, float), log_sf(law, time)
+            found = jnp.asarray(-np.inf if low is None else low, float), log_sf(law, np.full(self._shape, time))
             return tuple(jnp.broadcast_to(each, self._shape).ravel() for each in found)  # type: ignore[return-value]
 
         entries, logs = self._in_draws(of, self._spread(4), 1)

@@ -6,6 +6,7 @@ from plot.artists import drawn, texts
 from scipy import stats
 
 import bayesdsl as bd
+from bayesdsl.results.angles import ORIGIN
 
 DRAWS = 20_000
 NORMAL = np.random.default_rng(0).permutation(stats.norm.ppf((np.arange(DRAWS) + 0.5) / DRAWS))
@@ -63,3 +64,16 @@ def test_each_kind_of_interval_of_an_exponential(kind, tails):
 def test_a_forest_names_what_is_wrong(options, words):
     with pytest.raises(bd.ModelError, match=words):
         bd.plot.forest({"b": NORMAL}, **options)
+
+
+def test_a_correlation_matrix_shows_each_correlation_once_and_any_cell_by_name():
+    matrix = np.eye(2) + np.tanh(NORMAL)[:, None, None] * (1 - np.eye(2))
+    draws = {"R": bd.as_draws(matrix, chains=False)}
+    assert [each.get_text() for each in bd.plot.forest(draws).axes[0].get_yticklabels()] == ["0, 1"]
+    assert bd.plot.trace(draws, "R[1, 0]").axes[0].get_title("left") == "R[1,0]"
+
+
+def test_the_interval_of_an_angle_goes_through_the_cut():
+    angles = bd.as_draws((0.1 * NORMAL) % (2 * np.pi) - np.pi, chains=False)
+    angles.encoding[ORIGIN] = -np.pi
+    assert np.ptp(ends(bd.plot.forest(angles, kind="equal-tailed"))) == pytest.approx(0.392, abs=1e-3)

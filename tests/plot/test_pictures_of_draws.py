@@ -91,7 +91,7 @@ def test_anyones_draws_and_a_choice_of_names(rng):
         assert [each.get_text() for each in bd.plot.forest(source).axes[0].get_yticklabels()] == ["a", "b[n]", "b[s]"]
     assert [ax.get_title("left") for ax in bd.plot.posterior(sites, names=["b[s]", "a"]).axes] == ["b[s]", "a"]
     assert len(bd.plot.trace(pd.DataFrame(rng.normal(size=(100, 3)))).axes) == 6
-    with pytest.raises(bd.ModelError, match=r"no draws of 'b\[w\]'.*b\[n\]"):
+    with pytest.raises(bd.ModelError, match=r"no element 'b\[w\]'.*'n'"):
         bd.plot.trace(sites, "b[w]")
 
 

@@ -94,3 +94,39 @@ def test_a_series_indexed_by_dates_is_the_history_of_later_dates(rng):
 def test_fewer_data_are_not_taken_for_a_history_without_a_reason(rng):
     with pytest.raises(bd.ModelError, match="observed has shape"):
         bd.plot.predictive(replicates(rng.normal(size=(200, 30))), pd.Series(rng.normal(size=24)), x=np.arange(30))
+
+
+def test_each_series_of_a_forecast_gets_a_panel(rng):
+    history = np.where(np.arange(8) < 6, rng.normal(size=(2, 8)), np.nan)
+    y = bd.as_draws(rng.normal(size=(100, 2, 8)), chains=False)
+    y = y.assign_coords({"dim_0": ["south", "north"], "y (history)": (("dim_0", "dim_1"), history)})
+    figure = bd.plot.predictive({"y": y})
+    assert [ax.get_title("left") for ax in figure.axes] == ["south", "north"]
+    np.testing.assert_array_equal(drawn(figure.axes[1], "observed").get_ydata(), history[1, :6])
+
+
+def test_weighted_rows_are_not_tallied_as_if_each_were_one(rng):
+    y = replicates(rng.poisson(1, (100, 3)))["y"].assign_coords({"y (weights)": ("dim_0", [40, 35, 15])})
+    with pytest.raises(bd.ModelError, match="have weights"):
+        bd.plot.predictive({"y": y}, [0, 1, 2])
+
+
+@bd.model
+def trend(t, y=None):
+    bd.observe("y", dist.Normal(bd.sample("slope", dist.Normal(0, 1)) * t, 1), y)
+
+
+@pytest.mark.slow
+def test_a_forecast_has_its_history_and_wholly_new_rows_have_none(rng):
+    t = np.arange(30.0)
+    y = rng.normal(0.2 * t)
+    fit = bd.fit(trend(t[:24], y[:24]), seed=0)
+    predicted = bd.predict(trend(t), fit, seed=0)
+    for arguments in [(predicted,), (predicted, fit), (predicted["y"][..., 24:], fit), (predicted["y"][..., 20:], fit)]:
+        figure = bd.plot.predictive(*arguments)
+        np.testing.assert_array_equal(drawn(figure, "observed").get_data(), [t[:24], y[:24]])
+        assert drawn(figure, "start").get_xdata()[0] == 23.5 and drawn(figure, "median").get_xdata()[-1] == 29
+    figure = bd.plot.predictive(predicted, y, x=2000 + t)
+    np.testing.assert_array_equal(drawn(figure, "held out").get_data(), [2000 + t[24:], y[24:]])
+    with pytest.raises(bd.ModelError, match="observed has shape"):
+        bd.plot.predictive(bd.predict(trend(t / 2), fit, seed=0), fit, x=t / 2)
