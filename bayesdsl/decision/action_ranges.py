@@ -19,6 +19,8 @@ _QUANTILES = np.linspace(0, 1, 33)
 _MOST_OWN_VALUES = 4
 _SCANNED_DRAWS = 1000
 
+_SEARCHED_ALONE = 40_000  # draws whose own best number is found
+
 _MOST_NUMBERS = 30
 _SECTIONS, _SECTION_DRAWS = 20, 500
 _SEARCHED, _FEWEST_SEARCHED = 16_000, 100  # draws whose own best action is found, times the square of its numbers
@@ -77,18 +79,25 @@ class ActionRange:
         found = minimise(lambda at: self._losses.of(float(at[0])).mean(keepdims=True), self._points[:, None])
         return float(found.point[0])
 
-    def least_by_draw(self) -> HostArray:
-        """The loss at the action that is best for each draw alone. Its own values are tried too."""
+    @property
+    def affordable_rows(self) -> HostArray:
+        return _evenly(self._losses, _SEARCHED_ALONE)
+
+    def least_by_draw(self, chosen: HostArray) -> HostArray:
+        """The loss at the action that is best for each of these draws alone. Its own values are tried too."""
         parts = []
-        count = self._losses.posterior.count
-        for rows in batches(count, batch_size(len(self.busy) + _MOST_OWN_VALUES, count)):
+        for batch in batches(len(chosen), batch_size(len(self.busy) + _MOST_OWN_VALUES, len(chosen))):
+            rows = chosen[batch]
             own = self._own[rows].T
             grid = np.sort(np.vstack([np.tile(self.busy[:, None], own.shape[1]), own]), axis=0)
-            parts.append(minimise(functools.partial(self._each_its_own, rows), grid, valleys=2, tolerance=1e-6).value)
+            parts.append(
+                minimise(functools.partial(self._losses.of_pairs, rows), grid, valleys=2, tolerance=1e-6).value
+            )
         return np.concatenate(parts)
 
-    def _each_its_own(self, rows: slice, actions: HostArray) -> HostArray:
-        return self._losses.by_draw(lambda pick: pick(actions), rows)
+
+def _evenly(losses: LossTable, most: int) -> HostArray:
+    return np.linspace(0, losses.posterior.count - 1, min(losses.posterior.count, most)).astype(int)
 
 
 class ActionBox:
@@ -115,9 +124,8 @@ class ActionBox:
     @property
     def affordable_rows(self) -> HostArray:
         """Evenly spaced draws, as many as `least_by_draw` can search in about the time that `best` takes."""
-        count = self._losses.posterior.count
-        most = max(_FEWEST_SEARCHED, _SEARCHED // len(self.low) ** 2 // (1 if self._quick else _SLOWNESS))
-        return np.linspace(0, count - 1, min(count, most)).astype(int)
+        most = _SEARCHED // len(self.low) ** 2 // (1 if self._quick else _SLOWNESS)
+        return _evenly(self._losses, max(_FEWEST_SEARCHED, most))
 
     def best(self) -> tuple[HostArray, HostArray, HostArray]:
         """The action with the least expected loss, its Monte Carlo error, and the best for each section of the draws.
@@ -135,9 +143,8 @@ class ActionBox:
         action = self._search(np.arange(count)[None], starts).solve(lambda _: tolerance)[0][0]
         return action, mcse, rivals
 
-    def least_by_draw(self, rows: HostArray | None = None) -> HostArray:
+    def least_by_draw(self, rows: HostArray) -> HostArray:
         """The loss at the action that is best for each of these draws alone."""
-        rows = np.arange(self._losses.posterior.count) if rows is None else rows
         parts = []
         for batch in batches(len(rows), batch_size(self._starts.size, len(rows))):
             search = self._search(rows[batch, None], self._starts_for(rows[batch, None]))

@@ -4,7 +4,6 @@ Every action is scored on the same draws, so the Monte Carlo error of a differen
 """
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,8 +104,7 @@ def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: Any = Non
     losses = LossTable(Posterior(posterior), loss)
     if bounds is None:
         labels, values = listed_actions(actions)
-        table = losses.table(values)
-        decision = _among(losses.posterior, labels, table, table.min(axis=1))
+        decision = _among(losses.posterior, labels, losses.table(values))
     elif isinstance(searched := searched_within(losses, bounds), ActionRange):
         decision = _between(losses, searched)
     else:
@@ -122,9 +120,7 @@ def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: Any = Non
     return dataclasses.replace(decision, problems=(Problem("infinite_loss", message),))
 
 
-def _among(
-    posterior: Posterior, labels: list[Any], table: HostArray, least: HostArray, best: int | None = None
-) -> Decision:
+def _among(posterior: Posterior, labels: list[Any], table: HostArray, best: int | None = None) -> Decision:
     expected = table.mean(axis=0)
     best = int(expected.argmin()) if best is None else best
     regrets, wins = table - table[:, [best]], table == table.min(axis=1, keepdims=True)
@@ -138,7 +134,7 @@ def _among(
         },
         index=pd.Index(pd.Series(labels).to_numpy(), name="action", tupleize_cols=False),
     )
-    own, saving = rows.iloc[best], table[:, best] - least
+    own, saving = rows.iloc[best], table[:, best] - table.min(axis=1)
     return Decision(
         labels[best],
         float(own["expected_loss"]),
@@ -165,15 +161,12 @@ def _between(losses: LossTable, searched: ActionRange) -> Decision:
     action, (low, high) = searched.best(), searched.ends
     actions = np.union1d(searched.busy, action)
     best, table = int(np.searchsorted(actions, action)), losses.table(actions.tolist())
-    _refuse_if_level(table)
-    least = np.minimum(searched.least_by_draw(), table.min(axis=1))
-    decision = _among(losses.posterior, actions.tolist(), table, least, best)
+    decision = _among_all(losses.posterior, actions.tolist(), table, best, searched)
     is_far = np.abs(np.arange(len(actions)) - best) > _NEAR * len(actions)
     errors = [_error_towards(losses, action, end, table[:, best]) for end in (low, high) if end != action]
     return dataclasses.replace(
         decision,
         resolved=bool(_is_clearly_worse(decision.table)[is_far].all()),
-        prob_best=float((table[:, best] <= least).mean()),
         action_mcse=float(np.mean(errors)),
     )
 
@@ -186,29 +179,30 @@ def _in_a_box(losses: LossTable, searched: ActionBox) -> Decision:
     far = [each for each in (*across, *rivals) if (np.abs(each - action) > _NEAR * widths).any()]
     labels = list(dict.fromkeys(tuple(each.tolist()) for each in (action, *far)))
     table = losses.table(list(np.array(labels)))
-    _refuse_if_level(table)
-    decision = _among(posterior, labels, table, table.min(axis=1), 0)
-    rows, own = searched.affordable_rows, table[:, 0]
-    saving = own[rows] - np.minimum(searched.least_by_draw(rows), table[rows].min(axis=1))
-    # The loss of the chosen action is known in every draw, so it corrects for searching only some of them.
-    slope = np.linalg.lstsq((own[rows] - own[rows].mean())[:, None], saving)[0][0]
-    rest = saving - slope * (own[rows] - own.mean())
-    if len(rows) == posterior.count:
-        error = float(error_of_mean(posterior, saving))
-    else:
-        error = math.hypot(slope * decision.mcse, float(zero_if_certain(mcse_mean(rest[None]), rest[None])))
-    evpi, prob_best = max(float(rest.mean()), 0.0), float((saving <= 1e-9 * np.abs(own[rows])).mean())
-    return dataclasses.replace(
-        decision, action=action, action_mcse=mcse, evpi=evpi, evpi_mcse=error, prob_best=prob_best
-    )
+    return dataclasses.replace(_among_all(posterior, labels, table, 0, searched), action=action, action_mcse=mcse)
 
 
-def _refuse_if_level(table: HostArray) -> None:
+def _among_all(
+    posterior: Posterior, labels: list[Any], table: HostArray, best: int, searched: ActionRange | ActionBox
+) -> Decision:
+    """With perfect information, any action within the bounds may be taken, and not only those of the table."""
     if (table == table[:, :1]).all():
         raise ModelError(
             "loss is the same for every action that was tried within the bounds. Check that it depends on the action, "
             "or narrow the bounds."
         )
+    decision, rows, own = _among(posterior, labels, table, best), searched.affordable_rows, table[:, best]
+    saving = own[rows] - np.minimum(searched.least_by_draw(rows), table[rows].min(axis=1))
+    if len(rows) == posterior.count:
+        evpi, error = saving.mean(), error_of_mean(posterior, saving)
+    else:
+        # The loss of the chosen action is known in every draw, so it corrects for searching only some of them.
+        slope = np.linalg.lstsq((own[rows] - own[rows].mean())[:, None], saving)[0][0]
+        rest = (saving - slope * (own[rows] - own.mean()))[None]
+        evpi, error = rest.mean(), np.hypot(slope * decision.mcse, zero_if_certain(mcse_mean(rest), rest))
+    return dataclasses.replace(
+        decision, evpi=max(float(evpi), 0.0), evpi_mcse=float(error), prob_best=float((saving <= 0).mean())
+    )
 
 
 def _error_towards(losses: LossTable, action: float, end: float, own: HostArray) -> float:

@@ -70,15 +70,15 @@ class KnownLaw:
     def mean(self, values: HostArray) -> float:
         """Of a function's values at the points. It is infinite if the sum still grows where the points end."""
         terms = values * self.quadrature[1]
-        if not np.isnan(terms).any() and not np.abs(terms[self._rim]).sum() <= _RIM_SHARE * np.abs(terms).sum():
-            return np.inf
-        return float(terms.sum())
+        return np.inf if not np.isnan(terms).any() and self._diverges(np.abs(terms)) else float(terms.sum())
 
-    @cached_property
-    def _rim(self) -> HostArray:
+    def _diverges(self, sizes: HostArray) -> bool:
         points, masses = self.quadrature
-        if self.law.discrete:
-            distances = np.abs(points - self.quantile(0.5))
-            is_cut_short = self.law.high - self.law.low >= len(points)
-            return np.asarray(is_cut_short & (distances > distances.max() / 2) & (masses < _LEFT_OUT))
-        return np.asarray((masses < _RIM_MASS) | (np.abs(np.log(np.abs(points))) > np.log(_RIM_SCALE)))
+        if not self.law.discrete:
+            is_at_rim = (masses < _RIM_MASS) | (np.abs(np.log(np.abs(points))) > np.log(_RIM_SCALE))
+            return not sizes[is_at_rim].sum() <= _RIM_SHARE * sizes.sum() < np.inf
+        # Whole numbers reach less far, so the last two doublings of the distance are compared.
+        distances = np.abs(points - self.quantile(0.5))
+        inner, outer = np.histogram(distances, distances.max() * np.array([0.25, 0.5, 1]), weights=sizes)[0]
+        is_cut_short = self.law.high - self.law.low >= len(points) and masses[distances.argmax()] < _LEFT_OUT
+        return bool(sizes.sum() == np.inf or (is_cut_short and outer > max(0.95 * inner, _LEFT_OUT * sizes.sum())))

@@ -176,7 +176,9 @@ def distance_test(
     if members is not None and bounds is not None:
         raise ModelError("Give members= to list the model's members, or bounds= for a range of them; not both.")
     if bounds is not None:
-        distances = searched_within(LossTable(draws, distance, "distance"), bounds).least_by_draw()
+        distances = searched_within(LossTable(draws, distance, "distance"), bounds).least_by_draw(
+            np.arange(draws.count)
+        )
     elif members is not None:
         distances = LossTable(draws, distance, "distance").table(listed_actions(members, "members")[1]).min(axis=1)
     else:

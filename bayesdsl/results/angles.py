@@ -39,6 +39,13 @@ def circular_mean(angles: HostArray, origin: float, weight: HostArray | float = 
     return wrap(np.arctan2(sines, cosines), origin)
 
 
+def sides_of_the_cut(angles: HostArray, origin: float) -> HostArray:
+    """For the elements of (chain, draw, ...) whose draws run across the end of their turn, the side of each draw."""
+    flat = angles.reshape(*angles.shape[:2], -1)
+    is_cut = TURN - np.ptp(flat, axis=(0, 1)) < unwrapped(flat, origin).std(axis=(0, 1))
+    return np.asarray(flat.reshape(-1, flat.shape[2])[:, is_cut] > origin + math.pi)
+
+
 def unwrapped(angles: HostArray, origin: float) -> HostArray:
     """(chain, draw, ...) moved by whole turns to within π of its mean direction, where it can be read as on a line."""
     return np.asarray(angles - TURN * np.round((angles - circular_mean(angles, origin)) / TURN))

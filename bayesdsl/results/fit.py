@@ -12,7 +12,7 @@ import xarray as xr
 
 from bayesdsl.errors import ModelError, Problem, listed
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.results.angles import ORIGIN
+from bayesdsl.results.angles import ORIGIN, origin_of, sides_of_the_cut
 from bayesdsl.results.compact import Rows, as_held, deep_copy, for_xarray
 from bayesdsl.results.display import fit_html, with_problems
 from bayesdsl.results.draws import SAMPLE_DIMS
@@ -157,7 +157,13 @@ class Fit(Draws):
     def modes(self) -> dict[tuple[str, ...], tuple[float, ...]]:
         """For each group of sites whose draws visit separate modes, the share of each mode, from the largest down."""
         visited = {step.sites: sorted(filter(None, step.shares), reverse=True) for step in self.steps if step.shares}
-        return {sites: tuple(shares) for sites, shares in visited.items() if len(shares) > 1}
+        return {sites: tuple(shares) for sites, shares in visited.items() if len(shares) > self._parts_of_a_mode(sites)}
+
+    def _parts_of_a_mode(self, sites: Iterable[str]) -> int:
+        """A sampler sees an angle near ±π as two modes, one at each end of its range."""
+        origins = {name: origin_of(self[name]) for name in sites if name in self and self[name].size}
+        sides = [sides_of_the_cut(self[name].to_numpy(), at) for name, at in origins.items() if at is not None]
+        return len(np.unique(np.hstack(sides), axis=0)) if any(each.size for each in sides) else 1
 
     @property
     def _summarised(self) -> list[str]:

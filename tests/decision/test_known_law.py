@@ -48,6 +48,7 @@ def test_an_intrinsic_estimate():
         (stats.gamma(1.5), loss.Relative(), "no Bayes estimate"),
         (stats.expon(), loss.Linex(-1.5), "no Bayes estimate"),
         (stats.cauchy(), lambda t, a: (t - a) ** 2, "infinite"),
+        (stats.geom(0.5), loss.Linex(-1), "no Bayes estimate"),
         (stats.norm(), loss.Stein(), "positive"),
         (stats.norm(), loss.ZeroOne(), "continuous"),
         (stats.norm([0, 1]), loss.Quadratic(), "scalar distribution"),
@@ -62,6 +63,9 @@ def test_a_mean_may_have_an_infinite_expected_loss():
     with pytest.warns(bd.FitWarning, match="infinite"):
         found = bd.estimate(stats.t(2, loc=3))
     assert (found.value, found.expected_loss) == (pytest.approx(3), np.inf)
+    with pytest.warns(bd.FitWarning, match="infinite"):
+        assert bd.estimate(stats.zipf(3)).expected_loss == np.inf
+    assert bd.estimate(stats.zipf(3.5)).expected_loss == pytest.approx(stats.zipf(3.5).var(), rel=0.05)
 
 
 @pytest.mark.parametrize("law", [GAMMA, stats.cauchy(), stats.beta(0.5, 0.5), stats.poisson(7.3), stats.binom(9, 0.1)])

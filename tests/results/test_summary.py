@@ -38,7 +38,7 @@ def test_an_angle_near_pi_is_summarised_on_the_circle(tmp_path):
     bd.fit(wind(y), seed=0, ess=2000).save(tmp_path / "fit.nc")
     fit = bd.load(tmp_path / "fit.nc")
     row, mu = fit.summary().loc["mu"], fit["mu"]
-    assert not fit.problems and row["r_hat"] < 1.01
+    assert not fit.problems and not fit.modes and row["r_hat"] < 1.01
     assert abs(np.angle(resultant / np.exp(1j * row["mean"]))) < 4 * row["mcse"] < 0.04
     assert (row["mean"], row["sd"]) == pytest.approx((stats.circmean(mu, np.pi, -np.pi), stats.circstd(mu)))
     turns = 2 * np.pi * np.round((row["mean"] - exact.mean()) / (2 * np.pi))

@@ -52,6 +52,8 @@ def estimate(draws: Any, loss: Loss = _QUADRATIC, *, circular: bool | None = Non
             found = exact_estimate(KnownLaw(draws, circular), loss, _action)
         warn(found.problems)
         return found
+    if isinstance(loss, losses.Intrinsic):
+        draws = loss.theta_in(draws)
     site = read_draws(draws, circular=circular)
     with float64(needs_jax=False):
         action = _action(site, loss)

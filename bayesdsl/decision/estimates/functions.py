@@ -16,6 +16,7 @@ from scipy.special import ndtr, ndtri
 
 from bayesdsl.decision.arguments import each_draw
 from bayesdsl.decision.estimates.formulas import Action, Loss
+from bayesdsl.decision.estimates.regression import by_gradient
 from bayesdsl.decision.estimates.search import ExpectedLoss, Losses, joint_action, separate_actions
 from bayesdsl.decision.loss.intrinsic import BLOCK, Intrinsic
 from bayesdsl.errors import ModelError
@@ -242,9 +243,10 @@ def _of_scalar(loss: Intrinsic, theta: HostArray, chains: int) -> Action:
 def _of_vector(loss: Intrinsic, theta: HostArray, chains: int) -> Action:
     exact = _exact(loss, vector=True)
     if loss.has_formula(theta[0]):
-        return joint_action(ExpectedLoss(exact, theta, chains))
+        return by_gradient(loss, theta, chains) or joint_action(ExpectedLoss(exact, theta, chains))
     points, cell_of = _cells(theta)
-    action = joint_action(ExpectedLoss(lambda _, action: exact(points, action)[cell_of], theta, chains, costly=True))
+    risk = ExpectedLoss(lambda _, action: exact(points, action)[cell_of], theta, chains, costly=True)
+    action = by_gradient(loss, points, chains, cell_of) or joint_action(risk)
     # Exact losses for an even share of the draws take the bias of the cells out of the expected loss.
     share = slice(None, None, 1 + (len(theta) - 1) // _EXACT_DRAWS)
     losses = action.losses.ravel()
