@@ -7,8 +7,10 @@ from .comparison.bayes_factors import BayesFactor, bayes_factor
 from .comparison.choosing import compare
 from .comparison.evidence import Evidence, evidence
 from .comparison.goodness import GoodnessOfFit, goodness_of_fit
+from .comparison.log_likelihood import log_likelihood
 from .comparison.loo import Loo, loo
 from .comparison.posteriors import posterior
+from .comparison.sensitivity import sensitivity
 from .decision import Estimate, Interval, estimate, hpd, interval, loss
 from .decision.choices import Decision, decide
 from .decision.information import InformationValue, value_of_information
@@ -24,7 +26,6 @@ from .language.primitives import deterministic, factor, index, observe, sample
 from .planning.plan import Plan
 from .planning.planner import plan
 from .predictive.expect import expect
-from .predictive.log_likelihood import log_likelihood
 from .predictive.predict import predict
 from .predictive.simulate import simulate
 from .program.density import log_density
@@ -130,6 +131,7 @@ __all__ = [
     "risk",
     "sample",
     "score",
+    "sensitivity",
     "simulate",
     "value_of_information",
     "value_of_sample",

@@ -23,7 +23,7 @@ from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.model import Model
 from bayesdsl.language.statements import Factor, Statements, steps_of
 from bayesdsl.numerics.arrays import float64
-from bayesdsl.predictive.log_likelihood import active_factors, by_element, seen_cells
+from bayesdsl.predictive.pointwise import active_factors, by_element, seen_cells
 from bayesdsl.results.compact import Compact
 from bayesdsl.results.fit import Draws
 from bayesdsl.sampling.each_draw import held_draws, in_each_draw, site_draws

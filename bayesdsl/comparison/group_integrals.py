@@ -28,7 +28,7 @@ _POINTS = (1, 32, 128, 256, 1024, 2048, 4096)
 LEVELS = len(_POINTS)
 _FREEDOM = 10
 _MOST_STEPS = 60
-_SMALL_DECREMENT = 1e-5
+_SMALL_DECREMENT = 1e-3
 
 
 class PaddedRule(NamedTuple):

@@ -11,7 +11,7 @@ import numpyro.distributions as nd
 
 from bayesdsl.comparison.bridge import Integral, _bridged
 from bayesdsl.comparison.group_integrals import IMPOSSIBLE
-from bayesdsl.comparison.local_unknowns import Choice, Dependencies
+from bayesdsl.comparison.local_unknowns import Choice, Dependencies, Stored, stored_draws
 from bayesdsl.comparison.unit_densities import UnitDensities
 from bayesdsl.comparison.units import Units
 from bayesdsl.errors import FitWarning, ModelError
@@ -21,9 +21,8 @@ from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.model import Model
 from bayesdsl.language.statements import Factor, Statements
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.predictive.log_likelihood import conditional_terms, terms_of_seen_cells
+from bayesdsl.predictive.pointwise import conditional_terms, terms_of_seen_cells
 from bayesdsl.program.rewrites import masked
-from bayesdsl.results.fit import Draws, Fit
 from bayesdsl.sampling.fit import fit
 
 _LARGE_ERROR, _UNRELIABLE_ERROR = 0.1, 0.5
@@ -37,10 +36,10 @@ class _Restated(Model):
         vars(self).update(name=m.name, body=m.body, _unmatched=None, statements=statements)
 
 
-def columns(densities: UnitDensities, draws: Draws, units: HostArray) -> HostArray:
+def columns(densities: UnitDensities, draws: tuple[Stored, int], units: HostArray) -> HostArray:
     """The densities of some units, as (draw, unit)."""
-    places = np.searchsorted(densities.units, units)
-    return np.concatenate([np.fmax(batch[:, places], IMPOSSIBLE) for batch in densities.in_draws(draws)[0]])
+    places, found = np.searchsorted(densities.units, units), densities.in_batches(*densities.thinned(*draws))
+    return np.concatenate([np.fmax(batch[:, places], IMPOSSIBLE) for batch in found])
 
 
 class Refitter:
@@ -50,28 +49,30 @@ class Refitter:
     through posteriors in which the unit has a power between 0 and 1.
     """
 
-    def __init__(self, m: Model, full_fit: Draws, dependencies: Dependencies, seed: int) -> None:
+    def __init__(self, m: Model, full_fit: tuple[Stored, int], dependencies: Dependencies, seed: int) -> None:
         self._model, self._full_fit, self._dependencies = m, full_fit, dependencies
         self._seeds, self._spare = itertools.count(seed + 1), _MOST_FITS_BETWEEN
 
     def density(self, unit: int, densities: UnitDensities, in_full_fit: HostArray) -> tuple[float, list[str]]:
         """The unit's log density, and any reasons to doubt it."""
-        refit = self._fit(unit, 0.0)
-        found = _bridged(in_full_fit[None], columns(densities, refit, np.array([unit]))[:, 0])[0]
-        if found.mcse > _LARGE_ERROR and self._spare:
+        refit, doubts = self._fit(unit, 0.0)
+        in_refit = columns(densities, refit, np.array([unit]))[:, 0]
+        if not (is_possible := in_refit > IMPOSSIBLE / 2).any():
+            raise ModelError("The data that were left out are impossible in all of its draws, so they have no score.")
+        found = _bridged(in_full_fit[None], in_refit)[0]
+        if found.mcse > _LARGE_ERROR and self._spare and is_possible.all():  # a power does not widen a support
             with contextlib.suppress(ModelError):  # the fit may not have stored the unit's own unknowns
                 found = min(found, self._by_steps(unit, refit), key=lambda each: each.mcse)
-        doubts: list[str] = [each for each in refit.problems if each.kind != "label_switching"]
         if found.mcse > _UNRELIABLE_ERROR:
             doubts.append("Its posterior is so far from that of all the data that the score is only rough.")
         return found.log, doubts
 
-    def _by_steps(self, unit: int, refit: Fit) -> Integral:
+    def _by_steps(self, unit: int, refit: tuple[Stored, int]) -> Integral:
         on = self._dependencies
         choice = Choice(np.arange(on.units.count) == unit, np.zeros_like(on.is_barren))
-        densities = UnitDensities(self._model.declared.statements, on, choice, refit)
+        densities = UnitDensities(on, choice, refit[0])
 
-        def terms(draws: Draws) -> HostArray:
+        def terms(draws: tuple[Stored, int]) -> HostArray:
             return columns(densities, draws, densities.units)[:, 0]
 
         at = {1.0: terms(self._full_fit), 0.0: terms(refit)}
@@ -82,12 +83,15 @@ class Refitter:
             if max(errors) <= _LARGE_ERROR or not self._spare:
                 return Integral(sum(each.log for each in steps), math.hypot(*errors))
             power = float(np.cbrt(pairs[np.argmax(errors)]).mean() ** 3)  # the posterior changes fastest near 0
-            at[power], self._spare = terms(self._fit(unit, power)), self._spare - 1
+            at[power], self._spare = terms(self._fit(unit, power)[0]), self._spare - 1
 
-    def _fit(self, unit: int, power: float) -> Fit:
+    def _fit(self, unit: int, power: float) -> tuple[tuple[Stored, int], list[str]]:
+        """Its draws and its problems."""
         m = _Restated(self._model, _with_power(self._model.statements, self._dependencies.units, unit, power))
         with warnings.catch_warnings(action="ignore", category=FitWarning):
-            return fit(m, seed=next(self._seeds), device="cpu", progress=False)
+            found = fit(m, seed=next(self._seeds), device="cpu", progress=False)
+        problems: list[str] = [each for each in found.problems if each.kind != "label_switching"]
+        return stored_draws(self._model.declared.statements, found), problems
 
 
 def _with_power(statements: Statements, units: Units, unit: int, power: float) -> Statements:

@@ -16,11 +16,11 @@ from bayesdsl.comparison.units import Units
 from bayesdsl.graph.jacobian import sparsity
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.noiseless import Subspace
-from bayesdsl.language.statements import Factor, Site, Statements, steps_of
+from bayesdsl.language.statements import Factor, Site, Statements, missing_cells_of, steps_of
 from bayesdsl.language.tracing import IMPROPER
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.sparse import indicator, row_of_entries, selection
-from bayesdsl.predictive.log_likelihood import terms_of_seen_cells
+from bayesdsl.predictive.pointwise import terms_of_seen_cells
 from bayesdsl.program.conditionals import hmm
 from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.independence import Coupling
@@ -28,6 +28,8 @@ from bayesdsl.program.program import Program
 from bayesdsl.program.rewrites import masked
 from bayesdsl.program.transforms import transform_of
 from bayesdsl.results.compact import Compact
+from bayesdsl.results.fit import Draws
+from bayesdsl.sampling.each_draw import held_draws
 
 _FEW_VALUES = 64
 """A discrete unknown with more values than this, in order, is summed over a window around its draws."""
@@ -39,6 +41,16 @@ _MOST_PASSES = 64
 _MOST_COLOURS = 8
 _LARGEST_DENSE = 10**6
 _DRAWS_FOR_A_WINDOW = 500
+
+Stored = dict[str, Compact]
+"""The draws of some sites, with the chains end to end."""
+
+
+def stored_draws(statements: Statements, fit: Draws) -> tuple[Stored, int]:
+    """Those of all the sites that the fit kept, and their number."""
+    kept = {*fit, *(missing_cells_of(name) for name in statements.imputed if name in fit)}
+    count = fit.dataset.sizes["chain"] * fit.dataset.sizes["draw"]
+    return held_draws(statements, fit, frozenset(statements.sites.keys() & kept)), count
 
 
 class Choice(NamedTuple):
@@ -79,7 +91,7 @@ class Dependencies:
     Terms and elements are each numbered end to end. A vector that a constraint ties together is one element.
     """
 
-    def __init__(self, statements: Statements, units: Units, stored: dict[str, Compact]) -> None:
+    def __init__(self, statements: Statements, units: Units, stored: Stored) -> None:
         program = Program.of(statements)
         self.units, self.stored = units, stored
         self.program = replace(
@@ -134,6 +146,17 @@ class Dependencies:
             if (gains := units & self.units_reading(elements & ~earlier.elements)).any()
         ]
 
+    def choice_of_own(self, cells: dict[str, HostArray]) -> tuple[Choice, list[str]]:
+        """To integrate out these cells of each site, unit by unit; and the sites for which that cannot be done."""
+        wanted = np.zeros_like(self._is_eligible)
+        for name in cells.keys() & self.sites.keys():
+            site = self.sites[name]
+            wanted[self.elements[name]] = np.broadcast_to(cells[name], site.shape).reshape(-1, _cells(site)).any(axis=1)
+        chosen = self._grown(np.zeros_like(wanted), wanted & (self._owner >= 0))
+        left = wanted & ~chosen & ~self.is_barren
+        names = [name for name in cells if (left[self.elements[name]] if name in self.sites else cells[name]).any()]
+        return Choice(np.ones(self.units.count, bool), chosen), names
+
     def groups(self, elements: HostArray) -> Groups:
         chosen = np.flatnonzero(elements)
         found = np.full(len(elements), -1)
@@ -163,19 +186,17 @@ class Dependencies:
                 extra = np.zeros_like(wanted)
                 extra[place] = wanted[place]
                 elements = self._grown(elements, extra)
-        left = np.flatnonzero(wanted & ~elements & (self._direct >= 0))
-        if not left.size:
+        if not (wanted & ~elements & (self._direct >= 0)).any():
             return [Choice(units, elements)]
-        by_unit = self.reads[:, left] @ selection(self._direct[left], self.units.count)
+        holder = np.where((wanted | elements) & ~self.is_in_chain, np.maximum(self._direct, self._owner), -1)
+        held = np.flatnonzero(holder >= 0)
+        by_unit = self.reads[:, held] @ selection(holder[held], self.units.count)
         colours = Coupling({"": by_unit}, {"": self.unit.shape}).colours()
         if colours is None or len(colours) > _MOST_COLOURS:
             return [Choice(units, elements)]
-        choices = []
-        for colour in colours:
-            extra = np.zeros_like(wanted)
-            extra[left] = colour.group[self._direct[left]] >= 0
-            choices.append(Choice(units & (colour.group >= 0), self._grown(elements, extra)))
-        return choices
+        turns = [units & (colour.group >= 0) for colour in colours]
+        common = elements & (holder < 0)
+        return [Choice(each, self._grown(common, np.append(each, False)[holder])) for each in turns if each.any()]
 
     def _grown(self, elements: HostArray, extra: HostArray) -> HostArray:
         """With the extra elements, wherever their groups stay small enough to integrate."""

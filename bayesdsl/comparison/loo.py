@@ -4,6 +4,8 @@ A unit is scored as a new one would be, with its own unknowns integrated out. Wh
 that it shares with a few other units are integrated out too; and where that does not help, the model is refitted.
 """
 
+import itertools
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,17 +14,17 @@ import xarray as xr
 
 from bayesdsl.comparison.criteria import factors_in_the_prior
 from bayesdsl.comparison.left_out_fits import Refitter, columns
-from bayesdsl.comparison.local_unknowns import Choice, Dependencies
+from bayesdsl.comparison.local_unknowns import Choice, Dependencies, Stored, stored_draws
 from bayesdsl.comparison.unit_densities import UnitDensities
 from bayesdsl.comparison.units import Units, units_of
 from bayesdsl.errors import ModelError, Problem, quoted, warn
+from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.language.model import Model, as_model
-from bayesdsl.language.statements import Statements, missing_cells_of
+from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.results.display import card, rounded, with_problems
 from bayesdsl.results.fit import Draws, Fit
 from bayesdsl.results.left_out import left_out_densities, numbers_a_row
-from bayesdsl.sampling.each_draw import held_draws
 from bayesdsl.sampling.identity import require_same_model
 from bayesdsl.sampling.options import Budget, chosen_seed
 
@@ -33,6 +35,7 @@ _DOUBTFUL_K = 0.4
 _SMALL_SHARE = 0.004
 """If no draw has more of the weight than this, the shape of the weights' tail does not matter."""
 _FEWEST_FOR_A_TAIL = 25
+_PUSHED_DRAWS, _PUSHES = 40, (0.3, 1, 3)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -113,6 +116,9 @@ def loo(m: Model, fit: Fit, *, by: Any = None, seed: int | None = None) -> Loo:
 def leave_one_out(m: Model, fit: Draws, units: Units, seed: int) -> Loo:
     """Use it within `float64`."""
     statements, notes = m.declared.statements, []
+    if units.copies.sum() < 2:
+        cause = "the data are a single row" if units.is_by_row else "by= puts all the rows in one unit"
+        raise ModelError(f"LOO needs at least two units, so that one can be predicted from the others, and {cause}.")
     if units.of_cells and units.is_by_row:
         notes.append(f"LOO leaves out single cells of {quoted(units.of_cells)}, each predicted from all the others.")
     if apart := factors_in_the_prior(statements, fit, "LOO"):
@@ -144,11 +150,10 @@ class _Scores:
     """The best estimate so far for each unit."""
 
     def __init__(self, statements: Statements, fit: Draws, units: Units) -> None:
-        self._statements, self._fit, self._units = statements, fit, units
-        kept = {*fit, *(missing_cells_of(name) for name in statements.imputed if name in fit)}
-        self._dependencies = Dependencies(
-            statements, units, held_draws(statements, fit, frozenset(statements.sites.keys() & kept))
-        )
+        self._draws, self._units = stored_draws(statements, fit), units
+        if statements.sites and self._draws[1] < _FEWEST_FOR_A_TAIL:
+            raise ModelError(f"LOO needs at least {_FEWEST_FOR_A_TAIL} draws, and the fit has {self._draws[1]}.")
+        self._dependencies = Dependencies(statements, units, self._draws[0])
         self.log, self.k = np.zeros(units.count), np.full(units.count, np.inf)
         self._is_unsettled = np.zeros(units.count, bool)
         self._densities: list[UnitDensities] = []
@@ -161,14 +166,13 @@ class _Scores:
             if (self.k[choice.units] > _HIGHEST_K).any():
                 for further in self._dependencies.further_choices(choice, choice.units & (self.k > _DOUBTFUL_K)):
                     self._try(further)
+        self.k[_bounding_units(statements, units, *self._draws)] = np.inf
 
     def _try(self, choice: Choice) -> None:
-        densities = UnitDensities(self._statements, self._dependencies, choice, self._fit)
-        (terms, count), units = densities.in_draws(self._fit), densities.units
-        if count < _FEWEST_FOR_A_TAIL and self._statements.sites:
-            raise ModelError(f"LOO needs at least {_FEWEST_FOR_A_TAIL} draws, and the fit has {count}. Draw more.")
+        densities = UnitDensities(self._dependencies, choice, self._draws[0])
+        (draws, count), units = densities.thinned(*self._draws), densities.units
         Budget({"LOO": 8 * len(units)}).require(numbers_a_row(count), "Leave out larger units with by=.")
-        log, k, share = left_out_densities(terms, count, len(units))
+        log, k, share = left_out_densities(densities.in_batches(draws, count), count, len(units))
         k = np.where((k == -np.inf) | ((k > _HIGHEST_K) & (share < _SMALL_SHARE)), 0, np.nan_to_num(k, nan=np.inf))
         is_better = (self._source[units] < 0) | ~densities.is_unsettled
         units = units[is_better]
@@ -180,10 +184,10 @@ class _Scores:
         """The worst units first. Gives those that were refitted, and the problems of their fits."""
         failed = np.flatnonzero(self.k > _HIGHEST_K)
         failed = failed[np.argsort(-self.k[failed], kind="stable")][:MOST_REFITS]
-        refitter, refitted, problems = Refitter(m, self._fit, self._dependencies, seed), [], []
+        refitter, refitted, problems = Refitter(m, self._draws, self._dependencies, seed), [], []
         for source in np.unique(self._source[failed]):
             densities, own = self._densities[source], failed[self._source[failed] == source]
-            for unit, in_full_fit in zip(own, columns(densities, self._fit, own).T, strict=True):
+            for unit, in_full_fit in zip(own, columns(densities, self._draws, own).T, strict=True):
                 try:
                     self.log[unit], doubts = refitter.density(unit, densities, in_full_fit)
                 except ModelError as error:
@@ -213,3 +217,28 @@ class _Scores:
             )
             found.append(Problem("integration", message))
         return found
+
+
+def _bounding_units(statements: Statements, units: Units, draws: Stored, count: int) -> list[int]:
+    """Those that alone bound an unknown, as the largest row does for a Uniform. Their weights fail with a low k.
+
+    They are found by pushing draws away from their mean, until the data of one unit leave the support.
+    """
+    inside = {name: statements.factors[name].support.holds for name in units.of_terms}
+    inside = {name: node for name, node in inside.items() if node.reads and node.reads <= draws.keys()}
+    reads = frozenset[str]().union(*(node.reads for node in inside.values()))
+    some = {name: draws[name][:: math.ceil(count / _PUSHED_DRAWS)] for name in reads}
+    centres = {
+        name: each.mean(axis=0)
+        for name, each in some.items()
+        if each.dtype.kind == "f" and 2 * each[0].size < units.count
+    }
+    found = set[int]()
+    for row, push in itertools.product(range(len(some[min(centres)])), _PUSHES) if centres else ():
+        point = {name: each[row] + push * (each[row] - centres.get(name, each[row])) for name, each in some.items()}
+        with np.errstate(all="ignore"):
+            holds = dict(zip(inside, evaluate_on_host(list(inside.values()), point), strict=True))
+        outside = np.concatenate([np.where(holds[name], -1, units.of_terms[name]) for name in holds], None)
+        if outside.max() >= 0 and np.isin(outside, [-1, outside.max()]).all():
+            found.add(int(outside.max()))
+    return [unit for unit in found if units.copies.to_numpy().flat[unit] == 1]

@@ -26,7 +26,8 @@ from bayesdsl.comparison.group_integrals import (
     log_sum_of,
     rule_at,
 )
-from bayesdsl.comparison.local_unknowns import Choice, Dependencies
+from bayesdsl.comparison.local_unknowns import Choice, Dependencies, Stored
+from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import add, divide, lifted, multiply, simplify, subtract, sum_of, where
 from bayesdsl.graph.elements import Picker
@@ -34,15 +35,13 @@ from bayesdsl.graph.evaluate import Values, evaluate, hoisted, substitute, work
 from bayesdsl.graph.jit import Jitted
 from bayesdsl.graph.node import Node, constant, variable
 from bayesdsl.graph.sums import by_group
-from bayesdsl.language.statements import Factor, Statements
+from bayesdsl.language.statements import Factor, missing_cells_of
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.batching import batch_size, batches, padded
-from bayesdsl.predictive.log_likelihood import conditional_terms
+from bayesdsl.predictive.pointwise import conditional_terms
 from bayesdsl.program.marginalize import GroupedIntegral, sum_chains
 from bayesdsl.program.transforms import transform_of
-from bayesdsl.results.compact import Compact
-from bayesdsl.results.fit import Draws
-from bayesdsl.sampling.each_draw import held_draws, in_batches
+from bayesdsl.sampling.each_draw import in_batches
 
 _POINT, _LABELS, _PASS, _SHARES = "\0point", "\0labels", "\0pass", "\0shares"
 _TOLERANCE = 0.01
@@ -70,8 +69,9 @@ class _Level(NamedTuple):
 class UnitDensities:
     """For the units of one choice. Use it within `float64`."""
 
-    def __init__(self, statements: Statements, dependencies: Dependencies, choice: Choice, fit: Draws) -> None:
-        self.units, self._statements = np.flatnonzero(choice.units), statements
+    def __init__(self, dependencies: Dependencies, choice: Choice, draws: Stored) -> None:
+        """The accuracy of any quadrature is set by a few of the `draws`."""
+        self.units = np.flatnonzero(choice.units)
         self._layout = layout = _Layout(dependencies, choice)
         self._scores, self._integrand = layout.plain_rows(), None
         self.is_unsettled = np.zeros(len(self.units), bool)
@@ -81,31 +81,31 @@ class UnitDensities:
             self._program = Jitted(jax.vmap(self._integrand, (0, None)))
             size = batch_size(layout.term_count * max(layout.width, 1), _MOST_AT_ONCE, _NUMBERS_AT_ONCE)
             self._batch = max(size, _FEWEST_AT_ONCE)
-            self._level = self._settled(self._draws(fit))
+            self._level = self._settled(self._needed(draws))
 
-    @property
-    def reads(self) -> frozenset[str]:
-        """The sites whose draws it needs."""
-        return self._scores.reads if self._integrand is None else self._integrand.reads
-
-    def in_draws(self, fit: Draws) -> tuple[Iterator[HostArray], int]:
-        """Batches of (draw, unit), and the number of draws in them. The draws are thinned if the work is large."""
+    def thinned(self, draws: Stored, count: int) -> tuple[Stored, int]:
+        """Fewer draws where the work is large, and their number."""
         cost = work([self._scores]) if self._integrand is None else self._work(self._level)
-        total = fit.dataset.sizes["chain"] * fit.dataset.sizes["draw"]
-        stride = stride_for(total, len(self.units), cost)
-        draws = {name: each.every(stride, axis=0) for name, each in self._draws(fit).items()}
-        count = math.ceil(total / stride)
+        stride = stride_for(count, len(self.units), cost)
+        return {name: each.every(stride, axis=0) for name, each in draws.items()}, math.ceil(count / stride)
+
+    def in_batches(self, draws: Stored, count: int) -> Iterator[HostArray]:
+        """As (draw, unit)."""
+        draws = self._needed(draws)
         if self._integrand is None:
-            return (each for (each,) in in_batches([self._scores], draws, count)), count
-        return (
-            self._at(draws, padded(batch, self._batch), self._level)[: batch.stop - batch.start]
-            for batch in batches(count, self._batch)
-        ), count
+            yield from (each for (each,) in in_batches([self._scores], draws, count))
+            return
+        for batch in batches(count, self._batch):
+            yield self._at(draws, padded(batch, self._batch), self._level)[: batch.stop - batch.start]
 
-    def _draws(self, fit: Draws) -> dict[str, Compact]:
-        return held_draws(self._statements, fit, self.reads)
+    def _needed(self, draws: Stored) -> Stored:
+        reads = self._scores.reads if self._integrand is None else self._integrand.reads
+        if lacking := sorted(reads - draws.keys()):
+            name = lacking[0].removesuffix(missing_cells_of(""))
+            raise ModelError(f"This needs the draws of '{name}', which the fit did not store. Add it to keep=.")
+        return {name: draws[name] for name in sorted(reads)}
 
-    def _at(self, draws: dict[str, Compact], rows: HostArray, level: _Level) -> HostArray:
+    def _at(self, draws: Stored, rows: HostArray, level: _Level) -> HostArray:
         values = {name: each[rows] for name, each in draws.items()}
         return np.asarray(self._program(values | {"": rows}, level))  # the rows give a length where nothing is read
 
@@ -114,7 +114,7 @@ class UnitDensities:
         nodes = level.rule.size + NEWTON_STEPS * 2 * self._layout.width
         return float(self._integrand.work * level.states.max() * nodes)
 
-    def _settled(self, draws: dict[str, Compact]) -> _Level:
+    def _settled(self, draws: Stored) -> _Level:
         """The lowest level that the next two agree with, in a few draws."""
         total = max(map(len, draws.values()), default=1)
         rows = np.arange(self._batch) * total // self._batch

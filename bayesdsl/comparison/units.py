@@ -16,7 +16,7 @@ from bayesdsl.language.checks import rows_in_words
 from bayesdsl.language.statements import Statements, steps_of
 from bayesdsl.numerics.arrays import HostArray, Shape
 from bayesdsl.numerics.sparse import row_of_entries
-from bayesdsl.predictive.log_likelihood import ELLIPTICAL, has_data, in_order, row_labels, seen_cells
+from bayesdsl.predictive.pointwise import ELLIPTICAL, has_data, in_order, row_labels, seen_cells
 
 
 @dataclass(frozen=True)
@@ -71,17 +71,15 @@ def units_of(statements: Statements, by: Any, rivals: Sequence[Statements] = ())
     else:
         unit, levels = _numbered(statements, by, labels, rows)
         copies, totals = xr.DataArray(np.ones(len(levels)), [levels]), np.bincount(unit, weights * data)
-    if copies.sum() < 2:
-        cause = "the data are a single row" if by is None else "by= puts all the rows in one unit"
-        raise ModelError(f"LOO needs at least two units, so that one can be predicted from the others, and {cause}.")
     of_terms, of_cells, start = {}, {}, 0
     for name, each in rows.items():
         grid = np.full(each.exists.shape, -1)
         grid[each.exists] = unit[start : (start := start + int(each.exists.sum()))]
         if name in split:
             of_cells[name] = grid
-        elif steps_of(name) in statements.factors:
-            of_terms[name], of_terms[steps_of(name)] = grid[..., 0], np.moveaxis(grid[..., 1:], -1, 0)
+        elif (steps := statements.factors.get(steps_of(name))) is not None:
+            in_time = np.moveaxis(grid, steps.time_axis, 0)
+            of_terms[name], of_terms[steps.name] = in_time[0, ...], in_time[1:]
         else:
             of_terms[name] = grid
     return Units(of_terms, of_cells, copies, totals, by is None)
@@ -100,7 +98,9 @@ class _Rows:
         factor, node = statements.factors[name], statements.observed[name]
         exists = seen_cells(statements, factor) if is_split else has_data(statements, name)
         data = np.nan_to_num(node.value.astype(float)) if node.is_constant else np.zeros(node.shape)
-        weights = _spread(frequencies(factor), exists.shape)
+        steps = statements.factors.get(steps_of(name))
+        weights = frequencies(factor) if steps is None else np.expand_dims(frequencies(factor), steps.time_axis)
+        weights = _spread(weights, exists.shape)
         return cls(exists, weights, data.reshape(*exists.shape, -1).sum(axis=-1))
 
 
@@ -247,7 +247,7 @@ def _along(statements: Statements, name: str, dim: str) -> HostArray:
             f"by={dim!r} does not partition the rows of '{name}': some rows belong to "
             f"{'several levels' if is_in_several or codes else 'no level'} of that axis. Pass a label for each row."
         )
-    return found.reshape(exists.shape)
+    return np.asarray(found.reshape(exists.shape))
 
 
 def _numbered(

@@ -59,6 +59,8 @@ class Factor:
     """As the model declared them, so they serve only a program that has not been rewritten."""
     origin: tuple[Any, ...] = ()
     """Where in the user's code it was declared. The turns of a loop have the same one."""
+    time_axis: int = 0
+    """For the steps of a `Markov` chain, whose own first axis is time: the axis of the whole chain that time is."""
 
     @classmethod
     def of(cls, name: str, family: type, value: Node, terms: Node, **parameters: Node) -> "Factor":

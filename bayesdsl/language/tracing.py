@@ -130,7 +130,23 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
         limits={name: each for name, fact in facts.items() if (each := fact.notes.get("limits")) is not None},
         parts={name: fact.notes["part_of"] for name, fact in facts.items() if "part_of" in fact.notes},
     )
+    if body.power == 1:
+        _refuse_copies_of_gaps(statements)
     return with_noiseless_states(statements), lookups
+
+
+def _refuse_copies_of_gaps(statements: Statements) -> None:
+    """The copies would share the imputed cells, and so would count them as if they had been seen."""
+    for name in filter(statements.scores_imputed_cells, statements.imputed):
+        factor = statements.factors[name]
+        if factor.weight.is_constant and not factor.weight.equals(1):
+            cells, steps = statements.imputed[name], statements.factors.get(steps_of(name))
+            has_gap = (cells if steps is None else cells.any(axis=steps.time_axis)).reshape(*factor.shape, -1).any(-1)
+            if (bad := has_gap & (factor.weight.value > 1)).any():
+                raise ModelError(
+                    f"'{name}' is partly missing in {rows_in_words(bad)}, where its weight is above 1, at "
+                    f"{factor.line}. Each copy needs imputed cells of its own: write those rows out with weight 1."
+                )
 
 
 def _replayed(
@@ -288,6 +304,7 @@ class _Facts:
     requirements: tuple[tuple[str, str], ...] = ()
     rebuild: Any = None
     mixed: tuple[type, type] | None = None
+    time_axis: int = 0
 
 
 @unvalidated()
@@ -313,7 +330,7 @@ def _describe(message: Message, unknown: Array | None) -> tuple[_Facts, dict[str
 @unvalidated()
 def _describe_steps(message: Message, d: Any, states: Array) -> tuple[_Facts, dict[str, Any]]:
     """The steps of a Markov chain are a factor of their own, so every rule sees their family and parameters."""
-    facts = _Facts("prior", message["line"], {})
+    facts = _Facts("prior", message["line"], {}, time_axis=len(distribution_of(message).batch_shape))
     return facts, _density(message, d, states, facts)
 
 
@@ -416,6 +433,7 @@ def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any], origin: tuple[An
         support=Check("value", facts.support, nodes["inside"]),
         is_discrete=facts.is_discrete,
         origin=origin,
+        time_axis=facts.time_axis,
         components=facts.mixed
         and Components(facts.mixed[0], nodes["components"][0], facts.mixed[1], nodes["components"][1]),
     )

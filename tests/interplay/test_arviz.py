@@ -85,6 +85,6 @@ def test_a_series_with_a_gap_has_a_term_for_each_step_seen():
 
 def test_refusals(fit):
     with pytest.raises(bd.ModelError, match="this very model"):
-        bd.log_likelihood(two_means(Y + 1), fit)
+        bd.log_likelihood(bd.fix(two_means(Y), mu=0), fit)
     with pytest.raises(bd.ModelError, match=r"'mu'.*keep="):
         bd.log_likelihood(two_means(Y), bd.fit(two_means(Y), seed=0, keep=["is_high"]))

@@ -1,9 +1,8 @@
-"""`log_likelihood`: the pointwise log likelihood, with a term for each observed element in each draw.
+"""The pointwise log likelihood as graphs, with a term for each row that has data.
 
 A multivariate Normal or Student's t also has terms for some of its cells, marginally or given the others.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -12,67 +11,19 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
-import xarray as xr
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import betaln, gammaln
 
-from bayesdsl.errors import ModelError, warn
+from bayesdsl.errors import ModelError
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted, multiply, where
 from bayesdsl.graph.node import Node, constant
-from bayesdsl.language.model import Model, as_model
 from bayesdsl.language.statements import Factor, Statements, steps_of
-from bayesdsl.numerics.arrays import Array, HostArray, float64, positions
-from bayesdsl.results.draws import SAMPLE_DIMS
-from bayesdsl.results.fit import Draws, Fit
+from bayesdsl.numerics.arrays import Array, HostArray, positions
+from bayesdsl.results.fit import Draws
 from bayesdsl.sampling.each_draw import held_draws, in_each_draw
-from bayesdsl.sampling.identity import require_same_model
-from bayesdsl.sampling.options import Budget
 
 ELLIPTICAL = (nd.MultivariateNormal, nd.MultivariateStudentT)
-
-
-def log_likelihood(m: Model, fit: Fit) -> Fit:
-    """The fit, with the log density of each observed element in each draw as `.log_likelihood`.
-
-    Args:
-        m: The model, with the data that were fitted.
-        fit: Draws of it that hold every site that the observations read.
-
-    Returns:
-        A `Fit` whose `.log_likelihood` has an array for each observation. Cells that are missing or do not exist have
-        no term. Where there are any, the rest lie along one axis, by their flat positions. A vector that is partly
-        missing has the density of its other cells.
-
-    Example:
-        >>> @bd.model
-        ... def coin(tosses):
-        ...     p = bd.sample("p", dist.Beta(1, 1))
-        ...     bd.observe("tosses", dist.Bernoulli(p), tosses)
-        >>> m = coin([1, 0, 1])
-        >>> fit = bd.log_likelihood(m, bd.fit(m, seed=0, progress=False))
-        >>> np.allclose(fit.log_likelihood["tosses"][..., 0], np.log(fit["p"]))
-        True
-    """
-    statements = as_model(m).declared.statements
-    require_same_model(m, fit, "log_likelihood")
-    if not statements.observed:
-        raise ModelError(f"'{m.name}' has no observed data, so it has no likelihood. A factor does not count as one.")
-    chains, length = (fit.dataset.sizes[dim] for dim in SAMPLE_DIMS)
-    with float64():
-        nodes = {name: pointwise_terms(statements, name) for name in statements.observed}
-        Budget.of_plain(nodes).require_of_a_fit(chains, length)
-        reads = frozenset[str]().union(*(node.reads for node in nodes.values()))
-        found = in_each_draw(list(nodes.values()), held_draws(statements, fit, reads), chains * length)
-        warn(
-            f"The factor '{name}' is in no row's term, so LOO from these terms is right only if it is a prior."
-            for name in active_factors(statements, fit)[0]
-        )
-    arrays = {}
-    for (name, node), values in zip(nodes.items(), found, strict=True):
-        coords = row_labels(statements, name, has_data(statements, name))
-        arrays[name] = xr.DataArray(values.reshape(chains, length, *node.shape), coords, (*SAMPLE_DIMS, *coords))
-    return dataclasses.replace(fit, log_likelihood=xr.Dataset(arrays, {dim: fit.dataset[dim] for dim in SAMPLE_DIMS}))
 
 
 def active_factors(statements: Statements, fit: Draws) -> tuple[list[str], list[str]]:
@@ -111,11 +62,13 @@ def seen_cells(statements: Statements, factor: Factor) -> HostArray:
     name = next(name for name in statements.observed if factor.name in (name, steps_of(name)))
     first, shape = statements.factors[name], statements.observed[name].shape
     mask = first.mask.value if first.mask.is_constant else np.ones(first.shape, bool)
-    seen = np.broadcast_to(mask.reshape(first.shape + (1,) * (len(shape) - len(first.shape))), shape)
+    if (steps := statements.factors.get(steps_of(name))) is not None:
+        mask = np.expand_dims(mask, steps.time_axis)
+    seen = np.broadcast_to(mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim)), shape)
     if statements.scores_imputed_cells(name):
         seen = seen & ~statements.imputed[name]
-    if steps_of(name) in statements.factors:
-        seen = np.moveaxis(seen, len(first.shape), 0)[0 if factor.name == name else slice(1, None)]
+    if steps is not None:
+        seen = np.moveaxis(seen, steps.time_axis, 0)[0 if factor.name == name else slice(1, None)]
     return np.asarray(seen).reshape(factor.value.shape)
 
 
@@ -182,7 +135,7 @@ def in_order(statements: Statements, name: str, of: Callable[[Factor], Node]) ->
     if (steps := statements.factors.get(steps_of(name))) is None:
         return of(first)
     in_time = positions((1 + steps.shape[0], *first.shape))
-    return build.take(build.join([of(first), of(steps)]), np.moveaxis(in_time, 0, -1))
+    return build.take(build.join([of(first), of(steps)]), np.moveaxis(in_time, 0, steps.time_axis))
 
 
 def terms_of_seen_cells(statements: Statements, factor: Factor) -> Node:
