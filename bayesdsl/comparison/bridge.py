@@ -73,7 +73,7 @@ def from_draws(
         at_proposals = np.r_[at_proposals, _log_ratios(scorer, proposal, more)]
         if not np.isfinite(at_proposals).any():
             raise ModelError("No proposal fell where the posterior is positive, so the evidence cannot be estimated.")
-        found, of_proposals = (by_weights(at_proposals), None) if at_draws is None else _bridged(at_draws, at_proposals)
+        found, of_proposals = (by_weights(at_proposals), None) if at_draws is None else bridged(at_draws, at_proposals)
         if (found.mcse if of_proposals is None else 2 * of_proposals) <= WANTED_ERROR or len(at_proposals) >= most:
             break
         if at_draws is not None and len(at_proposals) > 8 * at_draws.size:
@@ -181,7 +181,7 @@ def _log_ratios(scorer: BatchedDensity, proposal: _Proposal, points: Points) -> 
     return np.where(logs > -np.inf, logs - proposal.log_density(points), -np.inf)
 
 
-def _bridged(at_draws: HostArray, at_proposals: HostArray) -> tuple[Integral, float]:
+def bridged(at_draws: HostArray, at_proposals: HostArray) -> tuple[Integral, float]:
     """With the part of its error that more proposals would remove. Dependent draws count by their effective number."""
     finite = np.r_[at_draws[np.isfinite(at_draws)], at_proposals[np.isfinite(at_proposals)]]
     effective = np.fmin(effective_size(at_draws.clip(finite.min(), finite.max())), at_draws.size)

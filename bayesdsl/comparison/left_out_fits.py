@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import numpyro.distributions as nd
 
-from bayesdsl.comparison.bridge import Integral, _bridged
+from bayesdsl.comparison.bridge import Integral, bridged
 from bayesdsl.comparison.group_integrals import IMPOSSIBLE
 from bayesdsl.comparison.local_unknowns import Choice, Dependencies, Stored, stored_draws
 from bayesdsl.comparison.unit_densities import UnitDensities
@@ -59,7 +59,7 @@ class Refitter:
         in_refit = columns(densities, refit, np.array([unit]))[:, 0]
         if not (is_possible := in_refit > IMPOSSIBLE / 2).any():
             raise ModelError("The data that were left out are impossible in all of its draws, so they have no score.")
-        found = _bridged(in_full_fit[None], in_refit)[0]
+        found = bridged(in_full_fit[None], in_refit)[0]
         if found.mcse > _LARGE_ERROR and self._spare and is_possible.all():  # a power does not widen a support
             with contextlib.suppress(ModelError):  # the fit may not have stored the unit's own unknowns
                 found = min(found, self._by_steps(unit, refit), key=lambda each: each.mcse)
@@ -78,7 +78,7 @@ class Refitter:
         at = {1.0: terms(self._full_fit), 0.0: terms(refit)}
         while True:
             pairs = list(itertools.pairwise(sorted(at)))
-            steps = [_bridged((high - low) * at[high][None], (high - low) * at[low])[0] for low, high in pairs]
+            steps = [bridged((high - low) * at[high][None], (high - low) * at[low])[0] for low, high in pairs]
             errors = [each.mcse for each in steps]
             if max(errors) <= _LARGE_ERROR or not self._spare:
                 return Integral(sum(each.log for each in steps), math.hypot(*errors))

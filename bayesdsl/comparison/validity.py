@@ -9,7 +9,7 @@ import numpyro.distributions as nd
 from bayesdsl.approximate.density import ParameterDensity
 from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model
-from bayesdsl.language.statements import Factor, Statements
+from bayesdsl.language.statements import Factor, Statements, steps_of
 from bayesdsl.numerics.arrays import HostArray
 
 
@@ -34,7 +34,10 @@ def scored_data(statements: Statements) -> ScoredData:
         factor = statements.factors[name]
         if not (node.is_constant and factor.mask.is_constant):
             raise ModelError(f"The data of '{name}' depend on an unknown, so its evidence is not that of fixed data.")
-        by_cell = factor.shape + (1,) * (len(node.shape) - len(factor.shape))
+        shape = factor.shape
+        if (steps := statements.factors.get(steps_of(name))) is not None:
+            shape = (*shape[: steps.time_axis], 1, *shape[steps.time_axis :])
+        by_cell = shape + (1,) * (len(node.shape) - len(shape))
         exists = factor.mask.value.reshape(by_cell)
         if statements.scores_imputed_cells(name):
             exists = exists & ~statements.imputed[name]

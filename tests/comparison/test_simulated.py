@@ -142,7 +142,7 @@ def test_refusals():
     def weighed():
         bd.factor("penalty", -(bd.sample("x", dist.Normal()) ** 2))
 
-    with pytest.raises(bd.ModelError, match=r"'penalty' is a factor.*normaliser is unknown"):
+    with pytest.raises(bd.ModelError, match=r"'penalty' is a factor.*normalising constant is unknown"):
         bd.evidence(weighed())
     with pytest.raises(bd.ModelError, match="method must be"):
         bd.evidence(pumps(), method="harmonic")

@@ -64,6 +64,16 @@ def test_the_losses_of_a_linear_model():
 
 
 @pytest.mark.slow
+def test_the_entropy_estimate_of_a_linear_model_matches_the_predictive_moments():
+    sd = np.exp(0.3 * RNG.normal(size=2000))
+    found = bd.estimate({"b": bd.as_draws(DRAWS, chains=False), "sd": sd}, Intrinsic(linear(X), "kl"))
+    variance = np.mean(sd**2) + (DRAWS @ X.T).var(axis=0).mean()
+    assert found.value.parameter.values.tolist() == ["b[0]", "b[1]", "sd"]
+    np.testing.assert_allclose(found.value, [*DRAWS.mean(0), variance**0.5], atol=1e-3)
+    np.testing.assert_allclose(found.mcse[:2], DRAWS.std(0) / 2000**0.5, rtol=0.2)
+
+
+@pytest.mark.slow
 def test_the_hellinger_estimate_of_a_poisson_regression():
     def risk(action):
         return np.mean(2 - 2 * np.exp(-np.square(np.exp(DRAWS @ X.T / 2) - np.exp(X @ action / 2)).sum(1) / 2))

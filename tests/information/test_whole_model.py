@@ -76,12 +76,14 @@ def test_outcomes_add_up_and_a_simplex_loses_its_last_element():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("y", [Y > 0], ids=["overlapping"])
+@pytest.mark.parametrize("y", [Y > 0, X[:, 1] > 0], ids=["overlapping", "separated"])
 def test_the_mode_under_jeffreys_prior_is_firths_estimate(y):
     def penalised(b):
         return stats.bernoulli.logpmf(y, special.expit(X @ b)).sum() + np.linalg.slogdet(weighted_squares(X, b))[1] / 2
 
-    found = bd.map_estimate(bd.priors.jeffreys(logistic(X, y))).values
+    m = bd.priors.jeffreys(logistic(X, y))
+    bd.plan(m)  # which would refuse an improper posterior
+    found = bd.map_estimate(m).values
     firth = optimize.minimize(lambda b: -penalised(b), np.zeros(3)).x
     np.testing.assert_allclose([found["a"], *found["b"]], firth, atol=1e-4)
 

@@ -76,7 +76,7 @@ class _Risk:
         some = self.affordable(root.shape[1])
         here, *nearby = (self(action + _NUDGE * way, some)[1].mean(axis=0) @ root for way in (0, *root.T))
         slopes = (np.array(nearby) - here) / _NUDGE
-        return np.asarray(slopes + slopes.T) / 2
+        return np.asarray((slopes + slopes.T) / 2)
 
     def affordable(self, passes: int) -> HostArray:
         """An even share of the draws."""

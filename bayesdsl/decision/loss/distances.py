@@ -52,7 +52,7 @@ def has_formula(data: DataSet, distance: str) -> bool:
 
 def summed_over_rows(first: DataSet, second: DataSet, distance: str) -> Array:
     """The Kullback-Leibler divergence; or for Hellinger's distance, Bhattacharyya's. Both add up over rows."""
-    total = 0.0
+    total = jnp.zeros(())
     for (f, weight), (g, _) in zip(first, second, strict=True):
         own, other = unwrap(f), unwrap(g)
         rows = _closed_forms(own.base, other.base, of_rows=True).get(distance)
@@ -80,7 +80,8 @@ def _row_by_row(f: Elements, g: Elements, distance: str) -> Array:
 
     def of_row(row: Array) -> Array:
         own = [jnp.asarray(leaf)[row] if jnp.shape(leaf)[:1] == cells.shape else leaf for leaf in leaves]
-        return _of_scalars(*map(_unbatched, jax.tree.unflatten(structure, own)), distance)
+        first, second = map(_unbatched, jax.tree.unflatten(structure, own))
+        return _of_scalars(first, second, distance)
 
     return lax.map(of_row, cells).reshape(f.shape)
 
@@ -246,7 +247,7 @@ def _two_chances(law: Any) -> list[Array]:
 
 
 def _categorical(f: Any, g: Any) -> _ByDistance:
-    p, q = (jnp.moveaxis(each.probs / each.probs.sum(-1, keepdims=True), -1, 0) for each in (f, g))
+    p, q = (list(jnp.moveaxis(each.probs / each.probs.sum(-1, keepdims=True), -1, 0)) for each in (f, g))
     return _of_chances(p, q)
 
 
