@@ -224,7 +224,7 @@ def _along(statements: Statements, name: str, dim: str) -> HostArray:
             "bd.index, or pass a label for each row."
         )
     if dim in dims:
-        return np.indices(shape[: dims.index(dim) + 1])[-1]
+        return np.asarray(np.indices(shape[: dims.index(dim) + 1])[-1])
     codes = statements.axes[dim].codes if dim in statements.axes else []
     codes = [np.asarray(each) for each in codes if np.ndim(each) and _leads(np.shape(each), shape)]
     if codes and all(np.array_equal(each, codes[0]) for each in codes):
@@ -247,7 +247,7 @@ def _along(statements: Statements, name: str, dim: str) -> HostArray:
             f"by={dim!r} does not partition the rows of '{name}': some rows belong to "
             f"{'several levels' if is_in_several or codes else 'no level'} of that axis. Pass a label for each row."
         )
-    return np.asarray(found.reshape(exists.shape))
+    return found.reshape(exists.shape)
 
 
 def _numbered(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 from numpyro.distributions import Distribution
-from numpyro.primitives import Messenger, apply_stack
+from numpyro.primitives import apply_stack
 
 from bayesdsl.errors import ModelError
 from bayesdsl.language.data import Codes, Data, is_traced
@@ -15,6 +15,7 @@ from bayesdsl.language.missing import Gaps, limits
 from bayesdsl.language.outcomes import as_outcome
 from bayesdsl.language.running import BodyRun, current_run, expand_to_data
 from bayesdsl.language.statements import axis_names, completed
+from bayesdsl.language.weights import Scaled, scale_and_mask
 from bayesdsl.numerics.arrays import Array, Shape
 
 _Sizes = int | Sequence[int] | None
@@ -100,39 +101,21 @@ def observe(
     has_data = value is not None and name not in _run(name).freed
     scale = None
     if weights is not None and has_data:
-        scale, exists = _scale_and_mask(name, jnp.asarray(weights, float), exists, d.batch_shape)
+        if not _expands(np.shape(weights), d.batch_shape):
+            raise ModelError(
+                f"'{name}': weights= has shape {np.shape(weights)}, and the observations have shape {d.batch_shape}. "
+                "Give one weight for each observation; to weight the rows of a matrix, use weights[:, None]."
+            )
+        scale, exists = scale_and_mask(jnp.asarray(weights, float), exists)
+        notes["weights"] = True
     if not has_data or (missing == "raise" and censored is None):
-        with _Scaled(scale):
+        with Scaled(scale):
             return numpyro.sample(name, d if exists is None else d.mask(exists), obs=value, infer=notes)
     if is_traced((value, exists)):
         raise ModelError(f"'{name}': missing= and censored= need its data and where= to be known, not unknowns.")
     gaps = Gaps(name, d, np.asarray(value), np.broadcast_to(True if exists is None else exists, d.batch_shape))
-    with _Scaled(scale):
+    with Scaled(scale):
         return _observe_with_gaps(gaps, missing == "impute", censored, notes)
-
-
-def _scale_and_mask(name: str, weights: Array, exists: Array | None, shape: Shape) -> tuple[Array, Array | None]:
-    """A row of weight 0 does not exist, and so may hold anything."""
-    if not _expands(weights.shape, shape):
-        raise ModelError(
-            f"'{name}': weights= has shape {weights.shape}, and the observations have shape {shape}. Give one weight "
-            "for each observation; to weight the rows of a matrix, use weights[:, None]."
-        )
-    if is_traced(weights) or not weights.all():
-        exists = weights != 0 if exists is None else exists & (weights != 0)
-    return weights if exists is None else jnp.where(exists, weights, 1), exists
-
-
-class _Scaled(Messenger):  # type: ignore[misc]
-    """As NumPyro's `scale`, whose own check of the weights would not say which rows are wrong."""
-
-    def __init__(self, scale: Array | None) -> None:
-        super().__init__()
-        self._scale = scale
-
-    def process_message(self, message: dict[str, Any]) -> None:
-        if self._scale is not None and message["type"] == "sample" and message["is_observed"]:
-            message["scale"] = self._scale
 
 
 def _observe_with_gaps(gaps: Gaps, imputes: bool, bounds: Any, notes: dict[str, Any]) -> Array:

@@ -37,7 +37,6 @@ from bayesdsl.graph.mahalanobis import with_distances
 from bayesdsl.graph.node import Node, constant, ordered, variable
 from bayesdsl.graph.operations import Lookup
 from bayesdsl.graph.tables import once_a_label
-from bayesdsl.language.checks import rows_in_words
 from bayesdsl.language.noiseless import with_noiseless_states
 from bayesdsl.language.running import Body, Message, distribution_of
 from bayesdsl.language.statements import (
@@ -55,6 +54,7 @@ from bayesdsl.language.statements import (
     steps_of,
 )
 from bayesdsl.language.turns import VALUE, Turn, alike, is_array
+from bayesdsl.language.weights import check_weights
 from bayesdsl.numerics.arrays import Array, Shape
 
 IMPROPER = (ImproperPrior, nd.ImproperUniform)
@@ -131,22 +131,8 @@ def trace(body: Body) -> tuple[Statements, list[Lookup]]:
         parts={name: fact.notes["part_of"] for name, fact in facts.items() if "part_of" in fact.notes},
     )
     if body.power == 1:
-        _refuse_copies_of_gaps(statements)
+        check_weights(statements, [name for name, fact in facts.items() if "weights" in fact.notes])
     return with_noiseless_states(statements), lookups
-
-
-def _refuse_copies_of_gaps(statements: Statements) -> None:
-    """The copies would share the imputed cells, and so would count them as if they had been seen."""
-    for name in filter(statements.scores_imputed_cells, statements.imputed):
-        factor = statements.factors[name]
-        if factor.weight.is_constant and not factor.weight.equals(1):
-            cells, steps = statements.imputed[name], statements.factors.get(steps_of(name))
-            has_gap = (cells if steps is None else cells.any(axis=steps.time_axis)).reshape(*factor.shape, -1).any(-1)
-            if (bad := has_gap & (factor.weight.value > 1)).any():
-                raise ModelError(
-                    f"'{name}' is partly missing in {rows_in_words(bad)}, where its weight is above 1, at "
-                    f"{factor.line}. Each copy needs imputed cells of its own: write those rows out with weight 1."
-                )
 
 
 def _replayed(
@@ -421,7 +407,6 @@ def _rebuilt(make: Callable[[list[Array]], Any], shape: Shape, leaves: list[Arra
 
 
 def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any], origin: tuple[Any, ...] = ()) -> Factor:
-    _check_weights(name, facts, nodes["weight"])
     needs = zip(facts.requirements, nodes["requirements"], strict=True)
     return Factor(
         name,
@@ -437,17 +422,6 @@ def _factor(name: str, facts: _Facts, nodes: Mapping[str, Any], origin: tuple[An
         components=facts.mixed
         and Components(facts.mixed[0], nodes["components"][0], facts.mixed[1], nodes["components"][1]),
     )
-
-
-def _check_weights(name: str, facts: _Facts, weight: Node) -> None:
-    if not weight.is_constant or weight.equals(1):
-        return
-    for bad, what in ((weight.value < 0, "negative"), (~np.isfinite(weight.value), "NaN or infinite")):
-        if bad.any():
-            raise ModelError(
-                f"The weights of '{name}' are {what} in {rows_in_words(bad)}, at {facts.line}. A weight is the number "
-                "of times that its row counts, so it must be finite and at least 0."
-            )
 
 
 def _site(name: str, unknown: Node, facts: _Facts, nodes: Mapping[str, Any]) -> Site:

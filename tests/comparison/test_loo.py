@@ -352,3 +352,16 @@ def test_copies_cannot_share_the_imputed_cells_of_a_vector():
     assert "y [2, 2]" in repr(pairs([1, 3]))
     with pytest.raises(bd.ModelError, match="partly missing in row 0, where its weight is above 1"):
         pairs([3, 1])
+
+
+def test_copies_share_a_latent_variable_only_if_the_rows_are_labelled():
+    @bd.model
+    def classes(is_labelled):
+        row = bd.index("row", list("abc")) if is_labelled else np.arange(3)
+        z = bd.sample("z", dist.Bernoulli(0.5), shape=3, dims="row")
+        bd.observe("y", dist.Normal(z[row], 1), Y[:3], weights=[1, 4, 2])
+
+    exact = 3 * np.log(0.5) + stats.norm.logpdf(Y[:3], 1) @ [1, 4, 2]
+    assert float(bd.log_density(classes(True))({"z": np.ones(3, int)})) == pytest.approx(exact)
+    with pytest.raises(bd.ModelError, match="copies of a row would all share that unknown"):
+        classes(False)
