@@ -134,7 +134,8 @@ def _needed(program: Program, priors: bool, gaps: Collection[str]) -> list[str]:
 
 def _cannot_integrate(names: Sequence[str], why: str) -> ModelError:
     return ModelError(
-        f"The unknowns in {quoted(names)} cannot be integrated out, since {why}. bd.fit draws them with the rest."
+        f"The unknowns in {quoted(names)} cannot be integrated out, since {why}. Use bd.fit, which samples them along "
+        "with the parameters."
     )
 
 

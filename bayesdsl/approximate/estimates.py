@@ -73,8 +73,8 @@ def mle(m: Model, *, init: Mapping[str, Any] | None = None) -> "MaximumLikelihoo
         found = search(as_model(m), priors=False, init=init)
         if unread := hyperparameters(found.target.program, found.target.sites):
             message = (
-                f"{quoted(unread)} enter only through priors, which are dropped, so they have no estimate and nothing "
-                "is pooled. Use bd.fit for a hierarchy."
+                f"{quoted(unread)} appear only in priors, and maximum likelihood ignores priors. So they have no "
+                "estimate, and the random effects are not pooled. Use bd.fit for a hierarchical model."
             )
             found.problems.append(Problem("not_pooled", message, unread))
         return MaximumLikelihood(
@@ -202,8 +202,8 @@ def element_names(target: ModeTarget) -> tuple[str, ...]:
 def refuse_if_too_wide(target: ModeTarget, what: str) -> None:
     if (size := sum(site.size for site in target.continuous.values())) > _LARGEST_MATRIX:
         raise ModelError(
-            f"{what} needs a dense matrix, for at most {_LARGEST_MATRIX:,} numbers, and the model has {size:,}. Use "
-            "bd.fit, or bd.map_estimate for the mode alone."
+            f"{what} needs a dense matrix, which is limited to at most {_LARGEST_MATRIX:,} parameters, and the model "
+            f"has {size:,}. Use bd.fit, or bd.map_estimate for the mode alone."
         )
 
 

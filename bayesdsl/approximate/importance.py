@@ -87,8 +87,9 @@ def importance(m: Model, proposal: Mapping[str, Any], *, draws: int, seed: int |
         ess, k = effective_count(log_weights), float(pareto_k(weights))
         uncovered = proposer.uncovered(values, log_weights)
     message = (
-        f"A few draws carry the weight (Pareto k {k:.2f}, ESS {ess:,.0f} of {draws:,}), so means and their errors "
-        "cannot be trusted. Centre the proposal on the posterior and give it heavier tails, or use bd.fit."
+        f"A few draws carry nearly all the importance weight (Pareto k {k:.2f}, ESS {ess:,.0f} of {draws:,}), so means "
+        "and their errors cannot be trusted. Centre the proposal on the posterior and give it heavier tails, or use "
+        "bd.fit."
     )
     problems = [Problem("pareto_k", message)] if k > _HIGHEST_K or ess < min(_LEAST_ESS, draws / 4) else []
     warn(problems)
@@ -154,8 +155,8 @@ class WeightedDraws:
             return mean, np.linalg.norm(weights * (values - mean), axis=0) / weights.sum()
         if abs(top) > 700:
             raise ModelError(
-                f"The weights are about exp({top:.0f}), beyond what a float holds. Use normalise=True, or work with "
-                "log_weights."
+                f"The weights are about exp({top:.0f}), which is outside the range of a float. Use normalise=True, or "
+                "work with log_weights."
             )
         mean = (weights * values).sum(0) / total
         squares = ((weights * values - mean) ** 2).sum(0) + (total - len(values)) * mean**2
@@ -274,7 +275,10 @@ class _Proposer:
             try:
                 return draw(RandomStream.from_key(numpyro.prng_key()), d)
             except NotImplementedError:
-                raise ModelError(f"'{message['name']}' has no `sample`. Add it to the proposal.") from None
+                raise ModelError(
+                    f"The prior of '{message['name']}' has no `sample` method, so it cannot serve as the proposal. Add "
+                    "that site to the proposal."
+                ) from None
 
         sites = self._statements.sites
         if len(proposed) == len(sites):
@@ -311,10 +315,15 @@ class _Proposer:
 
 def _checked_proposal(site: Site, given: Any) -> UserLaw:
     if not isinstance(given, Distribution) or isinstance(unwrap(given).base, Delta):
-        raise ModelError(f"The proposal for '{site.name}' must be a distribution from bayesdsl.dist, with a spread.")
+        raise ModelError(
+            f"The proposal for '{site.name}' must be a distribution from bayesdsl.dist, and cannot be a single point."
+        )
     simplex = type(constraints.simplex)
     if isinstance(elementary(given.support), simplex) != isinstance(site.support.joint, simplex):
-        raise ModelError(f"Only one of '{site.name}' and its proposal lies on a simplex. Both must, or neither.")
+        raise ModelError(
+            f"Only one of '{site.name}' and its proposal lies on a simplex. Give a proposal with the same support as "
+            "the site."
+        )
     law = UserLaw([site], lambda _: given)
     try:
         jax.eval_shape(lambda key: law.draw({}, RandomStream(key)), np.uint64(0))

@@ -99,7 +99,9 @@ class Ellipsoid:
         if size == 1 and points.ndim < 2:
             points = points[..., None]
         if points.shape[-1:] != (size,):
-            raise ModelError(f"The points must have shape (n, {size}), a column an element; got {points.shape}.")
+            raise ModelError(
+                f"The points must have shape (n, {size}), with one column for each parameter; got {points.shape}."
+            )
         offsets, root = points - self.centre, self._normal.root
         white = offsets @ self._normal.whitening.T
         slack = 1e-3 * np.linalg.norm(root, axis=1) + 1e-6 * np.abs(self.centre)
@@ -184,8 +186,8 @@ def _other_modes(found: Multistart, normal: NormalApproximation) -> list[Problem
             shortfall = normal.log_density - other.log_density
         if shortfall < _NOTABLE_MODE:
             message = (
-                f"There is another mode, with log density {other.log_density:.6g} against {normal.log_density:.6g}, "
-                "and the approximation leaves its mass out. Use bd.fit."
+                f"The posterior has another mode, with log density {other.log_density:.6g} against "
+                f"{normal.log_density:.6g} at the highest, and the Laplace approximation ignores it. Use bd.fit."
             )
             return [Problem("other_mode", message)]
     return []

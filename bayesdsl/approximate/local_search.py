@@ -123,7 +123,7 @@ def later_stages(target: ModeTarget, start: Position, optimum: Optimum, again: i
         for way in ways:
             if rising := _going_to_infinity(target, position, way):
                 cause = f"The {target.noun} keeps rising as {quoted(rising)} goes to infinity, as with separated data"
-                advice = "Give it a proper prior and use bd.map_estimate or bd.fit."
+                advice = "Give that parameter a proper prior, and use bd.map_estimate or bd.fit."
                 return Unbounded(optimum.log_density, rising, cause, advice, has_supremum=True)
             if exact.log_density(optimum.point + way) > optimum.log_density - _ROUNDING:
                 active = active._replace(bounds=tuple(dict.fromkeys(active.bounds + moved_by(target, way))))
@@ -260,7 +260,10 @@ def _after_stalling(
     if max(approaches.values(), default=0) > max(_TOWARDS_A_POLE, 2 * growth):
         name = max(approaches, key=lambda name: approaches[name])
         cause = f"The {target.noun} is unbounded: it rises without limit as '{name}' nears the edge of its support"
-        advice = "Use bd.fit, or a prior that vanishes there; a hierarchy can be written in non-centred form."
+        advice = (
+            "Use bd.fit, or a prior whose density is zero at that edge. For random effects, try the non-centred "
+            "parametrisation."
+        )
         return Unbounded(optimum.log_density, (name,), cause, advice, resumes_at=start.moved_to(point))
     nodes = ordered([target.log_density])
     has_corners = any(node.op in _CORNERS and node.dtype.kind == "f" for node in nodes if node.dtype)
@@ -274,7 +277,7 @@ def _after_stalling(
         f"The {target.noun} was still rising along {quoted(moving)} when the search ended: it is unbounded, or "
         "too rough"
     )
-    advice = "Use bd.fit, or priors that hold these sites."
+    advice = "Use bd.fit, or give these sites more informative priors."
     return Unbounded(optimum.log_density, moving, cause, advice, resumes_at=start.moved_to(point))
 
 

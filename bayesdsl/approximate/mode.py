@@ -66,8 +66,8 @@ def search(
     given, density = starting_values(m, {} if init is None else init), ParameterDensity(m.statements, priors=priors)
     if spiked := [m.statements.parts[name] for name in density.sites if name in m.statements.parts]:
         raise ModelError(
-            f"The prior of '{spiked[0]}' has a point mass, and a probability cannot be weighed against a density to "
-            "find a mode. Use bd.fit, or a prior with a density."
+            f"The prior of '{spiked[0]}' has a point mass, as a spike-and-slab prior does, so the posterior has no "
+            "density to maximise. Use bd.fit, or a continuous prior."
         )
     if labels := _labels(density, most_states):
         summed = ParameterDensity(m.statements, priors=priors, labels=labels)
@@ -102,7 +102,10 @@ def _multistart(
     found = list(itertools.chain(*by_state))
     ends = sorted(found, key=lambda end: -end.log_density)
     if not ends:
-        raise ModelError(f"No start was found where the {target.noun} is positive and has a gradient. Use bd.fit.")
+        raise ModelError(
+            f"No starting point was found at which the {target.noun} is positive and has a gradient. Give one in "
+            "init=, or use bd.fit."
+        )
     maxima = [end for end in ends if isinstance(end, LocalMaximum)]
     highest = (maxima or ends)[0].log_density - _SAME_LOG_DENSITY
     unbounded = [end for end in ends if isinstance(end, Unbounded) and not end.log_density < highest]
@@ -136,8 +139,8 @@ def _states(target: ModeTarget) -> list[SiteValues]:
         counts, shape = value_counts(program, name), program.sites[name].shape
         if len(states) * counts.prod() > _MOST_STATES:
             raise ModelError(
-                f"'{name}' is discrete, and a mode is sought only among at most {_MOST_STATES:,} combinations of "
-                "discrete values. Bound it, hold it with bd.fix, or use bd.fit."
+                f"'{name}' is discrete, and the search for a mode can try at most {_MOST_STATES:,} combinations of "
+                "discrete values. Give it a narrower range, hold it with bd.fix, or use bd.fit."
             )
         low = program.ranges[name][0].astype(np.int64)
         values = [np.asarray(low + np.reshape(index, shape)) for index in np.ndindex(*counts.astype(int))]

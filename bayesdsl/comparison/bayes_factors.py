@@ -95,20 +95,23 @@ def bayes_factor(
     training: Any = None,
     seed: int | None = None,
 ) -> BayesFactor:
-    """The evidence for `m1` over that for `against`.
+    """The Bayes factor for `m1` against another model: the ratio of their marginal likelihoods.
+
+    An improper prior is allowed if both models have it on the same site, as in the default (JZS) t test.
 
     Args:
         m1: A model with its data bound.
         against: Another model of the same data, such as `bd.fix(m1, mu=0)`.
-        method: One of those of `evidence`; or `"fractional"` or `"intrinsic"`, which allow improper priors.
-        fraction: The power of the likelihood that trains a fractional factor. Left out, the least that will do.
-        average: Over the training sets of an intrinsic factor: `"arithmetic"`, `"geometric"` or `"median"`.
-        training: The rows of one training set, or a list of such sets. Left out, the minimal ones.
-        seed: Fixes the result. Left out, one is drawn.
+        method: Any method of `bd.evidence`; or `"fractional"` or `"intrinsic"`, which allow any improper prior.
+        fraction: For a fractional factor, the power of the likelihood that makes the priors proper. By default it is
+            the smallest share of the rows that does so.
+        average: How an intrinsic factor averages its training sets: `"arithmetic"`, `"geometric"` or `"median"`.
+        training: The row numbers of one training set, or a list of such sets. By default, the smallest sets are used.
+        seed: Makes the result reproducible. By default one is chosen, and kept in the result.
 
     Returns:
         A `BayesFactor`, with `.value`, `.log`, the Monte Carlo error `.mcse` of the log, `.method`, `.seed` and
-        `.problems`. Under improper priors it also has `.training_size`, and `.training_sets` or `.fraction`.
+        `.problems`. A fractional or intrinsic factor also has `.training_size`, and `.training_sets` or `.fraction`.
 
     Example:
         >>> @bd.model
@@ -176,8 +179,8 @@ def _training_sets(training: Any, rows: int) -> HostArray:
     is_valid = sets.ndim == 2 and sets.size and sets.dtype.kind in "iu" and ((sets >= 0) & (sets < rows)).all()
     if not is_valid or sets.shape[1] >= rows or (np.diff(np.sort(sets), axis=1) == 0).any():
         raise ModelError(
-            f"training= lists some of the rows 0 to {rows - 1}, each once; or several such lists of one length. It is "
-            f"{training!r}."
+            f"training= must be a list of distinct row numbers, a subset of the rows 0 to {rows - 1}, or several such "
+            f"lists of the same length; got {training!r}."
         )
     return sets
 
@@ -203,7 +206,8 @@ class _ModelPair:
         data = [scored_data(each.model.statements)[0] for each in self._integrators]
         if trainings[0].rows != trainings[1].rows or not np.array_equal(data[0], data[1], equal_nan=True):
             raise ModelError(
-                "Training sets need both models to observe the same rows in the same order. Declare them alike."
+                "For training sets, both models must observe the same rows in the same order. Declare their outcomes "
+                "in the same way."
             )
         return trainings
 
@@ -227,8 +231,8 @@ class _ModelPair:
             if any(len(some) and np.isfinite(self._log_ratios(some)).any() for some in (sets[:10], sets[10:])):
                 return size
         raise ModelError(
-            f"No set of fewer than {min(self.rows, 4 * max(sizes) + 10)} rows was found that makes both posteriors "
-            "proper. Name one in training=, or give proper priors."
+            f"No training set of fewer than {min(self.rows, 4 * max(sizes) + 10)} rows was found that makes both "
+            "posteriors proper. Give the rows of one in training=, or use proper priors."
         )
 
     def fractional(self, fraction: float) -> Integral:
@@ -240,7 +244,8 @@ class _ModelPair:
             return _ratio(whole, _ratio(*(each.evidence() for each in tempered)))
         except ModelError as error:
             raise ModelError(
-                f"A fraction of {fraction:g} of the likelihood is too little. Give a larger one. {error}"
+                f"A fraction of {fraction:g} of the likelihood is too little to make both posteriors proper. Give a "
+                f"larger fraction=. {error}"
             ) from None
 
     def intrinsic(self, average: str, given: HostArray | None) -> tuple[Integral, int]:
@@ -266,8 +271,8 @@ class _ModelPair:
             logs = self._log_ratios(given)
             if np.isnan(logs).any():
                 raise ModelError(
-                    f"The training rows {given[np.isnan(logs)][0].tolist()} leave a posterior improper. Give more "
-                    "rows, or others."
+                    f"The training rows {given[np.isnan(logs)][0].tolist()} leave a posterior improper. Add rows to "
+                    "that training set, or choose different ones."
                 )
             return logs, True
         most = int(np.clip(_MOST_WORK / sum(each.work_a_set for each in self._trainings), _FIRST_SETS, _MOST_SETS))
@@ -284,8 +289,8 @@ class _ModelPair:
             logs, tried = np.r_[logs, more[np.isfinite(more)]], tried + len(more)
         if len(logs) < 2:
             raise ModelError(
-                f"Hardly any of {tried:,} random sets of {self.minimal_size} rows make both posteriors proper. Name "
-                "some in training=."
+                f"Hardly any of {tried:,} random training sets of {self.minimal_size} rows make both posteriors "
+                "proper. Give suitable sets of rows in training=."
             )
         return logs, False
 

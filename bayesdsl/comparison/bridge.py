@@ -58,7 +58,10 @@ def from_draws(
     """
     chains, length = next(iter(draws.values())).shape[:2]
     if chains * length < _FEWEST_DRAWS:
-        raise ModelError(f"The evidence needs at least {_FEWEST_DRAWS} draws, and the fit has {chains * length}.")
+        raise ModelError(
+            f"Bridge sampling needs at least {_FEWEST_DRAWS} draws, and the fit has {chains * length}. Fit with more "
+            "draws, or leave fit= out."
+        )
     thinned = {name: each[:, :: 1 + chains * length // _MOST_DRAWS] for name, each in draws.items()}
     points = marginal.points(thinned, rng)
     places = np.arange(len(points)).reshape(chains, -1)
@@ -72,7 +75,10 @@ def from_draws(
         more = proposal.sample(min(max(len(at_proposals), _FIRST_PROPOSALS), _MOST_DRAWS), rng)
         at_proposals = np.r_[at_proposals, _log_ratios(scorer, proposal, more)]
         if not np.isfinite(at_proposals).any():
-            raise ModelError("No proposal fell where the posterior is positive, so the evidence cannot be estimated.")
+            raise ModelError(
+                "The posterior density is zero at every point that bridge sampling proposed, so the evidence cannot "
+                "be estimated. Check the model for constraints that tie its parameters together."
+            )
         found, of_proposals = (by_weights(at_proposals), None) if at_draws is None else bridged(at_draws, at_proposals)
         if (found.mcse if of_proposals is None else 2 * of_proposals) <= WANTED_ERROR or len(at_proposals) >= most:
             break
@@ -90,7 +96,8 @@ def by_weights(log_weights: HostArray) -> Integral:
     weights = np.exp(log_weights - log_mean)
     mcse, k = float(weights.std() / np.sqrt(len(weights))), float(pareto_k(np.round(weights, 8)))
     message = (
-        f"A few draws carry the weight (Pareto k {k:.2f}), so the error may be larger than stated. Use method='auto'."
+        f"A few draws carry nearly all the importance weight (Pareto k {k:.2f}), so the error of the evidence may be "
+        "larger than stated. Use method='auto'."
     )
     return Integral(
         log_mean, mcse, (Problem("pareto_k", message),) if k > _HIGHEST_K and mcse > WANTED_ERROR / 4 else ()

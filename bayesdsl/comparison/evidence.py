@@ -83,14 +83,14 @@ class Evidence:
 
 
 def evidence(m: Model, *, method: str = "auto", fit: Fit | None = None, seed: int | None = None) -> Evidence:
-    """The log of the marginal likelihood.
+    """The evidence (marginal likelihood) of a model, on the log scale.
 
     Args:
         m: A model with its data bound, and with proper priors.
         method: `"exact"`, `"bridge"`, `"importance"`, `"prior"`, `"laplace"` or `"bic"`. `"auto"` is exact where that
-            is possible, and otherwise draws until the error is about 0.02.
-        fit: Draws of `m` to use, in place of new ones, unless they missed a mode.
-        seed: Fixes the result. Left out, one is drawn.
+            is possible, and otherwise uses bridge sampling until the error is about 0.02.
+        fit: A fit of `m` whose draws are reused. New draws are made only if it missed a mode.
+        seed: Makes the result reproducible. By default one is chosen, and kept in the result.
 
     Returns:
         An `Evidence`, with `.log`, its Monte Carlo error `.mcse`, the `.method` that was used, `.seed` and `.problems`.
@@ -190,7 +190,9 @@ class Integrator:
         method, (log, mcse, problems, _) = self._from_the_prior() if method == "prior" else self._sampled(method, fit)
         if mcse > _LARGE_ERROR:
             message = (
-                f"The error of the log evidence is still {mcse:.2g}, and may be more, since the draws overlap little."
+                f"The Monte Carlo error of the log evidence is still {mcse:.2g}, and may really be larger, because the "
+                "posterior is far from the distribution that was fitted to it. Pass a longer fit in fit=, or compare "
+                "the models with bd.loo."
             )
             problems += (Problem("evidence_error", message),)
         return Evidence(log, mcse, method, self.seed, problems)
@@ -204,8 +206,8 @@ class Integrator:
         log = None if found is None else float(np.logaddexp.reduce(found[1].log_mass))
         if log == math.inf:
             raise ModelError(
-                f"The posterior of '{self.model.name}' is improper: the data are too few, or too alike, for its "
-                "improper prior."
+                f"The posterior of '{self.model.name}' is improper: there are too few data, or they vary too little, "
+                "for its improper prior. Give it proper priors."
             )
         return log
 

@@ -87,11 +87,11 @@ def goodness_of_fit(
     """The Bayes factor of `m` over a model in which the outcome `site` may depart smoothly from its distribution.
 
     Args:
-        m: A model with its data bound, and with proper priors.
-        site: The name of a continuous outcome with one number a row.
+        m: A model with its data bound.
+        site: The name of a continuous outcome with one number in each row.
         order: How many Legendre polynomials of the cdf make up the departure; 4 if left out.
-        prior: Of their coefficients. Left out, coefficient j is Normal(0, 1 / j).
-        seed: Fixes the result. Left out, one is drawn.
+        prior: The prior of their coefficients. By default, coefficient j is Normal(0, 1 / j).
+        seed: Makes the result reproducible. By default one is chosen, and kept in the result.
 
     Returns:
         A `GoodnessOfFit`. It is a `BayesFactor`, with `.value`, `.log` and `.mcse`, that also has the `.embedding`, and
@@ -122,7 +122,10 @@ def goodness_of_fit(
     sized = () if prior is None else prior.shape()
     order = whole_number("order", (sized[0] if sized else _ORDER) if order is None else order, 1)
     if order > _HIGHEST_ORDER or sized not in ((), (order,)):
-        raise ModelError(f"order is at most {_HIGHEST_ORDER}, and must match the prior; got {order} and shape {sized}.")
+        raise ModelError(
+            f"order must be at most {_HIGHEST_ORDER}, and prior= must be a scalar distribution or have that length; "
+            f"got order {order} and a prior of shape {sized}."
+        )
 
     embedded = functools.partial(_embedded, site, order, prior)
     embedding = with_law(m, site, embedded)

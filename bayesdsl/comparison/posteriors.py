@@ -59,7 +59,8 @@ def posterior(m: Model) -> dict[str, nd.Distribution]:
         marginal, gammas = found[0].marginal, found[1]
         if not np.isfinite(gammas.log_mass).all():
             raise ModelError(
-                f"The posterior of {quoted(marginal.left)} is improper: the data are too few, or too alike."
+                f"The posterior of {quoted(marginal.left)} is improper: there are too few data, or they vary too "
+                "little. Give a proper prior."
             )
         laws = _scales(marginal, gammas)
         for form in marginal.forms:
@@ -68,7 +69,10 @@ def posterior(m: Model) -> dict[str, nd.Distribution]:
 
 
 def _no_closed_form(names: Any) -> ModelError:
-    return ModelError(f"The posterior has no closed form, because of {quoted(names)}. Use bd.fit; bd.plan says why.")
+    return ModelError(
+        f"The posterior has no closed form, because {quoted(names)} cannot be integrated out by conjugacy. Use bd.fit. "
+        "To see why, print bd.plan(m)."
+    )
 
 
 def _powered_gamma(shape: HostArray, rate: HostArray, power: float) -> nd.Distribution:
@@ -134,7 +138,8 @@ def _gaussian(block: GaussianBlock, marginal: Marginal, gammas: Gammas) -> dict[
     """Normal; or Student's t, where one Gamma variable scales the whole precision and leaves the mean alone."""
     if block.size > _LARGEST_COVARIANCE:
         raise ModelError(
-            f"{quoted(block.drawn)} have {block.size:,} elements, and the limit is {_LARGEST_COVARIANCE:,}. Use bd.fit."
+            f"{quoted(block.drawn)} have {block.size:,} elements, and bd.posterior gives the covariance of at most "
+            f"{_LARGEST_COVARIANCE:,}. Use bd.fit."
         )
     modes = gammas.modes[0]
 

@@ -78,8 +78,9 @@ class Training:
     def _whole_posterior(self, marginal: Marginal) -> tuple[HostArray, HostArray]:
         if marginal.labels or marginal.reals > _MOST_REALS:
             raise ModelError(
-                f"A training set's integral has no closed form, and over {_MOST_REALS} dimensions or many discrete "
-                "ones. Give proper priors, or use method='fractional' with a fraction of your own."
+                f"The evidence of a training set has no closed form here, and the model has more than {_MOST_REALS} "
+                "continuous parameters or many discrete ones, which is too many to simulate for each set. Give proper "
+                "priors, or use method='fractional' and choose fraction= yourself."
             )
         draws = self._integrator.draws(marginal, self._integrator.fitted(marginal, 400))
         reals = marginal.points(draws, np.random.default_rng(0)).reals

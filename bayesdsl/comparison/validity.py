@@ -33,7 +33,10 @@ def scored_data(statements: Statements) -> ScoredData:
     for name, node in statements.observed.items():
         factor = statements.factors[name]
         if not (node.is_constant and factor.mask.is_constant):
-            raise ModelError(f"The data of '{name}' depend on an unknown, so its evidence is not that of fixed data.")
+            raise ModelError(
+                f"The observed values of '{name}' depend on an unknown, so they are not fixed data and have no "
+                "evidence. Observe the raw data, and put the unknown in their distribution."
+            )
         shape = factor.shape
         if (steps := statements.factors.get(steps_of(name))) is not None:
             shape = (*shape[: steps.time_axis], 1, *shape[steps.time_axis :])
@@ -59,8 +62,9 @@ def refuse_different_data(models: Mapping[Any, Model]) -> None:
             sizes = int(data.frequencies.sum()), int(own.frequencies.sum())
             how = f"{sizes[0]:,} and {sizes[1]:,} numbers" if sizes[0] != sizes[1] else "different values"
             raise ModelError(
-                f"{first!r} and {label!r} observe different data ({how}), so their evidence cannot be compared. Bind "
-                "the same rows; and for a transformed outcome, transform the distribution, as LogNormal does."
+                f"{first!r} and {label!r} observe different data ({how}), so they cannot be compared. Give both models "
+                "the same rows. To compare a transformed outcome, transform its distribution and not the data: write "
+                "LogNormal for y, not Normal for log(y)."
             )
         if _censoring(m.statements) != _censoring(other.statements):
             raise ModelError(

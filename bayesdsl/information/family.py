@@ -102,7 +102,8 @@ class Family:
                 member = self.function(jnp.asarray(theta))
         except (TypeError, IndexError, ValueError) as error:
             raise ModelError(
-                f"family raised {error!r} at theta = {theta}. It must take one number, or one vector, of that shape."
+                f"family raised {error!r} at theta = {theta}. It must be a function of one argument, which is a number "
+                "or a vector like this theta."
             ) from error
         check_member(member)
         return member

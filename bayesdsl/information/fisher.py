@@ -58,7 +58,7 @@ def score(family: _Source, theta: _Theta, x: ArrayLike | None = None, *, with_mc
         2.5
     """
     if isinstance(family, Model) != (x is None):
-        raise ModelError("score takes a model and the values of its parameters; or a function, theta and the data x.")
+        raise ModelError("Call score(model, theta), where the model has its own data, or score(function, theta, x).")
     if isinstance(family, Model):
         with float64(), unvalidated():
             at = ModelPoint(family, theta)
@@ -339,7 +339,9 @@ def _information_at(family: _Source, theta: _Theta, seed: int) -> tuple[HostArra
             exact = exact_information(part, point)
             estimates = estimates + (simulated_information(part, point, seed + k) if exact is None else exact)
     if not np.isfinite(estimates).all():
-        raise ModelError(f"The information is not finite at theta = {theta!s}. Take a theta off the edge of its range.")
+        raise ModelError(
+            f"The information is not finite at theta = {theta!s}. Choose a theta that is not on the edge of its range."
+        )
     return point, (estimates + estimates.swapaxes(1, 2)) / 2, at
 
 

@@ -94,7 +94,10 @@ def _moments(distribution: Any) -> tuple[float, float]:
     except NotImplementedError:
         mean = variance = np.nan
     if not np.isfinite([mean, variance]).all():
-        raise ModelError("This distribution has no known, finite variance to match. Give normal=, or pass draws.")
+        raise ModelError(
+            "This distribution has no known, finite variance, so no Normal can be matched to it. Give the Normal in "
+            "normal=, or pass draws."
+        )
     return float(mean), float(np.sqrt(variance))
 
 

@@ -118,8 +118,8 @@ class Model:
 
     def _changed(self) -> ModelError:
         return ModelError(
-            f"'{self.name}' reads something that has changed since its data were bound: an outer variable, or a random "
-            "number generator. Call it again to bind it afresh, or pass that value as an argument."
+            f"'{self.name}' uses something that has changed since its data were bound, such as a global variable or a "
+            "random number generator. Call the model function again, or pass that value as an argument."
         )
 
     def __copy__(self) -> "Model":
@@ -245,8 +245,8 @@ def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
         low, high = read_interval(text, bounds[text], () if at else whole.statements.sites[site].shape)
         if not whole.statements.sites[site].is_proper:
             raise ModelError(
-                f"restrict needs a proper prior, which it can renormalise, and the prior of '{site}' is improper. Give "
-                "it a proper prior."
+                "restrict needs a proper prior, so that the truncated prior can be renormalised, and the prior of "
+                f"'{site}' is improper. Give '{site}' a proper prior."
             )
         if at:
             element = Element(text, at, low=float(low), high=float(high))

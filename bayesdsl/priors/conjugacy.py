@@ -32,7 +32,7 @@ def conjugate(
         statistic: The sufficient statistic, as a function of one observation.
 
     Returns:
-        A distribution: a standard family if it is one, and else a table. It also has `.s`, `.k`, `.is_proper`, and
+        A distribution: of a standard family where possible, else tabulated. It also has `.s`, `.k`, `.is_proper`, and
         `.update(x)`, which gives the posterior in the same form.
 
     Example:

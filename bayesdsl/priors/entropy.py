@@ -32,7 +32,7 @@ def max_entropy(support: Any, moments: Iterable[tuple[Callable[[Any], Any], floa
         reference: A scalar distribution, which may be improper. By default it is flat.
 
     Returns:
-        A distribution: a standard family if it is one, and else a table. It has `.multipliers`, one a moment.
+        A distribution: of a standard family where possible, else tabulated. It has `.multipliers`, one per moment.
 
     Example:
         >>> prior = bd.priors.max_entropy(dist.constraints.positive, [(lambda t: t, 4)])

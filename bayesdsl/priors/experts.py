@@ -50,8 +50,8 @@ def from_moments(family: Any, mean: Any = None, variance: Any = None, **fixed: A
     Args:
         family: A class of scalar distributions, such as `dist.Gamma`.
         mean: A number. For a family with a formula it may be an array, or an unknown of the model.
-        variance: Likewise.
-        **fixed: Parameters that are held, as in `df=4`.
+        variance: A number, or in the same cases an array or an unknown.
+        **fixed: Parameters to fix, as in `df=4`.
 
     Returns:
         A distribution of that family.
@@ -96,7 +96,7 @@ def from_quantiles(family: Any, quantiles: Mapping[float, float], **fixed: Any) 
     Args:
         family: A class of scalar distributions, such as `dist.Gamma`.
         quantiles: `{p: q}`, each of which asks that P(X <= q) = p.
-        **fixed: Parameters that are held, as in `df=4`.
+        **fixed: Parameters to fix, as in `df=4`.
 
     Returns:
         A distribution of that family.
@@ -143,7 +143,7 @@ def pool(priors: Sequence[Any], weights: Any = None, method: str = "linear") -> 
         method: `"linear"` for the weighted mean of the densities, or `"log"` for their weighted geometric mean.
 
     Returns:
-        A distribution. A linear pool is a mixture. A log pool is a standard family if it is one, and else a table.
+        A distribution. A linear pool is a mixture. A log pool is of a standard family where possible, else tabulated.
 
     Example:
         >>> both = bd.priors.pool([dist.Beta(2, 6), dist.Beta(8, 3)], method="log")
@@ -181,8 +181,8 @@ def _free_parameters(family: Any, fixed: dict[str, Any], count: int, kind: str) 
             raise ModelError(f"The {name} of a {family.__name__} cannot be solved for. Give it, as {name}=.")
     if not 0 < len(names) <= count:
         raise ModelError(
-            f"{family.__name__} has the free parameters {names}, which {count} {kind} do not settle. Give as many "
-            f"{kind} as free parameters. A parameter can be held by name, as in df=4."
+            f"{family.__name__} has the free parameters {names}, which {count} {kind} cannot determine. Give as many "
+            f"{kind} as free parameters, or fix a parameter by name, as in df=4."
         )
     return names
 
@@ -259,7 +259,10 @@ def _shares(weights: Any, count: int) -> Array:
 
 def _linear(priors: list[Any], weights: Array) -> Any:
     if any(map(is_improper, priors)):
-        raise ModelError("An improper prior has no scale, so its weight in a linear pool means nothing. Use 'log'.")
+        raise ModelError(
+            "An improper prior has an arbitrary constant, so its weight in a linear pool means nothing. Use "
+            "method='log'."
+        )
     supports = [support_of(prior) for prior in priors]
     support = supports[0]
     if not support.event_dim and any(each is not support for each in supports):

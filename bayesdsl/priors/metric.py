@@ -154,7 +154,10 @@ def read_space(family: Callable[[Any], Any], support: Any, size: int | None, fir
         size = size or _size_read_by(family, lambda k: np.arange(1, k + 1) / (k * (k + 1) / 2), least=2)
         order = _order(first, size)
         if not is_simplex and list(order) != sorted(order):
-            raise ModelError("On an ordered vector the groups must follow its own order. Or write the family in gaps.")
+            raise ModelError(
+                "For an ordered vector, the groups must list the elements in their own order. To choose another "
+                "order, write the family in terms of the gaps between the elements."
+            )
         ranges = [IntervalMap(0.0, 1.0)] * (size - 1) if is_simplex else [IntervalMap()] * size
         return Space(support, (size,), ranges, order)
     is_list = isinstance(support, list | tuple)

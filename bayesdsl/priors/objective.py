@@ -59,8 +59,8 @@ def reference(
     Args:
         family: A function from theta to the distribution of the data. The support must not move with theta.
         support: The set that theta lies in: a range, a list with one for each element, a simplex or an ordered vector.
-        groups: Positions in theta, those of most interest first. What it leaves out makes a last group. By default each
-            element is a group, in theta's order.
+        groups: Positions in theta, those of most interest first. Any that are left out form a last group. By default
+            each element is a group, in theta's order.
         size: The length of theta, where neither the support nor the family tells it.
 
     Returns:
@@ -118,9 +118,10 @@ def _nested_log_density(metric: Metric) -> Callable[[Array], Array]:
     The nuisance has Jeffreys' prior given the interest, normalised on compact sets that grow.
     """
     unsolved = ModelError(
-        "The information of a group does not factor into a part that reads the group and a part that does not, and "
-        "then the reference prior is found only for two elements, where it settles as the nuisance's range grows. "
-        "Bound the nuisance's support, choose a nuisance orthogonal to the interest, or use bd.priors.jeffreys."
+        "The information of a group does not factor into a function of that group times a function of the other "
+        "parameters. The reference prior can then be found only for two parameters, and only if it converges as the "
+        "range of the nuisance parameter grows. Bound the support of the nuisance parameter, reparametrise so that it "
+        "is orthogonal to the parameter of interest, or use bd.priors.jeffreys."
     )
     if len(metric.base) != 2:
         raise unsolved

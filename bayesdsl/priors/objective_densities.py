@@ -216,7 +216,10 @@ def _refined(samples: CurveSamples, tolerance: float) -> tuple[HostArray, HostAr
     for attempt in range(_ROUNDS):
         is_known = np.isfinite(logs)
         if is_known.sum() < 1 + 3 * (attempt == _ROUNDS - 1):
-            raise ModelError("The information could be worked out at too few points. Narrow the support.")
+            raise ModelError(
+                "The Fisher information could be computed at too few points of the support to build the prior. Narrow "
+                "the support."
+            )
         is_inner = is_known[:-1] & is_known[1:]
         is_edge = (is_known[:-1] != is_known[1:]) & (attempt < 2 or is_known.sum() < _KNOTS / 2)
         gaps = np.flatnonzero((is_open & is_inner) | is_edge)

@@ -94,8 +94,8 @@ class Predictive(nd.Distribution):  # type: ignore[misc]
     def log_prob(self, value: Array) -> Array:
         if len(self.seen) and not self.is_discrete:
             raise ModelError(
-                "This predictive has atoms beside a continuous part, so it has no density. Use its cdf or its sample, "
-                "or dist.StickBreaking for a mixture model."
+                "The predictive distribution of a Dirichlet process has point masses as well as a continuous part, so "
+                "it has no density. Use its cdf or sample methods; or for a mixture model, use dist.StickBreaking."
             )
         repeats = (jnp.asarray(value)[..., None] == self.seen).sum(-1)
         return jnp.logaddexp(
@@ -184,7 +184,8 @@ class DirichletProcess:
         draws, sticks = _count(draws, "draws"), 2 + int(-np.log(_LEFT_OVER) * self._mass)
         if draws * (sticks + len(values)) > _MOST_ATOMS:
             raise ModelError(
-                f"{draws} measures of {sticks + len(values)} atoms are too many. Ask for fewer, or use cdf."
+                f"{draws} random measures with {sticks + len(values)} atoms each are too many to hold in memory. Ask "
+                "for fewer draws, or use the cdf method."
             )
         rng = np.random.default_rng(seed)
         left = np.exp(-np.cumsum(rng.exponential(1 / self._mass, (draws, sticks - 1)), axis=1))

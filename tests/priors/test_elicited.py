@@ -73,7 +73,7 @@ def test_too_many_quantiles_are_met_by_least_squares():
     [
         (lambda: from_moments(dist.Beta, mean=0.3, variance=0.5), "variance below"),
         (lambda: from_moments(dist.Gamma, mean=-1, variance=1), "mean above 0"),
-        (lambda: from_moments(dist.Gamma, mean=1), "do not settle"),
+        (lambda: from_moments(dist.Gamma, mean=1), "cannot determine"),
         (lambda: from_moments(dist.Cauchy, mean=1, variance=1), "No Cauchy"),
         (lambda: from_moments(dist.Exponential, mean=1, variance=2), "No Exponential"),
         (lambda: from_quantiles(dist.Gamma, {0.1: 5, 0.9: 1}), "out of order"),
