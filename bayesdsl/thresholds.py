@@ -278,3 +278,13 @@ REFIT_PILOTS = 8
 """So many replicates run a race, or the search for frozen sites, for the rest: enough that no one data set decides."""
 REFIT_WORK_FOR_A_GPU = 4e10
 """About 20 seconds on a core, which repays compiling for a GPU."""
+
+# Hardware, as `python -m benchmarks.gpu --rates` measures it on a Xeon and an H100
+
+CORE_WORK_A_SECOND = 2e9
+GPU_WORK_A_SECOND = 1e12
+GRAPHICS_CARD_WORK_A_SECOND = 5e10
+"""Not measured. Most such cards have a 64th of their speed in float64."""
+GPU_SECONDS_AN_OPERATION = 1e-7
+"""Of those that run one after another. A kernel takes about 2 µs, and XLA fuses about twenty operations into one."""
+GPU_SECONDS_TO_COMPILE, GPU_SECONDS_TO_COMPILE_AN_OPERATION = 0.5, 7e-4

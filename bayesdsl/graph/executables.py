@@ -24,7 +24,8 @@ _lock = threading.Lock()
 def executable(lowered: Any, devices: Sequence[Any], *, is_brief: bool = False) -> tuple[Any, bytes | None]:
     """For a function from one list of arrays to another; and the key that finds it again, if it can be kept."""
     runtime.release_lowered_programs()
-    options = (runtime.BRIEF_CPU_OPTIONS if is_brief else runtime.CPU_OPTIONS) if devices[0].platform == "cpu" else None
+    for_a_cpu = runtime.BRIEF_CPU_OPTIONS if is_brief else runtime.CPU_OPTIONS
+    options = for_a_cpu if devices[0].platform == "cpu" else runtime.GPU_OPTIONS
     if "callback" in (text := lowered.as_text()):  # the text does not hold Python code
         return lowered.compile(options), None
     key = digest_of(text, options, runtime.toolchain(tuple(devices)))

@@ -1,9 +1,8 @@
-"""From JAX functions to graphs. Only this file and `labels.py` touch a jaxpr."""
+"""From JAX functions to graphs."""
 
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, Literal, NamedTuple
@@ -22,15 +21,12 @@ from bayesdsl.graph.node import Node, Operation, constant, digest_of, ordered, v
 from bayesdsl.graph.operations import HOST_ELEMENTWISE, Lookup, Window, host_version, output
 from bayesdsl.numerics.arrays import Array, HostArray, Shape, compact, positions
 from bayesdsl.numerics.runtime import without_garbage_collection
-from bayesdsl.numerics.sparse import indicator, repeatable_sums
+from bayesdsl.numerics.sparse import indicator
 
-_TYPICAL_TURNS = 5
 _LOOPS = ("scan", "while")
 _WAIT_IN_A_LOOP = 4  # each operation waits for the one before, where those of an array go side by side
-_ARRAYS_ALIVE = 6
 CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
 _INDEXING = {"gather", "dynamic_slice", "scatter", "scatter-add"}
-_ADDING = {"scatter-add", "scatter-sub"}
 _ELEMENTWISE = {*HOST_ELEMENTWISE, "integer_pow", "convert_element_type"}
 _CUSTOM_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 _OPENED = ("_softmax", "_logsumexp_impl")  # so that the logarithm of a share can be taken exactly
@@ -83,78 +79,6 @@ def with_constants_lifted(
         return list(jax.core.eval_jaxpr(jaxpr, given[:fixed], *given[fixed:], *flat[len(read) :]))
 
     return lifted, [arrays[var] for var in read], jax.tree.structure(results)
-
-
-def with_repeatable_sums(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function with no scatter that adds floats, whose order, and so whose last bits, a GPU leaves to chance.
-
-    They come from sums by label, from the gradient of any lookup, and from the user's own code.
-    """
-
-    def repeatable(*arguments: Any) -> Any:
-        closed, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        flat = jax.core.eval_jaxpr(*opened(_without_scatters(closed)), *jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(results), flat)
-
-    return repeatable
-
-
-def _without_scatters(value: Any) -> Any:
-    """For a jaxpr, or any parameter of an equation. It is the very same if it has none."""
-    if type(value) in (tuple, list):
-        items = type(value)(map(_without_scatters, value))
-        return value if all(map(operator.is_, items, value)) else items
-    if not isinstance(value, jax_core.ClosedJaxpr | jax_core.Jaxpr):
-        return value
-    jaxpr = opened(value)[0]
-    equations = list(map(_in_a_fixed_order, jaxpr.eqns))
-    if all(map(operator.is_, equations, jaxpr.eqns)):
-        return value
-    new = jaxpr.replace(eqns=equations)
-    return new if value is jaxpr else jax_core.ClosedJaxpr(new, opened(value)[1])
-
-
-def _in_a_fixed_order(equation: Any) -> Any:
-    params, name = equation.params, equation.primitive.name
-    if name not in _ADDING or params["unique_indices"] or equation.outvars[0].aval.dtype.kind != "f":
-        new = {key: _without_scatters(value) for key, value in params.items()}
-        return equation if all(new[key] is params[key] for key in params) else equation.replace(params=new)
-
-    def added(array: Array, starts: Array, updates: Array) -> Array:
-        window = Window.of_scatter(array.shape, updates.shape, params["dimension_numbers"])
-        at, in_range = window.locate(starts.shape[:-1], list(jnp.moveaxis(starts, -1, 0)))
-        labels = jnp.where(in_range | (params["mode"] == lax.GatherScatterMode.CLIP), at, -1)
-        sums = repeatable_sums(updates, jnp.broadcast_to(labels, updates.shape), array.size).reshape(array.shape)
-        return array + sums if name == "scatter-add" else array - sums
-
-    shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]
-    (call,) = opened(jax.make_jaxpr(jax.jit(added))(*shapes))[0].eqns
-    return call.replace(invars=equation.invars, outvars=equation.outvars)
-
-
-class Footprint(NamedTuple):
-    operations: int
-    """As written, which is what compiling costs."""
-    in_sequence: float
-    """As run in one turn of the outermost loops, which is what a GPU must launch one after another."""
-    bytes: int
-    """Of the largest few intermediate arrays."""
-
-
-def footprint(function: Callable[..., Any], *example: Any) -> Footprint:
-    sizes: list[int] = []
-
-    def length(jaxpr: Any, unknown_turns: int) -> float:
-        total = 0.0
-        for equation in opened(jaxpr)[0].eqns:
-            sizes.append(sum(var.aval.size for var in equation.outvars))
-            turns = unknown_turns if equation.primitive.name == "while" else equation.params.get("length", 1)
-            bodies = [body for value in equation.params.values() for body in jaxprs_in(value)]
-            total += 1 + turns * sum(length(body, _TYPICAL_TURNS) for body in bodies)
-        return total
-
-    in_sequence = length(jax.make_jaxpr(function)(*example), 1)
-    return Footprint(len(sizes), in_sequence, 8 * sum(sorted(sizes)[-_ARRAYS_ALIVE:]))
 
 
 def _padded(array: HostArray, filler: HostArray, config: Sequence[tuple[int, int, int]]) -> HostArray:

@@ -38,6 +38,13 @@ if _HAS_OLDER_EMITTERS := jax.__version_info__ < (0, 11):  # they compile in und
         "xla_disable_hlo_passes": f"{_SKIPPED_PASSES},tree_reduction_rewriter",
     }
 BRIEF_CPU_OPTIONS = CPU_OPTIONS | ({"xla_backend_optimization_level": 0} if _HAS_OLDER_EMITTERS else {})
+# Tuning by the clock doubles the time to compile, and would let the last bits of a product differ from run to run.
+GPU_OPTIONS: dict[str, str | bool | int] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+if jax.__version_info__ >= (0, 11):  # loops stay on the device as CUDA graphs, with no trip to the host for each turn
+    GPU_OPTIONS |= {
+        "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CONDITIONAL,WHILE",
+        "xla_gpu_graph_min_graph_size": 1,
+    }
 SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).digest()
 """Of the library. It is taken on import, since an upgrade may later replace the files under a running program."""
 _has_lost_jax = False

@@ -40,6 +40,7 @@ from bayesdsl.sampling.race import Race, Winner
 from bayesdsl.sampling.stopping import Collector
 from bayesdsl.sampling.store import bytes_by_name
 from bayesdsl.sampling.warmup import Warmup
+from bayesdsl.search.density import offering
 
 _PHASES = ("compile", "warmup", "sample", "diagnose")
 _EVERY_SWEEP = Default(1)
@@ -139,6 +140,7 @@ def fit(
     with ExitStack() as after_warmup:
         with (
             float64(),
+            offering(hardware[-1].devices[0] if hardware[-1].is_gpu else None),
             watch.running(),
             closing(Progress(progress, is_silent=machines.index > 0)) as bar,
             ThreadPoolExecutor(usable_cores()) as pool,

@@ -1,12 +1,10 @@
 """From a plan to chains that are warm, on the hardware that suits them."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field, replace
 
-import jax
 import numpy as np
 
 from bayesdsl import thresholds
@@ -33,7 +31,7 @@ from bayesdsl.search.modes import Modes, find_modes
 from bayesdsl.search.space import SearchSpace, search_spaces
 from bayesdsl.search.weights import can_refine
 
-_MANY_ROWS = 100_000  # from here, a search for starts gains from threads, and one for a mode from a GPU
+_MANY_ROWS = 100_000  # from here, a search for starts gains from threads
 
 
 @dataclass
@@ -70,8 +68,7 @@ class Launcher:
             if space.summed and switches.issuperset([*space.summed, *space.nonlinear]):
                 self.is_sure_of_modes = False
                 continue
-            with self._searching_on(self.candidates[-1]):
-                found = find_modes(space, start, rng, work, keeps_nearest=self._is_pinned(space))
+            found = find_modes(space, start, rng, work, keeps_nearest=self._is_pinned(space))
             self.is_sure_of_modes &= found is not None and found.is_confirmed
             if found is None:
                 continue
@@ -106,16 +103,14 @@ class Launcher:
 
         def warmed(plan: Plan, placement: Placement, costs: Mapping[str, float]) -> Winner:
             setting, starts = self._setting(race, placement), self.starts(start_count(placement.chains))
-            with self._searching_on(placement.hardware):
-                chains = Chains(plan, setting, starts, self._keys(placement.chains), self.pinned)
+            chains = Chains(plan, setting, starts, self._keys(placement.chains), self.pinned)
             return race.run(warmup.first_round(chains), costs)
 
         if not is_open(self.candidates, request):
             return warmed(plan, plain_placement(self.candidates[0], request), {})
         kernel = InOrder(tuple(step.transition for step in plan.for_many_chains().steps))
         start = plan.rolling.joined(self.starts(1)[0])
-        with self._searching_on(self.candidates[-1]):
-            states = kernel.init([start])[1]
+        states = kernel.init([start])[1]
         sweep = with_loops_rolled(Sweep(kernel, self._recorded(race), request.monitored), plan.rolling)[0]
         costs = Costs.of(sweep, start, states)
         placement = costs.quickest(self.candidates, request, thresholds.GUESSED_SWEEPS_A_DRAW)
@@ -136,8 +131,7 @@ class Launcher:
         starts = [of_chains(state.values, k) for k in range(start_count(count))]
 
         def placed(keys: HostArray, sweeps: int) -> Chains:
-            with self._searching_on(hardware):
-                chains = Chains(plan, setting, starts, keys, state.values, sweeps)
+            chains = Chains(plan, setting, starts, keys, state.values, sweeps)
             chains.move_to(state.values)
             return chains
 
@@ -192,7 +186,3 @@ class Launcher:
     @property
     def _has_many_rows(self) -> bool:
         return sum(factor.terms.size for factor in self.statements.factors.values()) > _MANY_ROWS
-
-    def _searching_on(self, hardware: Hardware) -> contextlib.AbstractContextManager[None]:
-        is_worth_it = hardware.is_gpu and self._has_many_rows
-        return jax.default_device(hardware.devices[0]) if is_worth_it else contextlib.nullcontext()

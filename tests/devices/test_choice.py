@@ -10,7 +10,7 @@ from devices.small_models import mixture, pumps
 
 import bayesdsl as bd
 from bayesdsl import dist
-from bayesdsl.sampling import chains, launching
+from bayesdsl.sampling import chains
 from bayesdsl.sampling.devices import choice, hardware
 
 
@@ -32,7 +32,7 @@ class PlacedError(Exception):
 @pytest.fixture(autouse=True)
 def four_cores(monkeypatch):
     monkeypatch.setattr(choice, "usable_cores", lambda: 4)
-    monkeypatch.setattr(launching.Launcher, "_searching_on", lambda *_: jax.default_device(jax.devices("cpu")[0]))
+    monkeypatch.setattr("bayesdsl.search.density.CompiledDensity._gpu", None)
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ def test_a_run_moves_when_warm_up_shows_that_it_mixes_slowly(monkeypatch):
 
     monkeypatch.setattr(hardware, "local_gpus", lambda: (jax.devices("cpu")[0],))
     monkeypatch.setattr(hardware.Hardware, "is_gpu", property(lambda self: bool(self.devices)))
-    monkeypatch.setattr(choice, "_CORE_WORK_A_SECOND", 2e6)
+    monkeypatch.setattr("bayesdsl.thresholds.CORE_WORK_A_SECOND", 2e6)
     assert bd.fit(slow(), seed=0, kernels={"x": bd.kernels.RandomWalk(2.0)})["x"].sizes["chain"] == 4
     fit = bd.fit(slow(), seed=0, kernels={"x": bd.kernels.RandomWalk(0.15)})
     assert fit["x"].sizes["chain"] >= 64

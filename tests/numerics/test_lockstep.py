@@ -8,11 +8,12 @@ from jax import lax
 from scipy import sparse
 
 from bayesdsl.dist.variates import gamma
-from bayesdsl.graph.jaxprs import with_repeatable_sums
+from bayesdsl.graph.gpu import in_gpu_form
 from bayesdsl.graph.operations import summing_by_label
 from bayesdsl.numerics import lockstep
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.random import RandomStream
+from bayesdsl.numerics.runtime import GPU_OPTIONS
 from bayesdsl.numerics.sparse import Multiplier, gather
 
 RNG = np.random.default_rng(0)
@@ -22,7 +23,7 @@ VECTORS = RNG.normal(size=(3, 3000))
 
 def side_by_side(function, *arguments):
     with float64():
-        mapped = jax.jit(lockstep.side_by_side(with_repeatable_sums(function)))
+        mapped = jax.jit(lockstep.side_by_side(in_gpu_form(function)))
         assert "scatter" not in mapped.lower(*arguments).as_text()
         return np.asarray(mapped(*arguments))
 
@@ -73,3 +74,22 @@ def test_gamma_variates():
 def test_a_branch(values):
     found = side_by_side(lambda x: lockstep.branch(x > 0, lambda: jnp.sqrt(x), x), np.array(values))
     np.testing.assert_allclose(found, [value**0.5 if value > 0 else value for value in values])
+
+
+@pytest.mark.parametrize("rows", [3000, 3001])
+@pytest.mark.parametrize("spec", ["np,n->p", "pn,nk->kp", "gnp,ng->gp", "nkp,kn->p"])
+def test_products_that_sum_many_rows_go_in_pieces(spec, rows):
+    sizes = {"n": rows, "p": 4, "k": 2, "g": 5}
+    left, right = (RNG.normal(size=[3, *map(sizes.get, axes)]) for axes in spec.split("->")[0].split(","))
+
+    def product(each):
+        return jnp.einsum(spec, left[0], each)
+
+    np.testing.assert_allclose(side_by_side(product, right), [np.einsum(spec, left[0], each) for each in right])
+    with float64():
+        lines = jax.jit(in_gpu_form(product)).lower(right[0]).as_text().splitlines()
+    assert not [line for line in lines if "dot_general" in line and str(rows) in line]
+
+
+def test_this_xla_knows_the_options_for_a_gpu():
+    assert jax.jit(jnp.negative).lower(1.0).compile(GPU_OPTIONS)(1.0) == -1

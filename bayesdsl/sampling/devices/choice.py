@@ -1,7 +1,6 @@
 """The hardware and the number of chains that should finish first.
 
-The times are estimates from counted operations, never from the clock, so the same call makes the same choice. The
-CPU's rates are measured. The GPU's come from makers' figures, on the cautious side.
+The times are estimates from counted operations, never from the clock, so the same call makes the same choice.
 """
 
 import functools
@@ -11,8 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bayesdsl import thresholds
 from bayesdsl.graph.evaluate import Values
-from bayesdsl.graph.jaxprs import Footprint, footprint
+from bayesdsl.graph.gpu import Footprint, footprint
 from bayesdsl.kernels.protocol import States, of_chains
 from bayesdsl.results.nested_rhat import start_count
 from bayesdsl.sampling.devices.hardware import MOST_HOST_BYTES, Hardware, usable_cores
@@ -23,17 +23,9 @@ _FEW_CHAINS = 4
 _GPU_CHAINS = [4 * 2**k for k in range(13)]
 _SWEEPS_TO_SETTLE = 16  # for each sweep that an effective draw takes
 
-_CORE_WORK_A_SECOND = 2e9
 _HOST_WORK_A_SECOND = 3e8  # NumPy, which finds the starts
 _SECONDS_A_JUDGED_NUMBER = 1e-7
 _SECONDS_A_TUNING_BYTE = 2e-8  # in the trips to the host between the windows of warm-up
-
-_GPU_WORK_A_SECOND = 8e11
-_GRAPHICS_CARD_WORK_A_SECOND = 5e10  # most have a 64th of their speed in float64
-_FULL_FLOAT64 = ("6.0", "7.0", "8.0", "9.0", "10.0")  # CUDA compute capabilities
-_GPU_SECONDS_AN_OPERATION = 3e-7  # a launch takes some 6 µs, and XLA fuses about twenty into one
-_GPU_SECONDS_TO_COMPILE = 2.0
-_GPU_SECONDS_TO_COMPILE_AN_OPERATION = 2e-3
 
 
 @dataclass(frozen=True)
@@ -106,16 +98,14 @@ class Costs:
         on_host = (
             start_count(chains) * self.work / _HOST_WORK_A_SECOND + chains * self.state_bytes * _SECONDS_A_TUNING_BYTE
         )
-        compiling = _GPU_SECONDS_TO_COMPILE + self.footprint.operations * _GPU_SECONDS_TO_COMPILE_AN_OPERATION
+        compiling = self.footprint.seconds_to_compile
         return hardware.is_gpu * compiling + on_host + warmup * self._seconds_a_sweep(placement) + sampling
 
     def _seconds_a_sweep(self, placement: Placement) -> float:
         hardware, chains = placement.hardware, math.ceil(placement.chains / placement.hardware.units)
         if not hardware.is_gpu:
-            return math.ceil(chains / usable_cores()) * self.work / _CORE_WORK_A_SECOND
-        is_full = getattr(hardware.devices[0], "compute_capability", None) in _FULL_FLOAT64
-        rate = _GPU_WORK_A_SECOND if is_full else _GRAPHICS_CARD_WORK_A_SECOND
-        return self.footprint.in_sequence * _GPU_SECONDS_AN_OPERATION + chains * self.work / rate
+            return math.ceil(chains / usable_cores()) * self.work / thresholds.CORE_WORK_A_SECOND
+        return self.footprint.seconds(chains * self.work, hardware.devices[0])
 
     def _fits(self, placement: Placement, draws: int) -> bool:
         hardware, chains = placement.hardware, placement.chains

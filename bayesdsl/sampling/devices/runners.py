@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.compiled import compiled, compiled_across
 from bayesdsl.graph.evaluate import Values, evaluate
-from bayesdsl.graph.jaxprs import with_repeatable_sums
+from bayesdsl.graph.gpu import in_gpu_form
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.protocol import Kernel, State, States, of_chains
 from bayesdsl.numerics.arrays import Array, HostArray, float64
@@ -70,7 +70,7 @@ class Sweep:
                 values = {name: updates.get(name, value) for name, value in values.items()}
                 return values, state, evaluate(list(self.recorded.values()), values)
 
-            mapped = side_by_side(with_repeatable_sums(of_one_chain)) if key.shape else of_one_chain
+            mapped = side_by_side(in_gpu_form(of_one_chain)) if key.shape else of_one_chain
             values, state, latest = mapped(values, state, key)
             row = lax.div(lax.rem(done, thin) + index, thin)
             draws = {
