@@ -279,7 +279,8 @@ REFIT_PILOTS = 8
 REFIT_WORK_FOR_A_GPU = 4e10
 """About 20 seconds on a core, which repays compiling for a GPU."""
 
-# Hardware, as `python -m benchmarks.gpu --rates` measures it on a Xeon and an H100
+# Hardware. These are the middle figures of 25 models on a Xeon and an H100, and most lie within a factor of three.
+# `python -m benchmarks.gpu --defaults` checks the choices that follow from them.
 
 CORE_WORK_A_SECOND = 2e9
 GPU_WORK_A_SECOND = 1e12
@@ -288,3 +289,6 @@ GRAPHICS_CARD_WORK_A_SECOND = 5e10
 GPU_SECONDS_AN_OPERATION = 1e-7
 """Of those that run one after another. A kernel takes about 2 µs, and XLA fuses about twenty operations into one."""
 GPU_SECONDS_TO_COMPILE, GPU_SECONDS_TO_COMPILE_AN_OPERATION = 0.5, 7e-4
+"""Beyond what compiling for a CPU takes."""
+GPU_SECONDS_A_SWEEP, GPU_SECONDS_A_PLAN = 2e-4, 5.0
+"""For the race: what a sweep takes however little work it has, and what deriving and compiling a large plan takes."""

@@ -117,9 +117,12 @@ class Footprint(NamedTuple):
 
     def seconds(self, work: float, gpu: Any) -> float:
         """Of one run that does this much arithmetic."""
-        is_full = getattr(gpu, "compute_capability", None) in _FULL_FLOAT64
-        rate = thresholds.GPU_WORK_A_SECOND if is_full else thresholds.GRAPHICS_CARD_WORK_A_SECOND
-        return self.in_sequence * thresholds.GPU_SECONDS_AN_OPERATION + work / rate
+        return self.in_sequence * thresholds.GPU_SECONDS_AN_OPERATION + work / work_a_second(gpu)
+
+
+def work_a_second(gpu: Any) -> float:
+    is_full = getattr(gpu, "compute_capability", None) in _FULL_FLOAT64
+    return thresholds.GPU_WORK_A_SECOND if is_full else thresholds.GRAPHICS_CARD_WORK_A_SECOND
 
 
 def footprint(function: Callable[..., Any], *example: Any) -> Footprint:

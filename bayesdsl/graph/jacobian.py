@@ -164,8 +164,11 @@ def _variable_rows(node: Node, layout: Layout) -> sparse.csr_array:
     return selection(start + np.arange(node.size), sum(layout.values()))
 
 
-def sparsity(root: Node, layout: Layout) -> sparse.csr_array | None:
-    """Which elements of the variables each element of the root may read. None stands for all of them."""
+def sparsity(root: Node, layout: Layout, most: float = math.inf) -> sparse.csr_array | None:
+    """Which elements of the variables each element of the root may read. None stands for all of them.
+
+    It is None too, and soon, if each element of something on the way reads more than `most`.
+    """
     found: dict[Node, sparse.csr_array] = {}
     for node in reading([root], layout):
         if node.operation is None:
@@ -187,6 +190,8 @@ def sparsity(root: Node, layout: Layout) -> sparse.csr_array | None:
             parts.append(links @ found[source])
         distinct = list({id(part): part for part in parts}.values())
         found[node] = distinct[0] if len(parts) == 1 and node.is_elementwise else sum(distinct[1:], distinct[0]).sign()
+        if most < math.inf and node.size and np.diff(found[node].indptr).min() > most:
+            return None
     return found.get(root, sparse.csr_array((root.size, sum(layout.values()))))
 
 

@@ -1,6 +1,9 @@
 """Work on many rows in batches of bounded memory."""
 
-from collections.abc import Callable, Iterator
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -10,6 +13,7 @@ from bayesdsl.numerics.arrays import HostArray
 
 NUMBERS_AT_ONCE = 2**22
 """The numbers that one batch may hold: 32 MiB, so that a few copies of it are still small."""
+_JOBS_A_THREAD = 8
 
 
 def batch_size(numbers_a_row: float, rows: int, numbers_at_once: float | None = None) -> int:
@@ -36,3 +40,16 @@ def map_batches(function: Callable[[HostArray], Any], rows: int, size: int) -> A
         for result, each in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
             result[batch] = each[: batch.stop - batch.start]
     return results
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def each_in_threads(job: Callable[..., None], arguments: Iterable[tuple[Any, ...]]) -> None:
+    """Do a job of a few milliseconds with each of the arguments, of which only a few are made ahead of their turn."""
+    waiting, cores = iter(arguments), usable_cores()
+    with ThreadPoolExecutor(cores) as pool:
+        while some := list(itertools.islice(waiting, _JOBS_A_THREAD * cores)):
+            mapped: Any = pool.map if cores > 1 and len(some) >= _JOBS_A_THREAD else map
+            list(mapped(job, *zip(*some, strict=True)))

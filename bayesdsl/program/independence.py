@@ -1,5 +1,6 @@
 """Which elements share no factor, so that they may be updated at the same time."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -48,11 +49,11 @@ class Coupling:
         self._reads = sparse.vstack(list(patterns.values()), format="csr")
 
     @classmethod
-    def of(cls, program: Program, names: Sequence[str]) -> "Coupling | None":
-        """None if some term may read them all."""
+    def of(cls, program: Program, names: Sequence[str], most: float = math.inf) -> "Coupling | None":
+        """None if some term may read them all, or is soon seen to read more than `most`."""
         patterns = {}
         for factor in program.blanket(names):
-            found = sparsity(factor.terms, program.layout(names))
+            found = sparsity(factor.terms, program.layout(names), most)
             if found is None:
                 return None
             patterns[factor.name] = found
@@ -105,14 +106,14 @@ def one_group(program: Program, names: Sequence[str]) -> ColourClass:
     return ColourClass(np.zeros(program.size(names), int), 1, indices)
 
 
-def colouring(program: Program, name: str) -> list[ColourClass] | None:
+def colouring(program: Program, name: str, most: int = MOST_COLOURS) -> list[ColourClass] | None:
     """All elements at once, or by colours; None if they must go one at a time."""
     if (colour := all_at_once(program, name)) is not None:
         return [colour]
-    coupling = Coupling.of(program, [name])
+    coupling = Coupling.of(program, [name], most)
     return None if coupling is None else coupling.colours()
 
 
 def is_elementwise(program: Program, name: str) -> bool:
     """Whether all the site's elements can be updated at once, each on its own."""
-    return program.sites[name].support.joint is None and len(colouring(program, name) or ()) == 1
+    return program.sites[name].support.joint is None and len(colouring(program, name, 1) or ()) == 1

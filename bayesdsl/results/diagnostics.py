@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import betaincinv, ndtr
 
 from bayesdsl.errors import ModelError
-from bayesdsl.numerics.batching import batch_size, batches
+from bayesdsl.numerics.batching import batch_size, batches, each_in_threads
 from bayesdsl.results.compact import flattened
 from bayesdsl.results.indicators import Indicators
 from bayesdsl.results.nested_rhat import GroupedChains, are_many
@@ -58,10 +58,13 @@ def diagnose(draws: ArrayLike, *, only_the_worst: bool = False) -> Diagnostics:
         left = suspects(flat) if is_screened else np.ones(flat.shape[2], bool)
         for columns, block, levels in _with_few_levels(flat):
             figures[:3, columns], left[columns] = _level_diagnostics(block, levels, table), False
-        for columns, chunk in _chunks(flat, left):
+
+        def judge(columns: NDArray[np.intp], chunk: NDArray[Any]) -> None:
             varies = chunk.min(axis=(1, 2)) < chunk.max(axis=(1, 2))  # false for NaN too
             if varies.any():
                 figures[:, columns[varies]] = _rank_diagnostics(chunk if varies.all() else chunk[varies], table)
+
+        each_in_threads(judge, _chunks(flat, left))
     return Diagnostics(*(each.reshape(shape) for each in figures))
 
 

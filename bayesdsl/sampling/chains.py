@@ -18,12 +18,13 @@ from bayesdsl.graph.evaluate import Values
 from bayesdsl.graph.node import Node
 from bayesdsl.kernels.protocol import InOrder, States, of_chains, stacked
 from bayesdsl.numerics.arrays import HostArray
+from bayesdsl.numerics.batching import usable_cores
 from bayesdsl.planning.plan import Plan
 from bayesdsl.program.rolling import Rolling
 from bayesdsl.results.convergence import diverged_too_often
 from bayesdsl.results.nested_rhat import are_many, start_count
 from bayesdsl.results.records import Arrays, StepReport
-from bayesdsl.sampling.devices.hardware import MOST_HOST_BYTES, Hardware, usable_cores
+from bayesdsl.sampling.devices.hardware import MOST_HOST_BYTES, Hardware
 from bayesdsl.sampling.devices.runners import DrawBlock, Runner, Shards, Sweep, Threads, bytes_in, counters
 from bayesdsl.sampling.options import bytes_in_words
 

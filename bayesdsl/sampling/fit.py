@@ -17,6 +17,7 @@ from bayesdsl.kernels.protocol import of_chains
 from bayesdsl.kernels.user import requested_steps
 from bayesdsl.language.model import Model, as_model
 from bayesdsl.numerics.arrays import float64
+from bayesdsl.numerics.batching import usable_cores
 from bayesdsl.numerics.interrupts import intercepted
 from bayesdsl.numerics.stopwatch import Stopwatch, phase
 from bayesdsl.planning.planner import make_plan
@@ -29,7 +30,7 @@ from bayesdsl.results.records import Identity, SamplerState
 from bayesdsl.sampling.call import Call, Checkpoint, Default
 from bayesdsl.sampling.chains import Chains
 from bayesdsl.sampling.devices.choice import plain_placement
-from bayesdsl.sampling.devices.hardware import Hardware, candidates, usable_cores
+from bayesdsl.sampling.devices.hardware import Hardware, candidates
 from bayesdsl.sampling.identity import identity_of
 from bayesdsl.sampling.journal import Journal
 from bayesdsl.sampling.launching import Launcher

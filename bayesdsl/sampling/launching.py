@@ -106,16 +106,19 @@ class Launcher:
             chains = Chains(plan, setting, starts, self._keys(placement.chains), self.pinned)
             return race.run(warmup.first_round(chains), costs)
 
-        if not is_open(self.candidates, request):
-            return warmed(plan, plain_placement(self.candidates[0], request), {})
-        kernel = InOrder(tuple(step.transition for step in plan.for_many_chains().steps))
+        placement, costs = plain_placement(self.candidates[0], request), None
         start = plan.rolling.joined(self.starts(1)[0])
-        states = kernel.init([start])[1]
-        sweep = with_loops_rolled(Sweep(kernel, self._recorded(race), request.monitored), plan.rolling)[0]
-        costs = Costs.of(sweep, start, states)
-        placement = costs.quickest(self.candidates, request, thresholds.GUESSED_SWEEPS_A_DRAW)
+        if is_open(self.candidates, request, plan.work, thresholds.GUESSED_SWEEPS_A_DRAW):
+            kernel = InOrder(tuple(step.transition for step in plan.for_many_chains().steps))
+            sweep = with_loops_rolled(Sweep(kernel, self._recorded(race), request.monitored), plan.rolling)[0]
+            costs = Costs.of(sweep, start, kernel.init([start])[1])
+            placement = costs.quickest(self.candidates, request, thresholds.GUESSED_SWEEPS_A_DRAW)
         first = warmed(plan, placement, {})
-        costs = Costs.of(first.chains.rolled_sweep, start, first.chains.states)
+        if not is_open(self.candidates, request, first.chains.work, first.sweeps_a_draw):
+            return first
+        if costs is None or first.chains.plan.kind != plan.kind:
+            costs = Costs.of(first.chains.rolled_sweep, start, first.chains.states)
+        costs = replace(costs, work=first.chains.work)
         best = costs.quickest(self.candidates, request, first.sweeps_a_draw)
         staying = costs.seconds(placement, request, first.sweeps_a_draw, is_warm=True)
         pays = staying > thresholds.ADVANTAGE_TO_CHANGE * costs.seconds(best, request, first.sweeps_a_draw)

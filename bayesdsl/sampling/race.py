@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayesdsl import thresholds
+from bayesdsl.graph.gpu import work_a_second
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.planning.plan import Alternative, Plan
 from bayesdsl.results.records import Arrays
@@ -59,7 +60,7 @@ class Race:
         own = Warmed(chains, request.longest_warmup, chains.work, *figures)
         cost = _likely_cost(own)
         is_surprising = cost > thresholds.COST_TO_RECONSIDER * kept.costs.get(chains.plan.kind, 0)
-        is_long = not can_finish or share_left * request.ess * cost > thresholds.COMPILE_WORK
+        is_long = not can_finish or share_left * request.ess * cost * _dearness(own) > thresholds.COMPILE_WORK
         if not (is_surprising and is_long):
             return kept
         if can_finish:
@@ -74,12 +75,16 @@ class Race:
         """The sweeps that a plan may take to settle before it is challenged."""
         chains = warmed.chains
         first_round = self.warmup.request.first_warmup(chains.count, chains.kernel.warmup)
-        return min(thresholds.PATIENT_ROUNDS * first_round, thresholds.PATIENT_WORK / warmed.work_a_sweep)
+        return min(
+            thresholds.PATIENT_ROUNDS * first_round, thresholds.PATIENT_WORK / warmed.work_a_sweep / _dearness(warmed)
+        )
 
     def is_slow(self, warmed: Warmed) -> HostArray:
         """The replicates for which it could pay to compile another plan."""
         request, sweeps_a_draw = self.warmup.request, warmed.sweeps_a_draw
-        work_ahead = warmed.work_a_sweep * request.sampling_sweeps(warmed.chains.count, sweeps_a_draw)
+        work_ahead = (
+            warmed.work_a_sweep * _dearness(warmed) * request.sampling_sweeps(warmed.chains.count, sweeps_a_draw)
+        )
         is_long = (sweeps_a_draw > thresholds.CRAWLING) | (work_ahead > thresholds.COMPILE_WORK) | ~warmed.has_settled
         return np.asarray((sweeps_a_draw >= thresholds.SLOW_MIXING) & is_long)
 
@@ -137,6 +142,19 @@ class Race:
                 if plan is not None and (not has_settled or thresholds.LEAST_SWEEPS_A_DRAW * plan.work < to_beat):
                     return plan
         return None
+
+
+def _dearness(warmed: Warmed) -> float:
+    """Of a unit of work against the making of another plan, where that on a CPU is 1."""
+    hardware = warmed.chains.setting.hardware
+    if not hardware.is_gpu:
+        return 1.0
+    seconds = thresholds.GPU_SECONDS_A_SWEEP / warmed.chains.count + warmed.work_a_sweep / work_a_second(
+        hardware.devices[0]
+    )
+    return warmed.chains.machines.agreed(
+        seconds / thresholds.GPU_SECONDS_A_PLAN * thresholds.COMPILE_WORK / warmed.work_a_sweep
+    )
 
 
 def _cost(warmed: Warmed) -> float:

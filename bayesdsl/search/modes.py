@@ -15,6 +15,7 @@ from bayesdsl import thresholds
 from bayesdsl.graph.evaluate import Values
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.numerics.ascent import Ends, Mode, RowObjective, ascend, mode_at
+from bayesdsl.numerics.batching import batch_size
 from bayesdsl.search import weights
 from bayesdsl.search.candidates import Candidates
 from bayesdsl.search.space import SearchSpace
@@ -25,7 +26,7 @@ _EXPLORED_AT_ONCE = 2
 _FEWEST_CLIMBS, _MOST_CLIMBS = 4, 32
 _FEWEST_CLIMBS_IF_RUGGED = 12  # an oscillator leads three climbs in five astray, and all to one place
 _FEWEST_POINTS, _MOST_POINTS = 128, 2**15  # of all the lines through one point
-_MOST_CANDIDATES = 2048
+_MOST_CANDIDATES, _NUMBERS_IN_CANDIDATES = 2048, 2**21  # the host draws them, however quickly they are scored
 _MOST_POINTS_THAT_MAY_STALL = 384
 _FEWEST_ALONG_A_LINE, _FIRST_ALONG_A_LINE = 24, 768
 _POINTS_A_PEAK = 16
@@ -240,7 +241,8 @@ class _Search:
         A group is alike in one coordinate, so that a place which the prior disfavours has its winner too.
         """
         space, rng = self._space, self._rng
-        points = self.candidates.spread_out(min(self._points, _MOST_CANDIDATES))
+        most = batch_size(space.size, _MOST_CANDIDATES, _NUMBERS_IN_CANDIDATES)
+        points = self.candidates.spread_out(min(self._points, max(most, _FEWEST_POINTS)))
         heights, chosen = self.objective.log_density(points), [0]
         columns = np.flatnonzero(np.isin(space.site_of, space.nonlinear or space.suspects))
         shares = (rng.permutation(self._climbs - 1) + rng.uniform()) / (self._climbs - 1)

@@ -21,13 +21,13 @@ from bayesdsl.graph.algebra import sum_of
 from bayesdsl.graph.sums import total
 from bayesdsl.kernels.protocol import InOrder, of_chains
 from bayesdsl.numerics.arrays import HostArray, float64
-from bayesdsl.numerics.batching import batch_size, batches
+from bayesdsl.numerics.batching import batch_size, batches, usable_cores
 from bayesdsl.planning.planner import make_plan
 from bayesdsl.program.initialize import StartFinder
 from bayesdsl.program.program import Program
 from bayesdsl.results.records import Arrays
 from bayesdsl.sampling.chains import Chains, Setting, joined
-from bayesdsl.sampling.devices.hardware import Machines, candidates, usable_cores
+from bayesdsl.sampling.devices.hardware import Machines, candidates
 from bayesdsl.sampling.devices.runners import DrawBlock, bytes_in
 from bayesdsl.sampling.each_draw import in_each_draw
 from bayesdsl.sampling.monitor import Monitor

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks.gpu.contest import Contest
-from benchmarks.gpu.defaults import Call, time_default_calls
+from benchmarks.gpu.defaults import SUBJECTS, Call, time_default_calls
 from benchmarks.gpu.launch import find_card
 from benchmarks.gpu.report import contest_report, defaults_report
 from benchmarks.gpu.settings import Settings
@@ -34,13 +34,12 @@ def main(arguments: list[str] | None = None) -> int:
             file=sys.stderr,
         )
         return 2
-    workloads = [each for name, each in WORKLOADS.items() if name in (options.models or WORKLOADS)]
-    workloads = [each.tiny() for each in workloads] if options.rehearse else workloads
     if options.defaults:
-        calls = time_default_calls(workloads, settings)
+        calls = time_default_calls(options.models, settings)
         print(defaults_report(calls, card, time.monotonic() - start))
         return 0 if all(isinstance(call, Call) for each in calls.values() for call in each.values()) else 1
-    contest = Contest(workloads, settings)
+    workloads = [WORKLOADS[name] for name in options.models]
+    contest = Contest([each.tiny() for each in workloads] if options.rehearse else workloads, settings)
     try:
         contest.run()
     finally:  # an interrupted run shows its finished rounds
@@ -51,15 +50,18 @@ def main(arguments: list[str] | None = None) -> int:
 def _parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
-    add("models", nargs="*", metavar="MODEL", help=f"all if left out: {', '.join(WORKLOADS)}")
+    names = f"{', '.join(WORKLOADS)}; or with --defaults, {', '.join(SUBJECTS)}"
+    add("models", nargs="*", metavar="MODEL", help=f"all if left out: {names}")
     add("--data", type=Path, metavar="FOLDER", help="holds posteriordb's data/NAME.json.zip; default: generated data")
     add("--time-limit", type=float, default=480.0, metavar="SECONDS", help="for the whole run; default: %(default)s")
     add("--seed", type=int, default=0, help="of the samplers; the data do not change")
     add("--defaults", action="store_true", help='instead, time default calls with device="auto", "cpu" and "gpu"')
     add("--rehearse", action="store_true", help="run on the CPU at tiny sizes, which measures nothing")
     options = parser.parse_args(arguments)
-    if unknown := [name for name in options.models if name not in WORKLOADS]:
-        parser.error(f"there is no model {unknown[0]!r}; there are {', '.join(WORKLOADS)}")
+    known = SUBJECTS if options.defaults else WORKLOADS
+    if unknown := [name for name in options.models if name not in known]:
+        parser.error(f"there is no model {unknown[0]!r}; there are {', '.join(known)}")
+    options.models = [name for name in known if name in (options.models or known)]
     if options.data and not (options.data / "data").is_dir():
         parser.error(f"{options.data} has no folder data/")
     if not _RESERVE < options.time_limit < 1e6:

@@ -48,12 +48,7 @@ class Worker:
         self._stopped_for: str | None = None
         (folder / "task.json").write_text(json.dumps(dataclasses.asdict(task)))
         np.savez(folder / "data.npz", **data)
-        settings = _SHARED_DEVICE | {
-            # A default call is timed as a user first meets it, with nothing compiled.
-            "JAX_ENABLE_COMPILATION_CACHE": str(task.chains is not None).lower(),
-            "JAX_COMPILATION_CACHE_DIR": str(folder / "cache"),
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
+        settings = _SHARED_DEVICE | {"BAYESDSL_CACHE": str(folder / "cache")}  # as a user first meets it
         if rehearsal:
             settings["JAX_PLATFORMS"] = "cpu"
         lifetime = max(1, math.ceil(deadline - time.monotonic() + _TO_DIE))

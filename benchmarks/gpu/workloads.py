@@ -61,9 +61,6 @@ class Workload:
             **asdict(job), device=device, chains=chains, monitored=self.monitored, ordered_by=self.case.ordered_by
         )
 
-    def default_call(self, device: str, seed: int) -> Task:
-        return Task(OURS, self.case.name, None, stored=self.case.stored, seed=seed, device=device)
-
     def on_one_core(self, seed: int) -> Job:
         # Its own seed keeps the yardstick independent of the runs that are held against it.
         return self.case.job(OURS, scale=0.5 if self.rows or self.is_tiny else 1.0, seed=seed + 1)

@@ -60,9 +60,9 @@ def test_a_small_model_stays_on_the_cpu_until_very_many_draws_are_wanted(picked)
 @pytest.mark.slow
 def test_many_rows_go_to_the_gpu_in_as_many_chains_as_fit(picked):
     model = mixture(300_000)
-    device, count = picked(model, keep=["w", "mu"], ess=20_000)
+    device, count = picked(model, keep=["w", "mu"], ess=200_000)
     assert device.startswith("gpu")
-    device, fewer = picked(model, Card(memory=2**31), keep=["w", "mu"], ess=20_000)
+    device, fewer = picked(model, Card(memory=2**31), keep=["w", "mu"], ess=200_000)
     assert device.startswith("gpu")
     assert fewer < count
     assert picked(model, Card(memory=2**20), keep=["w", "mu"]) == ("cpu", 4)

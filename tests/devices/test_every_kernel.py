@@ -14,6 +14,7 @@ from scipy import special, stats
 
 import bayesdsl as bd
 from bayesdsl import dist
+from bayesdsl.graph import executables
 from bayesdsl.kernels.mode_jumps import ModeJump, TunedInOneMode
 from bayesdsl.kernels.protocol import Kernel
 from bayesdsl.numerics.arrays import float64
@@ -119,3 +120,27 @@ def test_chains_side_by_side_jump_between_modes(device):
     chances = special.softmax(stats.norm.logpdf(grid, 1, 18**0.5) + stats.norm.logpdf(9, grid**2, 0.2))
     positive = Expectation("positive", lambda draws: draws["x"].sum(axis=-1) > 0, chances[grid > 0].sum())
     assert not mismatch(positive, {"x": fit["x"].values})
+
+
+@bd.model
+def many_rows(X, group, y):
+    a = bd.sample("a", dist.Normal(0, bd.sample("sd", dist.HalfNormal(1))), shape=200)
+    bd.observe("y", dist.Bernoulli(logits=a[group] + X @ bd.sample("b", dist.Normal(0, 2), shape=3)), y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+def test_a_search_on_the_gpu_is_repeatable_and_its_programs_are_kept(device, monkeypatch, tmp_path):
+    rng = np.random.default_rng(0)
+    X, group = rng.normal(size=(20_000, 3)), rng.integers(200, size=20_000)
+    m = many_rows(X, group, rng.binomial(1, special.expit(rng.normal(size=200)[group] + X @ [1, 0, -0.5])))
+    on_a_cpu = bd.fit(m, device="cpu", seed=0).summary()
+    monkeypatch.setenv("BAYESDSL_CACHE", str(tmp_path))
+    monkeypatch.setattr("bayesdsl.thresholds.CORE_WORK_A_SECOND", 1e6)  # so that even this search goes there
+    first = bd.fit(m, device=device, chains=4, seed=1)
+    executables._recent.clear()
+    monkeypatch.setattr(executables, "_compiled_and_saved", None)
+    assert bd.fit(m, device=device, chains=4, seed=1).dataset.equals(first.dataset)
+    found = first.summary()
+    errors = np.hypot(found["mcse"], on_a_cpu["mcse"])
+    assert (abs(found["mean"] - on_a_cpu["mean"]) < LARGEST_Z * errors).all()

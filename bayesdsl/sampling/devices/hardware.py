@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -119,10 +118,6 @@ class Hardware:
         details += [f"{self.machines.count} machines"] if self.machines.count > 1 else []
         platform = self.devices[0].platform if self.devices else "cpu"
         return f"{platform} ({', '.join(details)})" if details else platform
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def candidates(device: Any) -> list[Hardware]:

@@ -1,6 +1,8 @@
 """bayesdsl, with the kernels and the warm-up that it chooses itself."""
 
+from collections.abc import Callable
 from functools import partial
+from pkgutil import resolve_name
 from time import perf_counter
 
 import jax
@@ -16,7 +18,9 @@ _AT_ONCE = 1e-3
 
 def prepare(task: Task, data: Data) -> Timed:
     if task.chains is None:
-        return lambda _: _default_call(task, data)
+        function = bd.model(resolve_name(task.model))
+        _ = bd.fit, jax.devices()  # importing the library and starting JAX are no part of the call
+        return lambda _: _default_call(function, task, data)
     start = perf_counter()
     m = bd.model(getattr(textbook, task.model))(**data)
     options = {"chains": task.chains, "draws": task.draws, "keep": task.stored, "monitor": [task.monitored]}
@@ -34,9 +38,8 @@ def prepare(task: Task, data: Data) -> Timed:
     return timed
 
 
-def _default_call(task: Task, data: Data) -> Batch:
+def _default_call(function: Callable, task: Task, data: Data) -> Batch:
     start = perf_counter()
-    m = bd.model(getattr(textbook, task.model))(**data)
-    fit = bd.fit(m, seed=task.seed, device=task.device, keep=task.stored)
+    fit = bd.fit(function(**data), seed=task.seed, device=task.device, keep=task.stored)
     seconds = {"wall": perf_counter() - start}
     return Batch({}, seconds, list(fit.problems), device=fit.device, chains=fit.dataset.sizes["chain"])
