@@ -29,7 +29,7 @@ from bayesdsl.sampling.options import bytes_in_words
 
 _WATCHED_SCALARS = 60
 _BLOCK_BYTES = 2**20  # of each call in a thread
-_DEVICE_BLOCK_BYTES = 2**26  # of each device; all of it is copied to the host, however few sweeps the block had
+_DEVICE_BLOCK_BYTES = 2**24  # of each device. The host reuses buffers of this size, and maps larger ones afresh
 _LONGEST_DEVICE_BLOCK = 32
 _BY_DEVICE = PartitionSpec(None, "device")
 
@@ -275,7 +275,7 @@ class Shards(Runner):
         return _fetched(self._states)
 
     def draws(self, rows: slice) -> DrawBlock:
-        return {name: array[:, rows].copy() for name, array in _fetched(self._draws).items()}
+        return {name: np.ascontiguousarray(array[:, rows]) for name, array in _fetched(self._draws).items()}
 
     def glimpse(self, chains: int, rows: slice) -> HostArray:
         return np.asarray(_fetched(self._glimpse)[:, rows])
