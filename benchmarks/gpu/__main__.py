@@ -53,7 +53,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     names = f"{', '.join(WORKLOADS)}; or with --defaults, {', '.join(SUBJECTS)}"
     add("models", nargs="*", metavar="MODEL", help=f"all if left out: {names}")
     add("--data", type=Path, metavar="FOLDER", help="holds posteriordb's data/NAME.json.zip; default: generated data")
-    add("--time-limit", type=float, default=480.0, metavar="SECONDS", help="for the whole run; default: %(default)s")
+    add("--time-limit", type=float, default=1200.0, metavar="SECONDS", help="for the whole run; default: %(default)s")
     add("--seed", type=int, default=0, help="of the samplers; the data do not change")
     add("--defaults", action="store_true", help='instead, time default calls with device="auto", "cpu" and "gpu"')
     add("--rehearse", action="store_true", help="run on the CPU at tiny sizes, which measures nothing")

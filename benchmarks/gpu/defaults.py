@@ -31,9 +31,14 @@ class Subject:
     """Of a large one."""
     stored: tuple[str, ...] | None = None
 
-    def data(self, is_rehearsal: bool) -> Data:
-        size = [] if self.rows is None else [_REHEARSAL_ROWS if is_rehearsal else self.rows]
-        return self.make_data(np.random.default_rng(0), *size)
+    def worker(self, device: str, settings: Settings) -> Worker:
+        size = [] if self.rows is None else [_REHEARSAL_ROWS if settings.rehearsal else self.rows]
+        data, model = (
+            self.make_data(np.random.default_rng(0), *size),
+            f"{self.function.__module__}:{self.function.__name__}",
+        )
+        task = Task(OURS, model, None, stored=self.stored, seed=settings.seed, device=device)
+        return Worker(task, data, settings.cores, settings.deadline, settings.rehearsal)
 
     def weight(self, device: str) -> int:
         return 1 if self.rows is None else _LARGE_CPU_WEIGHT if device == "cpu" else _LARGE_WEIGHT
@@ -81,14 +86,11 @@ def time_default_calls(names: list[str], settings: Settings) -> Calls:
 
 
 def _call(subject: Subject, device: str, seconds: float, settings: Settings) -> Call:
+    """The process's imports do not count against the `seconds`."""
     if seconds <= 0:
         raise NoAnswer("not run, for want of time")
-    deadline, model = time.monotonic() + seconds, f"{subject.function.__module__}:{subject.function.__name__}"
-    task = Task(OURS, model, None, stored=subject.stored, seed=settings.seed, device=device)
-    with Worker(
-        task, subject.data(settings.rehearsal), settings.cores, settings.deadline, settings.rehearsal
-    ) as worker:
-        worker.await_ready(deadline)
-        worker.take_turn(deadline - time.monotonic())
+    with subject.worker(device, settings) as worker:
+        worker.await_ready(settings.deadline)
+        worker.take_turn(seconds)
         answer = worker.answer(settings.deadline)
-    return Call(answer["device"], answer["chains"], answer["seconds"]["wall"], len(answer["notes"]))
+    return Call(answer["device"].partition(" ")[0], answer["chains"], answer["seconds"]["wall"], len(answer["notes"]))
