@@ -1,7 +1,6 @@
 """Whether `device="auto"` chooses well: default calls on each device, one at a time, each in a new process."""
 
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
