@@ -89,8 +89,8 @@ def rule_for(d: Any) -> _Rule:
     family = type(base)
     if d.event_dim:
         raise ModelError(
-            f"Only a scalar distribution can be truncated or censored, and this {family.__name__} has events of shape "
-            f"{d.event_shape}. If it comes from to_event, call that last."
+            f"Only a scalar distribution can be truncated or censored, but this {family.__name__} has events of shape "
+            f"{d.event_shape}. If that shape comes from .to_event(), truncate first and call .to_event() on the result."
         )
     if isinstance(base, Derived):
         return lambda d, low, high: d.log_mass(low, high)
@@ -101,8 +101,8 @@ def rule_for(d: Any) -> _Rule:
     if family in TAILS or type(base).cdf is not nd.Distribution.cdf:
         return _plain
     raise ModelError(
-        f"{family.__name__} has no distribution function, which truncation and censoring need. Choose another family, "
-        "or subclass it with a `cdf` method."
+        f"{family.__name__} has no distribution function (cdf), which truncation, censoring and survival curves need. "
+        "Choose another family, or subclass this one and give it a `cdf` method."
     )
 
 
@@ -253,7 +253,10 @@ def _summed(d: Any, low: End, high: End) -> Array:
     """Over all the values of a family that has few."""
     most = support_of(d).upper_bound
     if not is_known(most):
-        raise ModelError(f"To be truncated or censored, {type(d).__name__} needs a total count that is plain data.")
+        raise ModelError(
+            f"To be truncated or censored, {type(d).__name__} needs a total count that is data, but this one depends "
+            "on an unknown."
+        )
     low, high = _closed(low, high)
     rank = max(len(d.batch_shape), low.ndim, high.ndim)
     values = np.arange(math.floor(np.max(most)) + 1).reshape(-1, *(1,) * rank)

@@ -64,7 +64,10 @@ def _scipy_law(frozen: Any) -> ScalarLaw:
     discrete = hasattr(frozen.dist, "pmf")
     score = frozen.logpmf if discrete else frozen.logpdf
     if discrete and (centres % 1 > 0).any():
-        raise ModelError(f"This {name} has values that are not whole numbers. Pass draws from it instead.")
+        raise ModelError(
+            f"This {name} is discrete but has values that are not whole numbers, which an exact answer cannot handle. "
+            "Pass draws from it instead."
+        )
     poles = centres[score(centres) == np.inf]
     return ScalarLaw(name, score, float(low), float(high), discrete, _finite(centres), _finite([low, *poles, high]))
 

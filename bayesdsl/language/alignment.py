@@ -67,9 +67,9 @@ def check_order(body: Body, statements: Statements) -> None:
             use := _sure_use(body, statements, dim) or _use_of_calendar(body, statements, dim)
         ):
             raise ModelError(
-                f"The levels of '{dim}' are text, so they are in the order of the alphabet, "
-                f"{axis.levels[:4].tolist()}, and {use}. Convert the labels to dates or numbers, or give their order "
-                "in levels= of bd.index."
+                f"The levels of '{dim}' are text, so they are sorted in the order of the alphabet, "
+                f"{axis.levels[:4].tolist()}, and {use}. That is unlikely to be the order that you mean. Convert the "
+                "labels to dates or numbers, or list them in the right order in levels= of bd.index."
             )
 
 
@@ -245,14 +245,15 @@ def _refuse_other_labels(body: Body, dim: str, axis: Axis, lookups: Sequence[Loo
         if len(index) == len(has) and is_text and 0.5 <= has.mean() < 1:
             raise ModelError(
                 f"'{name}' is indexed by the levels of '{dim}', but has {index[~index.isin(axis.levels)][0]!r} and "
-                f"lacks {axis.levels[~has][0]!r}. Fix its index."
+                f"lacks {axis.levels[~has][0]!r}. Correct the index of '{name}' so that it has one row for each level."
             )
         if len(index) > len(has) and has.all() and not index[: len(has)].equals(axis.levels):
             uses = [each for each in lookups if each.size == len(index) and each.labels.is_constant]
             if uses := [u for u in uses if any(np.array_equal(u.labels.value.ravel(), c.ravel()) for c in axis.codes)]:
                 raise ModelError(
-                    f"'{name}' has {len(index):,} labels, and the codes of the {len(has):,} levels of '{dim}' are used "
-                    f"as its positions, at {uses[0].line}. Give levels={name}.index in bd.index."
+                    f"'{name}' has {len(index):,} labels, but '{dim}' has only {len(has):,} levels, so indexing "
+                    f"'{name}' by their codes would pick the wrong rows, at {uses[0].line}. Give levels={name}.index "
+                    "in bd.index."
                 )
 
 
@@ -291,9 +292,10 @@ class _Alignment:
             return self.body
         if others := [name for name in self._unlabelled(with_series=True) if name not in tables]:
             raise ModelError(
-                f"'{next(iter(tables))}' has the levels of '{self.dim}' in another order than the axis, and "
-                f"'{others[0]}' is as long and has no labels, so it could be in either order. Give both the same "
-                f"index, or put both in the order of the levels, which begin {levels[:4].tolist()}."
+                f"'{next(iter(tables))}' lists the levels of '{self.dim}' in a different order from the axis. "
+                f"'{others[0]}' has the same length but no labels, so there is no way to tell which of the two orders "
+                "it follows. Give both the same index, or put both in the order of the levels, which begin "
+                f"{levels[:4].tolist()}."
             )
         return replace(self.body, arguments=self.body.arguments.with_parts(tables.get))
 
@@ -321,9 +323,9 @@ class _Alignment:
             return False
         if index.min() == 0 and not index.equals(self.axis.levels):
             raise ModelError(
-                f"The index of '{name}' begins {index[:4].tolist()}, which could be the levels of '{self.dim}', or row "
-                f"numbers that sorting has left. Write .rename_axis({self.dim!r}) for the first, and "
-                ".reset_index(drop=True) for the second."
+                f"The index of '{name}' begins {index[:4].tolist()}. These could be the levels of '{self.dim}', or row "
+                f"numbers left over from sorting. If they are levels, pass {name}.rename_axis({self.dim!r}). If they "
+                f"are row numbers, pass {name}.reset_index(drop=True)."
             )
         return True
 
@@ -360,9 +362,9 @@ class _Alignment:
 
     def _refusal(self, labels: pd.Index, name: str) -> ModelError:
         return ModelError(
-            f"The labels of '{self.dim}' begin {labels[:4].tolist()}, and its levels {self.axis.levels[:4].tolist()}. "
-            f"'{name}' has a value for each, and is matched with the levels by position. Give levels= in bd.index, in "
-            f"the order that '{name}' has."
+            f"The labels of '{self.dim}' begin {labels[:4].tolist()}, but bd.index puts its levels in the order "
+            f"{self.axis.levels[:4].tolist()}. '{name}' has a value for each level and is matched by position, so its "
+            f"values could go to the wrong levels. Give levels= in bd.index, in the order that '{name}' has."
         )
 
     def _unlabelled(self, *, with_series: bool) -> list[str]:

@@ -52,15 +52,16 @@ class Axes:
             self.defined[dim] = self._axis(dim, column, spellings, places, given)
         elif given is not None and not given.equals(self.defined[dim].levels):
             raise ModelError(
-                f"The levels of '{dim}' were set by an earlier bd.index. Give levels= in the first call alone."
+                f"The levels of '{dim}' were already set by an earlier bd.index, and these differ. Give levels= only "
+                "in the first call."
             )
         axis = self.defined[dim]
         codes = np.asarray(axis.levels.get_indexer(cleaned(spellings))[places], np.int64)
         if (unknown := codes < 0).any():
             raise ModelError(
-                f"The label {spellings[places[unknown]].tolist()[0]!r}, in {rows_in_words(unknown)}, is not "
-                f"one of the {len(axis.levels):,} levels of '{dim}', which begin {axis.levels[:4].tolist()}. Fix it, "
-                "or list them all in levels= of the first bd.index."
+                f"The label {spellings[places[unknown]].tolist()[0]!r}, in {rows_in_words(unknown)}, is not one of the "
+                f"{len(axis.levels):,} levels of '{dim}', which begin {axis.levels[:4].tolist()}. Correct the label, "
+                f"or list all the levels in levels= of the first bd.index for '{dim}'."
             )
         axis.is_used[codes] = True
         axis.codes.append(codes)
@@ -81,7 +82,8 @@ class Axes:
             rows = (used == pair[1])[places]
             raise ModelError(
                 f"The labels of '{dim}' have both {pair[0]!r} and, in {rows_in_words(rows)}, {pair[1]!r}, which differ "
-                "only in case. Fix the spelling, as with .str.lower(); or if both are meant, list them in levels=."
+                "only in case. Correct the spelling, for instance with .str.lower(). If they really are two levels, "
+                "list both in levels=."
             )
         if given is not None:
             levels = given
@@ -126,7 +128,10 @@ def _levels(dim: str, levels: Any) -> pd.Index:
     found = cleaned(_as_index(dim, _column(dim, levels if hasattr(levels, "__array__") else list(levels))))
     if found.hasnans or not found.is_unique:
         odd = found[found.isna() | found.duplicated()].tolist()[0]
-        raise ModelError(f"The levels of '{dim}' must each come once, with none missing, and have {odd!r}.")
+        raise ModelError(
+            f"Each level of '{dim}' must be listed once, and none may be missing, but levels= has {odd!r} "
+            f"{'as a level' if pd.isna(odd) else 'more than once'}."
+        )
     return found
 
 
@@ -140,7 +145,7 @@ def _as_index(dim: str, column: HostArray) -> pd.Index:
     index = as_spelt(column)
     if pd.api.types.infer_dtype(index, skipna=True) not in _KINDS or getattr(index, "tz", None) is not None:
         raise ModelError(
-            f"The labels of '{dim}' must be all text, all numbers, or all dates without a time zone, and begin "
+            f"The labels of '{dim}' must be all text, all numbers, or all dates without a time zone, but they begin "
             f"{index[:4].tolist()}. Convert them, for instance with .astype(str)."
         )
     return index

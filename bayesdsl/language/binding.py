@@ -259,15 +259,16 @@ class _Binder:
                 continue
             if index.isin(other).all() and other.isin(index).all():
                 raise ModelError(
-                    f"'{name}' and '{other_name}' have the same index labels in different orders, and rows are matched "
-                    f"by position. Align them first, as in {name}.reindex({other_name}.index)."
+                    f"'{name}' and '{other_name}' have the same index labels in different orders. A model matches rows "
+                    "by position, so their rows would be paired wrongly. Align them first, as in "
+                    f"{name}.reindex({other_name}.index)."
                 )
             is_text = index.inferred_type == other.inferred_type == "string"
             if is_text and len(moved := index[index.isin(other) & (index != other)]):
                 raise ModelError(
-                    f"'{name}' and '{other_name}' have the index label {moved[0]!r} in different rows, and rows are "
-                    f"matched by position. Align them first, as in {name}.reindex({other_name}.index); or if a lag is "
-                    "meant, pass .to_numpy()."
+                    f"'{name}' and '{other_name}' have the index label {moved[0]!r} in different rows. A model matches "
+                    "rows by position, so their rows would be paired wrongly. Align them first, as in "
+                    f"{name}.reindex({other_name}.index). If you intend a lag, pass {name}.to_numpy()."
                 )
         self._indexes[name] = index
 

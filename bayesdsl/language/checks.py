@@ -16,8 +16,8 @@ from bayesdsl.numerics.arrays import HostArray, compact
 _SHOWN_ROWS = 5
 EXTREMES = (-1e30, 1e30)
 GAP_ADVICE = (
-    "Drop those rows; or leave them out with observe(..., where=); or give them a distribution with "
-    "observe(..., missing='impute'), and use the array that it returns."
+    "Drop those rows, or leave them out with observe(..., where=). To impute the values, give them a distribution with "
+    "observe(..., missing='impute'), and use the array that observe returns."
 )
 
 
@@ -34,7 +34,7 @@ def check(statements: Statements, arrays: Mapping[str, HostArray]) -> None:
             _check_data(factor)
         _check_infinities(factor, statements, arrays)
     if not gaps:
-        _check_gaps(statements, "Is there a log or a root of a negative number?")
+        _check_gaps(statements, "Look for a log or a root of a negative number, or for 0 / 0.")
 
 
 def rows_in_words(flagged: HostArray) -> str:
@@ -55,20 +55,30 @@ def _check_names(statements: Statements) -> None:
             first, known = lengths.setdefault(dim, (name, length))
             if dim in ("chain", "draw"):
                 raise ModelError(
-                    f"'{name}' has an axis named '{dim}', which the draws need for themselves. Rename it{at[name]}."
+                    f"'{name}' has an axis named '{dim}', but 'chain' and 'draw' are reserved for the draws. Rename "
+                    f"the axis{at[name]}."
                 )
             if known != length:
                 raise ModelError(
-                    f"The axis '{dim}' has length {known} in '{first}' and {length} in '{name}'{at[name]}."
+                    f"The axis '{dim}' has length {known} in '{first}' and {length} in '{name}'{at[name]}. An axis "
+                    "must have one length, so correct the shape or give the two axes different names."
                 )
     for name, node in nodes.items():
         if name in ("chain", "draw", *lengths):
-            raise ModelError(f"'{name}' names both a site and an axis of the draws. Rename the site{at[name]}.")
+            raise ModelError(
+                f"'{name}' names both a site and an axis of the draws, and a fit cannot hold both. Rename the "
+                f"site{at[name]}."
+            )
         if not node.size and name in statements.sites:
-            raise ModelError(f"'{name}' has shape {node.shape}, with no elements{at[name]}. Are the data empty?")
+            raise ModelError(
+                f"'{name}' has shape {node.shape}, with no elements{at[name]}. Check whether the data that give its "
+                "size are empty."
+            )
     if statements.observed and not any(node.size for node in statements.observed.values()):
         name = next(iter(statements.observed))
-        raise ModelError(f"'{name}' has no rows{at[name]}. To look at the prior, pass None for it.")
+        raise ModelError(
+            f"'{name}' has no rows{at[name]}. If you want to look at the prior, pass None in place of the data."
+        )
 
 
 def _filled(roots: Sequence[Node], is_gap: Callable[[HostArray], HostArray], number: float) -> list[Node]:
@@ -151,7 +161,7 @@ def _check_gaps(statements: Statements, cause: str) -> None:
     for name, factor in statements.factors.items():
         if (spoilt := _rows_with_gaps(factor, statements)).any():
             place = f" in {rows_in_words(spoilt)}" if factor.shape else ""
-            raise ModelError(f"'{name}' meets NaN{place}, at {factor.line}. {cause}")
+            raise ModelError(f"The density of '{name}' is NaN{place}, at {factor.line}. {cause}")
 
 
 def _check_infinities(factor: Factor, statements: Statements, arrays: Mapping[str, HostArray]) -> None:
@@ -178,8 +188,8 @@ def _check_parameters(factor: Factor) -> None:
             got = f"it is {parameter.value.item():g}" if parameter and is_scalar else "it is not"
             place = f" in {rows_in_words(invalid)}" if need.holds.size > 1 else ""
             raise ModelError(
-                f"'{factor.name}': the {need.subject} of {factor.family_name} must be {need.must_be}, and {got}"
-                f"{place}, at {factor.line}."
+                f"'{factor.name}': the {need.subject} of {factor.family_name} must be {need.must_be}, but "
+                f"{got}{place}, at {factor.line}."
             )
 
 

@@ -134,8 +134,8 @@ def _rebinding(name: str) -> Callable[..., Any]:
 def _not_text(numbers: "Data", other: Any) -> Any:
     if numbers.dtype.kind in "biuf" and isinstance(other, str):
         raise ModelError(
-            f"Numbers, which begin {numbers.ravel()[:3].tolist()}, are compared with the text {other!r}, so that no "
-            "row can match. Convert one of them."
+            f"A column of numbers, which begins {numbers.ravel()[:3].tolist()}, is compared with the text {other!r}, "
+            "so no row can match. Compare it with a number, or convert the column to text."
         )
     return other
 
@@ -161,8 +161,9 @@ class Data(np.ndarray[Any, Any]):
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
-            f"The data have no column or attribute {name!r}: the body sees them as NumPy arrays. Use a function of "
-            "NumPy, or compute it outside the model and pass it in."
+            f"The data have no column or attribute {name!r}. Inside a model, data are NumPy arrays, with only the "
+            "simplest methods of pandas. Use a NumPy function, or compute the result outside the model and pass it in "
+            "as an argument."
         )
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:

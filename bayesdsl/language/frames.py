@@ -61,7 +61,8 @@ class Table:
             return cls({None: to_column(value)}, index, is_series=True)
         if len(set(value.columns)) < len(value.columns) or not len(value.columns):
             raise ModelError(
-                f"The data frame '{name}' needs columns with a name of their own, and has {list(value.columns)}."
+                f"The data frame '{name}' must have at least one column, and no two columns with the same name, but "
+                f"its columns are {list(value.columns)}."
             )
         return cls({key: to_column(value[key]) for key in value.columns}, index, is_series=False)
 
@@ -175,7 +176,10 @@ class _Frame:
 
     def _column(self, name: Any) -> HostArray:
         if not pd.api.types.is_hashable(name) or isinstance(name, slice):
-            raise ModelError("The body cannot pick a data frame's rows. Pick the column first: frame['x'][rows].")
+            raise ModelError(
+                "Inside a model, you cannot pick a data frame's rows directly. Pick the column first, as in "
+                "frame['x'][rows]."
+            )
         if name not in self._table.columns:
             raise ModelError(f"The data frame has no column {name!r}, only {list(self)}.")
         self._table.used.add(name)
@@ -197,14 +201,17 @@ class _Frame:
                 return self._table.read_index()
             case "T" | "values" | "to_numpy":
                 self.__array__()
-        raise AttributeError(f"The data frame has no column {name!r}. The body sees its columns as NumPy arrays.")
+        raise AttributeError(
+            f"The data frame has no column {name!r}. Inside a model, a frame is only a set of NumPy columns, so call "
+            "methods of pandas before you pass it in."
+        )
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:
         labels = {name: column for name, column in self._table.columns.items() if isinstance(column, Labels)}
         raise ModelError(
-            f"The data frame is used as a matrix, and its columns {list(labels)} are not numbers. Pick the others, as "
-            "in frame[['x', 'z']], and turn labels into codes with bd.index."
-            + text_among_numbers({str(name): column for name, column in labels.items()})
+            f"The data frame is used as a matrix, but its columns {list(labels)} are not numbers. Select the numeric "
+            "columns, as in frame[['x', 'z']]. For a categorical predictor, use bd.index, or build a design matrix "
+            "with formulaic or patsy." + text_among_numbers({str(name): column for name, column in labels.items()})
         )
 
     __matmul__ = __rmatmul__ = __mul__ = __rmul__ = __sub__ = __jax_array__ = __eq__ = __ne__ = __array__

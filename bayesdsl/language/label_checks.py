@@ -164,8 +164,8 @@ class _Checker:
         if is_harmful:
             raise ModelError(
                 f"The unknown {' with '.join(map(repr, sorted(lookup.labels.reads)))} gives labels from {low:g} to "
-                f"{high:g} for an array of {lookup.size}, at {lookup.line}. Labels count from 0 to "
-                f"{lookup.size - 1}: fix its prior or the array."
+                f"{high:g} for an array of {lookup.size}, at {lookup.line}. An index into that array must be from 0 to "
+                f"{lookup.size - 1}, so change the prior or the length of the array."
             )
 
     def _is_unguarded(self, lookup: Lookup, held: dict[str, HostArray]) -> bool | None:
@@ -237,8 +237,8 @@ def _refusal(lookup: Lookup, names: Sequence[str]) -> ModelError:
     rows = f", in {rows_in_words(outside)}," if labels.ndim else ""
     return ModelError(
         f"The label {labels[outside][0]} of {named or 'an index'}{rows} is out of range for an array of {lookup.size}, "
-        f"at {lookup.line}. Labels count from 0 to {lookup.size - 1}: subtract 1 if yours start at 1, and write "
-        f"% {lookup.size} if they are meant to wrap around."
+        f"at {lookup.line}. Labels count from 0 to {lookup.size - 1}. If yours start at 1, as in R, subtract 1 or use "
+        f"bd.index. If they are meant to wrap around, write % {lookup.size}."
     )
 
 
@@ -267,8 +267,9 @@ def _check_python_indexing(body: Body, statements: Statements, name: str, labels
         lines = [each.line for each in lookups if each.labels.size == 1 and each.labels.equals(_FAR_BELOW + each.size)]
     if lines:
         raise ModelError(
-            f"The label {labels[rows][0]} of '{name}', in {rows_in_words(rows)}, is negative, at {lines[0]}. "
-            "Labels count from 0: fix or drop those rows, and write % the length if they are meant to wrap around."
+            f"The label {labels[rows][0]} of '{name}', in {rows_in_words(rows)}, is negative, at {lines[0]}, so it "
+            "would pick from the end of the array. Labels count from 0, so correct or drop those rows. If they are "
+            "meant to wrap around, take them modulo the length with %."
         )
 
 

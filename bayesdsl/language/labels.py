@@ -21,7 +21,7 @@ _KINDS = {
     **dict.fromkeys(("datetime64", "datetime", "date"), "dates"),
     **dict.fromkeys(("timedelta64", "timedelta"), "durations"),
 }
-_IF_ABSENT = "If it is rightly absent, list it among the column's categories, with pd.Categorical or polars.Enum."
+_IF_ABSENT = "If the label is right but unused, list it among the categories of a pd.Categorical or polars.Enum."
 
 _sought: ContextVar[dict[tuple[Any, ...], str] | None] = ContextVar("sought", default=None)
 
@@ -39,15 +39,18 @@ def _in_order(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
             if (others >= 0).all():
                 return self._flags(compare(own.reshape(self.shape), others.reshape(np.shape(other))))
             if isinstance(self, Labels):
-                raise ModelError(f"A column is compared with {other!r}, which is none of its categories {self.levels}.")
+                raise ModelError(
+                    f"A column is compared with {other!r}, which is none of its categories {self.levels}. Check the "
+                    "spelling."
+                )
         if not isinstance(self, Labels):
             return getattr(Series, f"__{compare.__name__}__")(self, other)
         own, others = _comparable(self, other)
         if own.inferred_type == "string" and not sorts_by_meaning([*own.unique(), *others.unique()]):
             raise ModelError(
                 f"A column of text, which begins {own[:3].tolist()}, is compared with {others[0]!r} by the order of "
-                "the alphabet. Convert it to dates or numbers, or to a pd.Categorical with ordered=True."
-                + text_among_numbers({"the column": self})
+                "the alphabet, which is unlikely to be what you mean. Convert the column to dates or numbers, or to a "
+                "pd.Categorical with ordered=True." + text_among_numbers({"the column": self})
             )
         return self._flags(compare(_shaped(own, self), _shaped(others, other)))
 
@@ -124,8 +127,9 @@ class Labels(_Categories):
         listed = wanted.isin([clean(level) for level in self.levels or ()])
         if pair := case_variants(wanted[~listed], present):
             raise ModelError(
-                f"A column is compared with {pair[0]!r}, and has {pair[1]!r}, which differs only in case. Fix the "
-                "spelling. If both are meant, list them among its categories, with pd.Categorical or polars.Enum."
+                f"A column is compared with {pair[0]!r}, but the column has {pair[1]!r}, which differs only in case. "
+                "Correct the spelling. If they really are two labels, list both among the column's categories, with "
+                "pd.Categorical or polars.Enum."
             )
         if (sought := _sought.get()) is None or wanted.empty:
             return
@@ -160,7 +164,7 @@ def _without_gaps(labels: Any) -> pd.Index:
     index = pd.Index(array.ravel(), tupleize_cols=False).infer_objects()
     if (gaps := np.flatnonzero(index.isna())).size:
         raise ModelError(
-            f"A column of labels is compared with a value, and is missing in {gaps.size:,} rows, first row "
+            f"A column of labels is compared with a value, but the column is missing in {gaps.size:,} rows, first row "
             f"{gaps[0]}. Drop those rows, or give them a label of their own."
             if array.ndim
             else f"A column of labels is compared with {labels!r}, which no row can equal. Use pd.isna to find gaps."
@@ -196,7 +200,8 @@ def _comparable(column: Any, other: Any) -> tuple[pd.Index, pd.Index]:
         return own, others
     raise ModelError(
         f"A column of {kind}, which begins {own[:3].astype(str).tolist()}, is compared with {other_kind}, "
-        f"{others[:1].tolist()[0]!r}, so that no row can match. Convert one of them."
+        f"{others[:1].tolist()[0]!r}, so no row can match. Convert the column or the value, so that both are of one "
+        "kind."
     )
 
 

@@ -129,8 +129,8 @@ def check_swallowed_gaps(body: Body, statements: Statements) -> None:
             is_same_model(statements, statements_with(body, name, each), in_rows_of_first=True) for each in filled
         ):
             raise ModelError(
-                f"The argument {gaps_in_words({name: array})}, and the model treats that as a number, for instance "
-                f"in a comparison. {GAP_ADVICE}"
+                f"The argument {gaps_in_words({name: array})}, and the model treats that as a number. A comparison "
+                f"such as x > 1, for instance, is silently false for NaN. {GAP_ADVICE}"
             )
 
 
@@ -149,9 +149,9 @@ def check_columns(body: Body, statements: Statements) -> None:
         for factor in crossed:
             if flat is not None and factor.name in flat.factors and not _sums_a_square(flat.factors[factor.name], rows):
                 raise ModelError(
-                    f"'{factor.name}' counts {rows} x {rows} terms, at {factor.line}: the argument '{name}' has shape "
-                    f"{array.shape}, and is broadcast against shape ({rows},). Use .ravel() on it; if all pairs are "
-                    "meant, pass it flat and write [:, None] in the model."
+                    f"'{factor.name}' counts {rows} x {rows} terms where you probably want {rows}, at {factor.line}. "
+                    f"The argument '{name}' has shape {array.shape}, and is broadcast against shape ({rows},). Flatten "
+                    "it with .ravel(). If you do want all pairs, pass it flat and write [:, None] in the model."
                 )
 
 

@@ -219,4 +219,4 @@ def _bars(values: HostArray, errors: HostArray, labels: pd.Index, what: str) -> 
 
 def _require(result: object, kind: type, verb: str) -> None:
     if not isinstance(result, kind):
-        raise ModelError(f"This picture takes the result of bd.{verb}, and got a {type(result).__name__}.")
+        raise ModelError(f"This picture takes the result of bd.{verb}, but got a {type(result).__name__}.")

@@ -218,7 +218,7 @@ def chain(y, states=2, first=0, scale=1.0, family=dist.Normal, lag=0):
         ({"lag": 1}, "'state' gives labels from -1 to 0"),
         ({"family": dist.Gamma}, "outside the support of Gamma in row 3"),
         ({"scale": -1.0}, "scale of Normal must be"),
-        ({"y": [1.0, np.nan, 2.0]}, "'y' meets NaN in row 1"),
+        ({"y": [1.0, np.nan, 2.0]}, "'y' is NaN in row 1"),
         ({"y": [1.0, np.inf, 2.0]}, "row 1"),
     ],
 )

@@ -88,7 +88,7 @@ def test_the_order_of_levels(labels, expected):
         (pd.Series(["a", None, "b"]), {}, "missing in row 1"),
         ([1.0, np.nan], {}, "missing in row 1"),
         (["a", "b", "c"], {"levels": ["a", "b"]}, "'c', in row 2.*levels="),
-        (["a"], {"levels": ["a", "a"]}, "each come once"),
+        (["a"], {"levels": ["a", "a"]}, "listed once"),
         (pd.Series(["a", 1]), {}, "all text"),
         (pd.Series([("a", 1), ("b", 2)]), {}, "astype"),
         (pd.Series(pd.date_range("2020", periods=2, tz="UTC")), {}, "time zone"),

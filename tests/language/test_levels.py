@@ -99,7 +99,7 @@ def test_counts_by_number_and_a_table_with_more_labels():
 @pytest.mark.parametrize(
     ("body", "data", "words"),
     [
-        (weighted("by level first"), (ROWS, SIZES, np.ones(3)), "could be in either order"),
+        (weighted("by level first"), (ROWS, SIZES, np.ones(3)), "has the same length but no labels"),
         (weighted("by level first"), (ROWS, SIZES.rename({"b": "bb"})), "has 'bb' and lacks 'b'"),
         (weighted("by level first"), ([0, 1, 2, 2], pd.Series([1.0, 2, 3], [2, 0, 1])), "rename_axis"),
         (weighted("by its codes"), (ROWS, pd.Series({"a": 1.0, "b": 2, "y": 3, "z": 4})), "no label 'c'"),
@@ -147,7 +147,7 @@ def test_one_row_for_each_level(body):
 
 def test_plain_arrays_beside_a_list_of_the_levels():
     assert density(bd.model(by_row)(["c", "a", "b"], [30.0, 10, 20])) == 170
-    with pytest.raises(bd.ModelError, match=r"by position\. Give levels="):
+    with pytest.raises(bd.ModelError, match=r"by position.*Give levels="):
         bd.model(by_position)(["c", "a", "b"], [30.0, 10, 20])
 
 

@@ -104,7 +104,7 @@ def test_nan_that_is_read_past_the_imputation_is_refused():
         bd.observe("x", dist.Normal(0, 1), x, missing="impute")
         bd.observe("y", dist.Normal(bd.sample("b", dist.Normal()) * x), y)
 
-    with pytest.raises(bd.ModelError, match=r"'x' is NaN or missing in row 1.*the array that it returns"):
+    with pytest.raises(bd.ModelError, match=r"'x' is NaN or missing in row 1.*the array that observe returns"):
         careless([1, NAN], [1, 2])
 
 
