@@ -28,7 +28,8 @@ def decision(result: Decision) -> Figure:
     """Plot the expected loss of each action.
 
     Args:
-        result: What `bd.decide` gave. Listed actions get a row each, and a range of numbers gets a curve.
+        result: The result of `bd.decide`. Listed actions get a row each, and a range of numbers gets a curve. A
+            choice of several numbers is compared with actions that move one of them across its bounds.
 
     Returns:
         A Matplotlib figure.
@@ -41,18 +42,26 @@ def decision(result: Decision) -> Figure:
     """
     _require(result, Decision, "decide")
     is_range = len(result.table) > _MOST_ROWS and pd.api.types.is_any_real_numeric_dtype(result.table.index)
-    figure = _curve(result) if result.action_mcse is not None or is_range else _rows(result)
-    action = result.action if result.action_mcse is None else rounded(result.action, result.action_mcse)
+    is_number = result.action_mcse is not None and not np.ndim(result.action)
+    figure = _curve(result) if is_number or is_range else _rows(result)
+    action = _in_words(result, result.action)
     remark = f"expected loss {rounded(result.expected_loss, result.mcse)}"
     remark += "" if result.resolved else "; its lead is within Monte Carlo error"
     style.title(figure.axes[0], f"Best: {style.short(action)}", remark, 40)
     return figure
 
 
+def _in_words(result: Decision, action: object) -> object:
+    if result.action_mcse is None:
+        return action
+    return ", ".join(map(rounded, np.ravel(np.asarray(action)), np.ravel(result.action_mcse)))
+
+
 def _rows(result: Decision) -> Figure:
     table = result.table.sort_values("regret", kind="stable").head(_MOST_ROWS)
     regret, error = table["regret"].to_numpy(), 2 * table["regret_mcse"].to_numpy()
-    figure, ax = _bars(regret, error, table.index, f"expected loss above the best, {_ERRORS}")
+    labels = pd.Index([_in_words(result, action) for action in table.index], tupleize_cols=False)
+    figure, ax = _bars(regret, error, labels, f"expected loss above the best, {_ERRORS}")
     ax.plot(0, 0, "o", color=style.ORANGE, ms=7, clip_on=False, zorder=4)
     for row, chance in enumerate(table["prob_best"]):
         words = f"best in {chance:.0%} of draws" + ("" if np.isfinite(error[row]) else "; error unknown")
@@ -83,10 +92,11 @@ def _curve(result: Decision) -> Figure:
 def goodness_of_fit(result: GoodnessOfFit) -> Figure:
     """Plot where the data depart from their model.
 
-    It shows the density of the data over the model's, along the model's cdf. A right model stays near 1.
+    The curve is the density of the data divided by the model's density, along the model's cdf. If the model is
+    right, it stays near 1.
 
     Args:
-        result: What `bd.goodness_of_fit` gave.
+        result: The result of `bd.goodness_of_fit`.
 
     Returns:
         A Matplotlib figure.
@@ -120,7 +130,7 @@ def calibration(result: Calibration) -> Figure:
     Each site gets a panel, and each of its elements a line, which should stay within the band.
 
     Args:
-        result: What `bd.calibrate` gave.
+        result: The result of `bd.calibrate`.
 
     Returns:
         A Matplotlib figure.
@@ -154,9 +164,9 @@ def risk(result: Risk, *, x: object = None, xlabel: str | None = None) -> Figure
     """Plot the risk of each estimator.
 
     Args:
-        result: What `bd.risk` gave. Each estimator gets a curve across the points, or a row if there is one point.
-        x: A number to place each point by, such as the length of a vector.
-        xlabel: The name of that number.
+        result: The result of `bd.risk`. Each estimator gets a curve, or a row if the risk was computed at one point.
+        x: The position of each point on the horizontal axis, such as the length of a parameter vector.
+        xlabel: The name of that axis.
 
     Returns:
         A Matplotlib figure.

@@ -12,13 +12,14 @@ from matplotlib.figure import Figure
 from bayesdsl.decision.arguments import check_prob
 from bayesdsl.decision.regions.joint import JointRegion, joint_hpd
 from bayesdsl.decision.regions.reals import find_atoms
-from bayesdsl.decision.regions.region import TURN, Region, wrap
+from bayesdsl.decision.regions.region import Region
 from bayesdsl.decision.regions.tally import Tally
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.plot import style
 from bayesdsl.plot.scalars import Names, Scalar, bin_edges, density, fair_share, is_whole, read_scalars, thinned, window
 from bayesdsl.predictive.predict import bounds_of, existence_of, history_of
+from bayesdsl.results.angles import TURN, wrap
 from bayesdsl.results.diagnostics import diagnose, effective_size
 from bayesdsl.results.display import rounded
 from bayesdsl.results.draws import DrawArray, as_draws, read_draws, with_same_rows
@@ -124,8 +125,9 @@ def _reals(ax: Axes, chains: HostArray, ends: HostArray, low: float, high: float
         tips = top * shares / max(shares.max(), 1 - shares.sum())
         ax.vlines(atoms, 0, tips, color=style.ORANGE, lw=1.8, zorder=5, gid="atoms")
         ax.plot(atoms, tips, "o", color=style.ORANGE, ms=4.5, zorder=5)
+        backing = {"facecolor": "white", "alpha": 0.85, "lw": 0, "pad": 1}
         for k in np.argsort(-shares)[:_MOST_ATOMS_NAMED]:
-            style.note(ax, f"{shares[k]:.1%}", (atoms[k], tips[k]), (5, 1), color=style.ORANGE)
+            style.note(ax, f"{shares[k]:.1%}", (atoms[k], tips[k]), (5, 1), color=style.ORANGE, bbox=backing, zorder=6)
     ax.set(ylim=(0, 1.08 * top), yticks=[])
     ax.spines["left"].set_visible(False)
 
@@ -141,10 +143,11 @@ def _curve(ax: Axes, x: HostArray, densities: HostArray, ends: HostArray) -> Non
 
 
 def _in_words(region: Region, most: int) -> str:
-    pieces = [
-        f"{low:.7g}" if low == high else f"[{rounded(low, (high - low) / 20)}, {rounded(high, (high - low) / 20)}]"
-        for low, high in region.intervals
-    ]
+    def piece(low: float, high: float) -> str:
+        decimals = 2 - math.floor(math.log10(high - low))
+        return "[{}, {}]".format(*(rounded(round(end, decimals) + 0, (high - low) / 20) for end in (low, high)))
+
+    pieces = [f"{low:.7g}" if low == high else piece(low, high) for low, high in region.intervals]
     shown = ", ".join(pieces) if len(pieces) <= most else f"{len(pieces)} pieces"
     return f"{style.percent(region.prob)} HPD: {shown}"
 

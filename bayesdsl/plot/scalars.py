@@ -94,7 +94,9 @@ def _element(sites: Mapping[Any, Any], text: str) -> Scalar:
     shapes = {str(name): read[name].shape if name in read else () for name in sites}
     name, index = find_element(text, shapes, {name: _indexes(site) for name, site in read.items()})
     site, at = read[name], tuple(labels[k] for labels, k in zip(_labels(read[name]), index, strict=True))
-    chains = read_draws(as_draws(site.values[:, :, *index], chains=True), name=text).values  # refuses NaN
+    chains = read_draws(
+        as_draws(np.moveaxis(site.values, (0, 1), (-2, -1))[index], chains=True), name=text
+    ).values  # refuses NaN
     return Scalar(name, at, chains, site.origin)
 
 

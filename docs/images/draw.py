@@ -19,15 +19,16 @@ rng = np.random.default_rng(0)
 
 
 def names_of_page(page):
-    names = {}
-    for block in re.findall(r"(?s)```python\n(.*?)```", (HERE.parent / page).read_text("utf-8")):
-        exec(block, names)
-    return names
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (HERE.parent / page).read_text("utf-8"))
+    Path("page.py").write_text("\n".join(blocks), "utf-8")
+    return runpy.run_path("page.py")
 
 
 def of_examples():
     guide, trial = names_of_page("pictures.md"), names_of_page("survival.md")
-    nile, penguins = (runpy.run_path(str(HERE.parents[1] / "examples" / name)) for name in ("forecast.py", "penguins.py"))
+    nile, penguins = (
+        runpy.run_path(str(HERE.parents[1] / "examples" / name)) for name in ("forecast.py", "penguins.py")
+    )
     actions = {"usual care": 0, "new drug": 1}
     return {
         "acceptability": bd.plot.acceptability(

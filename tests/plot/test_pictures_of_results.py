@@ -127,3 +127,13 @@ def test_seasons_are_followed_and_another_predictors_noise_is_pooled(rng):
     )
     assert len(set(drawn(bd.plot.predictive(seasons, x=month), "median").get_xdata())) == 240
     assert len(drawn(bd.plot.predictive(noise, x=month), "median").get_xdata()) < 20
+
+
+@pytest.mark.slow
+def test_a_choice_of_several_numbers_has_a_row_for_each_rival(rng):
+    posterior = {"need": bd.as_draws(rng.normal([1, 2], 0.1, (400, 2)), chains=False)}
+    choice = bd.decide(posterior, lambda draw, stock: ((stock - draw["need"]) ** 2).sum(), bounds=[(0, 4), (0, 4)])
+    figure = bd.plot.decision(choice)
+    best = [float(each) for each in figure.axes[0].get_yticklabels()[0].get_text().split(",")]
+    np.testing.assert_allclose(best, posterior["need"].mean(("chain", "draw")), atol=0.005)
+    assert max(bar.get_width() for bar in figure.axes[0].patches) == pytest.approx((4 - best[0]) ** 2, abs=0.05)
