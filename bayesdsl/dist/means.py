@@ -89,7 +89,9 @@ def _mean(d: Any, low: End, high: End) -> Array:
         return d.v
     if count := categories(d):
         return chances(d if is_whole else Truncated(d, low, high), count) @ np.arange(count)
-    if is_whole and family is not nd.Gompertz:  # its formula overflows
+    if is_whole and family is nd.Gompertz:  # NumPyro's formula overflows
+        return _integrated(lambda z: jnp.log1p(-log_ndtr(-z) / d.concentration) / d.rate)
+    if is_whole:
         with contextlib.suppress(NotImplementedError):
             return d.mean
     if is_whole and isinstance(d, nd.TransformedDistribution):
@@ -142,6 +144,8 @@ def _transformed(d: Any) -> Array:
         return whole(mean_of(d.base_dist))
     if type(base) in (nd.MultivariateNormal, nd.LowRankMultivariateNormal):
         base = nd.Normal(base.mean, jnp.sqrt(base.variance))
+    if type(base) is nd.Logistic and [type(step) for step in d.transforms] == [transforms.ExpTransform]:
+        return jnp.where(base.scale < 1, jnp.exp(base.loc) / jnp.sinc(base.scale), jnp.inf)
     if whole.domain.event_dim or base.event_dim or is_discrete(base):
         raise NotImplementedError
     return _integrated(
@@ -213,6 +217,8 @@ _BIASED: dict[type, Callable[[Any], Any]] = {
     nd.Exponential: lambda d: nd.Gamma(2.0, d.rate),
     nd.Weibull: _weibull_biased,
     nd.Poisson: lambda d: d,
+    nd.BinomialProbs: lambda d: nd.BinomialProbs(d.probs, jnp.maximum(d.total_count - 1, 0)),
+    nd.BinomialLogits: lambda d: nd.BinomialLogits(d.logits, jnp.maximum(d.total_count - 1, 0)),
     **dict.fromkeys((nd.Gamma, nd.Chi2), lambda d: nd.Gamma(d.concentration + 1, d.rate)),
     **dict.fromkeys((nd.Beta, nd.BetaProportion), lambda d: nd.Beta(d.concentration1 + 1, d.concentration0)),
     **dict.fromkeys(
@@ -222,6 +228,7 @@ _BIASED: dict[type, Callable[[Any], Any]] = {
 }
 _WITHIN: dict[type, Callable[[Any, End, End], Array]] = {
     nd.Normal: functools.partial(_by_ends, lambda d, _: d.scale**2),
+    nd.HalfNormal: lambda d, low, high: mean_of(nd.Normal(0.0, d.scale), *overlap((low, high), (0.0, None))),
     nd.StudentT: _student,
     **{family: functools.partial(_size_biased, biased) for family, biased in _BIASED.items()},
 }

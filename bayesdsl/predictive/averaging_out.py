@@ -31,7 +31,7 @@ from bayesdsl.language.statements import Statements, ranges, steps_of
 from bayesdsl.numerics.arrays import Array, HostArray
 from bayesdsl.numerics.random import RandomStream
 from bayesdsl.predictive.rebinding import parents
-from bayesdsl.predictive.simulate import Run, Simulator, Validity, forward, one_draw
+from bayesdsl.predictive.simulate import Run, Simulator, Validity, forward, values_of
 
 _REPLICATES = 400
 _MOST_POINTS = 1024
@@ -40,6 +40,8 @@ _REACH = 8.4  # of their grid, in standard deviations
 _HAS_MEAN = "has a mean"
 
 _Values = dict[str, Array]
+_Sums = dict[str, tuple[Array, Array]]
+"""By outcome, a weighted sum of means and the sum of the weights, which is 0 in cells that do not exist."""
 
 
 class Averager(Simulator):
@@ -74,18 +76,21 @@ class Averager(Simulator):
         means, average, sites = self._means, self._average(), list(self._statements.sites)
 
         def run(held: Mapping[str, Array], random: RandomStream) -> tuple[_Values, Validity]:
-            values, validity = one_draw(means.body, held, means.known, random.key())
-            values |= average({name: values[name] for name in sites}, random.fork())
-            for name in means.outcomes:
-                validity[name][_HAS_MEAN] = values.pop(_flag(name)) < 0.5
+            messages = forward(means.body, held, means.known, random.key())
+            values, validity = values_of(messages, held.keys() - means.known)
+            drawn = {name: values[name] for name in sites}
+            sums = means.terms(drawn, messages) if average is None else average(drawn, random.fork())
+            for name, (total, weight) in sums.items():
+                values[name] = jnp.where(weight > 0, total / weight, jnp.nan)
+                validity[name][_HAS_MEAN] = jnp.isfinite(total).all()
             return {name: values[name] for name in wanted}, validity
 
         return run
 
-    def _average(self) -> Callable[[_Values, RandomStream], _Values]:
+    def _average(self) -> Callable[[_Values, RandomStream], _Sums] | None:
         means = self._means
         if not means.noise:
-            return lambda values, _: means.checked(values)
+            return None
         if self._is_linear():
             return means.at_mean_noise
         grid = self._grid()
@@ -176,34 +181,31 @@ class _Means:
         """The mean of each statement, given the values of all the others."""
         return {name: mean for name, (mean, _) in self._with_masks(values, names).items()}
 
-    def checked(self, values: _Values) -> _Values:
-        """The outcomes' means, NaN in cells that do not exist; and for each a flag, which is 1 if it has none."""
-        found = {}
-        for name, (mean, exists) in self._with_masks(values, self.outcomes).items():
-            found[name] = jnp.where(exists, mean, jnp.nan)
-            found[_flag(name)] = jnp.where((exists & ~jnp.isfinite(mean)).any(), np.inf, 0.0)
-        return found
+    def terms(self, values: _Values, messages: Mapping[str, Message] | None = None) -> _Sums:
+        """`messages` are those of a run at these values, if one has been made."""
+        masked = self._with_masks(values, self.outcomes, messages).items()
+        return {name: (jnp.where(exists, mean, 0), exists * 1.0) for name, (mean, exists) in masked}
 
-    def at_mean_noise(self, values: _Values, _: RandomStream) -> _Values:
+    def at_mean_noise(self, values: _Values, _: RandomStream) -> _Sums:
         def mean(name: str, d: nd.Distribution) -> Array:
             return completed(d, values[name], self.known.get(name, np.zeros(d.shape(), bool)), None)
 
-        return self.checked(self._with_noise(values, mean))
+        return self.terms(self._with_noise(values, mean))
 
-    def simulated(self, values: _Values, random: RandomStream) -> _Values:
+    def simulated(self, values: _Values, random: RandomStream) -> _Sums:
         held = {name: value for name, value in values.items() if name not in self.noise or name in self.known}
 
-        def replicate(number: Array) -> _Values:
+        def replicate(number: Array) -> _Sums:
             messages = forward(self.body, held, self.known, random.at(number).key())
-            return self.checked(values | {name: messages[name]["value"] for name in self.noise})
+            return self.terms(values | {name: messages[name]["value"] for name in self.noise}, messages)
 
-        return {name: total / _REPLICATES for name, total in _summed(replicate, _REPLICATES).items()}
+        return _summed(replicate, _REPLICATES)
 
-    def on_a_grid(self, grid: _Grid, values: _Values, random: RandomStream) -> _Values:
+    def on_a_grid(self, grid: _Grid, values: _Values, random: RandomStream) -> _Sums:
         """A random shift leaves trapezoids as good for a smooth mean, and makes them unbiased for one that jumps."""
         shifts = {name: random.uniform(values[name].shape) for name in self.noise}
 
-        def term(number: Array) -> _Values:
+        def term(number: Array) -> _Sums:
             places = dict(zip(grid.counts, jnp.unravel_index(number, tuple(grid.counts.values())), strict=True))
             weights = {}
 
@@ -220,13 +222,14 @@ class _Means:
                 weights[name] = jnp.where(is_known, 1 / count, weight)
                 return jnp.where(is_known, values[name], value)
 
-            found = self.checked(self._with_noise(values, node))
+            found = self.terms(self._with_noise(values, node))
             for outcome in self.outcomes:
                 weight = math.prod(
                     jnp.append(weights[name], 1 / grid.counts[name])[index]
                     for name, index in grid.elements[outcome].items()
                 )
-                found[outcome] = jnp.where(weight > 0, weight * found[outcome], 0)
+                mean, exists = found[outcome]
+                found[outcome] = jnp.where(weight > 0, weight * mean, 0), weight * exists
             return found
 
         return _summed(term, math.prod(grid.counts.values()))
@@ -239,9 +242,9 @@ class _Means:
         messages = self.body.run(supply, key=jax.random.key(0))
         return values | {name: messages[name]["value"] for name in self.noise}
 
-    def _with_masks(self, values: _Values, names: Collection[str]) -> dict[str, tuple[Array, Array]]:
+    def _with_masks(self, values: _Values, names: Collection[str], messages: Mapping[str, Message] | None = None) -> _Sums:
         """An observation that keeps its data is freed for a run of its own, which leaves out its gaps and censoring."""
-        messages, found = self._messages(self.body, values), {}
+        messages, found = messages or self._messages(self.body, values), {}
         for name in names:
             message = messages[name]
             if message["is_observed"]:
@@ -279,14 +282,10 @@ class _Means:
         return body.run(lambda message: None if message["is_observed"] else values[message["name"]])
 
 
-def _summed(term: Callable[[Array], _Values], count: int) -> _Values:
+def _summed(term: Callable[[Array], _Sums], count: int) -> _Sums:
     term = jax.jit(term)  # so that it is traced once
     start = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, np.int64(0)))
     return dict(lax.scan(lambda total, k: (jax.tree.map(jnp.add, total, term(k)), None), start, np.arange(count))[0])
-
-
-def _flag(outcome: str) -> str:
-    return f"\0{outcome}"
 
 
 def _is_outcome(statements: Statements, name: str) -> bool:

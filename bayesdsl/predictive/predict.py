@@ -280,7 +280,8 @@ def _data_so_far(name: str, m: Model, matcher: "_Matcher", fit: Any, draws: Post
     is_joint = factor.family in JOINT and ((name, last) in matcher.findings.continued or is_by_level)
     is_joint = is_joint and seen[name].shape[last] < statements.sites[name].shape[last]
     is_a_chain = time_axis(statements, name) is not None
-    if not (is_a_chain or is_joint or (is_continued and name in parents(statements))):
+    is_read = name in parents(statements) or statements.sites[name].is_scanned
+    if not (is_a_chain or is_joint or (is_continued and is_read)):
         return None
     data = seen[name].to_numpy()
     if is_a_chain and name in m.statements.observed:

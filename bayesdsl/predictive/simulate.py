@@ -124,11 +124,11 @@ class Simulator:
         kept = [name for name in self._statements.observed if name in wanted and name not in body.freed]
 
         def run(held: Mapping[str, Array], random: RandomStream) -> tuple[dict[str, Array], Validity]:
-            values, validity = one_draw(body, held, known, random.key())
+            values, validity = values_of(forward(body, held, known, random.key()), held.keys() - known)
             sites = {name: values[name] for name in names if name in values}
             for name in kept:
                 freed = dataclasses.replace(body, freed=body.freed | {name})
-                values[name] = one_draw(freed, sites, {}, random.key())[0][name]
+                values[name] = values_of(forward(freed, sites, {}, random.key()), sites)[0][name]
             return {name: values[name] for name in wanted}, validity
 
         return run
@@ -186,14 +186,12 @@ def forward(body: Body, held: Mapping[str, Array], known: Mapping[str, HostArray
     return body.run(supply, key=key)
 
 
-def one_draw(
-    body: Body, held: Mapping[str, Array], known: Mapping[str, HostArray], key: Array
-) -> tuple[dict[str, Array], Validity]:
-    messages = forward(body, held, known, key)
+def values_of(messages: Mapping[str, Message], given: Collection[str]) -> tuple[dict[str, Array], Validity]:
+    """`given` are the sites of which nothing was drawn."""
     validity: Validity = {name: {} for name in messages}
     values = {name: jnp.asarray(message["value"]) for name, message in messages.items()}
     for name, message in messages.items():
-        if message["type"] == "sample" and not message["is_observed"] and (name not in held or name in known):
+        if message["type"] == "sample" and not message["is_observed"] and name not in given:
             elements = unwrap(message["fn"])
             if elements.mask is not None:
                 exists = elements.mask.reshape(elements.mask.shape + (1,) * elements.base.event_dim)

@@ -51,6 +51,8 @@ CASES = {
         lambda: dist.Truncated(dist.Binomial(12, 0.3), 2, 7),
         lambda: within(stats.binom(12, 0.3), 2, 7),
     ),
+    "a geometric above": (lambda: dist.Truncated(dist.Geometric(0.25), 2), lambda: 5),
+    "a half-Normal above": (lambda: dist.Truncated(dist.HalfNormal(2.0), 1), lambda: within(stats.halfnorm(0, 2), 1)),
     "Gompertz": (lambda: dist.Gompertz(0.01, 0.1), stats.gompertz(0.01, scale=10).mean),
     "zero-inflated": (lambda: dist.ZeroInflatedDistribution(dist.Gamma(3.0, 2.0), gate=0.2), lambda: 1.2),
     "a hurdle": (lambda: dist.HurdlePoisson(0.2, 1.5), lambda: 0.8 * 1.5 / -np.expm1(-1.5)),

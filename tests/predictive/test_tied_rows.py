@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import pandas as pd
 import pytest
 from checks import assert_mean, assert_moments
+from numpyro.contrib.control_flow import scan
 
 import bayesdsl as bd
 from bayesdsl import dist
@@ -122,7 +124,16 @@ def test_new_levels_are_drawn_given_the_fitted_ones():
         bd.predict(model([*"ab"], np.array([0, 0.3])), fit, new_levels="sample")
 
 
+def scanned(name, n, data=None):
+    def step(previous, seen):
+        state = numpyro.sample(name, dist.Normal(previous, 1), obs=seen)
+        return state, state
+
+    return scan(step, 0.0, data, length=n)[1]
+
+
 WALKS = {
+    "scan": lambda n: scanned("level", n),
     "running sum": lambda n: bd.deterministic("level", jnp.cumsum(bd.sample("z", dist.Normal(), shape=n))),
     "GaussianRandomWalk": lambda n: bd.sample("level", dist.GaussianRandomWalk(1.0, n)),
     "covariance": lambda n: bd.sample("level", dist.MultivariateNormal(0, 1.0 + np.minimum(*np.indices((n, n))))),
