@@ -13,8 +13,8 @@ from bayesdsl.comparison.choosing import checked_fits, drawn_once, model_shares
 from bayesdsl.comparison.evidence import SHARED_ESS, evidence_sharing
 from bayesdsl.language.model import Model
 from bayesdsl.language.row_inputs import recorded_arguments
+from bayesdsl.predictive.matching import NO_SITE
 from bayesdsl.predictive.mixing import ModelAverage, mixed, shared, with_fixed_sites
-from bayesdsl.predictive.predict import NO_SITE
 from bayesdsl.predictive.subset import with_draws
 from bayesdsl.results.diagnostics import effective_size
 from bayesdsl.results.draws import SAMPLE_DIMS

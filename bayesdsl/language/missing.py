@@ -71,7 +71,8 @@ class Gaps:
         if bounds is not None:
             if law is None:
                 raise ModelError(
-                    f"'{self.name}': censored cells of this distribution cannot be imputed. Leave missing= out."
+                    f"'{self.name}': censored cells of this distribution cannot be imputed. Leave out "
+                    "missing='impute'. The censored cells still count in the likelihood."
                 )
             law = Truncated(law, *self._in_cells(*self._bounds(bounds)))
         unknown = numpyro.sample(missing_cells_of(self.name), self._without_density() if law is None else law)
@@ -93,7 +94,8 @@ class Gaps:
         if interval is None:
             raise ModelError(
                 f"'{self.name}' is partly missing in {rows_in_words(cells)}, and its cells are tied together by a "
-                "constraint. Leave each such row wholly NaN, or drop it."
+                "constraint, such as a fixed sum, so they cannot be imputed one by one. Set each such row wholly to "
+                "NaN, or drop it."
             )
         low, high = self._in_cells(*interval)
         if not is_discrete(self.law):
@@ -116,13 +118,14 @@ class Gaps:
             if end is not None and np.ndim(end) and np.shape(end) != self.data.shape[self.data.ndim - np.ndim(end) :]:
                 raise ModelError(
                     f"'{self.name}': a bound in censored= has shape {np.shape(end)}, and the data have "
-                    f"{self.data.shape}."
+                    f"{self.data.shape}. Give each bound as one number, or as an array with a value for each row."
                 )
             ends.append(None if end is None else jnp.where(self.cells, jnp.asarray(end, float), open_end))
         low, high = self.known(*ends)
         if (bad := self.cells & ~(low <= high if is_discrete(self.law) else low < high)).any():
             raise ModelError(
                 f"'{self.name}' is censored in {rows_in_words(bad)}, where the bounds are NaN or leave no room. Give "
-                "low < high, with np.inf for an open end; a value that is known exactly goes in the data."
+                "low < high, with np.inf for an open end. If a value is known exactly, put it in the data in place of "
+                "the NaN."
             )
         return ends[0], ends[1]

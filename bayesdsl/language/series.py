@@ -151,13 +151,13 @@ class Series(Data):
             if (found != labels).any() and labels.max() < len(self):
                 raise ModelError(
                     f"A Series is indexed by {labels[found != labels][0]}, which is both a position and the label of "
-                    "another row. For positions, write .to_numpy()[...]. For labels, name its index before you pass "
-                    "it, with .rename_axis('id')."
+                    "another row. To index by position, write .to_numpy()[...]. To index by label, name the index "
+                    "with .rename_axis('id') before you pass the Series to the model."
                 )
         elif (found < 0).any():
             raise ModelError(
                 f"A Series has no label {labels[found < 0].tolist()[0]!r} in its index, which begins "
-                f"{index[:4].tolist()}. For positions, write .to_numpy()[...]."
+                f"{index[:4].tolist()}. To index by position, write .to_numpy()[...]."
             )
         return found[()]
 

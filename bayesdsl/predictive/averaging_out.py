@@ -242,7 +242,9 @@ class _Means:
         messages = self.body.run(supply, key=jax.random.key(0))
         return values | {name: messages[name]["value"] for name in self.noise}
 
-    def _with_masks(self, values: _Values, names: Collection[str], messages: Mapping[str, Message] | None = None) -> _Sums:
+    def _with_masks(
+        self, values: _Values, names: Collection[str], messages: Mapping[str, Message] | None = None
+    ) -> _Sums:
         """An observation that keeps its data is freed for a run of its own, which leaves out its gaps and censoring."""
         messages, found = messages or self._messages(self.body, values), {}
         for name in names:

@@ -15,7 +15,7 @@ from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.predictive.averaging_out import Averager
 from bayesdsl.predictive.mixing import ModelAverage
-from bayesdsl.predictive.predict import for_each_draw, prepared
+from bayesdsl.predictive.predict import as_asked, for_each_draw, prepared
 from bayesdsl.results.draws import SAMPLE_DIMS, is_reordering
 from bayesdsl.results.fit import Draws, Fit, in_groups
 from bayesdsl.sampling.options import chosen_seed
@@ -106,7 +106,7 @@ def expect(
         chances = [name for name, node in nodes.items() if node.shape != statements.quantities[name].shape]
         dims = {**statements.dims, **{name: (*statements.dims[name], f"{name}_category") for name in chances}}
         dataset = for_each_draw(averager, replace(found, statements=replace(statements, dims=dims)), nodes, fit)
-    dataset = found.as_asked(dataset, fit).assign_coords(_categories(as_model(m).statements, fit, chances, dataset))
+    dataset = as_asked(found, dataset, fit).assign_coords(_categories(as_model(m).statements, fit, chances, dataset))
     outcomes = tuple(averager.nodes)
     return Expected(in_groups(dataset, (), "", "predictions"), seed, outcomes, (fit.fingerprint, fit.seed))
 

@@ -149,8 +149,9 @@ class Prober:
                     found.by_code.add((name, axis))
                 elif name in other.sites and not any(_counts_from_one(own[each]) for each in altered):
                     raise ModelError(
-                        f"The body numbers the labels in {_arguments(altered)} itself, so new rows would give them "
-                        f"other numbers than the fit did. Use bd.index, and size '{name}' with dims=."
+                        f"The model numbers the labels in {_arguments(altered)} itself, so a label could get a "
+                        "different number in the new rows than in the fit. Convert the labels with bd.index, and give "
+                        f"'{name}' its size with dims=."
                     )
             if not grown:
                 self._refuse_dependence(other, rows, altered, lead)
@@ -281,7 +282,9 @@ def growth(longer: Statements, shorter: Statements) -> set[SiteAxis]:
 
 
 def trial_points(statements: Statements) -> list[Values]:
-    finder, rng = StartFinder(Program.of(statements), {}), np.random.default_rng(0)
+    """Outcomes count as given, so that no time goes on summing them out, unless some data remain to be met."""
+    outcomes = [name for name, site in statements.sites.items() if site.is_outcome and not statements.observed]
+    finder, rng = StartFinder(Program.of(statements, outcomes), {}), np.random.default_rng(0)
     return [finder.find(rng) for _ in range(_POINTS)]
 
 

@@ -10,7 +10,6 @@ import numpyro.distributions as nd
 import pandas as pd
 
 from bayesdsl.errors import ModelError, quoted
-from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.language.binding import digest, is_rows, length_of
 from bayesdsl.language.frames import ColumnOrder
 from bayesdsl.language.model import Model
@@ -19,7 +18,6 @@ from bayesdsl.language.running import Body
 from bayesdsl.language.statements import Statements, missing_cells_of, steps_of
 from bayesdsl.language.text import case_variants
 from bayesdsl.language.tracing import trace
-from bayesdsl.numerics.arrays import positions
 
 
 @dataclass(frozen=True)
@@ -82,14 +80,14 @@ def with_fitted_levels(m: Model, fitted: Mapping[str, pd.Index], changes: Change
         if not axis.has_given_order and (pair := case_variants(new, fitted[dim])):
             raise ModelError(
                 f"The new rows have {pair[0]!r} on the axis '{dim}', and the fit has {pair[1]!r}, which differs only "
-                "in case. Correct the spelling; or if it is a new level, list it in levels= of bd.index."
+                "in case. Correct the spelling. If it really is a new level, list it in levels= of bd.index."
             )
         if new and dim in times:
             _check_continuation(dim, fitted[dim], axis.levels)
         elif new and not may_add:
             raise ModelError(
-                f"The fit has never seen {quoted(new, 5)} on the axis '{dim}'. Check the spelling, or give "
-                "new_levels='sample' to draw their effects from the hierarchy."
+                f"The fit has never seen {quoted(new, 5)} on the axis '{dim}'. Check the spelling. For a new level, "
+                "pass new_levels='sample' to draw its random effect from the prior."
             )
         if not keeps_order:
             preset[dim] = fitted[dim]
@@ -98,7 +96,8 @@ def with_fitted_levels(m: Model, fitted: Mapping[str, pd.Index], changes: Change
         return Model(dataclasses.replace(body, levels={**body.levels, **preset})) if preset else m
     except ModelError as error:
         raise ModelError(
-            f"With the fit's levels, the model fails. Size each site by dims={min(preset)!r}. {error}"
+            f"The model fails when it is given all the levels of '{min(preset)}' that the fit had. Declare each site "
+            f"that has an element for each level with dims={min(preset)!r}, in place of a size from the data. {error}"
         ) from None
 
 
@@ -124,23 +123,17 @@ def parents(statements: Statements) -> set[str]:
 
 def time_axis(statements: Statements, name: str) -> int | None:
     """The axis along which a Markov chain or a random walk runs."""
-    first = statements.factors.get(name)
-    if first is None or steps_of(name) not in statements.factors:
-        return len(first.shape) if first is not None and first.family is nd.GaussianRandomWalk else None
-    # The terms do not show it, since those of a state with `to_event` have the state's own axes too.
-    shape = statements.quantities[name].shape
-    axes = [axis for axis in range(len(shape)) if shape[:axis] + shape[axis + 1 :] == first.value.shape]
-    if len(axes) > 1 and name in statements.sites:
-        (start,) = evaluate_on_host([first.value], {name: positions(shape).astype(first.value.dtype)})
-        axes = [axis for axis in axes if np.array_equal(positions(shape).take(0, axis), start)] or axes
-    return axes[0]
+    if (steps := statements.factors.get(steps_of(name))) is not None:
+        return steps.time_axis
+    factor = statements.factors.get(name)
+    return len(factor.shape) if factor is not None and factor.family is nd.GaussianRandomWalk else None
 
 
 def _refuse_if_a_matrix(m: Model, name: str, order: ColumnOrder) -> None:
     if not is_same_model(m.statements, statements_with(m.body, name, ColumnOrder(order.keys[1:] + order.keys[:1]))):
         raise ModelError(
-            f"{name} is {list(order.keys)}, which is not what was fitted, and the model uses the frame as a matrix. "
-            "Pass the fitted columns, in the same order."
+            f"{name} is {list(order.keys)}, which differs from the fitted columns. The model uses the data frame as a "
+            "matrix, so pass the fitted columns, in the same order."
         )
 
 
@@ -151,7 +144,7 @@ def _time_dims(statements: Statements) -> set[str]:
 def _check_continuation(dim: str, fitted: pd.Index, levels: pd.Index) -> None:
     """A chain takes one step for each label, so labels that were evenly spaced must stay so."""
     if not levels[: len(fitted)].equals(fitted):
-        raise ModelError(f"To forecast, the labels of '{dim}' must be all the fitted ones followed by the new.")
+        raise ModelError(f"To forecast, the labels of '{dim}' must be all the fitted ones followed by the new ones.")
 
     def is_even(labels: pd.Index) -> bool:
         if isinstance(labels, pd.DatetimeIndex):
@@ -163,7 +156,7 @@ def _check_continuation(dim: str, fitted: pd.Index, levels: pd.Index) -> None:
     if is_even(fitted) and not is_even(levels):
         raise ModelError(
             f"The fitted labels of '{dim}' are evenly spaced, and the new ones, from {levels[len(fitted)]}, skip "
-            "steps. List every step up to the last that you want."
+            "steps. A chain takes one step for each label, so list every step up to the last that you want."
         )
 
 

@@ -32,16 +32,16 @@ Run = Callable[[Mapping[str, Array], RandomStream], tuple[dict[str, Array], Vali
 
 
 def simulate(m: Model, *, given: Mapping[str, Any] | None = None, draws: int = 1000, seed: int | None = None) -> Draws:
-    """Independent draws of every site and observation from the prior.
+    """Draws from the prior and the prior predictive distribution: every site and outcome, simulated independently.
 
     Args:
-        m: A model. Its outcomes may be `None`; data that are bound to them give only their shape.
+        m: A model. Its outcomes may be `None`. If they have data, only the shape of the data is used.
         given: `{site: value}` for sites to hold fixed. A site with an improper prior must be among them.
-        draws: How many.
-        seed: Fixes the draws. Left out, one is drawn.
+        draws: The number of draws.
+        seed: Fixes the random numbers. By default a new seed is chosen.
 
     Returns:
-        `Draws` in one chain, of the sites, the deterministics and the outcomes. They index by name as a fit does.
+        `Draws` in one chain, of the sites, the deterministics and the outcomes. Index it by name, like a fit.
 
     Example:
         >>> @bd.model
@@ -60,7 +60,8 @@ def simulate(m: Model, *, given: Mapping[str, Any] | None = None, draws: int = 1
     for name, factor in statements.factors.items():
         if factor.role == "factor":
             raise ModelError(
-                f"A model with a factor cannot be simulated, and '{name}' is one. Write it as a distribution."
+                f"A model with a factor cannot be simulated, and '{name}' is one: bd.factor gives a log density, but "
+                "no way to draw from it. Write that term as a distribution."
             )
     body = dataclasses.replace(m.unchanged_body(), freed=frozenset(statements.observed))
     with float64():
@@ -139,14 +140,18 @@ class Simulator:
                 if not holds.all():
                     raise ModelError(
                         f"'{name}' cannot be simulated: {need}, and in {(~holds).sum():,} of {len(holds):,} draws it "
-                        f"is not, at {factor.line}. Keep the priors within what the parameter allows."
+                        f"is not, at {factor.line}. Choose priors, or a link function, that keep the parameter valid "
+                        "for these rows."
                     )
 
 
 def _refuse_what_has_no_draws(statements: Statements, held: set[str]) -> None:
     for name, factor in statements.factors.items():
         if factor.role == "factor" and not factor.terms.reads <= held:
-            raise ModelError(f"The factor '{name}' weighs sites that must be simulated. Write it as a distribution.")
+            raise ModelError(
+                f"The factor '{name}' depends on sites that must be simulated, and bd.factor gives no way to draw from "
+                "it. Write that term as a distribution."
+            )
         if not factor.weight.equals(1) and name not in held:
             raise ModelError(
                 f"'{name}' has its density scaled, so it has no distribution to draw from. Remove the scale, at "
@@ -154,13 +159,14 @@ def _refuse_what_has_no_draws(statements: Statements, held: set[str]) -> None:
             )
         if name not in held and factor.mask.equals(0) and name.endswith(missing_cells_of("")):
             raise ModelError(
-                f"'{name}' cannot be drawn apart from the cells beside them. Fit these rows with the others."
+                f"'{name}' cannot be drawn apart from the observed cells of the same vector or series. Fit the new "
+                "rows together with the old ones, and read the imputed cells from that fit."
             )
         is_improper = issubclass(factor.family, IMPROPER) or (factor.role == "prior" and factor.mask.equals(0))
         if is_improper and name not in held:
             raise ModelError(
-                f"'{name}' has an improper prior, which cannot be drawn from. Give its value in given=, or a proper "
-                "prior."
+                f"'{name}' has an improper prior, which cannot be drawn from. Give it a proper prior, or for "
+                "bd.simulate, pass its value in given=."
             )
 
 
@@ -180,7 +186,7 @@ def forward(body: Body, held: Mapping[str, Array], known: Mapping[str, HostArray
             return completed(d, held[name], known[name], random) if name in known else draw(random, d)
         except NotImplementedError:
             raise ModelError(
-                f"'{name}' cannot be simulated: {type(unwrap(d).base).__name__} has no `sample`."
+                f"'{name}' cannot be simulated: {type(unwrap(d).base).__name__} has no `sample` method."
             ) from None
 
     return body.run(supply, key=key)

@@ -40,4 +40,4 @@ def with_draws(fit: Fit, places: HostArray) -> Fit:
         arrays[name] = each.dims, for_xarray(replace(held, held=held.held[divmod(places, length)])), each.attrs
     coords = fit.dataset.drop_dims(SAMPLE_DIMS).coords
     dataset = xr.Dataset(arrays, {**coords, "chain": np.arange(len(places)), "draw": places[0]}, fit.dataset.attrs)
-    return replace(fit, dataset=dataset, log_likelihood=None, state=None)
+    return replace(fit, dataset=dataset, log_likelihood=None, log_prior=None, state=None)

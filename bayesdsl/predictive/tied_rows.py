@@ -41,7 +41,7 @@ class FittedRows:
         """From the digests where the rows begin with the fitted ones, and otherwise from what the fit kept."""
         leaves, values, begins = m.body.arguments.leaves, {}, dict[str, bool]()
         lengths = {name: int(fit.arguments.get(length_of(name), -1)) for name in changes.names}
-        sizes = {*lengths.values(), *fit.dataset.sizes.values(), *fit.observed.sizes.values()}
+        sizes = {0, *lengths.values(), *fit.dataset.sizes.values(), *fit.observed.sizes.values()}
         sizes = {size + step for size in sizes for step in (-1, 0, 1)}
         for name, length in lengths.items():
             leaf, before = leaves[name], fit.arguments.get(name)
@@ -163,7 +163,7 @@ def _has_same_covariances(statements: Statements, before: Statements, rows: Fitt
     """Then these are the fitted rows, with other values of a predictor."""
     lengths = {len(each) for each in rows.values.values() if is_rows(each)}
     now, then = ({node for node in square_matrices(each) if node.shape[-1] in lengths} for each in (statements, before))
-    return bool(now) and now == then
+    return bool(now) and now == then and not growth(statements, before) | growth(before, statements)
 
 
 def _tied(statements: Statements, before: Statements) -> set[SiteAxis]:

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from checks import assert_moments
 from scipy import special
 
 import bayesdsl as bd
@@ -104,3 +105,15 @@ def test_fewer_draws_are_evenly_spread(fit, verb):
         np.testing.assert_array_equal(found, every[np.arange(count) * len(every) // count])
     with pytest.raises(bd.ModelError, match="more than the"):
         verb(regression(NEW, normal), fit, draws=len(every) + 1)
+
+
+@pytest.mark.slow
+def test_a_weighted_row_is_predicted_as_one_row(fit):
+    def weighted(line, y):
+        bd.observe("y", dist.Normal(line, 1), y, weights=np.array([1, 5, 2]))
+
+    m = regression(NEW, weighted, NEW)
+    np.testing.assert_allclose(bd.expect(m, fit)["y"], lines(fit))
+    drawn = bd.predict(m, fit, seed=0)["y"]
+    assert_moments(drawn - lines(fit), 0, 1)
+    assert drawn["y (weights)"].values.tolist() == [1, 5, 2]
