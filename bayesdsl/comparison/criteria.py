@@ -93,7 +93,7 @@ def deviance_criterion(statements: Statements, fit: Draws) -> float:
     """Twice the mean deviance, less the deviance at the posterior mean. Missing data are integrated out."""
     likelihood = ParameterDensity(statements, priors=False)
     if why := irregularity(likelihood):
-        raise ModelError(f"DIC needs a posterior mean that stands for the draws, and {why}.")
+        raise ModelError(f"DIC needs a posterior that its mean summarises well, and {why}. Use LOO instead.")
     for name in statements.observed:
         frequencies(statements.factors[name])
     if factors_in_the_prior(statements, fit, "DIC"):
@@ -103,10 +103,13 @@ def deviance_criterion(statements: Statements, fit: Draws) -> float:
     log_likelihood = likelihood.accurate_at(means).log
     (at_the_mean,) = evaluate_on_host([log_likelihood], means)
     if not np.isfinite(at_the_mean):
-        raise ModelError("DIC needs the data to be possible at the posterior mean, and they are not.")
+        raise ModelError("DIC is undefined, because the data are impossible at the posterior mean. Use LOO instead.")
     (by_draw,) = in_each_draw([log_likelihood], *_thinned_draws(statements, fit, log_likelihood))
     if (parameters := 2 * (at_the_mean - by_draw.mean())) < _LEAST_PARAMETERS:
-        raise ModelError("DIC needs a posterior mean that stands for the draws, and it fits far worse than they do.")
+        raise ModelError(
+            "DIC needs a posterior that its mean summarises well, but the mean fits the data far worse than the draws do. "
+            "Use LOO instead."
+        )
     return float(2 * (parameters - at_the_mean))
 
 

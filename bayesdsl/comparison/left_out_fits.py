@@ -33,7 +33,7 @@ class _Restated(Model):
     """A model with other statements than its body gives. It serves for a fit on the CPU, which runs no body."""
 
     def __init__(self, m: Model, statements: Statements) -> None:
-        vars(self).update(name=m.name, body=m.body, _unmatched=None, statements=statements)
+        vars(self).update(name=m.name, body=m.body, _unmatched=None, _unexpanded=m.declared, statements=statements)
 
 
 def columns(densities: UnitDensities, draws: tuple[Stored, int], units: HostArray) -> HostArray:

@@ -197,7 +197,11 @@ class _Scores:
                     refitted.append(unit)
                 if doubts:
                     name = quoted(self._units.named(np.array([unit])))
-                    problems.append(Problem("refit", f"The refit of LOO without {name} is unreliable. {doubts[0]}"))
+                    problems.append(
+                        Problem(
+                            "refit", f"LOO refitted the model without {name}, and that fit is unreliable. {doubts[0]}"
+                        )
+                    )
         return np.array(sorted(refitted), int), problems
 
     def problems(self) -> list[Problem]:

@@ -47,6 +47,8 @@ _POINT, _LABELS, _PASS, _SHARES = "\0point", "\0labels", "\0pass", "\0shares"
 _TOLERANCE = 0.01
 """In the log density of one unit, between levels. That of the sum over units grows as its standard error does."""
 _UNSETTLED = 0.1
+_SLOWER = 3
+"""Sums by group, within loops, take longer than their counted work says."""
 _MOST_TRIAL_WORK = 1e10
 _NUMBERS_AT_ONCE = 2**15
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 4, 32
@@ -85,7 +87,7 @@ class UnitDensities:
 
     def thinned(self, draws: Stored, count: int) -> tuple[Stored, int]:
         """Fewer draws where the work is large, and their number."""
-        cost = work([self._scores]) if self._integrand is None else self._work(self._level)
+        cost = work([self._scores]) if self._integrand is None else _SLOWER * self._work(self._level)
         stride = stride_for(count, len(self.units), cost)
         return {name: each.every(stride, axis=0) for name, each in draws.items()}, math.ceil(count / stride)
 

@@ -76,7 +76,7 @@ class UnconstrainedDensity:
             not isinstance(position, Mapping)
             or {name: np.shape(unconstrained) for name, unconstrained in position.items()} != shapes
         ):
-            raise ModelError(f"A position is a dict like .initial, with the shapes {shapes}.")
+            raise ModelError(f"A position must be a dict like .initial, with the shapes {shapes}.")
         for name, each in transforms.items():
             values[name], terms = evaluate(
                 [each.value, each.log_jacobian], {**values, unconstrained_name(name): position[name]}

@@ -365,3 +365,25 @@ def test_copies_share_a_latent_variable_only_if_the_rows_are_labelled():
     assert float(bd.log_density(classes(True))({"z": np.ones(3, int)})) == pytest.approx(exact)
     with pytest.raises(bd.ModelError, match="copies of a row would all share that unknown"):
         classes(False)
+
+
+def test_a_prior_with_a_point_mass_can_be_refitted():
+    y = np.r_[Y[:9] / 2, 9]
+
+    @bd.model
+    def sparse():
+        parts = [dist.Delta(0.0), dist.Normal(0, 1)]
+        mu = bd.sample(
+            "mu", dist.MixtureGeneral(dist.Categorical(jnp.ones(2) / 2), parts, support=dist.constraints.real)
+        )
+        bd.observe("y", dist.Normal(mu, bd.sample("v", dist.InverseGamma(2, 2)) ** 0.5), y)
+
+    mu, v = midpoints(-4, 4, 400)[:, None], np.exp(midpoints(-3, 5, 200))
+
+    def evidence(rows):
+        given = stats.norm.pdf(rows[:, None, None], np.r_[mu, [[0]]], v**0.5).prod(axis=0)
+        return np.r_[0.02 * stats.norm.pdf(mu[:, 0]), 1] @ given @ (v * stats.invgamma.pdf(v, 2, scale=2))
+
+    found = scored(sparse())
+    assert found.refitted == [9]
+    assert float(found.pointwise[9]) == pytest.approx(np.log(evidence(y) / evidence(y[:9])), abs=4 * CLOSE)
