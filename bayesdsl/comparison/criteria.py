@@ -107,8 +107,8 @@ def deviance_criterion(statements: Statements, fit: Draws) -> float:
     (by_draw,) = in_each_draw([log_likelihood], *_thinned_draws(statements, fit, log_likelihood))
     if (parameters := 2 * (at_the_mean - by_draw.mean())) < _LEAST_PARAMETERS:
         raise ModelError(
-            "DIC needs a posterior that its mean summarises well, but the mean fits the data far worse than the draws do. "
-            "Use LOO instead."
+            "DIC needs a posterior that its mean summarises well, but the mean fits the data far worse than the "
+            "draws do. Use LOO instead."
         )
     return float(2 * (parameters - at_the_mean))
 

@@ -26,8 +26,9 @@ from bayesdsl.program.conditionals.enumeration import value_counts
 from bayesdsl.program.independence import Coupling
 from bayesdsl.program.program import Program
 from bayesdsl.program.rewrites import masked
+from bayesdsl.program.rolling import Rolling, roll
 from bayesdsl.program.transforms import transform_of
-from bayesdsl.results.compact import Compact
+from bayesdsl.results.compact import Compact, as_compact
 from bayesdsl.results.fit import Draws
 from bayesdsl.sampling.each_draw import held_draws
 
@@ -92,18 +93,18 @@ class Dependencies:
     """
 
     def __init__(self, statements: Statements, units: Units, stored: Stored) -> None:
-        program = Program.of(statements)
-        self.units, self.stored = units, stored
-        self.program = replace(
-            program,
-            factors={
-                name: replace(each, terms=terms_of_seen_cells(statements, each)) if name in units.of_terms else each
-                for name, each in program.factors.items()
-            },
-        )
+        program, self._rolling = _rolled(statements, units, stored)
+        self.program, self.units, self.stored = program, units, self.joined(stored)
+        members = {name: self._rolling.factors.get(name, [name]) for name in program.factors}
+        self.rows = {
+            name: np.concatenate([units.of_terms[each] for each in own], None)
+            for name, own in members.items()
+            if own[0] in units.of_terms
+        }
+        """For each factor of the likelihood, the unit of each term."""
         factors = self.program.factors.values()
         self.terms = _slices({each.name: each.terms.size for each in factors})
-        self.unit = np.concatenate([units.of_terms.get(each.name, np.full(each.shape, -1)) for each in factors], None)
+        self.unit = np.concatenate([self.rows.get(each.name, np.full(each.shape, -1)) for each in factors], None)
         """Of each term that is a row."""
         self.sites = {name: site for name, site in program.sites.items() if _has_a_plain_prior(program, site)}
         self.elements = _slices({name: site.size // _cells(site) for name, site in self.sites.items()})
@@ -131,6 +132,16 @@ class Dependencies:
         self.is_in_chain[self.elements.get(self.chain or "", slice(0))] = True
         self.windows = self._windows()
 
+    def joined(self, draws: Stored) -> Stored:
+        """By the names of the program, in which the sites of a Python loop are one vector."""
+        members = self._rolling.members
+        return {
+            name: as_compact(self._rolling.joined({each: draws[each][:] for each in members[name]})[name])
+            if name in members
+            else draws[name]
+            for name in self._rolling.vectors(draws)
+        }
+
     def first_choices(self) -> list[Choice]:
         """Each unit's own unknowns, and all discrete ones that can be summed. No Pareto k would show that they fail."""
         own = self._grown(self.is_in_chain & self._is_eligible, self._owner >= 0)
@@ -148,14 +159,14 @@ class Dependencies:
 
     def choice_of_own(self, cells: dict[str, HostArray]) -> tuple[Choice, list[str]]:
         """To integrate out these cells of each site, unit by unit; and the sites for which that cannot be done."""
-        wanted = np.zeros_like(self._is_eligible)
+        wanted, cells = np.zeros_like(self._is_eligible), self._rolling.joined(cells)
         for name in cells.keys() & self.sites.keys():
             site = self.sites[name]
-            wanted[self.elements[name]] = np.broadcast_to(cells[name], site.shape).reshape(-1, _cells(site)).any(axis=1)
+            wanted[self.elements[name]] = cells[name].reshape(-1, _cells(site)).any(axis=1)
         chosen = self._grown(np.zeros_like(wanted), wanted & (self._owner >= 0))
         left = wanted & ~chosen & ~self.is_barren
         names = [name for name in cells if (left[self.elements[name]] if name in self.sites else cells[name]).any()]
-        return Choice(np.ones(self.units.count, bool), chosen), names
+        return Choice(np.ones(self.units.count, bool), chosen), list(self._rolling.names(names))
 
     def groups(self, elements: HostArray) -> Groups:
         chosen = np.flatnonzero(elements)
@@ -252,7 +263,7 @@ class Dependencies:
         """A missing step of an observed series is a term of the likelihood, and acts as the prior of its cell."""
         is_prior = factor.role == "prior" and factor.name.removesuffix(steps_of("")) in self.sites
         is_open = self.unit[self.terms[factor.name]] < 0
-        if not (is_prior or (factor.name in self.units.of_terms and factor.mask.is_constant)) or not is_open.any():
+        if not (is_prior or (factor.name in self.rows and factor.mask.is_constant)) or not is_open.any():
             return sparse.csr_array((factor.terms.size, len(self._is_eligible)))
         cells = self._pattern(factor.value)
         terms = row_of_entries(cells) // (factor.value.size // factor.terms.size)
@@ -301,6 +312,15 @@ class Dependencies:
                     least, most = drawn.min(axis=0), drawn.max(axis=0)
                 ends[:, self.elements[name]] = low, high, least, most
         return Windows(*ends)
+
+
+def _rolled(statements: Statements, units: Units, stored: Stored) -> tuple[Program, Rolling]:
+    """With its loops rolled, and with the density of only the cells that were seen in each row."""
+    program, kept = Program.of(statements), list(units.of_cells)
+    for factor in [program.factors[name] for name in units.of_terms]:
+        if (terms := terms_of_seen_cells(statements, factor)) is not factor.terms:
+            program, kept = program.with_factor(replace(factor, terms=terms)), [*kept, factor.name]
+    return roll(program, kept, pinned=stored) or (program, Rolling())
 
 
 def _cells(site: Site) -> int:

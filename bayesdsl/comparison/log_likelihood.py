@@ -132,7 +132,9 @@ def _of_new_rows(m: Model, fit: Fit) -> dict[str, HostArray]:
     units = units_of(statements, np.arange(sum(each.size for each in exists.values())))
     dependencies = Dependencies(statements, units, draws)
     new = {
-        name: ~found.known.get(name, np.array(name in draws)) for name in statements.sites if name not in found.lacking
+        name: ~found.known.get(name, np.full(site.shape, name in draws))
+        for name, site in statements.sites.items()
+        if name not in found.lacking
     }
     choice, shared = dependencies.choice_of_own(new)
     if shared:

@@ -73,7 +73,7 @@ class UnitDensities:
 
     def __init__(self, dependencies: Dependencies, choice: Choice, draws: Stored) -> None:
         """The accuracy of any quadrature is set by a few of the `draws`."""
-        self.units = np.flatnonzero(choice.units)
+        self.units, self._joined = np.flatnonzero(choice.units), dependencies.joined
         self._layout = layout = _Layout(dependencies, choice)
         self._scores, self._integrand = layout.plain_rows(), None
         self.is_unsettled = np.zeros(len(self.units), bool)
@@ -101,6 +101,7 @@ class UnitDensities:
             yield self._at(draws, padded(batch, self._batch), self._level)[: batch.stop - batch.start]
 
     def _needed(self, draws: Stored) -> Stored:
+        draws = self._joined(draws)
         reads = self._scores.reads if self._integrand is None else self._integrand.reads
         if lacking := sorted(reads - draws.keys()):
             name = lacking[0].removesuffix(missing_cells_of(""))
@@ -225,7 +226,7 @@ class _Layout:
         """For each unit, the density of its rows that read no local unknown."""
         units, factors, parts = self._on.units, self._on.program.factors, list[_Part]()
         place = np.where(self.groups.of_terms < 0, self._place[self._on.unit], -1)
-        for name in units.of_terms:
+        for name in self._on.rows:
             terms = factors[name].terms
             parts.append((divide(terms, self._copies(name)), place[self._on.terms[name]]))
         for name, unit in units.of_cells.items():
@@ -257,7 +258,7 @@ class _Layout:
         else:
             numbers[needs_pass] = 1 + _ranks(group[needs_pass])
             left_out_in = np.append(np.where(needs_pass, numbers, -1), -1)[share]
-            for name in terms.keys() & self._on.units.of_terms.keys():
+            for name in terms.keys() & self._on.rows.keys():
                 if (own := left_out_in[self._on.terms[name]].reshape(terms[name].shape)).max() > 0:
                     kept = subtract(1.0, divide(lifted(jnp.equal)(own, variable(_PASS, (), int)), self._copies(name)))
                     terms[name] = multiply(kept, lifted(floored)(terms[name]))

@@ -33,6 +33,8 @@ class Rolling:
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     stacker: Stacker | None = None
     """For other expressions of the old sites. None if nothing was rolled."""
+    factors: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For each rolled factor: those whose terms it holds, end to end."""
 
     @functools.cached_property
     def _vectors(self) -> dict[str, str]:
@@ -215,6 +217,7 @@ class _Roller:
             {name: {site.name: site.shape for site in sites} for name, sites in self._members.items()},
             {name: node.shape for name, node in self._variables.items()},
             self._stacker,
+            {name: [each.name for each in loop] for name, loop in loops.items()},
         )
         self.sites: dict[str, Site] = {}
         self.factors: dict[str, Factor] = {}

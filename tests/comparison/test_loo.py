@@ -387,3 +387,14 @@ def test_a_prior_with_a_point_mass_can_be_refitted():
     found = scored(sparse())
     assert found.refitted == [9]
     assert float(found.pointwise[9]) == pytest.approx(np.log(evidence(y) / evidence(y[:9])), abs=4 * CLOSE)
+
+
+def test_the_statements_of_a_python_loop():
+    @bd.model
+    def loop():
+        mu = bd.sample("mu", dist.Normal(0, 1))
+        for k, rows in enumerate(Y.reshape(12, 2)):
+            bd.observe(f"y{k}", dist.Normal(bd.sample(f"effect{k}", dist.Normal(mu, 1)), 1), rows)
+
+    pairs = np.arange(24) // 2
+    assert_close(scored(loop(), pairs), of_a_normal_vector(Y, 1 + (pairs[:, None] == pairs) + np.eye(24), pairs))
