@@ -339,7 +339,8 @@ class _Alignment:
                 return self.body
             raise self._refusal(labels, plain[0])
         tables, by_rows = self._sorted_tables(labels), replace(self.body, levels={**self.body.levels, self.dim: labels})
-        if self._may_move_levels and self._has_unlabelled_outcome and not self.uses_listing:
+        names_columns = any(_column_labels(table).equals(labels) for table in self.body.arguments.tables.values())
+        if self._may_move_levels and (names_columns or self._has_unlabelled_outcome) and not self.uses_listing:
             return by_rows
         if not tables or self._is_unmoved_by(tables):
             return self.body

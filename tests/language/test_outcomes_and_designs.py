@@ -126,3 +126,14 @@ def test_new_rows_are_predicted_by_the_names_of_the_columns(maker):
     )
     with pytest.raises(bd.ModelError, match="columns"):  # coded afresh, the new rows lack two levels of g
         bd.predict(linear(patsy.dmatrix("x + g + age", new)), fit, seed=0)
+
+
+def test_derived_coefficients_are_labelled_in_the_order_of_the_columns():
+    @bd.model
+    def shrunk(X, y):
+        bd.index("term", X.columns)
+        b = bd.deterministic("b", 2 * bd.sample("raw", dist.Normal(0, 1), shape=X.shape[1]), dims="term")
+        bd.observe("y", dist.Normal(X @ b, 1), y)
+
+    y, X = DESIGNS["formulaic"]()
+    assert shrunk(X, y).statements.coords["term"].tolist() == X.columns.tolist()
