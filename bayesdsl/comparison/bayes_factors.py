@@ -203,7 +203,8 @@ class _ModelPair:
     @functools.cached_property
     def _trainings(self) -> list[Training]:
         trainings = [Training(each) for each in self._integrators]
-        data = [scored_data(each.model.statements)[0] for each in self._integrators]
+        scored = [scored_data(each.model.statements) for each in self._integrators]
+        data = [(each.values, each.frequencies) for each in scored]
         if trainings[0].rows != trainings[1].rows or not np.array_equal(data[0], data[1], equal_nan=True):
             raise ModelError(
                 "For training sets, both models must observe the same rows in the same order. Declare their outcomes "
@@ -224,7 +225,7 @@ class _ModelPair:
         ]
         if not max(sizes):
             return 0
-        numbers_a_row = len(scored_data(self._integrators[0].model.statements)[0]) / self.rows
+        numbers_a_row = scored_data(self._integrators[0].model.statements).frequencies.sum() / self.rows
         trials = _TRIAL_SETS if all(each.is_exact for each in self._trainings) else _FEW_TRIAL_SETS
         for size in range(math.ceil(max(sizes) / numbers_a_row), min(self.rows, 4 * max(sizes) + 10)):
             sets = self._sets(size, trials)

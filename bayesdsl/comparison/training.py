@@ -29,7 +29,7 @@ _RUNAWAY = 300.0  # times the spread that so few rows would give in a regular mo
 
 
 class Training:
-    """Rows are numbered through all observations in the order declared. Those that do not exist are skipped."""
+    """Rows are numbered through all observations in the order declared, each as many times as its weight says."""
 
     def __init__(self, integrator: Integrator) -> None:
         self._integrator, program = integrator, integrator.program
@@ -38,9 +38,9 @@ class Training:
             raise ModelError(
                 f"'{chains[0]}' is a Markov chain, so its rows cannot serve as training sets. Write it as a regression."
             )
-        exists = np.concatenate([factor.mask.value for factor in likelihoods(program)], axis=None)
-        self._cells, self._size = np.flatnonzero(exists), exists.size
-        self.rows = len(self._cells)
+        counts = [factor.mask.value * factor.weight.value for factor in likelihoods(program)]
+        self._counts = np.concatenate(counts, axis=None)
+        self._ends, self._size, self.rows = np.cumsum(self._counts), self._counts.size, int(self._counts.sum())
         rng = np.random.default_rng(0)
         points = [{**point, POWER: rng.uniform(0.5, 1, self._size)} for point in integrator.points]
         candidates = marginals(temper(program, by_row=True), points)
@@ -68,10 +68,10 @@ class Training:
         return np.concatenate([self._of_some(sets[batch], rng) for batch in batches(len(sets), size)])
 
     def _of_some(self, sets: HostArray, rng: np.random.Generator) -> HostArray:
-        weights = np.zeros((len(sets), self._size))
-        np.put_along_axis(weights, self._cells[sets], 1, axis=1)
+        weights, cells = np.zeros((len(sets), self._size)), np.searchsorted(self._ends, sets, side="right")
+        np.add.at(weights, (np.arange(len(sets))[:, None], cells), 1 / self._counts[cells])
         if self._form is None:
-            return self._by_importance(weights, rng)
+            return self._by_importance(weights, sets.shape[1], rng)
         logs, *leaky = (self._form.log_mass(np.maximum(weights, leak / self.rows)) for leak in (0, *_LEAKS))
         return np.where(np.isfinite(logs) & (np.abs(leaky[0] - leaky[1]) < 0.1), logs, np.nan)
 
@@ -86,10 +86,10 @@ class Training:
         reals = marginal.points(draws, np.random.default_rng(0)).reals
         return reals.mean(axis=0), np.linalg.cholesky(np.atleast_2d(np.cov(reals.T)))
 
-    def _by_importance(self, weights: HostArray, rng: np.random.Generator) -> HostArray:
+    def _by_importance(self, weights: HostArray, members: int, rng: np.random.Generator) -> HostArray:
         """Each set adapts a Student t of its own, in units of the spread that it would have in a regular model."""
         count, size = len(weights), len(self._centre)
-        unit = self._root * np.sqrt(self.rows / max(weights[0].sum(), 1))
+        unit = self._root * np.sqrt(self.rows / max(members, 1))
         means, roots = np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1))
         for draws in [_DRAWS_A_ROUND] * _ROUNDS + [4 * _DRAWS_A_ROUND]:
             white = student_t.standard_sample(rng, (count, draws, size), _FREEDOM)

@@ -72,6 +72,19 @@ def test_factors_under_improper_priors(options, expected):
     assert (found.value, found.mcse, found.training_size) == (pytest.approx(expected, rel=1e-7), 0, 2)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fractional", "intrinsic"])
+def test_frequency_weights_train_as_the_rows_written_out(method):
+    @bd.model
+    def table(x, counts):
+        bd.observe("x", dist.Normal(bd.sample("mu", dist.Flat()), bd.sample("sd", dist.LogFlat())), x, weights=counts)
+
+    counts = np.arange(8) % 3
+    models = table(X, counts), vague(X.repeat(counts))
+    weighted, written_out = (bd.bayes_factor(m, against=bd.fix(m, mu=0), method=method) for m in models)
+    assert weighted.log == pytest.approx(written_out.log, rel=1e-7)
+
+
 def test_the_larger_model_goes_on_top_in_any_parametrisation():
     m = vague(X, log_scale=True)
     assert bd.bayes_factor(bd.fix(m, mu=0), against=m, method="intrinsic").value == pytest.approx(
