@@ -65,8 +65,7 @@ def each_draw(function: _OfADraw, count: int, what: str, checks: int = 0) -> Hos
                 results = at_once(function, count)
                 if results.shape != (count, *expected.shape[1:]) or not _agree(results[spots], expected):
                     continue
-                more = np.linspace(0, count - 1, min(count, checks) if at_once is _broadcast else 0).astype(int)
-                if not more.size or _agree(results[more], _one_by_one(function, more, what)):
+                if at_once is not _broadcast or checks <= _SPOT_CHECKS or _is_unmixed(function, results, checks, what):
                     return results
         return _one_by_one(function, np.arange(count), what)
 
@@ -81,6 +80,14 @@ def indexing_explained(what: str) -> Iterator[None]:
             "draws have labels. Look a label up before you pass the site to a function, as in "
             "np.cumsum(draw['b'][['x', 'y']])."
         ) from error
+
+
+def _is_unmixed(function: _OfADraw, results: HostArray, checks: int, what: str) -> bool:
+    if isinstance(function(lambda array: array[0]), jax.Array):  # its single calls are slow, and `vmap` checks all
+        with contextlib.suppress(Exception):
+            return _agree(results, _mapped(function, len(results)))
+    more = np.linspace(0, len(results) - 1, min(len(results), checks)).astype(int)
+    return _agree(results[more], _one_by_one(function, more, what))
 
 
 def _broadcast(function: _OfADraw, count: int) -> HostArray:

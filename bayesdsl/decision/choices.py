@@ -34,13 +34,14 @@ class Decision:
     Attributes:
         action: The label of the best action. For a continuous choice, a number or an array of numbers.
         expected_loss: Its posterior expected loss.
-        mcse: The Monte Carlo standard error of that.
+        mcse: The Monte Carlo standard error of `expected_loss`.
         table: A row for each action, with `expected_loss`, `mcse`, `prob_best`, the `regret` against the best action
-            and the paired error of that, `regret_mcse`.
-        resolved: Whether the lead over every other action is more than 3 paired errors.
-        prob_best: The posterior chance that this action loses least. Actions that tie in a draw share it.
-        evpi: The expected value of perfect information: what knowing every unknown would save.
-        evpi_mcse: The Monte Carlo standard error of that.
+            and its Monte Carlo error, `regret_mcse`.
+        resolved: Whether every other action's regret is above 3 of its errors. If not, more draws could change the
+            choice.
+        prob_best: The posterior chance that this action has the least loss. Actions that tie in a draw share it.
+        evpi: The expected value of perfect information (EVPI): the loss saved by knowing every unknown.
+        evpi_mcse: The Monte Carlo standard error of `evpi`.
         action_mcse: For a continuous choice, the Monte Carlo standard error of the action.
         problems: Why an `mcse` is given as `inf`.
     """
@@ -79,8 +80,9 @@ def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: Any = Non
     """Choose the action with the least posterior expected loss.
 
     Args:
-        posterior: A fit, an ArviZ object, a frame, or a mapping of names to draws.
-        loss: `loss(draw, action)`, where `draw` maps the names of sites to their values in one draw.
+        posterior: A fit, an ArviZ object, NumPyro's `MCMC`, a pandas or polars frame, or a mapping of names to draws.
+        loss: `loss(draw, action)`, where `draw` maps the names of sites to their values in one draw. Index a
+            site by position or by label, as in `draw["effect"]["Oak"]`. To maximise a net benefit, return minus it.
         actions: A list, or `{label: value}`.
         bounds: `(low, high)`, to choose a number in place of one of the `actions`. With a list of such pairs, several
             numbers are chosen together, and the action is an array.
@@ -113,8 +115,9 @@ def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: Any = Non
     if not len(doubtful):
         return decision
     message = (
-        f"The loss of {doubtful[:4].tolist()} has so heavy a tail that its expectation looks infinite, so the mean "
-        "over the draws is no guide, and its mcse is inf. Bound the loss, or use priors with lighter tails."
+        f"The loss of the actions {doubtful[:4].tolist()} has so heavy a tail that its expectation looks infinite. "
+        "Its mean over the draws cannot be trusted, so its mcse is given as inf. Bound the loss, or use priors with "
+        "lighter tails."
     )
     warn([message])
     return dataclasses.replace(decision, problems=(Problem("infinite_loss", message),))

@@ -36,9 +36,9 @@ class InformationValue:
     """What some information is worth to a decision.
 
     Attributes:
-        value: The expected loss that is saved by deciding after the information comes.
+        value: The EVPPI or EVSI: the expected loss that is saved by deciding after the information comes.
         mcse: Its standard error, from both the draws and the regression.
-        evpi: The same value for knowing every unknown, which is the most that any information is worth.
+        evpi: The expected value of perfect information (EVPI), which is the most that any information is worth.
         prob_change: The chance that the information changes the decision.
         about: What is learnt, in words.
     """
@@ -57,13 +57,13 @@ class InformationValue:
 
 
 def value_of_information(posterior: Any, loss: Loss, actions: Any, *, about: str | Iterable[str]) -> InformationValue:
-    """The expected gain from learning some of the unknowns exactly before deciding (EVPPI).
+    """The expected value of partial perfect information (EVPPI): the gain from knowing some unknowns exactly.
 
     Args:
-        posterior: A fit, an ArviZ object, a frame, or a mapping of names to draws.
+        posterior: A fit, an ArviZ object, NumPyro's `MCMC`, a pandas or polars frame, or a mapping of names to draws.
         loss: `loss(draw, action)`, where `draw` maps the names of sites to their values in one draw.
         actions: A list, or `{label: value}`.
-        about: The site or sites that would be learnt. `"b[2]"` names one element.
+        about: The site or sites that would be learnt. `"b[2]"` or `"effect[Oak]"` names one element.
 
     Returns:
         An `InformationValue`, with the `.value`, its `.mcse`, the value of perfect information `.evpi`, and the chance
@@ -80,13 +80,16 @@ def value_of_information(posterior: Any, loss: Loss, actions: Any, *, about: str
     draws, names = Posterior(posterior), [about] if isinstance(about, str) else list(about)
     regrets = Regrets(draws, loss, actions)
     if not names:
-        raise ModelError(f"about= must name some of {draws.names}.")
+        raise ModelError(f"about= must name some of the sites {draws.names}, or elements of them.")
     elements = [_elements(draws, name) for name in names]
     if set(regrets.reads) <= set(names):
         return value_of_rule(regrets, [regrets.table, regrets.table], ", ".join(names))
     known = np.hstack([draws[site].reshape(draws.count, -1)[:, own] for site, own in elements]).astype(float)
     if known.shape[1] > MOST_PREDICTORS:
-        raise ModelError(f"about= has {known.shape[1]:,} scalars, and the limit is {MOST_PREDICTORS:,}. Name fewer.")
+        raise ModelError(
+            f"about= names {known.shape[1]:,} scalars, and the limit is {MOST_PREDICTORS:,}. Name fewer sites, or "
+            "only some of their elements."
+        )
     return value_of_rule(regrets, regrets.expected([known], exact=elements), ", ".join(names))
 
 
@@ -103,7 +106,8 @@ class Regrets:
         table = LossTable(draws, loss).table(listed)
         if np.isinf(table).any():
             raise ModelError(
-                "The value of information needs a finite loss. Give a forbidden action a large one instead."
+                "The value of information needs a finite loss. Give a forbidden action a large finite loss in place "
+                "of inf."
             )
         order = np.argsort(table.mean(axis=0), kind="stable")
         self.draws, self.reads, self._loss, self._actions = draws, draws.names_read, loss, [listed[k] for k in order]

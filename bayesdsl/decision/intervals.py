@@ -33,7 +33,7 @@ class Interval:
         low: The lower end.
         high: The upper end.
         mcse: The Monte Carlo standard errors of `low` and `high`; NaN where the draws are too few to tell.
-        prob: The share of the draws that it holds.
+        prob: The posterior probability of the interval.
         kind: `"equal-tailed"`, `"shortest"` or `"upper"`.
     """
 

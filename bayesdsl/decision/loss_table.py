@@ -61,7 +61,10 @@ class LossTable:
             )
         table = np.stack([self.of(action) for action in actions]).T
         if np.isinf(table).any(axis=0).all():
-            raise ModelError(f"{self.name} is infinite in some draw for every action, so none is better than another.")
+            raise ModelError(
+                f"{self.name} is infinite in some draw for every action, so no action is better than another. Allow "
+                "at least one action in all draws, or use a large finite penalty in place of inf."
+            )
         return table
 
     def by_draw(self, action: Callable[[Pick], Any], rows: slice | HostArray) -> HostArray:

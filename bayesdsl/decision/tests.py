@@ -39,7 +39,7 @@ class Hypothesis:
         prob_null: The posterior probability of the null.
         reject: Whether rejecting has the lesser expected cost.
         mcse: The Monte Carlo standard error of `prob_null`.
-        resolved: Whether `prob_null` is more than 3 such errors from the threshold.
+        resolved: Whether `prob_null` is more than 3 Monte Carlo errors from the threshold.
         risk_accept: The expected cost of accepting.
         risk_reject: The expected cost of rejecting.
         threshold: The null is rejected when its probability is below this.
@@ -78,7 +78,7 @@ class DistanceTest:
         distance: The posterior mean of the distance D to the model.
         mcse: Its Monte Carlo standard error.
         reject: Whether `distance` is above the tolerance.
-        resolved: Whether it is more than 3 such errors from the tolerance.
+        resolved: Whether `distance` is more than 3 Monte Carlo errors from the tolerance.
         risk_accept: The posterior mean of (D - tolerance)₊.
         risk_reject: The posterior mean of (tolerance - D)₊.
         tolerance: The largest distance that is accepted.
@@ -106,8 +106,9 @@ def hypothesis(
     """Test a null hypothesis, and reject it where that has the lesser expected cost.
 
     Args:
-        posterior: A fit, an ArviZ object, a frame, or a mapping of names to draws.
-        null: `null(draw)` gives a condition, or an array of them. A point null needs `bd.bayes_factor` instead.
+        posterior: A fit, an ArviZ object, NumPyro's `MCMC`, a pandas or polars frame, or a mapping of names to draws.
+        null: `null(draw)` gives a condition or an array of them, such as `abs(draw["b"]) < 0.1` for a region of
+            practical equivalence (ROPE). A point null needs `bd.bayes_factor` instead.
         cost_false_reject: The cost of rejecting a true null.
         cost_false_accept: The cost of accepting a false null.
 
@@ -132,9 +133,10 @@ def hypothesis(
         raise ModelError(f"null must return True or False, as draw['mu'] <= 0 does, and returned {odd[0]:g}.")
     if (holds == holds[0]).all() and _tests_a_point(draws, null):
         raise ModelError(
-            "null asks whether a continuous quantity equals one value. That has probability 0 under this prior "
-            "whatever the data say. For a point null, use the Bayes factor: bd.bayes_factor(bd.fix(m, name=value), "
-            "against=m). Or test a range, as in abs(draw['name'] - value) < 0.1."
+            "null asks whether a continuous quantity equals one value. Under a continuous prior that has probability "
+            "0, whatever the data say. For a point null, use the Bayes factor: bd.bayes_factor(bd.fix(m, "
+            "name=value), against=m). Or test a region of practical equivalence (ROPE), as in abs(draw['name'] - "
+            "value) < 0.1."
         )
     prob, threshold = holds.mean(axis=0), of_accepting / (of_accepting + of_rejecting)
     # Where all draws agree, the chance of the other outcome is known only to be about this small.
@@ -155,9 +157,9 @@ def distance_test(
     """Reject a simpler model if the truth is expected to be too far from it.
 
     Args:
-        posterior: A fit, an ArviZ object, a frame, or a mapping of names to draws.
+        posterior: A fit, an ArviZ object, NumPyro's `MCMC`, a pandas or polars frame, or a mapping of names to draws.
         distance: `distance(draw)` is the distance to the model. With `members` or `bounds`, `distance(draw, member)`
-            is that to one member, and the nearest is found for each draw.
+            is the distance to one member, and the nearest member is found for each draw.
         tolerance: The largest expected distance that is accepted.
         members: The members of the model, as a list.
         bounds: `(low, high)`, for a model whose members are a range of numbers; or a list of such pairs.

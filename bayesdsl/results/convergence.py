@@ -16,7 +16,9 @@ from bayesdsl.results.records import Arrays, StepReport
 
 LARGEST_R_HAT = 1.01
 LEAST_ESS = 400.0  # below this, R-hat and the ESS itself are unreliable
-LONGER_WARMUP = "Give a longer warmup=. If that does not help, the posterior may have several modes or be improper."
+LONGER_WARMUP = (
+    "Give a longer warmup= (burn-in). If that does not help, the posterior may have several modes or be improper."
+)
 _FAR_APART = 1.1
 _DIVERGENCES_AN_EFFECTIVE_DRAW = 0.002  # in a funnel, 5 in 1,000 hid 6% of the mass
 _CHANCE_DIVERGENCES = 4
@@ -141,7 +143,11 @@ class Assessment:
     def problems(self, ess: float, more: str) -> list[Problem]:
         """`more` says how to get more draws."""
         if not can_be_judged(self.chains, self.length):
-            return [Problem("too_few_draws", f"{self.length} draws a chain are too few to judge. {more}")]
+            return [
+                Problem(
+                    "too_few_draws", f"With {self.length} draws a chain, there are too few to judge convergence. {more}"
+                )
+            ]
         found = []
         if self.sorted_by is not None:
             message = (
@@ -151,9 +157,9 @@ class Assessment:
             found.append(Problem("label_switching", message, [self.sorted_by]))
         if stuck := {name: each.frozen_at for name, each in self.worst.items() if each.frozen_at}:
             message = (
-                f"{listed(stuck.values())} never moved in at least one chain, so the draws say nothing of the "
-                "posterior. If you chose the kernel, fix its proposal or leave it out; else look for a point of "
-                "infinite density."
+                f"{listed(stuck.values())} never moved in at least one chain, so the draws do not describe the "
+                "posterior. If you chose the kernel yourself, correct its proposal or remove it from kernels=. "
+                "Otherwise, look for a point at which the density is infinite."
             )
             found.append(Problem("stuck", message, stuck))
         if broken := [name for name, each in self.worst.items() if not each.is_finite]:
@@ -174,11 +180,11 @@ class Assessment:
     def _disagreement(self, apart: WorstElements, r_hat: float, more: str) -> Problem:
         statistic, advice = "R-hat", more
         if are_many(self.chains):
-            statistic, advice = "nested R-hat", f"They have not forgotten their starts. {LONGER_WARMUP}"
+            statistic, advice = "nested R-hat", f"The chains have not forgotten their starting values. {LONGER_WARMUP}"
         elif r_hat > _FAR_APART and self.length >= 100:
             advice = (
-                "The posterior may have several modes, be improper, or be far wider in some direction than the data "
-                f"can pin down: compare the chains, and tighten or order the priors. {more}"
+                "The posterior may have several modes or be improper, or the data may not identify some parameters. "
+                f"Compare the chains with bd.plot.trace, and tighten the priors or order the parameters. {more}"
             )
         message = f"The chains disagree: {statistic} is above {LARGEST_R_HAT} for {listed(apart.values())}. {advice}"
         return Problem("r_hat", message, apart)
@@ -232,7 +238,10 @@ def _worst(name: str, shape: Shape, blocks: Sequence[Arrays], scalars: int, nami
 
 
 def drift_problems(drifting: WorstElements) -> list[Problem]:
-    message = f"The chains have not forgotten their starts: {listed(drifting.values())} still drifts. {LONGER_WARMUP}"
+    message = (
+        f"The chains have not forgotten their starting values: {listed(drifting.values())} still drifts. "
+        f"{LONGER_WARMUP}"
+    )
     return [Problem("drift", message, drifting)] if drifting else []
 
 
@@ -257,16 +266,16 @@ def step_problems(steps: Sequence[StepReport], sweeps: int, ess: float) -> list[
     for step in steps:
         if step.acceptance_rate == 0:
             message = (
-                f"The step for {listed(step.sites)} never accepted a move. Fix its proposal, or leave the kernel to "
-                "the planner."
+                f"The step for {listed(step.sites)} never accepted a move. Correct its proposal, or remove it from "
+                "kernels= so that a sampler is chosen for you."
             )
             found.append(Problem("never_accepted", message, step.sites))
         if diverged_too_often(step, ess):
             method = "Hamiltonian Monte Carlo" if step.kind == "hmc" else "NUTS"
             message = (
-                f"{method} diverged in {step.divergences:,} of {sweeps:,} steps for "
-                f"{listed(step.sites)}, so it may miss part of the posterior. Look for a funnel or a hard boundary, "
-                "and write the model without it or use Slice()."
+                f"{method} diverged in {step.divergences:,} of {sweeps:,} steps for {listed(step.sites)}, so the "
+                "draws may miss part of the posterior. Divergent transitions usually come from a funnel or a hard "
+                "boundary. Reparametrise the model to remove it, or sample these sites with Slice() in kernels=."
             )
             found.append(Problem("divergences", message, step.sites))
     return found

@@ -268,8 +268,9 @@ def _gathered(draws: xr.DataArray, dim: Hashable, counters: _Counters) -> xr.Dat
 
 def _repeated() -> ModelError:
     return ModelError(
-        "Every pair of chain and draw has several rows. For a long table, name the other axes in the index, as in "
-        "frame.set_index(['chain', 'draw', 'school']). For several runs, give each chain a number of its own."
+        "Every pair of chain and draw has several rows. If the table is in long format, put the other axes in its "
+        "index, as in frame.set_index(['chain', 'draw', 'school']). If it joins several runs, give each chain a "
+        "number of its own."
     )
 
 

@@ -72,11 +72,11 @@ class Draws(Mapping[str, xr.DataArray]):
         return np.ones(self[name].shape[2:], bool)
 
     def thinned(self, every: int) -> Self:
-        """One draw in `every` of each chain, from the first, for a result that would be too large with all."""
+        """A copy with one draw in `every` of each chain, starting from the first."""
         return replace(self, dataset=_thinned(self.dataset, every))
 
     def save(self, path: PathName) -> None:
-        """Write a netCDF file for `bd.load`. A file that is there is replaced only once the new one is whole."""
+        """Write a netCDF file for `bd.load`. An existing file is replaced only once the new one is complete."""
         from bayesdsl.results.storage import save
 
         save(self, path)
@@ -114,8 +114,8 @@ class Fit(Draws):
         fingerprint: A digest of the model and its data.
         steps: A `StepReport` for each step of a sweep.
         problems: Each `Problem` says what is wrong and what to do about it. There is none when the draws are sound.
-        warmup: The sweeps of each chain before the first draw.
-        run_problems: Those of the problems that the draws alone would not show.
+        warmup: The number of warm-up (burn-in) iterations of each chain.
+        run_problems: The problems that the draws alone would not show, such as divergences.
         interrupted: Whether the run is unfinished, after Ctrl-C or in a checkpoint.
         device: Where the chains ran.
         arguments: A digest of each argument of the model, by which `predict` tells new rows from the fitted ones.
@@ -124,8 +124,8 @@ class Fit(Draws):
         log_likelihood: The term of each observation in each draw, once `bd.log_likelihood` has added it.
         log_prior: The log density of each top-level prior in each draw, which `bd.log_likelihood` adds too.
         timings: Seconds for `compile`, `warmup`, `sample` and `diagnose`, which add up to the call.
-        identity: How the model behaves at a few points, by which another version recognises it.
-        state: What `resume=` goes on from. A relabelled fit has none.
+        identity: The model's log density at a few points, by which another version of bayesdsl recognises the model.
+        state: The sampler's state, from which `resume=` continues. A relabelled or thinned fit has none.
     """
 
     observed: xr.Dataset

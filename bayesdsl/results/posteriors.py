@@ -90,7 +90,8 @@ class Posterior:
             if values.shape[:2] != (self.chains, self._full_length):
                 raise ModelError(
                     f"{name!r} has (chains, draws) of {values.shape[:2]} and {self._first!r} has "
-                    f"{(self.chains, self._full_length)}. They must be joint draws, one of each for every step."
+                    f"{(self.chains, self._full_length)}. They must be joint draws, from the same run and thinned "
+                    "alike."
                 )
             flat = values[:, :: self._stride].reshape(self.count, *values.shape[2:])
             self._read[name] = flat.astype({"f": np.float64, "b": bool}.get(flat.dtype.kind, np.int64), copy=False)
@@ -224,7 +225,7 @@ def _refuse_unless_paired(name: str, site: xr.DataArray, other_name: str, other:
     if axes != others and set(axes) == set(others) and site.shape == other.shape:
         raise ModelError(
             f"{name!r} has the axes {axes} and {other_name!r} has {others}, so their elements would be paired "
-            "wrongly. Pass the sites as a mapping, in which all follow the axes of the first."
+            "wrongly. Pass the sites in a dict, and all of them are put in the order of the first one's axes."
         )
     for dim in set(axes) & set(others):
         if dim in site.indexes and dim in other.indexes:

@@ -107,7 +107,9 @@ def opened(path: Path) -> BinaryIO:
 
 def read(file: BinaryIO, path: Path) -> tuple[Draws, bool]:
     """What the file holds, and whether it is a checkpoint."""
-    foreign = ModelError(f"'{path}' is not a fit that bayesdsl saved. Name a file from fit.save or checkpoint=.")
+    foreign = ModelError(
+        f"'{path}' is not a fit that bayesdsl saved. bd.load reads the files that fit.save and checkpoint= write."
+    )
     signature = b"\x89HDF\r\n\x1a\n"
     if not signature.startswith(file.read(len(signature))):
         raise foreign

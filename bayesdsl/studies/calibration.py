@@ -40,10 +40,10 @@ class Coverage:
         mcse: Its Monte Carlo standard error.
         prob: The posterior probability of the region.
         kind: `"hpd"`, `"upper"` or `"equal-tailed"`.
-        unconverged: The refits that have a problem. Their draws were used all the same.
-        plans: By kind of plan, how many refits ran it.
+        unconverged: How many refits have a problem. Their draws were used all the same.
+        plans: How many refits ran each kind of sampling plan.
         problems: What went wrong in those refits.
-        seed: It gives the same result again.
+        seed: The seed that repeats the result.
     """
 
     coverage: xr.DataArray
@@ -75,16 +75,16 @@ def coverage(
     device: Any = "auto",
     progress: bool | Literal["auto"] = "auto",
 ) -> Coverage:
-    """How often the posterior region holds the truth, in data that are simulated at each of some points.
+    """The frequentist coverage of a credible interval: how often it holds the true value in simulated data.
 
     Args:
         m: A model. Its data give only the shapes.
-        target: The site or deterministic quantity whose region is checked.
-        at: `{site: points}`. Other sites are drawn from their priors, as all are with None.
+        target: The site or deterministic quantity whose interval is checked, or one element, such as `"b[1]"`.
+        at: `{site: true values}`. Other sites are drawn from their priors. With None, all sites are.
         prob: The posterior probability of the region.
         kind: An HPD region, an upper bound or an equal-tailed interval.
-        replicates: The data sets at each point.
-        seed: Left out, a fresh one is drawn and recorded.
+        replicates: How many data sets to simulate at each point.
+        seed: Fixes the simulated data and the refits. By default, a fresh seed is drawn and recorded.
         device: As for `bd.fit`.
         progress: As for `bd.fit`.
 
@@ -133,12 +133,12 @@ class Calibration:
 
     Attributes:
         ranks: By site, replicate and element, how many of 99 draws lie below the truth. Ties are broken at random.
-        p_values: Of each site, for uniform ranks, allowing for its number of elements.
-        passed: No rank is uneven at the 0.1% level over all sites, and every refit converged.
-        unconverged: The refits that have a problem. Their draws were used all the same.
-        plans: By kind of plan, how many refits ran it.
+        p_values: For each site, the p value of a test for uniform ranks, corrected for its number of elements.
+        passed: Whether all sites together pass that test at the 0.1% level, and every refit converged.
+        unconverged: How many refits have a problem. Their draws were used all the same.
+        plans: How many refits ran each kind of sampling plan.
         problems: What went wrong in those refits.
-        seed: It gives the same result again.
+        seed: The seed that repeats the result.
     """
 
     ranks: Mapping[str, xr.DataArray]
@@ -152,7 +152,7 @@ class Calibration:
     def __repr__(self) -> str:
         worst, replicates = min(self.p_values, key=self.p_values.__getitem__), len(next(iter(self.ranks.values())))
         verdict = f"Calibration {'passed' if self.passed else 'failed'} on {replicates:,} replicates"
-        lines = [f"{verdict}; the least even ranks are those of {worst!r} (p = {self.p_values[worst]:.2g})."]
+        lines = [(f"{verdict}; the least uniform ranks are those of {worst!r} (p = {self.p_values[worst]:.2g}).")]
         return with_problems(lines, self.problems)
 
 
@@ -165,12 +165,12 @@ def calibrate(
     device: Any = "auto",
     progress: bool | Literal["auto"] = "auto",
 ) -> Calibration:
-    """Simulation-based calibration: if the sampler is right, the truth's rank among the draws is uniform.
+    """Simulation-based calibration (SBC): if the sampler is right, each true value's rank among its draws is uniform.
 
     Args:
         m: A model with proper priors. Its data give only the shapes.
-        replicates: The data sets to simulate and fit.
-        seed: Left out, a fresh one is drawn and recorded.
+        replicates: How many data sets to simulate and fit.
+        seed: Fixes the simulated data and the refits. By default, a fresh seed is drawn and recorded.
         truth: Another model with the same sites to simulate from, to see how `m` fares where it is wrong.
         device: As for `bd.fit`.
         progress: As for `bd.fit`.
@@ -192,7 +192,7 @@ def calibrate(
         raise ModelError("The model has no unknowns, so there is nothing to calibrate.")
     for name, site in design.statements.sites.items():
         if getattr(source.statements.quantities.get(name), "shape", None) != site.shape:
-            raise ModelError(f"truth= must have the site '{name}' too, with the shape {site.shape}.")
+            raise ModelError(f"The model in truth= must also have the site '{name}', with the shape {site.shape}.")
     simulated = source.simulated({}, replicates, seed, [*names, *design.outcomes])
     refitter = Refitter(design, names, seed=seed, ess=_ESS_FOR_RANKS, device=device, progress=progress)
     ranks, rng = {name: np.zeros(simulated[name].shape, np.int64) for name in names}, np.random.default_rng([seed, 2])

@@ -27,20 +27,21 @@ class Design:
         for name, factor in m.statements.factors.items():
             if factor.role == "factor":
                 raise ModelError(
-                    f"A model with a factor cannot be simulated, and '{name}' is one. Write it as a distribution."
+                    f"A model with a factor cannot be simulated, and '{name}' is a factor. Write that term as a "
+                    "distribution, with bd.sample or bd.observe."
                 )
             if name in m.statements.imputed or issubclass(factor.family, Censored):
                 raise ModelError(
-                    f"'{name}' has missing or censored cells, and the model does not say how they arise. Bind whole "
-                    "data, or None."
+                    f"'{name}' has missing or censored cells, and the model does not say how to simulate which cells "
+                    f"those are. Bind the model to complete data, or give None for '{name}'."
                 )
         expanded = {name for name in m.body.expanded if not m.declared.statements.sites[name].is_outcome}
         freed = frozenset(m.statements.observed)
         for name, limits in m.statements.limits.items():
             if not np.isinf(limits).all():
                 message = (
-                    f"'{name}' is simulated whole, without its censored= bounds, so the result is that of a study with "
-                    "no censoring. Leave censored= out if that is what you mean."
+                    f"'{name}' is simulated without its censored= bounds, so the result describes a study with no "
+                    "censoring. To confirm that and silence this warning, leave censored= out."
                 )
                 warn([message])
         self.body = dataclasses.replace(m.unchanged_body(), freed=freed, expanded=frozenset(expanded))
@@ -93,12 +94,15 @@ class Design:
         if at is None:
             return [{}]
         if not isinstance(at, Mapping) or not at or not set(at) <= set(self.unknowns):
-            raise ModelError(f"at= maps some of {self.unknowns} to their points, as in {{'mu': [0, 1]}}; got {at!r}.")
+            raise ModelError(
+                f"at= must map some of the sites {self.unknowns} to lists of true values, as in {{'mu': [0, 1]}}; got "
+                f"{at!r}."
+            )
         arrays = {name: np.atleast_1d(to_array(name, values)) for name, values in at.items()}
         lengths = {len(each) for each in arrays.values()}
         if len(lengths - {1}) > 1 or 0 in lengths:
             raise ModelError(
-                "at= must give each site as many points, or one; got "
+                "at= must give each site as many points as the others, or a single point. The numbers of points are "
                 f"{ ({name: len(each) for name, each in arrays.items()}) }."
             )
         rows = ({name: each[k % len(each)] for name, each in arrays.items()} for k in range(max(lengths)))

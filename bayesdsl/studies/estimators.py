@@ -155,21 +155,24 @@ def in_words(data: Data, row: int) -> str:
 def one_data_set(design: Design, data: Any) -> dict[str, HostArray]:
     """A user's `{observed site: value}`, checked."""
     if not isinstance(data, Mapping) or not set(design.outcomes) <= set(data):
-        raise ModelError(f"The data must map each of {design.outcomes} to its value; got {data!r}.")
+        raise ModelError(f"The data must map each of the outcomes {design.outcomes} to its value; got {data!r}.")
     found = {}
     for name in design.outcomes:
         site, value = design.statements.sites[name], to_array(name, data[name])
         if value.shape != site.shape:
             raise ModelError(f"The data give '{name}' shape {value.shape}, and in the model it has shape {site.shape}.")
         if site.support.is_discrete and (value % 1).any():
-            raise ModelError(f"The data give '{name}' a value that is not a whole number.")
+            raise ModelError(f"'{name}' is discrete, but the data give it a value that is not a whole number.")
         found[name] = value.astype(site.variable.dtype)
     return found
 
 
 class _Outcomes(dict[str, Array]):
     def __missing__(self, name: str) -> Array:
-        raise ModelError(f"A function of the data asks for {name!r}, and is given only the outcomes {list(self)}.")
+        raise ModelError(
+            f"A function of the data asks for {name!r}, but it is given only the outcomes {list(self)}. Take "
+            "covariates and other fixed data from outside the function."
+        )
 
 
 def called(function: Callable[..., Any], data: Mapping[str, Array]) -> Any:
@@ -209,8 +212,8 @@ class Estimator:
         actions, chances = self.unchecked(data, seed)
         if (is_nan := np.isnan(actions).reshape(len(actions), -1).any(axis=1)).any():
             raise ModelError(
-                f"{self._what} gives NaN for {in_words(data, int(is_nan.argmax()))}. Give it a value for all data that "
-                "the model can produce, with jnp.where if need be."
+                f"{self._what} gives NaN for {in_words(data, int(is_nan.argmax()))}. An estimator must return a "
+                "number for all data that the model can produce. Handle this case with jnp.where."
             )
         if not (is_sound := (chances >= 0).all(axis=1) & (abs(chances.sum(axis=1) - 1) < 1e-6)).all():
             row = int(is_sound.argmin())
@@ -268,8 +271,8 @@ class Losses:
         if (is_nan := np.isnan(losses)).any():
             row = is_nan.argmax()
             raise ModelError(
-                f"The loss is NaN where the target is {truth[row]} and {whose} is {actions[row]}. Keep the actions "
-                "within what the loss allows."
+                f"The loss is NaN where the target is {truth[row]} and {whose} is {actions[row]}. Make the estimator "
+                "return only values at which the loss is defined."
             )
         return losses
 

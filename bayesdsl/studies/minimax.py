@@ -47,7 +47,7 @@ _ERRORS = 3
 
 
 def minimax(m: Model, loss: Any, *, target: str, grid: Any, actions: Any = None, seed: int | None = None) -> "Minimax":
-    """Bounds on the least worst risk over a grid, with the rule and the least favourable prior that give them.
+    """The minimax rule over a grid of true values, with bounds on its worst risk and the least favourable prior.
 
     Args:
         m: The model. Its own priors play no part, and its data give only the shapes.
@@ -100,7 +100,7 @@ class Minimax:
         upper: The worst risk of `rule` on the grid.
         mcse: The Monte Carlo error of `lower`. Each bound has been widened by three of its own errors.
         prior: The least favourable weights on the grid.
-        risk: That of `rule`, at each point of the grid.
+        risk: The risk of `rule` at each point of the grid.
         rule: From `{observed site: value}` to the action, or to a `bd.Randomised`. It can be given to `bd.risk`.
         method: `"summation"`, `"quadrature"` or `"simulation"`.
         seed: The seed that repeats the result.
@@ -168,7 +168,8 @@ def _experiment(design: Design, grid: Data, seed: int) -> _Experiment:
     logs = logs_of(data)
     if not np.isfinite(logs.max(axis=1)).all():
         raise ModelError(
-            "Some data simulated on the grid have no finite density. Keep the grid off the support's ends."
+            "Some data simulated on the grid have no finite density. Keep the points of the grid away from the ends "
+            "of each site's range."
         )
     chances = softmax(logs, axis=1).T  # importance weights, as the data come from an even mixture of the points
     return _Experiment(chances / chances.sum(axis=1, keepdims=True), "simulation", 0.0, log_likelihoods)
@@ -238,8 +239,8 @@ def _among_actions(
     if not np.isfinite(table).all():
         point, action = np.argwhere(~np.isfinite(table))[0]
         raise ModelError(
-            f"The loss is {table[point, action]} where the target is {truth[point]} and the action {actions[action]}. "
-            "Keep the grid and actions= to where it is finite."
+            f"The loss is {table[point, action]} where the target is {truth[point]} and the action is "
+            f"{actions[action]}. Limit the grid and actions= to values at which the loss is finite."
         )
     prior, priors, shares = _mixture(chances, table)
 
@@ -300,8 +301,8 @@ def _points(design: Design, target: str, grid: Any) -> dict[str, HostArray]:
     wanted = [*design.outcomes, *design.statements.quantities[target].reads]
     if unfixed := [name for name in ancestry(design.statements, wanted, by_site) if name in design.unknowns]:
         raise ModelError(
-            f"The risk depends on {unfixed}, which the grid leaves open. Give grid={{site: points}} for each such "
-            "site, or hold them with bd.fix."
+            f"The risk depends on {unfixed}, for which the grid has no values. Give grid={{site: points}} with each "
+            "of these sites, or hold them constant with bd.fix."
         )
     if not set(design.outcomes).isdisjoint(design.statements.quantities[target].reads):
         raise ModelError(f"The target '{target}' depends on the data. Give one that depends on the unknowns alone.")
@@ -316,8 +317,8 @@ def _weights(loss: Any, truth: HostArray) -> HostArray:
     weights = np.array([np.broadcast_to(weight(1.0 * each), each.shape) for each in truth], float)
     if not (is_sound := np.isfinite(weights) & (weights >= 0)).all():
         raise ModelError(
-            f"The loss has the weight {weights[~is_sound][0]} where the target is {truth[~is_sound][0]}. Keep the grid "
-            "to where it is finite and not negative."
+            f"The loss has the weight {weights[~is_sound][0]} where the target is {truth[~is_sound][0]}. Limit the "
+            "grid to values at which the weight is finite and not negative."
         )
     return weights
 

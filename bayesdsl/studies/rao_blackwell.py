@@ -41,7 +41,10 @@ _MOST_CURVED = 6
 _POINTS, _GRADIENTS = 3, 8
 _TOLERANCE = 1e-6
 _MOST_DIMENSIONS = 2  # in which few data sets lie along an edge
-_ADVICE = "Its conditional mean would depend on the unknowns, and so be no estimator. Add what is missing to it."
+_ADVICE = (
+    "The estimator's mean given this statistic would depend on the parameters. Add the missing summaries of the data "
+    "to the statistic."
+)
 _Statistic = Callable[[Mapping[str, Array]], Array]
 _MOST_SIMULATED_NUMBERS = 2**23
 _MOST_REFERENCES = 60
@@ -61,7 +64,7 @@ def rao_blackwell(
     Args:
         m: The model. Its own data give only the shapes.
         estimator: A function of `{observed site: value}`.
-        statistic: Another such function. It is refused if it is seen not to be sufficient.
+        statistic: The sufficient statistic, as a function of the same data. It is checked for sufficiency.
         at: `{site: points}`, some plausible values of the unknowns. Only those with improper priors need them.
         replicates: How many data sets to simulate, where they cannot be summed over.
         seed: Fixes those data sets.
@@ -359,4 +362,7 @@ def _first_possible(cost: Callable[[HostArray], float], start: HostArray) -> Hos
         for trial in (start * 2.0**power, start / 2.0**power, start - 2.0**power, start + 2.0**power):
             if np.isfinite(cost(trial)):
                 return trial
-    raise ModelError("No value of the unknowns that was tried can give these data. Check them, or give one in at=.")
+    raise ModelError(
+        "None of the parameter values that were tried can give these data. Check the data, or give plausible "
+        "parameter values in at=."
+    )

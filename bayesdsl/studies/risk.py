@@ -46,11 +46,14 @@ _CAUSES = {
     "Give the estimator a finite value for all data, as by adding 1/2 to each count.",
     "divergent_sum": "the sum over ever rarer data keeps growing. Use a loss that grows more slowly, or bound the "
     "estimator.",
-    "infinite_loss": "its tail looks too heavy for a mean. Use a loss that grows more slowly, or bound the estimator.",
+    "infinite_loss": (
+        "the simulated values have a tail that looks too heavy to have a mean. Use a loss that grows more slowly, or "
+        "bound the estimator."
+    ),
 }
 _UNSETTLED = (
-    "Very rare data carry much of a risk or a bias, and the sum over them did not settle. It may be infinite, or far "
-    "from the simulated figure."
+    "Very rare data sets make up much of a risk or a bias, and the sum over them did not settle. The true figure may "
+    "be infinite, or far from the simulated one. Use a loss that grows more slowly, or bound the estimator."
 )
 
 
@@ -68,14 +71,14 @@ def risk(
 ) -> "Risk":
     """The frequentist risk, bias and mean squared error of some estimators.
 
-    Few and discrete data are summed over. Others are simulated, with the same random numbers for all estimators.
+    Small discrete data sets are summed over exactly. Others are simulated, with the same data for all estimators.
 
     Args:
-        m: The model. Its own data give only the shapes.
+        m: The model. Its observed outcomes give only the shapes of the simulated ones.
         estimators: `{label: rule}`. A rule is a function of `{observed site: value}`, or `bd.BayesRule()`.
         loss: A function `(theta, action)`, such as `bd.loss.Quadratic()`. It is summed over elements.
-        target: The site or deterministic quantity that is estimated.
-        at: `{site: points}`. Other sites are drawn from their priors, so `None` gives the integrated risk.
+        target: The site or deterministic quantity that is estimated, or one element, such as `"effect[Oak]"`.
+        at: `{site: true values}`. Other sites are drawn from their priors, so `None` gives the integrated (Bayes) risk.
         replicates: How many data sets to simulate at each point.
         seed: Fixes the simulated data sets.
         device: Where the refits of `bd.BayesRule()` run, as for `bd.fit`.
@@ -98,7 +101,7 @@ def risk(
     points = design.points(at)
     if not isinstance(estimators, Mapping) or not estimators:
         raise ModelError(
-            f"estimators maps labels to rules, as in {{'mean': lambda data: data['x'].mean()}}; got {estimators!r}."
+            f"estimators must map labels to rules, as in {{'mean': lambda data: data['x'].mean()}}; got {estimators!r}."
         )
     with float64():
         bayes = {

@@ -72,11 +72,11 @@ def value_of_sample(
     new_levels: Literal["raise", "sample"] = "raise",
     seed: int | None = None,
 ) -> InformationValue:
-    """The expected value of sample information: how much less loss to expect if a study is seen before deciding.
+    """The expected value of sample information (EVSI): the expected loss saved by running a study before deciding.
 
     Args:
-        m: The study: the model with the new rows alone, and `None` for their outcomes. Sites that `fit` lacks come
-            from their priors.
+        m: The model, bound to the rows of the planned study and to `None` for their outcomes. Sites that `fit` lacks
+            are drawn from their priors.
         fit: What is known now, as a `Fit` or `{name: draws}`.
         loss: A function `(draw, action)`, as for `bd.decide`.
         actions: A list of actions, or `{label: action}`.
@@ -97,11 +97,13 @@ def value_of_sample(
     """
     m, seed, draws = as_model(m), chosen_seed(seed), Posterior(fit, most=_MOST_DRAWS)
     if new_levels not in ("raise", "sample"):
-        raise ModelError(f"new_levels= is 'raise' or 'sample'; got {new_levels!r}.")
+        raise ModelError(f"new_levels= must be 'raise' or 'sample'; got {new_levels!r}.")
     with float64():
         study = matched(m, fit, draws, may_add_levels=True)
     if not (outcomes := [name for name in study.outcomes if name not in m.statements.observed]):
-        raise ModelError("The study has no outcome to simulate. Bind its new rows with None for the data to come.")
+        raise ModelError(
+            "The study has no outcome to simulate. Bind the model to the planned rows, and give None for the outcome."
+        )
     _refuse_other_data(m, fit)
     regrets = Regrets(Posterior(fit, most=_MOST_DRAWS), loss, actions)
     _link_to_the_decision(study, draws, regrets.reads, may_add_levels=new_levels == "sample")
@@ -130,9 +132,9 @@ def _link_to_the_decision(study: Matched, draws: Posterior, reads: list[str], *,
     own = [name for name in study.unfitted if statements.factors[name].terms.reads == {name}]
     if own and reads and not at_stake:
         raise ModelError(
-            f"The fit has no site '{own[0]}', and the study has none of {reads}, which the loss reads. So this is not "
-            "the model that the fit was made from. Give the study's sites and deterministics the names that they have "
-            "in the fit."
+            f"The fit has no site '{own[0]}', and the study has none of the sites that the loss reads, {reads}. So "
+            "the study seems not to be the model that the fit was made from. Give the study's sites and "
+            "deterministic quantities the names that they have in the fit."
         )
     if may_add_levels:
         return
@@ -140,9 +142,9 @@ def _link_to_the_decision(study: Matched, draws: Posterior, reads: list[str], *,
     alike = [name for name in by_row if draws[name].shape[1:] == statements.sites[name].shape]
     if alike and not at_stake.intersection(alike):
         raise ModelError(
-            f"'{alike[0]}' has an element for each row, so it is unclear whether the study's rows are the fitted ones. "
-            "To keep their draws, label the rows with bd.index and size it with dims=. For new rows, give "
-            "new_levels='sample'."
+            f"'{alike[0]}' has an element for each row, so it is unclear whether the study's rows are the fitted ones "
+            f"or new ones. If they are the fitted ones, label the rows with bd.index and declare '{alike[0]}' with "
+            "dims=. If they are new, give new_levels='sample'."
         )
     for name in alike:
         study.held[name] = draws.along(name, statements.dims[name]).astype(statements.sites[name].variable.dtype)
@@ -151,7 +153,8 @@ def _link_to_the_decision(study: Matched, draws: Posterior, reads: list[str], *,
             raise ModelError(
                 f"The loss depends on '{name}', which has shape {draws[name].shape[1:]} in the fit and "
                 f"{statements.sites[name].shape} in the study, so it is unclear which elements the study is about. "
-                "Label the rows with bd.index and size it with dims=. If they are all new, give new_levels='sample'."
+                f"Label the rows with bd.index and declare '{name}' with dims=. If all the elements are new, give "
+                "new_levels='sample'."
             )
         if name in study.known and (new := _new_levels(study, draws, name)):
             raise ModelError(
@@ -351,16 +354,16 @@ def _summaries(study: Matched, outcomes: list[str], regrets: Regrets, seed: int)
     statements, count, likelihood = study.statements, regrets.draws.count, _StudyLikelihood(study.statements, outcomes)
     if count * likelihood.rows * _REFERENCES[0] > _MOST_DENSITIES:
         raise ModelError(
-            f"A study of {likelihood.rows:,} rows is too large to simulate {count:,} times. Write it for its "
-            "sufficient statistics, such as a total or a mean."
+            f"A study of {likelihood.rows:,} rows is too large to simulate {count:,} times. Write the study's model "
+            "for its sufficient statistics, such as a total or a mean, in place of single rows."
         )
     modes, wanted = _StudyModes(study, likelihood), min(_STUDIES, _DENSITIES / _REFERENCES[0] / likelihood.rows)
     if finds_modes := modes.are_needed and count * modes.work <= _WORK_ON_MODES[1]:
         wanted = min(wanted, _WORK_ON_MODES[0] / modes.work)
     elif modes.are_needed:
         message = (
-            f"The study is too large to be fitted {count:,} times, and has unknowns of its own, so its value may be "
-            "too low. Write it for its sufficient statistics, or pass fewer draws."
+            f"The study has unknowns of its own and is too large to be fitted {count:,} times, so the EVSI may be too "
+            "low. Write the study's model for its sufficient statistics, or pass fewer draws."
         )
         warn([message])
     origin = np.repeat(np.arange(count), math.ceil(wanted / count))
@@ -440,8 +443,9 @@ def _scored(
         overflows += sum((np.abs(each.astype(float)) > _LARGEST_COUNT).any(axis=1).sum() for each in counts)
     if overflows > count / 100:
         raise ModelError(
-            f"The study cannot be simulated: its counts overflow in {min(overflows / count, 1):.0%} of the draws. Give "
-            "its own sites priors that describe the study you plan."
+            f"The study cannot be simulated: its counts overflow in {min(overflows / count, 1):.0%} of the draws. The "
+            "priors of the sites that the fit lacks are probably too vague. Give them priors that describe the study "
+            "you plan."
         )
     logs, by_group, data = jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
     return logs, by_group, data

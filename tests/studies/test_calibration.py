@@ -155,5 +155,5 @@ def test_refusals():
         bd.calibrate(bd.model(lambda: bd.factor("f", -(bd.sample("x", dist.Normal()) ** 2)))())
     with pytest.raises(bd.ModelError, match="target= must name"):
         bd.coverage(schools(), target="y", at=None)
-    with pytest.raises(bd.ModelError, match="at= maps some of"):
+    with pytest.raises(bd.ModelError, match="at= must map some of"):
         bd.coverage(schools(), target="mu", at={"nu": [1]})

@@ -85,7 +85,7 @@ def _expected_loss(site: DrawArray, action: Action) -> tuple[HostArray, tuple[Pr
     k = pareto_k(judged[(slice(None), *first)])
     which = f" for {infinite.sum()} of {infinite.size} elements, first {site.name_of(first)}"
     cause = (
-        "a draw a little beyond these would make the loss infinite, or it overflows"
+        "the loss overflows, or would be infinite for a draw a little beyond these"
         if k == np.inf
         else f"the tail of the loss has Pareto k = {k:.2f}, and a mean needs k below 1"
     )

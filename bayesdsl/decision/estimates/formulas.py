@@ -58,7 +58,10 @@ class Estimate:
 
     def __float__(self) -> float:
         if np.size(self.value) != 1:
-            raise ModelError(f"This estimate has {np.size(self.value)} elements, so it is no one number. Use .value.")
+            raise ModelError(
+                f"This estimate has {np.size(self.value)} elements, so it cannot be converted to one number. Use "
+                ".value."
+            )
         return float(np.asarray(self.value).item())
 
     def __repr__(self) -> str:

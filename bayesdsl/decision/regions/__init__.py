@@ -26,14 +26,14 @@ _FEWEST_EACH_SIDE = 2  # inside the region, and outside it
 def hpd(
     draws: Any, prob: float = 0.95, *, measure: Callable[[Any], Any] | None = None, circular: bool | None = None
 ) -> Region | Regions:
-    """The highest posterior density region: the smallest set that holds a share `prob`. It may have several pieces.
+    """The highest posterior density (HPD) region: the smallest set with probability `prob`, in one or more pieces.
 
     Args:
         draws: A DataArray with dims chain and draw, or a 1-D array in the order drawn. A scalar NumPyro or frozen SciPy
             distribution gives its exact region.
         prob: The probability that the region holds, between 0 and 1.
-        measure: A reference density, as a function of one value. The region is then where the posterior density over
-            it is highest, and `size` and `level` are in that measure.
+        measure: A reference density, as a function of one value. The region is then where the posterior density divided
+            by it is highest, and `size` and `level` are in that measure.
         circular: Whether the values are angles in radians. By default, a fit's angles and a von Mises distribution are.
 
     Returns:

@@ -175,8 +175,8 @@ def tabulated(law: ScalarLaw) -> Tabulated:
     table = Tabulated(*mesh_of(law, _NEGLIGIBLE))
     if not abs(table.log_total) < 1e-4:
         raise ModelError(
-            f"The density of this {law.name} integrates to {np.exp(table.log_total):.6g}, not 1: it is improper, has "
-            "atoms, or is too wide or narrow for 64-bit numbers. Pass draws from it instead."
+            f"The density of this {law.name} integrates to {np.exp(table.log_total):.6g}, not 1. The distribution is "
+            "improper, has point masses, or is too wide or narrow for 64-bit numbers. Pass draws from it instead."
         )
     return table
 

@@ -39,10 +39,10 @@ _Logs = Callable[[HostArray], HostArray]
 
 
 def joint_hpd(*draws: ArrayLike, prob: float = 0.95, measure: Callable[..., Any] | None = None) -> "JointRegion":
-    """The smallest set that holds a share of the joint posterior of two to five continuous scalars.
+    """The joint highest posterior density (HPD) region of two to five continuous scalars.
 
     Args:
-        *draws: Those of each site, from the same run. A vector site counts as its elements.
+        *draws: The draws of each site, from the same run. A vector site counts as its elements.
         prob: The posterior probability of the region.
         measure: A reference density, as a function of one point, which is an array of the scalars; or with one
             argument for each scalar. The region is then where the posterior density divided by it is highest, and
@@ -83,7 +83,7 @@ class JointRegion:
     """What `bd.joint_hpd` returns: the points where `density` is at least `level`.
 
     Attributes:
-        mass: The share inside of the draws that the density was not fitted to. It is at least `prob`.
+        mass: The share of the held-out draws that lie inside. It is at least `prob`.
         mcse: The Monte Carlo standard error of `mass`.
         size: The area or volume.
         size_mcse: The error of `size` that comes from the error of `mass`.
@@ -211,7 +211,7 @@ def _read_points(draws: tuple[ArrayLike, ...], prob: float) -> tuple[HostArray, 
     if not 2 <= count <= _MOST_SCALARS:
         raise ModelError(
             f"A joint region takes 2 to {_MOST_SCALARS} scalars, and got {count}. Pass each as an argument, as in "
-            "bd.joint_hpd(fit['a'], fit['b']). For one scalar, or one region an element, use bd.hpd."
+            "bd.joint_hpd(fit['a'], fit['b']). For one scalar, or for a separate region of each element, use bd.hpd."
         )
     if len({site.count for site in sites}) > 1:
         raise ModelError(f"The sites have {[site.count for site in sites]} draws. Pass paired draws, from one run.")
@@ -261,8 +261,8 @@ def _continuous(chains: HostArray, name: str) -> HostArray:
     whole = (tally.values == tally.values.round()).all() and len(tally.values) < tally.total / 20
     if whole or tally.counts[find_atoms(tally)].sum() > tally.total / 100:
         raise ModelError(
-            f"The draws of {name} are integers or have atoms, and a joint region needs a joint density. "
-            f"Use bd.hpd for {name}, or take the region of the other scalars at each of its values."
+            f"The draws of {name} are integers or have atoms (point masses), and a joint region needs a joint "
+            f"density. Use bd.hpd for {name}, or take the region of the other scalars at each of its values."
         )
     return chains.ravel()
 

@@ -53,7 +53,8 @@ class Reference:
         if found.size != padded.size:
             raise ModelError(
                 f"measure must return one number for one value, and returned shape {found.shape[1:]}. For a vector "
-                "site it serves each element in turn; for a measure of its own, pass that element's draws alone."
+                "site, it is called on each element in turn. To give each element its own measure, call bd.hpd on "
+                "each element's draws."
             )
         return found.ravel()[: len(flat)].astype(np.float64).reshape(points.shape)
 

@@ -22,13 +22,13 @@ class Region:
     """The highest posterior density region of one scalar. `x in region` tests a number.
 
     Attributes:
-        intervals: Sorted, disjoint `(low, high)` pairs, ends included. An atom is `(x, x)`.
+        intervals: Sorted, disjoint `(low, high)` pairs, ends included. A point mass is `(x, x)`.
         mcse: The Monte Carlo standard error of each end, in the shape of `intervals`.
         mass: The share of the draws inside, which is at least `prob`.
-        level: The density at the edge; for integers, the probability. Infinite where atoms alone make up the region.
+        level: The density at the edge; for integers, the probability. Infinite if the region has only point masses.
         prob: The probability that was asked for.
         integer: Whether only the whole numbers within `intervals` belong.
-        origin: For angles, the start of the turn that holds each `low`. An arc across it has `high` beyond the turn.
+        origin: For angles, each `low` lies in [origin, origin + 2π). An arc past that range has a larger `high`.
         size: The total length; for integers, their number.
         values: The integers in the region, or None.
     """
@@ -110,7 +110,7 @@ class Regions:
     Attributes:
         elements: A DataArray with a `Region` in each cell.
         prob: The probability that was asked for.
-        mass: That of each region, as a DataArray. So too are `size` and `level`.
+        mass: The mass of each region, as a DataArray. `size` and `level` are given in the same way.
     """
 
     elements: xr.DataArray

@@ -35,7 +35,7 @@ class BayesSet(Region):
 
     Attributes:
         expected_loss: The loss on its size, plus the cost of a miss times the chance of one.
-        expected_loss_mcse: The Monte Carlo error of that, which is 0 for a distribution.
+        expected_loss_mcse: The Monte Carlo error of `expected_loss`, which is 0 for a distribution.
     """
 
     expected_loss: float
@@ -59,7 +59,7 @@ def bayes_set(draws: Any, *, cost_of_miss: float, size_loss: Callable[[Any], Any
     """The set of least expected loss: `size_loss(size)`, plus `cost_of_miss` if the truth lies outside it.
 
     Args:
-        draws: Those of a scalar site, or a scalar distribution.
+        draws: The draws of a scalar site, or a scalar distribution.
         cost_of_miss: The loss when the set misses the truth, a positive number.
         size_loss: A rising function of the set's length, or of its number of integers. By default, the size itself.
 
