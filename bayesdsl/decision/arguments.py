@@ -19,7 +19,6 @@ Pick = Callable[[HostArray], Array]
 _OfADraw = Callable[[Pick], Any]
 
 _SPOT_CHECKS = 6
-THOROUGH_CHECKS = 2000
 
 
 def check_prob(prob: float) -> float:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesdsl.decision.arguments import THOROUGH_CHECKS, Pick, each_draw, indexing_explained
+from bayesdsl.decision.arguments import Pick, each_draw, indexing_explained
 from bayesdsl.decision.batched import in_batch
 from bayesdsl.decision.monte_carlo_error import zero_if_certain
 from bayesdsl.errors import ModelError
@@ -25,6 +25,7 @@ Loss = Callable[[Mapping[str, Any], Any], Any]
 OfPairs = Callable[[HostArray, HostArray], HostArray]
 
 _MOST_CELLS = 2**28
+_FIRST_CHECKS = 400
 _PADDED = (2**9, 2**12)
 
 
@@ -76,7 +77,7 @@ class LossTable:
             return self.function(some(pick), action(pick))
 
         count = len(range(self.posterior.count)[rows]) if isinstance(rows, slice) else len(rows)
-        checks = THOROUGH_CHECKS // next(self._calls) ** 2  # a search calls the same function hundreds of times
+        checks = _FIRST_CHECKS // next(self._calls) ** 2  # a search calls the same function hundreds of times
         with indexing_explained(self.name):
             losses = each_draw(loss, count, self.name, checks)
         if losses.size != len(losses):

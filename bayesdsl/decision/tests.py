@@ -14,7 +14,7 @@ import pandas as pd
 import xarray as xr
 
 from bayesdsl.decision.action_ranges import searched_within
-from bayesdsl.decision.arguments import THOROUGH_CHECKS, check_cost, each_draw, indexing_explained
+from bayesdsl.decision.arguments import check_cost, each_draw, indexing_explained
 from bayesdsl.decision.choices import CLEAR_Z
 from bayesdsl.decision.loss_table import LossTable, error_of_mean, listed_actions
 from bayesdsl.errors import ModelError
@@ -26,6 +26,7 @@ from bayesdsl.results.posteriors import Posterior
 
 _Null = Callable[[Mapping[str, Any]], Any]
 
+_CHECKS = 2000  # a condition may hold in few draws
 _UNRESOLVED = " That is within Monte Carlo error: more draws could change the verdict."
 
 
@@ -128,7 +129,7 @@ def hypothesis(
         raise ModelError(f"null must be a function of a draw, as in lambda draw: draw['mu'] <= 0; got {null!r}.")
     draws = Posterior(posterior)
     with indexing_explained("null"):
-        holds = each_draw(lambda pick: null(draws.draw(pick)), draws.count, "null", THOROUGH_CHECKS)
+        holds = each_draw(lambda pick: null(draws.draw(pick)), draws.count, "null", _CHECKS)
     if (odd := holds[(holds != 0) & (holds != 1)]).size:
         raise ModelError(f"null must return True or False, as draw['mu'] <= 0 does, and returned {odd[0]:g}.")
     if (holds == holds[0]).all() and _tests_a_point(draws, null):

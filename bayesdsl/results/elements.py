@@ -12,7 +12,7 @@ import xarray as xr
 from bayesdsl.errors import ModelError, listed, quoted
 from bayesdsl.numerics.arrays import HostArray, Shape, element_name
 
-Labels = Sequence[pd.Index | None]
+Labels = Sequence["pd.Index | AxisLabels | None"]
 """The labels of each axis of a site. None stands for an axis that has only positions."""
 
 _MOST_SHOWN = 20
@@ -33,7 +33,10 @@ def find_element(
         raise ModelError(f"There is no site named {text!r}. The sites are {quoted(shapes, _MOST_SHOWN)}.")
     site = max(sites, key=len)
     own = (labels or {}).get(site) or [None] * len(shapes[site])
-    axes = [AxisLabels(size, each) for size, each in zip(shapes[site], own, strict=True)]
+    axes = [
+        each if isinstance(each, AxisLabels) else AxisLabels(size, each)
+        for size, each in zip(shapes[site], own, strict=True)
+    ]
     if not axes:
         raise ModelError(f"{text!r} names an element, but {site!r} is a scalar. Write {site!r}.")
     inside = text[len(site) + 1 : -1]

@@ -147,7 +147,7 @@ class Posterior:
             if not sites:
                 raise ModelError(f"The posterior has no draws of {text!r}; it has {self.names}.")
             shapes = {name: self[name].shape[1:] for name in ([text] if text in sites else sites)}
-            labels = {name: labels_of(self._sites[name]) for name in shapes if shapes[name]}
+            labels = {name: own.axes for name in shapes if (own := self.labels(name))}
             self._elements[text] = find_element(text, shapes, labels)
         return self._elements[text]
 

@@ -1,5 +1,6 @@
 """The summary table of draws: which scalars have a row, and the figures of each."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
@@ -12,7 +13,7 @@ from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.results.angles import circular_mean, origin_of, unwrapped
 from bayesdsl.results.compact import as_held
 from bayesdsl.results.diagnostics import diagnose, mcse_mean
-from bayesdsl.results.elements import as_printed, find_element, labels_of
+from bayesdsl.results.elements import AxisLabels, find_element, labels_of
 
 _COLUMNS = ("mean", "sd", "q05", "median", "q95", "mcse", "ess_bulk", "ess_tail", "r_hat")
 _NUMBERS_AT_ONCE = 2**20
@@ -30,13 +31,14 @@ def summary(
         )
     arrays, tables = dict(sites), []
     shapes = {name: each.shape[2:] for name, each in arrays.items()}
-    labels = {name: labels_of(each) for name, each in arrays.items()}
-    for name, index in dict.fromkeys(find_element(text, shapes, labels) for text in wanted):
-        site = arrays[name]
+    labels = {name: list(map(AxisLabels, shapes[name], labels_of(each))) for name, each in arrays.items()}
+    found = dict.fromkeys(find_element(text, shapes, labels) for text in wanted)
+    for name, run in itertools.groupby(found, key=lambda each: each[0]):
+        site, numbers = arrays[name], positions(shapes[name])
         if not site.sizes["draw"]:
             raise ModelError("There are no draws yet. Call bd.fit again with the same checkpoint= to make them.")
-        places = positions(shapes[name])[index or cells_of(name) & informative_cells(site)]
-        tables.append(_table(name, site, np.ravel(places)))
+        places = [np.ravel(numbers[index or cells_of(name) & informative_cells(site)]) for _, index in run]
+        tables.append(_table(name, site, np.concatenate(places), labels[name]))
     return pd.concat(tables)
 
 
@@ -66,12 +68,12 @@ def informative_cells(site: xr.DataArray) -> HostArray:
     return np.broadcast_to(kept, shape)
 
 
-def _table(name: str, site: xr.DataArray, places: HostArray) -> pd.DataFrame:
+def _table(name: str, site: xr.DataArray, places: HostArray, labels: list[AxisLabels]) -> pd.DataFrame:
     draws, count, shape = as_held(site), site.shape[0] * site.shape[1], site.shape[2:]
-    table, is_whole = np.empty((len(places), len(_COLUMNS))), len(places) == np.prod(shape)
+    table, is_whole = np.empty((len(places), len(_COLUMNS))), np.array_equal(places, positions(shape).ravel())
     for batch in batches(len(places), batch_size(count, len(places), _NUMBERS_AT_ONCE)):
         table[batch] = _figures(draws.columns(batch if is_whole else places[batch]), origin_of(site))
-    axes = [np.array(as_printed(site.get_index(dim)), object) for dim in site.dims[2:]]
+    axes = [np.array(axis.printed, object) for axis in labels]
     entries = [axis[at] for axis, at in zip(axes, np.unravel_index(places, shape), strict=True)] if shape else []
     rows = [element_name(name, at) for at in zip(*entries, strict=True)] if shape else [name] * len(places)
     return pd.DataFrame(table, pd.Index(rows), list(_COLUMNS))

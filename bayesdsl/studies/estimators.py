@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -304,9 +304,18 @@ class BayesActions:
             ess = np.clip(_ESS[0] * self._replicates / count if self._may_recur else 0, *_ESS)
             self.refitter = Refitter(self._design, [self._target], ess=float(ess), **self._options)
         found = np.empty((count, 2, *self._design.statements.quantities[self._target].shape))
-        for rows, draws in self.refitter.each(data):
+        for rows, draws in self._refits(self.refitter, data):
             found[rows] = np.stack(self._of_batch(draws[self._target]), axis=1)
         return found
+
+    def _refits(self, refitter: Refitter, data: Data) -> Iterator[tuple[HostArray, Data]]:
+        try:
+            yield from refitter.each(data)
+        except ModelError as error:
+            raise ModelError(
+                f"A BayesRule could not fit '{self._design.model.name}' to the simulated data. Its model must allow "
+                f"all the data that the study can produce. The fit said: {error}"
+            ) from error
 
     def _of_batch(self, draws: HostArray) -> tuple[HostArray, ...]:
         loss, is_scalar = self._loss, draws.ndim == 3

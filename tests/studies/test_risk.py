@@ -220,5 +220,8 @@ def test_a_bayes_rule_needs_the_data_and_the_target_of_the_study():
     for model, message in ((other("y", 2), "same names"), (other("x", 3), "same size")):
         with pytest.raises(bd.ModelError, match=message):
             bd.risk(two_arms(1.0, 1.0), {"rule": bd.BayesRule(model)}, bd.loss.Quadratic(), target="p")
+    rules = {"rule": bd.BayesRule(two_arms(1.0, 1.0, n=2))}
+    with pytest.raises(bd.ModelError, match="must allow all the data"):
+        bd.risk(two_arms(1.0, 1.0), rules, bd.loss.Quadratic(), target="p", at={"p": [[0.5, 0.5]]})
     with pytest.raises(bd.ModelError, match="labels 'old', 'new'"):
         bd.risk(two_arms(1.0, 1.0), {"rule": bd.BayesRule()}, bd.loss.Quadratic(), target="p[newer]")
