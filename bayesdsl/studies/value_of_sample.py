@@ -33,7 +33,7 @@ from bayesdsl.numerics.arrays import Array, HostArray, float64
 from bayesdsl.numerics.batching import batch_size, batches, map_batches, padded
 from bayesdsl.numerics.optimize import NewtonState
 from bayesdsl.numerics.regression import fold_of_each
-from bayesdsl.predictive.predict import Matched, matched
+from bayesdsl.predictive.matching import Matched, matched
 from bayesdsl.predictive.simulate import Simulator
 from bayesdsl.program.transforms import ChangeOfVariables, transform_of
 from bayesdsl.results.posteriors import Posterior
