@@ -150,16 +150,17 @@ def _data_so_far(name: str, m: Model, matcher: "_Matcher", fit: Any, draws: Post
     A chain that was bound to another series does not.
     """
     seen, statements = getattr(fit, "observed", {}), matcher.statements
-    if name not in seen or seen[name].size >= statements.sites[name].size:
+    if name not in seen:
         return None
-    factor, last = statements.factors[name], seen[name].ndim - 1
-    is_continued = any(site == name for site, _ in matcher.findings.continued)
-    is_by_level = statements.dims[name][last:] and statements.dims[name][last] in statements.coords
-    is_joint = factor.family in JOINT and ((name, last) in matcher.findings.continued or is_by_level)
-    is_joint = is_joint and seen[name].shape[last] < statements.sites[name].shape[last]
-    is_a_chain = time_axis(statements, name) is not None
-    is_read = name in parents(statements) or statements.sites[name].is_scanned
-    if not (is_a_chain or is_joint or (is_continued and is_read)):
+    factor, site, continued = statements.factors[name], statements.sites[name], matcher.findings.continued
+    is_longer, is_a_chain = seen[name].size < site.size, time_axis(statements, name) is not None
+    if factor.family in JOINT and not is_a_chain and (dim := statements.dims[name][-1]) in statements.coords:
+        goes_on = not statements.coords[dim].isin(matcher.fitted_levels.get(dim, statements.coords[dim])).all()
+    else:
+        is_read = name in parents(statements) or site.is_scanned
+        is_joint = factor.family in JOINT and (name, len(site.shape) - 1) in continued
+        goes_on = is_longer and (is_a_chain or is_joint or (is_read and any(each == name for each, _ in continued)))
+    if not goes_on:
         return None
     data = seen[name].to_numpy()
     if is_a_chain and name in m.statements.observed:

@@ -203,7 +203,9 @@ def values_of(messages: Mapping[str, Message], given: Collection[str]) -> tuple[
                 exists = elements.mask.reshape(elements.mask.shape + (1,) * elements.base.event_dim)
                 values[name] = jnp.where(exists, values[name], 0 if is_discrete(elements.base) else jnp.nan)
             for need in requirements(elements.base):
-                holds = jnp.all(need.holds if elements.mask is None else need.holds | ~elements.mask)
+                holds = need.holds if elements.mask is None else need.holds | ~elements.mask
+                # XLA sees that exp(x) >= 0 always holds, and would take seconds to fold the whole batch of truths.
+                holds = jnp.all(jax.lax.optimization_barrier(holds))
                 words = f"its {need.parameter} must be {need.must_be}"
                 validity[name][words] = validity[name].get(words, True) & holds
     return values, validity

@@ -182,10 +182,15 @@ def _tied(statements: Statements, before: Statements) -> set[SiteAxis]:
 def _reaches_new_rows(name: str, statements: Statements, before: Statements) -> bool:
     site = statements.sites[name]
     is_old = _leading(before.sites[name].shape, site.shape)
-    for factor in statements.factors.values():
-        if name in factor.terms.reads and factor.name != steps_of(name) and factor.name in before.factors:
-            reads = sparsity(factor.terms, {name: site.size})
-            if reads is None or reads[~_leading(before.factors[factor.name].shape, factor.shape)][:, is_old].nnz:
+    now, then = (
+        {(key, True): factor.terms for key, factor in each.factors.items() if key != steps_of(name)}
+        | {(key, False): node for key, node in each.deterministics.items()}
+        for each in (statements, before)
+    )
+    for key, node in now.items():
+        if name in node.reads and key in then and node.size > then[key].size:
+            reads = sparsity(node, {name: site.size})
+            if reads is None or reads[~_leading(then[key].shape, node.shape)][:, is_old].nnz:
                 return True
     return False
 

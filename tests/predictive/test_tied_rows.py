@@ -169,3 +169,18 @@ def test_an_observed_series_is_forecast_from_its_data():
     np.testing.assert_array_equal(found["walk"].coords["walk (history)"], [1, 2, 4, np.nan, np.nan])
     assert (found["returning"] == [0, 1, 8, 4, 2]).all()
     assert_mean((bd.predict(series(5), fit, seed=0)["walk"][..., -1] - 4) ** 2 / fit["scale"] ** 2, 2)
+
+
+@pytest.mark.slow
+def test_an_outcome_with_new_labels_is_never_drawn_without_its_data():
+    @bd.model
+    def model(place, x, y=None):
+        bd.index("place", place)
+        bd.observe("y", dist.MultivariateNormal(bd.sample("b", dist.Normal()) * x, kernel(x, NOISE)), y, dims="place")
+
+    fit = bd.fit(model([*"abcdefg"], X, Y), seed=0)
+    b = fit["b"].values[..., None]
+    found = bd.expect(model([*"abcdefghij"], BOTH), fit, new_levels="sample")["y"][..., 7:]
+    np.testing.assert_allclose(found, b * NEW + kriged(Y - b * X, kernel(BOTH, NOISE))[0], atol=1e-9)
+    with pytest.raises(bd.ModelError, match="all the fitted levels"):
+        bd.expect(model([*"hij"], NEW), fit, new_levels="sample")
