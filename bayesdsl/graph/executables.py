@@ -24,9 +24,9 @@ _lock = threading.Lock()
 def executable(lowered: Any, devices: Sequence[Any], *, is_brief: bool = False) -> tuple[Any, bytes | None]:
     """For a function from one list of arrays to another; and the key that finds it again, if it can be kept."""
     runtime.release_lowered_programs()
-    for_a_cpu = runtime.BRIEF_CPU_OPTIONS if is_brief else runtime.CPU_OPTIONS
-    options = for_a_cpu if devices[0].platform == "cpu" else runtime.GPU_OPTIONS
-    if "callback" in (text := lowered.as_text()):  # the text does not hold Python code
+    text = lowered.as_text()
+    options = runtime.cpu_options(text, is_brief=is_brief) if devices[0].platform == "cpu" else runtime.GPU_OPTIONS
+    if "callback" in text:  # the text does not hold Python code
         return lowered.compile(options), None
     key = digest_of(text, options, runtime.toolchain(tuple(devices)))
     if (program := found(key, devices, lowered.in_tree.num_leaves, lowered.out_tree.num_leaves)) is None:

@@ -1,5 +1,6 @@
 """A traced function on a GPU: the form that suits it there, and the time that it will take."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -93,8 +94,8 @@ def _in_pieces(product: Any) -> Callable[..., Array] | None:
         return jnp.moveaxis(padded.reshape(*array.shape[:axis], pieces, piece, *array.shape[axis + 1 :]), axis, 0)
 
     def multiplied(left: Array, right: Array) -> Array:
-        parts = jax.vmap(lambda *both: lax.dot_general(*both, (summed, batch), preferred_element_type=result.dtype))
-        return parts(cut(left, summed[0][which]), cut(right, summed[1][which])).sum(axis=0)
+        one = functools.partial(lax.dot_general, dimension_numbers=(summed, batch), preferred_element_type=result.dtype)
+        return jax.vmap(one)(cut(left, summed[0][which]), cut(right, summed[1][which])).sum(axis=0)
 
     return multiplied
 

@@ -28,6 +28,7 @@ _FEWEST_ROWS_WORTH_IT = 24
 _FEWEST_GROUPED_ROWS = 512
 _NARROW = 32
 _MOST_BLOCKS = 4
+_MOST_FILL = 4
 _squares: WeakKeyDictionary[Node, dict[bytes, Node | None]] = WeakKeyDictionary()
 
 
@@ -81,9 +82,8 @@ def linear_form(
     for node in ordered([root], lambda node: node not in forms and is_open(node)):
         try:
             if _has_constant_coefficients(node):
-                forms[node] = _combined(
-                    node, [None if source.is_constant else form_of(source) for source in node.inputs]
-                )
+                inputs = [None if source.is_constant else form_of(source) for source in node.inputs]
+                forms[node] = _combined(node, inputs, may_fill=is_open is not is_rearranging)
             elif (position := _scalar_position(node)) is not None:
                 scalar = build.reshape(node.inputs[position], ())
                 forms[node] = _scaled(
@@ -94,7 +94,8 @@ def linear_form(
     return form_of(root)
 
 
-def _combined(node: Node, forms: list[LinearForm | None]) -> LinearForm:
+def _combined(node: Node, forms: list[LinearForm | None], *, may_fill: bool) -> LinearForm:
+    """A sum that many elements then read is sparse as two steps, but as one it fills the matrix."""
     assert node.operation is not None
     matrices: dict[Node, sparse.csr_array] = {}
     for position, form in enumerate(forms):
@@ -103,11 +104,17 @@ def _combined(node: Node, forms: list[LinearForm | None]) -> LinearForm:
         is_same = node.op in ("add", "reshape") or (node.op == "sub" and position == 0)
         step = None if is_same and node.inputs[position].size == node.size else derivative(node, position)
         for feature, matrix in form.matrices.items():
+            if not may_fill and step is not None and _fills(step.layout, matrix):
+                raise TooLargeError
             part = matrix if step is None else (step @ Matrix(matrix)).layout
             matrices[feature] = matrices[feature] + part if feature in matrices else part
     pairs = zip(node.inputs, forms, strict=True)
     offsets = [source.value if form is None else form.offset.reshape(source.shape) for source, form in pairs]
     return LinearForm(matrices, np.broadcast_to(node.operation.host(*offsets), node.shape).ravel())
+
+
+def _fills(left: sparse.csr_array, right: sparse.csr_array) -> bool:
+    return bool(product_work(left, right) > max(_MOST_FILL * (left.nnz + right.nnz), _NUMBERS_IN_CACHE // 10))
 
 
 def _scaled(form: LinearForm, scalar: Node) -> LinearForm:
@@ -141,12 +148,12 @@ def fused(roots: Sequence[Node]) -> list[Node]:
         node = stack[-1]
         if is_rearranging(node) and node not in forms:
             forms[node] = linear_form(node, is_rearranging, known)
-        needs = list(forms[node].matrices) if node in forms else node.inputs
-        if waiting := [each for each in needs if each not in done and each is not node]:
+        is_fused = node in forms and node not in forms[node].matrices
+        if waiting := [each for each in (forms[node].matrices if is_fused else node.inputs) if each not in done]:
             stack += waiting
             continue
         stack.pop()
-        if node in forms and node not in forms[node].matrices:
+        if is_fused:
             parts = [build.matvec(matrix, done[feature]) for feature, matrix in forms[node].matrices.items()]
             flat = build.broadcast(sum_of([constant(forms[node].offset), *parts]), (node.size,))
             done[node] = build.reshape(flat, node.shape)

@@ -99,7 +99,7 @@ def all_smooth_sites(draft: Draft) -> AlternativeDraft | None:
     if is_one_draw or is_held_by_labels or is_held_by_switches or has_funnel or program.size(names) < 2:
         return None
     return AlternativeDraft(
-        "hmc", "Hamiltonian Monte Carlo on all smooth sites together", lambda: _with_hmc(draft, names)
+        "hmc", "Hamiltonian Monte Carlo on all continuous parameters together", lambda: _with_hmc(draft, names)
     )
 
 

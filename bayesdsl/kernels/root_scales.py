@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
 
+from bayesdsl.dist.heavy_tailed import HalfStudentT
 from bayesdsl.dist.truncated import Truncated
 from bayesdsl.graph.algebra import add, lifted, multiply, where
 from bayesdsl.graph.evaluate import Values, substitute
@@ -20,7 +21,7 @@ from bayesdsl.numerics.arrays import HostArray
 from bayesdsl.program.program import Program
 from bayesdsl.program.transforms import transform_of
 
-_LEVEL_AT_ZERO = (nd.HalfNormal, nd.HalfCauchy, nd.Exponential, nd.FoldedDistribution, Truncated)
+_LEVEL_AT_ZERO = (nd.HalfNormal, nd.HalfCauchy, HalfStudentT, nd.Exponential, nd.FoldedDistribution, Truncated)
 
 
 @dataclass(frozen=True)

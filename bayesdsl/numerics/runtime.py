@@ -37,7 +37,6 @@ if _HAS_OLDER_EMITTERS := jax.__version_info__ < (0, 11):  # they compile in und
         "xla_cpu_prefer_vector_width": 512,
         "xla_disable_hlo_passes": f"{_SKIPPED_PASSES},tree_reduction_rewriter",
     }
-BRIEF_CPU_OPTIONS = CPU_OPTIONS | ({"xla_backend_optimization_level": 0} if _HAS_OLDER_EMITTERS else {})
 # Tuning by the clock doubles the time to compile, and would let the last bits of a product differ from run to run.
 GPU_OPTIONS: dict[str, str | bool | int] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 if jax.__version_info__ >= (0, 11):  # loops stay on the device as CUDA graphs, with no trip to the host for each turn
@@ -48,6 +47,14 @@ if jax.__version_info__ >= (0, 11):  # loops stay on the device as CUDA graphs, 
 SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).digest()
 """Of the library. It is taken on import, since an upgrade may later replace the files under a running program."""
 _has_lost_jax = False
+
+
+def cpu_options(text: str, *, is_brief: bool) -> dict[str, str | bool | int]:
+    """For a program with this text. A small loop becomes one kernel, and the older emitters abort at its barriers."""
+    options = CPU_OPTIONS | ({"xla_backend_optimization_level": 0} if is_brief and _HAS_OLDER_EMITTERS else {})
+    if _HAS_OLDER_EMITTERS and "optimization_barrier" in text:
+        options["xla_disable_hlo_passes"] = f"{options['xla_disable_hlo_passes']},small-while-loop-hoisting"
+    return options
 
 
 @functools.cache

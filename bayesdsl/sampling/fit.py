@@ -16,6 +16,7 @@ from bayesdsl.kernels.mode_jumps import ModeJump
 from bayesdsl.kernels.protocol import of_chains
 from bayesdsl.kernels.user import requested_steps
 from bayesdsl.language.model import Model, as_model
+from bayesdsl.language.row_inputs import recorded_arguments
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.numerics.batching import usable_cores
 from bayesdsl.numerics.interrupts import intercepted
@@ -376,7 +377,7 @@ class _Run:
 
     @functools.cached_property
     def _digests(self) -> dict[str, str]:
-        return self.call.model.body.arguments.digests
+        return recorded_arguments(self.call.model.body, self.call.model.statements)
 
     @functools.cached_property
     def _identity(self) -> Identity:

@@ -17,6 +17,7 @@ from bayesdsl.numerics.arrays import HostArray, positions
 from bayesdsl.program.frozen import frozen_element
 from bayesdsl.program.program import Program
 from bayesdsl.program.underflow import at_an_end
+from bayesdsl.results.angles import unwrapped
 from bayesdsl.results.compact import flattened, narrowest
 from bayesdsl.results.convergence import (
     LONGER_WARMUP,
@@ -30,7 +31,7 @@ from bayesdsl.results.diagnostics import diagnose
 from bayesdsl.results.label_switching import Symmetry, renumbered
 from bayesdsl.results.nested_rhat import drifts, remembers
 from bayesdsl.results.records import Arrays, StepReport
-from bayesdsl.sampling.relabelling import changed_by, continuous_sites, without_data
+from bayesdsl.sampling.relabelling import as_judged, changed_by, continuous_sites, without_data
 
 MANY_ELEMENTS = 200
 _LAST_WEIGHT = "\0last weight of "
@@ -110,6 +111,7 @@ class Monitor:
         continuous, sizes, flags = continuous_sites(self.statements), [], []
         for name in self.monitored:
             each = draws[name].reshape(*draws[name].shape[:3], -1)
+            each = unwrapped(each, 0) if name in self.statements.angles else each
             found, is_still = diagnose(each), (each == each[:, :1]).all(axis=1).any(axis=0)
             sizes.append(np.nan_to_num(found.ess_bulk, nan=np.inf))
             flags.append([found.r_hat > r_hat, is_still & (name in continuous), burn_in(each) > 0])
@@ -168,7 +170,7 @@ class Monitor:
             some = {name: each for name, each in draws.items() if name not in unsorted}
             draws, changed = {**draws, **symmetry.sorted_by(some, by)}, changed_by(symmetry, derived, self.point)
             names = [name for name in names if name not in changed]
-        return {name: without_data(self.statements, name, draws[name]) for name in names}, by
+        return as_judged(self.statements, {name: draws[name] for name in names}), by
 
     def still(self, draws: Arrays) -> dict[str, HostArray]:
         """By discrete site that has any, the elements with one value in all draws."""
@@ -196,8 +198,9 @@ class Monitor:
         """The problem of draws at the end of the floats. Those of the `harmful` sites also bias the other sites."""
         found, is_biased = {}, False
         for name, (low, high) in ranges(self.statements.sites).items():
-            is_sticks = self.statements.factors[name].family is StickBreaking  # its last weights are meant to vanish
-            if name not in self.monitored or draws[name].dtype.kind != "f" or is_sticks or not draws[name].size:
+            factor = self.statements.factors[name]
+            is_meant = factor.family is StickBreaking or factor.atoms is not None  # vanishing weights; point masses
+            if name not in self.monitored or draws[name].dtype.kind != "f" or is_meant or not draws[name].size:
                 continue
             extremes = np.stack([draws[name].min(axis=(0, 1)), draws[name].max(axis=(0, 1))])
             high = np.array(np.inf) if self.statements.sites[name].event_shape and (high == 1).all() else high

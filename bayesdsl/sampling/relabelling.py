@@ -13,6 +13,7 @@ from bayesdsl.language.statements import Statements
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.planning.planner import make_plan
 from bayesdsl.program.program import Program
+from bayesdsl.results.angles import unwrapped
 from bayesdsl.results.compact import Compact, as_held
 from bayesdsl.results.convergence import LEAST_ESS, Assessment, Naming
 from bayesdsl.results.fit import Fit, labelled
@@ -69,11 +70,17 @@ def relabel(m: Model, fit: Fit, by: str) -> Fit:
         derived = {name: node for name, node in statements.deterministics.items() if name in stored}
         for name in changed_by(found, derived, point):
             stored[name] = _recomputed(name, derived[name], stored)
-    judged = {name: without_data(statements, name, each.held) for name, each in stored.items()}
+    judged = as_judged(statements, {name: each.held for name, each in stored.items()})
     assessment = Assessment.of(judged, continuous_sites(statements), Naming(cells=statements.imputed))
     convergence = assessment.problems(LEAST_ESS, "Fit the model again, with more draws.")
     dataset = labelled(stored, statements).assign_attrs(fit.dataset.attrs)
     return dataclasses.replace(fit, dataset=dataset, problems=[*fit.run_problems, *convergence], state=None)
+
+
+def as_judged(statements: Statements, draws: Mapping[str, HostArray]) -> dict[str, HostArray]:
+    """Without the observed cells, and with angles unwrapped, so that crossing ±π is no jump."""
+    angles, own = statements.angles, {name: without_data(statements, name, each) for name, each in draws.items()}
+    return {name: unwrapped(each, angles[name]) if name in angles else each for name, each in own.items()}
 
 
 def without_data(statements: Statements, name: str, draws: HostArray) -> HostArray:

@@ -68,7 +68,7 @@ class CompiledDensity(Untraced):
         if self._offered is None or saved < thresholds.GPU_SECONDS_TO_COMPILE:
             return None
         traced = footprint(
-            lambda values: evaluate([self._density], values), self._zeros | {self._name: np.zeros(self._size)}
+            lambda values: evaluate([self._density], values), {**self._zeros, self._name: np.zeros(self._size)}
         )
         passes = self.gradient_work / self.value_work
         spent = 2 * traced.seconds_to_compile + _EVALUATIONS * passes * traced.seconds(self.value_work, self._offered)

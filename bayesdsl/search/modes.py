@@ -356,6 +356,7 @@ class _Search:
             ranks = [self._ranks(mode) for mode in self.modes]
             by_ranks = {each: space.relabelled(point, self._start, np.array(each)) for each in set(ranks)}
             points = [by_ranks[each] for each in ranks]
+        self._spent += len(self.modes) * _WORK_OF_A_CALL / 2  # plateaus give hundreds of modes
         distances = [mode.squared_distance(each) for mode, each in zip(self.modes, points, strict=True)]
         nearest, alike = self.modes[k := int(np.argmin(distances))], points[k]
         if distances[k] < _SAME_PLACE and (is_peak or nearest.is_peak):

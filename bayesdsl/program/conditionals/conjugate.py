@@ -95,7 +95,7 @@ def _role(child: Factor, site: Site, wanted: Iterable[str]) -> str:
     if child.role == "factor":
         raise NotApplicableError(f"the factor '{child.name}' reads it")
     how = f"the {' and the '.join(roles)} of" if roles else "read by"
-    raise NotApplicableError(f"it is {how} '{child.name}', a {child.family_name}, which is no conjugate pair")
+    raise NotApplicableError(f"it is {how} '{child.name}', a {child.family_name}, and its prior is not conjugate")
 
 
 def _single(node: Node, child: Factor, role: str, site: Site, *, positive: bool) -> tuple[Node, PowerForm]:

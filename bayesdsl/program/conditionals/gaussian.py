@@ -193,9 +193,7 @@ def residuals(program: Program, names: Sequence[str]) -> list[Residuals]:
         if factor.role == "factor":
             raise NotApplicableError(f"the factor '{factor.name}' reads it")
         if factor.family not in _GAUSSIAN:
-            raise NotApplicableError(
-                f"it is read by '{factor.name}', a {factor.family_name}, which is no conjugate pair"
-            )
+            raise NotApplicableError(f"its prior is not conjugate to '{factor.name}', a {factor.family_name}")
         others = {**factor.parameters, "mask": factor.mask, "weight": factor.weight}
         for role, node in others.items():
             if role != "loc" and not node.reads.isdisjoint(names):
