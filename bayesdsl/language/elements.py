@@ -147,9 +147,10 @@ class _Site:
         parts = []
         if len(others := np.flatnonzero(~is_touched)):
             parts.append((cells[others].ravel(), self._declared("free", _part(elements, others), cells[others, 0])))
-        for row in np.flatnonzero(is_touched):
+        # They are numbered in turn, and not by row, so that a model of fewer levels gives them the same names.
+        for number, row in enumerate(np.flatnonzero(is_touched), 1):
             law = _part(elements, np.array([row])) if len(cells) > 1 else elements.base
-            parts += self._of_one_vector(unwrap(law).base, cells[row], f" {row}" if len(cells) > 1 else "")
+            parts += self._of_one_vector(unwrap(law).base, cells[row], f" {number}" if elements.shape else "")
         return _joined(parts)
 
     def _of_one_vector(self, law: Any, cells: HostArray, suffix: str) -> list[tuple[HostArray, Array]]:

@@ -56,6 +56,7 @@ def linear(design, y=None):
     bd.observe("y", dist.Normal(design @ bd.sample("b", dist.Flat(), shape=2), bd.sample("sd", dist.LogFlat())), y)
 
 
+@pytest.mark.slow
 def test_the_losses_of_a_linear_model():
     squares = np.square(X @ (THETA - ACTION)).sum() / 4
     pair = {"b": THETA, "sd": 2}, {"b": ACTION, "sd": 2}

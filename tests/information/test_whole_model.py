@@ -99,6 +99,7 @@ def test_the_posterior_of_a_regression_under_jeffreys_prior():
     assert bd.predict(linear(X[:2]), fit, seed=0)["y"].shape[-1] == 2
 
 
+@pytest.mark.slow
 def test_jeffreys_prior_of_a_simplex_is_dirichlet():
     m = bd.model(lambda: bd.observe("k", dist.Categorical(bd.sample("p", dist.Dirichlet(np.ones(3)))), [0, 2]))()
     density, points = bd.log_density(bd.priors.jeffreys(m)), np.array([[0.2, 0.3, 0.5], [0.7, 0.1, 0.2]])

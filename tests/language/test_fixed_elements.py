@@ -90,6 +90,7 @@ def log_density(m, **parts):
         return float(bd.log_density(m)({f"b ({name.replace('_', ' ')})": np.array(x) for name, x in parts.items()}))
 
 
+@pytest.mark.slow
 def test_a_student_vector_gets_its_conditional():
     m = of_prior(lambda: dist.MultivariateStudentT(4.0, MEAN, np.linalg.cholesky(COVARIANCE)))
     whole, margin = stats.multivariate_t(MEAN, COVARIANCE, 4).logpdf([1, 3, 2]), stats.t(4, -0.2, 2**0.5)
@@ -122,6 +123,7 @@ def test_a_constrained_vector_keeps_its_total(prior, total, law):
     assert stats.kstest(law.sf(b[:, 0]) / law.sf(0.1), "uniform").pvalue > 1e-4
 
 
+@pytest.mark.slow
 def test_elements_are_fixed_in_turn_within_plates_and_scopes():
     @bd.model
     def scoped():
