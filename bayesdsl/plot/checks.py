@@ -67,26 +67,22 @@ def predictive(
             "be tallied alike. Write the rows out with np.repeat, predict those from the same fit, and pass their "
             "outcomes as observed. Or plot the rows as they are, with x=."
         )
-    exists = ~np.isnan(outcome.replicates[0])
     along = None if x is None else outcome.column(x, "x").replace([np.inf, -np.inf], np.nan)
     bounds = None if observed is None or forecast else outcome.bounds
-    is_known = np.isfinite(data)
-    if bounds is not None:
-        is_known |= np.isnan(data) & np.isfinite(bounds).any(axis=0) & ~np.isnan(bounds).any(axis=0)
-    usable = exists & (is_known | (along is not None and bounds is None))
-    if along is not None:
-        usable = (usable | (is_ahead.any() & is_known)) & along.notna().to_numpy()
+    usable, notes = _usable(outcome, data, along, bounds, has_history=bool(is_ahead.any()))
     statistics = {"": None} if stat is None else tallies.statistics(stat)
-    notes, groups = [], pd.Series("", range(len(data))) if by is None else outcome.column(by, "by")
+    groups = pd.Series("", range(len(data))) if by is None else outcome.column(by, "by")
     if by is None and stat is None and forecast and forecast.series is not None:
         first = (labels := forecast.series.unique())[:_MOST_PANELS]
         by = groups = forecast.series.where(forecast.series.isin(first)).astype(pd.CategoricalDtype(first))
         notes += [f"The first {len(first)} of {len(labels):,} series."] if len(first) < len(labels) else []
     parts = _parts(outcome, groups[usable], len(statistics))
-    count, is_binary = len(parts) * len(statistics), _is_binary(data) and _is_binary(outcome.replicates)
+    count, is_binary = len(parts) * len(statistics), all(map(_is_binary, (data, outcome.replicates)))
     columns = len(statistics) if 1 < len(statistics) <= 4 and by is not None else 2 if count == 4 else 3
     size = (6.6, 4) if count == 1 else (3.3, 3.1 if stat is None else 2.4)
     figure, axes = style.panels(count, columns, size, sharey=along is not None)
+    for ax in axes if along is not None else ():
+        ax.grid(axis="y", color=style.FAINT)
     panels, intervals = iter(axes), 0
     for label, cells in parts:
         expected, sample, remark = Sample.exact(outcome.replicates[:, cells]), Sample.exact(data[cells]), ""
@@ -101,31 +97,36 @@ def predictive(
                 remark, across, up = tallies.statistic(ax, title, function, replicates, own), f"{title} of {across}", ""
             elif along is None:
                 tallies.histogram(ax, expected, sample, prob, outcome.categories)
+            elif 0 < is_ahead[cells].sum() < len(cells) and along[cells].is_unique:
+                remark = bands.forecast(ax, expected.values, sample.values, along[cells], is_ahead[cells], prob)
+                across, up = along.name or "", outcome.name
             else:
-                across, up = along.name or ("" if is_ahead.any() else "x"), outcome.name
-                if 0 < is_ahead[cells].sum() < len(cells) and along[cells].is_unique:
-                    remark = bands.forecast(ax, expected.values, sample.values, along[cells], is_ahead[cells], prob)
-                elif is_binary:
-                    bands.shares_against(ax, expected.values, sample, along[cells], prob)
-                    up = f"share of {outcome.categories[1] if outcome.categories else up}"
-                elif outcome.categories:
-                    bands.shares_against(ax, expected.values, sample, along[cells], prob)
-                    up = f"mean of {up}"
-                else:
-                    bands.against(ax, expected.values, sample, along[cells], prob)
-                _dress_heights(ax, None if is_binary else outcome.categories)
+                across, up = along.name or "x", _against(ax, outcome, expected, sample, along[cells], prob, is_binary)
             style.name_axes(ax, across, up if ax.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
             heading = label if by is not None else f"Predicted {outcome.name}" if function is None else across
             style.title(ax, heading, remark, 50 if count == 1 else 30)
     notes += [f"{intervals:,} interval-censored cells are drawn within their bounds."] if intervals else []
-    if bounds is not None and (unknown := np.count_nonzero(exists & ~is_known & np.isnan(bounds).any(axis=0))):
-        notes.append(f"{unknown:,} censored cells with unknown bounds are left out, so the rest are a selected sample.")
     if bounds is not None and stat is not None:
         notes.append("Censored values count as their bounds, in the data and in the replicates.")
     if notes:
         figure.suptitle("\n".join(notes), size=8.5, color=style.GREY, x=0.99, ha="right")
     style.legend(figure)
     return figure
+
+
+def _usable(
+    outcome: Predictions, data: HostArray, along: pd.Series | None, bounds: HostArray | None, has_history: bool
+) -> tuple[HostArray, list[str]]:
+    """The cells that can be drawn, and a note if those that cannot would bias the picture."""
+    exists, is_known = ~np.isnan(outcome.replicates[0]), np.isfinite(data)
+    is_placed = True if along is None else along.notna().to_numpy()
+    if bounds is None:
+        return is_placed & (exists & is_known if along is None else exists | (has_history & is_known)), []
+    has_gap = np.isnan(bounds).any(axis=0)
+    is_known |= np.isnan(data) & np.isfinite(bounds).any(axis=0) & ~has_gap
+    unknown = np.count_nonzero(exists & ~is_known & has_gap)
+    note = f"{unknown:,} censored cells with unknown bounds are left out, so the rest are a selected sample."
+    return is_placed & exists & is_known, [note] if unknown else []
 
 
 def _parts(outcome: Predictions, groups: pd.Series, panels_each: int) -> list[tuple[Any, HostArray]]:
@@ -147,7 +148,14 @@ def _is_binary(values: HostArray) -> bool:
     return bool(((values == 0) | (values == 1) | np.isnan(values)).all())
 
 
-def _dress_heights(ax: Axes, categories: list[Any] | None) -> None:
-    ax.grid(axis="y", color=style.FAINT)
-    if categories:
-        ax.set_yticks(range(len(categories)), [style.short(each, 20) for each in categories], **style.PLAIN)
+def _against(
+    ax: Axes, outcome: Predictions, expected: Sample, seen: Sample, x: pd.Series, prob: float, is_binary: bool
+) -> str:
+    """Gives the name of the vertical axis."""
+    labels = outcome.categories
+    (bands.shares_against if is_binary or labels else bands.against)(ax, expected.values, seen, x, prob)
+    if is_binary:
+        return f"share of {labels[1] if labels else outcome.name}"
+    if labels:
+        ax.set_yticks(range(len(labels)), [style.short(each, 20) for each in labels], **style.PLAIN)
+    return f"mean of {outcome.name}" if labels else outcome.name

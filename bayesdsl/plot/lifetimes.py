@@ -58,18 +58,8 @@ def survival(m: Model, fit: Fit, *, by: Any = None, name: str | None = None, pro
     require_same_model(m, fit, "bd.plot.survival")
     name = _outcome(declared.statements, name)
     low, high, weight = _intervals(declared.statements, name)
-    labels = (
-        pd.Series("", range(len(low))) if by is None else column(fit.observed[name], name, _named(m, name, by), "by")
-    )
-    kept = labels[weight > 0]
-    groups = {label: part.index.to_numpy() for label, part in kept.groupby(kept, observed=True)}
-    if not groups:
-        raise ModelError(f"'{name}' has no observed or censored time to plot.")
-    if len(groups) > _MOST_PANELS:
-        raise ModelError(
-            f"by= has {len(groups):,} labels, and the limit is {_MOST_PANELS}. Merge some, as with pd.qcut(age, 4), or "
-            "give None as the label of the rows to leave out."
-        )
+    labels = None if by is None else column(fit.observed[name], name, _named(m, name, by), "by")
+    groups = _groups(name, labels, weight)
     is_discrete, rows = declared.statements.factors[name].is_discrete, np.concatenate([*groups.values()])
     seen = Lifetimes(low, high, low, weight)[rows].times
     with float64():
@@ -79,41 +69,38 @@ def survival(m: Model, fit: Fit, *, by: Any = None, name: str | None = None, pro
         times = _grid(seen, data.entry[rows].min(), is_discrete)
         cells, weights = stand_ins([*groups.values()], weight, risk)
         curves = _among_those_at_risk(function.totals(times, cells, weights), times, data.entry[cells], weights)
-    tables = scalars.quantiles(curves, prob, axis=0)
+    by_group, tables = {label: data[own] for label, own in groups.items()}, scalars.quantiles(curves, prob, axis=0)
+    figure = _figure(name, by_group, times, tables, is_discrete, typical=float(np.median(seen)))
+    _legend(figure, prob, data[rows])
+    return figure
 
-    is_together = len(groups) <= _MOST_TOGETHER
-    has_table = is_together and not data[rows].has_intervals
-    if has_table:
+
+def _figure(
+    name: str, groups: dict[Any, Lifetimes], times: HostArray, tables: HostArray, is_discrete: bool, typical: float
+) -> Figure:
+    """A few groups share a panel, with their numbers at risk beneath. More get a panel each."""
+    is_together, is_one = len(groups) <= _MOST_TOGETHER, len(groups) == 1
+    if has_table := is_together and not any(each.has_intervals for each in groups.values()):
         heights = [3.4, 0.3 + 0.2 * len(groups)]
         figure, axes = style.panels(2, 1, (6.6, sum(heights) / 2 + 0.3), height_ratios=heights)
+    elif is_together:
+        figure, axes = style.panels()
     else:
-        figure, axes = style.panels(
-            *(() if is_together else (len(groups), 3 + (len(groups) > 9), (2.9, 2.2))), sharex=True, sharey=True
-        )
-    for k, (label, own) in enumerate(groups.items()):
+        figure, axes = style.panels(len(groups), 3 if len(groups) <= 9 else 4, (2.9, 2.2), sharex=True, sharey=True)
+    for k, (label, data) in enumerate(groups.items()):
         ax, colour = (axes[0], style.SERIES[k]) if is_together else (axes[k], style.BLUE)
-        _curves(
-            ax,
-            times,
-            tables[:, :, k],
-            data[own],
-            colour,
-            style.INK if by is None or not is_together else colour,
-            is_discrete,
-        )
+        of_data = colour if is_together and not is_one else style.INK
+        _curves(ax, times, tables[:, :, k], data, colour, of_data, is_discrete)
         style.title(ax, "Survival" if is_together else label, most=26)
         style.name_axes(ax, name, "survival probability" if ax.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
         ax.tick_params(labelbottom=True)
-    if times[0] >= 0 and seen[-1] > _HEAVY * np.median(seen) > 0:
-        _compress(axes[0], np.median(seen))
+    if times[0] >= 0 and times[-1] > _HEAVY * typical > 0:
+        _compress(axes[0], typical)
     if has_table:
-        _numbers_at_risk(axes[1], axes[0], {label: data[own] for label, own in groups.items()})
-    if is_together and by is not None:
-        swatches = {
-            style.entry(label): Patch(color=colour) for label, colour in zip(groups, style.SERIES, strict=False)
-        }
-        style.legend(axes[0], swatches)
-    _legend(figure, prob, data[rows])
+        _numbers_at_risk(axes[1], axes[0], groups)
+    if is_together and list(groups) != [""]:
+        colours = zip(groups, style.SERIES, strict=False)
+        style.legend(axes[0], {style.entry(label): Patch(color=colour) for label, colour in colours})
     return figure
 
 
@@ -152,6 +139,20 @@ def _intervals(statements: Statements, name: str) -> tuple[HostArray, HostArray,
         high = np.where(factor.parameters["censored"].value, np.inf, high)
     says_something = ~np.isnan(low) & ~np.isnan(high) & (np.isfinite(low) | np.isfinite(high))
     return low.ravel(), high.ravel(), (factor.weight.value * factor.mask.value * says_something).ravel()
+
+
+def _groups(name: str, labels: pd.Series | None, weight: HostArray) -> dict[Any, HostArray]:
+    """The rows of each label."""
+    kept = (pd.Series("", range(len(weight))) if labels is None else labels)[weight > 0]
+    groups = {label: part.index.to_numpy() for label, part in kept.groupby(kept, observed=True)}
+    if not groups:
+        raise ModelError(f"'{name}' has no observed or censored time to plot.")
+    if len(groups) > _MOST_PANELS:
+        raise ModelError(
+            f"by= has {len(groups):,} labels, and the limit is {_MOST_PANELS}. Merge some, as with pd.qcut(age, 4), or "
+            "give None as the label of the rows to leave out."
+        )
+    return groups
 
 
 def _named(m: Model, name: str, by: Any) -> Any:
