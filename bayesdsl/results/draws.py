@@ -228,7 +228,7 @@ def _is_one_chain(column: Any) -> bool:
 
 
 def _rows_in(column: Any) -> tuple[int, ...]:
-    return np.shape(column)[1:2] if _is_one_chain(column) else np.shape(column)
+    return tuple(np.shape(column)[1:2] if _is_one_chain(column) else np.shape(column))
 
 
 def _as_rows(column: Any) -> xr.DataArray:
