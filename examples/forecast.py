@@ -29,5 +29,4 @@ predicted = bd.predict(river(len(years)), fit, seed=0)  # a longer chain goes on
 ahead = predicted["flow"][..., len(nile) :]
 print(bd.interval(ahead, prob=0.9).to_frame().set_axis(years[len(nile) :]).round().to_string(), end="\n\n")
 print("The chance of a year below 600 among them:", bd.estimate((ahead < 600).any(ahead.dims[-1])), sep="\n")
-seen = nile.set_index("year")["flow"].reindex(years)
-bd.plot.predictive(predicted, seen.to_numpy(), "flow", x=seen.index.to_series()).savefig("forecast.png")
+bd.plot.predictive(predicted, fit, x=pd.Series(years, name="year")).savefig("forecast.png")

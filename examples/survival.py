@@ -36,7 +36,8 @@ def remission(children):
     bd.observe("relapse", weeks, children["relapse"], censored=(children["last_visit"], None))
 
 
-fit = bd.fit(remission(children), seed=0)
+m = remission(children)
+fit = bd.fit(m, seed=0)
 print(fit.summary().round(2).to_string(), end="\n\n")
 print("How many times longer a remission lasts on the drug:", bd.hpd(fit["times longer"]), sep="\n")
-bd.plot.forest(fit["median weeks"]).savefig("survival.png")
+bd.plot.survival(m, fit, by="arm").savefig("survival.png")
