@@ -79,7 +79,9 @@ class Prober:
             else:
                 if length in outcomes and length > 1:
                     numbers = [name for name, array in own.items() if array.dtype.kind in "fMmib"]
-                    self._change_the_last_row(length, numbers)
+                    dataclasses.replace(self, has_tied_rows=self._is_tied_by_label)._change_the_last_row(
+                        length, numbers
+                    )
         for dim, names in changes.by_level.items():
             levels, fitted = self.statements.coords[dim], self.fitted_levels[dim]
             if len(levels) != len(fitted) or not levels.isin(fitted).all():
@@ -101,6 +103,13 @@ class Prober:
     @property
     def _outcomes(self) -> list[str]:
         return [*(name for name, site in self.statements.sites.items() if site.is_outcome), *self.statements.observed]
+
+    @property
+    def _is_tied_by_label(self) -> bool:
+        """Then the labels tell which rows were fitted."""
+        statements = self.statements
+        joint = [name for name in self._outcomes if statements.factors[name].family in JOINT]
+        return bool(joint) and all(statements.dims[name][-1] in statements.coords for name in joint)
 
     def _note_rows(self, found: Findings, longer: Statements, altered: list[str], lead: int) -> None:
         grown = growth(longer, self.statements)
