@@ -117,7 +117,7 @@ def leave_one_out(m: Model, fit: Draws, units: Units, seed: int) -> Loo:
     """Use it within `float64`."""
     statements, notes = m.declared.statements, []
     if units.copies.sum() < 2:
-        cause = "the data are a single row" if units.is_by_row else "by= puts all the rows in one unit"
+        cause = "the data have at most one row" if units.is_by_row else "by= puts all the rows in one unit"
         raise ModelError(f"LOO needs at least two units, so that one can be predicted from the others, and {cause}.")
     if units.of_cells and units.is_by_row:
         notes.append(f"LOO leaves out single cells of {quoted(units.of_cells)}, each predicted from all the others.")
@@ -128,22 +128,22 @@ def leave_one_out(m: Model, fit: Draws, units: Units, seed: int) -> Loo:
     problems += scores.problems()
     problems += [each for each in getattr(fit, "problems", ()) if each.kind != "label_switching"]
     pointwise, k = (units.copies.copy(data=each.reshape(units.copies.shape)) for each in (scores.log, scores.k))
-    elpd, se = sum_with_error(scores.log, units)
+    elpd, se = _sum_with_error(scores.log, units.copies.to_numpy().ravel())
     return Loo(elpd, se, pointwise, k, units.copies, units.named(refitted), notes, problems, seed, units)
 
 
-def sum_with_error(pointwise: HostArray, units: Units) -> tuple[float, float]:
+def _sum_with_error(pointwise: HostArray, copies: HostArray) -> tuple[float, float]:
     """The sum over the units, and its standard error."""
-    copies = units.copies.to_numpy().ravel()
     total = float(copies @ pointwise)
     return total, float(np.sqrt(copies @ (pointwise - total / copies.sum()) ** 2))
 
 
 def paired_error(own: Loo, other: Loo) -> float | None:
     """The standard error of the difference of two models' elpd; None if their units cannot be matched."""
-    if (places := own._units.places_in(other._units)) is None:
+    ours, theirs = (each.pointwise.to_numpy().ravel() for each in (own, other))
+    if (pairs := own._units.paired_with(other._units)) is None:
         return None
-    return sum_with_error(own.pointwise.to_numpy().ravel() - other.pointwise.to_numpy().ravel()[places], own._units)[1]
+    return _sum_with_error(ours[pairs.own] - theirs[pairs.other], pairs.copies)[1]
 
 
 class _Scores:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,14 @@ from bayesdsl.language.statements import Statements, steps_of
 from bayesdsl.numerics.arrays import HostArray, Shape
 from bayesdsl.numerics.sparse import row_of_entries
 from bayesdsl.predictive.pointwise import ELLIPTICAL, has_data, in_order, row_labels, seen_cells
+
+
+class Pairs(NamedTuple):
+    """Units of two models that hold the same data, and how many copies each pair stands for."""
+
+    own: HostArray
+    other: HostArray
+    copies: HostArray
 
 
 @dataclass(frozen=True)
@@ -43,18 +51,29 @@ class Units:
         axes = [self.copies[dim].to_numpy()[at].tolist() for dim, at in places]
         return list(axes[0]) if len(axes) == 1 else list(zip(*axes, strict=True))
 
-    def places_in(self, other: "Units") -> HostArray | None:
-        """For each unit, the one of another model that holds the same data; None if that cannot be told."""
-        if self.count != other.count:
-            return None
-        guesses = [np.arange(self.count)]
+    def paired_with(self, other: "Units") -> Pairs | None:
+        """With the units of another model that hold the same data: by label, in order, or by value if none repeats."""
+        orders = [(np.arange(self.count), np.arange(other.count))]
         if not self.is_by_row:
-            guesses.insert(0, other.copies.get_index(*other.copies.dims).get_indexer(self.named(guesses[0])))
+            orders.insert(
+                0, (orders[0][0], other.copies.get_index(*other.copies.dims).get_indexer(self.named(orders[0][0])))
+            )
         if len(np.unique(self.totals)) == self.count:
-            guesses.append(np.argsort(other.totals)[np.argsort(np.argsort(self.totals))])
-        own = np.stack([self.totals, self.copies.to_numpy().ravel()])
-        theirs = np.stack([other.totals, other.copies.to_numpy().ravel()])
-        return next((at for at in guesses if at.min() >= 0 and np.allclose(own, theirs[:, at], 1e-10, 1e-10)), None)
+            orders.append((np.argsort(self.totals), np.argsort(other.totals)))
+        for ours, theirs in orders:
+            # A row with a frequency weight pairs with as many rows that are written out.
+            own_ends, other_ends = (
+                self.copies.to_numpy().ravel()[ours].cumsum(),
+                other.copies.to_numpy().ravel()[theirs].cumsum(),
+            )
+            if theirs.min() >= 0 and own_ends[-1] == other_ends[-1]:
+                ends = np.union1d(own_ends, other_ends)
+                pairs = Pairs(
+                    ours[own_ends.searchsorted(ends)], theirs[other_ends.searchsorted(ends)], np.diff(ends, prepend=0)
+                )
+                if np.allclose(self.totals[pairs.own], other.totals[pairs.other], 1e-10, 1e-10):
+                    return pairs
+        return None
 
 
 def units_of(statements: Statements, by: Any, rivals: Sequence[Statements] = ()) -> Units:

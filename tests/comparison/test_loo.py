@@ -251,6 +251,7 @@ def test_frequency_weights_are_repeated_rows():
     np.testing.assert_allclose(found["log_evidence"], evidence)
     np.testing.assert_allclose(found["elpd_loo"], each.sum(), atol=CLOSE)
     np.testing.assert_allclose(found["elpd_se"], 10 * each.std(), rtol=0.02)
+    assert (found["diff_se"] < CLOSE).all()
     for m in (models["weights"], models["handler"]):
         fit = bd.fit(m, seed=0, progress=False)
         assert [step.kernel for step in fit.steps] == [step.kernel for step in bd.plan(models["rows"]).steps]
