@@ -82,7 +82,7 @@ def sensitivity(m: Model, fit: Fit, *, priors: str | Iterable[str] | None = None
     scalings = [
         _Scaling(each.reshape(chains, length), what) for each, what in zip(logs, ("prior", "likelihood"), strict=True)
     ]
-    table = pd.concat([_of_site(fit, name, scalings) for name in sorted(fit, key=lambda name: name in fit.observed)])
+    table = pd.concat([_of_site(fit, name, scalings) for name in fit._summarised])
     to_prior, to_likelihood = (table[each] >= _SENSITIVE for each in ("prior", "likelihood"))
     table["diagnosis"] = np.select(
         [to_prior & to_likelihood, to_prior],

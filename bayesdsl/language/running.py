@@ -60,6 +60,7 @@ _ADVICE = {
     "must have equal types": "Give a loop's first state the shape and type of the later ones, as in 0.0 for 0.",
     "must have the same support": "Give the mixture one that holds them all, as in support=dist.constraints.real.",
     "'scale' argument": "Weights cannot be negative. For weights that may be 0, use bd.observe(..., weights=).",
+    "Too many indices": "If each group has a vector, name both of its axes, as in dims=('group', 'term').",
     "subsample": "Every row is used here: remove subsample_size.",
 }
 _MEETS_TEXT = re.compile(r"\b(str|string|object|ufunc|Labels|TextList|list)\b|<U|sequence")
