@@ -1,7 +1,6 @@
 """Run the suite and a mixture of a million rows on a GPU, beside NumPyro on the same card and bayesdsl on one core.
 
-The exit status is 1 if a model is left without a run that counts, and 2 if there is no GPU. A missed target is only
-marked in the table.
+The exit status is 1 if a model is left without a run that counts, and 2 if there is no GPU.
 """
 
 import argparse

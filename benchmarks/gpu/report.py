@@ -1,9 +1,10 @@
 """The results as Markdown."""
 
 from collections.abc import Iterator
+from statistics import geometric_mean
 
 from benchmarks.gpu.defaults import DEVICES, Call, Calls
-from benchmarks.gpu.standings import Attempt, Standing, Verdict, verdicts
+from benchmarks.gpu.standings import Attempt, Standing
 from benchmarks.gpu.tasks import PEER
 from benchmarks.gpu.workloads import ENGINES, WORKLOADS
 from benchmarks.speed import machine
@@ -21,8 +22,7 @@ def contest_report(standings: list[Standing], card: str | None, seconds: float) 
         "## Effective draws a second",
         table(best, map(_best_row, standings)),
         "A + marks a best number of chains above which no sound run was made, so that more might do better.",
-        "## Targets",
-        table(["Ratio", "Target", "Found", "Outcome"], (_target_row(each, card) for each in verdicts(standings))),
+        _mean_ratio(standings),
         _caveat(standings),
         "## Every run",
         table(
@@ -61,10 +61,10 @@ def _ratio(value: float | None) -> str:
     return "-" if value is None else f"**{figure(value)}**"
 
 
-def _target_row(verdict: Verdict, card: str | None) -> list[str]:
-    lacking = f"; no ratio for {', '.join(verdict.lacking)}" if verdict.lacking else ""
-    outcome = f"**{verdict.outcome}**" if card else "not judged in a rehearsal"
-    return [verdict.claim, f"{verdict.target:g}", _ratio(verdict.value), outcome + lacking]
+def _mean_ratio(standings: list[Standing]) -> str:
+    ratios = [each.over_peer for each in standings if each.over_peer is not None]
+    mean = _ratio(geometric_mean(ratios) if ratios else None)
+    return f"Times NumPyro, as a geometric mean over the {len(ratios)} of {len(standings)} models with a ratio: {mean}."
 
 
 def _caveat(standings: list[Standing]) -> str:

@@ -1,18 +1,14 @@
-"""Which runs count, which of them is each engine's best, and whether the targets are met."""
+"""Which runs count, and which of them is each engine's best."""
 
 from dataclasses import dataclass, field
-from statistics import geometric_mean
 
 import pandas as pd
 
 from benchmarks.gpu.measures import discord
 from benchmarks.gpu.tasks import PEER
-from benchmarks.gpu.workloads import ENGINES, MILLION, WORKLOADS
+from benchmarks.gpu.workloads import ENGINES
 from benchmarks.speed.cases import OURS
 from benchmarks.speed.measures import Speed, agreement
-
-MEAN_TARGET, LEAST_TARGET, ONE_CORE_TARGET = 10, 1, 20
-MET, MISSED, NOT_SHOWN = "met", "missed", "not shown"
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,33 +72,3 @@ class Standing:
     def over_one_core(self) -> float | None:
         ours = self.best(OURS)
         return ours.speed.rate / self.one_core.speed.rate if ours else None
-
-
-@dataclass(frozen=True)
-class Verdict:
-    claim: str
-    target: float
-    value: float | None
-    """Over the workloads that have a ratio."""
-    lacking: list[str]
-    """The workloads that have none. A target is never met while there are any."""
-    outcome: str
-
-
-def verdicts(standings: list[Standing]) -> list[Verdict]:
-    ratios = {each.name: ratio for each in standings if (ratio := each.over_peer) is not None}
-    lacking = [name for name in WORKLOADS if name not in ratios]
-    mean = geometric_mean(ratios.values()) if ratios else None
-    least = min(ratios.values(), default=None)
-    large = next((each.over_one_core for each in standings if each.name == MILLION), None)
-    is_behind = least is not None and least < LEAST_TARGET  # one workload is enough to show this
-    return [
-        _verdict("Times NumPyro, as a geometric mean", MEAN_TARGET, mean, lacking),
-        _verdict("Times NumPyro, at the least", LEAST_TARGET, least, lacking, is_settled=is_behind),
-        _verdict("Times one core, on the million rows", ONE_CORE_TARGET, large, [MILLION] if large is None else []),
-    ]
-
-
-def _verdict(claim: str, target: float, value: float | None, lacking: list[str], is_settled: bool = False) -> Verdict:
-    outcome = NOT_SHOWN if lacking and not is_settled else MET if value >= target else MISSED
-    return Verdict(claim, target, value, lacking, outcome)

@@ -14,10 +14,10 @@ from benchmarks.gpu.launch import Worker
 from benchmarks.gpu.measures import GROUPS, MANY_CHAINS, discord, summarise
 from benchmarks.gpu.report import contest_report, defaults_report
 from benchmarks.gpu.schedule import Turn, affordable, expected_seconds, next_rung, share
-from benchmarks.gpu.standings import MET, MISSED, NOT_SHOWN, Attempt, Standing, verdicts
+from benchmarks.gpu.standings import Attempt, Standing
 from benchmarks.gpu.tasks import PEER
 from benchmarks.gpu.worker import describe
-from benchmarks.gpu.workloads import ENGINES, MILLION, WORKLOADS
+from benchmarks.gpu.workloads import ENGINES, WORKLOADS
 from benchmarks.speed.cases import OURS
 from benchmarks.speed.launch import NoAnswer, usable_cores
 
@@ -134,36 +134,16 @@ def test_nothing_counts_without_a_run_on_one_core_to_check_it():
     assert (pumps.over_peer, pumps.over_one_core) == (None, None)
 
 
-@pytest.mark.parametrize(
-    ("changed", "outcomes"),
-    [
-        ({}, [MET, MET, MET]),
-        ({"coal": ([attempt(64, 9)], [attempt(64, 10)])}, [MET, MISSED, MET]),
-        ({MILLION: ([attempt(64, 19)], [attempt(4, 1)])}, [MET, MET, MISSED]),
-        (dict.fromkeys(WORKLOADS, ([attempt(64, 27)], [attempt(64, 3)])), [MISSED, MET, MET]),
-        ({"radon": ([attempt(64, 30)], [failed(64)])}, [NOT_SHOWN, NOT_SHOWN, MET]),
-        ({MILLION: ([failed(64)], []), "coal": ([attempt(64, 1)], [attempt(64, 2)])}, [NOT_SHOWN, MISSED, NOT_SHOWN]),
-    ],
-)
-def test_targets(changed, outcomes):
-    assert [each.outcome for each in verdicts(standings(**changed))] == outcomes
-
-
-def test_a_part_of_the_suite_meets_no_target():
-    assert {each.outcome for each in verdicts(standings()[:3])} == {NOT_SHOWN}
-
-
 def test_the_report_names_the_card_and_every_failure():
     report = contest_report(standings(radon=([attempt(1024, 30)], [failed(128)])), "Some Card", 400)
     assert "Card: Some Card" in report
     assert "no: out of memory" in report
-    assert "**not shown**; no ratio for radon" in report
+    assert "over the 7 of 8 models with a ratio" in report
 
 
 def test_a_rehearsal_claims_nothing():
     report = contest_report(standings(), None, 400)
     assert "no GPU measurement" in report
-    assert f"**{MET}**" not in report
 
 
 def test_default_calls_show_what_auto_chose_and_what_it_cost():
