@@ -152,7 +152,7 @@ def _refuse_what_has_no_draws(statements: Statements, held: set[str]) -> None:
                 f"The factor '{name}' depends on sites that must be simulated, and bd.factor gives no way to draw from "
                 "it. Write that term as a distribution."
             )
-        if not factor.weight.equals(1) and name not in held:
+        if not factor.weight.equals(1) and factor.role != "likelihood" and name not in held:
             raise ModelError(
                 f"'{name}' has its density scaled, so it has no distribution to draw from. Remove the scale, at "
                 f"{factor.line}."

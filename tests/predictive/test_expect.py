@@ -117,3 +117,4 @@ def test_a_weighted_row_is_predicted_as_one_row(fit):
     drawn = bd.predict(m, fit, seed=0)["y"]
     assert_moments(drawn - lines(fit), 0, 1)
     assert drawn["y (weights)"].values.tolist() == [1, 5, 2]
+    assert_moments(bd.simulate(m, given={"b": 1.0}, seed=0)["y"], NEW, 1)

@@ -12,7 +12,6 @@ from numpyro.contrib.control_flow import scan
 
 import bayesdsl as bd
 from bayesdsl import dist
-from bayesdsl.language.row_inputs import recorded_arguments
 
 X, NEW = np.linspace(0, 5, 7), np.array([1.3, 6.0, 2.1])
 BOTH, Y, NOISE = np.r_[X, NEW], np.sin(X), 0.3
@@ -27,10 +26,6 @@ def kriged(values, covariance):
     n = values.shape[-1]
     weights = np.linalg.solve(covariance[:n, :n], covariance[:n, n:])
     return values @ weights, np.sqrt(np.diag(covariance[n:, n:] - covariance[n:, :n] @ weights))
-
-
-def fitted(m):
-    return replace(bd.fit(m, seed=0), arguments=recorded_arguments(m.body, m.statements))
 
 
 FORMS = {
@@ -48,7 +43,7 @@ def marginal(x, dose, y=None, form="covariance"):
 
 @pytest.fixture(scope="module")
 def by_marginal():
-    return fitted(marginal(X, X, Y))
+    return bd.fit(marginal(X, X, Y), seed=0)
 
 
 @pytest.mark.slow
@@ -98,7 +93,7 @@ def latent(frame, is_centred, scaled=lambda x: x):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_centred", [True, False])
 def test_a_latent_process_is_drawn_given_its_draws(is_centred):
-    fit = fitted(latent(pd.DataFrame({"x": X, "y": Y}), is_centred))
+    fit = bd.fit(latent(pd.DataFrame({"x": X, "y": Y}), is_centred), seed=0)
     mean, sd = kriged(fit["f"].values, kernel(BOTH))
     for x in (BOTH, NEW):
         found = bd.expect(latent(pd.DataFrame({"x": x}), is_centred), fit)["y"]
@@ -147,7 +142,7 @@ def test_a_walk_goes_on_from_its_last_step_and_never_starts_again(form):
     def walk(push, y=None):
         bd.observe("y", dist.Normal(WALKS[form](len(push)) + push, 1), y)
 
-    fit = fitted(walk(X, 3 * X))
+    fit = bd.fit(walk(X, 3 * X), seed=0)
     level = bd.predict(walk(BOTH), fit, seed=0)["level"].values
     np.testing.assert_allclose(level[..., :7], fit["level"])
     assert_moments(level[..., 7:] - fit["level"].values[..., -1:], 0, np.sqrt([1, 2, 3]))
