@@ -15,6 +15,10 @@ from bayesdsl.numerics.arrays import HostArray, compact
 
 _SHOWN_ROWS = 5
 EXTREMES = (-1e30, 1e30)
+_ANGLE_ADVICE = (
+    "Give angles in radians, from -π to π. Convert degrees with np.radians(x), and then wrap them with "
+    "(x + np.pi) % (2 * np.pi) - np.pi"
+)
 GAP_ADVICE = (
     "Drop those rows, or leave them out with observe(..., where=). To impute the values, give them a distribution with "
     "observe(..., missing='impute'), and use the array that observe returns."
@@ -200,7 +204,8 @@ def _check_data(factor: Factor) -> None:
     inside = (bounds(factor.support.holds, {})[1] > 0) & np.isfinite(values).all(-1)
     if (outside := ~inside & _kept(factor)).any():
         first = ", ".join(f"{number:g}" for number in values[outside][0][:_SHOWN_ROWS])
+        advice = _ANGLE_ADVICE if factor.family_name == "VonMises" else "Fix the data or choose another distribution"
         raise ModelError(
             f"'{factor.name}' is outside the support of {factor.family_name} in {rows_in_words(outside)}: {first} is "
-            f"not {factor.support.must_be}. Fix the data or choose another distribution, at {factor.line}."
+            f"not {factor.support.must_be}. {advice}, at {factor.line}."
         )

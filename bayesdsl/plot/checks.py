@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from bayesdsl.decision.arguments import check_prob
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray
-from bayesdsl.plot import bands, style, tallies
+from bayesdsl.plot import angles, bands, style, tallies
 from bayesdsl.plot.censoring import Sample, censored, censored_in_words
 from bayesdsl.plot.history import as_forecast
 from bayesdsl.plot.replicates import Predictions, data_of, read_outcome
@@ -38,7 +38,7 @@ def predictive(
         observed: A fit, or the data, with NaN in censored or missing cells. With `x` it may be left out.
         name: The name of the outcome, if there are several.
         x: A number, a date or a label for each row, to plot the predictions against.
-        by: A label for each row. Each label gets a panel.
+        by: A label for each row. Each label gets a panel. Both `x` and `by` may name an axis of the outcome.
         prob: The probability of the outer band.
         stat: A test statistic: a function from the data to one number, or `"mean"`, `"median"`, `"sd"`, `"var"`,
             `"min"`, `"max"` or `"zeros"`. A list or a `{name: statistic}` dict gives a panel for each.
@@ -55,7 +55,7 @@ def predictive(
     prob, outcome = check_prob(prob), read_outcome(predicted, observed, name)
     if stat is not None and (x is not None or observed is None):
         raise ModelError("stat= compares the data with their replicates, so pass observed=fit and leave x= out.")
-    seen = data_of(observed, outcome.name)
+    seen, x, by = data_of(observed, outcome.name), outcome.named(x, observed, "x"), outcome.named(by, observed, "by")
     if forecast := as_forecast(outcome, seen, x):
         outcome, data, is_ahead = forecast.outcome, forecast.data, forecast.is_ahead
         x = forecast.x if stat is None else None
@@ -70,7 +70,7 @@ def predictive(
     along = None if x is None else outcome.column(x, "x").replace([np.inf, -np.inf], np.nan)
     bounds = None if observed is None or forecast else outcome.bounds
     usable, notes = _usable(outcome, data, along, bounds, has_history=bool(is_ahead.any()))
-    statistics = {"": None} if stat is None else tallies.statistics(stat)
+    statistics = {"": None} if stat is None else tallies.statistics(stat, outcome.categories)
     groups = pd.Series("", range(len(data))) if by is None else outcome.column(by, "by")
     if by is None and stat is None and forecast and forecast.series is not None:
         first = (labels := forecast.series.unique())[:_MOST_PANELS]
@@ -89,11 +89,15 @@ def predictive(
         if bounds is not None:
             expected, sample, drawn = censored(expected.values, sample.values, *bounds[:, cells])
             remark, intervals = censored_in_words(expected, sample, prob), intervals + drawn
+        if along is not None and outcome.origin is not None:
+            expected, sample = map(Sample.exact, angles.along(expected.values, sample.values, along[cells], outcome.origin))
         for (title, function), ax in zip(statistics.items(), panels, strict=False):
             across, up = outcome.name, "count"
             if function is not None:
                 shape = outcome.cells.shape if len(cells) == outcome.cells.size else (len(cells),)
                 replicates, own = expected.values.reshape(-1, *shape), sample.values.reshape(shape)
+                if outcome.origin is not None and tallies.is_built_in(function):
+                    replicates, own = angles.around_the_data(replicates, own, outcome.origin)
                 remark, across, up = tallies.statistic(ax, title, function, replicates, own), f"{title} of {across}", ""
             elif along is None:
                 tallies.histogram(ax, expected, sample, prob, outcome.categories)

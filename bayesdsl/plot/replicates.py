@@ -30,6 +30,8 @@ class Predictions:
     """The shape and labels of one replicate."""
     categories: list[Any] | None
     """The labels of 0, 1, 2 and so on, for an ordered outcome."""
+    origin: float | None = None
+    """The start of the turn, if the outcome is an angle."""
 
     @property
     def bounds(self) -> HostArray | None:
@@ -44,6 +46,19 @@ class Predictions:
 
     def column(self, given: Any, what: str) -> pd.Series:
         return column(self.cells, self.name, given, what)
+
+    def named(self, given: Any, observed: Any, what: str) -> Any:
+        """Text names an axis of the predictions, or a column of the frame that holds the data."""
+        if not isinstance(given, str):
+            return given
+        if isinstance(observed, pd.DataFrame) and given in observed:
+            return observed[given]
+        if given in (*self.cells.dims, *self.cells.coords):
+            return self.cells[given]
+        raise ModelError(
+            f"{what}={given!r} is not an axis of {self.name!r}, and predictions do not keep the model's other data. "
+            f"Pass the column itself, as in {what}=data[{given!r}]."
+        )
 
     def data(self, seen: Any) -> HostArray:
         """NaN where nothing was observed."""
@@ -162,4 +177,4 @@ def read_outcome(predicted: Any, observed: Any, name: str | None) -> Predictions
     if (exists := cells.coords.get(existence_of(str(site.name)))) is not None:
         replicates[:, ~exists.broadcast_like(cells).to_numpy().ravel()] = np.nan
     name = str(site.name or "outcome")
-    return Predictions(name, replicates, cells, _categories(name, whole, observed, replicates))
+    return Predictions(name, replicates, cells, _categories(name, whole, observed, replicates), site.origin)

@@ -90,8 +90,33 @@ def _note(ax: Axes, text: str) -> None:
     ax.annotate(text, (1, 1), xycoords="axes fraction", ha="right", va="top", size=8, color=style.GREY)
 
 
-def statistics(stat: Any) -> dict[str, Statistic]:
-    """By name, from one statistic, a list of them or a mapping."""
+def is_built_in(function: Statistic) -> bool:
+    return function in _STATISTICS.values()
+
+
+def _on_codes(function: Statistic, labels: list[Any]) -> Statistic:
+    """It gets codes that can be compared with their labels. NumPy would find that no code equals any text."""
+
+    def code_of(given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return [code_of(each) for each in given]
+        if isinstance(given, str) and given not in labels:
+            raise ModelError(f"The statistic compares the data with {given!r}, which is not among {labels}.")
+        return labels.index(given) if isinstance(given, str) else given.view(np.ndarray) if type(given) is Codes else given
+
+    class Codes(np.ndarray):
+        def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
+            plain = {key: tuple(code_of(each)) if key == "out" else each for key, each in options.items()}
+            return getattr(ufunc, method)(*code_of(inputs), **plain)
+
+        def __array_function__(self, called: Any, types: Any, inputs: Any, options: Any) -> Any:
+            return called(*code_of(inputs), **options) if called is np.isin else super().__array_function__(called, types, inputs, options)
+
+    return lambda values: function(values.view(Codes))
+
+
+def statistics(stat: Any, labels: list[Any] | None) -> dict[str, Statistic]:
+    """By name, from one statistic, a list of them or a mapping. `labels` are those of an ordered outcome."""
     found: dict[str, Statistic] = {}
     given = stat if isinstance(stat, list | tuple) else [stat]
     for name, each in stat.items() if isinstance(stat, dict) else ((None, each) for each in given):
@@ -103,7 +128,7 @@ def statistics(stat: Any) -> dict[str, Statistic]:
             )
         name = name or (each if isinstance(each, str) else getattr(each, "__name__", "<lambda>"))
         name = str(name).replace("<lambda>", "statistic")
-        found[name if name not in found else f"{name} {len(found) + 1}"] = function
+        found[name if name not in found else f"{name} {len(found) + 1}"] = _on_codes(function, labels) if labels else function
     if not found:
         raise ModelError("stat is empty. Name at least one statistic, as in stat='sd'.")
     return found

@@ -8,6 +8,7 @@ from scipy import stats
 
 import bayesdsl as bd
 from bayesdsl import dist
+from bayesdsl.results.angles import ORIGIN
 
 
 @pytest.fixture
@@ -130,3 +131,38 @@ def test_a_forecast_has_its_history_and_wholly_new_rows_have_none(rng):
     np.testing.assert_array_equal(drawn(figure, "held out").get_data(), [2000 + t[24:], y[24:]])
     with pytest.raises(bd.ModelError, match="observed has shape"):
         bd.plot.predictive(bd.predict(trend(t / 2), fit, seed=0), fit, x=t / 2)
+
+
+def test_text_names_an_axis_or_a_column_and_is_never_one_label_for_all(rng):
+    predicted = {"y": bd.as_draws(rng.normal(size=(100, 4)), chains=False)}
+    frame = pd.DataFrame({"y": [0.0, 1, 2, 3], "arm": list("abab")})
+    assert [ax.get_title("left") for ax in bd.plot.predictive(predicted, frame, by="arm").axes] == ["a", "b"]
+    assert len(bd.plot.predictive(predicted, frame["y"], by=predicted["y"].dims[-1]).axes) == 4
+    for what in ("x", "by"):
+        with pytest.raises(bd.ModelError, match=rf"{what}=data\['arm'\]"):
+            bd.plot.predictive(predicted, frame["y"], **{what: "arm"})
+
+
+def test_a_statistic_may_compare_an_ordered_outcome_with_its_labels(rng):
+    predicted = replicates(rng.integers(3, size=(100, 4)))
+    data = pd.Series(pd.Categorical(["poor", "good", "fair", "good"], ["poor", "fair", "good"], ordered=True))
+    shares = [lambda y: np.mean(y == "good"), lambda y: (y >= "fair").mean(), lambda y: np.isin(y, ["poor"]).mean()]
+    figure = bd.plot.predictive(predicted, data, stat=[*shares, "var", "median"])
+    assert [ax.lines[0].get_xdata()[0] for ax in figure.axes] == pytest.approx([0.5, 0.75, 0.25, 11 / 12, 1.5])
+    with pytest.raises(bd.ModelError, match="'Good', which is not among"):
+        bd.plot.predictive(predicted, data, stat=lambda y: np.mean(y == "Good"))
+
+
+def test_angles_are_not_cut_at_the_end_of_the_turn(rng):
+    def angles(centres):
+        predicted = replicates(rng.vonmises(centres, 30, (2000, len(centres))))
+        predicted["y"].encoding[ORIGIN] = -np.pi
+        return predicted, rng.vonmises(centres, 30)
+
+    predicted, data = angles(np.full(40, np.pi))
+    mean, sd = (ax.lines[0].get_xdata()[0] for ax in bd.plot.predictive(predicted, data, stat=["mean", "sd"]).axes)
+    assert (mean % (2 * np.pi), sd) == pytest.approx((stats.circmean(data), stats.circstd(data)), abs=0.01)
+    turning = np.linspace(2, 9, 40)
+    figure = bd.plot.predictive(*angles(turning), x=turning)
+    np.testing.assert_allclose(*drawn(figure, "median").get_xydata().T, atol=0.03)
+    np.testing.assert_allclose(*drawn(figure, "observed").get_offsets().T, atol=0.8)
