@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as nd
 from jax import lax
-from jax.scipy.special import log_ndtr
+from jax.scipy.special import i0e, i1e, log_ndtr
 from numpyro.distributions import transforms
 
 from bayesdsl.dist.densities import GAMMA_POISSON, TRUNCATED, label_weights, side_by_side
@@ -44,6 +44,30 @@ def mean_of(d: Any, low: End = None, high: End = None) -> Array:
     base, ends = unwrap(d).base, [None if end is None else jnp.asarray(end, float) for end in (low, high)]
     shape = np.broadcast_shapes(d.shape(), *(end.shape for end in ends if end is not None))
     return jnp.broadcast_to(jnp.asarray(_mean(base, *ends), float), shape)
+
+
+@unvalidated()
+def mean_cosine(d: Any, direction: float) -> Array:
+    """The mean of cos(x - direction), for a distribution that `is_von_mises`."""
+    base = unwrap(d).base
+    if type(base) is nd.VonMises:
+        concentration = jnp.asarray(base.concentration, float)
+        found = i1e(concentration) / i0e(concentration) * jnp.cos(base.loc - direction)
+    elif type(base) is nd.Uniform:
+        found = (jnp.sin(base.high - direction) - jnp.sin(base.low - direction)) / (base.high - base.low)
+    elif type(base) in MIXTURES:
+        each = [mean_cosine(part, direction) for part in parts_of(base)]
+        stacked = each[0] if type(base) is nd.MixtureSameFamily else jnp.stack(jnp.broadcast_arrays(*each), -1)
+        found = (jnp.exp(label_weights(base.mixing_distribution)) * stacked).sum(-1)
+    else:
+        raise NotImplementedError
+    return jnp.broadcast_to(found, d.shape())
+
+
+def is_von_mises(d: Any) -> bool:
+    """Or a mixture with such a part."""
+    base = unwrap(d).base
+    return type(base) is nd.VonMises or (type(base) in MIXTURES and any(map(is_von_mises, parts_of(base))))
 
 
 def categories(d: Any) -> int:

@@ -20,7 +20,7 @@ from scipy import sparse
 
 from bayesdsl.dist.completing import completed
 from bayesdsl.dist.markov import Markov
-from bayesdsl.dist.means import categories, chances, mean_of
+from bayesdsl.dist.means import categories, chances, is_von_mises, mean_cosine, mean_of
 from bayesdsl.dist.scoring import log_part, unwrap
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.jacobian import is_affine, sparsity
@@ -40,8 +40,13 @@ _REACH = 8.4  # of their grid, in standard deviations
 _HAS_MEAN = "has a mean"
 
 _Values = dict[str, Array]
+_Join = Callable[[Array, Array], Array]
+"""Makes one number of the mean sine and the mean cosine of an angle."""
 _Sums = dict[str, tuple[Array, Array]]
-"""By outcome, a weighted sum of means and the sum of the weights, which is 0 in cells that do not exist."""
+"""By outcome, a weighted sum of means and the sum of the weights, which is 0 in cells that do not exist.
+
+The mean of an angle is a complex number here, so that it is averaged on the circle.
+"""
 
 
 class Averager(Simulator):
@@ -81,7 +86,7 @@ class Averager(Simulator):
             drawn = {name: values[name] for name in sites}
             sums = means.terms(drawn, messages) if average is None else average(drawn, random.fork())
             for name, (total, weight) in sums.items():
-                values[name] = jnp.where(weight > 0, total / weight, jnp.nan)
+                values[name] = jnp.where(weight > 0, jnp.angle(total) if jnp.iscomplexobj(total) else total / weight, jnp.nan)
                 validity[name][_HAS_MEAN] = jnp.isfinite(total).all()
             return {name: values[name] for name in wanted}, validity
 
@@ -179,11 +184,11 @@ class _Means:
 
     def at(self, values: _Values, names: Collection[str]) -> _Values:
         """The mean of each statement, given the values of all the others."""
-        return {name: mean for name, (mean, _) in self._with_masks(values, names).items()}
+        return {name: mean for name, (mean, _) in self._with_masks(values, names, jnp.arctan2).items()}
 
     def terms(self, values: _Values, messages: Mapping[str, Message] | None = None) -> _Sums:
         """`messages` are those of a run at these values, if one has been made."""
-        masked = self._with_masks(values, self.outcomes, messages).items()
+        masked = self._with_masks(values, self.outcomes, lambda sine, cosine: cosine + 1j * sine, messages).items()
         return {name: (jnp.where(exists, mean, 0), exists * 1.0) for name, (mean, exists) in masked}
 
     def at_mean_noise(self, values: _Values, _: RandomStream) -> _Sums:
@@ -243,7 +248,7 @@ class _Means:
         return values | {name: messages[name]["value"] for name in self.noise}
 
     def _with_masks(
-        self, values: _Values, names: Collection[str], messages: Mapping[str, Message] | None = None
+        self, values: _Values, names: Collection[str], as_angle: _Join, messages: Mapping[str, Message] | None = None
     ) -> _Sums:
         """An observation that keeps its data is freed for a run of its own, which leaves out its gaps and censoring."""
         messages, found = messages or self._messages(self.body, values), {}
@@ -253,15 +258,17 @@ class _Means:
                 freed = dataclasses.replace(self.body, freed=self.body.freed | {name})
                 message = self._messages(freed, values | {name: jnp.asarray(message["value"])})[name]
             d, value = distribution_of(message), jnp.asarray(message["value"])
-            mean, mask = self._mean(message, d, value), unwrap(d).mask
+            mean, mask = self._mean(message, d, value, as_angle), unwrap(d).mask
             exists = True if mask is None else jnp.broadcast_to(mask, unwrap(d).shape)
             found[name] = mean, jnp.expand_dims(exists, range(jnp.ndim(exists), mean.ndim))
         return found
 
-    def _mean(self, message: Message, d: nd.Distribution, value: Array) -> Array:
+    def _mean(self, message: Message, d: nd.Distribution, value: Array, as_angle: _Join) -> Array:
         name, pieces = message["name"], [each for each, _ in message.get("pieces", [(d, value)])]
         count = max(map(categories, pieces)) if name in self.outcomes else 0
         try:
+            if is_von_mises(d) and name not in self.known:
+                return as_angle(mean_cosine(d, np.pi / 2), mean_cosine(d, 0))
             first, *later = (chances(each, count) if count else mean_of(each) for each in pieces)
         except NotImplementedError:
             raise ModelError(

@@ -1,5 +1,6 @@
 """`expect`: the mean of each outcome given each draw of a fit, and contrasts between two such results."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from bayesdsl.numerics.arrays import float64
 from bayesdsl.predictive.averaging_out import Averager
 from bayesdsl.predictive.mixing import ModelAverage
 from bayesdsl.predictive.predict import as_asked, for_each_draw, prepared
+from bayesdsl.results.angles import ORIGIN, origin_of, wrap
 from bayesdsl.results.draws import SAMPLE_DIMS, is_reordering
 from bayesdsl.results.fit import Draws, Fit, in_groups
 from bayesdsl.sampling.options import chosen_seed
@@ -23,17 +25,21 @@ from bayesdsl.sampling.options import chosen_seed
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Expected(Draws):
-    """Draws of expected values. `a - b` and `a / b` compare the outcomes of two of them, draw by draw.
+    """Draws of expected values. `a - b` and `a / b` compare two of them, draw by draw.
+
+    A contrast has the outcomes, and the deterministic quantities that differ between its two sides.
 
     Attributes:
         dataset: All the draws, as an `xarray.Dataset`.
         seed: The seed that gives them again.
         outcomes: The names of the outcomes.
         origin: What tells apart the fits that the draws may come from.
+        derived: The names of the deterministic quantities.
     """
 
     outcomes: tuple[str, ...] = ()
     origin: tuple[Any, ...] = ()
+    derived: tuple[str, ...] = ()
 
     def __sub__(self, other: "Expected") -> "Expected":
         return self._compared(operator.sub, other) if isinstance(other, Expected) else NotImplemented
@@ -48,7 +54,13 @@ class Expected(Draws):
                 "A contrast pairs the draws of its two sides, so both must come from the same model and fit, with the "
                 "same draws=."
             )
-        found = {name: operation(*_paired(name, self[name], other[name])) for name in self.outcomes}
+        found = {name: _contrast(operation, name, self[name], other[name]) for name in self.outcomes}
+        for name in [name for name in self.derived if name in self and name in other]:
+            if not self[name].equals(other[name]):
+                with contextlib.suppress(ModelError, ValueError), np.errstate(all="ignore"):  # its rows have no pairs
+                    contrast = _contrast(operation, name, self[name].astype(float), other[name].astype(float))
+                    xr.align(contrast, *found.values(), join="exact", copy=False)
+                    found[name] = contrast
         return replace(self, dataset=xr.Dataset(found))
 
 
@@ -62,8 +74,9 @@ def expect(
 ) -> Expected:
     """The expected value of each outcome given each posterior draw, like `posterior_epred` in brms.
 
-    A categorical or ordinal outcome gives the probability of each category, along a last axis. Censoring is ignored.
-    Unknowns that belong to new rows, and outcomes that feed later ones, are averaged out.
+    A categorical or ordinal outcome gives the probability of each category, along a last axis, and an angle gives its
+    mean direction. Censoring is ignored. Unknowns that belong to new rows, and outcomes that feed later ones, are
+    averaged out.
 
     Args:
         m: The model, bound to the fitted rows or to new ones. Its outcomes may be `None`. For a model average, pass
@@ -77,7 +90,7 @@ def expect(
 
     Returns:
         `Draws` in the order of the fit's, of the outcomes' means and of the sites and deterministics. Two results can
-        be subtracted or divided, which gives the contrast of each outcome.
+        be subtracted or divided, which gives the contrast of each outcome and of each deterministic that differs.
 
     Example:
         >>> @bd.model
@@ -108,7 +121,8 @@ def expect(
         dataset = for_each_draw(averager, replace(found, statements=replace(statements, dims=dims)), nodes, fit)
     dataset = as_asked(found, dataset, fit).assign_coords(_categories(as_model(m).statements, fit, chances, dataset))
     outcomes = tuple(averager.nodes)
-    return Expected(in_groups(dataset, (), "", "predictions"), seed, outcomes, (fit.fingerprint, fit.seed))
+    origin, derived = (fit.fingerprint, fit.seed), tuple(statements.deterministics)
+    return Expected(in_groups(dataset, (), "", "predictions"), seed, outcomes, origin, derived)
 
 
 def _categories(statements: Statements, fit: Fit, outcomes: list[str], dataset: xr.Dataset) -> dict[str, Any]:
@@ -121,6 +135,15 @@ def _categories(statements: Statements, fit: Fit, outcomes: list[str], dataset: 
                 labels = axis.levels
         if labels is not None and len(labels) == dataset.sizes[f"{name}_category"]:
             found[f"{name}_category"] = labels.to_numpy()
+    return found
+
+
+def _contrast(operation: Callable[[Any, Any], Any], name: str, left: xr.DataArray, right: xr.DataArray) -> xr.DataArray:
+    """The difference of two angles is the shorter turn from one to the other."""
+    found: xr.DataArray = operation(*_paired(name, left, right))
+    if operation is operator.sub and origin_of(left) is not None:
+        found = found.copy(data=wrap(found.to_numpy(), -np.pi))
+        found.encoding[ORIGIN] = -np.pi
     return found
 
 

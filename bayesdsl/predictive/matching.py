@@ -45,6 +45,8 @@ class Matched:
     """Sites that the fit did not store, and that no outcome needs."""
     added: dict[str, int] = field(default_factory=dict)
     """By axis, how many fitted rows were put before those that the user asked for."""
+    across_rows: list[str] = field(default_factory=list)
+    """Deterministics, such as a total, that take in those added rows, and so are not what the user asked for."""
     continues: bool = False
     """Whether the rows are the fitted ones followed by others, as in a forecast."""
 
@@ -109,8 +111,13 @@ def matched(m: Model, fit: Any, draws: Posterior, *, may_add_levels: bool) -> Ma
 def matched_with_tied_rows(m: Model, fit: Fit, *, may_add_levels: bool) -> Matched:
     """The same, after the fitted rows have been put before any new ones that depend on them."""
     draws = Posterior(fit)
-    m, added = with_fitted_rows_first(m.declared, fit, _changes(m, fit, _fitted_levels(draws)))
-    return replace(matched(m, fit, draws, may_add_levels=may_add_levels), added=added)
+    whole, added = with_fitted_rows_first(m.declared, fit, _changes(m, fit, _fitted_levels(draws)))
+    across_rows = [
+        name
+        for name, node in whole.statements.deterministics.items()
+        if added.keys().isdisjoint(whole.statements.dims[name]) and node != m.declared.statements.deterministics[name]
+    ]
+    return replace(matched(whole, fit, draws, may_add_levels=may_add_levels), added=added, across_rows=across_rows)
 
 
 def _changes(m: Model, fit: Any, levels: Mapping[str, pd.Index]) -> Changes:

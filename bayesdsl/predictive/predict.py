@@ -144,7 +144,7 @@ def as_asked(found: Matched, dataset: xr.Dataset, fit: Fit) -> xr.Dataset:
                 padded = np.pad(seen.astype(float), [(0, each) for each in room], constant_values=np.nan)
                 dataset = dataset.assign_coords({history_of(str(name)): (dataset[name].dims[2:], padded)})
     kept = {dim: slice(count, None) for dim, count in found.added.items() if dim in dataset.dims}
-    dataset = dataset.isel(kept)
+    dataset = dataset.drop_vars(found.across_rows, errors="ignore").isel(kept)
     return dataset.assign_coords({dim: np.arange(dataset.sizes[dim]) for dim in kept})
 
 

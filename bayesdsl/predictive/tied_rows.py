@@ -24,7 +24,7 @@ from bayesdsl.language.statements import Statements, steps_of
 from bayesdsl.language.tracing import trace
 from bayesdsl.numerics.arrays import HostArray, Shape, positions
 from bayesdsl.predictive.probes import SiteAxis, growth, in_form_of, is_near, trial_points
-from bayesdsl.predictive.rebinding import Changes, time_axis
+from bayesdsl.predictive.rebinding import Changes, parents, time_axis
 from bayesdsl.results.fit import Fit
 
 
@@ -113,13 +113,15 @@ def with_fitted_rows_first(m: Model, fit: Fit, changes: Changes) -> tuple[Model,
         shuffled = _traced(in_order(order))
         is_by_label = any(len(levels) == old + new for levels in statements.coords.values())
         if not is_by_label and shuffled is not None and _is_exchangeable(statements, before, shuffled, order):
-            return whole, {
+            added = {
                 dim: length
                 for name, axis in growth(statements, before)
                 if (dim := statements.dims[name][axis]) not in statements.coords
                 and statements.quantities[name].shape[axis]
                 == (length := before.quantities[name].shape[axis]) + m.statements.quantities[name].shape[axis]
             }
+            if _reads_the_new_elements(statements, before, m.statements):
+                return whole, added
     return m, {}
 
 
@@ -198,6 +200,27 @@ def _reaches_new_rows(name: str, statements: Statements, before: Statements) -> 
 def _leading(part: Shape, whole: Shape) -> HostArray:
     """Flat, whether each element is in the first corner."""
     return np.isin(positions(whole), positions(whole)[tuple(map(slice, part))]).ravel()
+
+
+def _reads_the_new_elements(statements: Statements, before: Statements, alone: Statements) -> bool:
+    """Whether the new rows still do so after the fitted ones. With `f[codes]` they would read the fitted elements."""
+    tied = {name for name, _ in _tied(statements, before) if name in parents(statements)}
+    if not tied:
+        return True
+
+    def readers(each: Statements, is_new: Mapping[str, Any]) -> HostArray:
+        """For each other statement, how many of its terms move with the new elements."""
+        terms = [each.factors[name].terms for name in alone.factors if name not in tied and name in statements.factors]
+        moved = [np.zeros(node.shape, bool) for node in terms]
+        for point in trial_points(each):
+            shifted = {**point, **{name: point[name] + 0.3 * is_new[name] for name in tied}}
+            for flags, old, new in zip(moved, *(evaluate_on_host(terms, at) for at in (point, shifted)), strict=True):
+                flags |= old != new
+        return np.array([flags.sum() for flags in moved])
+
+    shapes = {name: statements.sites[name].shape for name in tied}
+    is_new = {name: ~_leading(before.sites[name].shape, shape).reshape(shape) for name, shape in shapes.items()}
+    return bool((readers(statements, is_new) >= readers(alone, dict.fromkeys(tied, True))).all())
 
 
 def _is_exchangeable(statements: Statements, before: Statements, shuffled: Statements, order: HostArray) -> bool:

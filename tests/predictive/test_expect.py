@@ -118,3 +118,27 @@ def test_a_weighted_row_is_predicted_as_one_row(fit):
     assert_moments(drawn - lines(fit), 0, 1)
     assert drawn["y (weights)"].values.tolist() == [1, 5, 2]
     assert_moments(bd.simulate(m, given={"b": 1.0}, seed=0)["y"], NEW, 1)
+
+
+@pytest.mark.slow
+def test_a_contrast_has_the_deterministics_that_differ(fit):
+    def with_totals(line, y):
+        bd.deterministic("total", line.sum())
+        bd.deterministic("same", jnp.ones(2))
+        normal(line, y)
+
+    contrast = bd.expect(regression(X, with_totals), fit) - bd.expect(regression(NEW[:1], with_totals), fit)
+    assert list(contrast) == ["y", "total"]
+    np.testing.assert_allclose(contrast["total"], fit["b"] * (X.sum() - NEW[0]))
+
+
+@pytest.mark.slow
+def test_angles_are_averaged_and_compared_on_the_circle(fit):
+    def veering(line, y):
+        loc = bd.sample("u", dist.Normal(np.pi + line, 0.5))[:, None] + np.array([-0.4, 0.4])
+        bd.observe("y", dist.Mixture(dist.Categorical(np.array([0.3, 0.7])), dist.VonMises(loc, np.array([2.0, 9]))), y)
+
+    first, second = (bd.expect(regression(x, veering), fit) for x in (NEW, -NEW))
+    lean = np.angle(np.sum([0.3, 0.7] * special.i1([2, 9]) / special.i0([2, 9]) * np.exp([-0.4j, 0.4j])))
+    np.testing.assert_allclose(np.exp(1j * first["y"]), np.exp(1j * (np.pi + lines(fit) + lean)), atol=1e-6)
+    np.testing.assert_allclose((first - second)["y"], np.angle(np.exp(2j * lines(fit))), atol=1e-6)

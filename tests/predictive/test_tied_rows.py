@@ -179,3 +179,17 @@ def test_an_outcome_with_new_labels_is_never_drawn_without_its_data():
     np.testing.assert_allclose(found, b * NEW + kriged(Y - b * X, kernel(BOTH, NOISE))[0], atol=1e-9)
     with pytest.raises(bd.ModelError, match="all the fitted levels"):
         bd.expect(model([*"hij"], NEW), fit, new_levels="sample")
+
+
+@pytest.mark.slow
+def test_the_fitted_rows_never_stand_in_for_new_rows_alone():
+    @bd.model
+    def coded(x, codes=None, y=None):
+        f = bd.sample("f", dist.MultivariateNormal(0, kernel(x)))
+        bd.deterministic("total", f.sum())
+        bd.observe("y", dist.Normal(f if codes is None else f[codes], NOISE), y)
+
+    fit = bd.fit(coded(X, np.arange(7), Y), seed=0)
+    with pytest.raises(bd.ModelError, match="followed by the new rows"):
+        bd.expect(coded(NEW, np.arange(3)), fit)
+    assert list(bd.expect(coded(NEW), fit)) == ["f", "y"]
