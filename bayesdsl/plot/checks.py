@@ -90,7 +90,9 @@ def predictive(
             expected, sample, drawn = censored(expected.values, sample.values, *bounds[:, cells])
             remark, intervals = censored_in_words(expected, sample, prob), intervals + drawn
         if along is not None and outcome.origin is not None:
-            expected, sample = map(Sample.exact, angles.along(expected.values, sample.values, along[cells], outcome.origin))
+            expected, sample = map(
+                Sample.exact, angles.along(expected.values, sample.values, along[cells], outcome.origin)
+            )
         for (title, function), ax in zip(statistics.items(), panels, strict=False):
             across, up = outcome.name, "count"
             if function is not None:

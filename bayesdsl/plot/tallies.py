@@ -102,7 +102,9 @@ def _on_codes(function: Statistic, labels: list[Any]) -> Statistic:
             return [code_of(each) for each in given]
         if isinstance(given, str) and given not in labels:
             raise ModelError(f"The statistic compares the data with {given!r}, which is not among {labels}.")
-        return labels.index(given) if isinstance(given, str) else given.view(np.ndarray) if type(given) is Codes else given
+        return (
+            labels.index(given) if isinstance(given, str) else given.view(np.ndarray) if type(given) is Codes else given
+        )
 
     class Codes(np.ndarray):
         def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
@@ -110,7 +112,11 @@ def _on_codes(function: Statistic, labels: list[Any]) -> Statistic:
             return getattr(ufunc, method)(*code_of(inputs), **plain)
 
         def __array_function__(self, called: Any, types: Any, inputs: Any, options: Any) -> Any:
-            return called(*code_of(inputs), **options) if called is np.isin else super().__array_function__(called, types, inputs, options)
+            return (
+                called(*code_of(inputs), **options)
+                if called is np.isin
+                else super().__array_function__(called, types, inputs, options)
+            )
 
     return lambda values: function(values.view(Codes))
 
@@ -128,7 +134,9 @@ def statistics(stat: Any, labels: list[Any] | None) -> dict[str, Statistic]:
             )
         name = name or (each if isinstance(each, str) else getattr(each, "__name__", "<lambda>"))
         name = str(name).replace("<lambda>", "statistic")
-        found[name if name not in found else f"{name} {len(found) + 1}"] = _on_codes(function, labels) if labels else function
+        found[name if name not in found else f"{name} {len(found) + 1}"] = (
+            _on_codes(function, labels) if labels else function
+        )
     if not found:
         raise ModelError("stat is empty. Name at least one statistic, as in stat='sd'.")
     return found

@@ -86,7 +86,9 @@ class Averager(Simulator):
             drawn = {name: values[name] for name in sites}
             sums = means.terms(drawn, messages) if average is None else average(drawn, random.fork())
             for name, (total, weight) in sums.items():
-                values[name] = jnp.where(weight > 0, jnp.angle(total) if jnp.iscomplexobj(total) else total / weight, jnp.nan)
+                values[name] = jnp.where(
+                    weight > 0, jnp.angle(total) if jnp.iscomplexobj(total) else total / weight, jnp.nan
+                )
                 validity[name][_HAS_MEAN] = jnp.isfinite(total).all()
             return {name: values[name] for name in wanted}, validity
 
