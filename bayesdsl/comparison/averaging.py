@@ -11,6 +11,7 @@ from scipy.special import softmax
 
 from bayesdsl.comparison.choosing import checked_fits, drawn_once, model_shares
 from bayesdsl.comparison.evidence import SHARED_ESS, evidence_sharing
+from bayesdsl.errors import ModelError
 from bayesdsl.language.model import Model
 from bayesdsl.language.row_inputs import recorded_arguments
 from bayesdsl.predictive.matching import NO_SITE
@@ -64,6 +65,11 @@ def model_average(
             for label, m in models.items()
         ]
         probabilities = dict(zip(models, softmax(logs), strict=True))
+    if isinstance(probabilities, pd.DataFrame) and "probability" not in probabilities:
+        raise ModelError(
+            "This table has no 'probability' column, since it was made without the evidence. Call bd.compare with "
+            "criteria='evidence', or give weights of your own as {label: weight}."
+        )
     given = probabilities["probability"] if isinstance(probabilities, pd.DataFrame) else probabilities
     shares = dict(zip(models, model_shares("probabilities", models, given).tolist(), strict=True))
     whole = {

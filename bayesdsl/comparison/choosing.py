@@ -16,7 +16,7 @@ from bayesdsl.comparison.criteria import deviance_criterion, maximised
 from bayesdsl.comparison.evidence import CHAINS, SHARED_ESS, evidence_sharing
 from bayesdsl.comparison.loo import Loo, leave_one_out, paired_error
 from bayesdsl.comparison.normalisers import shared_improper
-from bayesdsl.comparison.units import Units, units_of
+from bayesdsl.comparison.units import Units, units_of_model
 from bayesdsl.comparison.validity import refuse_different_data
 from bayesdsl.errors import FitWarning, ModelError, Problem, quoted, warn
 from bayesdsl.language.model import Model, as_model
@@ -73,7 +73,7 @@ def compare(
     seed, fits, wanted = chosen_seed(seed), checked_fits(models, fits), _wanted(criteria)
     weights = model_shares("prior", models, prior)
     with float64():  # a mistake in by= is an error, and comes before any fit
-        units = {label: units_of(m.declared.statements, by) for label, m in models.items() if by is not None}
+        units = {label: units_of_model(m, by) for label, m in models.items() if by is not None}
     rows = [
         _Row(m, [other for other in models.values() if other is not m], fits.get(label), len(models) * seed + k)
         for k, (label, m) in enumerate(models.items())
@@ -95,6 +95,13 @@ def compare(
 def checked_fits(models: Any, fits: Mapping[Any, Fit] | None) -> Mapping[Any, Fit]:
     if not isinstance(models, Mapping) or not models:
         raise ModelError(f"Give the models as a dictionary, {{label: model}}; got {models!r}.")
+    if any(isinstance(each, Fit | Loo) for each in models.values()):
+        raise ModelError(
+            "Give the models themselves, as {label: model}, and not their fits or LOO results. To reuse the fits, add "
+            "fits={label: fit}."
+        )
+    if fits and all(label in fits for label in models):  # then no other label is a misspelling
+        fits = {label: fits[label] for label in models}
     for label, each in (fits or {}).items():
         if label not in models:
             raise ModelError(f"fits= names {label!r}, which is not among the models {list(models)}.")
@@ -156,8 +163,7 @@ class _Row:
                 problems += [each for each in getattr(draws, "problems", ()) if each.kind != "label_switching"]
                 if "loo" in wanted:
                     with self._noting():
-                        rivals = [each.declared.statements for each in self._rivals]
-                        units = units or units_of(m.declared.statements, None, rivals)
+                        units = units or units_of_model(m, None, self._rivals)
                         self.loo = leave_one_out(m, draws, units, self._seed)
                         self.figures |= {"elpd_loo": self.loo.elpd, "elpd_se": self.loo.se}
                         self.notes += self.loo.notes

@@ -16,7 +16,7 @@ from bayesdsl.comparison.criteria import factors_in_the_prior
 from bayesdsl.comparison.left_out_fits import Refitter, columns
 from bayesdsl.comparison.local_unknowns import Choice, Dependencies, Stored, stored_draws
 from bayesdsl.comparison.unit_densities import UnitDensities
-from bayesdsl.comparison.units import Units, units_of
+from bayesdsl.comparison.units import Units, units_of_model
 from bayesdsl.errors import ModelError, Problem, quoted, warn
 from bayesdsl.graph.evaluate import evaluate_on_host
 from bayesdsl.language.model import Model, as_model
@@ -31,9 +31,11 @@ from bayesdsl.sampling.options import Budget, chosen_seed
 MOST_REFITS = 20
 _HIGHEST_K = 0.7
 _DOUBTFUL_K = 0.4
-"""Once some units have failed, mending these too costs little more."""
-_SMALL_SHARE = 0.004
-"""If no draw has more of the weight than this, the shape of the weights' tail does not matter."""
+"""Once some of a few units have failed, mending these too costs little more."""
+_SMALL_SHARE, _SMALL_WEIGHT, _FEW_DRAWS = 0.004, 4, 400
+"""The tail of the weights does not matter if no draw has more than this share, or this many times the mean weight."""
+_FEW_UNITS = 500
+"""Smoothing trades variance for bias. Over more units than this, their biases add up to more than the noise saved."""
 _FEWEST_FOR_A_TAIL = 25
 _PUSHED_DRAWS, _PUSHES = 40, (0.3, 1, 3)
 
@@ -45,6 +47,7 @@ class Loo:
     Attributes:
         elpd: The expected log predictive density, summed over the units. Higher is better.
         se: Its standard error, which comes from the finite number of units.
+        p_loo: The effective number of parameters. Unknowns that belong to one unit do not count.
         pointwise: The log predictive density of each unit, as a labelled `xarray.DataArray`.
         pareto_k: The Pareto k of each unit's importance weights. It is 0 for a unit that was refitted, and for one
             whose weights are all about equal.
@@ -57,6 +60,7 @@ class Loo:
 
     elpd: float
     se: float
+    p_loo: float
     pointwise: xr.DataArray
     pareto_k: xr.DataArray
     weights: xr.DataArray
@@ -71,7 +75,7 @@ class Loo:
         lines = [
             f"LOO: elpd {rounded(self.elpd, 0.1)}, with standard error {self.se:.3g}, over "
             f"{int(self.weights.sum()):,} {what}",
-            f"The largest Pareto k is {float(self.pareto_k.max()):.2f}.",
+            f"p_loo is {self.p_loo:.1f}, and the largest Pareto k is {float(self.pareto_k.max()):.2f}.",
         ]
         if self.refitted:
             lines.append(f"The model was refitted without each of {quoted(self.refitted)}.")
@@ -95,7 +99,7 @@ def loo(m: Model, fit: Fit, *, by: Any = None, seed: int | None = None) -> Loo:
         seed: Fixes any refits. Left out, one is drawn.
 
     Returns:
-        A `Loo`, with `.elpd`, its standard error `.se`, and `.pointwise` and `.pareto_k` for each unit.
+        A `Loo`, with `.elpd`, its standard error `.se`, `.p_loo`, and `.pointwise` and `.pareto_k` for each unit.
 
     Example:
         >>> @bd.model
@@ -108,7 +112,7 @@ def loo(m: Model, fit: Fit, *, by: Any = None, seed: int | None = None) -> Loo:
     """
     require_same_model(as_model(m), fit, "loo")
     with float64():
-        found = leave_one_out(m, fit, units_of(m.declared.statements, by), chosen_seed(seed))
+        found = leave_one_out(m, fit, units_of_model(m, by), chosen_seed(seed))
     warn(found.problems)
     return found
 
@@ -129,7 +133,8 @@ def leave_one_out(m: Model, fit: Draws, units: Units, seed: int) -> Loo:
     problems += [each for each in getattr(fit, "problems", ()) if each.kind != "label_switching"]
     pointwise, k = (units.copies.copy(data=each.reshape(units.copies.shape)) for each in (scores.log, scores.k))
     elpd, se = _sum_with_error(scores.log, units.copies.to_numpy().ravel())
-    return Loo(elpd, se, pointwise, k, units.copies, units.named(refitted), notes, problems, seed, units)
+    p_loo = float(units.copies.to_numpy().ravel() @ scores.fitted) - elpd
+    return Loo(elpd, se, p_loo, pointwise, k, units.copies, units.named(refitted), notes, problems, seed, units)
 
 
 def _sum_with_error(pointwise: HostArray, copies: HostArray) -> tuple[float, float]:
@@ -156,7 +161,9 @@ class _Scores:
         self._dependencies = Dependencies(statements, units, self._draws[0])
         self.log, self.k = np.zeros(units.count), np.full(units.count, np.inf)
         self._is_unsettled = np.zeros(units.count, bool)
-        self._densities: list[UnitDensities] = []
+        self.fitted = np.zeros(units.count)
+        """The log density of each unit, given all the data."""
+        self._densities: list[tuple[Choice, UnitDensities]] = []
         self._source = np.full(units.count, -1)
         """Which of the `_densities` each estimate comes from."""
         first = self._dependencies.first_choices()
@@ -164,7 +171,8 @@ class _Scores:
             self._try(choice)
         for choice in first:
             if (self.k[choice.units] > _HIGHEST_K).any():
-                for further in self._dependencies.further_choices(choice, choice.units & (self.k > _DOUBTFUL_K)):
+                lowest = _DOUBTFUL_K if units.count <= _FEW_UNITS else _HIGHEST_K
+                for further in self._dependencies.further_choices(choice, choice.units & (self.k > lowest)):
                     self._try(further)
         self.k[_bounding_units(statements, units, *self._draws)] = np.inf
 
@@ -172,13 +180,17 @@ class _Scores:
         densities = UnitDensities(self._dependencies, choice, self._draws[0])
         (draws, count), units = densities.thinned(*self._draws), densities.units
         Budget({"LOO": 8 * len(units)}).require(numbers_a_row(count), "Leave out larger units with by=.")
-        log, k, share = left_out_densities(densities.in_batches(draws, count), count, len(units))
-        k = np.where((k == -np.inf) | ((k > _HIGHEST_K) & (share < _SMALL_SHARE)), 0, np.nan_to_num(k, nan=np.inf))
-        is_better = (self._source[units] < 0) | ~densities.is_unsettled
+        found = left_out_densities(densities.in_batches(draws, count), count, len(units))
+        is_even = found.share < max(_SMALL_SHARE, _SMALL_WEIGHT / max(count, _FEW_DRAWS))
+        k = np.where((found.k == -np.inf) | ((found.k > _HIGHEST_K) & is_even), 0, np.nan_to_num(found.k, nan=np.inf))
+        log = np.where((k <= _HIGHEST_K) & (self._units.count > _FEW_UNITS), found.unsmoothed, found.smoothed)
+        is_first = self._source[units] < 0
+        self.fitted[units[is_first]] = found.fitted[is_first]
+        is_better = is_first | ~densities.is_unsettled
         units = units[is_better]
         self.log[units], self.k[units], self._source[units] = log[is_better], k[is_better], len(self._densities)
         self._is_unsettled[units] = densities.is_unsettled[is_better]
-        self._densities.append(densities)
+        self._densities.append((choice, densities))
 
     def refit(self, m: Model, seed: int) -> tuple[HostArray, list[Problem]]:
         """The worst units first. Gives those that were refitted, and the problems of their fits."""
@@ -186,7 +198,10 @@ class _Scores:
         failed = failed[np.argsort(-self.k[failed], kind="stable")][:MOST_REFITS]
         refitter, refitted, problems = Refitter(m, self._draws, self._dependencies, seed), [], []
         for source in np.unique(self._source[failed]):
-            densities, own = self._densities[source], failed[self._source[failed] == source]
+            (choice, densities), own = self._densities[source], failed[self._source[failed] == source]
+            if densities.is_costly and 2 * len(own) < len(densities.units):
+                choice = choice._replace(units=np.isin(np.arange(self._units.count), own))
+                densities = UnitDensities(self._dependencies, choice, self._draws[0])
             for unit, in_full_fit in zip(own, columns(densities, self._draws, own).T, strict=True):
                 try:
                     self.log[unit], doubts = refitter.density(unit, densities, in_full_fit)

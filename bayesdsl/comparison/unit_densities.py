@@ -50,6 +50,7 @@ _UNSETTLED = 0.1
 _SLOWER = 3
 """Sums by group, within loops, take longer than their counted work says."""
 _MOST_TRIAL_WORK = 1e10
+_COSTLY_WORK = 1e6
 _NUMBERS_AT_ONCE = 2**15
 _FEWEST_AT_ONCE, _MOST_AT_ONCE = 4, 32
 
@@ -84,6 +85,11 @@ class UnitDensities:
             size = batch_size(layout.term_count * max(layout.width, 1), _MOST_AT_ONCE, _NUMBERS_AT_ONCE)
             self._batch = max(size, _FEWEST_AT_ONCE)
             self._level = self._settled(self._needed(draws))
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a pass over the draws takes longer than compiling a program for fewer units."""
+        return self._integrand is not None and self._work(self._level) > _COSTLY_WORK
 
     def thinned(self, draws: Stored, count: int) -> tuple[Stored, int]:
         """Fewer draws where the work is large, and their number."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,14 @@ import xarray as xr
 from bayesdsl.comparison.validity import frequencies
 from bayesdsl.errors import ModelError, quoted
 from bayesdsl.graph.jacobian import sparsity
+from bayesdsl.language.binding import is_rows
 from bayesdsl.language.checks import rows_in_words
+from bayesdsl.language.model import Model
 from bayesdsl.language.statements import Statements, steps_of
 from bayesdsl.numerics.arrays import HostArray, Shape
 from bayesdsl.numerics.sparse import row_of_entries
 from bayesdsl.predictive.pointwise import ELLIPTICAL, has_data, in_order, row_labels, seen_cells
+from bayesdsl.results.draws import is_reordering
 
 
 class Pairs(NamedTuple):
@@ -40,6 +43,8 @@ class Units:
     totals: HostArray
     """The sum of each unit's data, by which the units of two models are matched."""
     is_by_row: bool
+    columns: dict[str, HostArray] = field(default_factory=dict)
+    """Where the units are the rows of one outcome: the model's inputs that have a value for each, by name."""
 
     @property
     def count(self) -> int:
@@ -52,14 +57,17 @@ class Units:
         return list(axes[0]) if len(axes) == 1 else list(zip(*axes, strict=True))
 
     def paired_with(self, other: "Units") -> Pairs | None:
-        """With the units of another model that hold the same data: by label, in order, or by value if none repeats."""
+        """With the units of another model that hold the same data: by label, by their values if those tell the rows
+        of one model apart, or else in order."""
         orders = [(np.arange(self.count), np.arange(other.count))]
         if not self.is_by_row:
             orders.insert(
                 0, (orders[0][0], other.copies.get_index(*other.copies.dims).get_indexer(self.named(orders[0][0])))
             )
-        if len(np.unique(self.totals)) == self.count:
-            orders.append((np.argsort(self.totals), np.argsort(other.totals)))
+        shared = [name for name in self.columns if name in other.columns and self._has_alike(other, name)]
+        kinds = _kinds(self, other, shared)
+        if any(len(np.unique(each)) == len(each) for each in kinds):
+            orders.insert(0 if shared else len(orders), (np.argsort(kinds[0]), np.argsort(kinds[1])))
         for ours, theirs in orders:
             # A row with a frequency weight pairs with as many rows that are written out.
             own_ends, other_ends = (
@@ -74,6 +82,51 @@ class Units:
                 if np.allclose(self.totals[pairs.own], other.totals[pairs.other], 1e-10, 1e-10):
                     return pairs
         return None
+
+    def _has_alike(self, other: "Units", column: str) -> bool:
+        """Whether each value of the column goes with each outcome as often in both."""
+        kinds = _kinds(self, other, [column])
+        size = 1 + max(each.max() for each in kinds)
+        ours, theirs = (np.bincount(kind, each.copies, size) for kind, each in zip(kinds, (self, other), strict=True))
+        return np.array_equal(ours, theirs)
+
+
+def _kinds(own: Units, other: Units, columns: Sequence[str]) -> list[HostArray]:
+    """A number for each unit of both, which is the same where their data and these columns are."""
+    both = [pd.DataFrame(dict(enumerate([each.totals, *map(each.columns.get, columns)]))) for each in (own, other)]
+    rows = pd.concat(both)
+    return np.split(rows.groupby(list(rows), sort=False, dropna=False).ngroup().to_numpy(), [own.count])
+
+
+def units_of_model(m: Model, by: Any, rivals: Sequence[Model] = ()) -> Units:
+    """With what the model's arguments tell of its rows."""
+    statements = m.declared.statements
+    for labels in by.values() if isinstance(by, Mapping) else [by]:
+        if isinstance(labels, pd.Series | pd.DataFrame):
+            _refuse_another_order(labels.index, m)
+    units = units_of(statements, by, [each.declared.statements for each in rivals])
+    exists = [has_data(statements, name) for name in statements.observed]
+    if by is not None or len(exists) > 1 or exists[0].ndim > 1 or units.of_cells:
+        return units
+    columns = {
+        name[max(name.rfind("["), 0) :].strip("[']"): np.asarray(leaf)[exists[0]]
+        for name, leaf in m.body.arguments.leaves.items()
+        if is_rows(leaf) and np.shape(leaf) == exists[0].shape
+    }
+    return replace(units, columns=columns)
+
+
+def _refuse_another_order(index: pd.Index, m: Model) -> None:
+    indexes = {
+        name: pd.RangeIndex(len(table)) if table.index is None else table.index
+        for name, table in m.body.arguments.tables.items()
+    }
+    if moved := [name for name, each in indexes.items() if is_reordering(index, each)]:
+        raise ModelError(
+            f"by= and the model's '{moved[0]}' have the same index labels in different orders, so the rows would be "
+            "put in the wrong units. Take by= from the frame that the model was given, or align it with .reindex. If "
+            "it is already in the order of the rows, pass its .to_numpy()."
+        )
 
 
 def units_of(statements: Statements, by: Any, rivals: Sequence[Statements] = ()) -> Units:

@@ -399,3 +399,55 @@ def test_the_statements_of_a_python_loop():
 
     pairs = np.arange(24) // 2
     assert_close(scored(loop(), pairs), of_a_normal_vector(Y, 1 + (pairs[:, None] == pairs) + np.eye(24), pairs))
+
+
+@bd.model
+def by_arm(rows, slope=1, weights=None):
+    arm = bd.index("arm", rows["arm"])
+    rate = bd.sample("rate", dist.Gamma(1, 1), dims="arm")
+    bd.observe("y", dist.Poisson(rate[arm * slope]), rows["y"], weights=weights)
+
+
+ARMS = pd.DataFrame({"arm": list("aab") * 20, "y": np.random.default_rng(0).poisson([1, 1, 3] * 20)})
+
+
+def test_rows_are_paired_by_their_columns_in_any_order():
+    table = ARMS.value_counts().reset_index()
+    # Sorted by the outcome alone, the rows seem to be in the same order.
+    models = {
+        "table": by_arm(table, weights=table["count"]),
+        "rows": by_arm(ARMS),
+        "pooled": by_arm(ARMS.sample(frac=1, random_state=0).sort_values("y"), 0),
+    }
+    fits = {label: bd.fit(m, seed=0, progress=False) for label, m in models.items()}
+
+    def exact(group):
+        total, size = group.transform("sum"), group.transform("size")
+        return stats.nbinom.logpmf(ARMS["y"], 1 + total - ARMS["y"], size / (size + 1))
+
+    own, pooled = exact(ARMS.groupby("arm")["y"]), exact(ARMS.groupby(np.zeros(60))["y"])
+    for rival, error in [("rows", 0), ("pooled", 60**0.5 * (own - pooled).std())]:
+        found = bd.compare({label: models[label] for label in ("table", rival)}, fits=fits, criteria="loo", seed=0)
+        assert found["diff_se"].sum(skipna=False) == pytest.approx(error, abs=CLOSE)
+    total, size = (ARMS.groupby("arm")["y"].transform(each) for each in ("sum", "size"))
+    p_loo = stats.nbinom.logpmf(ARMS["y"], 1 + total, (size + 1) / (size + 2)).sum() - own.sum()
+    assert bd.loo(models["table"], fits["table"]).p_loo == pytest.approx(p_loo, abs=2 * CLOSE)
+    with pytest.raises(bd.ModelError, match="same index labels in different orders"):
+        bd.loo(models["pooled"], fits["pooled"], by=ARMS["arm"])
+    with pytest.raises(bd.ModelError, match="not their fits"):
+        bd.compare(fits)
+    with pytest.raises(bd.ModelError, match="no 'probability' column"):
+        bd.model_average(models, found, fits=fits)
+
+
+def test_the_biases_of_many_rows_do_not_add_up():
+    rng = np.random.default_rng(0)
+    y = rng.normal(size=(1000, 1)) + rng.normal(size=(1000, 4))
+
+    @bd.model
+    def groups():
+        bd.observe("y", dist.Normal(bd.sample("u", dist.Normal(0, 1), shape=(1000, 1)), 1), y)
+
+    exact = stats.norm.logpdf(y, (y.sum(axis=1, keepdims=True) - y) / 4, 1.25**0.5).sum()
+    # The noise is about 1, and smoothed weights give a bias of about 4.
+    assert scored(groups(), ess=2000).elpd == pytest.approx(exact, abs=2.5)
