@@ -14,7 +14,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from bayesdsl.numerics.arrays import HostArray, Shape
-from bayesdsl.results.indexing import SiteLabels, shared_labels
+from bayesdsl.results.indexing import LeadsPandas, SiteLabels, aligned, shared_labels
 
 _MOST_BRANCHES = 256
 _SMALL_SIZE = 64  # the elements up to which it pays to copy a site, or to treat each on its own
@@ -74,7 +74,7 @@ def _gathered(result: Any) -> Any:
     return Batched(_spread(result)) if isinstance(result, np.ndarray) and result.dtype == object else result
 
 
-class Batched(NDArrayOperatorsMixin):
+class Batched(LeadsPandas, NDArrayOperatorsMixin):
     """It acts as the array of one draw, and holds those of all draws as (..., draw)."""
 
     def __init__(self, values: HostArray, labels: SiteLabels | None = None) -> None:
@@ -123,6 +123,7 @@ class Batched(NDArrayOperatorsMixin):
         return functools.partial(getattr(np, name), self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, out: Any = None) -> Any:
+        operands = tuple(aligned(operands))
         if ufunc is np.matmul:
             return _product(*operands)
         if method != "__call__" or ufunc.signature or (out and not (isinstance(out[0], Batched) and not out[0].ndim)):
@@ -130,7 +131,7 @@ class Batched(NDArrayOperatorsMixin):
         return _elementwise(ufunc, operands)
 
     def __array_function__(self, function: Any, _: Any, arguments: Any, options: Any) -> Any:
-        name = function.__name__
+        name, arguments = function.__name__, aligned(arguments)
         if name in _REDUCTIONS and arguments[0] is self:
             return self._reduced(function, *arguments[1:], **options)
         if name in _ELEMENTWISE and not options and len(arguments) > 1:
@@ -146,6 +147,20 @@ class Batched(NDArrayOperatorsMixin):
             return Batched(function(self._values.reshape(self.size, -1), axis=0, **options))
         axes = normalize_axis_tuple(axis, self.ndim)
         return Batched(function(self._values, axis=axes if len(axes) > 1 else axes[0], **options))
+
+
+def on_numbers(function: Callable[..., Any], operands: Any, ufunc: Any = None) -> Batched:
+    """A function of scalars, in each draw. A `ufunc` that does the same is trusted where its results are finite."""
+    columns = [each.reshape(-1) for each in np.broadcast_arrays(*map(_spread, operands))]
+    if any(getattr(each, "ndim", 0) for each in operands):
+        raise NotImplementedError("The function takes scalars.")
+    with np.errstate(all="ignore"):
+        if ufunc and ufunc.nin == len(columns) and np.isfinite(values := ufunc(*columns, dtype=float)).all():
+            return Batched(values)
+    try:
+        return Batched(np.array(list(map(function, *(each.tolist() for each in columns)))))
+    except (ArithmeticError, ValueError) as error:  # the caller's own `except` must not take it for all draws
+        raise NotImplementedError("The function fails in some draws.") from error
 
 
 def _as_cells(argument: Any) -> Any:

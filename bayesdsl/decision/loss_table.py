@@ -12,9 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import xarray as xr
 
 from bayesdsl.decision.arguments import Pick, each_draw, indexing_explained
 from bayesdsl.decision.batched import in_batch
+from bayesdsl.decision.math_calls import with_batched_math
 from bayesdsl.decision.monte_carlo_error import zero_if_certain
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import HostArray, float64
@@ -41,6 +43,7 @@ class LossTable:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise ModelError(f"{self.name} must be a function of a draw and an action; got {self.function!r}.")
+        object.__setattr__(self, "function", with_batched_math(self.function))
 
     def of(self, action: Any) -> HostArray:
         """By draw. It may be infinite, for an action that must not be taken."""
@@ -137,6 +140,8 @@ def listed_actions(actions: Any, argument: str = "actions") -> tuple[list[Any], 
     """The labels and the values."""
     if isinstance(actions, str) or not isinstance(actions, Iterable):
         raise ModelError(f"{argument} must be a list or {{label: value}}; got {actions!r}.")
+    if isinstance(actions, xr.DataArray):
+        actions = actions.to_numpy()
     labels = [each.item() if isinstance(each, np.generic) else each for each in actions]
     if not labels:
         raise ModelError(f"{argument} is empty. List at least one.")

@@ -17,6 +17,7 @@ from bayesdsl.decision.action_ranges import searched_within
 from bayesdsl.decision.arguments import check_cost, each_draw, indexing_explained
 from bayesdsl.decision.choices import CLEAR_Z
 from bayesdsl.decision.loss_table import LossTable, error_of_mean, listed_actions
+from bayesdsl.decision.math_calls import with_batched_math
 from bayesdsl.errors import ModelError
 from bayesdsl.numerics.arrays import float64
 from bayesdsl.results.diagnostics import mcse_mean
@@ -127,7 +128,7 @@ def hypothesis(
     of_accepting = check_cost("cost_false_accept", cost_false_accept)
     if not callable(null):
         raise ModelError(f"null must be a function of a draw, as in lambda draw: draw['mu'] <= 0; got {null!r}.")
-    draws = Posterior(posterior)
+    draws, null = Posterior(posterior), with_batched_math(null)
     with indexing_explained("null"):
         holds = each_draw(lambda pick: null(draws.draw(pick)), draws.count, "null", _CHECKS)
     if (odd := holds[(holds != 0) & (holds != 1)]).size:
@@ -185,6 +186,7 @@ def distance_test(
     elif members is not None:
         distances = LossTable(draws, distance, "distance").table(listed_actions(members, "members")[1]).min(axis=1)
     else:
+        distance = with_batched_math(distance)
         distances = LossTable(draws, lambda draw, _: distance(draw), "distance").of("the model")
     if (bad := ~np.isfinite(distances) | (distances < -1e-9)).any():
         raise ModelError(

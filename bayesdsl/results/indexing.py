@@ -1,6 +1,7 @@
 """Indexing one draw of a site by label, as in `draw["effect"]["Oak"]`."""
 
 import datetime
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 from bayesdsl.errors import ModelError
-from bayesdsl.results.elements import AxisLabels
+from bayesdsl.results.draws import is_reordering
+from bayesdsl.results.elements import AxisLabels, as_printed
 
 _LABEL_TYPES = (str, float, datetime.date, np.datetime64, pd.Period, pd.Interval)
 
@@ -73,10 +75,48 @@ def shared_labels(operands: Any, shape: tuple[int, ...]) -> SiteLabels | None:
     return known[0] if known and agree else None
 
 
-class LabelledArray(np.ndarray[Any, Any]):
-    """A NumPy array whose leading axes may also be indexed by label. Elementwise arithmetic keeps the labels."""
+def aligned(operands: Any) -> list[Any]:
+    """With any Series or frame that has the labels of a site put in that site's order."""
+    if not any(isinstance(each, pd.Series | pd.DataFrame) for each in operands):
+        return list(operands)
+    sites = [each.labels for each in operands if isinstance(each, LeadsPandas) and each.labels]
+    orders = [pd.Index(axis.printed) for site in sites for axis in site.axes if not axis.are_positions]
+
+    def in_order(table: pd.Series | pd.DataFrame) -> Any:
+        for number, index in enumerate(table.axes):
+            own = pd.Index([] if isinstance(index, pd.RangeIndex) else as_printed(index))
+            if (order := next((each for each in orders if is_reordering(own, each)), None)) is not None:
+                table = table.take(own.get_indexer(order), axis=number)
+        return table
+
+    return [in_order(each) if isinstance(each, pd.Series | pd.DataFrame) else each for each in operands]
+
+
+class LeadsPandas:
+    """pandas would pair its rows with the elements by position. These priorities make it leave the operation to us."""
 
     labels: SiteLabels | None = None
+
+    @property
+    def __pandas_priority__(self) -> float:
+        return math.inf if self.labels else 0
+
+    __array_priority__ = __pandas_priority__
+
+
+class LabelledArray(LeadsPandas, np.ndarray[Any, Any]):
+    """A NumPy array whose leading axes may also be indexed by label. Elementwise arithmetic keeps the labels."""
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        if "out" in options:
+            options["out"] = tuple(map(_plain, options["out"]))
+        result = getattr(ufunc, method)(*map(_plain, aligned(operands)), **options)
+        if type(result) is not np.ndarray and not isinstance(result, np.generic):
+            return result
+        return self.__array_wrap__(result, (ufunc, operands) if method == "__call__" else None)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        return super().__array_function__(function, types, tuple(aligned(arguments)), options)
 
     def __getitem__(self, index: Any) -> Any:
         if self.labels is None:
@@ -98,6 +138,10 @@ class LabelledArray(np.ndarray[Any, Any]):
 
     def __repr__(self) -> str:
         return repr(np.asarray(self))
+
+
+def _plain(operand: Any) -> Any:
+    return np.asarray(operand) if isinstance(operand, LabelledArray) else operand
 
 
 def with_labels(value: Any, labels: SiteLabels) -> Any:

@@ -129,3 +129,49 @@ def test_the_posterior_may_be_numpyros_mcmc():
     mcmc.run(jax.random.key(0))
     found = bd.hypothesis(mcmc, lambda draw: draw["mu"] < 0)
     assert (abs(found.prob_null - stats.norm.cdf([0, -1])) < 4 * found.mcse).all()
+
+
+COST = pd.Series([1.0, 2.0, 4.0], TREES)
+SORTED = COST.sort_index()
+
+
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [
+        (lambda d, tree: (SORTED - d["e"])[tree], COST.to_numpy() - E),
+        (lambda d, tree: (np.exp(d["e"]) * SORTED)[tree], np.exp(E) * COST.to_numpy()),
+        (lambda d, tree: np.maximum(SORTED, 3 * d["e"])[tree], np.maximum(COST.to_numpy(), 3 * E)),
+        (lambda d, tree: 1.0 * (d["e"] + 2 < SORTED)[tree], COST.to_numpy() > E + 2),
+        (lambda d, tree: d["e"] @ SORTED + np.dot(SORTED, d["e"]), 2 * E @ COST.to_numpy()[:, None]),
+        (lambda d, tree: (d["e"] + SORTED).loc[tree], COST.to_numpy() + E),
+        (lambda d, tree: (pd.DataFrame([SORTED]) * d["e"]).loc[0, tree], COST.to_numpy() * E),
+        (lambda d, tree: (pd.Series([1, 2, 4]) * d["u"]).sum(), E @ COST.to_numpy()[:, None]),
+    ],
+)
+def test_a_series_is_matched_with_a_site_by_label(loss, expected):
+    found = bd.decide(POSTERIOR.isel(chain=[0], draw=slice(40)), loss, POSTERIOR["tree"]).table["expected_loss"]
+    np.testing.assert_allclose(found, np.broadcast_to(expected[:40].mean(axis=0), 3))
+
+
+def softplus(x):
+    return math.log(1 + math.exp(x), 2)
+
+
+def test_a_loss_that_calls_math_runs_on_all_draws_at_once():
+    calls, floor = [], math.floor
+
+    def loss(draw, tree):
+        calls.append(tree)
+        return softplus(draw["e"][tree]) + floor(draw["m"][tree][0]) * math.pi
+
+    expected = np.log2(1 + np.exp(E)) + np.floor(M[..., 0]) * np.pi
+    np.testing.assert_allclose(bd.decide(POSTERIOR, loss, TREES).table["expected_loss"], expected.mean(axis=0))
+    assert len(calls) < 50
+
+    def guarded(draw):
+        try:
+            return math.sqrt(draw["e"][2] + 1.5) > 0
+        except ValueError:
+            return False
+
+    assert bd.hypothesis(POSTERIOR, guarded).prob_null == (E[:, 2] > -1.5).mean() < 1
