@@ -164,10 +164,12 @@ def _crossed(draft: Draft, names: list[str]) -> Candidate | Rejection | None:
     words = f"exact joint Gaussian draws of {order}" + (f", each with {quoted(shared)}" if shared else "")
     reason = "Normal or flat priors and a linear mean; the factors are crossed, so one draw would need a dense matrix"
     draws = list(blocks.values())
-    has_intercept = shared and not any(program.factors[name].terms.reads & set(shared) for name in large)
-    if not has_intercept:
+    free = [name for name in names if program.sites[name].support.is_whole_line]
+    intercepts = set(shared).intersection(free)
+    has_intercept = intercepts and not any(program.factors[name].terms.reads & intercepts for name in large)
+    if free and not has_intercept:
         with contextlib.suppress(NotApplicableError):
-            draws.append(_common_shifts(program, names, draft.points))
+            draws.append(_common_shifts(program, free, draft.points))
             words += ", then of a common shift of each site"
     return Candidate.of(names, InOrder(tuple(map(GaussianDraw, draws))), words, reason, exact=True)
 
