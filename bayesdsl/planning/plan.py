@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from bayesdsl.graph.evaluate import substitute
+from bayesdsl.graph.node import Node
 from bayesdsl.kernels.mode_jumps import ModeJump, with_jumps
 from bayesdsl.kernels.rules import Candidate
 from bayesdsl.program.rolling import Rolling
@@ -35,6 +37,13 @@ class Plan:
     """One that a step moves given such draws. It makes a funnel, which may keep chains from ever showing the harm."""
     rolling: Rolling = field(default_factory=Rolling)
     """The vectors that the steps move in the place of the sites of a loop. All else here has the user's names."""
+    readings: Mapping[Node, Node] = field(default_factory=dict)
+    """For a site that the chains hold in another form, the value that the model means by it."""
+
+    def reading(self, quantities: Mapping[str, Node]) -> dict[str, Node]:
+        """The model's quantities, as functions of what the chains hold."""
+        nodes = list(quantities.values())
+        return dict(zip(quantities, substitute(nodes, self.readings) if self.readings else nodes, strict=True))
 
     @property
     def unrolled_steps(self) -> tuple[Candidate, ...]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from bayesdsl.errors import ModelError
+from bayesdsl.graph.node import Node
 from bayesdsl.kernels import (
     augmentation,
     collapsed,
@@ -38,6 +39,7 @@ from bayesdsl.program.initialize import StartFinder, UnrolledFinder
 from bayesdsl.program.program import Program
 from bayesdsl.program.propriety import refuse_if_improper
 from bayesdsl.program.rolling import Rolling, roll
+from bayesdsl.program.zero_sums import without_zero_sums
 from bayesdsl.results.label_switching import Symmetry
 
 RULES = (
@@ -125,9 +127,11 @@ def make_plan(
     if not program.sites:
         raise ModelError("The model has no parameters, so there is nothing to sample. Declare one with bd.sample.")
     needed, init = set[str]().union(*(step.reads(program) for step in requested)), init or {}
-    planned = functools.partial(_planned, requested, needed, init, may_seek_modes_again)
     # A Gibbs step of the user's may look any site up by its name.
-    may_roll = not program.given and not any(isinstance(step.request, Gibbs) for step in requested)
+    reads_all = any(isinstance(step.request, Gibbs) for step in requested)
+    program, readings = without_zero_sums(program, program.sites if reads_all else needed)
+    planned = functools.partial(_planned, requested, needed, init, may_seek_modes_again, readings)
+    may_roll = not program.given and not reads_all
     kept = set(needed)
     with contextlib.suppress(ModelError):  # the program as it was written is refused in the user's own terms
         while may_roll and (rolled := roll(program, kept, init)) is not None:
@@ -149,6 +153,7 @@ def _planned(
     needed: Collection[str],
     init: Mapping[str, HostArray],
     may_seek_modes_again: bool,
+    readings: Mapping[Node, Node],
     program: Program,
     rolling: Rolling,
 ) -> tuple[Plan, StartFinder]:
@@ -159,10 +164,13 @@ def _planned(
     draft = replace(draft, requests=requests, may_seek_modes_again=may_seek_modes_again)
     first = _completed(summed_out.where_it_pays(draft))
 
+    def as_plan(complete: Draft, kind: str) -> Plan:
+        return replace(_as_plan(complete, forward, kind, alternatives, rolling), readings=readings)
+
     def built(other: AlternativeDraft) -> Plan | None:
         with float64(), phase("compile"):
             begun = other.draft()
-            return None if begun is None else _as_plan(_completed(begun), forward, other.kind, alternatives, rolling)
+            return None if begun is None else as_plan(_completed(begun), other.kind)
 
     alternatives = tuple(
         Alternative(
@@ -175,7 +183,7 @@ def _planned(
         for rule in ALTERNATIVES
         if (other := rule(first)) is not None
     )
-    return _as_plan(first, forward, "first", alternatives, rolling), draft.starts
+    return as_plan(first, "first"), draft.starts
 
 
 def first_draft(

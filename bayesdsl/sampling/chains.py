@@ -84,7 +84,7 @@ class Chains:
         self.setting, self.machines, self.count, self.keys = setting, setting.hardware.machines, setting.count, keys
         self.plan, self.sweeps = plan.for_many_chains() if are_many(self.count) else plan, sweeps
         self.kernel = InOrder(tuple(step.transition for step in self.plan.steps))
-        self.sweep = Sweep(self.kernel, setting.recorded, setting.watched, plan.symmetry)
+        self.sweep = Sweep(self.kernel, plan.reading(setting.recorded), setting.watched, plan.symmetry)
         self.rolled_sweep, self._records = with_loops_rolled(self.sweep, plan.rolling)
         starts, pinned = [plan.rolling.joined(values) for values in starts], plan.rolling.vectors(pinned)
         updates, states = self.kernel.init(starts)
