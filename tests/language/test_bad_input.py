@@ -197,3 +197,16 @@ def test_a_statement_outside_a_model():
 )
 def test_sound_models_raise_no_alarm(function, data):
     bd.model(function)(data)
+
+
+def test_one_asymmetric_cell_of_a_large_covariance_is_found():
+    @bd.model
+    def field(covariance):
+        bd.sample("f", dist.MultivariateNormal(0, covariance))
+
+    scales = np.logspace(-4, 4, 150)
+    covariance = (0.5 + np.eye(150) / 2) * scales * scales[:, None]
+    field(covariance)
+    covariance[3, 140] *= 1.01
+    with pytest.raises(bd.ModelError, match="symmetric positive definite"):
+        field(covariance)
