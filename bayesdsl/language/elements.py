@@ -165,7 +165,8 @@ class _Site:
             if is_given.sum() > 1 or law is None:
                 raise ModelError(
                     f"The prior of '{self._name}' ties its elements together, so only one free element of each vector "
-                    "can be restricted. Write the hypothesis as a model of its own."
+                    "can be restricted. Write the hypothesis as a model of its own. For an order restriction, give "
+                    f"'{self._name}' the prior dist.Ordered."
                 )
             (cell,), place = cells[is_given], int(is_given.argmax())
             law_of_one = Truncated(

@@ -61,7 +61,8 @@ def read_interval(text: str, ends: Any, shape: tuple[int, ...]) -> tuple[HostArr
     except (TypeError, ValueError):
         pass
     raise ModelError(
-        f"restrict takes a pair (low, high) for '{text}', such as (0, None), with low below high; got {ends!r}."
+        f"restrict takes a pair (low, high) for '{text}', such as (0, None), with low below high; got {ends!r}. "
+        "To put elements in order, give them the prior dist.Ordered."
     )
 
 

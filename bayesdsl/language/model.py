@@ -7,12 +7,13 @@ from typing import Any, ParamSpec
 
 import jax
 import numpy as np
+import pandas as pd
 from numpyro.primitives import Messenger
 
 from bayesdsl.dist.joint_prior import JointPrior
 from bayesdsl.dist.scoring import unwrap
 from bayesdsl.dist.truncated import Truncated
-from bayesdsl.errors import ModelError
+from bayesdsl.errors import ModelError, quoted
 from bayesdsl.language.alignment import aligned, check_order
 from bayesdsl.language.binding import bind
 from bayesdsl.language.checks import check, without_hidden_gaps
@@ -180,7 +181,7 @@ def model(function: Callable[_P, Any]) -> Callable[_P, Model]:
     return bound
 
 
-def fix(m: Model, /, **values: Any) -> Model:
+def fix(m: Model, named: Mapping[str, Any] | None = None, /, **values: Any) -> Model:
     """The model with some parameters held at constants, such as the null of a Bayes factor.
 
     The prior of a fixed parameter is dropped. If it is one element of a multivariate prior, the other elements get
@@ -188,8 +189,10 @@ def fix(m: Model, /, **values: Any) -> Model:
 
     Args:
         m: A model with its data bound.
-        **values: For a whole site, a value of its shape, or one number for all its elements. Name a single element as
-            the summary prints it, by position or by label: `bd.fix(m, **{"b[1]": 0, "effect[Oak]": 0})`.
+        named: Values by name, in a dict. Name a single element as the summary prints it, by position or by label:
+            `bd.fix(m, {"b[1]": 0, "effect[Oak]": 0})`.
+        **values: For a whole site, a value of its shape, or one number for all its elements. For some of its
+            elements, a dict by label, as in `effect={"Oak": 0}`.
 
     Returns:
         A `Model` in which these are no longer unknown. A site that is fixed only in part keeps its name and shape in
@@ -204,11 +207,12 @@ def fix(m: Model, /, **values: Any) -> Model:
         Model coin
           heads ~ Binomial (observed)
     """
-    whole, named = _whole_model(as_model(m), values, "fix")
-    sites = {site: values[text] for text, (site, at) in named.items() if not at}
+    values = _by_element({**(named or {}), **values})
+    whole, places = _whole_model(as_model(m), values, "fix")
+    sites = {site: values[text] for text, (site, at) in places.items() if not at}
     body = without_element_edits(m.unchanged_body(), sites)
     body = dataclasses.replace(body, fixed={**body.fixed, **site_values(whole, sites, "fix")})
-    for text, (site, at) in named.items():
+    for text, (site, at) in places.items():
         if at:
             if site in sites or (value := to_array(text, values[text])).ndim:
                 raise ModelError(f"fix takes one number for '{text}', and no value for the whole of '{site}' with it.")
@@ -217,7 +221,7 @@ def fix(m: Model, /, **values: Any) -> Model:
     return Model(body)
 
 
-def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
+def restrict(m: Model, named: Mapping[str, Any] | None = None, /, **bounds: Any) -> Model:
     """The model with the priors of some parameters truncated to intervals, as for a one-sided test.
 
     The prior must be proper. It may depend on other unknowns only if it is symmetric and is cut at its centre, as
@@ -225,8 +229,9 @@ def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
 
     Args:
         m: A model with its data bound.
-        **bounds: For each site, `(low, high)`, with `None` for an open end. Name a single element as the summary prints
-            it, by position or by label: `bd.restrict(m, **{"effect[Oak]": (0, None)})`.
+        named: Bounds by name, in a dict. Name a single element as the summary prints it, by position or by label:
+            `bd.restrict(m, {"effect[Oak]": (0, None)})`.
+        **bounds: For each site, `(low, high)`, with `None` for an open end. For some of its elements, a dict by label.
 
     Returns:
         A `Model` whose truncated priors are renormalised.
@@ -240,8 +245,9 @@ def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
         >>> float(bd.log_density(biased)({"p": 0.4}))
         -inf
     """
-    whole, named = _whole_model(as_model(m), bounds, "restrict")
-    for text, (site, at) in named.items():
+    bounds = _by_element({**(named or {}), **bounds})
+    whole, places = _whole_model(as_model(m), bounds, "restrict")
+    for text, (site, at) in places.items():
         low, high = read_interval(text, bounds[text], () if at else whole.statements.sites[site].shape)
         if not whole.statements.sites[site].is_proper:
             raise ModelError(
@@ -260,6 +266,33 @@ def restrict(m: Model, /, **bounds: tuple[Any, Any]) -> Model:
         refuse_if_the_mass_moves(whole.statements, site, np.array(np.nan), low, high)
         m = with_law(m, site, functools.partial(_truncating, low, high))
     return m
+
+
+def _by_element(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A dict by label stands for the elements that it names."""
+    found: dict[str, Any] = {}
+    for name, value in given.items():
+        found |= (
+            {f"{name}[{key}]": each for key, each in value.items()} if isinstance(value, Mapping) else {name: value}
+        )
+    return found
+
+
+def _in_order_of_levels(statements: Statements, name: str, value: Any, argument: str) -> Any:
+    """A dict, or a Series with labels, is matched by label. Row numbers are no labels."""
+    dims = statements.dims.get(name, ())
+    levels = statements.coords.get(dims[0]) if len(dims) == 1 else None
+    if levels is None or not isinstance(value, Mapping | pd.Series):
+        return value
+    series = value if isinstance(value, pd.Series) else pd.Series(dict(value))
+    if series.index.is_unique and levels.isin(series.index).all():
+        return series.reindex(levels).to_numpy()
+    if isinstance(value, pd.Series) and (series.index.dtype.kind == "i" or not levels.isin(series.index).any()):
+        return value
+    raise ModelError(
+        f"{argument} needs one value of '{name}' for each of {quoted(levels.tolist())}, and it has values for "
+        f"{quoted(series.index.tolist())}."
+    )
 
 
 def _whole_model(m: Model, given: dict[str, Any], verb: str) -> tuple[Model, dict[str, tuple[str, tuple[int, ...]]]]:
@@ -301,7 +334,7 @@ def site_values(m: Model, values: Any, argument: str) -> dict[str, Any]:
             raise ModelError(
                 f"{argument} names '{name}', which is not an unknown of the model: {list(m.statements.sites)}."
             )
-        site, array = m.statements.sites[name], to_array(name, value)
+        site, array = m.statements.sites[name], to_array(name, _in_order_of_levels(m.statements, name, value, argument))
         if array.shape not in ((), site.shape):
             raise ModelError(f"{argument} gives '{name}' shape {array.shape}, and the site has shape {site.shape}.")
         if not np.isfinite(array).all() or (site.support.is_discrete and (array % 1).any()):

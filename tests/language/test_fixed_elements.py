@@ -5,6 +5,7 @@ import pickle
 import jax.numpy as jnp
 import numpy as np
 import numpyro
+import pandas as pd
 import pytest
 from checks import LARGEST_Z
 from scipy import stats
@@ -159,3 +160,15 @@ def pooled():
 def test_refusals(verb, m, given, words):
     with pytest.raises(bd.ModelError, match=words):
         verb(m(), **given)
+
+
+def test_values_with_labels_go_to_their_own_elements():
+    m, values = growth(TREES, Y), {"Oak": 2.0, "Ash": 0.0, "Elm": 1.0}
+    exact = stats.norm.logpdf(Y, CODES @ [0, 1, 2]).sum()
+    assert bd.log_density(bd.fix(m, effect=pd.Series(values)))({}) == pytest.approx(exact, rel=1e-6)
+    assert bd.simulate(m, given={"effect": values}, draws=1)["effect"].sel(tree="Oak") == 2
+    for verb, value in ((bd.fix, 0), (bd.restrict, (0, None))):
+        forms = verb(m, **{"effect[Oak]": value}), verb(m, {"effect[Oak]": value}), verb(m, effect={"Oak": value})
+        assert len({each.fingerprint for each in forms}) == 1
+    with pytest.raises(bd.ModelError, match="one value of 'effect' for each of"):
+        bd.fix(m, effect=pd.Series({"Oak": 2.0, "Ash": 0.0, "Yew": 1.0}))
