@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from bayesdsl.graph import executables
+from bayesdsl.graph import executables, lapack
 from bayesdsl.graph.description import Description
 from bayesdsl.graph.jaxprs import with_constants_lifted
 from bayesdsl.graph.shortcuts import Shortcut
@@ -34,7 +34,9 @@ def compiled(function: Callable[..., Any], *example: Any, is_brief: bool = False
             return function(*arguments)
 
         with watching(tracing):
-            lifted, constants, results = with_constants_lifted(of_operands, [each.array for each in operands], *example)
+            lifted, constants, results = with_constants_lifted(
+                of_operands, [each.array for each in operands], *example, rules=lapack.rules(devices[0])
+            )
         lowered = jax.jit(lifted, keep_unused=True).lower([*constants, *arguments])
         program, key = executables.executable(lowered, devices, is_brief=is_brief)
         if key is not None and tracing.is_as_described:
@@ -71,7 +73,8 @@ def _lowered_across(
     sharding: NamedSharding, function: Callable[[Any, Any], Any], part: Any, common: Any
 ) -> tuple[Any, list[Any], Any]:
     """The program of `compiled_across` before XLA sees it, the constants that it takes first, and its results' tree."""
-    lifted, constants, results = with_constants_lifted(lambda _, *both: function(*both), [], part, common)
+    rules = lapack.rules(sharding.mesh.devices.flat[0])
+    lifted, constants, results = with_constants_lifted(lambda _, *both: function(*both), [], part, common, rules=rules)
     mesh, spec, everywhere = sharding.mesh, sharding.spec, NamedSharding(sharding.mesh, PartitionSpec())
 
     def whole(array: Any) -> jax.ShapeDtypeStruct:

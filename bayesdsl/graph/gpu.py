@@ -2,17 +2,15 @@
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core as jax_core
 
 from bayesdsl import thresholds
-from bayesdsl.graph.jaxprs import jaxprs_in, opened
+from bayesdsl.graph.jaxprs import jaxprs_in, opened, with_equations_replaced
 from bayesdsl.graph.operations import Window
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.sparse import repeatable_sums
@@ -35,35 +33,10 @@ def in_gpu_form(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def rewritten(*arguments: Any) -> Any:
         closed, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        flat = jax.core.eval_jaxpr(*opened(_rewritten(closed)), *jax.tree.leaves(arguments))
+        flat = jax.core.eval_jaxpr(*opened(with_equations_replaced(closed, _RULES)), *jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(results), flat)
 
     return rewritten
-
-
-def _rewritten(value: Any) -> Any:
-    """For a jaxpr, or any parameter of an equation. It is the very same if nothing in it changes."""
-    if type(value) in (tuple, list):
-        items = type(value)(map(_rewritten, value))
-        return value if all(map(operator.is_, items, value)) else items
-    if not isinstance(value, jax_core.ClosedJaxpr | jax_core.Jaxpr):
-        return value
-    jaxpr = opened(value)[0]
-    equations = list(map(_rewritten_equation, jaxpr.eqns))
-    if all(map(operator.is_, equations, jaxpr.eqns)):
-        return value
-    new = jaxpr.replace(eqns=equations)
-    return new if value is jaxpr else jax_core.ClosedJaxpr(new, opened(value)[1])
-
-
-def _rewritten_equation(equation: Any) -> Any:
-    params, rule = equation.params, _RULES.get(equation.primitive.name)
-    if rule is None or equation.outvars[0].aval.dtype.kind != "f" or (function := rule(equation)) is None:
-        new = {key: _rewritten(value) for key, value in params.items()}
-        return equation if all(new[key] is params[key] for key in params) else equation.replace(params=new)
-    shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]
-    (call,) = opened(jax.make_jaxpr(jax.jit(function))(*shapes))[0].eqns
-    return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 
 def _in_a_fixed_order(scatter: Any) -> Callable[..., Array] | None:

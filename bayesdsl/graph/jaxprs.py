@@ -3,7 +3,8 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
@@ -23,6 +24,8 @@ from bayesdsl.numerics.arrays import Array, HostArray, Shape, compact, positions
 from bayesdsl.numerics.runtime import without_garbage_collection
 from bayesdsl.numerics.sparse import indicator
 
+Rules = Mapping[str, Callable[[Any], Callable[..., Any] | None]]
+"""By primitive: from an equation that gives floats to a function that is to take its place, or None."""
 _LOOPS = ("scan", "while")
 _WAIT_IN_A_LOOP = 4  # each operation waits for the one before, where those of an array go side by side
 CALLS = {"jit", "pjit", "closed_call", "core_call", "remat", "remat2", "checkpoint"}
@@ -53,7 +56,7 @@ def apply(function: Callable[..., Any], *arguments: Any, lookups: list[Lookup] |
 
 
 def with_constants_lifted(
-    function: Callable[..., Any], operands: Sequence[Array], *example: Any
+    function: Callable[..., Any], operands: Sequence[Array], *example: Any, rules: Rules
 ) -> tuple[Callable[[list[Array]], list[Array]], list[Array], Any]:
     """`function(operands, *example)` from one list of arrays to another; its constants; and the tree of its results.
 
@@ -69,7 +72,7 @@ def with_constants_lifted(
             "This needs a gradient, and a jax.pure_callback has none. Give it one with jax.custom_jvp, or use bd.fit "
             "with its own choice of kernels."
         ) from error
-    jaxpr, fixed = closed.jaxpr, len(closed.consts)
+    jaxpr, fixed = with_equations_replaced(closed.jaxpr, rules) if rules else closed.jaxpr, len(closed.consts)
     arrays = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=False))
     atoms = [*(atom for equation in jaxpr.eqns for atom in equation.invars), *jaxpr.outvars]
     read = list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, jax_core.Literal) and atom in arrays))
@@ -79,6 +82,31 @@ def with_constants_lifted(
         return list(jax.core.eval_jaxpr(jaxpr, given[:fixed], *given[fixed:], *flat[len(read) :]))
 
     return lifted, [arrays[var] for var in read], jax.tree.structure(results)
+
+
+def with_equations_replaced(value: Any, rules: Rules) -> Any:
+    """For a jaxpr, or any parameter of an equation. It is the very same if no rule applies within it."""
+    if isinstance(value, tuple | list):
+        items = [with_equations_replaced(item, rules) for item in value]
+        return value if all(map(operator.is_, items, value)) else getattr(value, "_make", type(value))(items)
+    if not isinstance(value, jax_core.ClosedJaxpr | jax_core.Jaxpr):
+        return value
+    jaxpr = opened(value)[0]
+    equations = [_replaced(equation, rules) for equation in jaxpr.eqns]
+    if all(map(operator.is_, equations, jaxpr.eqns)):
+        return value
+    new = jaxpr.replace(eqns=equations)
+    return new if value is jaxpr else jax_core.ClosedJaxpr(new, opened(value)[1])
+
+
+def _replaced(equation: Any, rules: Rules) -> Any:
+    params, rule = equation.params, rules.get(equation.primitive.name)
+    if rule is None or equation.outvars[0].aval.dtype.kind not in "fc" or (function := rule(equation)) is None:
+        new = {key: with_equations_replaced(value, rules) for key, value in params.items()}
+        return equation if all(new[key] is params[key] for key in params) else equation.replace(params=new)
+    shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]
+    (call,) = opened(jax.make_jaxpr(jax.jit(function))(*shapes))[0].eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 
 def _padded(array: HostArray, filler: HostArray, config: Sequence[tuple[int, int, int]]) -> HostArray:
