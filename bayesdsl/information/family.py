@@ -19,13 +19,17 @@ from bayesdsl.dist.supports import support_of
 from bayesdsl.dist.variates import draw
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.jit import Jitted
+from bayesdsl.numerics.negative_binomial import NEGATIVE_BINOMIALS, shape_information
 from bayesdsl.numerics.arrays import TINY, Array, HostArray
 from bayesdsl.numerics.random import RandomStream
 
 _Squares = list[tuple[Array, Array]]
 """Weights, each with something linear in the change of the parameters. Both have the event's axes, or length 1."""
 _Rule = Callable[[Any, Any], _Squares]
-_NAMES = {nd.MultivariateNormal: ("loc", "scale_tril"), nd.Chi2: ("concentration", "rate")}
+_NAMES: dict[type, tuple[str, str]] = {
+    nd.MultivariateNormal: ("loc", "scale_tril"),
+    **dict.fromkeys((nd.Chi2, *NEGATIVE_BINOMIALS), ("concentration", "rate")),
+}
 _STENCIL = {-2: 1 / 12, -1: -2 / 3, 1: 2 / 3, 2: -1 / 12}
 _ONCE = np.ones(())
 _STEPS = 0.1 ** np.arange(2, 14)
@@ -224,6 +228,14 @@ def _gamma(at: Any, by: Any) -> _Squares:
     return [(of_shape, by.concentration), (shape, by.concentration / shape - by.rate / at.rate)]
 
 
+def _negative_binomial(at: Any, by: Any) -> _Squares:
+    shape = at.concentration
+    return [
+        (shape_information(shape, at.rate), by.concentration),
+        (shape / (1 + at.rate), by.concentration / shape - by.rate / at.rate),
+    ]
+
+
 def _weibull(at: Any, by: Any) -> _Squares:
     of_shape = by.concentration / at.concentration
     return [(np.pi**2 / 6, of_shape), (1, at.concentration * by.scale / at.scale - (1 - np.euler_gamma) * of_shape)]
@@ -279,6 +291,7 @@ _RULES: dict[type, _Rule] = {
     **dict.fromkeys((nd.Gamma, nd.InverseGamma, nd.Chi2), _gamma),
     **dict.fromkeys((nd.BernoulliProbs, nd.BinomialProbs), _trials_by_probs),
     **dict.fromkeys((nd.BernoulliLogits, nd.BinomialLogits), _trials_by_logits),
+    **dict.fromkeys(NEGATIVE_BINOMIALS, _negative_binomial),
     nd.Cauchy: _location_scale(0.5, 0.5),
     nd.Laplace: _location_scale(1, 1),
     nd.Logistic: _location_scale(1 / 3, (3 + np.pi**2) / 9),

@@ -46,7 +46,7 @@ class Posterior:
                 f"{'a' if sites is None else 'an empty'} {type(posterior).__name__}."
             )
         sites = columns_by_chain(dict(zip(sites, with_same_rows(sites.values()), strict=True)))
-        self._sites = {name: by_chain(each) for name, each in sites.items()}
+        self._sites = _with_shared_chains({name: by_chain(each) for name, each in sites.items()})
         if not self._sites:
             raise ModelError("The posterior has only the numbers of its chains and draws. Add a column for each site.")
         # A model may give two sites their axes in opposite orders on purpose.
@@ -91,7 +91,7 @@ class Posterior:
                 raise ModelError(
                     f"{name!r} has (chains, draws) of {values.shape[:2]} and {self._first!r} has "
                     f"{(self.chains, self._full_length)}. They must be joint draws, from the same run and thinned "
-                    "alike."
+                    "alike. If one is independent of the other, draw it as an array with the other's shape."
                 )
             flat = values[:, :: self._stride].reshape(self.count, *values.shape[2:])
             self._read[name] = flat.astype({"f": np.float64, "b": bool}.get(flat.dtype.kind, np.int64), copy=False)
@@ -186,6 +186,17 @@ def sites_of(source: Any) -> Mapping[Any, Any] | None:
     if not isinstance(source, xr.DataArray | pd.Series) and hasattr(source, "columns"):
         return {name: _column(name, source[name]) for name in source.columns}
     return source if isinstance(source, Mapping) else None
+
+
+def _with_shared_chains(sites: dict[Any, Any]) -> dict[Any, Any]:
+    """A bare array is read as (chain, draw, ...) if it starts with the lengths that a labelled site has."""
+    shapes = {each.shape[:2] for each in sites.values() if isinstance(each, xr.DataArray) and "draw" in each.dims}
+    return {
+        name: _named(name, as_draws(each, chains=True))
+        if isinstance(each, np.ndarray | jax.Array) and each.shape[:2] in shapes and each.dtype.kind in "biuf"
+        else each
+        for name, each in sites.items()
+    }
 
 
 def _column(name: Hashable, column: Any) -> Any:

@@ -115,3 +115,8 @@ def test_a_trace_of_a_table_shows_its_chains():
         return [line.get_ydata() for ax in bd.plot.trace(posterior).axes for line in ax.get_lines()]
 
     np.testing.assert_equal(curves(TABLE), curves({"mu": MU}))
+
+
+def test_a_bare_array_takes_the_chains_of_a_labelled_site():
+    found = bd.hypothesis({"cost": -CHAINS, "mu": MU}, lambda draw: draw["mu"] > draw["cost"])
+    assert (found.prob_null, found.mcse) == ((CHAINS > 0).mean(), bd.hypothesis({"mu": MU}, is_positive).mcse)

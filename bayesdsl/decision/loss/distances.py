@@ -21,6 +21,7 @@ from bayesdsl.dist.scoring import Elements, is_valid, log_terms, requirements, u
 from bayesdsl.dist.supports import bounds_of, is_known, support_of
 from bayesdsl.dist.truncated import at_cells
 from bayesdsl.errors import ModelError
+from bayesdsl.numerics import negative_binomial
 from bayesdsl.numerics.arrays import Array
 from bayesdsl.numerics.quadrature import clenshaw_curtis, with_tails
 from bayesdsl.numerics.transforms import IntervalMap
@@ -234,6 +235,10 @@ def _poisson(f: Any, g: Any) -> _ByDistance:
     }
 
 
+def _negative_binomial(f: Any, g: Any) -> _ByDistance:
+    return {"kl": negative_binomial.divergence(f.concentration, f.rate, g.concentration, g.rate)}
+
+
 def _bernoulli(f: Any, g: Any) -> _ByDistance:
     gap = jnp.abs(f.probs - g.probs)
     return _of_chances(_two_chances(f), _two_chances(g)) | {"tv": gap, "kolmogorov": gap, "l2": 2 * gap**2}
@@ -310,6 +315,7 @@ _FAMILIES: dict[type, Callable[[Any, Any], _ByDistance]] = {
     nd.BernoulliProbs: _bernoulli,
     nd.BernoulliLogits: _bernoulli,
     nd.Gamma: _gamma,
+    **dict.fromkeys(negative_binomial.NEGATIVE_BINOMIALS, _negative_binomial),
     nd.MultivariateNormal: _multivariate_normal,
     **dict.fromkeys((nd.CategoricalProbs, nd.CategoricalLogits, nd.OrderedLogistic), _categorical),
 }
