@@ -162,3 +162,12 @@ def test_a_measure_with_light_tails_adds_no_far_points():
     assert region.size == pytest.approx(1 - 0.1**0.25, rel=0.1) and (20, 20) not in region
     with pytest.raises(bd.ModelError, match="positive and finite"):
         bd.joint_hpd(x, y, measure=lambda point: point[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_level_is_the_density_at_the_edge(size):
+    region = bd.joint_hpd(*np.random.default_rng(0).normal(size=(size, 40_000)), prob=0.8)
+    peak = (2 * np.pi) ** (-size / 2)
+    assert region.level == pytest.approx(peak * np.exp(-stats.chi2(size).ppf(0.8) / 2), rel=0.05)
+    assert region.density(np.zeros(size)) == pytest.approx(peak, rel=0.05)

@@ -34,6 +34,8 @@ _COMPLEXITY_PENALTY = 1.0
 """The fall in log size that doubling the components must earn, times the root of the effective draws."""
 _MOST_FITTED = 20_000
 _VOLUME_POINTS = 2**17
+_POINTS_FOR_TAILS, _LIGHTER_DFS, _WIDER_SCALES = 4000, (30, 300), np.linspace(1.02, 1.1, 9)
+_SAMPLED_DF = 12
 
 _Logs = Callable[[HostArray], HostArray]
 
@@ -300,7 +302,7 @@ class _FittedDensity:
 
     def log_sizes(self, log_levels: HostArray, count: int) -> HostArray:
         """The log volume above each level, by importance sampling from a wider copy of the mixture."""
-        wider = replace(self.mixture, choleskys=np.sqrt(1.5) * self.mixture.choleskys)
+        wider = replace(self.mixture, choleskys=np.sqrt(1.5) * self.mixture.choleskys, df=_SAMPLED_DF)
         z = wider.quasi_random_sample(count)
         points = self.transform.inverse(z)
         logs, log_measure = self._with_log_measure(points)
@@ -329,7 +331,19 @@ def _best_density(
         return replace(fitted, log_measure=log_measure, floor=fitted.log_density(seen).min()) if log_measure else fitted
 
     seen = np.vstack([training, checking])
-    return min(map(measured, _candidates(training, seen)), key=cost)
+    best = min(map(measured, _candidates(training, seen)), key=cost)
+    z = best.transform.forward(_thinned(training, _POINTS_FOR_TAILS))[0]
+    return measured(replace(best, mixture=_with_fitted_tails(best.mixture, z)))
+
+
+def _with_fitted_tails(mixture: StudentMixture, z: HostArray) -> StudentMixture:
+    """Tails that are too heavy hardly change the contours, but they make the density at the edge too low."""
+
+    def changed(df: float, scale: float) -> StudentMixture:
+        return replace(mixture, choleskys=scale * mixture.choleskys, df=df)
+
+    lighter = (changed(df, scale) for df in _LIGHTER_DFS for scale in _WIDER_SCALES)
+    return max([mixture, *lighter], key=lambda each: each.log_density(z).sum())
 
 
 def _candidates(training: HostArray, seen: HostArray) -> Iterator[_FittedDensity]:
