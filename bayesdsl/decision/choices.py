@@ -4,6 +4,7 @@ Every action is scored on the same draws, so the Monte Carlo error of a differen
 """
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import pandas as pd
 
 from bayesdsl.decision.action_ranges import ActionBox, ActionRange, searched_within
 from bayesdsl.decision.loss_table import Loss, LossTable, error_of_mean, listed_actions
+from bayesdsl.decision.math_calls import with_batched_math
 from bayesdsl.decision.monte_carlo_error import zero_if_certain
 from bayesdsl.errors import ModelError, Problem, warn
 from bayesdsl.numerics.arrays import HostArray
@@ -32,7 +34,7 @@ class Decision:
     """The action with the least posterior expected loss, and how sure that choice is.
 
     Attributes:
-        action: The label of the best action. For a continuous choice, a number or an array of numbers.
+        action: The label of the best action. For a continuous choice, a number, or an array or dict of them.
         expected_loss: Its posterior expected loss.
         mcse: The Monte Carlo standard error of `expected_loss`.
         table: A row for each action, with `expected_loss`, `mcse`, `prob_best`, the `regret` against the best action
@@ -65,7 +67,10 @@ class Decision:
 
     def _in_words(self) -> str:
         action = repr(self.action)
-        if self.action_mcse is not None:
+        if isinstance(self.action_mcse, dict):
+            named = self.action_mcse.items()
+            action = ", ".join(f"{name} = {rounded(self.action[name], mcse)} (mcse {mcse:.2g})" for name, mcse in named)
+        elif self.action_mcse is not None:
             pairs = zip(np.ravel(self.action), np.ravel(self.action_mcse), strict=True)
             action = ", ".join(f"{rounded(value, mcse)} (mcse {mcse:.2g})" for value, mcse in pairs)
         lines = [
@@ -85,7 +90,7 @@ def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: Any = Non
             site by position or by label, as in `draw["effect"]["Oak"]`. To maximise a net benefit, return minus it.
         actions: A list, or `{label: value}`.
         bounds: `(low, high)`, to choose a number in place of one of the `actions`. With a list of such pairs, several
-            numbers are chosen together, and the action is an array.
+            numbers are chosen together, and the action is an array. With `{name: (low, high)}`, it is a dict.
 
     Returns:
         A `Decision`, with the best `.action`, its `.expected_loss` and `.mcse`, whether its lead is `.resolved`, the
@@ -103,6 +108,8 @@ def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: Any = Non
         raise ModelError(
             "Give actions, as a list or {label: value}, or else bounds=(low, high) for a continuous choice."
         )
+    if isinstance(bounds, Mapping) and bounds and callable(loss):
+        return _by_name(posterior, with_batched_math(loss), bounds)
     losses = LossTable(Posterior(posterior), loss)
     if bounds is None:
         labels, values = listed_actions(actions)
@@ -121,6 +128,18 @@ def decide(posterior: Any, loss: Loss, actions: Any = None, *, bounds: Any = Non
     )
     warn([message])
     return dataclasses.replace(decision, problems=(Problem("infinite_loss", message),))
+
+
+def _by_name(posterior: Any, loss: Loss, bounds: Mapping[Any, Any]) -> Decision:
+    def named(numbers: Any) -> dict[Any, Any]:
+        return dict(zip(bounds, numbers, strict=True))
+
+    if odd := [name for name, pair in bounds.items() if not np.iterable(pair)]:
+        raise ModelError(f"bounds must give each name a pair (low, high), and {odd[0]!r} has {bounds[odd[0]]!r}.")
+    found = decide(posterior, lambda draw, action: loss(draw, named(action)), bounds=list(bounds.values()))
+    return dataclasses.replace(
+        found, action=named(found.action.tolist()), action_mcse=named(found.action_mcse.tolist())
+    )
 
 
 def _among(posterior: Posterior, labels: list[Any], table: HostArray, best: int | None = None) -> Decision:

@@ -19,8 +19,8 @@ from bayesdsl.dist.supports import support_of
 from bayesdsl.dist.variates import draw
 from bayesdsl.errors import ModelError
 from bayesdsl.graph.jit import Jitted
-from bayesdsl.numerics.negative_binomial import NEGATIVE_BINOMIALS, shape_information
 from bayesdsl.numerics.arrays import TINY, Array, HostArray
+from bayesdsl.numerics.negative_binomial import NEGATIVE_BINOMIALS, shape_information
 from bayesdsl.numerics.random import RandomStream
 
 _Squares = list[tuple[Array, Array]]

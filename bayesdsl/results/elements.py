@@ -3,7 +3,7 @@
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -49,6 +49,22 @@ def find_element(
         has = f"Its axis has {words}" if len(axes) == 1 else f"Give one entry for each of its axes, which have {words}"
         raise ModelError(f"{site!r}, of shape {shapes[site]}, has no element {text!r}. {has}.")
     return site, found.pop()
+
+
+def find_elements(
+    text: str, shapes: Mapping[str, Shape], labels: Mapping[str, Sequence["AxisLabels"]]
+) -> tuple[str, tuple[int | slice, ...]]:
+    """The same, where `:` stands for a whole axis, as in `u[:, slope]`. So do any last axes that are left out."""
+    try:
+        return find_element(text, shapes, labels)
+    except ModelError:
+        for site in (each for each in shapes if text.startswith(f"{each}[") and text.endswith("]")):
+            axes = [_AxisOrAll(axis) for axis in labels[site]]
+            inside = text[len(site) + 1 : -1]
+            found = {each for k in range(len(axes)) for each in _readings(inside, axes[: k + 1], exactly=False)}
+            if len(found) == 1:
+                return site, tuple(slice(None) if place < 0 else place for place in found.pop())
+        raise
 
 
 def at_element(draws: HostArray, index: tuple[Any, ...]) -> HostArray:
@@ -112,7 +128,14 @@ class AxisLabels:
         return f"the labels {quoted(self.printed, _MOST_SHOWN)}"
 
 
-def _readings(text: str, axes: Sequence[AxisLabels], exactly: bool) -> Iterator[tuple[int, ...]]:
+class _AxisOrAll(NamedTuple):
+    axis: AxisLabels
+
+    def find(self, entry: str, exactly: bool) -> list[int]:
+        return self.axis.find(entry, exactly) or ([-1] if entry.strip() == ":" else [])
+
+
+def _readings(text: str, axes: Sequence[AxisLabels | _AxisOrAll], exactly: bool) -> Iterator[tuple[int, ...]]:
     """A label may hold commas, so each comma is tried as the end of the first entry."""
     if len(axes) == 1:
         yield from ((place,) for place in axes[0].find(text, exactly))

@@ -60,7 +60,8 @@ class Draws(Mapping[str, xr.DataArray]):
         Cholesky factor. An angle gets its circular mean and sd, and quantiles that may pass the end of its range.
 
         Args:
-            names: The sites to show, or elements such as `"effect[Oak]"`. By default, all sites.
+            names: The sites to show, elements such as `"effect[Oak]"`, or slices such as `"u[:, slope]"`. By
+                default, all sites.
         """
         return summary(self, self._summarised if names is None else names, self._cells_with_draws)
 

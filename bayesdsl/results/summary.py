@@ -13,7 +13,7 @@ from bayesdsl.numerics.batching import batch_size, batches
 from bayesdsl.results.angles import circular_mean, origin_of, unwrapped
 from bayesdsl.results.compact import as_held
 from bayesdsl.results.diagnostics import diagnose, mcse_mean
-from bayesdsl.results.elements import AxisLabels, find_element, labels_of
+from bayesdsl.results.elements import AxisLabels, find_elements, labels_of
 
 _COLUMNS = ("mean", "sd", "q05", "median", "q95", "mcse", "ess_bulk", "ess_tail", "r_hat")
 _NUMBERS_AT_ONCE = 2**20
@@ -32,13 +32,13 @@ def summary(
     arrays, tables = dict(sites), []
     shapes = {name: each.shape[2:] for name, each in arrays.items()}
     labels = {name: list(map(AxisLabels, shapes[name], labels_of(each))) for name, each in arrays.items()}
-    found = dict.fromkeys(find_element(text, shapes, labels) for text in wanted)
+    found = [find_elements(text, shapes, labels) for text in wanted]
     for name, run in itertools.groupby(found, key=lambda each: each[0]):
         site, numbers = arrays[name], positions(shapes[name])
         if not site.sizes["draw"]:
             raise ModelError("There are no draws yet. Call bd.fit again with the same checkpoint= to make them.")
         places = [np.ravel(numbers[index or cells_of(name) & informative_cells(site)]) for _, index in run]
-        tables.append(_table(name, site, np.concatenate(places), labels[name]))
+        tables.append(_table(name, site, pd.unique(np.concatenate(places)), labels[name]))
     return pd.concat(tables)
 
 

@@ -57,3 +57,15 @@ def test_a_distance_is_to_the_nearest_point_of_a_box():
 def test_bad_bounds_are_refused(bounds):
     with pytest.raises(bd.ModelError, match="bounds"):
         bd.decide(POSTERIOR, lambda draw, a: a.sum(), bounds=bounds)
+
+
+@pytest.mark.slow
+def test_the_numbers_may_have_names():
+    def loss(draw, stock):
+        return (stock["rye"] - draw["d"][1]) ** 2 + (stock["bun"] - math.sqrt(draw["d"][0])) ** 2
+
+    found = bd.decide(POSTERIOR, loss, bounds={"rye": (0, 300), "bun": (0, 100)})
+    assert found.action == pytest.approx({"rye": MEAN[1], "bun": np.sqrt(DEMAND[:, 0]).mean()}, rel=1e-3)
+    assert "rye = " in repr(found)
+    with pytest.raises(bd.ModelError, match="give each name a pair"):
+        bd.decide(POSTERIOR, loss, bounds={"low": 0, "high": 100})

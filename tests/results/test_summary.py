@@ -21,6 +21,9 @@ def test_constant_and_mirrored_cells_have_no_rows():
     assert [len(draws.summary(names)) for names in ("scale", "cov", None)] == [6, 9, 23]
     chosen = draws.summary(["corr[c, a]", "L[0,0]"])
     assert chosen["mean"].to_dict() == pytest.approx({"corr[c,a]": matrices["corr"][..., 2, 0].mean(), "L[a,a]": 1})
+    sliced = draws.summary(["cov[:, b]", "cov[a]"])
+    assert list(sliced.index) == ["cov[a,b]", "cov[b,b]", "cov[c,b]", "cov[a,a]", "cov[a,c]"]
+    np.testing.assert_allclose(sliced["mean"][:3], matrices["cov"][..., 1].mean(axis=(0, 1)))
     for names, message in (("cor", "The sites are 'L', 'corr'"), ("corr[a,d]", "'a', 'b', 'c'"), ([], "names must")):
         with pytest.raises(bd.ModelError, match=message):
             draws.summary(names)
