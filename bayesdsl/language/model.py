@@ -315,6 +315,11 @@ def _whole_model(m: Model, given: dict[str, Any], verb: str) -> tuple[Model, dic
 def as_model(m: Any) -> Model:
     """The argument of a verb, refused clearly if it is not a bound model."""
     if not isinstance(m, Model):
+        if hasattr(m, "dataset"):
+            raise ModelError(
+                f"A model with its data is needed, and this is a {type(m).__name__}, which holds only draws. Pass the "
+                "model first, as in bd.loo(m, fit)."
+            )
         name = getattr(m, "__name__", "my_model")
         raise ModelError(
             f"A model with its data is needed, as in {name}(data) for a function under @bd.model; got {m!r}."

@@ -210,3 +210,9 @@ def test_one_asymmetric_cell_of_a_large_covariance_is_found():
     covariance[3, 140] *= 1.01
     with pytest.raises(bd.ModelError, match="symmetric positive definite"):
         field(covariance)
+
+
+def test_draws_in_the_place_of_a_model_are_refused_with_the_call_to_make():
+    draws = bd.simulate(bd.model(lambda: bd.sample("p", dist.Normal()))(), draws=2)
+    with pytest.raises(bd.ModelError, match=r"holds only draws\. Pass the model first"):
+        bd.fit(draws)
