@@ -17,9 +17,7 @@ from bayesdsl.language.row_inputs import square_matrices
 from bayesdsl.language.statements import Statements, steps_of
 from bayesdsl.numerics.arrays import HostArray, float64
 from bayesdsl.numerics.batching import batch_size, batches
-from bayesdsl.predictive.matching import Matched as Matched
-from bayesdsl.predictive.matching import matched as matched
-from bayesdsl.predictive.matching import matched_with_tied_rows
+from bayesdsl.predictive.matching import Matched, matched_with_tied_rows
 from bayesdsl.predictive.mixing import ModelAverage
 from bayesdsl.predictive.simulate import Simulator
 from bayesdsl.predictive.subset import evenly_spread
