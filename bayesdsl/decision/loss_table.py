@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from bayesdsl.decision.arguments import Pick, each_draw, indexing_explained
@@ -142,6 +143,8 @@ def listed_actions(actions: Any, argument: str = "actions") -> tuple[list[Any], 
         raise ModelError(f"{argument} must be a list or {{label: value}}; got {actions!r}.")
     if isinstance(actions, xr.DataArray):
         actions = actions.to_numpy()
+    elif isinstance(actions, pd.Series) and actions.index.inferred_type == "string" and actions.index.is_unique:
+        actions = actions.to_dict()
     labels = [each.item() if isinstance(each, np.generic) else each for each in actions]
     if not labels:
         raise ModelError(f"{argument} is empty. List at least one.")

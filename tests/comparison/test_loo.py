@@ -451,3 +451,23 @@ def test_the_biases_of_many_rows_do_not_add_up():
     exact = stats.norm.logpdf(y, (y.sum(axis=1, keepdims=True) - y) / 4, 1.25**0.5).sum()
     # The noise is about 1, and smoothed weights give a bias of about 4.
     assert scored(groups(), ess=2000).elpd == pytest.approx(exact, abs=2.5)
+
+
+def test_against_refits_of_a_logistic_model_with_random_intercepts():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(6, 8))
+    y = rng.random((6, 8)) < special.expit(x + rng.normal(size=(6, 1)))
+
+    @bd.model
+    def logistic(x, y):
+        effect = bd.sample("effect", dist.Normal(0, bd.sample("tau", dist.HalfNormal(1))), shape=len(x))
+        bd.observe("y", dist.Bernoulli(logits=effect[:, None] + bd.sample("b", dist.Normal(0, 2)) * x), y)
+
+    nodes, weights = special.roots_hermitenorm(40)
+    exact = []
+    for left in range(6):
+        refit = bd.fit(logistic(np.delete(x, left, 0), np.delete(y, left, 0)), seed=1, ess=2000, progress=False)
+        tau, b = (refit[name].values.reshape(-1, 1, 1) for name in ("tau", "b"))
+        chances = special.expit((2 * y[left] - 1) * (tau * nodes[:, None] + b * x[left])).prod(axis=2)
+        exact.append(np.log(np.average(chances.mean(axis=0), weights=weights)))
+    assert_close(scored(logistic(x, y), by=np.arange(6), ess=2000), exact)

@@ -175,3 +175,7 @@ def test_a_loss_that_calls_math_runs_on_all_draws_at_once():
             return False
 
     assert bd.hypothesis(POSTERIOR, guarded).prob_null == (E[:, 2] > -1.5).mean() < 1
+
+
+def test_a_series_of_actions_keeps_its_labels():
+    assert bd.decide(POSTERIOR, lambda draw, cost: (cost - 2 - draw["e"][1]) ** 2, SORTED).action == "Ash, red"
