@@ -117,7 +117,8 @@ def matched_with_tied_rows(m: Model, fit: Fit, *, may_add_levels: bool) -> Match
         for name, node in whole.statements.deterministics.items()
         if added.keys().isdisjoint(whole.statements.dims[name]) and node != m.declared.statements.deterministics[name]
     ]
-    return replace(matched(whole, fit, draws, may_add_levels=may_add_levels), added=added, across_rows=across_rows)
+    found = matched(whole if added else m, fit, draws, may_add_levels=may_add_levels)
+    return replace(found, added=added, across_rows=across_rows)
 
 
 def _changes(m: Model, fit: Any, levels: Mapping[str, pd.Index]) -> Changes:

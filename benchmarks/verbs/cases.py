@@ -9,7 +9,7 @@ import numpy as np
 import bayesdsl as bd
 from bayesdsl import dist
 from bayesdsl.results.fit import Draws
-from benchmarks.verbs.inputs import Inputs, counts, linear, schools, trials
+from benchmarks.verbs.inputs import Inputs, counts, linear, process, schools, shifted, trials
 
 _QUADRATIC, _REPLICATES = bd.loss.Quadratic(), 200
 _REAL, _POSITIVE = dist.constraints.real, dist.constraints.positive
@@ -17,6 +17,14 @@ _REAL, _POSITIVE = dist.constraints.real, dist.constraints.positive
 
 def _cost(draw: Any, action: Any) -> Any:
     return action * (draw["b"] - draw["a"])
+
+
+def _net_cost(draw: Any, action: Any, price: float) -> Any:
+    return action * (draw["b"] - price * draw["a"])
+
+
+def _squared_misses(draw: Any, action: Any) -> Any:
+    return (draw["a"] - action[0]) ** 2 + abs(draw["b"] - action[1])
 
 
 def _rivals(x: Inputs) -> dict[str, bd.Model]:
@@ -41,6 +49,9 @@ CASES: dict[str, Callable[[Inputs], Callable[[], Any]]] = {
     "simulate": lambda x: call(bd.simulate, x.grouped, seed=0),
     "predict": lambda x: call(bd.predict, x.grouped, x.fit("grouped"), seed=0),
     "expect": lambda x: call(bd.expect, x.grouped, x.fit("grouped")),
+    "predict, a Gaussian process": lambda x: call(
+        bd.predict, process(np.linspace(-2, 2, 25)), x.fit("process"), seed=0
+    ),
     "log_likelihood": lambda x: call(bd.log_likelihood, x.grouped, x.fit("grouped")),
     "as_draws": lambda x: call(bd.as_draws, x.draws["a"].to_numpy(), chains=True),
     "estimate": lambda x: call(bd.estimate, x.draws["a"]),
@@ -59,6 +70,7 @@ CASES: dict[str, Callable[[Inputs], Callable[[], Any]]] = {
     "decide, within bounds": lambda x: call(
         bd.decide, x.draws, lambda draw, stock: stock - 4 * np.minimum(stock, draw["a"]), bounds=(0, 5)
     ),
+    "decide, two numbers": lambda x: call(bd.decide, x.draws, _squared_misses, bounds=[(0, 3), (0, 3)]),
     "value_of_information": lambda x: call(bd.value_of_information, x.draws, _cost, [0, 1], about="a"),
     "value_of_sample": lambda x: call(
         bd.value_of_sample, linear(x.X[: x.trials]), x.fit("linear"), lambda d, a: a * (d["b"][0] - 1), [0, 1], seed=0
@@ -77,6 +89,9 @@ CASES: dict[str, Callable[[Inputs], Callable[[], Any]]] = {
     "evidence": lambda x: call(bd.evidence, x.robust, seed=0),
     "evidence, from a fit": lambda x: call(bd.evidence, x.grouped, fit=x.fit("grouped"), seed=0),
     "bayes_factor": lambda x: call(bd.bayes_factor, x.linear, against=x.robust, seed=0),
+    "bayes_factor, a t test": lambda x: call(
+        bd.bayes_factor, shifted(x.y), against=bd.fix(shifted(x.y), effect=0), seed=0
+    ),
     "compare": lambda x: call(bd.compare, _rivals(x), seed=0),
     "loo": lambda x: call(bd.loo, x.grouped, x.fit("grouped"), seed=0),
     "loo, by group": lambda x: call(bd.loo, x.grouped, x.fit("grouped"), by="group", seed=0),
@@ -103,6 +118,7 @@ CASES: dict[str, Callable[[Inputs], Callable[[], Any]]] = {
     ),
     "score": lambda x: call(bd.score, x.doses, [0.0, 1.0], x.y[: x.trials] > 0),
     "fisher_information": lambda x: call(bd.fisher_information, x.extremes, [1.0, 0.0]),
+    "fisher_information, of a model": lambda x: call(bd.fisher_information, x.robust, {"b": np.ones(3), "sigma": 1.0}),
     "cramer_rao": lambda x: call(bd.cramer_rao, x.doses, [0.0, 1.0], lambda theta: -theta[0] / theta[1]),
     "priors.conjugate": lambda x: call(lambda y: bd.priors.conjugate(np.exp, s=1, k=0.5).update(y).mean, abs(x.y)),
     "priors.from_moments": lambda _: call(bd.priors.from_moments, dist.Gamma, mean=2, variance=4),
@@ -115,6 +131,8 @@ CASES: dict[str, Callable[[Inputs], Callable[[], Any]]] = {
     "plot.joint": lambda x: call(bd.plot.joint, *x.draws.values()),
     "plot.trace": lambda x: call(bd.plot.trace, x.draws),
     "plot.forest": lambda x: call(bd.plot.forest, x.fit("grouped")["u"]),
+    "plot.survival": lambda x: call(bd.plot.survival, x.lifetimes, x.fit("lifetimes"), by=x.X[:, 0] > 0),
+    "plot.acceptability": lambda x: call(bd.plot.acceptability, x.draws, _net_cost, [0, 1], over=np.linspace(0, 2, 21)),
     "plot.predictive": lambda x: call(bd.plot.predictive, _predicted(x), x.y, name="y"),
 }
 """Each makes its arguments, which is not timed, and gives the call."""

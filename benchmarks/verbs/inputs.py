@@ -43,6 +43,25 @@ def mixture(y: Any) -> None:
 
 
 @bd.model
+def lifetimes(X: Any, times: Any) -> None:
+    scale = jnp.exp(X @ bd.sample("b", dist.Normal(0, 5), shape=X.shape[1]))
+    bd.observe("times", dist.Weibull(scale, bd.sample("shape", dist.LogNormal(0, 1))), times, censored=(3.0, None))
+
+
+@bd.model
+def process(x: Any, y: Any = None) -> None:
+    length = bd.sample("length", dist.LogNormal(0, 1))
+    covariance = jnp.exp(-0.5 * ((x[:, None] - x) / length) ** 2) + 0.1 * jnp.eye(len(x))
+    bd.observe("y", dist.MultivariateNormal(0, covariance), y)
+
+
+@bd.model
+def shifted(y: Any) -> None:
+    sd = bd.sample("sd", dist.LogFlat())
+    bd.observe("y", dist.Normal(bd.sample("effect", dist.Cauchy(0, 0.707)) * sd, sd), y)
+
+
+@bd.model
 def counts(n: int, y: Any = None) -> None:
     bd.observe("y", dist.Poisson(bd.sample("rate", dist.Gamma(2, 1))), y, shape=n)
 
@@ -101,6 +120,14 @@ class Inputs:
     @cached_property
     def mixture(self) -> bd.Model:
         return mixture(4 * np.sign(self.X[:, 0]) + self.X[:, 1])
+
+    @cached_property
+    def lifetimes(self) -> bd.Model:
+        return lifetimes(self.X, np.where(self.y < np.log(3), np.exp(self.y), np.nan))
+
+    @cached_property
+    def process(self) -> bd.Model:
+        return process(self.X[: self.trials, 0], np.sin(self.X[: self.trials, 0]))
 
     def doses(self, theta: Any) -> Any:
         """A family whose information has a formula."""

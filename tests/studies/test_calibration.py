@@ -151,7 +151,7 @@ def test_the_coverage_of_a_shrunk_hpd_region_by_element():
 
 
 def test_refusals():
-    with pytest.raises(bd.ModelError, match="'f' is one"):
+    with pytest.raises(bd.ModelError, match="'f' is a factor"):
         bd.calibrate(bd.model(lambda: bd.factor("f", -(bd.sample("x", dist.Normal()) ** 2)))())
     with pytest.raises(bd.ModelError, match="target= must name"):
         bd.coverage(schools(), target="y", at=None)
