@@ -104,18 +104,23 @@ def refuse_unknown_normalisers(m: Model, shared: Collection[str] = ()) -> None:
     for name, factor in program.factors.items():
         if name in shared:
             continue
+        advice = "Write the term as a distribution. For a constraint, use dist.Truncated or dist.Ordered."
         if factor.role == "factor":
             what = "is a factor"
         elif not factor.weight.equals(1):
-            if factor.role == "likelihood" and factor.weight.is_constant and not (factor.weight.value % 1).any():
-                continue
-            what = "has weights that are not whole numbers" if factor.role == "likelihood" else "has a scaled density"
+            what = "has a scaled density"
+            if factor.role == "likelihood":
+                if factor.weight.is_constant and not (factor.weight.value % 1).any():
+                    continue
+                what, advice = (
+                    "has weights that are not whole numbers",
+                    "Only frequency weights, which count rows, have one.",
+                )
         elif factor.role == "prior" and not factor.mask.equals(1) and name not in imputed | noiseless:
             what = "has a masked prior"
         else:
             continue
         raise ModelError(
             f"'{name}' {what}, at {factor.line}, so the model's normalising constant is unknown and it has no evidence "
-            "(marginal likelihood). Write the term as a distribution. For a constraint, use dist.Truncated or "
-            "dist.Ordered."
+            f"(marginal likelihood). {advice}"
         )

@@ -282,9 +282,10 @@ def _one_chain(draws: ArrayLike) -> NDArray[Any]:
             "'draw', or say which axes hold the draws with bd.as_draws(array, chains=True | False)."
         )
     if values.ndim > 1:
+        of_a_frame = " For one quantity in a frame, pass its column." if hasattr(draws, "columns") else ""
         raise ModelError(
             f"An array of shape {values.shape} is ambiguous: it could be (chain, draw, ...) or (draw, ...). "
-            "Say which with bd.as_draws(array, chains=True | False)."
+            f"Say which with bd.as_draws(array, chains=True | False).{of_a_frame}"
         )
     if values.ndim == 0:
         raise ModelError(f"Expected draws, and got the single number {values}. Pass all the draws, as in fit['name'].")
