@@ -90,7 +90,9 @@ def tracings(tmp_path, monkeypatch):
     made, lift = [], compiling.with_constants_lifted
     monkeypatch.setenv("BAYESDSL_CACHE", str(tmp_path))
     monkeypatch.setattr(executables, "_recent", type(executables._recent)())
-    monkeypatch.setattr(compiling, "with_constants_lifted", lambda *given: made.append(given[0]) or lift(*given))
+    monkeypatch.setattr(
+        compiling, "with_constants_lifted", lambda *given, rules: made.append(given[0]) or lift(*given, rules=rules)
+    )
     return made
 
 
