@@ -1,13 +1,14 @@
 """Estimates of a survival function that assume no model: Kaplan and Meier's (1958), and Turnbull's (1976)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from bayesdsl.numerics.arrays import HostArray
 
-_MOST_TURNS = 2000
-_SETTLED = 1e-7
+_MOST_TURNS = 700
+_SETTLED = 1e-8
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,14 +70,30 @@ class Lifetimes:
         mass[ends[np.diff(np.searchsorted(np.sort(first), ends, "right"), prepend=0) > 0]] = 1
         mass[np.setdiff1d(np.intersect1d(start - 1, np.arange(first.min(), size)), ends)] = 1
         mass /= mass.sum()
-        for _ in range(_MOST_TURNS):
+
+        def turn(mass: HostArray) -> HostArray:
             below = np.r_[0, mass.cumsum()]
             seen = self.weight / np.maximum(below[last + 1] - below[first], 1e-300)
             unseen = self.weight / np.maximum(1 - below[start], 1e-300)  # those who left before they could enter
             steps = np.bincount(first, seen, size + 1) - np.bincount(last + 1, seen, size + 1)
             shares = (steps - np.bincount(start, unseen, size + 1)).cumsum()[:size] + unseen.sum()
-            mass = np.maximum(mass * shares, 0)
-            mass /= mass.sum()
-            if np.abs(mass.cumsum() - below[1:]).max() < _SETTLED:
-                break
-        return np.asarray(np.maximum(1 - mass.cumsum()[:-1], 0))
+            return _normalised(mass * shares)
+
+        return np.asarray(np.maximum(1 - _fixed_point(turn, mass).cumsum()[:-1], 0))
+
+
+def _normalised(mass: HostArray) -> HostArray:
+    return np.asarray(mass.clip(min=0) / mass.clip(min=0).sum())
+
+
+def _fixed_point(turn: Callable[[HostArray], HostArray], mass: HostArray) -> HostArray:
+    """EM crawls where a mass tends to 0, so its steps are extrapolated (Varadhan and Roland, 2008)."""
+    for _ in range(_MOST_TURNS):
+        twice = turn(once := turn(mass))
+        step, bend = once - mass, twice - 2 * once + mass
+        if np.abs(step.cumsum()).max() < _SETTLED:
+            break
+        reach = np.linalg.norm(step) / (np.linalg.norm(bend) + 1e-300)
+        further = mass + 2 * reach * step + reach**2 * bend
+        mass = turn(_normalised(np.maximum(further, twice / 2))) if 1 < reach < 1e9 else twice
+    return twice

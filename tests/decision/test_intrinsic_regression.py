@@ -66,7 +66,7 @@ def test_the_losses_of_a_linear_model():
 
 @pytest.mark.slow
 def test_the_entropy_estimate_of_a_linear_model_matches_the_predictive_moments():
-    sd = np.exp(0.3 * RNG.normal(size=2000))
+    sd = np.exp(0.3 * np.random.default_rng(1).normal(size=2000))
     found = bd.estimate({"b": bd.as_draws(DRAWS, chains=False), "sd": sd}, Intrinsic(linear(X), "kl"))
     variance = np.mean(sd**2) + (DRAWS @ X.T).var(axis=0).mean()
     assert found.value.parameter.values.tolist() == ["b[0]", "b[1]", "sd"]

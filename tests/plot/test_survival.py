@@ -11,10 +11,16 @@ from bayesdsl import dist
 from bayesdsl.plot.kaplan_meier import Lifetimes
 
 RNG = np.random.default_rng(0)
+_FIRST_STATE = RNG.bit_generator.state
 
 
 def all_drawn(figure, gid):
     return figure.findobj(lambda each: each.get_gid() == gid)
+
+
+@pytest.fixture(autouse=True)
+def _the_same_data_in_any_order():
+    RNG.bit_generator.state = _FIRST_STATE
 
 
 def lifetimes(low, high, entry=-np.inf, weight=1.0):
