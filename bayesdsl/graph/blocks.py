@@ -64,7 +64,7 @@ class Blocks:
         rows, shape = precision.rows[kept], (size, width, count)
         cells = np.ravel_multi_index((column[rows], column[precision.columns[kept]], block[rows]), shape)
         placing = sparse.csr_array((np.ones(kept.size), (cells, kept)), shape=(np.prod(shape), layout.nnz))
-        form = linear_form(precision.entries, is_rearranging)
+        form = linear_form(precision.entries, is_rearranging, may_fill=False)
         fixed = (placing @ form.offset).reshape(shape) + np.eye(size, width)[..., None] * ~held[:, None]
         products = [(constant(_least(fixed)), constant(1.0))] if fixed.any() else []
         for feature, matrix in zip(fused(list(form.matrices)), form.matrices.values(), strict=True):

@@ -69,9 +69,16 @@ def _is_open(node: Node) -> bool:
 
 
 def linear_form(
-    root: Node, is_open: Callable[[Node], bool] = _is_open, known: dict[Node, LinearForm] | None = None
+    root: Node,
+    is_open: Callable[[Node], bool] = _is_open,
+    known: dict[Node, LinearForm] | None = None,
+    *,
+    may_fill: bool = True,
 ) -> LinearForm:
-    """`known` holds the forms that earlier calls with the same `is_open` found on their way, and gains this one's."""
+    """`known` holds the forms that earlier calls with the same `is_open` found on their way, and gains this one's.
+
+    A sum that many elements then read is sparse as two steps, but dense as one. Without `may_fill`, it stays as two.
+    """
     forms = {} if known is None else known
 
     def form_of(node: Node) -> LinearForm:
@@ -83,7 +90,7 @@ def linear_form(
         try:
             if _has_constant_coefficients(node):
                 inputs = [None if source.is_constant else form_of(source) for source in node.inputs]
-                forms[node] = _combined(node, inputs, may_fill=is_open is not is_rearranging)
+                forms[node] = _combined(node, inputs, may_fill=may_fill)
             elif (position := _scalar_position(node)) is not None:
                 scalar = build.reshape(node.inputs[position], ())
                 forms[node] = _scaled(
@@ -95,7 +102,6 @@ def linear_form(
 
 
 def _combined(node: Node, forms: list[LinearForm | None], *, may_fill: bool) -> LinearForm:
-    """A sum that many elements then read is sparse as two steps, but as one it fills the matrix."""
     assert node.operation is not None
     matrices: dict[Node, sparse.csr_array] = {}
     for position, form in enumerate(forms):
@@ -147,7 +153,7 @@ def fused(roots: Sequence[Node]) -> list[Node]:
     while stack:
         node = stack[-1]
         if is_rearranging(node) and node not in forms:
-            forms[node] = linear_form(node, is_rearranging, known)
+            forms[node] = linear_form(node, is_rearranging, known, may_fill=False)
         is_fused = node in forms and node not in forms[node].matrices
         if waiting := [each for each in (forms[node].matrices if is_fused else node.inputs) if each not in done]:
             stack += waiting

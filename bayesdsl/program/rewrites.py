@@ -3,7 +3,8 @@
 Both keep each factor's family and parameters, so a conjugate or Gaussian conditional is derived as it was before.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -53,16 +54,20 @@ def with_constants(program: Program, values: Values) -> Program:
         node: constant(np.broadcast_to(np.array(values[name], node.dtype), node.shape))
         for name, node in variables.items()
     }
+    sites = {name: site for name, site in program.sites.items() if name not in values}
+    rest = Program(sites, program.factors, program.given.difference(values), program.lumped.difference(values))
+    return substituted(rest, constants)
 
-    def all_fixed(nodes: Sequence[Node]) -> list[Node]:
-        return substitute(nodes, constants)
 
-    sites = {name: site.rewritten(all_fixed) for name, site in program.sites.items() if name not in values}
+def substituted(program: Program, replacements: Mapping[Node, Node]) -> Program:
+    """With some nodes replaced by others, wherever a site or a factor reads them."""
+    rewrite = functools.partial(substitute, replacements=replacements)
+    sites = {name: site.rewritten(rewrite) for name, site in program.sites.items()}
     factors = {
-        name: replace(factor.rewritten(all_fixed), atoms=factor.atoms and all_fixed([factor.atoms])[0])
+        name: replace(factor.rewritten(rewrite), atoms=factor.atoms and rewrite([factor.atoms])[0])
         for name, factor in program.factors.items()
     }
-    return Program(sites, factors, program.given.difference(values), program.lumped.difference(values))
+    return replace(program, sites=sites, factors=factors)
 
 
 def likelihoods(program: Program) -> list[Factor]:

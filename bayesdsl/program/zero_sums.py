@@ -14,11 +14,11 @@ import numpyro.distributions as nd
 from bayesdsl.dist.scoring import log_terms
 from bayesdsl.graph import build
 from bayesdsl.graph.algebra import lifted, multiply
-from bayesdsl.graph.evaluate import substitute
 from bayesdsl.graph.node import Node, constant
 from bayesdsl.language.statements import Factor, Law, Site, Support
 from bayesdsl.numerics.arrays import Array, Shape
 from bayesdsl.program.program import Program
+from bayesdsl.program.rewrites import substituted
 
 
 def without_zero_sums(program: Program, kept: Collection[str]) -> tuple[Program, dict[Node, Node]]:
@@ -30,14 +30,10 @@ def without_zero_sums(program: Program, kept: Collection[str]) -> tuple[Program,
     }
     if not centred:
         return program, {}
-    centring = functools.partial(substitute, replacements=centred)
-    sites = {name: site.rewritten(centring) for name, site in program.sites.items()}
-    factors = {
-        name: replace(factor.rewritten(centring), atoms=factor.atoms and centring([factor.atoms])[0], components=None)
-        if factor.terms.reads.intersection(names)
-        else factor
-        for name, factor in program.factors.items()
-    }
+    program = substituted(program, centred)
+    sites, factors = dict(program.sites), dict(program.factors)
+    for factor in program.blanket(names):  # its components would still read the sites as they were
+        factors[factor.name] = replace(factor, components=None)
     for name in names:
         sites[name], factors[name] = _independent(sites[name], factors[name])
     return replace(program, sites=sites, factors=factors), centred
