@@ -276,7 +276,7 @@ _COMPOUNDS: dict[type, _Rule] = {
 }
 
 
-def _quantile(d: Any, below: Array, above: Array) -> Array:
+def quantile_of_tails(d: Any, below: Array, above: Array) -> Array:
     """The point with these log probabilities below and above it, for an unwrapped distribution.
 
     The smaller of the two, which has the digits, is the one used.
@@ -349,4 +349,4 @@ def between(d: Any, low: Array | None, high: Array | None, share: Array) -> Arra
     under = -jnp.inf if low is None else _log_below(d, low)
     over = -jnp.inf if high is None else log_sf(d, high)
     below, above = jnp.logaddexp(under, jnp.log(share) + log_kept), jnp.logaddexp(over, jnp.log1p(-share) + log_kept)
-    return _quantile(d, below, above)
+    return quantile_of_tails(d, below, above)

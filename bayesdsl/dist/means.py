@@ -18,7 +18,7 @@ from jax.scipy.special import i0e, i1e, log_ndtr
 from numpyro.distributions import transforms
 
 from bayesdsl.dist.densities import GAMMA_POISSON, TRUNCATED, label_weights, side_by_side
-from bayesdsl.dist.masses import _quantile, between, log_cdf, log_mass, log_sf
+from bayesdsl.dist.masses import between, log_cdf, log_mass, log_sf, quantile_of_tails
 from bayesdsl.dist.scoring import is_discrete, log_chance_of_nonzero, log_part, unvalidated, unwrap, zero_gate
 from bayesdsl.dist.supports import (
     HURDLES,
@@ -92,7 +92,7 @@ def at_normal_score(d: Any, score: Array, low: End = None, high: End = None) -> 
     kept = log_mass(d, low, high)
     below = jnp.logaddexp(-jnp.inf if low is None else log_cdf(d, low), log_ndtr(score) + kept)
     above = jnp.logaddexp(-jnp.inf if high is None else log_sf(d, high), log_ndtr(-score) + kept)
-    return jnp.clip(_quantile(unwrap(d).base, below, above), low, high)
+    return jnp.clip(quantile_of_tails(unwrap(d).base, below, above), low, high)
 
 
 def _mean(d: Any, low: End, high: End) -> Array:
